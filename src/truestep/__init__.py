@@ -1,0 +1,1 @@
+"""Is my training step right?"""

@@ -1,0 +1,1 @@
+"""What every layer shares: formats, profiles, options, op signatures and errors."""

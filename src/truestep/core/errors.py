@@ -1,0 +1,33 @@
+"""The errors that truestep raises on purpose."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class TruestepError(Exception):
+    """The base of every error that truestep raises on purpose."""
+
+
+class UsageError(TruestepError, ValueError):
+    """The call is wrong. Nothing was changed."""
+
+
+class WorkLimitError(TruestepError):
+    """An exact computation would pass its stated limit."""
+
+
+def unknown(kind: str, name: object, choices: Iterable[str]) -> UsageError:
+    """The error for a name that is not among `choices`, with the nearest one as a hint."""
+    known = list(choices)
+    nearest = difflib.get_close_matches(str(name).lower(), known, n=1, cutoff=0.5)
+    if nearest:
+        hint = f"did you mean {nearest[0]!r}?"
+    else:
+        hint = f"choose from {', '.join(known)}" if known else "there are none"
+    return UsageError(f"unknown {kind} {name!r}; {hint}")
+
+
+def summarize(error: BaseException) -> str:
+    """Someone else's exception as one line."""
+    lines = str(error).strip().splitlines()
+    return f"{type(error).__name__}: {lines[0]}" if lines else type(error).__name__
