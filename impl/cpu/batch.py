@@ -1,0 +1,168 @@
+"""One step over a whole list of tensors, in one compiled call.
+
+The tensors are laid end to end on one line of positions. Threads claim chunks of that line, so many
+small tensors and one large tensor divide equally well.
+"""
+
+import time
+from array import array
+from collections.abc import Sequence
+from typing import Any
+
+from truestep.impl.cpu import headers, threads
+from truestep.impl.cpu.compiler import entry_point, subroutine
+from truestep.impl.cpu.intrinsics import fetch_add, load, load_acquire
+from truestep.impl.cpu.kernels import kernel_address
+from truestep.impl.cpu.walk import MAX_OPERANDS, walk
+from truestep.impl.numbers.dtypes import Array, DType
+from truestep.impl.tracing import Program
+
+THREADING_THRESHOLD = 2**17  # elements in a step, from which a second thread joins
+_CHUNK = 2**14
+_PADDING = 64  # tensors start at multiples of this, so chunks cut them at whole vectors
+_SPINS = 200_000  # reads of the finished count before the caller yields its core
+_LINE = 8  # words in a cache line; each counter has a line to itself
+
+# The words of a call, which tensors with the same kernel and coefficients share.
+_KERNEL, _ARITY, _ITEMSIZES = 0, 8, 16
+_COEFFICIENTS = _ITEMSIZES + 8 * MAX_OPERANDS
+# The words of a tensor's row.
+_CALL, _FIRST_OPERAND, _START, _STOP, _ROW = 0, 8, 16, 24, 32
+
+
+def kernel_header(program: Program, dtypes: Sequence[DType]) -> bytes:
+    """The start of a call to `program`, compiled for operands of `dtypes`."""
+    address = kernel_address(program, tuple(each.name for each in dtypes))
+    itemsizes = [each.itemsize for each in dtypes] + [0] * (MAX_OPERANDS - len(dtypes))
+    return array("q", [address, len(dtypes), *itemsizes]).tobytes()
+
+
+@subroutine
+def _count_at_most(words: int, spacing: int, count: int, limit: int) -> int:
+    """How many of `count` rising words, `spacing` bytes apart, are at most `limit`."""
+    low, high = 0, count
+    while low < high:
+        middle = (low + high) >> 1
+        if load(words + middle * spacing) <= limit:
+            low = middle + 1
+        else:
+            high = middle
+    return low
+
+
+@subroutine
+def _run_span(rows: int, tensors: int, arrays: int, start: int, stop: int) -> None:
+    for tensor in range(_count_at_most(rows + _STOP, _ROW, tensors, start), tensors):
+        row = rows + tensor * _ROW
+        origin, call = load(row + _START), load(row + _CALL)
+        if origin >= stop:
+            break
+        walk(
+            load(call + _KERNEL),
+            call + _COEFFICIENTS,
+            arrays + 8 * load(row + _FIRST_OPERAND),
+            call + _ITEMSIZES,
+            load(call + _ARITY),
+            max(start, origin) - origin,
+            min(stop, load(row + _STOP)) - origin,
+        )
+
+
+@entry_point("boolean(int64, int64, int64, int64, int64, int64)")
+def _work(rows: int, tensors: int, arrays: int, counters: int, shares: int, thread: int) -> bool:
+    """Does this thread's share of the chunks, then what is left of the others' shares.
+
+    Keeping to one share lets a thread find its elements in its own cache at the next step.
+    Returns, for thread 0, whether every chunk is finished.
+    """
+    chunks = (load(rows + (tensors - 1) * _ROW + _STOP) + _CHUNK - 1) // _CHUNK
+    done = 0
+    for turn in range(shares):
+        share = (thread + turn) % shares
+        claimed = counters + 8 * _LINE * (share + 1)
+        first, last = chunks * share // shares, chunks * (share + 1) // shares
+        while True:
+            chunk = first + fetch_add(claimed, 1)
+            if chunk >= last:
+                break
+            _run_span(rows, tensors, arrays, chunk * _CHUNK, (chunk + 1) * _CHUNK)
+            done += 1
+    fetch_add(counters, done)
+    spins = _SPINS if thread == 0 else 0
+    while spins > 0 and load_acquire(counters) < chunks:
+        spins -= 1
+    return load_acquire(counters) == chunks
+
+
+@entry_point("int64(int64, int64, int64, int64, int64, int64)")
+def _next_inside(rows: int, tensors: int, arrays: int, edges: int, count: int, first: int) -> int:
+    """The first tensor from `first` on whose gradient reaches into a range, else `tensors`."""
+    for tensor in range(first, tensors):
+        row = rows + tensor * _ROW
+        gradient = load(arrays + 8 * (load(row + _FIRST_OPERAND) + 1))
+        low, high = headers.byte_bounds(gradient, load(load(row + _CALL) + _ITEMSIZES + 8))
+        passed = _count_at_most(edges, 8, count, low)
+        if passed % 2 == 1 or (passed < count and load(edges + 8 * passed) < high):
+            return tensor
+    return tensors
+
+
+def _address(words: "array[Any]") -> int:
+    return words.buffer_info()[0]
+
+
+class Batch:
+    """The tensors of one step. It keeps alive all the memory that its threads read."""
+
+    def __init__(self) -> None:
+        self._work = _work()
+        self._calls: list[array[float]] = []
+        self._operands: list[Array] = []
+        self._rows: list[int] = []
+        self._end = 0
+
+    def add_call(self, header: bytes, coefficients: list[float]) -> int:
+        """A handle on a kernel with its coefficients, for `add`."""
+        call = array("d", header)
+        call.fromlist(coefficients)
+        self._calls.append(call)
+        return _address(call)
+
+    def add(self, call: int, operands: Sequence[Array]) -> None:
+        """Adds a parameter, its gradient and its buffers: one shape, and the kernel's dtypes."""
+        if size := operands[0].size:
+            start = self._end + -self._end % _PADDING
+            self._end = start + size
+            self._rows += (call, len(self._operands), start, self._end)
+            self._operands += operands
+
+    def seal(self) -> None:
+        """Ends the adding."""
+        self._tables = array("q", self._rows), array("q", list(map(id, self._operands)))
+        rows, arrays = map(_address, self._tables)
+        self._arguments = rows, len(self._rows) * 8 // _ROW, arrays
+
+    def gradients_inside(self, edges: "array[int]") -> list[tuple[Array, Array]]:
+        """Each (parameter, gradient) whose gradient reaches into a range of addresses.
+
+        `edges` has the start and the end of each range, rising.
+        """
+        found = []
+        search, tensor, tensors = _next_inside(), -1, self._arguments[1]
+        while (tensor := search(*self._arguments, *edges.buffer_info(), tensor + 1)) < tensors:
+            first = self._rows[(tensor * _ROW + _FIRST_OPERAND) // 8]
+            found.append((self._operands[first], self._operands[first + 1]))
+        return found
+
+    def run(self) -> None:
+        if not self._end:
+            return
+        self._shares = min(threads.LIMIT, 2 * self._end // THREADING_THRESHOLD) or 1
+        self._counters = array("q", bytes(8 * _LINE * (self._shares + 1)))
+        if self._shares > 1:
+            threads.offer(self._join, self._shares - 1)
+        while not self._join(0):
+            time.sleep(1e-5)  # a helper lost its core in the middle of a chunk
+
+    def _join(self, thread: int) -> bool:
+        return self._work(*self._arguments, _address(self._counters), self._shares, thread)

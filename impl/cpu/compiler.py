@@ -1,0 +1,83 @@
+"""Compilation with numba, behind a disk cache that cannot go stale.
+
+numba checks only the file that defines a cached function, and not what that function calls. So each
+cached function here is named by a digest of everything that its machine code depends on. A name of
+its own also gives it files of its own, which other processes compiling other kernels never touch.
+"""
+
+import hashlib
+import os
+from collections.abc import Callable
+from functools import cache
+from importlib.resources import files
+from typing import Any, TypeVar, cast
+
+import numba
+from numba.core.compiler_lock import global_compiler_lock
+from numba.core.registry import cpu_target
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+if hasattr(os, "register_at_fork"):
+    # A child forked while another thread compiles would wait for this lock for ever.
+    os.register_at_fork(
+        before=global_compiler_lock.acquire,
+        after_in_parent=global_compiler_lock.release,
+        after_in_child=global_compiler_lock.release,
+    )
+
+
+def _read_generators() -> bytes:
+    """A digest of the files that generate code."""
+    digest = hashlib.sha256()
+    for package in ("truestep.impl.cpu", "truestep.impl.numbers"):
+        for file in sorted(files(package).iterdir(), key=lambda each: each.name):
+            if file.name.endswith((".py", ".pyc")):
+                digest.update(file.read_bytes())
+    return digest.digest()
+
+
+# Read on import, so that it describes the code that is running even if a file is edited later.
+_GENERATORS = _read_generators()
+
+
+@cache
+def _target() -> tuple[str, str, str]:
+    """The triple, the CPU's name and its features, after numba's settings."""
+    triple, name, features = cpu_target.target_context.codegen().magic_tuple()
+    return triple, name, features
+
+
+def has_float16_conversion() -> bool:
+    triple, _, features = _target()
+    return triple.startswith(("aarch64", "arm64")) or {"+f16c", "+avx"} <= set(features.split(","))
+
+
+def _compile(decorator: Any, function: Any, signature: Any, identity: str, **options: Any) -> Any:
+    digest = hashlib.sha256(_GENERATORS + repr((_target(), identity)).encode()).hexdigest()
+    function.__qualname__ = f"{function.__name__}_{digest[:24]}"
+    options["error_model"] = "numpy"
+    try:
+        return decorator(signature, cache=True, **options)(function)
+    except (OSError, RuntimeError):  # no folder can hold the cache
+        return decorator(signature, **options)(function)
+
+
+def c_function(function: Callable[..., Any], signature: Any, identity: str) -> Any:
+    """`function` compiled for calls by address. `identity` is all else that decides its code."""
+    return _compile(numba.cfunc, function, signature, identity)
+
+
+def entry_point(signature: str) -> Callable[[Function], Callable[[], Function]]:
+    """Replaces a function by a getter of its compiled form, which runs without the GIL."""
+
+    def decorate(function: Function) -> Callable[[], Function]:
+        return cache(lambda: _compile(numba.njit, function, signature, signature, nogil=True))
+
+    return decorate
+
+
+def subroutine(function: Function) -> Function:
+    """Marks a function that only compiled code calls."""
+    options = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True, "error_model": "numpy"}
+    return cast(Function, numba.njit(**options)(function))

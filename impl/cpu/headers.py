@@ -1,0 +1,53 @@
+"""Reads a NumPy array's layout in compiled code, given `id(array)`.
+
+Asking Python for an array's address takes longer than updating a thousand elements. The fields of
+`PyArrayObject` are part of NumPy's binary interface, so compiled code can read them directly.
+"""
+
+from truestep.impl.cpu.compiler import subroutine
+from truestep.impl.cpu.intrinsics import load, load_int32
+
+_DATA, _RANK, _SHAPE, _STRIDES, _BASE, _DTYPE, _FLAGS = (
+    object.__basicsize__ + 8 * field for field in range(7)
+)
+_C_OR_FORTRAN = 0b11
+
+
+@subroutine
+def data(array: int) -> int:
+    return load(array + _DATA)
+
+
+@subroutine
+def rank(array: int) -> int:
+    return load_int32(array + _RANK)
+
+
+@subroutine
+def length(array: int, axis: int) -> int:
+    return load(load(array + _SHAPE) + 8 * axis)
+
+
+@subroutine
+def stride(array: int, axis: int) -> int:
+    return load(load(array + _STRIDES) + 8 * axis)
+
+
+@subroutine
+def contiguity(array: int) -> int:
+    """One bit for C order and one for Fortran order."""
+    return load_int32(array + _FLAGS) & _C_OR_FORTRAN
+
+
+@subroutine
+def byte_bounds(array: int, itemsize: int) -> tuple[int, int]:
+    """The first byte of an array that is not empty, and the one after its last."""
+    low = data(array)
+    high = low + itemsize
+    for axis in range(rank(array)):
+        reach = (length(array, axis) - 1) * stride(array, axis)
+        if reach < 0:
+            low += reach
+        else:
+            high += reach
+    return low, high

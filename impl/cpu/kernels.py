@@ -1,0 +1,143 @@
+"""Compiles a traced program to a vector loop over contiguous operands.
+
+A kernel is `void kernel(void **operands, int64 count, double *coefficients)`. Each operation is
+rounded as IEEE 754 says, and none is fused or reordered, so an element's result does not depend on
+its position, on the vector width or on the CPU.
+"""
+
+from functools import cache
+from types import FunctionType
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic
+
+from truestep.impl.cpu.compiler import c_function, has_float16_conversion
+from truestep.impl.numbers.half import Converter
+from truestep.impl.tracing import Program
+
+_VECTOR_BYTES = 64  # LLVM splits a vector that is wider than the CPU's registers
+_SIGNATURE = types.void(types.int64, types.int64, types.int64)
+
+_I32, _I64, _DOUBLE = ir.IntType(32), ir.IntType(64), ir.DoubleType()
+_STORED = {
+    "float64": _DOUBLE,
+    "float32": ir.FloatType(),
+    "float16": ir.IntType(16),
+    "bfloat16": ir.IntType(16),
+}
+_ARITHMETIC = {"add": "fadd", "subtract": "fsub", "multiply": "fmul", "divide": "fdiv"}
+
+
+class _Loop:
+    """Emits the program as a loop that takes `lanes` elements at a time."""
+
+    def __init__(self, builder: Any, program: Program, dtypes: tuple[str, ...], lanes: int) -> None:
+        self._builder = builder
+        self._program = program
+        self._dtypes = dtypes
+        self._lanes = lanes
+        self._double = dtypes[0] == "float64"
+        self._vector = ir.VectorType(_DOUBLE if self._double else ir.FloatType(), lanes)
+        self._converter = Converter(builder, lanes, has_float16_conversion())
+
+    def emit(self, operands: Any, coefficients: Any, start: Any, stop: Any) -> None:
+        b = self._builder
+        bases = [
+            b.inttoptr(self._item(operands, _I64, operand), _STORED[dtype].as_pointer())
+            for operand, dtype in enumerate(self._dtypes)
+        ]
+        splats = {
+            arguments[0]: self._splat(self._item(coefficients, _DOUBLE, arguments[0]))
+            for operation, arguments in self._program.instructions
+            if operation == "coefficient"
+        }
+        with cgutils.for_range_slice(b, start, stop, _I64(self._lanes)) as (index, _):
+            self._body([b.gep(base, [index]) for base in bases], splats)
+
+    def _body(self, pointers: list[Any], splats: dict[int, Any]) -> None:
+        values: list[Any] = []
+        for operation, arguments in self._program.instructions:
+            if operation == "coefficient":
+                values.append(splats[arguments[0]])
+            elif operation == "load":
+                values.append(self._load(pointers[arguments[0]], self._dtypes[arguments[0]]))
+            else:
+                values.append(self._compute(operation, *(values[each] for each in arguments)))
+        for operand, position in self._program.stores:
+            self._store(values[position], pointers[operand], self._dtypes[operand])
+
+    def _compute(self, operation: str, *values: Any) -> Any:
+        b = self._builder
+        if operation == "sqrt":
+            name = f"llvm.sqrt.v{self._lanes}f{64 if self._double else 32}"
+            kind = ir.FunctionType(self._vector, [self._vector])
+            return b.call(cgutils.get_or_insert_function(b.module, kind, name), values)
+        if operation == "positive_part":
+            zero = ir.Constant(self._vector, None)
+            return b.select(b.fcmp_ordered("<", values[0], zero), zero, values[0])
+        if operation == "maximum":
+            left, right = values
+            larger = b.select(b.fcmp_ordered(">", left, right), left, right)
+            return b.select(b.fcmp_unordered("uno", left, left), left, larger)
+        return getattr(b, _ARITHMETIC[operation])(*values)
+
+    def _item(self, address: Any, kind: Any, index: int) -> Any:
+        b = self._builder
+        return b.load(b.gep(b.inttoptr(address, kind.as_pointer()), [_I64(index)]))
+
+    def _splat(self, coefficient: Any) -> Any:
+        b = self._builder
+        value = coefficient if self._double else b.fptrunc(coefficient, self._vector.element)
+        first = b.insert_element(ir.Constant(self._vector, None), value, _I32(0))
+        everywhere = ir.Constant(ir.VectorType(_I32, self._lanes), [0] * self._lanes)
+        return b.shuffle_vector(first, first, everywhere)
+
+    def _as_vector(self, pointer: Any, dtype: str) -> Any:
+        kind = ir.VectorType(_STORED[dtype], self._lanes)
+        return self._builder.bitcast(pointer, kind.as_pointer())
+
+    def _load(self, pointer: Any, dtype: str) -> Any:
+        stored = self._builder.load(self._as_vector(pointer, dtype), align=1)
+        return self._converter.widen(stored, dtype) if dtype.endswith("16") else stored
+
+    def _store(self, value: Any, pointer: Any, dtype: str) -> None:
+        stored = self._converter.narrow(value, dtype) if dtype.endswith("16") else value
+        self._builder.store(stored, self._as_vector(pointer, dtype), align=1)
+
+
+def _loops(program: Program, dtypes: tuple[str, ...]) -> Any:
+    """The whole kernel as a numba intrinsic: full vectors, then the rest one by one."""
+    lanes = _VECTOR_BYTES // (8 if dtypes[0] == "float64" else 4)
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        operands, count, coefficients = arguments
+        whole = builder.and_(count, _I64(-lanes))
+        _Loop(builder, program, dtypes, lanes).emit(operands, coefficients, _I64(0), whole)
+        _Loop(builder, program, dtypes, 1).emit(operands, coefficients, whole, count)
+        return context.get_dummy_value()
+
+    return intrinsic(lambda context, operands, count, coefficients: (_SIGNATURE, generate))
+
+
+loops: Any = None  # each kernel sees its own intrinsic under this name
+
+
+def _kernel(operands: int, count: int, coefficients: int) -> None:
+    loops(operands, count, coefficients)
+
+
+_loaded: list[Any] = []  # an address stays valid only while its function lives
+
+
+@cache
+def kernel_address(program: Program, dtypes: tuple[str, ...]) -> int:
+    """The kernel of `program` for operands of the named dtypes, compiled or read from disk."""
+    # A global and not a closure, which numba would pickle into a key that differs in every process.
+    namespace = {"__name__": __name__, "loops": _loops(program, dtypes)}
+    function = FunctionType(_kernel.__code__, namespace)
+    compiled = c_function(function, _SIGNATURE, identity=repr((program, dtypes)))
+    _loaded.append(compiled)
+    return int(compiled.address)

@@ -1,0 +1,72 @@
+"""Adagrad."""
+
+from typing import Never
+
+from truestep.core import options as declared
+from truestep.core.options import Options
+from truestep.impl.optim.groups import Params
+from truestep.impl.optim.optimizer import Optimizer
+from truestep.impl.optim.rule import Buffers, Rule, descent_gradient, gradient_constants
+from truestep.impl.tracing import Constants, Scalar, State, sqrt
+
+
+def buffers(options: Options) -> Buffers:
+    return {"sum": options["initial_accumulator_value"]}
+
+
+def constants(options: Options, step: int) -> Constants:
+    return {
+        **gradient_constants(options),
+        "rate": options["lr"] / (1 + (step - 1) * options["lr_decay"]),
+        "eps": options["eps"],
+    }
+
+
+def update(
+    param: Scalar,
+    grad: Scalar,
+    state: State,
+    *,
+    sign: Scalar,
+    weight_decay: Scalar | None,
+    rate: Scalar,
+    eps: Scalar,
+) -> Scalar:
+    grad = descent_gradient(param, grad, sign, weight_decay)
+    state["sum"] = state["sum"] + grad * grad
+    return param - rate * (grad / (sqrt(state["sum"]) + eps))
+
+
+class Adagrad(Optimizer):
+    """g ← g + λp;  s ← s + g²;  p ← p − η/(1 + (t − 1)·lr_decay) · g/(√s + ε).
+
+    s starts at `initial_accumulator_value`.
+    """
+
+    rule = "adagrad"
+    _definition = Rule(declared.ADAGRAD, ("sum",), buffers, constants, update)
+
+    def __init__(
+        self,
+        params: Params,
+        lr: float = 1e-2,
+        *,
+        lr_decay: float = 0.0,
+        weight_decay: float = 0.0,
+        initial_accumulator_value: float = 0.0,
+        eps: float = 1e-10,
+        maximize: bool = False,
+        state_dtype: object = None,
+        **unknown: Never,
+    ) -> None:
+        super().__init__(
+            params,
+            lr=lr,
+            lr_decay=lr_decay,
+            weight_decay=weight_decay,
+            initial_accumulator_value=initial_accumulator_value,
+            eps=eps,
+            maximize=maximize,
+            state_dtype=state_dtype,
+            **unknown,
+        )

@@ -1,0 +1,131 @@
+"""Adam and AdamW, which differ only in their weight decay."""
+
+import math
+from typing import Never
+
+from truestep.core import options as declared
+from truestep.core.options import Options
+from truestep.impl.optim.groups import Params
+from truestep.impl.optim.optimizer import Optimizer
+from truestep.impl.optim.rule import Buffers, Rule, descent_gradient, gradient_constants
+from truestep.impl.tracing import Constants, Scalar, State, maximum, sqrt
+
+_BUFFER_NAMES = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")
+
+
+def buffers(options: Options) -> Buffers:
+    moments = {"exp_avg": 0.0, "exp_avg_sq": 0.0}
+    return {**moments, "max_exp_avg_sq": 0.0} if options["amsgrad"] else moments
+
+
+def constants(options: Options, step: int) -> Constants:
+    beta1, beta2 = options["betas"]
+    return {
+        **gradient_constants(options),
+        "shrink": 1.0,
+        "beta1": beta1,
+        "gain1": 1 - beta1,
+        "beta2": beta2,
+        "gain2": 1 - beta2,
+        "step_size": options["lr"] / (1 - beta1**step),
+        "root_scale": 1 / math.sqrt(1 - beta2**step),
+        "eps": options["eps"],
+        "amsgrad": options["amsgrad"],
+    }
+
+
+def decoupled_constants(options: Options, step: int) -> Constants:
+    shrink = 1 - options["lr"] * options["weight_decay"]
+    return {**constants(options, step), "weight_decay": None, "shrink": shrink}
+
+
+def update(
+    param: Scalar,
+    grad: Scalar,
+    state: State,
+    *,
+    sign: Scalar,
+    weight_decay: Scalar | None,
+    shrink: Scalar,
+    beta1: Scalar,
+    gain1: Scalar,
+    beta2: Scalar,
+    gain2: Scalar,
+    step_size: Scalar,
+    root_scale: Scalar,
+    eps: Scalar,
+    amsgrad: bool,
+) -> Scalar:
+    grad = descent_gradient(param, grad, sign, weight_decay)
+    mean = state["exp_avg"] = beta1 * state["exp_avg"] + gain1 * grad
+    square = state["exp_avg_sq"] = beta2 * state["exp_avg_sq"] + gain2 * grad * grad
+    if amsgrad:
+        square = state["max_exp_avg_sq"] = maximum(state["max_exp_avg_sq"], square)
+    return shrink * param - step_size * (mean / (sqrt(square) * root_scale + eps))
+
+
+class Adam(Optimizer):
+    """g ← g + λp;  m ← β₁m + (1 − β₁)g;  v ← β₂v + (1 − β₂)g²;  p ← p − (η/c₁)·m/(√v/√c₂ + ε).
+
+    cᵢ is 1 − βᵢᵗ. With `amsgrad`, the running maximum of the uncorrected v stands in for v.
+    """
+
+    rule = "adam"
+    _definition = Rule(declared.ADAM, _BUFFER_NAMES, buffers, constants, update)
+
+    def __init__(
+        self,
+        params: Params,
+        lr: float = 1e-3,
+        *,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 0.0,
+        amsgrad: bool = False,
+        maximize: bool = False,
+        state_dtype: object = None,
+        **unknown: Never,
+    ) -> None:
+        super().__init__(
+            params,
+            lr=lr,
+            betas=betas,
+            eps=eps,
+            weight_decay=weight_decay,
+            amsgrad=amsgrad,
+            maximize=maximize,
+            state_dtype=state_dtype,
+            **unknown,
+        )
+
+
+class AdamW(Optimizer):
+    """p ← p(1 − ηλ), then Adam's step on the gradient as given."""
+
+    rule = "adamw"
+    _definition = Rule(declared.ADAMW, _BUFFER_NAMES, buffers, decoupled_constants, update)
+
+    def __init__(
+        self,
+        params: Params,
+        lr: float = 1e-3,
+        *,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 1e-2,
+        amsgrad: bool = False,
+        maximize: bool = False,
+        state_dtype: object = None,
+        **unknown: Never,
+    ) -> None:
+        super().__init__(
+            params,
+            lr=lr,
+            betas=betas,
+            eps=eps,
+            weight_decay=weight_decay,
+            amsgrad=amsgrad,
+            maximize=maximize,
+            state_dtype=state_dtype,
+            **unknown,
+        )

@@ -1,0 +1,89 @@
+"""Parameter groups: a fixed list of parameters, with options that are checked when they are set."""
+
+from collections.abc import Iterable, Iterator, Mapping, MutableMapping
+from typing import Any, NoReturn
+
+import numpy as np
+
+from truestep.core.errors import UsageError, unknown
+from truestep.core.options import Options, RuleOptions, as_floats
+from truestep.impl.numbers.dtypes import Array
+
+Params = Iterable[Array] | Iterable[Mapping[str, Any]]
+
+
+def changed_options(declared: RuleOptions, options: Options, changes: Options) -> dict[str, Any]:
+    """Valid `options` with `changes` made, as floats and bools. Only the changes are read again."""
+    result = dict(options)
+    for name, value in changes.items():
+        if name not in declared.options:
+            raise unknown(f"{declared.rule} option", name, declared.options)
+        option = declared.options[name]
+        result.update(as_floats({name: option.read(name, value)}))
+        if option.kind == "pair":
+            option.read(name, result[name])  # a ratio just below 1 may have rounded to 1
+    if problem := declared.conflict(result):
+        raise UsageError(problem)
+    return result
+
+
+def listed(values: object, what: str) -> list[Any]:
+    """The items of an ordered collection. An array is not one: it would give its rows."""
+    if isinstance(values, list):
+        return values.copy()
+    if isinstance(values, np.ndarray):
+        raise UsageError(f"{what} must be a list of arrays, not a bare array; put it in a list")
+    if not isinstance(values, Iterable) or isinstance(values, str | Mapping | set | frozenset):
+        raise UsageError(f"{what} must be a list of arrays, not {type(values).__name__}")
+    return list(values)
+
+
+class ParamGroup(MutableMapping[str, Any]):
+    """A mapping of "params" and every option. A refused change leaves it as it was."""
+
+    def __init__(self, declared: RuleOptions, params: list[Array], options: Options) -> None:
+        self._declared = declared
+        self._params = params
+        self.options = options
+
+    def __getitem__(self, name: str) -> Any:
+        return self._params.copy() if name == "params" else self.options[name]
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        self.update({name: value})
+
+    def __delitem__(self, name: str) -> NoReturn:
+        raise UsageError(f"{name!r} cannot be removed from a parameter group")
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(("params", *self.options))
+
+    def __len__(self) -> int:
+        return 1 + len(self.options)
+
+    def __repr__(self) -> str:
+        return repr(dict(self))
+
+    def update(self, other: Any = (), /, **named: Any) -> None:
+        """Changes several options together, or none of them."""
+        changes = dict(other, **named)
+        if "params" in changes:
+            raise UsageError("the parameters of a group are fixed; build a new optimizer")
+        self.options = changed_options(self._declared, self.options, changes)
+
+
+def read_groups(params: Params, declared: RuleOptions, defaults: Options) -> list[ParamGroup]:
+    """The groups meant by a list of arrays, or by a list of dicts with "params" and options."""
+    entries = listed(params, "params")
+    if not any(isinstance(entry, Mapping) for entry in entries):
+        entries = [{"params": entries}]
+    groups = []
+    for number, entry in enumerate(entries):
+        if not isinstance(entry, Mapping):
+            raise UsageError("params must be all arrays or all groups, not a mixture")
+        if "params" not in entry:
+            raise UsageError(f"group {number} has no 'params'")
+        changes = {name: value for name, value in entry.items() if name != "params"}
+        members = listed(entry["params"], f"'params' of group {number}")
+        groups.append(ParamGroup(declared, members, changed_options(declared, defaults, changes)))
+    return groups

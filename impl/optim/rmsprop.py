@@ -1,0 +1,93 @@
+"""RMSprop, with momentum and centering."""
+
+from itertools import compress
+from typing import Never
+
+from truestep.core import options as declared
+from truestep.core.options import Options
+from truestep.impl.optim.groups import Params
+from truestep.impl.optim.optimizer import Optimizer
+from truestep.impl.optim.rule import Buffers, Rule, descent_gradient, gradient_constants
+from truestep.impl.tracing import Constants, Scalar, State, positive_part, sqrt
+
+_BUFFER_NAMES = ("square_avg", "grad_avg", "momentum_buffer")
+
+
+def buffers(options: Options) -> Buffers:
+    used = (True, options["centered"], options["momentum"] > 0)
+    return dict.fromkeys(compress(_BUFFER_NAMES, used), 0.0)
+
+
+def constants(options: Options, step: int) -> Constants:
+    return {
+        **gradient_constants(options),
+        "lr": options["lr"],
+        "alpha": options["alpha"],
+        "gain": 1 - options["alpha"],
+        "eps": options["eps"],
+        "momentum": options["momentum"] or None,
+        "centered": options["centered"],
+    }
+
+
+def update(
+    param: Scalar,
+    grad: Scalar,
+    state: State,
+    *,
+    sign: Scalar,
+    weight_decay: Scalar | None,
+    lr: Scalar,
+    alpha: Scalar,
+    gain: Scalar,
+    eps: Scalar,
+    momentum: Scalar | None,
+    centered: bool,
+) -> Scalar:
+    grad = descent_gradient(param, grad, sign, weight_decay)
+    square = state["square_avg"] = alpha * state["square_avg"] + gain * grad * grad
+    if centered:
+        mean = state["grad_avg"] = alpha * state["grad_avg"] + gain * grad
+        square = positive_part(square - mean * mean)
+    direction = grad / (sqrt(square) + eps)
+    if momentum is not None:
+        direction = state["momentum_buffer"] = momentum * state["momentum_buffer"] + direction
+    return param - lr * direction
+
+
+class RMSprop(Optimizer):
+    """g ← g + λp;  v ← αv + (1 − α)g²;  b ← μb + g/(√v + ε);  p ← p − ηb.
+
+    With `centered`, a ← αa + (1 − α)g, and v − a² stands in for v under the root. Rounding can take
+    that below 0; it then counts as 0, where torch gives NaN.
+    """
+
+    rule = "rmsprop"
+    _definition = Rule(declared.RMSPROP, _BUFFER_NAMES, buffers, constants, update)
+
+    def __init__(
+        self,
+        params: Params,
+        lr: float = 1e-2,
+        *,
+        alpha: float = 0.99,
+        eps: float = 1e-8,
+        weight_decay: float = 0.0,
+        momentum: float = 0.0,
+        centered: bool = False,
+        maximize: bool = False,
+        state_dtype: object = None,
+        **unknown: Never,
+    ) -> None:
+        super().__init__(
+            params,
+            lr=lr,
+            alpha=alpha,
+            eps=eps,
+            weight_decay=weight_decay,
+            momentum=momentum,
+            centered=centered,
+            maximize=maximize,
+            state_dtype=state_dtype,
+            **unknown,
+        )

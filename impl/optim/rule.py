@@ -1,0 +1,37 @@
+"""What the file of each update rule supplies, and the first line that the rules share."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+from truestep.core.options import Options, RuleOptions
+from truestep.impl.tracing import Constants, Scalar, Update
+
+# The value that each buffer starts with. None: it holds nothing until the update first writes it.
+Buffers = Mapping[str, float | None]
+
+
+@dataclass(frozen=True, eq=False)
+class Rule:
+    """An update rule, apart from any device. Its functions take options as floats and bools."""
+
+    options: RuleOptions
+    buffer_names: tuple[str, ...]  # every buffer that some choice of options uses
+    buffers: Callable[[Options], Buffers]
+    constants: Callable[[Options, int], Constants]  # for the step of this number, from 1, in double
+    update: Update
+
+
+def gradient_constants(options: Options) -> dict[str, float | None]:
+    """The constants of `descent_gradient`. No decay is no term: 0·∞ would be NaN."""
+    return {
+        "sign": -1.0 if options["maximize"] else 1.0,
+        "weight_decay": options["weight_decay"] or None,
+    }
+
+
+def descent_gradient(
+    param: Scalar, grad: Scalar, sign: Scalar, weight_decay: Scalar | None
+) -> Scalar:
+    """±g + λp. Maximizing turns the gradient round, and not the decay."""
+    grad = sign * grad
+    return grad if weight_decay is None else grad + weight_decay * param

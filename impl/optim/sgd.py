@@ -1,0 +1,80 @@
+"""Stochastic gradient descent, with momentum."""
+
+from typing import Never
+
+from truestep.core import options as declared
+from truestep.core.options import Options
+from truestep.impl.optim.groups import Params
+from truestep.impl.optim.optimizer import Optimizer
+from truestep.impl.optim.rule import Buffers, Rule, descent_gradient, gradient_constants
+from truestep.impl.tracing import Constants, Scalar, State
+
+
+def buffers(options: Options) -> Buffers:
+    return {"momentum_buffer": None} if options["momentum"] else {}
+
+
+def constants(options: Options, step: int) -> Constants:
+    return {
+        **gradient_constants(options),
+        "lr": options["lr"],
+        "momentum": options["momentum"] or None,
+        "undamped": 1 - options["dampening"],
+        "nesterov": options["nesterov"],
+    }
+
+
+def update(
+    param: Scalar,
+    grad: Scalar,
+    state: State,
+    *,
+    sign: Scalar,
+    weight_decay: Scalar | None,
+    lr: Scalar,
+    momentum: Scalar | None,
+    undamped: Scalar,
+    nesterov: bool,
+) -> Scalar:
+    grad = descent_gradient(param, grad, sign, weight_decay)
+    if momentum is None:
+        return param - lr * grad
+    previous = state.get("momentum_buffer")
+    velocity = grad if previous is None else momentum * previous + undamped * grad
+    state["momentum_buffer"] = velocity
+    return param - lr * (grad + momentum * velocity if nesterov else velocity)
+
+
+class SGD(Optimizer):
+    """g ← g + λp;  b ← μb + (1 − dampening)g;  p ← p − ηb, or p − η(g + μb) with `nesterov`.
+
+    On its first use b is g, undamped. Without momentum, p ← p − ηg.
+    """
+
+    rule = "sgd"
+    _definition = Rule(declared.SGD, ("momentum_buffer",), buffers, constants, update)
+
+    def __init__(
+        self,
+        params: Params,
+        lr: float = 1e-3,
+        *,
+        momentum: float = 0.0,
+        dampening: float = 0.0,
+        weight_decay: float = 0.0,
+        nesterov: bool = False,
+        maximize: bool = False,
+        state_dtype: object = None,
+        **unknown: Never,
+    ) -> None:
+        super().__init__(
+            params,
+            lr=lr,
+            momentum=momentum,
+            dampening=dampening,
+            weight_decay=weight_decay,
+            nesterov=nesterov,
+            maximize=maximize,
+            state_dtype=state_dtype,
+            **unknown,
+        )

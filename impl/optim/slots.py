@@ -1,0 +1,95 @@
+"""One parameter with its step count and buffers, and the checks on parameters and gradients."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from truestep.core.errors import UsageError
+from truestep.core.formats import FLOAT32, get_format
+from truestep.impl.cpu.overlap import Footprint, overlaps_itself, same_elements
+from truestep.impl.numbers.dtypes import COMPUTE_DTYPE, Array, DType, float_array
+from truestep.impl.optim.rule import Buffers
+
+
+def wants_wide_state(state_dtype: object) -> bool:
+    if state_dtype is not None and get_format(state_dtype) != FLOAT32:
+        raise UsageError(f"state_dtype must be None or 'float32', not {state_dtype!r}")
+    return state_dtype is not None
+
+
+class Slot:
+    """The parameter at `index` in the optimizer's order, and its state."""
+
+    def __init__(self, index: int, param: Array, wide_state: bool) -> None:
+        self.index = index
+        self.param = param
+        checked = float_array(param, f"parameter {index}")
+        self.shape, self.dtype = checked.shape, checked.dtype
+        if not isinstance(param, np.ndarray):
+            raise UsageError(f"parameter {index} is a NumPy scalar; make it an array of rank 0")
+        self._check_param()
+        if overlaps_itself(param):
+            raise UsageError(f"parameter {index} overlaps itself: its strides are {param.strides}")
+        self.state_dtype: DType = COMPUTE_DTYPE[param.dtype] if wide_state else param.dtype
+        self.step = 0
+        self.buffers: dict[str, Array] = {}
+
+    def new_buffer(self, values: Array | float, dtype: DType) -> Array:
+        """A buffer in the parameter's memory order, so that a step reads both in sequence."""
+        buffer = np.empty_like(self.param, dtype, subok=False, shape=self.shape)
+        with np.errstate(all="ignore"):
+            buffer[...] = values
+        return buffer
+
+    def add_buffers(self, wanted: Buffers) -> None:
+        """Creates those of the wanted buffers that are missing and have a starting value."""
+        for name, initial in wanted.items():
+            if name not in self.buffers and initial is not None:
+                self.buffers[name] = self.new_buffer(initial, self.state_dtype)
+
+    def _check_param(self) -> None:
+        param = self.param
+        if not param.flags.writeable:
+            raise UsageError(f"parameter {self.index} is read-only")
+        if param.shape != self.shape or param.dtype != self.dtype:
+            raise UsageError(
+                f"parameter {self.index} was {self.dtype} of shape {self.shape}, "
+                f"and is now {param.dtype} of shape {param.shape}"
+            )
+
+    def checked_gradient(self, grad: object) -> Array:
+        """`grad` as an array, if it can step this parameter."""
+        self._check_param()
+        if type(grad) is np.ndarray and grad.dtype == self.dtype and grad.shape == self.shape:
+            return grad
+        what = f"gradient {self.index}"
+        array = float_array(grad, what)
+        if array.shape != self.shape:
+            raise UsageError(f"{what} has shape {array.shape}, but its parameter has {self.shape}")
+        if array.dtype != self.dtype:
+            raise UsageError(f"{what} has dtype {array.dtype}, but its parameter has {self.dtype}")
+        return array
+
+
+def separate_footprint(slots: Sequence[Slot]) -> Footprint:
+    """Where the parameters lie, if there are some and no two share an element."""
+    if not slots:
+        raise UsageError("the list of parameters is empty")
+    seen: dict[int, int] = {}
+    for slot in slots:
+        if (first := seen.setdefault(id(slot.param), slot.index)) != slot.index:
+            raise UsageError(f"parameters {first} and {slot.index} are one array, listed twice")
+    footprint = Footprint([slot.param for slot in slots])
+    if pair := footprint.overlapping_pair():
+        raise UsageError(f"parameters {pair[0]} and {pair[1]} overlap in memory")
+    return footprint
+
+
+def check_unaliased(slots: Sequence[Slot], footprint: Footprint, param: Array, grad: Array) -> None:
+    """Refuses a gradient that the step could overwrite before reading it.
+
+    A parameter may be its own gradient, because each element is read before it is written.
+    """
+    if not same_elements(param, grad) and (shared := footprint.sharing_with(grad)):
+        index = next(slot.index for slot in slots if slot.param is param)
+        raise UsageError(f"gradient {index} shares memory with parameter {shared[0]}; pass a copy")

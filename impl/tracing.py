@@ -1,0 +1,95 @@
+"""Turns a scalar update function into a straight-line program that a device can compile.
+
+An update function is plain Python: `update(param, grad, state, **constants)` returns the new
+parameter and puts the new buffers into `state`. It may branch on constants that are flags or None.
+It cannot branch on a value, which is only a name here.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+# A float reaches the kernel at run time, as a coefficient. A flag or None shapes the kernel.
+Constants = Mapping[str, float | bool | None]
+
+
+class Instruction(NamedTuple):
+    """One value of a program.
+
+    `load` names an operand and `coefficient` a coefficient, each by position. The arguments of
+    every other operation are the positions of earlier instructions.
+    """
+
+    operation: str
+    arguments: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Program:
+    """The update of one element. The operands are the parameter, the gradient, then the buffers."""
+
+    instructions: tuple[Instruction, ...]
+    stores: tuple[tuple[int, int], ...]  # (operand, instruction)
+
+
+class Scalar:
+    """A number in the compute dtype. Arithmetic on it appends to the program being traced."""
+
+    def __init__(self, tape: list[Instruction], operation: str, *arguments: int) -> None:
+        self.tape = tape
+        self.position = len(tape)
+        tape.append(Instruction(operation, arguments))
+
+    def apply(self, operation: str, *others: "Scalar") -> "Scalar":
+        return Scalar(self.tape, operation, self.position, *(each.position for each in others))
+
+    def __add__(self, other: "Scalar") -> "Scalar":
+        return self.apply("add", other)
+
+    def __sub__(self, other: "Scalar") -> "Scalar":
+        return self.apply("subtract", other)
+
+    def __mul__(self, other: "Scalar") -> "Scalar":
+        return self.apply("multiply", other)
+
+    def __truediv__(self, other: "Scalar") -> "Scalar":
+        return self.apply("divide", other)
+
+    def __bool__(self) -> bool:
+        raise TypeError("an update function may branch on options, never on values")
+
+
+State = dict[str, Scalar]
+Update = Callable[..., Scalar]
+
+
+def sqrt(value: Scalar) -> Scalar:
+    return value.apply("sqrt")
+
+
+def maximum(left: Scalar, right: Scalar) -> Scalar:
+    """The larger of the two; NaN if either is."""
+    return left.apply("maximum", right)
+
+
+def positive_part(value: Scalar) -> Scalar:
+    """0 in place of a negative value; NaN stays."""
+    return value.apply("positive_part")
+
+
+def trace(
+    update: Update, constants: Constants, buffers: Sequence[str], unset: Sequence[str]
+) -> Program:
+    """The program of `update`. Buffers in `unset` hold nothing yet: it writes but cannot read them.
+
+    Coefficients are numbered in the order of the floats in `constants`.
+    """
+    tape: list[Instruction] = []
+    operands = {name: operand for operand, name in enumerate(buffers, start=2)}
+    floats = [name for name, value in constants.items() if isinstance(value, float)]
+    coefficients = {name: Scalar(tape, "coefficient", index) for index, name in enumerate(floats)}
+    param, grad = Scalar(tape, "load", 0), Scalar(tape, "load", 1)
+    state = {name: Scalar(tape, "load", operands[name]) for name in buffers if name not in unset}
+    new_param = update(param, grad, state, **{**constants, **coefficients})
+    stores = [(operands[name], state[name].position) for name in buffers]
+    return Program(tuple(tape), ((0, new_param.position), *stores))

@@ -1,0 +1,49 @@
+"""What the tests of truestep.impl share."""
+
+import ml_dtypes
+import numpy as np
+
+from truestep.impl import optim
+
+BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
+DTYPES = [np.dtype("float64"), np.dtype("float32"), np.dtype("float16"), BFLOAT16]
+
+# Each rule with all of its terms and buffers in use.
+FULL_RULES = {
+    "sgd": (optim.SGD, {"momentum": 0.5, "nesterov": True, "weight_decay": 0.25}),
+    "adagrad": (
+        optim.Adagrad,
+        {"lr_decay": 0.5, "weight_decay": 0.25, "initial_accumulator_value": 0.5},
+    ),
+    "adam": (optim.Adam, {"amsgrad": True, "weight_decay": 0.25, "betas": (0.5, 0.75)}),
+    "adamw": (optim.AdamW, {"weight_decay": 0.25, "betas": (0.5, 0.75)}),
+    "rmsprop": (
+        optim.RMSprop,
+        {"centered": True, "momentum": 0.5, "weight_decay": 0.25, "alpha": 0.75},
+    ),
+}
+
+
+def build(rule, params, **options):
+    kind, full = FULL_RULES[rule]
+    return kind(params, **{"lr": 0.125, **full, **options})
+
+
+def normal(seed, shape, dtype="float32"):
+    return np.asarray(np.random.default_rng(seed).standard_normal(shape)).astype(dtype)
+
+
+def frozen(value):
+    """`value` with every array replaced by its dtype, shape and bytes, so that == is exact."""
+    if isinstance(value, np.ndarray):
+        return value.dtype, value.shape, value.tobytes()
+    if isinstance(value, dict):
+        return {key: frozen(each) for key, each in value.items()}
+    if isinstance(value, list | tuple):
+        return [frozen(each) for each in value]
+    return value
+
+
+def snapshot(opt):
+    """All that an optimizer can change."""
+    return frozen([[group["params"] for group in opt.param_groups], opt.state_dict()])

@@ -1,0 +1,156 @@
+"""The update rules: values worked out from the equations, and agreement with torch."""
+
+import inspect
+import math
+
+import numpy as np
+import pytest
+import torch
+from impl_support import BFLOAT16, DTYPES, FULL_RULES, build, normal
+
+from truestep.impl import optim
+from truestep.impl.tracing import trace
+
+
+def run(kind, grads, start=0.0, dtype="float64", size=1, **options):
+    param = np.full(size, start, dtype)
+    opt = kind([param], **{"lr": 1.0, **options})
+    for grad in grads:
+        opt.step([np.full(size, grad, dtype)])
+    return param, opt.state_dict()["state"][0]
+
+
+KNOWN_VALUES = {
+    "eps after the correction": (optim.Adam, 0, [1], {"betas": (0.5, 0.75), "eps": 1}, -1 / 2),
+    "bias correction": (optim.Adam, 0, [1], {"betas": (0.75, 0.75), "eps": 0}, -1),
+    "maximum of the uncorrected moment": (
+        optim.Adam,
+        0,
+        [1, 0],
+        {"betas": (0.5, 0.5), "eps": 0, "amsgrad": True},
+        -1 - 1 / math.sqrt(6),
+    ),
+    "first momentum step undamped": (optim.SGD, 0, [1], {"momentum": 0.5, "dampening": 0.5}, -1),
+    "later steps damped": (optim.SGD, 0, [1, 1], {"momentum": 0.5, "dampening": 0.5}, -2),
+    "decay before the step": (
+        optim.AdamW,
+        1,
+        [1],
+        {"lr": 0.5, "weight_decay": 0.5, "eps": 0},
+        1 / 4,
+    ),
+    "decay scaled by the rate": (optim.AdamW, 1, [0], {"lr": 0.5, "weight_decay": 0.5}, 3 / 4),
+    "decay not ignored": (optim.SGD, 1, [0], {"weight_decay": 0.5}, 1 / 2),
+    "maximize spares the decay": (optim.SGD, 1, [1], {"weight_decay": 0.5, "maximize": True}, 1.5),
+}
+
+
+@pytest.mark.parametrize("case", KNOWN_VALUES)
+def test_known_value(case):
+    kind, start, grads, options, expected = KNOWN_VALUES[case]
+    param, _ = run(kind, grads, start, **options)
+    assert param[0] == pytest.approx(expected, rel=1e-15)
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_vector_body_and_tail_agree(dtype):
+    param, _ = run(optim.SGD, [1], 1, dtype, size=17, lr=0.5)
+    assert param.tolist() == [0.5] * 17
+
+
+def test_beta_is_not_rounded_to_storage():
+    param, _ = run(optim.Adam, [1], 1, BFLOAT16, lr=1 / 8, eps=0)
+    assert param[0] == 7 / 8
+
+
+def test_eps_does_not_underflow_in_float16():
+    param, _ = run(optim.Adam, [0], 1, "float16")
+    assert param[0] == 1
+
+
+def test_step_count_is_exact_in_bfloat16():
+    _, state = run(optim.Adam, [1] * 257, dtype=BFLOAT16)
+    assert type(state["step"]) is int
+    assert state["step"] == 257
+
+
+def test_centered_rmsprop_stays_finite():
+    param = np.zeros(1000, "float32")
+    grad = np.linspace(0.3, 1.3, 1000, dtype="float32")
+    opt = optim.RMSprop([param], lr=1.0, alpha=0.5, centered=True)
+    went_below_zero = False
+    for _ in range(30):
+        opt.step([grad])
+        state = opt.state_dict()["state"][0]
+        went_below_zero |= (state["square_avg"] < state["grad_avg"] ** 2).any()
+    assert went_below_zero
+    assert np.isfinite(param).all()
+
+
+@pytest.mark.parametrize("rule", FULL_RULES)
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_nan_reaches_its_own_element_only(rule, dtype):
+    param, grad = np.ones(19, dtype), np.ones(19, dtype)
+    grad[[3, 18]] = np.nan
+    opt = build(rule, [param])
+    opt.step([grad])
+    buffers = [each for name, each in opt.state_dict()["state"][0].items() if name != "step"]
+    for array in (param, *buffers):
+        assert np.flatnonzero(np.isnan(array)).tolist() == [3, 18]
+
+
+@pytest.mark.parametrize(("rule", "name"), [("adam", "max_exp_avg_sq"), ("rmsprop", "grad_avg")])
+def test_maximum_and_clamp_keep_nan_in_the_state(rule, name):
+    param = np.ones(17, "float32")
+    opt = build(rule, [param])
+    saved = opt.state_dict()
+    saved["state"][0][name][:] = np.nan
+    opt.load_state_dict(saved)
+    opt.step([np.ones(17, "float32")])
+    assert np.isnan(param).all()
+
+
+def test_no_decay_leaves_an_infinite_parameter_infinite():
+    param, _ = run(optim.SGD, [1], np.inf)
+    assert param[0] == np.inf
+
+
+def test_float32_state_lets_the_second_moment_decay():
+    _, state = run(optim.Adam, [1] + [0] * 100, dtype=BFLOAT16, state_dtype="float32")
+    assert state["exp_avg_sq"].dtype == "float32"
+    assert state["exp_avg_sq"][0] == pytest.approx(0.001 * 0.999**100, rel=1e-5)
+
+
+@pytest.mark.parametrize("rule", FULL_RULES)
+@pytest.mark.parametrize("options", ["default", "full", "maximize"])
+def test_agrees_with_torch(rule, options):
+    kind, full = FULL_RULES[rule]
+    chosen = {"default": {}, "full": full, "maximize": {**full, "maximize": True}}[options]
+    param = normal(0, 37, "float64")
+    tensor = torch.tensor(param)
+    ours, theirs = kind([param], **chosen), getattr(torch.optim, kind.__name__)([tensor], **chosen)
+    for seed in range(1, 6):
+        grad = normal(seed, 37, "float64") / seed**2
+        tensor.grad = torch.tensor(grad)
+        ours.step([grad])
+        theirs.step()
+    np.testing.assert_allclose(param, tensor.numpy(), rtol=1e-13)
+    state = ours.state_dict()["state"][0]
+    assert state.keys() == {"step", *theirs.state[tensor]}
+    for name, expected in theirs.state[tensor].items():
+        np.testing.assert_allclose(state[name], expected.numpy(), rtol=1e-12)
+
+
+@pytest.mark.parametrize("rule", FULL_RULES)
+def test_constructor_names_every_option_with_torchs_default(rule):
+    kind, _ = FULL_RULES[rule]
+    ours = inspect.signature(kind).parameters
+    theirs = inspect.signature(getattr(torch.optim, kind.__name__)).parameters
+    assert kind.rule == rule
+    for name, value in kind([np.ones(1)]).defaults.items():
+        assert value == ours[name].default == theirs[name].default
+
+
+def test_an_update_cannot_branch_on_a_value():
+    with pytest.raises(TypeError, match="never on values"):
+        trace(lambda param, grad, state: param if grad else grad, {}, (), ())
