@@ -1,0 +1,1 @@
+"""The primitives that rules and ops are written in, and the arithmetics that evaluate them."""

@@ -1,0 +1,1 @@
+"""How far a conforming implementation may be from the true value, and the verdict."""

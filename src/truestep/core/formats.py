@@ -69,10 +69,10 @@ class Format:
 
     def contains(self, other: "Format") -> bool:
         """Whether every finite number of `other` is a number of this format."""
-        return (
+        return self is other or (
             self.precision >= other.precision
-            and self.largest >= other.largest
-            and self.smallest_subnormal <= other.smallest_subnormal
+            and self.min_exponent - self.precision <= other.min_exponent - other.precision
+            and (self.max_exponent > other.max_exponent or self.largest >= other.largest)
         )
 
     @property

@@ -1,0 +1,116 @@
+"""The true value: a rational, or an enclosure where a function leaves the rationals."""
+
+import math
+from collections.abc import Callable
+from fractions import Fraction
+from typing import Any
+
+import gmpy2
+from gmpy2 import mpfr, mpq
+
+from truestep.core.errors import UsageError
+from truestep.core.options import rational
+from truestep.spec.arithmetic.enclosure import UNDEFINED, Enclosure, Outward
+from truestep.spec.arithmetic.evaluation import Arithmetic
+
+MAX_PRECISION = 1 << 16
+
+
+class Exact(Arithmetic):
+    """Results are gmpy2 rationals, or enclosures whose ends have `precision` bits.
+
+    Rationals double in length with each nonlinear step, and βᵗ has 53t bits. So an input or a
+    power longer than `rational_bits` becomes an enclosure too, which caps the work of a step.
+    """
+
+    def __init__(self, precision: int = 192, rational_bits: int = 1 << 16) -> None:
+        if not isinstance(precision, int) or not 2 <= precision <= MAX_PRECISION:
+            raise UsageError(f"precision must be 2 to {MAX_PRECISION} bits, not {precision!r}")
+        self._rational_bits = rational_bits
+        self._outward = Outward(precision)
+
+    def number(self, value: Any) -> Any:
+        if type(value) is float:
+            return mpq(value) if math.isfinite(value) else UNDEFINED
+        if isinstance(value, Enclosure):
+            return value
+        if not isinstance(value, Fraction | mpq):
+            if is_special(value):
+                return UNDEFINED
+            value = rational(value, "an element")
+        number = mpq(*value.as_integer_ratio())
+        return number if _bits(number) <= self._rational_bits else self._outward.around(number)
+
+    def negate(self, value: Any) -> Any:
+        return -value if type(value) is mpq else self._outward.negate(value)
+
+    def add(self, left: Any, right: Any) -> Any:
+        if type(left) is type(right) is mpq:
+            return left + right
+        return self._enclosed(self._outward.add, left, right)
+
+    def multiply(self, left: Any, right: Any) -> Any:
+        if type(left) is type(right) is mpq:
+            return left * right
+        return self._enclosed(self._outward.multiply, left, right)
+
+    def divide(self, left: Any, right: Any) -> Any:
+        if type(left) is type(right) is mpq and right:
+            return left / right
+        return self._enclosed(self._outward.divide, left, right)
+
+    def maximum(self, left: Any, right: Any) -> Any:
+        if type(left) is type(right) is mpq:
+            return max(left, right)
+        return self._enclosed(self._outward.maximum, left, right)
+
+    def sqrt(self, value: Any) -> Any:
+        if type(value) is mpq and all(map(gmpy2.is_square, value.as_integer_ratio())):
+            return mpq(*map(gmpy2.isqrt, value.as_integer_ratio()))
+        return self._enclosed(self._outward.sqrt, value)
+
+    def log(self, value: Any) -> Any:
+        return self._enclosed(self._outward.log, value)
+
+    def power(self, base: Any, exponent: Any) -> Any:
+        exponent = mpq(exponent) if isinstance(exponent, int) else exponent
+        is_rational = type(base) is type(exponent) is mpq and exponent.denominator == 1
+        if is_rational and base and _bits(base) * abs(exponent) <= self._rational_bits:
+            return base ** int(exponent)
+        return self._enclosed(self._outward.power, base, exponent)
+
+    def by_sign(self, test: Any, negative: Any, zero: Any, positive: Any) -> Any:
+        low, high = ends(test)
+        possible = ((low < 0, negative), (low <= 0 <= high, zero), (high > 0, positive))
+        chosen = [value for reachable, value in possible if reachable]
+        if len(chosen) == 1:
+            return chosen[0]
+        spans = [self._enclose(each) for each in chosen]
+        if not spans or not all(each.is_defined for each in spans):
+            return UNDEFINED
+        return Enclosure(min(each.low for each in spans), max(each.high for each in spans))
+
+    def _enclose(self, value: Any) -> Enclosure:
+        return value if isinstance(value, Enclosure) else self._outward.around(value)
+
+    def _enclosed(self, function: Callable[..., Enclosure], *values: Any) -> Any:
+        result = function(*map(self._enclose, values))
+        if result.low == result.high and abs(gmpy2.get_exp(result.low)) <= self._rational_bits:
+            return mpq(result.low)
+        return result
+
+
+def ends(value: Any) -> tuple[Any, Any]:
+    """The least and the greatest number that an exact result can be."""
+    return (value.low, value.high) if isinstance(value, Enclosure) else (value, value)
+
+
+def is_special(value: Any) -> bool:
+    """Whether `value` is a floating-point NaN or infinity, of any width."""
+    if isinstance(value, mpfr):
+        return not gmpy2.is_finite(value)
+    return bool(value != value or value in (math.inf, -math.inf))
+
+
+def _bits(value: Any) -> int:
+    return int(value.numerator.bit_length() + value.denominator.bit_length())

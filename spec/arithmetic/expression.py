@@ -1,0 +1,101 @@
+"""What a rule or an op traces to: a graph of primitives that any arithmetic can evaluate."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from fractions import Fraction
+from functools import lru_cache
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from truestep.core.signatures import Shape
+
+Operand: TypeAlias = "Expression | Fraction | int"
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Expression:
+    """One primitive applied to other expressions.
+
+    A *coefficient* depends on options and the step count alone. Implementations work those out
+    apart from the tensors, often in a wider format, so the bounds treat them apart too.
+    """
+
+    primitive: str
+    arguments: tuple[Expression, ...]
+    attribute: Any
+    shape: Shape
+    is_coefficient: bool
+
+    def __bool__(self) -> bool:
+        if self.primitive != "constant":
+            raise TypeError("a rule may branch on an option, but on no computed value")
+        return bool(self.attribute)
+
+    def __neg__(self) -> Expression:
+        return apply("negate", self)
+
+    def __add__(self, other: Operand) -> Expression:
+        return apply("add", self, other)
+
+    def __radd__(self, other: Operand) -> Expression:
+        return apply("add", other, self)
+
+    def __sub__(self, other: Operand) -> Expression:
+        return self + -lift(other)
+
+    def __rsub__(self, other: Operand) -> Expression:
+        return other + -self
+
+    def __mul__(self, other: Operand) -> Expression:
+        return apply("multiply", self, other)
+
+    def __rmul__(self, other: Operand) -> Expression:
+        return apply("multiply", other, self)
+
+    def __truediv__(self, other: Operand) -> Expression:
+        return apply("divide", self, other)
+
+    def __rtruediv__(self, other: Operand) -> Expression:
+        return apply("divide", other, self)
+
+    def __pow__(self, exponent: Operand) -> Expression:
+        if isinstance(exponent, int) and exponent >= 1:
+            return apply("integer_power", self, attribute=exponent)
+        return apply("power", self, exponent)
+
+
+def apply(
+    primitive: str, *operands: Operand, attribute: Any = None, shape: Shape | None = None
+) -> Expression:
+    """A new node. Its operands broadcast, unless it is a tensor whose `shape` is given."""
+    arguments = tuple(map(lift, operands))
+    if shape is not None:
+        return Expression(primitive, arguments, attribute, shape, False)
+    if all(each.is_coefficient for each in arguments):
+        return _coefficient(primitive, arguments, attribute)
+    shapes = {each.shape for each in arguments if not each.is_coefficient}
+    shape = shapes.pop() if len(shapes) == 1 else np.broadcast_shapes(*shapes)
+    return Expression(primitive, arguments, attribute, shape, False)
+
+
+def variable(name: str, shape: Shape) -> Expression:
+    """An input tensor."""
+    return apply("variable", attribute=name, shape=shape)
+
+
+def lift(value: Operand) -> Expression:
+    """`value` as an expression; a number becomes a constant."""
+    return value if isinstance(value, Expression) else _constant(*value.as_integer_ratio())
+
+
+# Equal coefficients are mostly one object, so that their bounds can be reused from step to step.
+@lru_cache(maxsize=1 << 14)
+def _coefficient(primitive: str, arguments: tuple[Expression, ...], attribute: Any) -> Expression:
+    return Expression(primitive, arguments, attribute, (), True)
+
+
+@lru_cache(maxsize=1 << 14)
+def _constant(numerator: int, denominator: int) -> Expression:
+    return Expression("constant", (), Fraction(numerator, denominator), (), True)

@@ -1,0 +1,159 @@
+"""The bounded arithmetic: every value that a conforming implementation can give."""
+
+from collections.abc import Collection, Mapping, Sequence
+from fractions import Fraction
+from functools import lru_cache, reduce
+
+import gmpy2
+import numpy as np
+
+from truestep.bounds import error_rules
+from truestep.bounds.expansion import ALGEBRAIC, expand
+from truestep.bounds.interval import OUTWARD, Interval, image, upward
+from truestep.bounds.rounding import Rounding, rounding_to
+from truestep.core.formats import Format
+from truestep.core.profiles import Assumptions, at_least
+from truestep.spec.arithmetic.expression import Expression
+
+
+def bound(
+    outputs: Sequence[Expression], inputs: Mapping[str, Interval], assumptions: Assumptions
+) -> list[Interval]:
+    """The interval of each output. An output used by another may be stored before or after."""
+    walk = _Walk(set(outputs), inputs, assumptions)
+    with upward():
+        return [walk.value(each).rearranged() for each in outputs]
+
+
+class _Walk:
+    """Chooses each node's error rule and the format that it rounds in."""
+
+    def __init__(
+        self, stored: Collection[Expression], inputs: Mapping[str, Interval], assumed: Assumptions
+    ) -> None:
+        self._stored = stored
+        self._inputs = inputs
+        self._assumed = assumed
+        self._known: dict[Expression, Interval] = {}
+
+    def value(self, node: Expression) -> Interval:
+        if node.is_coefficient:
+            return _coefficient(node, self._assumed)
+        if node not in self._known:
+            result = self.compute(node)
+            if node in self._stored:
+                result = self._store(result)
+            self._known[node] = result
+        return self._known[node]
+
+    def compute(self, node: Expression) -> Interval:
+        if node.primitive in ALGEBRAIC:
+            return self._sum_of_products(node)
+        arguments = [self._operand(each, node) for each in node.arguments]
+        match node.primitive:
+            case "variable":
+                return self._read(self._inputs[node.attribute])
+            case "constant":
+                return self._rounding(self._format(node)).apply_to_exact(_point(node.attribute))
+            case "any_of" | "between":
+                return reduce(Interval.hull, arguments)
+            case "reshape":
+                return arguments[0].rearranged(lambda array: array.reshape(node.shape))
+            case "broadcast":
+                return self._broadcast(arguments[0], node)
+            case "total" | "dot":
+                return self._accumulate(arguments, node)
+            case "sqrt" | "log" | "power":
+                return self._function(node.primitive, arguments, node)
+            case "integer_power":
+                rounding = self._rounding(self._format(node))
+                repeated = error_rules.repeated_product(arguments[0], node.attribute, rounding)
+                exponent = _point(Fraction(node.attribute))
+                return repeated.hull(self._function("power", [*arguments, exponent], node))
+            case "interpolate":
+                old, new, _, weight = arguments
+                keep = self.value(node.arguments[2])
+                formats = (self._assumed.compute, self._assumed.coefficient)
+                return error_rules.interpolate(
+                    old, new, keep, weight, *map(self._rounding, formats)
+                )
+            case "maximum":
+                return error_rules.maximum(*arguments)
+            case "by_sign":
+                return error_rules.by_sign(*arguments)
+        raise AssertionError(f"no error rule for {node.primitive}")
+
+    def _sum_of_products(self, node: Expression) -> Interval:
+        terms = expand(node, self._stored)
+        rounding = self._rounding(self._format(node))
+        has_coefficient = any(
+            each.is_coefficient for term in terms for each in term.factors + term.divisors
+        )
+        if has_coefficient and not self._assumed.coefficient.contains(self._assumed.compute):
+            # Coefficients may be folded together in their own, coarser format.
+            rounding = rounding.or_coarser(self._rounding(self._assumed.coefficient))
+        products = [
+            error_rules.Product(
+                term.negative,
+                [self._operand(each, node) for each in term.factors],
+                [self._operand(each, node) for each in term.divisors],
+                any(term.divides(other) for other in terms if other is not term),
+            )
+            for term in terms
+        ]
+        return error_rules.sum_of_products(products, rounding)
+
+    def _function(self, name: str, arguments: Sequence[Interval], node: Expression) -> Interval:
+        format = self._format(node)
+        ulps = _point(self._assumed.ulps[name]).high
+        exact = image(getattr(OUTWARD, name), *arguments)
+        result = error_rules.function_result(exact, ulps, self._rounding(at_least(format)))
+        return self._convert(result, at_least(format), format)
+
+    def _accumulate(self, factors: Sequence[Interval], node: Expression) -> Interval:
+        compute, accumulator = self._assumed.compute, self._assumed.accumulator
+        factors = [self._convert(each, compute, accumulator) for each in factors]
+        result = error_rules.accumulate(factors, node.attribute, self._rounding(accumulator))
+        result = result.rearranged(lambda array: array.reshape(node.shape))
+        return self._convert(result, accumulator, compute)
+
+    def _broadcast(self, value: Interval, node: Expression) -> Interval:
+        if node.arguments[0].is_coefficient:  # a buffer filled with an option
+            value = self._store(value)
+        return value.rearranged(lambda array: np.broadcast_to(array, node.shape))
+
+    def _operand(self, operand: Expression, user: Expression) -> Interval:
+        """A coefficient may be rounded once more where it meets a tensor."""
+        value = self.value(operand)
+        if operand.is_coefficient == user.is_coefficient:
+            return value
+        return self._convert(value, self._assumed.coefficient, self._assumed.compute)
+
+    def _read(self, value: Interval) -> Interval:
+        storage = self._assumed.storage
+        return self._convert(self._rounding(storage).read(value), storage, self._assumed.compute)
+
+    def _store(self, value: Interval) -> Interval:
+        return self._convert(value, self._assumed.compute, self._assumed.storage)
+
+    def _convert(self, value: Interval, source: Format, target: Format) -> Interval:
+        """A value that was last rounded in `source`, or in anything wider, moved to `target`."""
+        if target.contains(source):
+            return value
+        return self._rounding(target).apply_to_exact(value)
+
+    def _format(self, node: Expression) -> Format:
+        return self._assumed.coefficient if node.is_coefficient else self._assumed.compute
+
+    def _rounding(self, format: Format) -> Rounding:
+        return rounding_to(format, self._assumed.flushes(format))
+
+
+@lru_cache(maxsize=1 << 14)
+def _coefficient(node: Expression, assumptions: Assumptions) -> Interval:
+    return _Walk((), {}, assumptions).compute(node)
+
+
+def _point(number: Fraction) -> Interval:
+    enclosure = OUTWARD.around(gmpy2.mpq(number))
+    return Interval(enclosure.low, enclosure.high)

@@ -1,0 +1,187 @@
+"""One error rule for each primitive. Each docstring is its lemma: the forms that it covers.
+
+Every rule maps the intervals that hold the computed operands to one that holds the computed
+result. None holds a tuned constant: each count is a count of roundings.
+"""
+
+import math
+import operator
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import reduce
+from typing import Any
+
+import gmpy2
+import numpy as np
+
+from truestep.bounds.interval import (
+    ONE,
+    OUTWARD,
+    ZERO,
+    Interval,
+    choose,
+    greater,
+    holds,
+    image,
+    where,
+)
+from truestep.bounds.rounding import Rounding
+
+UNIT = Interval(ONE, ONE)
+
+
+@dataclass(frozen=True)
+class Product:
+    """±(product of `factors`)/(product of `divisors`). An interval listed twice is one number."""
+
+    negative: bool
+    factors: Sequence[Interval]
+    divisors: Sequence[Interval]
+    # Another term holds all of these factors. Taking them out of both leaves a 1 in this term's
+    # place, as in p·(1−ηλ), and costs it one more multiplication.
+    can_be_factored_out: bool = False
+
+    @property
+    def operations(self) -> int:
+        """A divisor costs two: it may be turned into a reciprocal first."""
+        return len(self.factors) - 1 + 2 * len(self.divisors) + self.can_be_factored_out
+
+    def exact(self) -> Interval:
+        value = _multiply(self.factors)
+        if self.divisors:
+            value = value * _multiply(self.divisors).reciprocal()
+        return -value if self.negative else value
+
+
+def sum_of_products(terms: Sequence[Product], rounding: Rounding) -> Interval:
+    """Any order of the terms and of each term's factors, with common factors taken out or not.
+
+    Multiply-adds may be fused. Divisors may be divided by, turned into reciprocals, or multiplied
+    together first. However that is arranged, a term meets its own operations and at most one
+    addition for each other term, and the last operation rounds the whole sum.
+    """
+    counts = [term.operations + len(terms) - 1 for term in terms]
+    if max(counts) <= 1:
+        exact = reduce(operator.add, (term.exact() for term in terms))
+        return rounding.apply_to_exact(exact) if max(counts) else exact
+    parts = [_before_last(term, n - 1, rounding) for term, n in zip(terms, counts, strict=True)]
+    total = reduce(operator.add, (value for value, _ in parts))
+    # No partial result, in any arrangement, is larger than this.
+    reach = sum(each for _, each in parts) * rounding.growth(1)
+    return rounding.apply(total).provided(reach <= rounding.largest)
+
+
+def _before_last(term: Product, count: int, rounding: Rounding) -> tuple[Interval, Any]:
+    """The term after `count` roundings, and a bound on every product of some of its factors.
+
+    An underflow is an absolute error, which the factors not yet applied go on to scale. So that
+    same bound scales the underflows of every grouping.
+    """
+    growth = rounding.growth(count)
+    value = term.exact()
+    spread = math.prod(greater(ONE, ONE / each.least()) for each in term.divisors)
+    if len(term.divisors) > 1:
+        # The divisors' own product can overflow, or underflow and so lose relative accuracy.
+        most = math.prod(greater(ONE, each.magnitude()) for each in term.divisors)
+        lost = (len(term.divisors) - 1) * rounding.absolute * growth * growth * spread
+        value = value.provided((most * growth <= rounding.largest) & (lost < 1))
+        growth = growth * (ONE / -(lost - ONE))
+    reach = growth * spread
+    for each in term.factors:
+        reach = reach * greater(ONE, each.magnitude())
+    return value.perturbed(growth - ONE, count * rounding.absolute * reach), reach
+
+
+def _multiply(factors: Sequence[Interval]) -> Interval:
+    powers: list[Interval] = []
+    for factor, count in Counter(factors).items():
+        powers += [factor.square() for _ in range(count // 2)] + [factor] * (count % 2)
+    # Coefficients first: their product is one number, not an array.
+    return reduce(operator.mul, sorted(powers, key=lambda each: isinstance(each.low, np.ndarray)))
+
+
+def interpolate(
+    old: Interval,
+    new: Interval,
+    keep: Interval,
+    weight: Interval,
+    rounding: Rounding,
+    coefficient: Rounding,
+) -> Interval:
+    """old + weight·(new − old), and new + keep·(old − new), where weight is 1−keep.
+
+    Either is (1−w)·old + w·new for a w near the weight, then rounded. The second form cancels
+    just as 1−keep does, so for keep > ½ it is held to the coefficients' format. For keep ≤ ½ its w
+    lies within the first form's. Where old and new are not negative, neither is the result.
+    """
+    first = weight.perturbed(rounding.growth(2) - ONE, ZERO)
+    second = UNIT - keep.perturbed(coefficient.growth(2) - ONE, ZERO)
+    w = first.hull(second)
+    gap = new - old
+    # Written so that `old` appears once at full size: a carried bound must shrink with it.
+    start = Interval(w.low, w.low, w.sure)
+    value = (UNIT - start) * old + start * new + (w - start) * gap
+    both = rounding.or_coarser(coefficient)
+    reach = greater(ONE, greater(w.magnitude(), keep.magnitude())) * both.growth(2)
+    result = rounding.apply(value.widened(2 * both.absolute * reach))
+    is_convex = (keep.low >= 0) & (weight.low >= 0)
+    result = result.with_signs(
+        is_convex & (old.low >= 0) & (new.low >= 0), is_convex & (old.high <= 0) & (new.high <= 0)
+    )
+    return result.provided(gap.magnitude() * reach <= both.largest)
+
+
+def accumulate(factors: Sequence[Interval], axes: tuple[int, ...], rounding: Rounding) -> Interval:
+    """The sum over `axes` of one array, or of the products of two, in any order, fused or not.
+
+    Each of n terms meets at most n−1 additions. If the terms are integers and the sum of their
+    magnitudes fits the precision, every partial sum is a number of the format: nothing rounds.
+    """
+    terms = reduce(operator.mul, factors)
+    low, high, sure = np.broadcast_arrays(terms.low, terms.high, terms.sure)
+    length = math.prod(low.shape[axis] for axis in axes)
+    count = max(length + len(factors) - 2, 0)
+
+    def add(values: Any) -> Any:
+        return np.add.reduce(values, axes, dtype=object, initial=ZERO)
+
+    size = add(greater(-low, high))
+    growth = rounding.growth(count)
+    error = (growth - ONE) * size + 2 * count * rounding.absolute * growth
+    are_integers = np.all((low == high) & holds(gmpy2.is_integer, low), axes)
+    is_exact = are_integers & (size <= 1 << rounding.precision)
+    result = Interval(-add(-low), add(high), np.all(sure, axes))
+    result = result.widened(where(is_exact, ZERO, error))
+    result = result.with_signs(np.all(low >= 0, axes), np.all(high <= 0, axes))
+    return result.provided(size + error <= rounding.largest)
+
+
+def function_result(exact: Interval, ulps: Any, rounding: Rounding) -> Interval:
+    """A library function that is within `ulps` of the truth, and has its sign."""
+    # An ulp is at most twice the largest rounding error.
+    result = exact.perturbed(2 * ulps * rounding.relative, 2 * ulps * rounding.absolute)
+    return result.provided(result.magnitude() <= rounding.largest)
+
+
+def repeated_product(base: Interval, exponent: int, rounding: Rounding) -> Interval:
+    """baseⁿ as a running product or by repeated squaring: n−1 roundings either way."""
+    count = gmpy2.mpfr(exponent, max(exponent.bit_length(), 2))
+    growth = rounding.growth(exponent - 1)
+    exact = image(OUTWARD.power, base, Interval(count, count))
+    result = exact.perturbed(growth - ONE, (exponent - 1) * rounding.absolute * growth)
+    return result.provided(result.magnitude() <= rounding.largest)
+
+
+def maximum(left: Interval, right: Interval) -> Interval:
+    """Exact in every format."""
+    low, high = greater(left.low, right.low), greater(left.high, right.high)
+    return Interval(low, high, left.sure & right.sure)
+
+
+def by_sign(test: Interval, negative: Interval, zero: Interval, positive: Interval) -> Interval:
+    """Every branch that the computed test can take."""
+    result = choose(test.low < 0, negative, choose(test.low > 0, positive, zero))
+    result = choose((test.low < 0) & (test.high >= 0), result.hull(zero), result)
+    result = choose((test.low <= 0) & (test.high > 0), result.hull(positive), result)
+    return result.provided(test.sure)

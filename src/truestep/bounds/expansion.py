@@ -1,0 +1,67 @@
+"""Rewrites nested `+ - * /` as a sum of products, so that no bound depends on the parentheses."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+
+from truestep.spec.arithmetic.expression import Expression
+
+ALGEBRAIC = ("negate", "add", "multiply", "divide")
+
+
+@dataclass(frozen=True)
+class Monomial:
+    negative: bool
+    factors: tuple[Expression, ...]
+    divisors: tuple[Expression, ...] = ()
+
+    def __neg__(self) -> "Monomial":
+        return Monomial(not self.negative, self.factors, self.divisors)
+
+    def __mul__(self, other: "Monomial") -> "Monomial":
+        return Monomial(
+            self.negative != other.negative,
+            self.factors + other.factors,
+            self.divisors + other.divisors,
+        )
+
+    def divides(self, other: "Monomial") -> bool:
+        """Whether `other` holds every factor and divisor of this one."""
+        pairs = ((self.factors, other.factors), (self.divisors, other.divisors))
+        return all(mine.count(each) <= its.count(each) for mine, its in pairs for each in mine)
+
+
+def expand(root: Expression, stored: Collection[Expression]) -> list[Monomial]:
+    """The terms of `root`.
+
+    Coefficients are multiplied into a sum of tensors, so η·(g+λp) is ηg+ηλp. Three things stay
+    whole: a stored value, an inner sum of coefficients such as 1−β, and a sum that is
+    multiplied by another tensor.
+    """
+
+    def kind(node: Expression) -> str:
+        return "stored" if node is not root and node in stored else node.primitive
+
+    def terms(node: Expression) -> list[Monomial]:
+        if kind(node) == "negate":
+            return [-each for each in terms(node.arguments[0])]
+        if kind(node) == "add" and (node is root or not node.is_coefficient):
+            return [each for argument in node.arguments for each in terms(argument)]
+        whole = product(node)
+        tensors = [each for each in whole.factors + whole.divisors if not each.is_coefficient]
+        if len(tensors) != 1 or kind(tensors[0]) != "add" or tensors[0] in whole.divisors:
+            return [whole]
+        others = tuple(each for each in whole.factors if each is not tensors[0])
+        scale = Monomial(whole.negative, others, whole.divisors)
+        return [scale * each for each in terms(tensors[0])]
+
+    def product(node: Expression) -> Monomial:
+        if kind(node) == "negate":
+            return -product(node.arguments[0])
+        if kind(node) not in ("multiply", "divide"):
+            return Monomial(False, (node,))
+        left, right = map(product, node.arguments)
+        if node.primitive == "divide":
+            right = Monomial(right.negative, right.divisors, right.factors)
+        return left * right
+
+    return terms(root)

@@ -1,0 +1,150 @@
+"""Interval arithmetic on arrays.
+
+The ends may be any numbers whose `+ - * /` are exact or round upward. A lower end is therefore
+worked out as the negation of an upper one. Here they are MPFR numbers, inside `upward()`.
+"""
+
+import operator
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import reduce
+from typing import Any
+
+import gmpy2
+import numpy as np
+from gmpy2 import mpfr
+
+from truestep.spec.arithmetic.enclosure import Enclosure, Outward
+
+PRECISION = 192
+OUTWARD = Outward(PRECISION)
+ZERO, ONE = mpfr(0), mpfr(1)
+
+
+@contextmanager
+def upward() -> Iterator[None]:
+    with gmpy2.context(precision=PRECISION, round=gmpy2.RoundUp), np.errstate(all="ignore"):
+        yield
+
+
+def greater(left: Any, right: Any) -> Any:
+    # A coefficient is one number, and NumPy takes ten times as long over one as Python does.
+    return max(left, right) if type(left) is type(right) is mpfr else np.maximum(left, right)
+
+
+def lesser(left: Any, right: Any) -> Any:
+    return min(left, right) if type(left) is type(right) is mpfr else np.minimum(left, right)
+
+
+def where(condition: Any, when_true: Any, when_false: Any) -> Any:
+    if type(condition) is bool:
+        return when_true if condition else when_false
+    return np.where(condition, when_true, when_false)
+
+
+@dataclass(slots=True, eq=False)
+class Interval:
+    """Each element lies from `low` to `high`. Where `sure` is false no bound is claimed."""
+
+    low: Any
+    high: Any
+    sure: Any = True
+
+    def __neg__(self) -> "Interval":
+        return Interval(-self.high, -self.low, self.sure)
+
+    def __add__(self, other: "Interval") -> "Interval":
+        return Interval(-(-self.low - other.low), self.high + other.high, self.sure & other.sure)
+
+    def __sub__(self, other: "Interval") -> "Interval":
+        return self + -other
+
+    def __mul__(self, other: "Interval") -> "Interval":
+        if type(self.low) is mpfr and type(other.low) is not mpfr:
+            return other * self
+        a, b, c, d = self.low, self.high, other.low, other.high
+        sure = self.sure & other.sure
+        if type(c) is mpfr and c >= 0:  # the usual coefficient: half the products will do
+            return Interval(-greater(a * -c, a * -d), greater(b * c, b * d), sure)
+        minus_c, minus_d = -c, -d
+        low = -reduce(greater, (a * minus_c, a * minus_d, b * minus_c, b * minus_d))
+        return Interval(low, reduce(greater, (a * c, a * d, b * c, b * d)), sure)
+
+    def square(self) -> "Interval":
+        """Unlike `x * x`, this knows that both factors are the same number."""
+        least, most = self.least(), self.magnitude()
+        return Interval(-(-least * least), most * most, self.sure)
+
+    def reciprocal(self) -> "Interval":
+        is_apart = (self.low > ZERO) | (self.high < ZERO)
+        return Interval(-(-ONE / self.high), ONE / self.low, self.sure & is_apart)
+
+    def magnitude(self) -> Any:
+        """The greatest absolute value."""
+        return greater(-self.low, self.high)
+
+    def least(self) -> Any:
+        """The least absolute value."""
+        return greater(greater(self.low, -self.high), ZERO)
+
+    def hull(self, other: "Interval") -> "Interval":
+        low, high = lesser(self.low, other.low), greater(self.high, other.high)
+        return Interval(low, high, self.sure & other.sure)
+
+    def provided(self, condition: Any) -> "Interval":
+        return Interval(self.low, self.high, self.sure & condition)
+
+    def widened(self, error: Any) -> "Interval":
+        return Interval(-(error - self.low), self.high + error, self.sure)
+
+    def perturbed(self, relative: Any, absolute: Any) -> "Interval":
+        """All of x·(1+δ)+e for |δ| ≤ relative and |e| ≤ absolute that keep the sign of x."""
+        low = -(abs(self.low) * relative + absolute - self.low)
+        high = abs(self.high) * relative + absolute + self.high
+        return Interval(low, high, self.sure).with_signs(self.low >= ZERO, self.high <= ZERO)
+
+    def with_signs(self, never_negative: Any, never_positive: Any) -> "Interval":
+        low = where(never_negative, greater(self.low, ZERO), self.low)
+        high = where(never_positive, lesser(self.high, ZERO), self.high)
+        return Interval(low, high, self.sure)
+
+    def rearranged(self, move: Callable[[Any], Any] = np.asarray) -> "Interval":
+        """The ends and `sure` as arrays of one shape, with their elements moved by `move`."""
+        low, high = np.asarray(self.low, dtype=object), np.asarray(self.high, dtype=object)
+        return Interval(move(low), move(high), move(np.ones(low.shape, bool) & self.sure))
+
+
+def choose(condition: Any, when_true: Interval, when_false: Interval) -> Interval:
+    return Interval(
+        where(condition, when_true.low, when_false.low),
+        where(condition, when_true.high, when_false.high),
+        where(condition, when_true.sure, when_false.sure),
+    )
+
+
+def points(values: Any) -> Interval:
+    """Float64 values as intervals of no width. Nothing is claimed for a NaN or an infinity."""
+    sure = np.isfinite(values)
+    numbers = np.frompyfunc(mpfr, 1, 1)(np.where(sure, values, 1.0))
+    return Interval(numbers, numbers, sure)
+
+
+def image(function: Callable[..., Enclosure], *arguments: Interval) -> Interval:
+    """The range of one of `OUTWARD`'s functions."""
+
+    def one(*ends: Any) -> tuple[Any, Any, bool]:
+        result = function(*map(Enclosure, ends[::2], ends[1::2]))
+        finite = gmpy2.is_finite(result.low) and gmpy2.is_finite(result.high)
+        return (result.low, result.high, True) if finite else (ONE, ONE, False)
+
+    ends = [end for each in arguments for end in (each.low, each.high)]
+    low, high, finite = np.frompyfunc(one, len(ends), 3)(*ends)
+    sure = reduce(operator.and_, (each.sure for each in arguments), holds(bool, finite))
+    return Interval(low, high, sure)
+
+
+def holds(test: Callable[[Any], bool], numbers: Any) -> Any:
+    """Where a test of single numbers is true."""
+    result = np.frompyfunc(test, 1, 1)(numbers)
+    return result if type(result) is bool else result.astype(bool)

@@ -1,0 +1,153 @@
+"""Compares results with their bounds, element by element, and adds up the evidence."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from truestep.bounds.bounded import bound
+from truestep.bounds.interval import OUTWARD, PRECISION, Interval, points, upward
+from truestep.core.errors import TruestepError
+from truestep.core.profiles import Assumptions
+from truestep.spec.arithmetic.enclosure import Enclosure
+from truestep.spec.arithmetic.exact import Exact
+from truestep.spec.arithmetic.expression import Expression
+
+Verdict = Literal["pass", "fail", "undecided", "skip"]
+Floats = NDArray[np.float64]
+
+_TRUTH = Exact(PRECISION, rational_bits=4 * PRECISION)
+
+
+@dataclass(frozen=True)
+class Expected:
+    """One output's true value, as an enclosure, and the interval that a result must lie in."""
+
+    true: Interval
+    allowed: Interval
+
+    def provided(self, condition: Any) -> "Expected":
+        return Expected(self.true, self.allowed.provided(condition))
+
+    def take(self, indices: Any) -> "Expected":
+        return Expected(*(x.rearranged(lambda a: a[indices]) for x in (self.true, self.allowed)))
+
+
+def expect(
+    outputs: Mapping[str, Expression],
+    inputs: Mapping[str, "Floats | Expected"],
+    assumptions: Assumptions,
+) -> dict[str, Expected]:
+    """What each output should be. An input that cannot be seen is an earlier step's `Expected`."""
+    intervals, values = {}, {}
+    for name, each in inputs.items():
+        if isinstance(each, Expected):
+            intervals[name] = each.allowed
+            values[name] = np.frompyfunc(Enclosure, 2, 1)(each.true.low, each.true.high)
+        else:
+            with upward():
+                intervals[name], values[name] = points(each), each
+    nodes = list(outputs.values())
+    pairs = zip(_TRUTH.evaluate(nodes, values), bound(nodes, intervals, assumptions), strict=True)
+    return {name: _pair(*pair) for name, pair in zip(outputs, pairs, strict=True)}
+
+
+def _pair(values: Any, allowed: Interval) -> Expected:
+    def ends(value: Any) -> tuple[Any, Any]:
+        enclosure = value if isinstance(value, Enclosure) else OUTWARD.around(value)
+        return enclosure.low, enclosure.high
+
+    with upward():
+        true = Interval(*np.frompyfunc(ends, 1, 2)(values)).rearranged()
+        agree = (true.high >= allowed.low) & (true.low <= allowed.high)
+    # The two arithmetics share no step, so this catches a fault in either before it is a verdict.
+    if np.any(allowed.sure & ~agree):
+        raise TruestepError("a bound misses the true value; this is a bug in truestep")
+    return Expected(true, allowed)
+
+
+@dataclass(frozen=True)
+class Violation:
+    """An element outside its bound."""
+
+    output: str
+    index: tuple[int, ...]
+    true: Any
+    low: Any
+    high: Any
+    got: float
+
+
+@dataclass
+class Evidence:
+    """Counts of one output's elements."""
+
+    elements: int = 0
+    undecided: int = 0
+    # Those whose true value differs from the one before, and those whose bound excludes it.
+    changing: int = 0
+    telling: int = 0
+
+
+@dataclass
+class Tally:
+    """The evidence so far. `worst_ratio` is the largest error over the error allowed."""
+
+    outputs: dict[str, Evidence] = field(default_factory=dict)
+    worst_ratio: float = 0.0
+
+    def judge(
+        self, output: str, expected: Expected, got: Floats, before: Any, weights: Any = 1
+    ) -> Violation | None:
+        """Counts `got`, where each element stands for `weights` equal ones; gives the first fault.
+
+        `before` is what "no change" would leave: the previous value, or zero for an op.
+        """
+        true, allowed = expected.true, expected.allowed
+        sure = np.broadcast_to(allowed.sure, got.shape)
+        with upward():
+            inside = (allowed.low <= got) & (got <= allowed.high)
+            changing = sure & ((before < true.low) | (before > true.high))
+            telling = changing & ((before < allowed.low) | (before > allowed.high))
+            ratios = np.frompyfunc(_ratio, 4, 1)(
+                got[sure], true.low[sure], allowed.low[sure], allowed.high[sure]
+            )
+        self.worst_ratio = max([self.worst_ratio, *ratios])
+        evidence = self.outputs.setdefault(output, Evidence())
+        counts = np.broadcast_to(weights, got.shape)
+        evidence.elements += int(counts.sum())
+        evidence.undecided += int(counts[~sure].sum())
+        evidence.changing += int(counts[changing].sum())
+        evidence.telling += int(counts[telling].sum())
+        outside = np.argwhere(sure & ~inside)
+        if not len(outside):
+            return None
+        at = tuple(map(int, outside[0]))
+        return Violation(
+            output, at, true.low[at], allowed.low[at], allowed.high[at], float(got[at])
+        )
+
+    def total(self, count: str) -> int:
+        return sum(getattr(each, count) for each in self.outputs.values())
+
+    def shortfall(self) -> str | None:
+        """Why this is not enough for a pass, if it is not."""
+        if not self.total("elements"):
+            return "there were no elements to judge"
+        for name, evidence in self.outputs.items():
+            if evidence.undecided == evidence.elements > 0:
+                return f"no element of {name} has a finite bound"
+            if evidence.changing and not evidence.telling:
+                return f"every bound on {name} also admits no change"
+        return None
+
+
+def _ratio(got: float, true: Any, low: Any, high: Any) -> float:
+    error = got - true
+    room = high - true if error > 0 else low - true
+    if not error:
+        return 0.0
+    return abs(float(error / room)) if room and math.isfinite(got) else math.inf

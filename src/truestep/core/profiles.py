@@ -1,0 +1,112 @@
+"""What a verdict assumes about an implementation's arithmetic."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from fractions import Fraction
+from typing import Any
+
+from truestep.core.errors import UsageError, unknown
+from truestep.core.formats import FLOAT32, FLOAT64, Format, get_format
+from truestep.core.options import rational
+
+DEFAULT_ULPS = {"sqrt": 2, "log": 8, "power": 8}
+_ROLES = ("storage", "compute", "accumulator", "coefficient")
+
+
+@dataclass(frozen=True)
+class Profile:
+    """The narrowest arithmetic that is admitted. A field left at None takes its default.
+
+    storage: parameters, state, inputs and outputs. It is the dtype being checked.
+    compute: elementwise intermediates. Default: the storage format.
+    accumulator: the terms and partial sums of a sum. Default: at least float32.
+    coefficient: options and what is derived from them, such as 1−βᵗ. Default: at least float32.
+    flush_to_zero: whether a subnormal may be read as zero. Default: in formats with at least 8
+        exponent bits.
+    ulps: the error allowed to "sqrt", "log" and "power", evaluated in at least float32.
+    """
+
+    storage: Format | str | None = None
+    compute: Format | str | None = None
+    accumulator: Format | str | None = None
+    coefficient: Format | str | None = None
+    flush_to_zero: bool | None = None
+    ulps: Mapping[str, float | str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Assumptions:
+    """A profile with every default filled in for one storage format."""
+
+    storage: Format
+    compute: Format
+    accumulator: Format
+    coefficient: Format
+    flush_to_zero: bool | None
+    ulps: Mapping[str, Fraction] = field(hash=False)
+
+    def flushes(self, format: Format) -> bool:
+        # In float16 and narrower, a flushed subnormal would leave the bounds vacuous.
+        return format.exponent_bits >= 8 if self.flush_to_zero is None else self.flush_to_zero
+
+    def describe(self) -> dict[str, Any]:
+        return {
+            **{role: getattr(self, role).name for role in _ROLES},
+            "flush_to_zero": self.flushes(self.storage),
+            "ulps": {name: float(count) for name, count in self.ulps.items()},
+        }
+
+    def changed(self, settings: str) -> "Assumptions":
+        """These assumptions with text such as "compute=float32,sqrt=1" applied."""
+        result = self
+        for setting in settings.split(","):
+            key, _, value = (part.strip() for part in setting.partition("="))
+            result = result._with(key, value)
+        return result
+
+    def _with(self, key: str, value: Any) -> "Assumptions":
+        if key == "storage":
+            if get_format(value) != self.storage:
+                raise UsageError(f"the profile is for {value}, but the dtype is {self.storage}")
+            return self
+        if key in _ROLES:
+            formats: dict[str, Any] = {key: get_format(value)}
+            return replace(self, **formats)
+        if key == "flush_to_zero":
+            if str(value).lower() not in ("true", "false"):
+                raise UsageError(f"flush_to_zero must be true or false, not {value!r}")
+            return replace(self, flush_to_zero=str(value).lower() == "true")
+        if key not in DEFAULT_ULPS:
+            raise unknown("profile setting", key, [*_ROLES, "flush_to_zero", *DEFAULT_ULPS])
+        count = rational(value, f"the ulps of {key}")
+        if count < Fraction(1, 2):
+            raise UsageError(f"{key} needs at least 0.5 ulp, which is correct rounding")
+        return replace(self, ulps={**self.ulps, key: count})
+
+
+def at_least(format: Format, floor: Format = FLOAT32) -> Format:
+    return floor if floor.contains(format) else format
+
+
+def resolve_profile(profile: Profile | str | None, storage: Format) -> Assumptions:
+    """`profile` is a Profile, or text: a name, KEY=VALUE settings, or both, with commas between."""
+    wide = at_least(storage)
+    ulps = {name: Fraction(count) for name, count in DEFAULT_ULPS.items()}
+    result = Assumptions(storage, storage, wide, wide, None, ulps)
+    if isinstance(profile, Profile):
+        given = {key: getattr(profile, key) for key in (*_ROLES, "flush_to_zero")}
+        for key, value in {**given, **profile.ulps}.items():
+            result = result if value is None else result._with(key, value)
+        return result
+    if not isinstance(profile, str | None):
+        raise UsageError(f"a profile is a Profile or its text, not {profile!r}")
+    named = {
+        "default": f"storage={storage}",
+        "strict": f"compute={wide},coefficient={at_least(storage, FLOAT64)},flush_to_zero=false",
+        "loose": f"accumulator={storage},coefficient={storage},flush_to_zero=true",
+    }
+    for part in (each.strip() for each in (profile or "default").split(",")):
+        if "=" not in part and part not in named:
+            raise unknown("profile", part, named)
+        result = result.changed(named.get(part, part))
+    return result
