@@ -7,6 +7,7 @@ small tensors and one large tensor divide equally well.
 import time
 from array import array
 from collections.abc import Sequence
+from math import isqrt
 from typing import Any
 
 from truestep.impl.cpu import headers, threads
@@ -23,10 +24,10 @@ _PADDING = 64  # tensors start at multiples of this, so chunks cut them at whole
 _SPINS = 200_000  # reads of the finished count before the caller yields its core
 _LINE = 8  # words in a cache line; each counter has a line to itself
 
-# The words of a call, which tensors with the same kernel and coefficients share.
+# Byte offsets in a call, which tensors with the same kernel and coefficients share.
 _KERNEL, _ARITY, _ITEMSIZES = 0, 8, 16
 _COEFFICIENTS = _ITEMSIZES + 8 * MAX_OPERANDS
-# The words of a tensor's row.
+# Byte offsets in a tensor's row, and the row's size.
 _CALL, _FIRST_OPERAND, _START, _STOP, _ROW = 0, 8, 16, 24, 32
 
 
@@ -157,7 +158,8 @@ class Batch:
     def run(self) -> None:
         if not self._end:
             return
-        self._shares = min(threads.LIMIT, 2 * self._end // THREADING_THRESHOLD) or 1
+        # Waking k threads takes time k and leaves work n/k, so the best k grows as the root of n.
+        self._shares = min(threads.LIMIT, isqrt(4 * self._end // THREADING_THRESHOLD)) or 1
         self._counters = array("q", bytes(8 * _LINE * (self._shares + 1)))
         if self._shares > 1:
             threads.offer(self._join, self._shares - 1)

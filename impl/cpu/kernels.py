@@ -19,6 +19,7 @@ from truestep.impl.numbers.half import Converter
 from truestep.impl.tracing import Program
 
 _VECTOR_BYTES = 64  # LLVM splits a vector that is wider than the CPU's registers
+_PREFETCH_BYTES = 2048  # how far ahead to ask for memory; it helps tensors that outgrow the cache
 _SIGNATURE = types.void(types.int64, types.int64, types.int64)
 
 _I32, _I64, _DOUBLE = ir.IntType(32), ir.IntType(64), ir.DoubleType()
@@ -99,7 +100,18 @@ class _Loop:
         kind = ir.VectorType(_STORED[dtype], self._lanes)
         return self._builder.bitcast(pointer, kind.as_pointer())
 
+    def _prefetch(self, pointer: Any) -> None:
+        """A hint only: an address past the end of the array does no harm."""
+        b = self._builder
+        ahead = b.gep(b.bitcast(pointer, cgutils.voidptr_t), [_I64(_PREFETCH_BYTES)])
+        kind = ir.FunctionType(ir.VoidType(), [ahead.type, _I32, _I32, _I32])
+        prefetch = cgutils.get_or_insert_function(b.module, kind, "llvm.prefetch.p0")
+        for_reading, every_level, data_cache = _I32(0), _I32(3), _I32(1)
+        b.call(prefetch, [ahead, for_reading, every_level, data_cache])
+
     def _load(self, pointer: Any, dtype: str) -> Any:
+        if self._lanes > 1:
+            self._prefetch(pointer)
         stored = self._builder.load(self._as_vector(pointer, dtype), align=1)
         return self._converter.widen(stored, dtype) if dtype.endswith("16") else stored
 

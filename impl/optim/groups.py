@@ -1,6 +1,6 @@
 """Parameter groups: a fixed list of parameters, with options that are checked when they are set."""
 
-from collections.abc import Iterable, Iterator, Mapping, MutableMapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
 from typing import Any, NoReturn
 
 import numpy as np
@@ -10,6 +10,9 @@ from truestep.core.options import Options, RuleOptions, as_floats
 from truestep.impl.numbers.dtypes import Array
 
 Params = Iterable[Array] | Iterable[Mapping[str, Any]]
+Change = Callable[[Options, Options], Options]  # `changed_options` for one rule
+
+_FIXED = "an optimizer's groups and parameters are fixed; build a new optimizer"
 
 
 def changed_options(declared: RuleOptions, options: Options, changes: Options) -> dict[str, Any]:
@@ -38,16 +41,29 @@ def listed(values: object, what: str) -> list[Any]:
     return list(values)
 
 
+class FixedList(list[Any]):
+    """A list that refuses changes, which the optimizer would otherwise silently ignore."""
+
+    def _refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise UsageError(_FIXED)
+
+    append = clear = extend = insert = pop = remove = reverse = sort = _refuse
+    __setitem__ = __delitem__ = __iadd__ = __imul__ = _refuse
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return list, (list(self),)
+
+
 class ParamGroup(MutableMapping[str, Any]):
     """A mapping of "params" and every option. A refused change leaves it as it was."""
 
-    def __init__(self, declared: RuleOptions, params: list[Array], options: Options) -> None:
-        self._declared = declared
+    def __init__(self, change: Change, params: list[Array], options: Options) -> None:
+        self._change = change
         self._params = params
         self.options = options
 
     def __getitem__(self, name: str) -> Any:
-        return self._params.copy() if name == "params" else self.options[name]
+        return FixedList(self._params) if name == "params" else self.options[name]
 
     def __setitem__(self, name: str, value: Any) -> None:
         self.update({name: value})
@@ -68,11 +84,11 @@ class ParamGroup(MutableMapping[str, Any]):
         """Changes several options together, or none of them."""
         changes = dict(other, **named)
         if "params" in changes:
-            raise UsageError("the parameters of a group are fixed; build a new optimizer")
-        self.options = changed_options(self._declared, self.options, changes)
+            raise UsageError(_FIXED)
+        self.options = self._change(self.options, changes)
 
 
-def read_groups(params: Params, declared: RuleOptions, defaults: Options) -> list[ParamGroup]:
+def read_groups(params: Params, change: Change, defaults: Options) -> list[ParamGroup]:
     """The groups meant by a list of arrays, or by a list of dicts with "params" and options."""
     entries = listed(params, "params")
     if not any(isinstance(entry, Mapping) for entry in entries):
@@ -85,5 +101,5 @@ def read_groups(params: Params, declared: RuleOptions, defaults: Options) -> lis
             raise UsageError(f"group {number} has no 'params'")
         changes = {name: value for name, value in entry.items() if name != "params"}
         members = listed(entry["params"], f"'params' of group {number}")
-        groups.append(ParamGroup(declared, members, changed_options(declared, defaults, changes)))
+        groups.append(ParamGroup(change, members, change(defaults, changes)))
     return groups

@@ -8,7 +8,7 @@ from truestep.core.errors import UsageError
 from truestep.core.options import Options
 from truestep.impl.numbers.dtypes import Array
 from truestep.impl.optim import saving
-from truestep.impl.optim.groups import Params, changed_options, listed, read_groups
+from truestep.impl.optim.groups import FixedList, Params, changed_options, listed, read_groups
 from truestep.impl.optim.rule import Rule
 from truestep.impl.optim.slots import Slot, check_unaliased, separate_footprint, wants_wide_state
 from truestep.impl.optim.stepping import Step
@@ -25,12 +25,11 @@ class Optimizer:
     _definition: ClassVar[Rule]
 
     def __init__(self, params: Params, *, state_dtype: object = None, **options: Any) -> None:
-        if type(self) is Optimizer:
+        if not hasattr(self, "_definition"):
             raise UsageError("Optimizer has no rule of its own; build one such as SGD or AdamW")
-        declared = self._definition.options
         wide_state = wants_wide_state(state_dtype)
-        self._defaults = changed_options(declared, declared.defaults, options)
-        self._groups = read_groups(params, declared, self._defaults)
+        self._defaults = self._changed(self._definition.options.defaults, options)
+        self._groups = read_groups(params, self._changed, self._defaults)
         indices = count()
         self._members = [
             [Slot(next(indices), param, wide_state) for param in group["params"]]
@@ -50,7 +49,7 @@ class Optimizer:
     @property
     def param_groups(self) -> list[MutableMapping[str, Any]]:
         """Each group's "params" and options. An option set here holds from the next step."""
-        return list(self._groups)
+        return FixedList(self._groups)
 
     @property
     def lr(self) -> float:
@@ -92,6 +91,11 @@ class Optimizer:
             group.update(options)
         for slot, step, dtype, buffers in states:
             slot.step, slot.state_dtype, slot.buffers = step, dtype, buffers
+
+    @classmethod
+    def _changed(cls, options: Options, changes: Options) -> dict[str, Any]:
+        # Groups hold this method and not the rule, which could not be pickled.
+        return changed_options(cls._definition.options, options, changes)
 
     def _grouped(self) -> list[tuple[Options, list[Slot]]]:
         return [(group.options, self._members[at]) for at, group in enumerate(self._groups)]
