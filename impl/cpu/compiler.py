@@ -16,6 +16,8 @@ import numba
 from numba.core.compiler_lock import global_compiler_lock
 from numba.core.registry import cpu_target
 
+from truestep.core.errors import UsageError
+
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 if hasattr(os, "register_at_fork"):
@@ -54,6 +56,8 @@ def has_float16_conversion() -> bool:
 
 
 def _compile(decorator: Any, function: Any, signature: Any, identity: str, **options: Any) -> Any:
+    if numba.config.DISABLE_JIT:
+        raise UsageError("the optimizers need numba's compiler; unset NUMBA_DISABLE_JIT")
     digest = hashlib.sha256(_GENERATORS + repr((_target(), identity)).encode()).hexdigest()
     function.__qualname__ = f"{function.__name__}_{digest[:24]}"
     options["error_model"] = "numpy"

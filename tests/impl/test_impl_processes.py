@@ -7,12 +7,15 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import numba
 import numpy as np
 import pytest
 
+from truestep.core.errors import UsageError
 from truestep.impl import optim
 from truestep.impl.cpu import threads
 from truestep.impl.cpu.batch import THREADING_THRESHOLD
+from truestep.impl.cpu.compiler import entry_point
 
 
 def python(script, **environment):
@@ -57,6 +60,12 @@ opt.step([np.ones_like(w)])
 print(w.min(), w.max(), threading.active_count())
 """
     assert python(script, NUMBA_NUM_THREADS="2").splitlines() == ["-2.0 -2.0 2"] * 2
+
+
+def test_a_disabled_compiler_is_a_clear_error(monkeypatch):
+    monkeypatch.setattr(numba.config, "DISABLE_JIT", True)
+    with pytest.raises(UsageError, match="unset NUMBA_DISABLE_JIT"):
+        entry_point("int64()")(lambda: 0)()
 
 
 def test_the_ops_load_no_compiler():
