@@ -51,16 +51,20 @@ class Rule:
             name for name, each in self.buffers.items() if not each.needs or options[each.needs]
         ]
 
+    def known_state(self, state: Mapping[str, Any] | None) -> Mapping[str, Any]:
+        """`state`, once it is known to hold nothing but this rule's names."""
+        if not isinstance(state, Mapping | None):
+            raise UsageError(f"the state must be a dict, not {type(state).__name__}")
+        for name in state or ():
+            if name != "step" and name not in self.buffers:
+                raise unknown(f"{self.name} state", name, ["step", *self.buffers])
+        return state or {}
+
     def split_state(
         self, state: Mapping[str, Any] | None, options: Options
     ) -> tuple[int, dict[str, Any]]:
         """The number of steps taken and the buffers in use, from a state with torch's names."""
-        state = {} if state is None else state
-        if not isinstance(state, Mapping):
-            raise UsageError(f"the state must be a dict, not {type(state).__name__}")
-        for name in state:
-            if name != "step" and name not in self.buffers:
-                raise unknown(f"{self.name} state", name, ["step", *self.buffers])
+        state = self.known_state(state)
         in_use = self.buffers_in_use(options)
         buffers = {name: state[name] for name in in_use if state.get(name) is not None}
         if self.uses_step and buffers and "step" not in state:

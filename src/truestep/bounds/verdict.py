@@ -133,6 +133,10 @@ class Tally:
     def total(self, count: str) -> int:
         return sum(getattr(each, count) for each in self.outputs.values())
 
+    def has_bounds(self) -> bool:
+        """Whether each output had an element with a finite bound."""
+        return not any(each.undecided == each.elements > 0 for each in self.outputs.values())
+
     def shortfall(self) -> str | None:
         """Why this is not enough for a pass, if it is not."""
         if not self.total("elements"):
@@ -147,7 +151,10 @@ class Tally:
 
 def _ratio(got: float, true: Any, low: Any, high: Any) -> float:
     error = got - true
-    room = high - true if error > 0 else low - true
     if not error:
         return 0.0
+    if low <= got <= high:
+        # Against the wider side: a result that underflows to zero sits on the narrow side's end.
+        return abs(float(error / max(high - true, true - low)))
+    room = high - true if error > 0 else low - true
     return abs(float(error / room)) if room and math.isfinite(got) else math.inf

@@ -1,0 +1,1 @@
+"""Generates inputs, runs a target on them and judges what comes back."""

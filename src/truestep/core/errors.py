@@ -5,7 +5,10 @@ from collections.abc import Iterable
 
 
 class TruestepError(Exception):
-    """The base of every error that truestep raises on purpose."""
+    """The base of every error that truestep raises on purpose. Its message is one line."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(" ".join(each.strip() for each in message.splitlines()))
 
 
 class UsageError(TruestepError, ValueError):

@@ -76,9 +76,13 @@ class Format:
         )
 
     @property
+    def has_dtype(self) -> bool:
+        return self in _DTYPES
+
+    @property
     def dtype(self) -> np.dtype[Any]:
         """The NumPy dtype that stores this format."""
-        if self not in _DTYPES:
+        if not self.has_dtype:
             raise UsageError(f"no array dtype stores the format {self.name}")
         return _DTYPES[self]
 

@@ -1,0 +1,1 @@
+"""Adapters that let the suite drive each kind of target."""

@@ -1,0 +1,46 @@
+"""The entry point. Bad input ends in one line on standard error, and exit status 2."""
+
+import sys
+from typing import Annotated
+
+import typer
+
+from truestep.cli.check import check
+from truestep.conformance.environment import version
+from truestep.core.errors import TruestepError
+from truestep.reports.terminal import printable
+
+app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+app.command()(check)
+
+
+@app.callback(invoke_without_command=True)
+def _root(
+    context: typer.Context,
+    show_version: Annotated[bool, typer.Option("--version", help="Show the version.")] = False,
+) -> None:
+    """Is my training step right?"""
+    if show_version:
+        print(f"truestep {version('truestep')}")
+        raise typer.Exit(0)
+    if context.invoked_subcommand is None:
+        print(context.get_help())
+        raise typer.Exit(2)
+
+
+def main() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        if hasattr(stream, "reconfigure"):  # an ε must not stop a report on an ASCII terminal
+            stream.reconfigure(errors="backslashreplace")
+    try:
+        sys.exit(app(prog_name="truestep", standalone_mode=False))
+    except TruestepError as error:
+        message = str(error)
+    except typer.Abort:
+        sys.exit(130)
+    except Exception as error:
+        if not hasattr(error, "format_message"):  # typer's own errors of usage have this
+            raise
+        message = error.format_message()
+    print("truestep:", printable(" ".join(message.splitlines())), file=sys.stderr)
+    sys.exit(2)

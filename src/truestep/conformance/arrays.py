@@ -1,0 +1,54 @@
+"""Other libraries' arrays as NumPy arrays, bit for bit."""
+
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from truestep.core.errors import UsageError
+from truestep.core.formats import NAMED_FORMATS
+
+Array: TypeAlias = np.ndarray[Any, Any]
+
+
+def to_numpy(array: Any, what: str) -> Array:
+    """A NumPy, CuPy, torch or jax array. The result may share its memory."""
+    if isinstance(array, np.ndarray | np.generic):
+        return np.asarray(array)
+    if hasattr(array, "detach"):
+        return _from_torch(array, what)
+    if hasattr(array, "__cuda_array_interface__") and hasattr(array, "get"):
+        return np.asarray(array.get())
+    if hasattr(array, "__array__"):
+        return np.asarray(array)
+    raise UsageError(f"{what} must be an array, not {type(array).__name__}")
+
+
+def _from_torch(tensor: Any, what: str) -> Array:
+    import torch
+
+    if tensor.layout != torch.strided:
+        raise UsageError(f"{what} must be a dense tensor, not {tensor.layout}")
+    tensor = tensor.detach().cpu().resolve_neg()
+    name = str(tensor.dtype).removeprefix("torch.")
+    if name not in NAMED_FORMATS or tensor.element_size() > 2:
+        return np.asarray(tensor.numpy())
+    # torch hands NumPy no bfloat16 or float8, so the bits go across as integers.
+    bits = tensor.view(torch.int16 if tensor.element_size() == 2 else torch.int8)
+    return np.asarray(bits.numpy().view(NAMED_FORMATS[name].dtype))
+
+
+def bits(array: Array) -> Array:
+    """The same memory as unsigned integers, under which a NaN equals itself."""
+    return array.view(f"u{array.itemsize}")
+
+
+def floats(array: Array) -> Array:
+    """The same values in float64, which holds every array format exactly."""
+    with np.errstate(invalid="ignore"):
+        return np.asarray(array, dtype=np.float64)
+
+
+def same_values(left: Array, right: Array) -> bool:
+    if left.dtype == right.dtype and np.array_equal(bits(left), bits(right)):
+        return True
+    return np.array_equal(floats(left), floats(right), equal_nan=True)

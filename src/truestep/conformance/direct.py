@@ -1,0 +1,182 @@
+"""Judges one step, op or VJP that the caller has already run."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from truestep.bounds.verdict import Tally
+from truestep.conformance.arrays import Array, to_numpy
+from truestep.conformance.causes import fitting_variants, looser_profile
+from truestep.conformance.elements import Sample
+from truestep.conformance.environment import environment
+from truestep.conformance.failure import Failure, require_form, require_state
+from truestep.conformance.findings import counterexample_of, result_of
+from truestep.conformance.op_judge import OpCall, judge_op
+from truestep.conformance.results import Report
+from truestep.conformance.step_judge import Question, Standard, VisibleJudge
+from truestep.core.errors import UsageError, WorkLimitError
+from truestep.core.formats import Format, format_of
+from truestep.core.options import Options, as_floats, rational
+from truestep.core.profiles import Assumptions, Profile, resolve_profile
+from truestep.core.signatures import Shape, get_op
+from truestep.spec.optim import get_rule
+from truestep.spec.optim.rule import Rule
+
+# Elements of a step, or terms of an op. The exact arithmetic does some thousands a second.
+MAX_WORK = 2**20
+
+Judge = Callable[[Standard, Tally], None]
+
+
+def check_step(
+    rule: str,
+    param: Any,
+    grad: Any,
+    state: Mapping[str, Any] | None,
+    new_param: Any,
+    new_state: Mapping[str, Any] | None,
+    *,
+    profile: Profile | str | None = None,
+    **options: Any,
+) -> Report:
+    """Judges one optimizer step, element by element.
+
+    `state` is the one before the step, with torch's names; None or empty if there was none. If
+    `new_state` is None, only the parameter is judged. Options left out take the rule's defaults.
+    """
+    chosen = get_rule(rule)
+    resolved = chosen.options.resolve(options)
+    steps_taken, buffers = chosen.split_state(state, resolved)
+    inputs = _arrays({"param": param, "grad": grad, **buffers})
+    format, shape = _common_format({x: inputs[x] for x in ("param", "grad")}), inputs["param"].shape
+    for name, each in inputs.items():
+        format_of(each, name)
+        if each.shape != shape:
+            raise UsageError(f"{name} has shape {each.shape}, but param has shape {shape}")
+    _limit(inputs["param"].size, "elements")
+    outputs = _arrays({"param": new_param})
+    held = chosen.known_state(new_state)
+    names = [] if new_state is None else chosen.buffers_in_use(resolved)
+    for name in names:
+        if held.get(name) is None:
+            raise UsageError(f"new_state has no {name!r}; pass None to judge the parameter alone")
+    outputs |= _arrays({name: held[name] for name in names})
+    count = rational(held.get("step", steps_taken + 1), "the new step count")
+
+    def judge(standard: Standard, tally: Tally) -> None:
+        require_form("param", outputs["param"], shape, inputs["param"])
+        for name in names:
+            require_state(name, outputs[name], shape)
+        question = Question(chosen, resolved, steps_taken)
+        VisibleJudge(standard, tally, 1).judge([(question, Sample(0, shape, inputs, outputs))])
+        if chosen.uses_step and count != steps_taken + 1:
+            raise Failure("count", f"the step count is {count}, not {steps_taken + 1}")
+
+    assumptions = resolve_profile(profile, format)
+    return _report(judge, assumptions, chosen.name, "", [shape], as_floats(resolved), chosen)
+
+
+def check_op(
+    op: str,
+    inputs: Sequence[Any],
+    output: Any,
+    *,
+    profile: Profile | str | None = None,
+    **attributes: Any,
+) -> Report:
+    """Judges the output of an op. `attributes` are torch's, such as `dim`."""
+    return _check_call(op, inputs, None, [output], profile, attributes)
+
+
+def check_vjp(
+    op: str,
+    inputs: Sequence[Any],
+    cotangent: Any,
+    gradients: Sequence[Any],
+    *,
+    profile: Profile | str | None = None,
+    **attributes: Any,
+) -> Report:
+    """Judges the gradient of each input, given the gradient of the output."""
+    if not isinstance(gradients, tuple | list) or len(gradients) != len(get_op(op).inputs):
+        raise UsageError(f"gradients must be a tuple with one array for each input of {op}")
+    return _check_call(op, inputs, to_numpy(cotangent, "cotangent"), gradients, profile, attributes)
+
+
+def _check_call(
+    op: str,
+    inputs: Sequence[Any],
+    cotangent: Array | None,
+    results: Sequence[Any],
+    profile: Profile | str | None,
+    attributes: Mapping[str, Any],
+) -> Report:
+    signature = get_op(op)
+    if not isinstance(inputs, tuple | list):
+        raise UsageError(f"inputs must be a tuple of arrays, not {type(inputs).__name__}")
+    call = OpCall(signature, [to_numpy(each, "an input") for each in inputs], attributes, cotangent)
+    call.trace()  # bad shapes are the caller's error, not a failure
+    assumptions = resolve_profile(profile, _common_format(call.arrays))
+    _limit(call.work, "terms")
+    arrays = [to_numpy(each, "a result") for each in results]
+
+    def judge(standard: Standard, tally: Tally) -> None:
+        judge_op(call, arrays, standard.assumptions, tally, 1)
+
+    variant = "forward" if cotangent is None else "vjp"
+    shapes = [each.shape for each in call.inputs]
+    return _report(judge, assumptions, op, variant, shapes, attributes, None)
+
+
+def _report(
+    judge: Judge,
+    assumptions: Assumptions,
+    subject: str,
+    variant: str,
+    shapes: Sequence[Shape],
+    options: Options,
+    rule: Rule | None,
+) -> Report:
+    def conforms(standard: Standard) -> bool:
+        tally = Tally()
+        try:
+            judge(standard, tally)
+        except Failure:
+            return False
+        return tally.has_bounds()
+
+    tally, counterexample = Tally(), None
+    try:
+        judge(Standard(assumptions), tally)
+    except Failure as failure:
+        failure.tensor = None
+        causes = fitting_variants(rule, assumptions, conforms) if rule and failure.violation else []
+        looser = looser_profile(assumptions, conforms) if failure.violation and not causes else None
+        counterexample = counterexample_of(
+            failure,
+            assumptions.storage,
+            shapes,
+            options=[options],
+            causes=causes,
+            looser_profile=looser,
+        )
+    result = result_of(
+        tally, assumptions, counterexample, subject=subject, variant=variant, cases=1
+    )
+    return Report(results=[result], environment=environment())
+
+
+def _arrays(named: Mapping[str, Any]) -> dict[str, Array]:
+    return {name: to_numpy(each, name) for name, each in named.items()}
+
+
+def _common_format(arrays: Mapping[str, Array]) -> Format:
+    (first, format), *others = ((name, format_of(each, name)) for name, each in arrays.items())
+    for name, other in others:
+        if other != format:
+            raise UsageError(f"{name} has dtype {other}, but {first} has dtype {format}")
+    return format
+
+
+def _limit(work: int, unit: str) -> None:
+    if work > MAX_WORK:
+        raise WorkLimitError(f"{work:,} {unit} are past the limit of {MAX_WORK:,}; check a slice")

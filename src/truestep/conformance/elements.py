@@ -1,0 +1,102 @@
+"""Judges elementwise results, working out each distinct bound only once."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from truestep.bounds.verdict import Expected, Floats, Tally, Violation
+from truestep.conformance.arrays import Array, bits, floats
+from truestep.conformance.failure import Failure
+from truestep.core.signatures import Shape
+
+_CHUNK = 2048
+
+Expectation = Callable[[Mapping[str, Floats]], Mapping[str, Expected]]
+
+
+@dataclass(frozen=True)
+class Sample:
+    """One tensor's inputs and results, all of one shape. An output is named as its old value."""
+
+    tensor: int
+    shape: Shape
+    inputs: Mapping[str, Array]
+    outputs: Mapping[str, Array]
+
+
+def judge_elements(
+    samples: Sequence[Sample],
+    expectation: Expectation,
+    tally: Tally,
+    period: int,
+    initial: Mapping[str, float],
+) -> None:
+    """Raises at the first element outside its bound.
+
+    Every sample has the same names. `initial` holds the old value of an output that is no input.
+    """
+    inputs, outputs = list(samples[0].inputs), list(samples[0].outputs)
+    table, weights, owners, positions = _gather(samples, period)
+    for start in range(0, len(table), _CHUNK):
+        rows, counts = table[start : start + _CHUNK], weights[start : start + _CHUNK]
+        distinct, inverse = _distinct(rows[:, : len(inputs)])
+        expected = expectation(dict(zip(inputs, distinct.T, strict=True)))
+        violations = []
+        for name, got in zip(outputs, rows.T[len(inputs) :], strict=True):
+            if name in expected:
+                before = rows[:, inputs.index(name)] if name in inputs else initial.get(name, 0.0)
+                violations.append(
+                    tally.judge(name, expected[name].take(inverse), got, before, counts)
+                )
+        for violation in filter(None, violations):
+            row = start + violation.index[0]
+            values = dict(zip(inputs, table[row].tolist(), strict=False))
+            raise _failure(violation, samples[owners[row]], positions[row], values)
+
+
+def _gather(samples: Sequence[Sample], period: int) -> tuple[Array, ...]:
+    """One row of values for each element that needs judging, its weight, and where it came from."""
+    parts = []
+    for owner, sample in enumerate(samples):
+        columns = [each.reshape(-1) for each in (*sample.inputs.values(), *sample.outputs.values())]
+        positions, weights = _representatives(columns, period)
+        rows = np.stack([floats(each[positions]) for each in columns], axis=1)
+        parts.append((rows, weights, np.full(len(positions), owner), positions))
+    return tuple(np.concatenate(each) for each in zip(*parts, strict=True))
+
+
+def _representatives(columns: Sequence[Array], period: int) -> tuple[Array, Array]:
+    """The elements that differ from the one a period before, and how many each stands for."""
+    size = len(columns[0])
+    if size <= period:
+        return np.arange(size), np.ones(size, np.int64)
+    is_new = np.zeros(size, bool)
+    is_new[:period] = True
+    for column in map(bits, columns):
+        is_new[period:] |= column[period:] != column[:-period]
+    positions = np.flatnonzero(is_new)
+    # Each stands for itself and its repeats, up to the next new element in its residue class.
+    order = np.argsort(positions % period, kind="stable")
+    remaining = (size - 1 - positions[order]) // period + 1
+    same_class = np.diff(positions[order] % period) == 0
+    remaining[:-1] -= np.where(same_class, remaining[1:], 0)
+    weights = np.empty_like(remaining)
+    weights[order] = remaining
+    return positions, weights
+
+
+def _distinct(rows: Array) -> tuple[Array, Array]:
+    keys = np.ascontiguousarray(rows).view(f"V{rows.itemsize * rows.shape[1]}").ravel()
+    _, first, inverse = np.unique(keys, return_index=True, return_inverse=True)
+    return rows[first], inverse
+
+
+def _failure(found: Violation, sample: Sample, position: int, inputs: dict[str, float]) -> Failure:
+    index = tuple(map(int, np.unravel_index(position, sample.shape)))
+    return outside_bound(replace(found, index=index), sample.tensor, inputs)
+
+
+def outside_bound(found: Violation, tensor: int | None, inputs: Mapping[str, float]) -> Failure:
+    element = f"{found.output}{list(found.index) or ''}"
+    return Failure("value", f"{element} is outside its bound", tensor, found, inputs)

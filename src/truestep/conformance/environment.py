@@ -1,0 +1,31 @@
+"""The versions and hardware that a report was made on."""
+
+import os
+import platform
+import sys
+from functools import cache
+from importlib import metadata
+from typing import Any
+
+
+def environment() -> dict[str, Any]:
+    names = ["truestep", "numpy", "ml_dtypes", "gmpy2"]
+    names += [each for each in ("hypothesis", "numba", "torch") if each in sys.modules]
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    threads = {"cores": cores}
+    if "torch" in sys.modules:
+        threads["torch"] = sys.modules["torch"].get_num_threads()
+    return {
+        "versions": {"python": platform.python_version(), **{x: version(x) for x in names}},
+        "device": "cpu",
+        "machine": platform.machine(),
+        "threads": threads,
+    }
+
+
+@cache
+def version(distribution: str) -> str:
+    try:
+        return metadata.version(distribution)
+    except metadata.PackageNotFoundError:
+        return "unknown"

@@ -1,0 +1,68 @@
+"""What stops a case."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+from truestep.bounds.verdict import Violation
+from truestep.conformance.arrays import Array, to_numpy
+from truestep.core.errors import UsageError, summarize
+from truestep.core.formats import format_of
+from truestep.core.signatures import Shape
+
+
+@dataclass(eq=False)
+class Failure(Exception):
+    """The target did not conform. Shrinking keeps to failures of one `kind`."""
+
+    kind: str
+    problem: str
+    tensor: int | None = None
+    violation: Violation | None = None
+    inputs: Mapping[str, float] = field(default_factory=dict)  # of the element at fault
+    calls: int = 0  # how many steps the case had begun
+
+
+class Refusal(Exception):
+    """The target does not offer this. The message says why."""
+
+
+@contextmanager
+def target_code() -> Iterator[None]:
+    """Wraps the target's own code and nothing else, so that no bug of ours is blamed on it."""
+    try:
+        yield
+    except NotImplementedError as error:
+        raise Refusal(summarize(error)) from error
+    except (Exception, SystemExit) as error:
+        raise Failure("raised", f"the target raised {summarize(error)}") from error
+
+
+def require_form(name: str, got: Array, shape: Shape, like: Array | None) -> None:
+    """Fails unless `got` has this shape, and the dtype of `like` if that is given."""
+    if got.shape != shape:
+        raise Failure("form", f"{name} has shape {got.shape}, not {shape}")
+    if like is not None and got.dtype != like.dtype:
+        raise Failure("form", f"{name} has dtype {got.dtype}, not {like.dtype}")
+
+
+def require_state(name: str, got: Array, shape: Shape) -> None:
+    """State may be kept in any floating-point format; its values are held to the bound."""
+    require_form(name, got, shape, None)
+    with _as_failure():
+        format_of(got, name)
+
+
+def require_array(name: str, got: Any) -> Array:
+    with _as_failure():
+        return to_numpy(got, name)
+
+
+@contextmanager
+def _as_failure() -> Iterator[None]:
+    """What would be the caller's mistake in an argument is the target's fault in a result."""
+    try:
+        yield
+    except UsageError as error:
+        raise Failure("form", str(error)) from None

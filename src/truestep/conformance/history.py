@@ -1,0 +1,171 @@
+"""Plays one optimizer case on a target, and fails at the first thing that does not conform."""
+
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from truestep.bounds.verdict import Tally
+from truestep.conformance.arrays import Array, same_values
+from truestep.conformance.elements import Sample
+from truestep.conformance.failure import Failure, require_form, require_state
+from truestep.conformance.inputs import actions
+from truestep.conformance.inputs.cases import StepCase
+from truestep.conformance.inputs.layouts import Placed
+from truestep.conformance.inputs.space import Space
+from truestep.conformance.step_judge import CarriedJudge, Question, Standard, VisibleJudge
+from truestep.conformance.targets.base import OptimizerTarget, Run, State
+
+
+@dataclass(frozen=True)
+class _Known:
+    """What a tensor held after its last step. `buffers` is empty while they are fresh or hidden."""
+
+    param: Array
+    steps_taken: int = 0
+    buffers: dict[str, Array] = field(default_factory=dict)
+
+
+class History:
+    def __init__(
+        self,
+        target: OptimizerTarget,
+        space: Space,
+        standard: Standard,
+        tally: Tally,
+        hazards: set[str],
+    ) -> None:
+        self._target, self._space, self._hazards = target, space, hazards
+        self._rule, self._format = space.rule, standard.assumptions.storage
+        self._judge_type = VisibleJudge if target.shows_state else CarriedJudge
+        self._standard, self._tally = standard, tally
+
+    def play(self, case: StepCase) -> None:
+        """Raises Failure, or Refusal if the target does not take the case."""
+        self._calls = 0
+        try:
+            self._begin(case)
+            for action in actions.actions_of(case, self._rule, self._format):
+                self._perform(action)
+        except Failure as failure:
+            failure.calls = self._calls
+            raise
+
+    def _begin(self, case: StepCase) -> None:
+        start = actions.start_of(case, self._rule, self._format)
+        self._judge = self._judge_type(self._standard, self._tally, case.period)
+        self._groups = [each.group for each in case.tensors]
+        self._options = [self._rule.options.resolve(each) for each in case.groups]
+        self._guarded = [("param", index, each) for index, each in enumerate(start.params)]
+        self._known = [_Known(each.array.copy()) for each in start.params]
+        self._source: tuple[Run, list[_Known]] | None = None
+        self._run = self._target.start(start)
+
+    def _perform(self, action: actions.Action) -> None:
+        match action:
+            case actions.TakeStep(grads):
+                self._step(grads)
+            case actions.Inject():
+                self._inject(action)
+            case actions.Reload():
+                self._reload()
+            case actions.SetRate(rate):
+                self._run.set_rate(rate)
+                self._options[0] = self._rule.options.resolve({**self._options[0], "lr": rate})
+            case actions.ZeroParams():
+                self._run.zero_params()
+                self._judge.forget_params()
+                self._known = [replace(x, param=np.zeros_like(x.param)) for x in self._known]
+
+    def _inject(self, action: actions.Inject) -> None:
+        self._run.inject(action)
+        for index, buffers in enumerate(action.buffers):
+            self._guarded += [(name, index, each) for name, each in buffers.items()]
+        self._known = self._observe([action.steps_taken] * len(self._known))
+
+    def _step(self, grads: list[Placed | None]) -> None:
+        self._calls += 1
+        given = {i: each.array.copy() for i, each in enumerate(grads) if each is not None}
+        self._run.step(grads)
+        before = self._known
+        self._known = self._observe([x.steps_taken + (i in given) for i, x in enumerate(before)])
+        observed = []
+        for index, (old, new) in enumerate(zip(before, self._known, strict=True)):
+            if index in given and old.param.size:
+                question = Question(self._rule, self._options[self._groups[index]], old.steps_taken)
+                inputs = {"param": old.param, "grad": given[index], **old.buffers}
+                outputs = {"param": new.param, **new.buffers}
+                observed.append((question, Sample(index, old.param.shape, inputs, outputs)))
+            elif changed := _difference(old, new):
+                raise Failure("absent", f"{changed} changed though it had no gradient", index)
+        self._judge.judge(observed)
+        placed = [("grad", index, each) for index, each in enumerate(grads) if each is not None]
+        for name, index, each in (*self._guarded, *placed):
+            if not each.is_intact():
+                raise Failure("stray", f"the step wrote outside {name}", index)
+        if any(not same_values(each.array, given[index]) for _, index, each in placed):
+            self._hazards.add("the step overwrites the gradient")
+        self._check_source()
+
+    def _observe(self, counts: list[int]) -> list[_Known]:
+        """Copies of what the target holds now, which should be the result of `counts` steps."""
+        states = self._run.states() if self._target.shows_state else [None] * len(counts)
+        observed = []
+        for index, (param, state) in enumerate(zip(self._run.params(), states, strict=True)):
+            try:
+                old = self._known[index].param
+                require_form("param", param, old.shape, old)
+                buffers = self._buffers(state, index, counts[index])
+            except Failure as failure:
+                failure.tensor = index
+                raise
+            observed.append(_Known(param.copy(), counts[index], buffers))
+        return observed
+
+    def _buffers(self, state: State | None, index: int, count: int) -> dict[str, Array]:
+        param = self._known[index].param
+        if state is None or not param.size:
+            return {}
+        if self._rule.uses_step and state.count is not None and state.count != count:
+            raise Failure("count", f"the step count is {state.count:.10g}, not {count}")
+        buffers = {}
+        for name in self._rule.buffers_in_use(self._options[self._groups[index]]) if count else ():
+            if name not in state.buffers:
+                raise Failure("form", f"the state has no {name}")
+            require_state(name, state.buffers[name], param.shape)
+            buffers[name] = state.buffers[name].copy()
+        return buffers
+
+    def _reload(self) -> None:
+        saved = self._known
+        self._source = (self._run, saved)
+        self._run = self._run.reloaded(self._space)
+        self._known = self._observe([each.steps_taken for each in saved])
+        for index, (old, new) in enumerate(zip(saved, self._known, strict=True)):
+            if not (changed := _difference(old, new)):
+                continue
+            with np.errstate(all="ignore"):
+                cast = {name: x.astype(old.param.dtype) for name, x in old.buffers.items()}
+            if _difference(replace(old, buffers=cast), new):
+                raise Failure("reload", f"{changed} changed when it was saved and loaded", index)
+            self._load_fault("loading narrows the state to the parameter's dtype", index)
+
+    def _check_source(self) -> None:
+        """A step of the optimizer that loaded the state must leave the one that saved it alone."""
+        if self._source is None:
+            return
+        (source, saved), self._source = self._source, None
+        for index, (old, now) in enumerate(zip(saved, source.states(), strict=True)):
+            if any(not same_values(x, now.buffers[name]) for name, x in old.buffers.items()):
+                self._load_fault("loaded state shares memory with its source", index)
+
+    def _load_fault(self, problem: str, index: int) -> None:
+        if not self._target.loads_as_torch_does:
+            raise Failure("reload", problem, index)
+        self._hazards.add(problem)
+
+
+def _difference(old: _Known, new: _Known) -> str | None:
+    """The name of something that changed."""
+    pairs = {"param": (old.param, new.param)}
+    pairs |= {name: (each, new.buffers[name]) for name, each in old.buffers.items()}
+    return next((name for name, pair in pairs.items() if not same_values(*pair)), None)

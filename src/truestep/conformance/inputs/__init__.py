@@ -1,0 +1,1 @@
+"""The inputs: their structure, their values and their place in memory."""

@@ -1,0 +1,61 @@
+"""The structure of a case. Values follow from the seeds, so one case serves every format."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from truestep.core.options import Options
+from truestep.core.signatures import Shape
+
+# What a case can use beside options, shapes and values. A target offers some; a user drops some.
+FEATURES = ("layouts", "groups", "absent-gradients", "rate-changes", "late-states", "reloads")
+
+
+@dataclass(frozen=True)
+class Tensor:
+    """One parameter. The layouts are those of the parameter, its gradient and injected state."""
+
+    shape: Shape
+    group: int = 0
+    layouts: tuple[str, ...] = ("contiguous",) * 3
+    seed: int = 0
+
+
+@dataclass(frozen=True)
+class Step:
+    """One call of the optimizer, and what happens just before it."""
+
+    scale: float = 1.0  # of the gradients
+    absent: frozenset[int] = frozenset()  # tensors with no gradient
+    rate: float | None = None  # a new rate for the first group
+    reload: bool = False  # the state is saved, and loaded into a new optimizer
+    seed: int = 0
+
+
+@dataclass(frozen=True)
+class StepCase:
+    """A short run of an optimizer. Each tensor repeats a pattern of `period` values."""
+
+    groups: tuple[Options, ...]
+    tensors: tuple[Tensor, ...]
+    steps: tuple[Step, ...] = (Step(),)
+    values: str = "small"
+    start: int = 0  # steps already taken; above 0, the state is injected
+    period: int = 7
+    shift: int = 0  # where in the pattern a tensor starts
+    rounds: int = 1  # how often `steps` is played
+    rezero: bool = False  # parameters are zeroed before each step, so that they hide no error
+    seed: int = 0
+
+
+@dataclass(frozen=True)
+class OpCase:
+    """One call of an op or its VJP. `layouts` has one for each input and one for the cotangent."""
+
+    shapes: tuple[Shape, ...]
+    values: str = "small"
+    attributes: Mapping[str, Any] = field(default_factory=dict)
+    layouts: tuple[str, ...] = ("contiguous",) * 3
+    shift: int = 0
+    variation: int = 0
+    seed: int = 0

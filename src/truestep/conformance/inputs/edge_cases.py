@@ -1,0 +1,180 @@
+"""The fixed cases, which run first, so that power does not depend on luck."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from truestep.conformance.inputs import op_values, step_values
+from truestep.conformance.inputs.cases import OpCase, Step, StepCase, Tensor
+from truestep.conformance.inputs.layouts import LAYOUTS
+from truestep.conformance.inputs.option_values import corners, sharp, zeroed
+from truestep.core.options import Options
+from truestep.core.signatures import OpSignature, Shape
+from truestep.spec.optim.rule import Rule
+
+# Around each vector width.
+LENGTHS = (0, 1, 2, 3, *(2**power + side for power in range(2, 9) for side in (-1, 0, 1)))
+# Past the chunk that a thread takes, and past a 16-bit index.
+LARGE = 2**18 + 5
+HUGE = 2**31 + 19
+SHAPES = ((), (0, 3), (1, 1), (3, 5), (2, 1, 17), (2, 3, 2, 3))
+# Where a count held in bfloat16 or float16 sticks, or one held in 16 bits wraps.
+LATE_STARTS = (1, 9, 100, 256, 1000, 2048, 4200, 2**15 - 1, 2**16 - 1, 2**24 - 5)
+LONG_RUN = 4200
+
+# The gradient falls and rises again, so that a running maximum differs from the latest value.
+FALL_AND_RISE = (Step(), Step(scale=0.125, seed=1), Step(seed=2))
+_TWO_STEPS = FALL_AND_RISE[:2]
+
+
+def step_cases(rule: Rule) -> Iterator[StepCase]:
+    full = fullest(rule)
+    # 67 elements fill whole vectors and leave a tail.
+    plain = StepCase((full,), (Tensor((67,)),), FALL_AND_RISE)
+    for options in (*corners(rule), *zeroed(rule)):
+        yield replace(plain, groups=(options,))
+    for kind in step_values.KINDS:
+        for options in (rule.options.defaults, full):
+            yield replace(plain, groups=(options,), values=kind, period=13, steps=_TWO_STEPS)
+    yield from _shapes(replace(plain, steps=_TWO_STEPS))
+    yield from _histories(rule, replace(plain, tensors=(Tensor((5,)), Tensor((3,), seed=1))))
+    yield from _layouts(replace(plain, steps=_TWO_STEPS))
+
+
+def fullest(rule: Rule) -> Options:
+    """The sharp options that use the most buffers."""
+    return max(corners(rule), key=lambda options: len(rule.buffers_in_use(options)))
+
+
+def _shapes(case: StepCase) -> Iterator[StepCase]:
+    def of(*shapes: Shape) -> StepCase:
+        return replace(case, tensors=tuple(map(Tensor, shapes)))
+
+    yield of(*((length,) for length in LENGTHS), *SHAPES)
+    yield of((1,), (0,))
+    yield of((0,))
+    yield of(())
+    yield of((LARGE,))
+    yield replace(of((3,), (2**15 + 1,), (257, 515), (1,)), steps=(Step(),))
+    many = tuple(Tensor((1 + index % 3,), seed=index % 2) for index in range(130))
+    yield replace(case, tensors=many, steps=(Step(),))
+
+
+def _histories(rule: Rule, case: StepCase) -> Iterator[StepCase]:
+    first, second, third = case.steps
+    for absent in (frozenset({0}), frozenset({1}), frozenset({0, 1})):
+        yield replace(case, steps=(replace(first, absent=absent), second, third))
+    yield replace(case, steps=(first, replace(second, absent=frozenset({0})), third))
+    yield replace(case, steps=(first, replace(second, scale=0.0), replace(third, scale=-1.0)))
+    yield replace(case, steps=(first, replace(second, rate=1.0), replace(third, rate=0.1)))
+    in_two_groups = (case.tensors[0], replace(case.tensors[1], group=1))
+    for other in (rule.options.defaults, corners(rule)[-1]):
+        grouped = replace(case, groups=(case.groups[0], other), tensors=in_two_groups)
+        yield replace(grouped, steps=(first, replace(second, reload=True)))
+    yield replace(case, values="normal", steps=(first, replace(second, reload=True), third))
+    slow = {"betas": (0.99, 0.99999), "lr_decay": 1e-3}
+    late = replace(case, tensors=(Tensor((5,)),), values="zero_param", steps=(first,))
+    for start in LATE_STARTS:
+        yield replace(late, start=start, groups=(rule.options.defaults,), steps=_TWO_STEPS)
+        yield replace(
+            late, start=start, groups=({k: slow.get(k, v) for k, v in case.groups[0].items()},)
+        )
+
+
+def _layouts(case: StepCase) -> Iterator[StepCase]:
+    usual = "contiguous"
+    for layout in LAYOUTS[1:]:
+        mixes = [
+            (layout,) * 3,
+            (layout, usual, usual),
+            (usual, layout, usual),
+            (usual, usual, layout),
+        ]
+        tensors = tuple(Tensor(shape, layouts=mix) for mix in mixes for shape in ((5, 19), (35,)))
+        yield replace(case, tensors=tensors)
+        yield replace(case, tensors=tensors, start=2, steps=(Step(),))
+    mixed = Tensor((515, 257), layouts=("strided", "transposed", "offset"))
+    yield replace(case, tensors=(mixed,), start=2, steps=(Step(),))
+
+
+def long_run(rule: Rule, rezero: bool) -> StepCase:
+    """Reaches late steps where the state cannot be set."""
+    options = rule.options.defaults | {
+        name: value
+        for name, value in {"momentum": 0.9, "lr_decay": 1e-3}.items()
+        if name in rule.options.options
+    }
+    rounds = LONG_RUN // len(FALL_AND_RISE)
+    tensors = (Tensor((2,)),)
+    return StepCase((options,), tensors, FALL_AND_RISE, "zero_param", 0, 2, 0, rounds, rezero)
+
+
+def huge_case(rule: Rule) -> StepCase:
+    """More elements than a 32-bit length can count, with the fewest buffers."""
+    return StepCase((rule.options.defaults | {"lr": sharp(rule)["lr"]},), (Tensor((HUGE,)),))
+
+
+def op_cases(op: OpSignature, is_vjp: bool) -> Iterator[OpCase]:
+    usual, others, long = _FAMILIES[op.family](len(op.inputs), is_vjp)
+    for kind in op_values.KINDS:
+        yield replace(usual, values=kind)
+    yield from others
+    for case in long:
+        yield replace(case, values="integers")
+    for case in long[:2]:
+        yield replace(case, values="rise_and_fall")
+    for layout in LAYOUTS[1:]:
+        for position in range(len(op.inputs) + is_vjp):
+            layouts = [layout if each == position else "contiguous" for each in range(3)]
+            yield replace(usual, layouts=tuple(layouts))
+
+
+# A usual case, other shapes, and cases with long sums.
+Family = tuple[OpCase, list[OpCase], list[OpCase]]
+
+
+def _elementwise(count: int, is_vjp: bool) -> Family:
+    shapes = (*SHAPES, (15,), (16,), (17,), (2**16 + 5,))
+    others = [OpCase((shape,) * count) for shape in shapes]
+    pairs: list[tuple[Shape, Shape]] = []
+    if count == 2:
+        pairs = [((2,), (1,)), ((3, 4), ()), ((3, 3), (3,)), ((3, 1), (1, 4)), ((0, 3), (1,))]
+        pairs += [((2, 1, 3, 2), (4, 1, 2))]
+    others += [OpCase(each) for pair in pairs for each in (pair, pair[::-1])]
+    long = [OpCase(((515,), (1,))), OpCase(((1,), (515,)))] if count == 2 and is_vjp else []
+    return OpCase(((5, 7),) * count), others, long
+
+
+def _reduction(count: int, is_vjp: bool) -> Family:
+    others = [OpCase((shape,)) for shape in (*SHAPES, *((length,) for length in LENGTHS))]
+    others += [
+        OpCase(((3, 3, 3),), attributes={"dim": dim, "keepdim": keepdim})
+        for dim in (None, 0, 1, -1, (0, 2))
+        for keepdim in (False, True)
+    ]
+    others += [OpCase(((0, 3),), attributes={"dim": dim}) for dim in (0, 1)]
+    long = [OpCase(((2**16 + 5,),)), OpCase(((4099, 2),), attributes={"dim": 0})]
+    return OpCase(((5, 7),), attributes={"dim": 1}), others, [] if is_vjp else long
+
+
+def _matmul(count: int, is_vjp: bool) -> Family:
+    pairs: tuple[tuple[Shape, Shape], ...] = (
+        ((3,), (3,)),
+        ((3,), (3, 3)),
+        ((3, 3), (3,)),
+        ((3, 3), (3, 3)),
+        ((1, 1), (1, 1)),
+        ((2, 0), (0, 3)),
+        ((0, 2), (2, 3)),
+        ((2, 3, 2), (2, 4)),
+        ((3, 2), (2, 2, 4)),
+        ((2, 3, 2), (2,)),
+        ((2,), (3, 2, 2)),
+        ((2, 1, 2, 3), (3, 3, 2)),
+        ((17, 18), (18, 19)),
+    )
+    forward = [OpCase(((2, 1027), (1027, 2))), OpCase(((4099,), (4099,)))]
+    backward = [OpCase(((1, 2), (2, 1027))), OpCase(((1027, 2), (2, 1)))]
+    return OpCase(((3, 5), (5, 4))), list(map(OpCase, pairs)), backward if is_vjp else forward
+
+
+_FAMILIES = {"elementwise": _elementwise, "reduction": _reduction, "matmul": _matmul}

@@ -1,0 +1,64 @@
+"""Arrays placed inside a larger buffer, whose other cells show a stray write."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from truestep.conformance.arrays import Array, bits
+from truestep.core.signatures import Shape
+
+LAYOUTS = ("contiguous", "offset", "strided", "transposed", "reversed")
+SENTINEL = 1.5  # a number of every format, and small enough that an update would move it
+_MARGIN = 64  # elements on either side: at least one vector
+
+
+@dataclass(frozen=True, eq=False)
+class Placed:
+    """`array` is a view of `buffer`; `strides` and `offset` count elements."""
+
+    array: Array
+    buffer: Array
+    strides: tuple[int, ...]
+    offset: int
+    layout: str
+
+    def is_intact(self) -> bool:
+        """Whether every cell outside the array still holds the sentinel."""
+        mark = bits(np.array(SENTINEL, self.buffer.dtype))
+        changed = [np.count_nonzero(bits(each) != mark) for each in (self.buffer, self.array)]
+        return bool(changed[0] == changed[1])
+
+
+def place(values: Array, layout: str = "contiguous") -> Placed:
+    """A copy of `values` in the given layout."""
+    shape = values.shape
+    if layout == "transposed":
+        strides = _row_major(shape[::-1])[::-1]
+    elif layout == "strided" and shape:
+        # Every second cell, and a gap after each row, so that no single stride walks the array.
+        strides = (*_row_major((*shape[:-1], 2 * shape[-1] + 1))[:-1], 2)
+    else:
+        strides = _row_major(shape)
+    span = 1 + sum(max(size - 1, 0) * stride for size, stride in zip(shape, strides, strict=True))
+    offset = _MARGIN + (layout == "offset")
+    buffer = _aligned(offset + span + _MARGIN, values)
+    if layout == "reversed":
+        strides, offset = tuple(-each for each in strides), offset + span - 1
+    in_bytes = [each * values.itemsize for each in strides]
+    array = np.ndarray(shape, values.dtype, buffer, offset * values.itemsize, in_bytes)
+    array[...] = values
+    return Placed(array, buffer, strides, offset, layout)
+
+
+def _row_major(shape: Shape) -> tuple[int, ...]:
+    return tuple(math.prod(max(n, 1) for n in shape[axis + 1 :]) for axis in range(len(shape)))
+
+
+def _aligned(length: int, like: Array) -> Array:
+    """Sentinels that start on a cache line, so that a kernel takes the same path in every run."""
+    raw = np.empty(length * like.itemsize + 64, np.uint8)
+    start = -raw.ctypes.data % 64
+    buffer = raw[start : start + length * like.itemsize].view(like.dtype)
+    buffer.fill(SENTINEL)
+    return buffer

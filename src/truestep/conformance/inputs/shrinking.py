@@ -1,0 +1,153 @@
+"""Shrinks a failing case.
+
+Most faults are met first in a fixed case, and Hypothesis can shrink only what it drew. So both
+kinds are shrunk here, on their structure.
+"""
+
+import math
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
+from typing import Any, TypeVar
+
+from truestep.conformance.inputs import op_values, step_values
+from truestep.conformance.inputs.cases import OpCase, Step, StepCase, Tensor
+from truestep.conformance.inputs.option_values import choices, zero
+from truestep.conformance.inputs.space import Space
+from truestep.core.errors import UsageError
+from truestep.core.signatures import OpSignature, Shape
+
+MAX_ATTEMPTS = 400
+
+Case = TypeVar("Case")
+Item = TypeVar("Item")
+
+
+def shrink(
+    case: Case,
+    simpler: Callable[[Case], Iterable[Case]],
+    still_fails: Callable[[Case], bool],
+    has_time: Callable[[], bool],
+) -> Case:
+    """Takes the first simpler case that still fails, until there is none."""
+    tried = {repr(case)}
+    while True:
+        for candidate in simpler(case):
+            if repr(candidate) in tried:
+                continue
+            if len(tried) > MAX_ATTEMPTS or not has_time():
+                return case
+            tried.add(repr(candidate))
+            if still_fails(candidate):
+                case = candidate
+                break
+        else:
+            return case
+
+
+def simpler_step_cases(case: StepCase, space: Space) -> Iterator[StepCase]:
+    for simplify in (_fewer_tensors, _shorter_history, _smaller_tensors):
+        yield from map(space.fit, simplify(case))
+    yield from map(space.fit, _plainer_options(case, space))
+    kinds = step_values.KINDS[: min(step_values.KINDS.index(case.values), 3)]
+    yield from (replace(case, values=kind, shift=0) for kind in kinds)
+
+
+def _fewer_tensors(case: StepCase) -> Iterator[StepCase]:
+    for kept in _subsets(len(case.tensors)):
+        steps = tuple(
+            replace(
+                step, absent=frozenset(new for new, old in enumerate(kept) if old in step.absent)
+            )
+            for step in case.steps
+        )
+        yield replace(case, tensors=tuple(case.tensors[index] for index in kept), steps=steps)
+    if len(case.groups) > 1:
+        yield replace(case, tensors=tuple(replace(each, group=0) for each in case.tensors))
+
+
+def _shorter_history(case: StepCase) -> Iterator[StepCase]:
+    for kept in _subsets(len(case.steps)):
+        yield replace(case, steps=tuple(case.steps[index] for index in kept))
+    yield from (replace(case, start=start) for start in _smaller(case.start))
+    for index, step in enumerate(case.steps):
+        for field in ("absent", "rate", "reload", "scale"):
+            plain = replace(step, **{field: getattr(Step(), field)})
+            yield replace(case, steps=_with(case.steps, index, plain))
+
+
+def _smaller_tensors(case: StepCase) -> Iterator[StepCase]:
+    for index, tensor in enumerate(case.tensors):
+        changed = [replace(tensor, layouts=each) for each in _plainer_layouts(tensor.layouts)]
+        changed += [replace(tensor, shape=shape) for shape in _smaller_shapes(tensor.shape)]
+        yield from (replace(case, tensors=_with(case.tensors, index, each)) for each in changed)
+    if len(case.tensors) == 1 and math.prod(case.tensors[0].shape) > 1:
+        single: tuple[Tensor, ...] = (replace(case.tensors[0], shape=(1,)),)
+        yield from (replace(case, tensors=single, shift=shift) for shift in range(case.period))
+
+
+def _plainer_options(case: StepCase, space: Space) -> Iterator[StepCase]:
+    for index, options in enumerate(case.groups):
+        for name in space.varied:
+            order = [1.0] if name == "lr" else [zero(space.rule, name)]
+            order.append(choices(space.rule, name)[0])
+            for value in order[: order.index(options[name])] if options[name] in order else order:
+                yield replace(case, groups=_with(case.groups, index, {**options, name: value}))
+
+
+def simpler_op_cases(case: OpCase, op: OpSignature) -> Iterator[OpCase]:
+    yield from (replace(case, layouts=each) for each in _plainer_layouts(case.layouts))
+    for candidate in _smaller_operands(case):
+        try:
+            op.output_shape(candidate.shapes, candidate.attributes)
+        except UsageError:
+            continue
+        yield candidate
+    kinds = op_values.KINDS[: min(op_values.KINDS.index(case.values), 3)]
+    yield from (replace(case, values=kind, shift=0) for kind in kinds)
+
+
+def _smaller_operands(case: OpCase) -> Iterator[OpCase]:
+    """Shapes depend on one another, so equal sizes shrink together. Some results are invalid."""
+    if case.attributes:
+        yield replace(case, attributes={})
+    if any(math.prod(shape) > 1 for shape in case.shapes):
+        single = ((1,),) * len(case.shapes)
+        yield from (replace(case, shapes=single, shift=n) for n in range(op_values.PERIOD))
+    yield replace(case, shapes=tuple(shape[1:] or shape for shape in case.shapes))
+    for size in sorted({size for shape in case.shapes for size in shape}, reverse=True):
+        for smaller in _smaller(size)[1:]:
+            shapes = (tuple(smaller if n == size else n for n in shape) for shape in case.shapes)
+            yield replace(case, shapes=tuple(shapes))
+    for index, shape in enumerate(case.shapes):
+        for each in _smaller_shapes(shape):
+            yield replace(case, shapes=_with(case.shapes, index, each))
+
+
+def _subsets(count: int) -> Iterator[list[int]]:
+    """Shorter runs of indices, none empty: halves first, then all but one."""
+    every = list(range(count))
+    if count > 1:
+        yield from (every[: count // 2], every[count // 2 :])
+        yield from (every[:index] + every[index + 1 :] for index in reversed(every))
+
+
+def _smaller(number: int) -> list[int]:
+    """0, 1, and then numbers that close in on `number` from below."""
+    closing = (number - (number >> shift) for shift in range(1, number.bit_length()))
+    return [each for each in dict.fromkeys((0, 1, *closing)) if each < number]
+
+
+def _smaller_shapes(shape: Shape) -> Iterator[Shape]:
+    if len(shape) > 1:
+        yield (math.prod(shape),)
+    for axis, size in enumerate(shape):
+        yield from (_with(shape, axis, smaller) for smaller in _smaller(size)[1:])
+
+
+def _plainer_layouts(layouts: tuple[str, ...]) -> Iterator[tuple[str, ...]]:
+    yield ("contiguous",) * len(layouts)
+    yield from (_with(layouts, index, "contiguous") for index in range(len(layouts)))
+
+
+def _with(items: tuple[Item, ...], index: int, item: Any) -> tuple[Item, ...]:
+    return (*items[:index], item, *items[index + 1 :])

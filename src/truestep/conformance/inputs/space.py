@@ -1,0 +1,100 @@
+"""What one target takes, and how a general case is fitted to it."""
+
+import itertools
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+from truestep.conformance.inputs.cases import Step, StepCase
+from truestep.conformance.inputs.option_values import choices
+from truestep.core.options import Options
+from truestep.spec.optim.rule import Rule
+
+
+def fit_layouts(layouts: tuple[str, ...], features: frozenset[str]) -> tuple[str, ...]:
+    if "layouts" not in features:
+        return ("contiguous",) * len(layouts)
+    if "negative-strides" in features:
+        return layouts
+    return tuple("strided" if each == "reversed" else each for each in layouts)
+
+
+def without_conflict(rule: Rule, options: Options, free: Mapping[str, Any]) -> Options | None:
+    """`options`, or the nearest valid ones that differ in at most two of `free`'s names."""
+    for count in range(3):
+        for names in itertools.combinations(free, count):
+            for values in itertools.product(*(free[name] for name in names)):
+                changed = {**options, **dict(zip(names, values, strict=True))}
+                if not rule.options.conflict(changed):
+                    return changed
+    return None
+
+
+@dataclass(frozen=True)
+class Space:
+    """`base` holds an accepted value of every option, and `varied` all values of some."""
+
+    rule: Rule
+    base: Options
+    varied: Mapping[str, tuple[Any, ...]]
+    per_group: frozenset[str]
+    features: frozenset[str]
+
+    def options(self, wanted: Options) -> Options:
+        """`wanted`, with the base's value wherever the target does not take the wanted one."""
+        taken = {
+            name: wanted[name] for name, values in self.varied.items() if wanted[name] in values
+        }
+        return without_conflict(self.rule, {**self.base, **taken}, self.varied) or self.base
+
+    def fit(self, case: StepCase) -> StepCase:
+        """The nearest case that the target takes. No group is left empty."""
+        tensors = sorted(enumerate(case.tensors), key=lambda pair: pair[1].group)
+        used = sorted({each.group for each in case.tensors})
+        groups = self._groups([case.groups[index] for index in used])
+        moved = {old: new for new, (old, _) in enumerate(tensors)}
+        return replace(
+            case,
+            groups=groups,
+            tensors=tuple(
+                replace(
+                    each,
+                    group=min(used.index(each.group), len(groups) - 1),
+                    layouts=fit_layouts(each.layouts, self.features),
+                )
+                for _, each in tensors
+            ),
+            steps=tuple(self._step(each, moved) for each in case.steps),
+            start=case.start if "late-states" in self.features else 0,
+        )
+
+    def _groups(self, wanted: list[Options]) -> tuple[Options, ...]:
+        first, *others = map(self.options, wanted)
+        if "groups" not in self.features:
+            return (first,)
+        mixed = ({**first, **{name: each[name] for name in self.per_group}} for each in others)
+        return (first, *(first if self.rule.options.conflict(each) else each for each in mixed))
+
+    def _step(self, step: Step, moved: Mapping[int, int]) -> Step:
+        absent = frozenset(moved[each] for each in step.absent if each in moved)
+        sets_rate = "rate-changes" in self.features and "lr" in self.per_group
+        return replace(
+            step,
+            absent=absent if "absent-gradients" in self.features else frozenset(),
+            rate=step.rate if sets_rate and step.rate in self.varied["lr"] else None,
+            reload=step.reload and "reloads" in self.features,
+        )
+
+
+def accepted_values(
+    rule: Rule, bases: list[Options], names: list[str], accepts: Callable[[Options], bool]
+) -> dict[str, tuple[Any, ...]]:
+    """For each of `names`, the values that `accepts` takes beside at least one of the bases."""
+    every = {name: choices(rule, name) for name in names}
+
+    def is_taken(name: str, value: Any) -> bool:
+        others = {other: values for other, values in every.items() if other != name}
+        trials = (without_conflict(rule, {**base, name: value}, others) for base in bases)
+        return any(trial is not None and accepts(trial) for trial in trials)
+
+    return {name: tuple(x for x in values if is_taken(name, x)) for name, values in every.items()}

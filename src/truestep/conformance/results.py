@@ -1,0 +1,136 @@
+"""What a check returns."""
+
+import math
+import sys
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+from truestep.bounds.verdict import Verdict
+
+SCHEMA = 1
+
+
+@dataclass(frozen=True, kw_only=True)
+class Counterexample:
+    """The smallest failing case that was found. Fields that do not apply are None or empty."""
+
+    problem: str
+    shapes: Sequence[tuple[int, ...]]
+    elements: int
+    options: Sequence[Mapping[str, Any]] = ()  # one mapping for each group
+    step: int | None = None  # the call that failed, counted from 1
+    tensor: int | None = None
+    output: str | None = None
+    index: tuple[int, ...] | None = None
+    inputs: Mapping[str, float] = field(default_factory=dict)  # of that element
+    true: str | None = None  # decimal text, with more digits than the format has
+    allowed: tuple[str, str] | None = None
+    got: float | None = None
+    conditions: Sequence[str] = ()  # what the case could not do without
+    causes: Sequence[str] = ()
+    looser_profile: str | None = None
+    reproduction: str = ""
+
+    def facts(self) -> list[tuple[str, str]]:
+        """Labelled lines for a reader, all but the problem and the reproduction."""
+        shapes = ", ".join(map(str, self.shapes))
+        where = f"step {self.step}, " if self.step else ""
+        where += f"tensor {self.tensor} of " if self.tensor is not None and self.shapes[1:] else ""
+        facts = [("case", f"{where}shape{'s' * (len(self.shapes) > 1)} {shapes}")]
+        facts += [("options", _pairs(each)) for each in self.options if each]
+        facts += [("inputs", _pairs(self.inputs))] if self.inputs else []
+        if self.allowed:
+            low, high = self.allowed
+            facts += [
+                ("true", str(self.true)),
+                ("allowed", f"[{low}, {high}]"),
+                ("got", repr(self.got)),
+            ]
+        facts += [("shows with", "; ".join(self.conditions))] if self.conditions else []
+        facts += [("likely cause", ", or ".join(self.causes))] if self.causes else []
+        if self.looser_profile:
+            facts.append(("conforms with", f"--profile {self.looser_profile}"))
+        return facts
+
+    def __str__(self) -> str:
+        lines = [self.problem, *(f"  {label:<14}{text}" for label, text in self.facts())]
+        if self.reproduction:
+            lines += ["  to reproduce", *(f"    {each}" for each in self.reproduction.splitlines())]
+        return "\n".join(lines)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Result:
+    """One row: a rule or an op, on one path of the target, in one format."""
+
+    subject: str
+    variant: str  # torch's "loop", "foreach" or "fused"; an op's "forward" or "vjp"; or ""
+    dtype: str
+    verdict: Verdict
+    reason: str = ""  # for any verdict but "pass"
+    cases: int = 0
+    elements: int = 0
+    undecided: int = 0
+    # The largest error over the error allowed. Above 1 is a failure.
+    worst_ratio: float = 0.0
+    # Of the decided elements that should change, the share whose bound excludes "no change".
+    telling_share: float = 0.0
+    hazards: Sequence[str] = ()
+    notes: Sequence[str] = ()
+    options: Mapping[str, Any] = field(default_factory=dict)
+    state_mapping: Mapping[str, str] | None = None
+    profile: Mapping[str, Any] = field(default_factory=dict)
+    counterexample: Counterexample | None = None
+
+    @property
+    def title(self) -> str:
+        return " ".join(filter(None, (self.subject, self.variant, self.dtype)))
+
+    def __str__(self) -> str:
+        detail = self.counterexample or self.reason
+        return f"{self.title}: {self.verdict}" + (f": {detail}" if detail else "")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Report:
+    results: Sequence[Result]
+    target: str = ""
+    seed: int | None = None
+    environment: Mapping[str, Any] = field(default_factory=dict)
+
+    @property
+    def verdict(self) -> Verdict:
+        """The worst row's. A skipped row counts only if every row is skipped."""
+        seen = {each.verdict for each in self.results}
+        order: tuple[Verdict, ...] = ("fail", "undecided", "pass")
+        return next((each for each in order if each in seen), "skip")
+
+    def assert_passed(self) -> None:
+        """For a test: raises AssertionError, with the shrunk cases, unless it passed."""
+        __tracebackhide__ = True
+        if self.verdict != "pass":
+            worst = (each for each in self.results if each.verdict == self.verdict)
+            raise AssertionError("\n\n".join(map(str, worst)))
+
+    def as_dict(self) -> dict[str, Any]:
+        """The report as plain data that strict JSON can hold."""
+        data = _plain({"schema": SCHEMA, "verdict": self.verdict, **asdict(self)})
+        for row, result in zip(data["results"], self.results, strict=True):
+            row["worst_ratio"] = min(result.worst_ratio, sys.float_info.max)
+        return dict(data)
+
+    def __str__(self) -> str:
+        return "\n".join(map(str, self.results))
+
+
+def _pairs(values: Mapping[str, Any]) -> str:
+    return ", ".join(f"{name}={value}" for name, value in values.items())
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return {name: _plain(each) for name, each in value.items()}
+    if isinstance(value, tuple | list):
+        return [_plain(each) for each in value]
+    return str(value) if isinstance(value, float) and not math.isfinite(value) else value

@@ -1,0 +1,125 @@
+"""The course of one row: fixed cases, generated cases, and the shrinking of a failure."""
+
+import time
+from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any, Generic, TypeVar
+
+from truestep.bounds.verdict import Tally
+from truestep.conformance.causes import looser_profile
+from truestep.conformance.failure import Failure, Refusal
+from truestep.conformance.findings import result_of
+from truestep.conformance.inputs.shrinking import shrink
+from truestep.conformance.results import Counterexample, Result
+from truestep.conformance.step_judge import Standard
+from truestep.core.profiles import Assumptions
+
+Case = TypeVar("Case")
+
+
+@dataclass(frozen=True)
+class Setup:
+    """What the user chose for a row."""
+
+    assumptions: Assumptions
+    seed: int
+    without: frozenset[str]
+    huge: bool
+    deadline: float | None  # on `time.monotonic()`; it ends generation and shrinking
+
+    def has_time(self) -> bool:
+        return self.deadline is None or time.monotonic() < self.deadline
+
+
+class Row(ABC, Generic[Case]):
+    def __init__(self, setup: Setup) -> None:
+        self._setup = setup
+        self._format = setup.assumptions.storage
+        self._standard = Standard(setup.assumptions)
+        self._notes: list[str] = []
+        self._hazards: set[str] = set()
+
+    @abstractmethod
+    def _fixed_cases(self) -> Iterable[Case]: ...
+
+    @abstractmethod
+    def _generated_cases(self) -> Iterable[Case]: ...
+
+    @abstractmethod
+    def _play(self, case: Case, standard: Standard, tally: Tally) -> None:
+        """Raises Failure or Refusal."""
+
+    @abstractmethod
+    def _simpler(self, case: Case) -> Iterable[Case]: ...
+
+    @abstractmethod
+    def _counterexample(self, case: Case, failure: Failure, first: Case) -> Counterexample:
+        """`case` is the shrunk form of `first`."""
+
+    @abstractmethod
+    def _fields(self, has_failed: bool) -> dict[str, Any]:
+        """The parts of the result that depend on the kind of row."""
+
+    def run(self) -> Result:
+        """Raises Refusal if the target takes no case at all."""
+        tally, played, counterexample = Tally(), 0, None
+        refusals: Counter[str] = Counter()
+        for case in self._cases():
+            try:
+                self._play(case, self._standard, tally)
+            except Refusal as refusal:
+                refusals[str(refusal)] += 1
+                continue
+            except Failure as failure:
+                counterexample = self._counterexample(*self._shrink(case, failure), case)
+            played += 1
+            if counterexample:
+                break
+        if not played:
+            raise Refusal(next(iter(refusals)))
+        self._notes += [f"{count} case(s) refused: {why}" for why, count in refusals.items()]
+        fields = self._fields(counterexample is not None)
+        fields |= {"cases": played, "notes": self._notes, "hazards": sorted(self._hazards)}
+        return result_of(tally, self._setup.assumptions, counterexample, **fields)
+
+    def _cases(self) -> Iterator[Case]:
+        # Fitting to a target can make two cases one.
+        yield from {repr(each): each for each in self._fixed_cases()}.values()
+        for case in self._generated_cases() if self._setup.has_time() else [None]:
+            if case is None or not self._setup.has_time():
+                self._notes.append("the budget ran out before the last generated case")
+                return
+            yield case
+
+    def _shrink(self, case: Case, failure: Failure) -> tuple[Case, Failure]:
+        failures = [failure]
+
+        def still_fails(candidate: Case) -> bool:
+            try:
+                self._play(candidate, self._standard, Tally())
+            except Refusal:
+                pass
+            except Failure as again:
+                if again.kind == failure.kind:
+                    failures.append(again)
+                    return True
+            return False
+
+        return shrink(case, self._simpler, still_fails, self._setup.has_time), failures[-1]
+
+    def _conforms(self, cases: Iterable[Case], standard: Standard) -> bool:
+        """Whether the cases pass under another standard, and not merely for want of a bound."""
+        for case in cases:
+            tally = Tally()
+            try:
+                self._play(case, standard, tally)
+            except (Failure, Refusal):
+                return False
+            if not tally.has_bounds():
+                return False
+        return True
+
+    def _looser_profile(self, cases: Iterable[Case]) -> str | None:
+        return looser_profile(self._setup.assumptions, lambda each: self._conforms(cases, each))

@@ -1,0 +1,100 @@
+"""What the suite needs from a target."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from truestep.conformance.arrays import Array
+from truestep.conformance.failure import Refusal
+from truestep.conformance.inputs.actions import Inject, Start
+from truestep.conformance.inputs.layouts import Placed
+from truestep.conformance.inputs.space import Space
+from truestep.conformance.targets.binding import Binding
+from truestep.conformance.targets.scripts import Script
+from truestep.core.signatures import OpSignature
+
+
+@dataclass(frozen=True)
+class State:
+    """One tensor's state under the rule's names. `count` is None where the target shows none."""
+
+    count: float | None
+    buffers: Mapping[str, Array]
+
+
+class Run(ABC):
+    """A live optimizer. Each method raises Failure if the target's own code raises."""
+
+    @abstractmethod
+    def step(self, grads: Sequence[Placed | None]) -> None: ...
+
+    @abstractmethod
+    def params(self) -> list[Array]: ...
+
+    @abstractmethod
+    def states(self) -> list[State]: ...
+
+    @abstractmethod
+    def inject(self, late: Inject) -> None: ...
+
+    @abstractmethod
+    def set_rate(self, rate: float) -> None: ...
+
+    @abstractmethod
+    def zero_params(self) -> None: ...
+
+    @abstractmethod
+    def group_settings(self) -> Mapping[str, Any]:
+        """What each group holds for itself, under the target's names."""
+
+    def reloaded(self, space: Space) -> "Run":
+        """A new optimizer over the same parameters, which has loaded this one's state."""
+        raise Refusal("it cannot save its state")
+
+
+@dataclass(frozen=True)
+class OptimizerTarget(ABC):
+    binding: Binding
+    variant: str = ""
+
+    @property
+    @abstractmethod
+    def features(self) -> frozenset[str]: ...
+
+    @property
+    def shows_state(self) -> bool:
+        return True
+
+    @property
+    def loads_as_torch_does(self) -> bool:
+        """Whether its loader is documented to share memory and to cast to the parameter's dtype."""
+        return False
+
+    @abstractmethod
+    def start(self, start: Start) -> Run:
+        """Raises Refusal if the target does not take these parameters or options."""
+
+    @abstractmethod
+    def script(self, space: Space) -> Script:
+        """Writes the source text of what `start` and its run do."""
+
+
+class OpTarget(ABC):
+    features: frozenset[str] = frozenset({"layouts", "negative-strides"})
+    has_vjp = True
+
+    def __init__(self, op: OpSignature) -> None:
+        self.op = op
+
+    @abstractmethod
+    def call(
+        self, inputs: Sequence[Placed], cotangent: Placed | None, attributes: Mapping[str, Any]
+    ) -> list[Array]:
+        """The output or, given a cotangent, the gradient of each input."""
+
+    @abstractmethod
+    def source(
+        self, inputs: Sequence[Placed], cotangent: Placed | None, attributes: Mapping[str, Any]
+    ) -> list[str]:
+        """Lines that make the same call and leave its list in `results`."""

@@ -1,0 +1,140 @@
+"""Binds a rule's options to the arguments of a user's class or function, by name."""
+
+import inspect
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from numbers import Real
+from typing import Any
+
+from truestep.core.errors import UsageError, unknown
+from truestep.core.options import Option, Options, as_floats
+from truestep.spec.optim.rule import Rule
+
+_VARIADIC = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
+
+
+@dataclass(frozen=True)
+class Origin:
+    """A callable, and the source text by which a reproduction reaches it."""
+
+    value: Callable[..., Any]
+    name: str
+    imports: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Binding:
+    origin: Origin
+    rule: Rule
+    # The target's argument for each option that is passed; a pair may go to two arguments.
+    arguments: Mapping[str, tuple[str, ...]]
+    own_defaults: Options
+    fixed: Options  # options that the user set
+    extra: Mapping[str, Any]  # other arguments that the user set
+    state_names: Mapping[str, str]  # the user's word on what the state is called
+    not_passed: Mapping[str, str]  # the reason for each option that is not
+
+    def keywords(self, options: Options) -> dict[str, Any]:
+        """Those of `options` that the target takes, under its names."""
+        keywords = {}
+        for name, arguments in self.arguments.items():
+            if name in options:
+                values = options[name] if len(arguments) > 1 else (options[name],)
+                keywords.update(zip(arguments, values, strict=True))
+        return keywords
+
+
+def bind(
+    origin: Origin, rule: Rule, leading: int, settings: Options, renames: Mapping[str, str]
+) -> Binding:
+    """`leading` arguments go by position: the parameters, or (param, grad, state)."""
+    declared = rule.options.options
+    for name in renames:
+        if name not in (known := [*declared, *rule.buffers, "step"]):
+            raise unknown(f"{rule.name} option or state", name, known)
+    parameters, takes_any = _parameters(origin, leading)
+    arguments, own_defaults, not_passed = {}, {}, {}
+    ours = {theirs: name for name, theirs in renames.items() if name in declared}
+    settings = {ours.get(name, name): value for name, value in settings.items()}
+    for name, option in declared.items():
+        theirs = tuple(each.strip() for each in renames.get(name, name).split(","))
+        if name in renames and not (takes_any or set(theirs) <= set(parameters)):
+            raise unknown(f"argument of {origin.name}", renames[name], parameters)
+        if len(theirs) > (2 if option.kind == "pair" else 1):
+            raise UsageError(f"{name} cannot be mapped to {len(theirs)} arguments")
+        defaults = tuple(parameters[each].default for each in theirs if each in parameters)
+        default = defaults[0] if len(defaults) == 1 else defaults
+        if not defaults and not (takes_any and (name in renames or name in settings)):
+            not_passed[name] = "the signature does not name it"
+        elif len(defaults) == 1 and not _is_kind(option, parameters[theirs[0]]):
+            not_passed[name] = "the signature gives it another type"
+        else:
+            arguments[name] = theirs
+            own_defaults |= valid_options(rule, {name: default})
+    fixed = {name: declared[name].read(name, x) for name, x in settings.items() if name in declared}
+    extra = {name: value for name, value in settings.items() if name not in declared}
+    _check_arguments(origin, parameters, takes_any, arguments, extra, list(declared))
+    state_names = {name: theirs for name, theirs in renames.items() if name not in declared}
+    return Binding(
+        origin, rule, arguments, own_defaults, as_floats(fixed), extra, state_names, not_passed
+    )
+
+
+def valid_options(rule: Rule, values: Mapping[str, Any]) -> dict[str, Any]:
+    """Those of a target's own `values` that are valid options of the rule."""
+    valid = {}
+    for name, value in values.items():
+        try:
+            valid |= as_floats({name: rule.options.options[name].read(name, value)})
+        except (KeyError, UsageError):
+            continue
+    return valid
+
+
+def _parameters(origin: Origin, leading: int) -> tuple[dict[str, inspect.Parameter], bool]:
+    """The arguments that can be passed by name, and whether any other name is taken too."""
+    try:
+        signature = inspect.signature(origin.value)
+        taken = signature.bind_partial(*[None] * leading).arguments
+    except (TypeError, ValueError):
+        wanted = "(param, grad, state, **options)" if leading == 3 else "(params, **options)"
+        raise UsageError(f"{origin.name} cannot be called as {wanted}") from None
+    rest = [each for each in signature.parameters.values() if each.name not in taken]
+    named = {each.name: each for each in rest if each.kind not in _VARIADIC}
+    return named, any(each.kind is each.VAR_KEYWORD for each in rest)
+
+
+def _is_kind(option: Option, parameter: inspect.Parameter) -> bool:
+    """Judged by the default, or else by the annotation. With neither, the name is enough."""
+    default = parameter.default
+    if isinstance(default, bool):
+        return option.kind == "flag"
+    if isinstance(default, Real):
+        return option.kind == "real"
+    if isinstance(default, tuple | list):
+        return option.kind == "pair" and len(default) == 2
+    if isinstance(default, str):
+        return False
+    annotation = str(getattr(parameter.annotation, "__name__", parameter.annotation)).lower()
+    kinds = {"bool": "flag", "float": "real", "tuple": "pair", "str": "text"}
+    return kinds.get(annotation, option.kind) == option.kind
+
+
+def _check_arguments(
+    origin: Origin,
+    parameters: Mapping[str, inspect.Parameter],
+    takes_any: bool,
+    arguments: Mapping[str, tuple[str, ...]],
+    extra: Mapping[str, Any],
+    options: list[str],
+) -> None:
+    for name in extra:
+        if name not in parameters and not takes_any:
+            raise unknown(f"option of {origin.name}", name, dict.fromkeys([*options, *parameters]))
+    passed = {*extra, *(each for names in arguments.values() for each in names)}
+    for name, parameter in parameters.items():
+        if parameter.default is parameter.empty and name not in passed:
+            raise UsageError(
+                f"{origin.name} needs the argument {name!r}, which the rule does not have; "
+                f"give --set {name}=VALUE or --map OPTION={name}"
+            )

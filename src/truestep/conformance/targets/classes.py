@@ -1,0 +1,107 @@
+"""What optimizer classes in torch's style have in common: groups, a rate and a `state_dict`."""
+
+import copy
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from truestep.conformance.failure import Failure, Refusal, target_code
+from truestep.conformance.inputs.actions import Group, Start
+from truestep.conformance.inputs.space import Space
+from truestep.conformance.targets.base import Run
+from truestep.conformance.targets.binding import Binding
+from truestep.conformance.targets.scripts import Script, keywords_source
+from truestep.core.errors import summarize
+
+# What a constructor raises to turn down a value. Any other exception is a fault in it.
+_REFUSALS = (AssertionError, RuntimeError, TypeError, ValueError)
+
+
+def _overrides(binding: Binding, groups: Sequence[Group]) -> list[dict[str, Any]]:
+    """For each group, the arguments in which it differs from the first, the constructor's."""
+    first = binding.keywords(groups[0].options)
+    every = (binding.keywords(group.options) for group in groups)
+    return [{name: x for name, x in each.items() if x != first[name]} for each in every]
+
+
+def _keywords(binding: Binding, groups: Sequence[Group]) -> dict[str, Any]:
+    return {**binding.keywords(groups[0].options), **binding.extra}
+
+
+def _blank_groups(groups: Sequence[Group], space: Space) -> list[Group]:
+    """Groups for an optimizer that is about to load: another rate and decay, so a loss shows."""
+    options = dict(groups[0].options)
+    for name in space.per_group & {"lr", "weight_decay"}:
+        options[name] = next((x for x in space.varied[name] if x != options[name]), options[name])
+    return [Group(options, each.members) for each in groups]
+
+
+class ClassRun(Run):
+    def __init__(self, binding: Binding, params: Sequence[Any], groups: Sequence[Group]) -> None:
+        self._binding, self._params, self._groups = binding, list(params), groups
+        self._optimizer = self._construct(groups)
+
+    def _construct(self, groups: Sequence[Group]) -> Any:
+        argument: list[Any] = list(self._params)
+        if len(groups) > 1:
+            argument = [
+                {"params": [self._params[index] for index in group.members], **overrides}
+                for group, overrides in zip(groups, _overrides(self._binding, groups), strict=True)
+            ]
+        try:
+            with target_code():
+                return self._binding.origin.value(argument, **_keywords(self._binding, groups))
+        except Failure as failure:
+            if isinstance(failure.__cause__, _REFUSALS):
+                raise Refusal(summarize(failure.__cause__)) from failure
+            raise
+
+    def set_rate(self, rate: float) -> None:
+        with target_code():
+            for name, value in self._binding.keywords({"lr": rate}).items():
+                self._optimizer.param_groups[0][name] = value
+
+    def group_settings(self) -> Mapping[str, Any]:
+        return dict(getattr(self._optimizer, "defaults", {}))
+
+    def reloaded(self, space: Space) -> Run:
+        loaded = copy.copy(self)
+        loaded._optimizer = self._construct(_blank_groups(self._groups, space))
+        with target_code():
+            loaded._optimizer.load_state_dict(self._optimizer.state_dict())
+        return loaded
+
+
+class ClassScript(Script):
+    def __init__(self, binding: Binding, space: Space) -> None:
+        self._binding, self._space = binding, space
+        self._groups: Sequence[Group] = ()
+
+    def _begin(self, start: Start, imports: list[str], params: Sequence[str]) -> list[str]:
+        self._groups = start.groups
+        return [
+            *dict.fromkeys([*imports, *self._binding.origin.imports]),
+            f"params = [{', '.join(params)}]",
+            f"optimizer = {self._construction(start.groups)}",
+        ]
+
+    def _construction(self, groups: Sequence[Group]) -> str:
+        argument = "params"
+        if len(groups) > 1:
+            texts = (
+                f"dict(params=[params[i] for i in {group.members}]{keywords_source(overrides)})"
+                for group, overrides in zip(groups, _overrides(self._binding, groups), strict=True)
+            )
+            argument = f"[{', '.join(texts)}]"
+        keywords = keywords_source(_keywords(self._binding, groups))
+        return f"{self._binding.origin.name}({argument}{keywords})"
+
+    def set_rate(self, rate: float) -> list[str]:
+        keywords = self._binding.keywords({"lr": rate}).items()
+        return [f"optimizer.param_groups[0][{name!r}] = {value}" for name, value in keywords]
+
+    def reload(self) -> list[str]:
+        blank = self._construction(_blank_groups(self._groups, self._space))
+        return [
+            f"source, optimizer = optimizer, {blank}",
+            "optimizer.load_state_dict(source.state_dict())",
+        ]

@@ -1,0 +1,192 @@
+"""A plain function on NumPy arrays: `step(param, grad, state, **options)`."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from truestep.conformance.arrays import Array
+from truestep.conformance.failure import Failure, require_array, target_code
+from truestep.conformance.inputs.actions import Inject, Start
+from truestep.conformance.inputs.cases import FEATURES
+from truestep.conformance.inputs.layouts import Placed
+from truestep.conformance.inputs.space import Space
+from truestep.conformance.targets.base import OptimizerTarget, Run, State
+from truestep.conformance.targets.binding import Binding
+from truestep.conformance.targets.scripts import Script, numpy_imports, numpy_source
+from truestep.core.errors import UsageError
+from truestep.core.options import rational
+
+
+@dataclass(frozen=True)
+class FunctionTarget(OptimizerTarget):
+    @property
+    def features(self) -> frozenset[str]:
+        # The function sees one tensor at a time, and the caller keeps its state.
+        return frozenset(
+            {*FEATURES, "negative-strides"} - {"groups", "absent-gradients", "reloads"}
+        )
+
+    def start(self, start: Start) -> Run:
+        return _FunctionRun(self.binding, start)
+
+    def script(self, space: Space) -> Script:
+        return _FunctionScript(self.binding)
+
+
+def _their_name(binding: Binding, name: str) -> str:
+    return binding.state_names.get(name, name)
+
+
+def _starting_values(binding: Binding, start: Start) -> dict[str, Any]:
+    """What each of the rule's buffers is filled with, whether the options use it or not."""
+    buffers = binding.rule.buffers.items()
+    return {
+        _their_name(binding, name): each.start(start.groups[0].options) for name, each in buffers
+    }
+
+
+def _keywords(binding: Binding, start: Start) -> dict[str, Any]:
+    return {**binding.keywords(start.groups[0].options), **binding.extra}
+
+
+class _FunctionRun(Run):
+    def __init__(self, binding: Binding, start: Start) -> None:
+        self._binding = binding
+        self._keywords = _keywords(binding, start)
+        self._params = [each.array for each in start.params]
+        values = _starting_values(binding, start).items()
+        self._states: list[dict[str, Any]] = [
+            {
+                name: None if x is None else np.full(param.shape, x, param.dtype)
+                for name, x in values
+            }
+            for param in self._params
+        ]
+        self._returned: list[Mapping[str, Any]] = [{} for _ in self._params]
+        self._counts = [0] * len(self._params)
+
+    def step(self, grads: Sequence[Placed | None]) -> None:
+        for index, grad in enumerate(grads):
+            if grad is not None:
+                self._step_one(index, grad.array)
+
+    def _step_one(self, index: int, grad: Array) -> None:
+        param = self._params[index]
+        state = {**self._states[index], _their_name(self._binding, "step"): self._counts[index]}
+        try:
+            with target_code():
+                result = self._binding.origin.value(param, grad, dict(state), **self._keywords)
+        except Failure as failure:
+            if isinstance(error := failure.__cause__, KeyError):
+                failure.problem += f" (the state holds {', '.join(state)})"
+            raise failure from error
+        new_param, returned = self._unpack(result, state)
+        if (new_param.shape, new_param.dtype) == (param.shape, param.dtype):
+            param[...] = new_param  # so that it keeps its layout
+        else:
+            self._params[index] = new_param
+        self._returned[index] = returned
+        self._states[index] = {**self._states[index], **returned}
+        self._counts[index] += 1
+
+    def _unpack(self, result: Any, given: Mapping[str, Any]) -> tuple[Array, Mapping[str, Any]]:
+        name = self._binding.origin.name
+        is_pair = isinstance(result, tuple | list) and len(result) == 2
+        if not is_pair or not isinstance(result[1], Mapping):
+            raise UsageError(f"{name} must return (new_param, new_state), with the state a dict")
+        strangers = [
+            key for key, x in result[1].items() if key not in given and hasattr(x, "shape")
+        ]
+        buffers = [key for key in given if key != _their_name(self._binding, "step")]
+        if strangers and not any(_is_new(result[1].get(key), given[key]) for key in buffers):
+            raise UsageError(
+                f"{name} keeps its state in {', '.join(map(str, strangers))}, but the rule's is "
+                f"{', '.join(buffers)}; name each with --map OURS=THEIRS"
+            )
+        return require_array("param", result[0]), result[1]
+
+    def params(self) -> list[Array]:
+        return self._params
+
+    def states(self) -> list[State]:
+        return [self._state(each) for each in self._returned]
+
+    def _state(self, held: Mapping[str, Any]) -> State:
+        values = {
+            name: held.get(_their_name(self._binding, name)) for name in self._binding.rule.buffers
+        }
+        buffers = {name: require_array(name, x) for name, x in values.items() if x is not None}
+        count = held.get(_their_name(self._binding, "step"))
+        try:
+            return State(None if count is None else float(rational(count, "step")), buffers)
+        except UsageError as error:
+            raise Failure("count", str(error)) from None
+
+    def inject(self, late: Inject) -> None:
+        for index, buffers in enumerate(late.buffers):
+            arrays = {_their_name(self._binding, name): x.array for name, x in buffers.items()}
+            self._states[index] |= arrays
+            self._returned[index] = arrays
+            self._counts[index] = late.steps_taken
+
+    def set_rate(self, rate: float) -> None:
+        self._keywords |= self._binding.keywords({"lr": rate})
+
+    def zero_params(self) -> None:
+        for each in self._params:
+            each[...] = 0
+
+    def group_settings(self) -> Mapping[str, Any]:
+        return self._keywords
+
+
+def _is_new(returned: Any, given: Any) -> bool:
+    return returned is not None and returned is not given
+
+
+class _FunctionScript(Script):
+    def __init__(self, binding: Binding) -> None:
+        self._binding = binding
+        self._step = _their_name(binding, "step")
+
+    def start(self, start: Start) -> list[str]:
+        filled = "".join(
+            f", {name!r}: {'None' if x is None else f'np.full(p.shape, {x}, p.dtype)'}"
+            for name, x in _starting_values(self._binding, start).items()
+        )
+        return [
+            *numpy_imports(start.params[0]),
+            *self._binding.origin.imports,
+            f"options = {_keywords(self._binding, start)}",
+            f"params = [{', '.join(map(numpy_source, start.params))}]",
+            f"states = [{{{self._step!r}: 0{filled}}} for p in params]",
+            "def take_step(i, grad):",
+            f"    count = states[i][{self._step!r}]",
+            f"    new, state = {self._binding.origin.name}(params[i], grad, states[i], **options)",
+            f"    states[i] = {{**states[i], {self._step!r}: count + 1, **state}}",
+            "    params[i] = new",
+        ]
+
+    def step(self, grads: Sequence[Placed | None]) -> list[str]:
+        return [f"take_step({i}, {numpy_source(x)})" for i, x in enumerate(grads) if x is not None]
+
+    def inject(self, late: Inject) -> list[str]:
+        lines = []
+        for index, buffers in enumerate(late.buffers):
+            lines.append(f"states[{index}][{self._step!r}] = {late.steps_taken}")
+            lines += [
+                f"{self.state(index, name)} = {numpy_source(x)}" for name, x in buffers.items()
+            ]
+        return lines
+
+    def set_rate(self, rate: float) -> list[str]:
+        return [f"options.update({self._binding.keywords({'lr': rate})})"]
+
+    def zero_params(self) -> list[str]:
+        return ["params = [np.zeros_like(p) for p in params]"]
+
+    def state(self, tensor: int, name: str | None) -> str:
+        key = "" if name is None else f"[{_their_name(self._binding, name)!r}]"
+        return f"states[{tensor}]{key}"
