@@ -81,7 +81,7 @@ class StepRow(Row[StepCase]):
             variants = fitting_variants(
                 self._rule, self._setup.assumptions, lambda each: self._conforms(both, each)
             )
-            fields["causes"] = variants or list(_symptoms(case, failure))
+            fields["causes"] = variants or list(_symptoms(case, failure, self._rule.uses_step))
             fields["looser_profile"] = None if variants else self._looser_profile(both)
         script = self._target.script(self._space)
         return counterexample_of(
@@ -127,12 +127,12 @@ def _conditions(case: StepCase) -> Iterator[str]:
         yield "a save and load"
 
 
-def _symptoms(case: StepCase, failure: Failure) -> Iterator[str]:
+def _symptoms(case: StepCase, failure: Failure, uses_step: bool) -> Iterator[str]:
     """Causes that the form of a shrunk case points to."""
     assert failure.violation
     if failure.violation.got == failure.inputs.get(failure.violation.output):
         yield "this element is not updated"
-    elif any(each.absent for each in case.steps) and len(case.tensors) > 1:
+    elif any(each.absent for each in case.steps) and uses_step:
         yield "one step count serves all tensors (--without absent-gradients checks the rest)"
     elif any(each.reload for each in case.steps):
         yield "options or state are lost on load"

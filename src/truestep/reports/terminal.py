@@ -59,7 +59,7 @@ def show(report: Report, console: Console) -> None:
         say(details)
         if twins:
             say(f"  fails alike in {', '.join(twins)}")
-    counts = Counter(each.verdict for each in report.results)
+    counts: Counter[str] = Counter(each.verdict for each in report.results)
     summary = ", ".join(f"{counts[each]} {each}" for each in _STYLES if counts[each])
     say(f"\n{report.target}, seed {report.seed}: {summary}", _STYLES[report.verdict])
 

@@ -42,7 +42,8 @@ def place(values: Array, layout: str = "contiguous") -> Placed:
         strides = _row_major(shape)
     span = 1 + sum(max(size - 1, 0) * stride for size, stride in zip(shape, strides, strict=True))
     offset = _MARGIN + (layout == "offset")
-    buffer = _aligned(offset + span + _MARGIN, values)
+    # Code that walks forward from a reversed array's first element must stay inside the buffer.
+    buffer = _aligned(offset + span * (1 + (layout == "reversed")) + _MARGIN, values)
     if layout == "reversed":
         strides, offset = tuple(-each for each in strides), offset + span - 1
     in_bytes = [each * values.itemsize for each in strides]

@@ -12,14 +12,14 @@ from truestep.core.signatures import Shape
 
 def draw(kind: str, rng: Generator, length: int, format: Format) -> Array:
     """`length` float64 values of a kind, not yet rounded to the format."""
-    signs = rng.choice((-1.0, 1.0), length)
+    signs: Array = rng.choice((-1.0, 1.0), length)
     match kind:
         case "ones":
             return np.ones(length)
         case "small":  # readable, and different from one position to the next
-            return signs * np.resize(rng.permutation(15) + 1, length) / 4
+            return np.asarray(signs * np.resize(rng.permutation(15) + 1, length) / 4)
         case "integers":  # sums of these are exact in any order
-            return signs * rng.integers(1, 3, length)
+            return np.copysign(rng.integers(1, 3, length), signs)
         case "normal":
             return rng.standard_normal(length)
         case "zeros":
@@ -27,9 +27,9 @@ def draw(kind: str, rng: Generator, length: int, format: Format) -> Array:
         case "spread":  # twelve decades, or as many as leave room for a square
             top = min(13, format.max_exponent // 2)
             bottom = max(-27, format.min_exponent * 3 // 4)
-            return signs * np.exp2(rng.uniform(bottom, top, length))
+            return np.copysign(np.exp2(rng.uniform(bottom, top, length)), signs)
         case "whole_range":
-            return signs * _whole_range(rng, length, format)
+            return np.asarray(signs * _whole_range(rng, length, format))
     raise AssertionError(f"no values of the kind {kind}")
 
 

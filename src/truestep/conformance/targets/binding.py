@@ -4,7 +4,7 @@ import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from numbers import Real
-from typing import Any
+from typing import Any, Never
 
 from truestep.core.errors import UsageError, unknown
 from truestep.core.options import Option, Options, as_floats
@@ -36,7 +36,7 @@ class Binding:
 
     def keywords(self, options: Options) -> dict[str, Any]:
         """Those of `options` that the target takes, under its names."""
-        keywords = {}
+        keywords: dict[str, Any] = {}
         for name, arguments in self.arguments.items():
             if name in options:
                 values = options[name] if len(arguments) > 1 else (options[name],)
@@ -53,7 +53,8 @@ def bind(
         if name not in (known := [*declared, *rule.buffers, "step"]):
             raise unknown(f"{rule.name} option or state", name, known)
     parameters, takes_any = _parameters(origin, leading)
-    arguments, own_defaults, not_passed = {}, {}, {}
+    arguments, not_passed = {}, {}
+    own_defaults: dict[str, Any] = {}
     ours = {theirs: name for name, theirs in renames.items() if name in declared}
     settings = {ours.get(name, name): value for name, value in settings.items()}
     for name, option in declared.items():
@@ -80,9 +81,14 @@ def bind(
     )
 
 
+def argument_names(origin: Origin) -> list[str]:
+    """What an optimizer class takes by name, after its parameters."""
+    return list(_parameters(origin, 1)[0])
+
+
 def valid_options(rule: Rule, values: Mapping[str, Any]) -> dict[str, Any]:
     """Those of a target's own `values` that are valid options of the rule."""
-    valid = {}
+    valid: dict[str, Any] = {}
     for name, value in values.items():
         try:
             valid |= as_floats({name: rule.options.options[name].read(name, value)})
@@ -101,7 +107,7 @@ def _parameters(origin: Origin, leading: int) -> tuple[dict[str, inspect.Paramet
         raise UsageError(f"{origin.name} cannot be called as {wanted}") from None
     rest = [each for each in signature.parameters.values() if each.name not in taken]
     named = {each.name: each for each in rest if each.kind not in _VARIADIC}
-    return named, any(each.kind is each.VAR_KEYWORD for each in rest)
+    return named, any(x.kind is x.VAR_KEYWORD and x.annotation is not Never for x in rest)
 
 
 def _is_kind(option: Option, parameter: inspect.Parameter) -> bool:

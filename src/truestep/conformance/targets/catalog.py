@@ -1,12 +1,12 @@
 """Turns a target's name or object into the adapters that the suite runs."""
 
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from truestep.conformance.targets.base import OpTarget, OptimizerTarget
-from truestep.conformance.targets.binding import Origin, bind
+from truestep.conformance.targets.binding import Origin, argument_names, bind
 from truestep.conformance.targets.function import FunctionTarget
 from truestep.conformance.targets.impl_optimizer import ImplTarget
 from truestep.conformance.targets.loading import load, origin_of
@@ -23,6 +23,7 @@ _CLASS_NAMES = {
     "adamw": "AdamW",
     "rmsprop": "RMSprop",
 }
+_PATH_FLAGS = ("foreach", "fused")
 _TORCH_PATHS = {
     "loop": {"foreach": False, "fused": False},
     "foreach": {"foreach": True, "fused": False},
@@ -59,41 +60,43 @@ def find_targets(target: Any, request: Request) -> tuple[str, list[Target]]:
         return origin.name, _users(origin, request)
     if ":" in target or target.endswith(".py"):
         return target, _users(load(target), request)
-    libraries = {"numpy": (_impl_rule, _impl_op), "torch": (_torch_rule, _torch_op)}
+    libraries = {
+        "numpy": (_impl_class, _impl_paths, _impl_op),
+        "torch": (_torch_class, _torch_paths, _torch_op),
+    }
     if target not in libraries:
         raise unknown("target", target, [*libraries, "file.py:name", "module:name"])
-    for_rule, for_op = libraries[target]
-    if request.rules or request.ops:
-        found = [each for rule in request.rules for each in for_rule(rule, request)]
-        return target, [*found, *map(for_op, request.ops)]
-    if not (request.settings or request.renames):
-        return find_targets(target, Request([*RULES.values()], [*OPS.values()], {}, {}))
-    # With settings but no rule named, every rule that has those settings is checked.
-    found, errors = [], []
-    for rule in RULES.values():
-        try:
-            found += for_rule(rule, request)
-        except UsageError as error:
-            errors.append(error)
-    if all(isinstance(each, NotOffered) for each in found):
-        raise min(errors, key=lambda error: ("unknown" in str(error), "did you" not in str(error)))
-    return target, found
+    class_of, paths_of, op_of = libraries[target]
+    rules, ops = request.rules, request.ops
+    if not rules and not ops:
+        rules = _rules_taking(request.settings, class_of)
+        ops = [] if request.settings else list(OPS.values())
+    found = [each for rule in rules for each in paths_of(class_of(rule), rule, request)]
+    return target, [*found, *map(op_of, ops)]
 
 
-def _impl_rule(rule: Rule, request: Request) -> list[Target]:
+def _rules_taking(settings: Mapping[str, Any], class_of: Callable[[Rule], Origin]) -> list[Rule]:
+    takes = {rule: argument_names(class_of(rule)) for rule in RULES.values()}
+    every = dict.fromkeys(name for names in takes.values() for name in names)
+    for name in settings:
+        if name not in every:
+            raise unknown("option", name, every)
+    wanted = set(settings) - set(_PATH_FLAGS)
+    rules = [rule for rule, names in takes.items() if wanted <= set(names)]
+    if not rules:
+        raise UsageError(f"no one rule has all of the options {', '.join(settings)}")
+    return rules
+
+
+def _impl_class(rule: Rule) -> Origin:
     from truestep.impl import optim
 
     name = _CLASS_NAMES[rule.name]
-    origin = Origin(getattr(optim, name), f"optim.{name}", ("from truestep.impl import optim",))
-    return [_impl_target(origin, rule, request)]
+    return Origin(getattr(optim, name), f"optim.{name}", ("from truestep.impl import optim",))
 
 
-def _impl_target(origin: Origin, rule: Rule, request: Request) -> Target:
-    # These classes take any keyword, only to name the nearest option in their error.
-    for name in request.settings:
-        if name not in (known := [*rule.options.options, "state_dtype"]):
-            raise unknown(f"{rule.name} option", name, known)
-    return ImplTarget(bind(origin, rule, 1, request.settings, request.renames))
+def _impl_paths(origin: Origin, rule: Rule, request: Request) -> list[Target]:
+    return [ImplTarget(bind(origin, rule, 1, request.settings, request.renames))]
 
 
 def _impl_op(op: OpSignature) -> Target:
@@ -106,18 +109,19 @@ def _impl_op(op: OpSignature) -> Target:
     return NumpyOp(op, forward, vjp)
 
 
-def _torch_rule(rule: Rule, request: Request) -> list[Target]:
-    torch = _import_torch()
+def _torch_class(rule: Rule) -> Origin:
+    name = _CLASS_NAMES[rule.name]
+    return Origin(getattr(_import_torch().optim, name), f"torch.optim.{name}", ("import torch",))
+
+
+def _torch_paths(origin: Origin, rule: Rule, request: Request) -> list[Target]:
     from truestep.conformance.targets.torch_optimizer import Count, StateMap, TorchTarget
 
-    name = _CLASS_NAMES[rule.name]
-    origin = Origin(getattr(torch.optim, name), f"torch.optim.{name}", ("import torch",))
-    has_fused = "fused" in origin.value([torch.zeros(1)]).defaults
     state_map = StateMap({each: each for each in rule.buffers}, Count("step"))
-    settings = {key: x for key, x in request.settings.items() if key not in ("foreach", "fused")}
+    settings = {key: x for key, x in request.settings.items() if key not in _PATH_FLAGS}
     found: list[Target] = []
     for path, flags in _chosen_paths(request.settings).items():
-        if flags["fused"] and not has_fused:
+        if flags["fused"] and "fused" not in argument_names(origin):
             bind(origin, rule, 1, settings, request.renames)  # a bad setting is still an error
             found.append(NotOffered(rule, path, f"{origin.name} has no fused path"))
         else:
@@ -169,7 +173,7 @@ def _users_optimizer(origin: Origin, rule: Rule, request: Request) -> Target:
 
         return TorchTarget(bind(origin, rule, 1, request.settings, request.renames))
     if _is_subclass(value, "truestep.impl.optim"):
-        return _impl_target(origin, rule, request)
+        return _impl_paths(origin, rule, request)[0]
     if isinstance(value, type):
         raise UsageError(f"the class {origin.name} must be a subclass of torch.optim.Optimizer")
     return FunctionTarget(bind(origin, rule, 3, request.settings, request.renames))
