@@ -1,8 +1,10 @@
 """`truestep check`."""
 
 import ast
+import os
 from fractions import Fraction
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Annotated, Any
 
 import typer
@@ -62,7 +64,9 @@ def check(
     options = {key: _value(text) for key, text in _pairs(settings, "--set").items()}
     if json:
         require_writable(json)
-    with progress_bar() as progress:
+    # Hypothesis would leave a cache folder in the user's working directory.
+    with TemporaryDirectory() as scratch, progress_bar() as progress:
+        os.environ.setdefault("HYPOTHESIS_STORAGE_DIRECTORY", scratch)
         report = suite.check(
             target,
             rule=_split(rule),

@@ -3,6 +3,8 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
 from truestep.bounds.verdict import Tally
 from truestep.conformance.arrays import Array, to_numpy
 from truestep.conformance.causes import fitting_variants, looser_profile
@@ -72,7 +74,13 @@ def check_step(
             raise Failure("count", f"the step count is {count}, not {steps_taken + 1}")
 
     assumptions = resolve_profile(profile, format)
-    return _report(judge, assumptions, chosen.name, "", [shape], as_floats(resolved), chosen)
+    report = _report(judge, assumptions, chosen.name, "", [shape], as_floats(resolved), chosen)
+    shared = [
+        name for name in inputs if name in outputs and np.shares_memory(inputs[name], outputs[name])
+    ]
+    if shared and report.verdict == "fail":
+        raise UsageError(f"the old and the new {shared[0]} are one array; copy it before the step")
+    return report
 
 
 def check_op(

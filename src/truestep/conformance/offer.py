@@ -23,10 +23,9 @@ def find_space(target: OptimizerTarget, format: Format, without: frozenset[str])
     runs: list[Run] = []
 
     def accepts(options: Options) -> bool:
+        start = Start([place(np.ones(2, format.dtype))], [Group(options, [0])])
         try:
-            runs.append(
-                target.start(Start([place(np.ones(2, format.dtype))], [Group(options, [0])]))
-            )
+            runs.append(target.start(start))
         except Refusal as refusal:
             refusals.append(refusal)
             return False
@@ -39,18 +38,17 @@ def find_space(target: OptimizerTarget, format: Format, without: frozenset[str])
         raise refusals[0]
     settings = runs[0].group_settings() if runs else {}
     # An option that is not passed has the value that the optimizer reports, or else the default.
-    unnamed = {name: x for name, x in settings.items() if name in binding.not_passed}
+    unnamed = {name: x for name, x in settings.items() if name in binding.held}
     reported = {k: x for k, x in valid_options(rule, unnamed).items() if k not in binding.fixed}
     bases = [
         each if rule.options.conflict({**each, **reported}) else {**each, **reported}
         for each in bases
     ]
-    free = [name for name in binding.arguments if name not in binding.fixed]
-    varied = accepted_values(rule, bases, free, accepts)
+    varied = accepted_values(rule, bases, binding.free, accepts)
     # A buffer's starting value is read once, when the optimizer is built.
     at_start = {each.initial for each in rule.buffers.values()}
     per_group = (
-        x for x in free if set(binding.arguments[x]) <= set(settings) and x not in at_start
+        x for x in varied if set(binding.arguments[x]) <= set(settings) and x not in at_start
     )
     return Space(rule, bases[0], varied, frozenset(per_group), target.features - without)
 
@@ -58,7 +56,7 @@ def find_space(target: OptimizerTarget, format: Format, without: frozenset[str])
 def starting_options(binding: Binding) -> list[Options]:
     """The sharp options, the rule's defaults and the target's, each with what the user fixed."""
     rule = binding.rule
-    free = {name: choices(rule, name) for name in binding.arguments if name not in binding.fixed}
+    free = {name: choices(rule, name) for name in binding.free}
     wanted = [
         {**rule.options.defaults, **{k: x for k, x in each.items() if k in free}, **binding.fixed}
         for each in (sharp(rule), rule.options.defaults, binding.own_defaults)
@@ -75,12 +73,11 @@ def describe_space(space: Space, binding: Binding) -> dict[str, Any]:
         name: [each for each in choices(space.rule, name) if each not in values]
         for name, values in space.varied.items()
     }
-    held = dict.fromkeys(binding.fixed, "it was set")
     return {
         "varied": list(space.varied),
         "not_varied": {
             name: {"value": space.base[name], "reason": reason}
-            for name, reason in {**binding.not_passed, **held}.items()
+            for name, reason in binding.held.items()
         },
         "refused": {name: values for name, values in refused.items() if values},
     }

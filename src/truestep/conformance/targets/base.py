@@ -12,6 +12,7 @@ from truestep.conformance.inputs.layouts import Placed
 from truestep.conformance.inputs.space import Space
 from truestep.conformance.targets.binding import Binding
 from truestep.conformance.targets.scripts import Script
+from truestep.core.formats import HARDWARE_FORMATS, get_format
 from truestep.core.signatures import OpSignature
 
 
@@ -98,3 +99,8 @@ class OpTarget(ABC):
         self, inputs: Sequence[Placed], cotangent: Placed | None, attributes: Mapping[str, Any]
     ) -> list[str]:
         """Lines that make the same call and leave its list in `results`."""
+
+
+def require_hardware_format(placed: Placed, library: str) -> None:
+    if (format := get_format(placed.array.dtype)) not in HARDWARE_FORMATS:
+        raise Refusal(f"{library} does no arithmetic in {format}")

@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from numbers import Real
 from typing import Any, Never
 
@@ -21,6 +22,14 @@ class Origin:
     name: str
     imports: tuple[str, ...]
 
+    @property
+    def unwrapped(self) -> Any:
+        return self.value.func if isinstance(self.value, partial) else self.value
+
+    @property
+    def is_class(self) -> bool:
+        return isinstance(self.unwrapped, type)
+
 
 @dataclass(frozen=True)
 class Binding:
@@ -28,11 +37,16 @@ class Binding:
     rule: Rule
     # The target's argument for each option that is passed; a pair may go to two arguments.
     arguments: Mapping[str, tuple[str, ...]]
+    held: Mapping[str, str]  # the reason for each option that is not varied
     own_defaults: Options
     fixed: Options  # options that the user set
     extra: Mapping[str, Any]  # other arguments that the user set
     state_names: Mapping[str, str]  # the user's word on what the state is called
-    not_passed: Mapping[str, str]  # the reason for each option that is not
+
+    @property
+    def free(self) -> list[str]:
+        """The options that may be varied."""
+        return [name for name in self.arguments if name not in self.held]
 
     def keywords(self, options: Options) -> dict[str, Any]:
         """Those of `options` that the target takes, under its names."""
@@ -44,46 +58,56 @@ class Binding:
         return keywords
 
 
-def bind(
-    origin: Origin, rule: Rule, leading: int, settings: Options, renames: Mapping[str, str]
-) -> Binding:
-    """`leading` arguments go by position: the parameters, or (param, grad, state)."""
+def bind(origin: Origin, rule: Rule, settings: Options, renames: Mapping[str, str]) -> Binding:
+    """Binds a class, called as `(params, ...)`, or a function of `(param, grad, state, ...)`."""
     declared = rule.options.options
     for name in renames:
         if name not in (known := [*declared, *rule.buffers, "step"]):
             raise unknown(f"{rule.name} option or state", name, known)
-    parameters, takes_any = _parameters(origin, leading)
-    arguments, not_passed = {}, {}
-    own_defaults: dict[str, Any] = {}
     ours = {theirs: name for name, theirs in renames.items() if name in declared}
     settings = {ours.get(name, name): value for name, value in settings.items()}
+    parameters, takes_any = _parameters(origin)
+    arguments, held, defaults = {}, {}, {}
     for name, option in declared.items():
-        theirs = tuple(each.strip() for each in renames.get(name, name).split(","))
-        if name in renames and not (takes_any or set(theirs) <= set(parameters)):
+        theirs = _their_names(name, option, renames)
+        named = [parameters[each] for each in theirs if each in parameters]
+        if name in renames and len(named) < len(theirs) and not takes_any:
             raise unknown(f"argument of {origin.name}", renames[name], parameters)
-        if len(theirs) > (2 if option.kind == "pair" else 1):
-            raise UsageError(f"{name} cannot be mapped to {len(theirs)} arguments")
-        defaults = tuple(parameters[each].default for each in theirs if each in parameters)
-        default = defaults[0] if len(defaults) == 1 else defaults
-        if not defaults and not (takes_any and (name in renames or name in settings)):
-            not_passed[name] = "the signature does not name it"
-        elif len(defaults) == 1 and not _is_kind(option, parameters[theirs[0]]):
-            not_passed[name] = "the signature gives it another type"
-        else:
+        if len(named) == len(theirs) == 1 and not _is_kind(option, named[0]):
+            held[name] = "the signature gives it another type"
+        elif named or name in renames:
             arguments[name] = theirs
-            own_defaults |= valid_options(rule, {name: default})
+            defaults[name] = named[0].default if len(named) == 1 else [x.default for x in named]
+        else:
+            held[name] = "the signature does not name it"
+            # A class may hand its `**kwargs` on to a base that has defaults of its own.
+            if takes_any and (name in settings or not origin.is_class):
+                arguments[name] = theirs
     fixed = {name: declared[name].read(name, x) for name, x in settings.items() if name in declared}
     extra = {name: value for name, value in settings.items() if name not in declared}
     _check_arguments(origin, parameters, takes_any, arguments, extra, list(declared))
-    state_names = {name: theirs for name, theirs in renames.items() if name not in declared}
     return Binding(
-        origin, rule, arguments, own_defaults, as_floats(fixed), extra, state_names, not_passed
+        origin,
+        rule,
+        arguments,
+        held | dict.fromkeys(fixed, "it was set"),
+        valid_options(rule, defaults),
+        as_floats(fixed),
+        extra,
+        {name: theirs for name, theirs in renames.items() if name not in declared},
     )
+
+
+def _their_names(name: str, option: Option, renames: Mapping[str, str]) -> tuple[str, ...]:
+    theirs = tuple(each.strip() for each in renames.get(name, name).split(","))
+    if len(theirs) > (2 if option.kind == "pair" else 1):
+        raise UsageError(f"{name} cannot be mapped to {len(theirs)} arguments")
+    return theirs
 
 
 def argument_names(origin: Origin) -> list[str]:
     """What an optimizer class takes by name, after its parameters."""
-    return list(_parameters(origin, 1)[0])
+    return list(_parameters(origin)[0])
 
 
 def valid_options(rule: Rule, values: Mapping[str, Any]) -> dict[str, Any]:
@@ -97,13 +121,14 @@ def valid_options(rule: Rule, values: Mapping[str, Any]) -> dict[str, Any]:
     return valid
 
 
-def _parameters(origin: Origin, leading: int) -> tuple[dict[str, inspect.Parameter], bool]:
+def _parameters(origin: Origin) -> tuple[dict[str, inspect.Parameter], bool]:
     """The arguments that can be passed by name, and whether any other name is taken too."""
+    leading = ("params",) if origin.is_class else ("param", "grad", "state")
     try:
         signature = inspect.signature(origin.value)
-        taken = signature.bind_partial(*[None] * leading).arguments
+        taken = signature.bind_partial(*leading).arguments
     except (TypeError, ValueError):
-        wanted = "(param, grad, state, **options)" if leading == 3 else "(params, **options)"
+        wanted = f"({', '.join(leading)}, **options)"
         raise UsageError(f"{origin.name} cannot be called as {wanted}") from None
     rest = [each for each in signature.parameters.values() if each.name not in taken]
     named = {each.name: each for each in rest if each.kind not in _VARIADIC}

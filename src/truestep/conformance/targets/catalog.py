@@ -10,7 +10,7 @@ from truestep.conformance.targets.binding import Origin, argument_names, bind
 from truestep.conformance.targets.function import FunctionTarget
 from truestep.conformance.targets.impl_optimizer import ImplTarget
 from truestep.conformance.targets.loading import load, origin_of
-from truestep.conformance.targets.numpy_ops import NumpyOp
+from truestep.conformance.targets.numpy_ops import ImplOp, NumpyOp
 from truestep.core.errors import UsageError, summarize, unknown
 from truestep.core.signatures import OPS, OpSignature
 from truestep.spec.optim import RULES
@@ -96,7 +96,7 @@ def _impl_class(rule: Rule) -> Origin:
 
 
 def _impl_paths(origin: Origin, rule: Rule, request: Request) -> list[Target]:
-    return [ImplTarget(bind(origin, rule, 1, request.settings, request.renames))]
+    return [ImplTarget(bind(origin, rule, request.settings, request.renames))]
 
 
 def _impl_op(op: OpSignature) -> Target:
@@ -106,7 +106,7 @@ def _impl_op(op: OpSignature) -> Target:
         Origin(getattr(ops, name), f"ops.{name}", ("from truestep.impl import ops",))
         for name in (op.name, f"{op.name}_vjp")
     )
-    return NumpyOp(op, forward, vjp)
+    return ImplOp(op, forward, vjp)
 
 
 def _torch_class(rule: Rule) -> Origin:
@@ -122,11 +122,11 @@ def _torch_paths(origin: Origin, rule: Rule, request: Request) -> list[Target]:
     found: list[Target] = []
     for path, flags in _chosen_paths(request.settings).items():
         if flags["fused"] and "fused" not in argument_names(origin):
-            bind(origin, rule, 1, settings, request.renames)  # a bad setting is still an error
+            bind(origin, rule, settings, request.renames)  # a bad setting is still an error
             found.append(NotOffered(rule, path, f"{origin.name} has no fused path"))
         else:
             chosen = {"fused": True} if flags["fused"] else {"foreach": flags["foreach"]}
-            binding = bind(origin, rule, 1, settings | chosen, request.renames)
+            binding = bind(origin, rule, settings | chosen, request.renames)
             found.append(TorchTarget(binding, path, state_map))
     return found
 
@@ -160,23 +160,22 @@ def _import_torch() -> Any:
 def _users(origin: Origin, request: Request) -> list[Target]:
     if not request.rules and not request.ops:
         raise UsageError(f"say what {origin.name} should be with --rule ({', '.join(RULES)})")
-    if request.ops and (request.rules or isinstance(origin.value, type)):
+    if request.ops and (request.rules or origin.is_class):
         raise UsageError(f"--op needs a function of NumPy arrays, and no --rule: {origin.name}")
     found = [_users_optimizer(origin, rule, request) for rule in request.rules]
     return [*found, *(NumpyOp(op, origin) for op in request.ops)]
 
 
 def _users_optimizer(origin: Origin, rule: Rule, request: Request) -> Target:
-    value = getattr(origin.value, "func", origin.value)  # see through functools.partial
-    if _is_subclass(value, "torch.optim"):
+    if _is_subclass(origin.unwrapped, "torch.optim"):
         from truestep.conformance.targets.torch_optimizer import TorchTarget
 
-        return TorchTarget(bind(origin, rule, 1, request.settings, request.renames))
-    if _is_subclass(value, "truestep.impl.optim"):
+        return TorchTarget(bind(origin, rule, request.settings, request.renames))
+    if _is_subclass(origin.unwrapped, "truestep.impl.optim"):
         return _impl_paths(origin, rule, request)[0]
-    if isinstance(value, type):
+    if origin.is_class:
         raise UsageError(f"the class {origin.name} must be a subclass of torch.optim.Optimizer")
-    return FunctionTarget(bind(origin, rule, 3, request.settings, request.renames))
+    return FunctionTarget(bind(origin, rule, request.settings, request.renames))
 
 
 def _is_subclass(value: Any, module: str) -> bool:

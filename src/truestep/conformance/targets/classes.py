@@ -10,7 +10,7 @@ from truestep.conformance.inputs.space import Space
 from truestep.conformance.targets.base import Run
 from truestep.conformance.targets.binding import Binding
 from truestep.conformance.targets.scripts import Script, keywords_source
-from truestep.core.errors import summarize
+from truestep.core.errors import UsageError, summarize
 
 # What a constructor raises to turn down a value. Any other exception is a fault in it.
 _REFUSALS = (AssertionError, RuntimeError, TypeError, ValueError)
@@ -51,6 +51,8 @@ class ClassRun(Run):
             with target_code():
                 return self._binding.origin.value(argument, **_keywords(self._binding, groups))
         except Failure as failure:
+            if isinstance(failure.__cause__, UsageError):  # ours, about what the user set
+                raise failure.__cause__ from None
             if isinstance(failure.__cause__, _REFUSALS):
                 raise Refusal(summarize(failure.__cause__)) from failure
             raise

@@ -9,7 +9,7 @@ from truestep.conformance.inputs.actions import Inject, Start
 from truestep.conformance.inputs.cases import FEATURES
 from truestep.conformance.inputs.layouts import Placed
 from truestep.conformance.inputs.space import Space
-from truestep.conformance.targets.base import OptimizerTarget, Run, State
+from truestep.conformance.targets.base import OptimizerTarget, Run, State, require_hardware_format
 from truestep.conformance.targets.classes import ClassRun, ClassScript
 from truestep.conformance.targets.scripts import Script, numpy_imports, numpy_source
 
@@ -21,6 +21,7 @@ class ImplTarget(OptimizerTarget):
         return frozenset({*FEATURES, "negative-strides"})
 
     def start(self, start: Start) -> Run:
+        require_hardware_format(start.params[0], "truestep.impl")
         return _ImplRun(self.binding, [each.array for each in start.params], start.groups)
 
     def script(self, space: Space) -> Script:

@@ -24,7 +24,7 @@ def load(text: str) -> Origin:
     for part in name.split("."):
         if not hasattr(value, part):
             public = [each for each in dir(value) if not each.startswith("_")]
-            raise unknown(f"name in {location}:", part, public)
+            raise unknown(f"{location} name", part, public)
         value = getattr(value, part)
     top = name.partition(".")[0]
     if is_file:

@@ -7,7 +7,7 @@ from typing import Any
 from truestep.conformance.arrays import Array
 from truestep.conformance.failure import Refusal, require_array, target_code
 from truestep.conformance.inputs.layouts import Placed
-from truestep.conformance.targets.base import OpTarget
+from truestep.conformance.targets.base import OpTarget, require_hardware_format
 from truestep.conformance.targets.binding import Origin
 from truestep.conformance.targets.scripts import keywords_source, numpy_imports, numpy_source
 from truestep.core.errors import UsageError
@@ -69,3 +69,13 @@ def _attribute_names(origin: Origin, op: OpSignature) -> set[str]:
         wanted = f"{op.name}({', '.join(op.inputs)})"
         raise UsageError(f"{origin.name} cannot be called as {wanted}: {error}") from None
     return names
+
+
+class ImplOp(NumpyOp):
+    """An op of `truestep.impl.ops`."""
+
+    def call(
+        self, inputs: Sequence[Placed], cotangent: Placed | None, attributes: Mapping[str, Any]
+    ) -> list[Array]:
+        require_hardware_format(inputs[0], "truestep.impl")
+        return super().call(inputs, cotangent, attributes)

@@ -2,16 +2,13 @@
 
 import torch
 
-from truestep.conformance.failure import Refusal
 from truestep.conformance.inputs.layouts import Placed
-from truestep.core.formats import HARDWARE_FORMATS, get_format
+from truestep.conformance.targets.base import require_hardware_format
 
 
 def as_tensor(placed: Placed) -> torch.Tensor:
     """A tensor over the same memory, with the same strides and offset."""
-    format = get_format(placed.buffer.dtype)
-    if format not in HARDWARE_FORMATS:
-        raise Refusal(f"torch does no arithmetic in {format}")
+    require_hardware_format(placed, "torch")
     integers = torch.from_numpy(placed.buffer.view(f"i{placed.buffer.itemsize}"))
-    buffer = integers.view(getattr(torch, format.name))
+    buffer = integers.view(getattr(torch, placed.buffer.dtype.name))
     return buffer.as_strided(placed.array.shape, placed.strides, placed.offset)

@@ -1,0 +1,55 @@
+"""Each failure of torch that the docs list: the suite finds it, and its script shows it."""
+
+import pytest
+import torch
+
+import truestep
+
+
+def failure(**arguments):
+    rows = truestep.check("torch", **arguments).results
+    return next(each.counterexample for each in rows if each.verdict == "fail")
+
+
+def printed_by(script):
+    assert "truestep" not in script
+    printed = []
+    exec(script, {"print": printed.append})
+    return printed
+
+
+def test_fused_sgd_skips_whole_vectors_in_bfloat16():
+    found = failure(rule="sgd", dtype="bfloat16", options={"fused": True})
+    assert found.elements <= 17
+    assert printed_by(found.reproduction) == [found.got] == [found.inputs["param"]]
+
+
+def test_fused_sgd_raises_on_a_late_first_gradient():
+    found = failure(rule="sgd", dtype="float32", options={"fused": True})
+    with pytest.raises(TypeError, match="NoneType"):
+        printed_by(found.reproduction)
+
+
+@pytest.mark.parametrize("rule", ["adagrad", "adam", "adamw"])
+def test_fused_steps_ignore_strides(rule):
+    found = failure(rule=rule, dtype="float32", options={"fused": True})
+    assert found.conditions in (["strided gradient"], ["strided parameter"])
+    assert printed_by(found.reproduction) == [found.got]
+
+
+def test_a_threaded_sum_rounds_its_partial_sums():
+    threads = torch.get_num_threads()
+    try:
+        torch.set_num_threads(1)
+        assert truestep.check("torch", op="sum", dtype="bfloat16").verdict == "pass"
+        torch.set_num_threads(2)
+        found = failure(op="sum", dtype="bfloat16")
+        assert printed_by(found.reproduction) == [found.got]
+    finally:
+        torch.set_num_threads(threads)
+
+
+def test_the_other_ops_pass():
+    ops = ["add", "subtract", "multiply", "divide", "negate", "power", "relu", "matmul"]
+    rows = truestep.check("torch", op=ops, dtype=["float32", "bfloat16"]).results
+    assert [each.verdict for each in rows] == ["pass"] * 32

@@ -1,0 +1,138 @@
+"""`truestep check` as a user runs it."""
+
+import json
+import sys
+
+import pytest
+
+from truestep.cli.main import main
+
+TARGETS = """
+def right(param, grad, state, *, lr):
+    return param - lr * grad, state
+
+def wrong(param, grad, state, *, lr):
+    return param * float("nan"), state
+
+def noisy(param, grad, state, *, lr):
+    raise RuntimeError("[/bold] \\x1b[2J")
+
+def single(param, grad, state, *, lr):
+    return param - lr * grad
+
+number = 3
+"""
+
+
+@pytest.fixture
+def run(tmp_path, monkeypatch, capsys):
+    (tmp_path / "mine.py").write_text(TARGETS)
+    (tmp_path / "broken.py").write_text("import a_missing_module")
+    (tmp_path / "exits.py").write_text("raise SystemExit(0)")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    monkeypatch.setenv("HYPOTHESIS_STORAGE_DIRECTORY", str(tmp_path / "hypothesis"))
+
+    def run(line):
+        monkeypatch.setattr(sys, "argv", ["truestep", *line.split()])
+        with pytest.raises(SystemExit) as exit:
+            main()
+        return exit.value.code, *capsys.readouterr()
+
+    return run
+
+
+def strict_json(path):
+    return json.loads(path.read_text(), parse_constant=pytest.fail)
+
+
+@pytest.mark.parametrize("target", ["mine.py:right", "mine:right"])
+def test_a_pass(run, tmp_path, target):
+    status, out, _ = run(f"check {target} --rule sgd --dtype fp32,bf16 --seed 7 --json out.json")
+    assert status == 0
+    assert "seed 7: 2 pass" in out
+    assert "not varied: momentum=0.0" in out
+    report = strict_json(tmp_path / "out.json")
+    assert (report["schema"], report["seed"], report["verdict"]) == (1, 7, "pass")
+    assert report["environment"]["device"] == "cpu"
+    assert {"truestep", "numpy"} <= set(report["environment"]["versions"])
+    rows = [(each["subject"], each["dtype"], each["verdict"]) for each in report["results"]]
+    assert rows == [("sgd", "float32", "pass"), ("sgd", "bfloat16", "pass")]
+    assert all(
+        x["elements"] > x["undecided"] and 0 < x["worst_ratio"] <= 1 for x in report["results"]
+    )
+
+
+def test_a_failure(run, tmp_path):
+    status, out, _ = run("check mine.py:wrong --rule sgd --dtype float32 --json out.json")
+    assert status == 1
+    assert "FAIL sgd float32: param[0] is outside its bound" in out
+    (row,) = strict_json(tmp_path / "out.json")["results"]
+    found = row["counterexample"]
+    assert row["worst_ratio"] > 1
+    assert (found["elements"], found["got"], found["true"]) == (1, "nan", "0.0")
+    printed = []
+    exec(found["reproduction"], {"print": printed.append})
+    assert str(printed) == "[nan]"
+
+
+def test_a_targets_text_stays_text(run):
+    status, out, _ = run("check mine.py:noisy --rule sgd --dtype float32")
+    assert status == 1
+    assert "[/bold] \\x1b[2J" in out
+    assert "\x1b" not in out
+
+
+def test_nothing_checked_is_status_2(run):
+    status, out, _ = run("check --rule sgd --dtype binary128")
+    assert status == 2
+    assert "no array dtype stores binary128" in out
+
+
+def test_a_setting_with_no_rule_picks_the_rules_that_have_it(run):
+    status, out, _ = run("check --set betas=0.5,0.75 --dtype float32 --budget 0")
+    assert status == 0
+    assert [line.split()[0] for line in out.splitlines()[2:4]] == ["adam", "adamw"]
+    assert "2 pass" in out
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("--rule adamv", "unknown rule 'adamv'; did you mean 'adam"),
+        ("--op rulu", "did you mean 'relu'"),
+        ("--dtype float23", "did you mean 'float32'"),
+        ("--rule adam --set weight_decy=1", "did you mean 'weight_decay'"),
+        ("torch --set fussed=true", "did you mean 'fused'"),
+        ("torch --set fused=true --set foreach=true", "not both true"),
+        ("--set lr", "KEY=VALUE"),
+        ("--set lr=-1", "lr must be at least 0"),
+        ("--set lr=nan", "lr must be a finite number"),
+        ("--set state_dtype=int", "unknown format 'int'"),
+        ("--set nesterov=true --set momentum=0", "nesterov needs"),
+        ("--op add --set lr=1", "apply to rules"),
+        ("--rule sgd --map rate=lr", "unknown sgd option or state 'rate'"),
+        ("--without layout", "did you mean 'layouts'"),
+        ("--profile strikt", "did you mean 'strict'"),
+        ("--device cuda", "not supported"),
+        ("--seed -1", "at least 0"),
+        ("--seed x", "--seed"),
+        ("--budget nan", "seconds"),
+        ("--json missing/out.json", "does not exist"),
+        ("--bogus", "--bogus"),
+        ("tourch", "did you mean 'torch'"),
+        ("mine.py --rule sgd", "file.py:name"),
+        ("mine.py:right", "--rule"),
+        ("mine.py:rihgt --rule sgd", "did you mean 'right'"),
+        ("mine.py:number --rule sgd", "a class or a function"),
+        ("mine.py:single --rule sgd", "must return (new_param, new_state)"),
+        ("mine.py:right --op add", "cannot be called as add(input, other)"),
+        ("absent.py:step --rule sgd", "absent.py does not exist"),
+        ("broken.py:step --rule sgd", "broken.py failed to import: ModuleNotFoundError"),
+        ("exits.py:step --rule sgd", "failed to import: SystemExit"),
+    ],
+)
+def test_bad_input_gets_one_line_and_status_2(run, line, message):
+    status, out, err = run(f"check {line}")
+    assert (status, out, err.count("\n")) == (2, "", 1)
+    assert message in err
