@@ -125,6 +125,17 @@ def test_sum_of_products_in_every_arrangement(
     assert_covers(allowed, sums(forms, fl), 0.25 if formula in ("ab/cc", "ab/cd") else 0.5)
 
 
+def test_sum_of_products_with_a_coefficient_moved_into_the_divisor(
+    fl: Machine, rng: np.random.Generator
+) -> None:
+    """η·m/d as m/(d/η)."""
+    rate, m, d = edge_values(fl.format, rng, (3, SIZE))
+    scale, top, bottom = (operand(each, fl) for each in (rate, m, d))
+    term = Product(False, [scale, top], [bottom], scales=[scale], tensor_divisors=[bottom])
+    allowed = error_rules.sum_of_products([term], model(fl))
+    assert_covers(allowed, [fl(fl(m) / fl(fl(d) / fl(rate)))], 0.25)
+
+
 def test_sum_of_products_with_factors_taken_out(fl: Machine, rng: np.random.Generator) -> None:
     """p − ηg − ηλp."""
     rate, decay = (np.minimum(np.abs(edge_values(fl.format, rng, SIZE)), 2) for _ in range(2))

@@ -55,13 +55,31 @@ def test_a_length_held_in_32_bits_is_caught(seed):
     [
         (planted.eps_before_correction, 0, [1], {"betas": (0.5, 0.75), "eps": 1}, -1 / 3),
         (planted.no_bias_correction, 0, [1], {"betas": (0.75, 0.75), "eps": 0}, -1 / 2),
-        (planted.maximum_after_correction, 0, [1, 0], {"betas": (0.5, 0.5), "eps": 0, "amsgrad": True}, -4 / 3),
+        (
+            planted.maximum_after_correction,
+            0,
+            [1, 0],
+            {"betas": (0.5, 0.5), "eps": 0, "amsgrad": True},
+            -4 / 3,
+        ),
         (planted.first_step_damped, 0, [1], {"momentum": 0.5, "dampening": 0.5}, -1 / 2),
-        (planted.decay_after_step, 1, [1], {"lr": 0.5, "betas": (0, 0), "eps": 0, "weight_decay": 0.5}, 3 / 8),
-        (planted.decay_not_scaled, 1, [0], {"lr": 0.5, "betas": (0, 0), "eps": 1, "weight_decay": 0.5}, 1 / 2),
+        (
+            planted.decay_after_step,
+            1,
+            [1],
+            {"lr": 0.5, "betas": (0, 0), "eps": 0, "weight_decay": 0.5},
+            3 / 8,
+        ),
+        (
+            planted.decay_not_scaled,
+            1,
+            [0],
+            {"lr": 0.5, "betas": (0, 0), "eps": 1, "weight_decay": 0.5},
+            1 / 2,
+        ),
         (planted.maximize_negates_decay, 1, [1], {"weight_decay": 0.5, "maximize": True}, 5 / 2),
     ],
-)  # fmt: skip
+)
 def test_fault_gives_its_known_wrong_value(target, param, grads, options, wrong):
     state = {"step": 0, "exp_avg": 0, "exp_avg_sq": 0, "max_exp_avg_sq": 0, "momentum_buffer": None}
     for grad in grads:

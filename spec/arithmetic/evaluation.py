@@ -50,7 +50,7 @@ class Arithmetic(ABC):
                 return each_element(self.number, objects(inputs[node.attribute]))
             case "constant":
                 return np.asarray(self.number(node.attribute), dtype=object)
-            case "any_of" | "between":
+            case "any_of" | "between" | "saved":
                 return next(arguments)
             case "reshape":
                 return next(arguments).reshape(node.shape)

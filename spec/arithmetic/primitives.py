@@ -45,6 +45,11 @@ def between(usual: Operand, other: Operand) -> Expression:
     return apply("between", usual, other)
 
 
+def saved(value: Expression) -> Expression:
+    """A forward result that a VJP may read back from storage."""
+    return apply("saved", value)
+
+
 def reshape(value: Expression, shape: Shape) -> Expression:
     return value if value.shape == shape else apply("reshape", value, shape=shape)
 

@@ -1,7 +1,7 @@
 """Ops on one element at a time, with broadcasting. `total` undoes the broadcasting in a VJP."""
 
 from truestep.spec.arithmetic.expression import Expression
-from truestep.spec.arithmetic.primitives import any_of, between, by_sign, log, maximum, total
+from truestep.spec.arithmetic.primitives import any_of, between, by_sign, log, maximum, saved, total
 
 Gradients = tuple[Expression, ...]
 
@@ -35,7 +35,11 @@ def divide(a: Expression, b: Expression) -> Expression:
 
 
 def divide_vjp(cotangent: Expression, a: Expression, b: Expression) -> Gradients:
-    by_b = any_of(total(cotangent * a / (b * b), b.shape), total(cotangent * a, b.shape) / (b * b))
+    by_b = any_of(
+        total(cotangent * a / (b * b), b.shape),
+        total(cotangent * a, b.shape) / (b * b),
+        total(cotangent * saved(a / b) / b, b.shape),
+    )
     return total(cotangent / b, a.shape), -by_b
 
 
@@ -52,7 +56,7 @@ def power(a: Expression, b: Expression) -> Expression:
 
 
 def power_vjp(cotangent: Expression, a: Expression, b: Expression) -> Gradients:
-    result = a**b
+    result = saved(a**b)
     direct = cotangent * b * a ** (b - 1)
     slope = _unless_zero(a, any_of(direct, cotangent * b * result / a), direct)
     by_a = _unless_zero(b, slope, 0 * cotangent * a)  # a⁰ is constant, at a = 0 too

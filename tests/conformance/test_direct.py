@@ -70,7 +70,7 @@ def test_a_count_that_sticks_fails():
 def test_an_update_below_the_rounding_is_undecided_not_passed():
     result = row(check_step("sgd", bf16(1), bf16(1), None, bf16(1), None, lr=1e-4))
     assert (result.verdict, result.telling_share) == ("undecided", 0)
-    assert "also admits no change" in result.reason
+    assert "would also conform unchanged" in result.reason
 
 
 @pytest.mark.parametrize("bad", [np.nan, np.inf])
@@ -109,11 +109,23 @@ def test_relu_takes_any_slope_at_zero_and_only_there():
 @pytest.mark.parametrize(
     ("op", "inputs", "cotangent", "right", "wrong"),
     [
-        ("power", (f32(0, 2), f32(2, 0)), f32(1, 1), (f32(0, 0), f32(0, np.log(2))), (f32(0, 0), f32(np.nan, np.log(2)))),
-        ("power", (f32(-2, 2), f32(3, 0)), f32(1, 1), (f32(12, 0), f32(np.nan, np.log(2))), (f32(-12, 0), f32(0, np.log(2)))),
+        (
+            "power",
+            (f32(0, 2), f32(2, 0)),
+            f32(1, 1),
+            (f32(0, 0), f32(0, np.log(2))),
+            (f32(0, 0), f32(np.nan, np.log(2))),
+        ),
+        (
+            "power",
+            (f32(-2, 2), f32(3, 0)),
+            f32(1, 1),
+            (f32(12, 0), f32(np.nan, np.log(2))),
+            (f32(-12, 0), f32(0, np.log(2))),
+        ),
         ("multiply", (f32(1, 1), f32(1)), f32(2, 3), (f32(2, 3), f32(5)), (f32(2, 3), f32(2))),
     ],
-)  # fmt: skip
+)
 def test_known_vjp_faults(op, inputs, cotangent, right, wrong):
     assert check_vjp(op, inputs, cotangent, right).verdict == "pass"
     assert check_vjp(op, inputs, cotangent, wrong).verdict == "fail"
@@ -177,6 +189,79 @@ def test_every_element_of_a_repetitive_tensor_is_counted_and_judged():
     )
 
 
+def f16(*values):
+    return np.array(values, np.float16)
+
+
+def test_one_still_element_does_not_pass_for_undecided_ones_that_should_move():
+    param, state = f16(1, 1), {"step": 1, "sum": f16(0, 0)}
+    report = check_step("adagrad", param, f16(300, 0), None, param.copy(), state, lr=0.1, eps=1e-3)
+    assert report.verdict == "undecided"
+    assert check_op("power", (f32(10, 0), f32(50, 2)), f32(0, 0)).verdict == "undecided"
+
+
+def test_a_rate_moved_into_the_divisor_may_overflow_there():
+    """torch's differentiable and capturable paths work out m/(d/η)."""
+
+    def verdict(grad):
+        param = torch.zeros(1, dtype=torch.float16)
+        param.grad = torch.full_like(param, grad)
+        with torch.no_grad():
+            torch.optim.Adam([param], lr=1e-4, differentiable=True).step()
+        return check_step("adam", f16(0), param.grad, None, param, None, lr=1e-4).verdict
+
+    assert (verdict(1), verdict(100)) == ("pass", "undecided")
+
+
+def test_a_difference_rounded_below_storage_can_make_an_average_negative():
+    old = f32(1 + 3 * 2**-12)
+    new = old + (-old).astype(np.float16)
+    arguments = ("rmsprop", f32(1), f32(0), {"square_avg": old}, f32(1), {"square_avg": new})
+    assert check_step(*arguments, alpha=0, eps=0.1, profile="compute=float16").verdict != "fail"
+    assert check_step(*arguments, alpha=0, eps=0.1).verdict == "fail"
+
+
+def test_a_vjp_may_use_the_stored_output_under_a_strict_profile():
+    a, b, u = np.random.default_rng(0).uniform(0.5, 3, (3, 200)).astype(np.float16)
+    by_b = (-u.astype(np.float32) * (a / b) / b).astype(np.float16)
+    assert check_vjp("divide", (a, b), u, (u / b, by_b), profile="strict").verdict == "pass"
+
+
+def test_wide_state_may_be_stored_narrow():
+    top = f32(1 + 2**-11 + 2**-20)
+    old = {"step": 5, "exp_avg": f32(0), "exp_avg_sq": f32(0), "max_exp_avg_sq": top}
+    new = {name: x.astype(np.float16) for name, x in old.items() if name != "step"}
+    report = check_step("adam", f16(1), f16(0), old, f16(1), new, amsgrad=True, eps=0.1)
+    assert report.verdict == "pass"
+
+
+def test_a_wider_format_can_flush_a_normal_number_of_storage():
+    x, got = (np.array(each, ml_dtypes.float8_e5m2fnuz) for each in ([4.58e-5, 1], [0, 1]))
+    assert (
+        check_op("relu", (x,), got, profile="compute=float16,flush_to_zero=true").verdict == "pass"
+    )
+    assert check_op("relu", (x,), got, profile="flush_to_zero=true").verdict == "fail"
+
+
+def test_bounds_stay_sharp_where_nothing_coarse_can_happen():
+    def sgd(new):
+        arrays = (np.ones(1), np.full(1, 1e-3), None, np.full(1, new), None)
+        return check_step("sgd", *arrays, lr=1e-3, profile="coefficient=float32").verdict
+
+    assert (sgd(1 - 1e-3 * float(np.float32(1e-3))), sgd(1 - 1.0001e-6)) == ("pass", "fail")
+    assert check_op("divide", (f32(1e-37), f32(1e-30)), f32(1.0001e-7)).verdict == "fail"
+    late = {"step": 2**31, "exp_avg": f32(1), "exp_avg_sq": f32(1)}
+    assert check_step("adam", f32(0), f32(1), late, f32(-1e-3), None).verdict == "pass"
+
+
+def test_a_buffer_that_keeps_its_exact_start_did_not_have_to_change():
+    new = {"step": 1, "sum": f32(0.1)}
+    report = check_step(
+        "adagrad", f32(1), f32(0), None, f32(1), new, initial_accumulator_value="1/10"
+    )
+    assert report.verdict == "pass"
+
+
 ONE = f32(1)
 BIG = np.zeros((200, 200), np.float32)
 
@@ -185,9 +270,15 @@ BIG = np.zeros((200, 200), np.float32)
     ("call", "message"),
     [
         (lambda: check_step("adma", ONE, ONE, None, ONE, None), "did you mean 'adam'"),
-        (lambda: check_step("sgd", ONE, ONE, None, ONE, None, momentun=1), "did you mean 'momentum'"),
+        (
+            lambda: check_step("sgd", ONE, ONE, None, ONE, None, momentun=1),
+            "did you mean 'momentum'",
+        ),
         (lambda: check_step("sgd", ONE, ONE, None, ONE, None, lr=np.nan), "lr must be a finite"),
-        (lambda: check_step("sgd", ONE, ONE, None, ONE, None, lr=np.ones((2, 2))), "lr must be a finite"),
+        (
+            lambda: check_step("sgd", ONE, ONE, None, ONE, None, lr=np.ones((2, 2))),
+            "lr must be a finite",
+        ),
         (lambda: check_step("sgd", ONE, f32(1, 2), None, ONE, None), r"grad has shape \(2,\)"),
         (lambda: check_step("sgd", ONE, np.ones(1), None, ONE, None), "grad has dtype float64"),
         (lambda: check_step("sgd", np.ones(1, int), ONE, None, ONE, None), "param has dtype int64"),
@@ -206,7 +297,7 @@ BIG = np.zeros((200, 200), np.float32)
         (lambda: check_vjp("add", (ONE, ONE), f32(1, 2), (ONE, ONE)), "the cotangent has shape"),
         (lambda: check_vjp("add", (ONE, ONE), ONE, (ONE,)), "one array for each input"),
     ],
-)  # fmt: skip
+)
 def test_bad_input_gets_one_line(call, message):
     with pytest.raises(UsageError, match=message) as caught:
         call()

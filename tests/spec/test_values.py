@@ -72,7 +72,13 @@ def test_late_steps_and_long_runs_cost_bounded_work():
     ("op", "inputs", "cotangent", "output", "gradients"),
     [
         ("add", ([1, 2], 5), [2, 3], [6, 7], ([2, 3], 5)),
-        ("subtract", ([[1], [2]], [1, 3]), [[1, 2], [3, 4]], [[0, -2], [1, -1]], ([[3], [7]], [-4, -6])),
+        (
+            "subtract",
+            ([[1], [2]], [1, 3]),
+            [[1, 2], [3, 4]],
+            [[0, -2], [1, -1]],
+            ([[3], [7]], [-4, -6]),
+        ),
         ("multiply", ([1, 1], [1]), [2, 3], [1, 1], ([2, 3], [5])),
         ("divide", ([1, 3], 2), [1, 1], [HALF, F(3, 2)], ([HALF, HALF], -1)),
         ("negate", ([1],), [3], [-1], ([-3],)),
@@ -82,9 +88,15 @@ def test_late_steps_and_long_runs_cost_bounded_work():
         ("sum", ([[1, 2], [3, 4]],), 2, 10, ([[2, 2], [2, 2]],)),
         ("sum", ([],), 2, 0, ([],)),
         ("matmul", ([1, 2], [3, 4]), 2, 11, ([6, 8], [2, 4])),
-        ("matmul", ([[[1, 2]], [[3, 4]]], [5, 6]), [[1], [2]], [[17], [39]], ([[[5, 6]], [[10, 12]]], [7, 10])),
+        (
+            "matmul",
+            ([[[1, 2]], [[3, 4]]], [5, 6]),
+            [[1], [2]],
+            [[17], [39]],
+            ([[[5, 6]], [[10, 12]]], [7, 10]),
+        ),
     ],
-)  # fmt: skip
+)
 def test_ops(op, inputs, cotangent, output, gradients):
     assert spec.forward(op, inputs).tolist() == output
     assert tuple(each.tolist() for each in spec.vjp(op, inputs, cotangent)) == gradients

@@ -8,7 +8,7 @@ import gmpy2
 import numpy as np
 
 from truestep.bounds import error_rules
-from truestep.bounds.expansion import ALGEBRAIC, expand
+from truestep.bounds.expansion import ALGEBRAIC, Monomial, expand
 from truestep.bounds.interval import OUTWARD, Interval, image, upward
 from truestep.bounds.rounding import Rounding, rounding_to
 from truestep.core.formats import Format
@@ -71,12 +71,9 @@ class _Walk:
                 exponent = _point(Fraction(node.attribute))
                 return repeated.hull(self._function("power", [*arguments, exponent], node))
             case "interpolate":
-                old, new, _, weight = arguments
-                keep = self.value(node.arguments[2])
-                formats = (self._assumed.compute, self._assumed.coefficient)
-                return error_rules.interpolate(
-                    old, new, keep, weight, *map(self._rounding, formats)
-                )
+                return self._interpolate(arguments, node)
+            case "saved":
+                return self._store(arguments[0])
             case "maximum":
                 return error_rules.maximum(*arguments)
             case "by_sign":
@@ -85,23 +82,36 @@ class _Walk:
 
     def _sum_of_products(self, node: Expression) -> Interval:
         terms = expand(node, self._stored)
-        rounding = self._rounding(self._format(node))
-        has_coefficient = any(
-            each.is_coefficient for term in terms for each in term.factors + term.divisors
+        products = [self._product(term, terms, node) for term in terms]
+        return error_rules.sum_of_products(products, self._rounding(self._format(node)))
+
+    def _product(
+        self, term: Monomial, terms: Sequence[Monomial], node: Expression
+    ) -> error_rules.Product:
+        value = {each: self._operand(each, node) for each in term.factors + term.divisors}
+        can_be_factored_out = any(term.divides(other) for other in terms if other is not term)
+        rounding, format, coefficient = None, self._format(node), self._assumed.coefficient
+        may_fold = can_be_factored_out or any(each.is_coefficient for each in value)
+        if may_fold and not coefficient.contains(format):
+            rounding = self._rounding(format).or_coarser(self._rounding(coefficient))
+        scales = [value[each] for each in term.factors if each.is_coefficient]
+        return error_rules.Product(
+            term.negative,
+            [value[each] for each in term.factors],
+            [value[each] for each in term.divisors],
+            can_be_factored_out,
+            [each for each in scales if each.magnitude() > 0],
+            [value[each] for each in term.divisors if not each.is_coefficient],
+            rounding,
         )
-        if has_coefficient and not self._assumed.coefficient.contains(self._assumed.compute):
-            # Coefficients may be folded together in their own, coarser format.
-            rounding = rounding.or_coarser(self._rounding(self._assumed.coefficient))
-        products = [
-            error_rules.Product(
-                term.negative,
-                [self._operand(each, node) for each in term.factors],
-                [self._operand(each, node) for each in term.divisors],
-                any(term.divides(other) for other in terms if other is not term),
-            )
-            for term in terms
-        ]
-        return error_rules.sum_of_products(products, rounding)
+
+    def _interpolate(self, arguments: Sequence[Interval], node: Expression) -> Interval:
+        old, new, _, weight = arguments
+        keep = self.value(node.arguments[2])  # as a coefficient, before any cast
+        compute, coefficient = self._assumed.compute, self._assumed.coefficient
+        roundings = (self._rounding(compute), self._rounding(coefficient))
+        is_wider = not compute.contains(self._assumed.storage)
+        return error_rules.interpolate(old, new, keep, weight, *roundings, is_wider)
 
     def _function(self, name: str, arguments: Sequence[Interval], node: Expression) -> Interval:
         format = self._format(node)
@@ -138,9 +148,11 @@ class _Walk:
 
     def _convert(self, value: Interval, source: Format, target: Format) -> Interval:
         """A value that was last rounded in `source`, or in anything wider, moved to `target`."""
-        if target.contains(source):
-            return value
-        return self._rounding(target).apply_to_exact(value)
+        if not target.contains(source):
+            return self._rounding(target).apply_to_exact(value)
+        # A normal number of the source can still be a subnormal of the target.
+        may_flush = target.min_exponent > source.min_exponent
+        return self._rounding(target).read(value) if may_flush else value
 
     def _format(self, node: Expression) -> Format:
         return self._assumed.coefficient if node.is_coefficient else self._assumed.compute

@@ -24,6 +24,7 @@ from truestep.bounds.interval import (
     greater,
     holds,
     image,
+    lesser,
     where,
 )
 from truestep.bounds.rounding import Rounding
@@ -41,6 +42,12 @@ class Product:
     # Another term holds all of these factors. Taking them out of both leaves a 1 in this term's
     # place, as in p·(1−ηλ), and costs it one more multiplication.
     can_be_factored_out: bool = False
+    # Those of the factors that are coefficients other than zero, and those of the divisors that are
+    # tensors. The one may be moved into the other, as in m/(d/η).
+    scales: Sequence[Interval] = ()
+    tensor_divisors: Sequence[Interval] = ()
+    # For its inner operations, if they may round more coarsely than the sum does.
+    rounding: Rounding | None = None
 
     @property
     def operations(self) -> int:
@@ -57,22 +64,29 @@ class Product:
 def sum_of_products(terms: Sequence[Product], rounding: Rounding) -> Interval:
     """Any order of the terms and of each term's factors, with common factors taken out or not.
 
-    Multiply-adds may be fused. Divisors may be divided by, turned into reciprocals, or multiplied
-    together first. However that is arranged, a term meets its own operations and at most one
-    addition for each other term, and the last operation rounds the whole sum.
+    Multiply-adds may be fused. Divisors may be divided by, turned into reciprocals, multiplied
+    together first, or divided by a coefficient first. However that is arranged, a term meets its
+    own operations and at most one addition for each other term, and the last operation rounds the
+    whole sum.
     """
     counts = [term.operations + len(terms) - 1 for term in terms]
     if max(counts) <= 1:
         exact = reduce(operator.add, (term.exact() for term in terms))
         return rounding.apply_to_exact(exact) if max(counts) else exact
-    parts = [_before_last(term, n - 1, rounding) for term, n in zip(terms, counts, strict=True)]
+    parts = [
+        _before_last(term, count - 1, term.rounding or rounding, len(terms) == 1)
+        for term, count in zip(terms, counts, strict=True)
+    ]
     total = reduce(operator.add, (value for value, _ in parts))
     # No partial result, in any arrangement, is larger than this.
     reach = sum(each for _, each in parts) * rounding.growth(1)
-    return rounding.apply(total).provided(reach <= rounding.largest)
+    largest = min((term.rounding or rounding).largest for term in terms)
+    return rounding.apply(total).provided(reach <= largest)
 
 
-def _before_last(term: Product, count: int, rounding: Rounding) -> tuple[Interval, Any]:
+def _before_last(
+    term: Product, count: int, rounding: Rounding, is_alone: bool
+) -> tuple[Interval, Any]:
     """The term after `count` roundings, and a bound on every product of some of its factors.
 
     An underflow is an absolute error, which the factors not yet applied go on to scale. So that
@@ -81,16 +95,38 @@ def _before_last(term: Product, count: int, rounding: Rounding) -> tuple[Interva
     growth = rounding.growth(count)
     value = term.exact()
     spread = math.prod(greater(ONE, ONE / each.least()) for each in term.divisors)
-    if len(term.divisors) > 1:
-        # The divisors' own product can overflow, or underflow and so lose relative accuracy.
-        most = math.prod(greater(ONE, each.magnitude()) for each in term.divisors)
-        lost = (len(term.divisors) - 1) * rounding.absolute * growth * growth * spread
-        value = value.provided((most * growth <= rounding.largest) & (lost < 1))
+    if len(term.divisors) > 1 or (term.scales and term.tensor_divisors):
+        in_range, lost = _joined_divisor(term, rounding, growth, spread)
+        value = value.provided(in_range & (lost < 1))
         growth = growth * (ONE / -(lost - ONE))
-    reach = growth * spread
-    for each in term.factors:
-        reach = reach * greater(ONE, each.magnitude())
-    return value.perturbed(growth - ONE, count * rounding.absolute * reach), reach
+    reach = growth * spread * _at_least_one(term.factors)
+    underflow = count * rounding.absolute * reach
+    if is_alone:  # with no sum to cancel, only a small product of factors can underflow
+        shrink = math.prod(greater(ONE, ONE / each.least()) for each in term.factors)
+        shrink = shrink * _at_least_one(term.divisors) * growth
+        underflow = where(shrink * rounding.smallest_normal <= 1, ZERO, underflow)
+    return value.perturbed(growth - ONE, underflow), reach
+
+
+def _joined_divisor(term: Product, rounding: Rounding, growth: Any, spread: Any) -> tuple[Any, Any]:
+    """For a divisor made of several parts: where it cannot overflow, and the relative error that
+    its underflows can add."""
+    most = _at_least_one(term.divisors)
+    operations = len(term.divisors) - 1
+    if term.scales and term.tensor_divisors:
+        # At least one tensor is in it, however small.
+        tensor = lesser(ONE, reduce(greater, (each.magnitude() for each in term.tensor_divisors)))
+        inverse = math.prod(greater(ONE, ONE / each.least()) for each in term.scales)
+        most = most * greater(ONE, tensor * inverse)
+        operations += len(term.scales)
+        spread = spread * _at_least_one(term.scales)
+    lost = operations * rounding.absolute * growth * growth * spread
+    return most * growth <= rounding.largest, lost
+
+
+def _at_least_one(values: Sequence[Interval]) -> Any:
+    """A bound on the product of any of `values`."""
+    return math.prod(greater(ONE, each.magnitude()) for each in values)
 
 
 def _multiply(factors: Sequence[Interval]) -> Interval:
@@ -108,12 +144,14 @@ def interpolate(
     weight: Interval,
     rounding: Rounding,
     coefficient: Rounding,
+    old_is_wider: bool = False,
 ) -> Interval:
     """old + weight·(new − old), and new + keep·(old − new), where weight is 1−keep.
 
     Either is (1−w)·old + w·new for a w near the weight, then rounded. The second form cancels
     just as 1−keep does, so for keep > ½ it is held to the coefficients' format. For keep ≤ ½ its w
-    lies within the first form's. Where old and new are not negative, neither is the result.
+    lies within the first form's. Where old and new are not negative, neither is the result: the
+    rounded difference cannot pass −old, unless old is wider than the format of that rounding.
     """
     first = weight.perturbed(rounding.growth(2) - ONE, ZERO)
     second = UNIT - keep.perturbed(coefficient.growth(2) - ONE, ZERO)
@@ -126,6 +164,8 @@ def interpolate(
     reach = greater(ONE, greater(w.magnitude(), keep.magnitude())) * both.growth(2)
     result = rounding.apply(value.widened(2 * both.absolute * reach))
     is_convex = (keep.low >= 0) & (weight.low >= 0)
+    if old_is_wider:
+        is_convex = is_convex & (w.high * rounding.growth(1) <= 1)
     result = result.with_signs(
         is_convex & (old.low >= 0) & (new.low >= 0), is_convex & (old.high <= 0) & (new.high <= 0)
     )
@@ -169,7 +209,9 @@ def repeated_product(base: Interval, exponent: int, rounding: Rounding) -> Inter
     count = gmpy2.mpfr(exponent, max(exponent.bit_length(), 2))
     growth = rounding.growth(exponent - 1)
     exact = image(OUTWARD.power, base, Interval(count, count))
-    result = exact.perturbed(growth - ONE, (exponent - 1) * rounding.absolute * growth)
+    # Where each multiplication shrinks the product, it shrinks the earlier underflows too.
+    scale = where(base.magnitude() * rounding.growth(1) <= 1, ONE, growth)
+    result = exact.perturbed(growth - ONE, (exponent - 1) * rounding.absolute * scale)
     return result.provided(result.magnitude() <= rounding.largest)
 
 

@@ -9,7 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from truestep.bounds.bounded import bound
-from truestep.bounds.interval import OUTWARD, PRECISION, Interval, points, upward
+from truestep.bounds.interval import OUTWARD, PRECISION, Interval, choose, points, upward
+from truestep.bounds.rounding import rounding_to
 from truestep.core.errors import TruestepError
 from truestep.core.profiles import Assumptions
 from truestep.spec.arithmetic.enclosure import Enclosure
@@ -49,10 +50,19 @@ def expect(
             values[name] = np.frompyfunc(Enclosure, 2, 1)(each.true.low, each.true.high)
         else:
             with upward():
-                intervals[name], values[name] = points(each), each
+                intervals[name], values[name] = _input(each, assumptions), each
     nodes = list(outputs.values())
     pairs = zip(_TRUTH.evaluate(nodes, values), bound(nodes, intervals, assumptions), strict=True)
     return {name: _pair(*pair) for name, pair in zip(outputs, pairs, strict=True)}
+
+
+def _input(values: Floats, assumptions: Assumptions) -> Interval:
+    """State that is kept in a wider format may be rounded to storage before it is used."""
+    storage, given = assumptions.storage, points(values)
+    fits = (values.astype(storage.dtype).astype(np.float64) == values) | ~given.sure
+    if fits.all():
+        return given
+    return choose(fits, given, rounding_to(storage, assumptions.flushes(storage)).apply(given))
 
 
 def _pair(values: Any, allowed: Interval) -> Expected:
@@ -110,8 +120,8 @@ class Tally:
         sure = np.broadcast_to(allowed.sure, got.shape)
         with upward():
             inside = (allowed.low <= got) & (got <= allowed.high)
-            changing = sure & ((before < true.low) | (before > true.high))
-            telling = changing & ((before < allowed.low) | (before > allowed.high))
+            changing = (before < true.low) | (before > true.high)
+            telling = sure & changing & ((before < allowed.low) | (before > allowed.high))
             ratios = np.frompyfunc(_ratio, 4, 1)(
                 got[sure], true.low[sure], allowed.low[sure], allowed.high[sure]
             )
@@ -145,7 +155,7 @@ class Tally:
             if evidence.undecided == evidence.elements > 0:
                 return f"no element of {name} has a finite bound"
             if evidence.changing and not evidence.telling:
-                return f"every bound on {name} also admits no change"
+                return f"{name} should change, but would also conform unchanged"
         return None
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
@@ -30,7 +31,7 @@ def judge_elements(
     expectation: Expectation,
     tally: Tally,
     period: int,
-    initial: Mapping[str, float],
+    initial: Mapping[str, Any],
 ) -> None:
     """Raises at the first element outside its bound.
 

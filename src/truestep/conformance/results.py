@@ -74,7 +74,7 @@ class Result:
     undecided: int = 0
     # The largest error over the error allowed. Above 1 is a failure.
     worst_ratio: float = 0.0
-    # Of the decided elements that should change, the share whose bound excludes "no change".
+    # Of the elements that should change, the share whose bound excludes "no change".
     telling_share: float = 0.0
     hazards: Sequence[str] = ()
     notes: Sequence[str] = ()

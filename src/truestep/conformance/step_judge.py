@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
+from gmpy2 import mpq
 
 from truestep.bounds.verdict import Expected, Floats, Tally, expect
 from truestep.conformance.arrays import Array, floats
@@ -67,7 +68,7 @@ class VisibleJudge:
 
     def _judge_batch(self, question: Question, samples: Sequence[Sample]) -> None:
         buffers = question.rule.buffers.items()
-        initial = {name: float(each.start(question.options) or 0) for name, each in buffers}
+        initial = {name: mpq(each.start(question.options) or 0) for name, each in buffers}
 
         def expectation(inputs: Mapping[str, Floats]) -> Mapping[str, Expected]:
             return self.standard.expect(question, inputs)

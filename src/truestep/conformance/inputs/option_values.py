@@ -17,7 +17,7 @@ _VALUES: dict[str, tuple[Any, ...]] = {
     "dampening": (0.125, 1.0, 0.1, 0.9),
     "lr_decay": (0.75, 1.0, 1e-3),
     "initial_accumulator_value": (1.5, 0.1),
-    "alpha": (0.75, 0.25, 1.0, 0.9, 0.999),
+    "alpha": (0.75, 0.5, 0.25, 1.0, 0.9, 0.999),
 }
 
 
