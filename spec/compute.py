@@ -10,7 +10,6 @@ from truestep.core.signatures import get_op
 from truestep.spec.arithmetic.evaluation import Arithmetic, Objects, objects
 from truestep.spec.arithmetic.exact import Exact
 from truestep.spec.arithmetic.expression import Expression
-from truestep.spec.arithmetic.rounded import Nearest
 from truestep.spec.ops import trace_forward, trace_vjp
 from truestep.spec.optim import get_rule
 
@@ -21,7 +20,7 @@ def step(
     grad: Any,
     state: Mapping[str, Any] | None = None,
     *,
-    arithmetic: Arithmetic | Nearest | None = None,
+    arithmetic: Arithmetic | None = None,
     **options: Any,
 ) -> tuple[Objects, dict[str, Any]]:
     """The new parameter and state. `state` is None at first, and then the last step's."""
@@ -42,7 +41,7 @@ def forward(
     op: str,
     inputs: Sequence[Any],
     *,
-    arithmetic: Arithmetic | Nearest | None = None,
+    arithmetic: Arithmetic | None = None,
     **attributes: Any,
 ) -> Objects:
     """The op's output."""
@@ -57,7 +56,7 @@ def vjp(
     inputs: Sequence[Any],
     cotangent: Any,
     *,
-    arithmetic: Arithmetic | Nearest | None = None,
+    arithmetic: Arithmetic | None = None,
     **attributes: Any,
 ) -> tuple[Objects, ...]:
     """The gradient of each input, given the gradient of the output."""
@@ -71,7 +70,7 @@ def vjp(
 def _evaluate(
     traced: Mapping[str, Expression],
     inputs: Mapping[str, Objects],
-    arithmetic: Arithmetic | Nearest | None,
+    arithmetic: Arithmetic | None,
 ) -> dict[str, Objects]:
     values = (arithmetic or Exact()).evaluate(list(traced.values()), inputs)
     return {name: np.array(each) for name, each in zip(traced, values, strict=True)}

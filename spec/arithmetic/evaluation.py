@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from functools import reduce
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -26,11 +26,15 @@ def objects(values: Any) -> Objects:
     return np.asarray(values, dtype=object)
 
 
-class Arithmetic(ABC):
+class Arithmetic(Protocol):
+    def evaluate(self, outputs: Sequence[Expression], inputs: Mapping[str, Any]) -> list[Objects]:
+        """The value of each output, with `inputs` bound to the variables of those names."""
+
+
+class ScalarArithmetic(ABC):
     """Gives each primitive its meaning on single numbers; `evaluate` does the rest."""
 
     def evaluate(self, outputs: Sequence[Expression], inputs: Mapping[str, Any]) -> list[Objects]:
-        """The value of each output, with `inputs` bound to the variables of those names."""
         known: dict[Expression, Objects] = {}
 
         def value(node: Expression) -> Objects:

@@ -11,12 +11,12 @@ from gmpy2 import mpfr, mpq
 from truestep.core.errors import UsageError
 from truestep.core.options import rational
 from truestep.spec.arithmetic.enclosure import UNDEFINED, Enclosure, Outward
-from truestep.spec.arithmetic.evaluation import Arithmetic
+from truestep.spec.arithmetic.evaluation import ScalarArithmetic
 
 MAX_PRECISION = 1 << 16
 
 
-class Exact(Arithmetic):
+class Exact(ScalarArithmetic):
     """Results are gmpy2 rationals, or enclosures whose ends have `precision` bits.
 
     Rationals double in length with each nonlinear step, and βᵗ has 53t bits. So an input or a

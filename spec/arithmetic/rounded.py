@@ -11,12 +11,12 @@ from truestep.core.errors import UsageError, WorkLimitError
 from truestep.core.formats import get_format
 from truestep.core.options import rational
 from truestep.spec.arithmetic.enclosure import Enclosure
-from truestep.spec.arithmetic.evaluation import Arithmetic, Objects, each_element
+from truestep.spec.arithmetic.evaluation import Objects, ScalarArithmetic, each_element
 from truestep.spec.arithmetic.exact import MAX_PRECISION, Exact, ends, is_special
 from truestep.spec.arithmetic.expression import Expression
 
 
-class Rounded(Arithmetic):
+class Rounded(ScalarArithmetic):
     """Results are gmpy2 `mpfr` numbers that hold a value of the format exactly.
 
     Inputs and options are rounded first. A rule is evaluated as it is written, and a sum from its

@@ -3,17 +3,48 @@
 from collections.abc import Collection, Mapping, Sequence
 from fractions import Fraction
 from functools import lru_cache, reduce
+from typing import Any
 
 import gmpy2
 import numpy as np
 
 from truestep.bounds import error_rules
 from truestep.bounds.expansion import ALGEBRAIC, Monomial, expand
-from truestep.bounds.interval import OUTWARD, Interval, image, upward
+from truestep.bounds.interval import OUTWARD, Interval, choose, enclosing, image, upward
 from truestep.bounds.rounding import Rounding, rounding_to
-from truestep.core.formats import Format
-from truestep.core.profiles import Assumptions, at_least
+from truestep.core.formats import Format, get_format
+from truestep.core.profiles import Assumptions, Profile, at_least, resolve_profile
+from truestep.spec.arithmetic.enclosure import UNKNOWN, Enclosure
+from truestep.spec.arithmetic.evaluation import Objects, each_element, objects
+from truestep.spec.arithmetic.exact import Exact
 from truestep.spec.arithmetic.expression import Expression
+
+
+class Bounded:
+    """For `truestep.spec`'s functions: each result is the enclosure of what conforms in `format`.
+
+    It is [-inf, inf] where the element is undecided.
+    """
+
+    def __init__(self, format: object, profile: Profile | str | None = None) -> None:
+        self._assumptions = resolve_profile(profile, get_format(format))
+
+    def evaluate(self, outputs: Sequence[Expression], inputs: Mapping[str, Any]) -> list[Objects]:
+        def enclosure(low: Any, high: Any, sure: bool) -> Enclosure:
+            return Enclosure(low, high) if sure else UNKNOWN
+
+        with upward():
+            exact = {name: each_element(Exact().number, objects(x)) for name, x in inputs.items()}
+            intervals = {name: given(enclosing(x), self._assumptions) for name, x in exact.items()}
+            results = bound(outputs, intervals, self._assumptions)
+            return [each_element(enclosure, each.low, each.high, each.sure) for each in results]
+
+
+def given(value: Interval, assumptions: Assumptions) -> Interval:
+    """An input. One that storage cannot hold, such as wider state, may be rounded to it first."""
+    rounding = rounding_to(assumptions.storage, assumptions.flushes(assumptions.storage))
+    fits = (value.low == value.high) & rounding.has(value.low)
+    return value if np.all(fits) else choose(fits, value, rounding.apply(value))
 
 
 def bound(

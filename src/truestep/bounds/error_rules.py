@@ -165,7 +165,7 @@ def interpolate(
     result = rounding.apply(value.widened(2 * both.absolute * reach))
     is_convex = (keep.low >= 0) & (weight.low >= 0)
     if old_is_wider:
-        is_convex = is_convex & (w.high * rounding.growth(1) <= 1)
+        is_convex = is_convex & (old.magnitude() == 0)
     result = result.with_signs(
         is_convex & (old.low >= 0) & (new.low >= 0), is_convex & (old.high <= 0) & (new.high <= 0)
     )

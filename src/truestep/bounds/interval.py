@@ -130,6 +130,18 @@ def points(values: Any) -> Interval:
     return Interval(numbers, numbers, sure)
 
 
+def enclosing(values: Any) -> Interval:
+    """Results of the exact arithmetic as intervals."""
+
+    def ends(value: Any) -> tuple[Any, Any]:
+        enclosure = value if isinstance(value, Enclosure) else OUTWARD.around(value)
+        return enclosure.low, enclosure.high
+
+    low, high = np.frompyfunc(ends, 1, 2)(values)
+    sure = holds(gmpy2.is_finite, low) & holds(gmpy2.is_finite, high)
+    return Interval(low, high, sure).rearranged()
+
+
 def image(function: Callable[..., Enclosure], *arguments: Interval) -> Interval:
     """The range of one of `OUTWARD`'s functions."""
 

@@ -39,11 +39,23 @@ class Rounding:
         is_point = value.low == value.high
         if not np.count_nonzero(is_point):
             return self.apply(value)
+        stays = is_point & self.has(value.low)
+        if self.flushes:
+            stays = stays & (abs(value.low) >= self.smallest_normal)
+        return choose(stays, value, self.apply(value))
+
+    def has(self, numbers: Any) -> Any:
+        """Where `numbers` are numbers of the format."""
         cut = gmpy2.context(precision=self.precision).plus
-        in_range = holds(
-            lambda x: self.smallest_normal <= abs(x) <= self.largest and cut(x) == x, value.low
-        )
-        return choose(is_point & in_range, value, self.apply(value))
+
+        def has_one(x: Any) -> bool:
+            if abs(x) >= self.smallest_normal:
+                return bool(abs(x) <= self.largest and cut(x) == x)
+            return bool(
+                gmpy2.is_integer(gmpy2.mul_2exp(x / self.smallest_normal, self.precision - 1))
+            )
+
+        return holds(has_one, numbers)
 
     def read(self, value: Interval) -> Interval:
         """A stored value, which may be taken for zero if it is subnormal."""

@@ -8,9 +8,8 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from truestep.bounds.bounded import bound
-from truestep.bounds.interval import OUTWARD, PRECISION, Interval, choose, points, upward
-from truestep.bounds.rounding import rounding_to
+from truestep.bounds.bounded import bound, given
+from truestep.bounds.interval import PRECISION, Interval, enclosing, points, upward
 from truestep.core.errors import TruestepError
 from truestep.core.profiles import Assumptions
 from truestep.spec.arithmetic.enclosure import Enclosure
@@ -50,28 +49,15 @@ def expect(
             values[name] = np.frompyfunc(Enclosure, 2, 1)(each.true.low, each.true.high)
         else:
             with upward():
-                intervals[name], values[name] = _input(each, assumptions), each
+                intervals[name], values[name] = given(points(each), assumptions), each
     nodes = list(outputs.values())
     pairs = zip(_TRUTH.evaluate(nodes, values), bound(nodes, intervals, assumptions), strict=True)
     return {name: _pair(*pair) for name, pair in zip(outputs, pairs, strict=True)}
 
 
-def _input(values: Floats, assumptions: Assumptions) -> Interval:
-    """State that is kept in a wider format may be rounded to storage before it is used."""
-    storage, given = assumptions.storage, points(values)
-    fits = (values.astype(storage.dtype).astype(np.float64) == values) | ~given.sure
-    if fits.all():
-        return given
-    return choose(fits, given, rounding_to(storage, assumptions.flushes(storage)).apply(given))
-
-
 def _pair(values: Any, allowed: Interval) -> Expected:
-    def ends(value: Any) -> tuple[Any, Any]:
-        enclosure = value if isinstance(value, Enclosure) else OUTWARD.around(value)
-        return enclosure.low, enclosure.high
-
     with upward():
-        true = Interval(*np.frompyfunc(ends, 1, 2)(values)).rearranged()
+        true = enclosing(values)
         agree = (true.high >= allowed.low) & (true.low <= allowed.high)
     # The two arithmetics share no step, so this catches a fault in either before it is a verdict.
     if np.any(allowed.sure & ~agree):
