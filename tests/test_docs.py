@@ -1,0 +1,58 @@
+"""The examples in the README, the docs and `examples/` do what they say."""
+
+import re
+import runpy
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import truestep
+
+ROOT = Path(__file__).parent.parent
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def blocks(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text("utf-8"), re.S | re.M)
+
+
+@pytest.mark.parametrize("page", [x for x in PAGES if blocks(x, "python")], ids=lambda x: x.name)
+def test_python_blocks_run_in_order(page):
+    names = {}
+    for block in blocks(page, "python"):
+        exec(block, names)
+    if "step" in names:
+        truestep.check(names["step"], rule="sgd", dtype="float32").assert_passed()
+
+
+@pytest.mark.parametrize("block", blocks(PAGES[0], "console"), ids=["torch", "example"])
+def test_the_readme_shows_real_output(block):
+    command, *shown = block[block.index("$ truestep") :].splitlines()
+    arguments = [sys.executable, "-m", *command.split()[1:]]
+    done = subprocess.run(arguments, cwd=ROOT, capture_output=True, encoding="utf-8")
+    assert done.returncode == 1
+    # The counts in the table may move with a new release of Hypothesis; the words may not.
+    printed = {tuple(line.split()[:4]) for line in done.stdout.splitlines()}
+    assert {tuple(line.split()[:4]) for line in shown if line != "..."} <= printed
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda x: x.name)
+def test_links_lead_somewhere(page):
+    for path, anchor in re.findall(r"\]\(([\w./]*)(?:#([\w-]+))?\)", page.read_text("utf-8")):
+        text = (page.parent / path if path else page).read_text("utf-8")
+        headings = re.findall(r"^#+ (.*)", text, re.M)
+        assert not anchor or anchor in (re.sub(r"\W+", "-", each.lower()) for each in headings)
+
+
+def test_the_example_fools_allclose_and_not_truestep():
+    example = runpy.run_path(str(ROOT / "examples" / "my_adamw.py"))
+    param, grad = np.random.default_rng(0).standard_normal((2, 1000), np.float32)
+    state = {"step": 0, "exp_avg": 0, "exp_avg_sq": 0}
+    options = {"lr": 1e-3, "betas": (0.9, 0.999), "eps": 1e-8, "weight_decay": 1e-2}
+    steps = [example[name] for name in ("right", "wrong")]
+    assert np.allclose(*(step(param, grad, state, **options)[0] for step in steps), atol=1e-7)
+    verdicts = [truestep.check(step, rule="adamw", dtype="float32").verdict for step in steps]
+    assert verdicts == ["pass", "fail"]
