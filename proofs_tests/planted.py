@@ -140,6 +140,12 @@ class FirstGroupForAll(torch.optim.SGD):
         super().step()
 
 
+class FrozenGroupEndsTheStep(torch.optim.SGD):
+    def step(self):
+        if any(each.grad is not None for each in self.param_groups[0]["params"]):
+            super().step()
+
+
 class RateReadOnce(torch.optim.SGD):
     def step(self):
         for group in self.param_groups:
@@ -252,6 +258,7 @@ FAULTS = [
     (EmptyLastTensorCancels, "sgd", "float32", {}, "shapes (1,), (0,)"),
     (SkippedStepTouchesState, "sgd", "float32", {}, "an absent gradient"),
     (FirstGroupForAll, "sgd", "float32", {}, "two groups"),
+    (FrozenGroupEndsTheStep, "sgd", "float32", {"budget": 0}, "an absent gradient"),
     (RateReadOnce, "sgd", "float32", {}, "a change of rate"),
     (OptionsLostOnLoad, "sgd", "float32", {}, "lost on load"),
     (OneCountForAll, "adam", "float32", {}, "one step count serves all tensors"),

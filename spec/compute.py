@@ -72,5 +72,9 @@ def _evaluate(
     inputs: Mapping[str, Objects],
     arithmetic: Arithmetic | None,
 ) -> dict[str, Objects]:
+    if arithmetic is not None and (
+        isinstance(arithmetic, type) or not hasattr(arithmetic, "evaluate")
+    ):
+        raise UsageError(f"arithmetic must be one such as Rounded('float32'), not {arithmetic!r}")
     values = (arithmetic or Exact()).evaluate(list(traced.values()), inputs)
     return {name: np.array(each) for name, each in zip(traced, values, strict=True)}

@@ -19,5 +19,5 @@ ADAGRAD = Rule(
     declared.ADAGRAD,
     {"sum": Buffer(initial="initial_accumulator_value", squared=True)},
     update,
-    uses_step=True,
+    uses_step=lambda options: bool(options["lr_decay"]),
 )

@@ -39,5 +39,5 @@ _BUFFERS = {
     "exp_avg_sq": Buffer(squared=True),
     "max_exp_avg_sq": Buffer(needs="amsgrad", squared=True),
 }
-ADAM = Rule(declared.ADAM, _BUFFERS, update, uses_step=True)
-ADAMW = Rule(declared.ADAMW, _BUFFERS, decoupled_update, uses_step=True)
+ADAM = Rule(declared.ADAM, _BUFFERS, update, uses_step=lambda options: True)
+ADAMW = Rule(declared.ADAMW, _BUFFERS, decoupled_update, uses_step=lambda options: True)

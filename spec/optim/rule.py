@@ -40,7 +40,8 @@ class Rule:
     options: RuleOptions
     buffers: Mapping[str, Buffer]
     update: Callable[[Expression, Expression, Any, Any], Update]
-    uses_step: bool = False
+    # Whether, under some options, the result depends on the number of the step.
+    uses_step: Callable[[Options], bool] = lambda options: False
 
     @property
     def name(self) -> str:
@@ -67,7 +68,7 @@ class Rule:
         state = self.known_state(state)
         in_use = self.buffers_in_use(options)
         buffers = {name: state[name] for name in in_use if state.get(name) is not None}
-        if self.uses_step and buffers and "step" not in state:
+        if self.uses_step(options) and buffers and "step" not in state:
             raise UsageError("the state has no 'step', the number of steps already taken")
         count = rational(state.get("step", 0), "step")
         if count < 0 or count.denominator != 1:

@@ -63,7 +63,9 @@ def test_state_is_judged_too():
 def test_a_count_that_sticks_fails():
     state = {"step": 256, "sum": bf16(3)}
     new = {"step": torch.tensor(256.0), "sum": bf16(4)}
-    report = check_step("adagrad", bf16(0), bf16(1), state, bf16(-0.5), new, lr=1)
+    report = check_step(
+        "adagrad", bf16(0), bf16(1), state, bf16(-0.25), new, lr=1, lr_decay=1 / 256
+    )
     assert row(report).reason == "the step count is 256, not 257"
 
 
@@ -187,6 +189,18 @@ def test_every_element_of_a_repetitive_tensor_is_counted_and_judged():
     assert row(check_step("sgd", 0 * grad, grad, None, wrong, None, lr=1)).counterexample.index == (
         7000,
     )
+
+
+def test_a_gradient_may_be_left_out_and_an_op_named_as_in_torch():
+    result = row(check_vjp("mul", (f32(2), f32(3)), f32(1), (None, f32(2))))
+    assert (result.subject, result.verdict, result.elements) == ("multiply", "pass", 1)
+
+
+def test_a_torch_group_must_agree_with_the_rule():
+    group = torch.optim.AdamW([torch.zeros(1)]).param_groups[0]
+    assert check_step("adamw", f32(0), f32(1), None, f32(-1e-3), None, **group).verdict == "pass"
+    with pytest.raises(UsageError, match="the rule is adamw"):
+        check_step("adam", f32(0), f32(1), None, f32(-1e-3), None, **group)
 
 
 def f16(*values):

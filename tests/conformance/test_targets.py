@@ -208,3 +208,40 @@ def test_float32_state_removes_the_hazards_of_16_bit_state():
     row = check("numpy", "adam", "bfloat16", options={"state_dtype": "float32"})
     assert row.verdict == "pass"
     assert not any("decays" in each for each in row.hazards)
+
+
+def test_arguments_that_may_be_options_are_pointed_out():
+    def step(param, grad, state, learning_rate=0.1):
+        return param - learning_rate * grad, state
+
+    row = check(step)
+    assert row.verdict == "fail"
+    assert "also takes learning_rate" in str(row)
+    assert row.counterexample.looser_profile is None
+
+
+def test_kwargs_name_no_option_unless_mapped():
+    class IgnoresRate(torch.optim.SGD):
+        def __init__(self, params, **options):
+            super().__init__(params, **options)
+
+        def step(self, closure):
+            for group in self.param_groups:
+                group["lr"] = 1e-3
+            super().step(closure)
+
+    row = check(IgnoresRate)
+    assert row.verdict == "pass"
+    assert "not varied: lr=0.001" in str(row)
+    assert "--map NAME=NAME" in str(row)
+    assert check(IgnoresRate, names={"lr": "lr"}).verdict == "fail"
+
+
+def test_the_count_is_judged_only_where_the_result_depends_on_it():
+    def step(param, grad, state, *, lr, lr_decay):
+        state["sum"] += grad * grad
+        rate = lr / (1 + state["step"] * lr_decay)
+        return param - rate * grad / (np.sqrt(state["sum"]) + 1e-10), state
+
+    assert check(step, "adagrad").reason == "the step count is 0, not 1"
+    assert check(step, "adagrad", options={"lr_decay": 0}).verdict == "pass"

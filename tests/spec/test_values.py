@@ -136,6 +136,7 @@ def test_defaults_are_torchs():
         ("sgd", None, {"lr": -1}, "lr must be at least 0"),
         ("sgd", None, {"lr": np.nan}, "lr must be a finite number"),
         ("sgd", None, {"lr": "1e999999999"}, "exponent"),
+        ("sgd", None, {"arithmetic": "float32"}, "arithmetic must be"),
         ("sgd", None, {"nesterov": True}, "nesterov needs"),
         ("adam", {"step": 1}, {}, "no 'exp_avg'"),
         ("adam", {"exp_avg": 0, "exp_avg_sq": 0}, {}, "no 'step'"),

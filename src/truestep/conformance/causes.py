@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from truestep.conformance.inputs.option_values import zero
+from truestep.conformance.inputs.option_values import sharp, zero
 from truestep.conformance.step_judge import Question, Standard
 from truestep.core.formats import BFLOAT16, FLOAT32, TF32
 from truestep.core.profiles import Assumptions
@@ -42,7 +42,7 @@ def _variants(rule: Rule) -> Iterator[tuple[str, Vary]]:
         if name not in ("lr", "betas", "alpha"):
             yield f"{name} is ignored", _setting(name, zero(rule, name))
     yield "maximize negates the weight decay too", _negated_decay
-    if rule.uses_step:
+    if rule.uses_step(sharp(rule)):
         yield "the step count is one too high", lambda q: replace(q, steps_taken=q.steps_taken + 1)
     if rule.name == "sgd":
         yield "the first momentum step is damped", _damped_first_step

@@ -26,6 +26,17 @@ from truestep.spec.optim.rule import Rule
 # Elements of a step, or terms of an op. The exact arithmetic does some thousands a second.
 MAX_WORK = 2**20
 
+# Entries of a torch parameter group that have no bearing on the result.
+_NO_OPTIONS = (
+    "params",
+    "param_names",
+    "initial_lr",
+    "foreach",
+    "fused",
+    "capturable",
+    "differentiable",
+)
+
 Judge = Callable[[Standard, Tally], None]
 
 
@@ -46,7 +57,7 @@ def check_step(
     `new_state` is None, only the parameter is judged. Options left out take the rule's defaults.
     """
     chosen = get_rule(rule)
-    resolved = chosen.options.resolve(options)
+    resolved = chosen.options.resolve(_rule_options(chosen, options))
     steps_taken, buffers = chosen.split_state(state, resolved)
     inputs = _arrays({"param": param, "grad": grad, **buffers})
     format, shape = _common_format({x: inputs[x] for x in ("param", "grad")}), inputs["param"].shape
@@ -70,7 +81,7 @@ def check_step(
             require_state(name, outputs[name], shape)
         question = Question(chosen, resolved, steps_taken)
         VisibleJudge(standard, tally, 1).judge([(question, Sample(0, shape, inputs, outputs))])
-        if chosen.uses_step and count != steps_taken + 1:
+        if chosen.uses_step(resolved) and count != steps_taken + 1:
             raise Failure("count", f"the step count is {count}, not {steps_taken + 1}")
 
     assumptions = resolve_profile(profile, format)
@@ -81,6 +92,16 @@ def check_step(
     if shared and report.verdict == "fail":
         raise UsageError(f"the old and the new {shared[0]} are one array; copy it before the step")
     return report
+
+
+def _rule_options(rule: Rule, given: Options) -> Options:
+    """So that a torch group can be passed whole."""
+    options = {name: value for name, value in given.items() if name not in _NO_OPTIONS}
+    if "betas" in rule.options.options and "decoupled_weight_decay" in options:
+        meant = "adamw" if options.pop("decoupled_weight_decay") else "adam"
+        if meant != rule.name:
+            raise UsageError(f"with that decoupled_weight_decay, the rule is {meant}")
+    return options
 
 
 def check_op(
@@ -104,7 +125,7 @@ def check_vjp(
     profile: Profile | str | None = None,
     **attributes: Any,
 ) -> Report:
-    """Judges the gradient of each input, given the gradient of the output."""
+    """Judges the gradient of each input, given the gradient of the output. None is left out."""
     if not isinstance(gradients, tuple | list) or len(gradients) != len(get_op(op).inputs):
         raise UsageError(f"gradients must be a tuple with one array for each input of {op}")
     return _check_call(op, inputs, to_numpy(cotangent, "cotangent"), gradients, profile, attributes)
@@ -125,14 +146,15 @@ def _check_call(
     call.trace()  # bad shapes are the caller's error, not a failure
     assumptions = resolve_profile(profile, _common_format(call.arrays))
     _limit(call.work, "terms")
-    arrays = [to_numpy(each, "a result") for each in results]
+    may_skip = cotangent is not None
+    arrays = [None if x is None and may_skip else to_numpy(x, "a result") for x in results]
 
     def judge(standard: Standard, tally: Tally) -> None:
         judge_op(call, arrays, standard.assumptions, tally, 1)
 
     variant = "forward" if cotangent is None else "vjp"
     shapes = [each.shape for each in call.inputs]
-    return _report(judge, assumptions, op, variant, shapes, attributes, None)
+    return _report(judge, assumptions, signature.name, variant, shapes, attributes, None)
 
 
 def _report(

@@ -77,8 +77,8 @@ class Hazards:
                 yield "a steady gradient gives NaN: the centered variance rounds to zero or below"
 
     def _stuck_count(self) -> Iterator[str]:
-        if self._rule.uses_step and "late-states" in self._space.features:
-            options = self._options()
+        options = self._options(lr_decay=1e-3)
+        if self._rule.uses_step(options) and "late-states" in self._space.features:
             run = self._play(options, [])
             buffers = {name: place(self._full(1.0)) for name in self._rule.buffers_in_use(options)}
             run.inject(Inject(2**24, [buffers]))

@@ -125,10 +125,11 @@ class History:
         param = self._known[index].param
         if state is None or not param.size:
             return {}
-        if self._rule.uses_step and state.count is not None and state.count != count:
+        options = self._options[self._groups[index]]
+        if self._rule.uses_step(options) and state.count not in (None, count):
             raise Failure("count", f"the step count is {state.count:.10g}, not {count}")
         buffers = {}
-        for name in self._rule.buffers_in_use(self._options[self._groups[index]]) if count else ():
+        for name in self._rule.buffers_in_use(options) if count else ():
             if name not in state.buffers:
                 raise Failure("form", f"the state has no {name}")
             require_state(name, state.buffers[name], param.shape)

@@ -47,13 +47,17 @@ class OpCall:
 
 
 def judge_op(
-    call: OpCall, results: Sequence[Array], assumptions: Assumptions, tally: Tally, period: int
+    call: OpCall,
+    results: Sequence[Array | None],
+    assumptions: Assumptions,
+    tally: Tally,
+    period: int,
 ) -> None:
     """Raises at the first result of the wrong form or outside its bound."""
     traced = call.trace()
     if len(results) != len(traced):
         raise Failure("form", f"there are {len(results)} result(s), not {len(traced)}")
-    outputs = dict(zip(traced, results, strict=True))
+    outputs = {name: x for name, x in zip(traced, results, strict=True) if x is not None}
     for name, got in outputs.items():
         require_form(name, got, traced[name].shape, call.inputs[0])
     shape = call.inputs[0].shape

@@ -74,7 +74,7 @@ class OpRow(Row[OpCase]):
             case.shapes,
             options=[case.attributes],
             conditions=[f"{layout} {name}" for name, layout in layouts if layout != "contiguous"],
-            looser_profile=self._looser_profile((case, first)) if failure.violation else None,
+            looser_profile=self._looser_profile(case) if failure.violation else None,
             reproduction="\n".join(lines),
         )
 

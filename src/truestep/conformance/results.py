@@ -2,7 +2,7 @@
 
 import math
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
@@ -87,9 +87,20 @@ class Result:
     def title(self) -> str:
         return " ".join(filter(None, (self.subject, self.variant, self.dtype)))
 
+    def remarks(self) -> Iterator[str]:
+        """What a reader should know of how the row was checked."""
+        if self.state_mapping:
+            yield "state: " + ", ".join(f"{ours} is {x}" for ours, x in self.state_mapping.items())
+        if held := self.options.get("not_varied"):
+            yield "not varied: " + _pairs({name: each["value"] for name, each in held.items()})
+        if refused := self.options.get("refused"):
+            yield "refused: " + _pairs(refused)
+        yield from self.notes
+
     def __str__(self) -> str:
         detail = self.counterexample or self.reason
-        return f"{self.title}: {self.verdict}" + (f": {detail}" if detail else "")
+        lines = [f"{self.title}: {self.verdict}" + (f": {detail}" if detail else "")]
+        return "\n  ".join([*lines, *self.remarks()])
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -4,6 +4,7 @@ import time
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
@@ -43,6 +44,10 @@ class Row(ABC, Generic[Case]):
 
     @abstractmethod
     def _fixed_cases(self) -> Iterable[Case]: ...
+
+    def _costly_cases(self) -> Iterable[Case]:
+        """Fixed cases that are played once, and never again to explain a failure."""
+        return ()
 
     @abstractmethod
     def _generated_cases(self) -> Iterable[Case]: ...
@@ -87,6 +92,7 @@ class Row(ABC, Generic[Case]):
     def _cases(self) -> Iterator[Case]:
         # Fitting to a target can make two cases one.
         yield from {repr(each): each for each in self._fixed_cases()}.values()
+        yield from self._costly_cases()
         for case in self._generated_cases() if self._setup.has_time() else [None]:
             if case is None or not self._setup.has_time():
                 self._notes.append("the budget ran out before the last generated case")
@@ -121,5 +127,18 @@ class Row(ABC, Generic[Case]):
                 return False
         return True
 
-    def _looser_profile(self, cases: Iterable[Case]) -> str | None:
-        return looser_profile(self._setup.assumptions, lambda each: self._conforms(cases, each))
+    def _looser_profile(self, case: Case) -> str | None:
+        """A loose bound can hide an unrelated fault in one case, so every fixed case must agree."""
+
+        def explains(standard: Standard) -> bool:
+            if not self._conforms([case], standard):
+                return False
+            try:
+                for each in self._fixed_cases():
+                    with suppress(Refusal):
+                        self._play(each, standard, Tally())
+            except Failure:
+                return False
+            return True
+
+        return looser_profile(self._setup.assumptions, explains)

@@ -124,7 +124,7 @@ def _find_buffers(target: TorchTarget, histories: list[list[_Snapshot]]) -> dict
             continue
         fitting = [key for key in keys if all(_fits(each, name, key) for each in uses)]
         if not fitting:
-            raise Unconfirmed(f"nothing in its state holds {name}")
+            raise Unconfirmed(f"no tensor in its state has the values of {name}")
         found[name] = name if name in fitting else fitting[0]
     return found
 

@@ -1,7 +1,7 @@
 """A row for an update rule."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -31,6 +31,8 @@ class StepRow(Row[StepCase]):
         self._space = find_space(target, self._format, setup.without)
         self._mapping: dict[str, str] | None = None
         self._extra_cases: list[StepCase] = []
+        self._caveats: list[str] = []  # notes on what a pass leaves out
+        self._notes += filter(None, [target.binding.advice])
         if not target.shows_state:
             self._probe()
         if setup.huge:
@@ -47,19 +49,22 @@ class StepRow(Row[StepCase]):
         except Unconfirmed as why:
             self._notes.append(f"no state mapping ({why}): judged from fresh, on parameters alone")
             if not self._format.contains(FLOAT32):
-                self._notes.append("late steps were not exercised: the carried bound is too wide")
+                self._caveats.append("late steps were not exercised: the carried bound is too wide")
             elif "late-states" not in self._setup.without:
                 rezero = follows_its_params(target, self._space, self._format)
                 self._extra_cases.append(edge_cases.long_run(self._rule, rezero))
                 if not rezero:
-                    self._notes.append("it remembers its parameters, so late bounds are wide")
+                    self._caveats.append("it remembers its parameters, so late bounds are wide")
         else:
             self._target, self._mapping = replace(target, state_map=found), found.describe()
             features = self._target.features - self._setup.without
             self._space = replace(self._space, features=features)
 
     def _fixed_cases(self) -> Iterable[StepCase]:
-        return self._fitted((*edge_cases.step_cases(self._rule), *self._extra_cases))
+        return self._fitted(edge_cases.step_cases(self._rule))
+
+    def _costly_cases(self) -> Iterable[StepCase]:
+        return self._fitted(self._extra_cases)
 
     def _generated_cases(self) -> Iterable[StepCase]:
         return self._fitted(generated_step_cases(self._rule, self._setup.seed))
@@ -71,18 +76,18 @@ class StepRow(Row[StepCase]):
         History(self._target, self._space, standard, tally, self._hazards).play(case)
 
     def _simpler(self, case: StepCase) -> Iterable[StepCase]:
-        # One more try of the long run or of the huge case would cost as much as the whole row.
         return () if _is_costly(case) else simpler_step_cases(case, self._space)
 
     def _counterexample(self, case: StepCase, failure: Failure, first: StepCase) -> Counterexample:
         fields: dict[str, Any] = {}
         if failure.violation and not _is_costly(case):
-            both = (case, first)
-            variants = fitting_variants(
-                self._rule, self._setup.assumptions, lambda each: self._conforms(both, each)
-            )
-            fields["causes"] = variants or list(_symptoms(case, failure, self._rule.uses_step))
-            fields["looser_profile"] = None if variants else self._looser_profile(both)
+            fields["causes"] = self._variants((case, first))
+            if not fields["causes"]:
+                fields["looser_profile"] = self._looser_profile(case)
+            if not any(fields.values()):
+                symptoms = list(_symptoms(case, failure, self._rule.uses_step(case.groups[0])))
+                partly = (f"{each} (and more is wrong)" for each in self._variants([case]))
+                fields["causes"] = symptoms or list(partly)
         script = self._target.script(self._space)
         return counterexample_of(
             failure,
@@ -95,8 +100,13 @@ class StepRow(Row[StepCase]):
             **fields,
         )
 
+    def _variants(self, cases: Sequence[StepCase]) -> list[str]:
+        assumptions = self._setup.assumptions
+        return fitting_variants(self._rule, assumptions, lambda x: self._conforms(cases, x))
+
     def _fields(self, has_failed: bool) -> dict[str, Any]:
         if not has_failed:
+            self._notes += self._caveats
             self._hazards |= Hazards(self._target, self._space, self._format).find()
         return {
             "subject": self._rule.name,
@@ -107,6 +117,7 @@ class StepRow(Row[StepCase]):
 
 
 def _is_costly(case: StepCase) -> bool:
+    """Whether one more try of the case would cost as much as the whole row."""
     return case.rounds > 1 or math.prod(case.tensors[0].shape) >= edge_cases.HUGE
 
 

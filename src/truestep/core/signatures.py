@@ -103,6 +103,8 @@ OPS = {
 
 
 def get_op(name: str) -> OpSignature:
-    if not isinstance(name, str) or name not in OPS:
-        raise unknown("op", name, OPS)
-    return OPS[name]
+    """By its name here or in torch."""
+    for op in OPS.values():
+        if isinstance(name, str) and name in (op.name, op.torch_name):
+            return op
+    raise unknown("op", name, OPS)

@@ -46,7 +46,7 @@ def show(report: Report, console: Console) -> None:
     console.print(_table(report.results))
     sections = (
         ("Not passed", _not_passed),
-        ("Notes", _notes),
+        ("Notes", Result.remarks),
         ("Hazards, which conform but may hurt", lambda result: result.hazards),
     )
     for heading, lines_of in sections:
@@ -86,16 +86,6 @@ def _table(results: Sequence[Result]) -> Table:
 
 def _not_passed(result: Result) -> list[str]:
     return [f"{result.verdict}: {result.reason}"] if result.verdict in ("skip", "undecided") else []
-
-
-def _notes(result: Result) -> Iterator[str]:
-    if result.state_mapping:
-        yield "state: " + ", ".join(f"{ours} is {x}" for ours, x in result.state_mapping.items())
-    if held := result.options.get("not_varied"):
-        yield "not varied: " + ", ".join(f"{name}={each['value']}" for name, each in held.items())
-    if refused := result.options.get("refused"):
-        yield "refused: " + "; ".join(f"{name} {values}" for name, values in refused.items())
-    yield from result.notes
 
 
 def _grouped(

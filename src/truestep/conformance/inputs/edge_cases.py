@@ -51,6 +51,7 @@ def _shapes(case: StepCase) -> Iterator[StepCase]:
 
     yield of(*((length,) for length in LENGTHS), *SHAPES)
     yield of((1,), (0,))
+    yield of((0,), (1,))
     yield of((0,))
     yield of(())
     yield of((LARGE,))
@@ -70,6 +71,11 @@ def _histories(rule: Rule, case: StepCase) -> Iterator[StepCase]:
     for other in (rule.options.defaults, corners(rule)[-1]):
         grouped = replace(case, groups=(case.groups[0], other), tensors=in_two_groups)
         yield replace(grouped, steps=(first, replace(second, reload=True)))
+    for index in range(2):  # a whole group is frozen, or holds no elements
+        frozen = replace(first, absent=frozenset({index}))
+        yield replace(grouped, steps=(frozen, replace(second, reload=True), frozen))
+        emptied = [replace(x, shape=(0,)) if x.group == index else x for x in in_two_groups]
+        yield replace(grouped, tensors=tuple(emptied), steps=(first,))
     yield replace(case, values="normal", steps=(first, replace(second, reload=True), third))
     slow = {"betas": (0.99, 0.99999), "lr_decay": 1e-3}
     late = replace(case, tensors=(Tensor((5,)),), values="zero_param", steps=(first,))

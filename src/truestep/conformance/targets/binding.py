@@ -42,6 +42,7 @@ class Binding:
     fixed: Options  # options that the user set
     extra: Mapping[str, Any]  # other arguments that the user set
     state_names: Mapping[str, str]  # the user's word on what the state is called
+    advice: str | None  # how the options that the signature does not name might be reached
 
     @property
     def free(self) -> list[str]:
@@ -85,7 +86,12 @@ def bind(origin: Origin, rule: Rule, settings: Options, renames: Mapping[str, st
                 arguments[name] = theirs
     fixed = {name: declared[name].read(name, x) for name, x in settings.items() if name in declared}
     extra = {name: value for name, value in settings.items() if name not in declared}
-    _check_arguments(origin, parameters, takes_any, arguments, extra, list(declared))
+    passed = {*extra, *(each for names in arguments.values() for each in names)}
+    unbound = [each for name, each in parameters.items() if name not in passed]
+    for name in extra:
+        if name not in parameters and not takes_any:
+            raise unknown(f"option of {origin.name}", name, dict.fromkeys([*declared, *parameters]))
+    _require_defaults(origin, unbound)
     return Binding(
         origin,
         rule,
@@ -95,6 +101,7 @@ def bind(origin: Origin, rule: Rule, settings: Options, renames: Mapping[str, st
         as_floats(fixed),
         extra,
         {name: theirs for name, theirs in renames.items() if name not in declared},
+        _advice(unbound, takes_any) if set(held) - set(fixed) else None,
     )
 
 
@@ -151,21 +158,17 @@ def _is_kind(option: Option, parameter: inspect.Parameter) -> bool:
     return kinds.get(annotation, option.kind) == option.kind
 
 
-def _check_arguments(
-    origin: Origin,
-    parameters: Mapping[str, inspect.Parameter],
-    takes_any: bool,
-    arguments: Mapping[str, tuple[str, ...]],
-    extra: Mapping[str, Any],
-    options: list[str],
-) -> None:
-    for name in extra:
-        if name not in parameters and not takes_any:
-            raise unknown(f"option of {origin.name}", name, dict.fromkeys([*options, *parameters]))
-    passed = {*extra, *(each for names in arguments.values() for each in names)}
-    for name, parameter in parameters.items():
-        if parameter.default is parameter.empty and name not in passed:
-            raise UsageError(
-                f"{origin.name} needs the argument {name!r}, which the rule does not have; "
-                f"give --set {name}=VALUE or --map OPTION={name}"
-            )
+def _require_defaults(origin: Origin, unbound: list[inspect.Parameter]) -> None:
+    for name in (each.name for each in unbound if each.default is each.empty):
+        raise UsageError(
+            f"{origin.name} needs the argument {name!r}, which the rule does not have; "
+            f"give --set {name}=VALUE or --map OPTION={name}"
+        )
+
+
+def _advice(unbound: list[inspect.Parameter], takes_any: bool) -> str | None:
+    numbers = [each.name for each in unbound if type(each.default) in (int, float, tuple)]
+    if numbers:
+        listed = ", ".join(numbers)
+        return f"the target also takes {listed}; if that is an option, give --map OPTION=NAME"
+    return "to vary an option through **kwargs, give --map NAME=NAME" if takes_any else None

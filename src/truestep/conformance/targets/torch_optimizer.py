@@ -1,5 +1,6 @@
 """Subclasses of `torch.optim.Optimizer`."""
 
+import inspect
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -70,6 +71,7 @@ class TorchRun(ClassRun):
         params = [torch.nn.Parameter(as_tensor(each)) for each in start.params]
         super().__init__(target.binding, params, start.groups)
         self._map = target.state_map or StateMap({}, None)
+        self._needs_closure = _needs_closure(target)
         self._has_skipped = False
 
     def step(self, grads: Sequence[Placed | None]) -> None:
@@ -79,8 +81,9 @@ class TorchRun(ClassRun):
     def _step(self, grads: Sequence[torch.Tensor | None]) -> None:
         for param, grad in zip(self._params, grads, strict=True):
             param.grad = grad
+        closure = [lambda: torch.zeros(())] if self._needs_closure else []
         with target_code():
-            self._optimizer.step()
+            self._optimizer.step(*closure)
 
     def params(self) -> list[Array]:
         return [to_numpy(each, "param") for each in self._params]
@@ -127,6 +130,12 @@ class TorchRun(ClassRun):
             each.detach().zero_()
 
 
+def _needs_closure(target: TorchTarget) -> bool:
+    """The gradients are set beforehand, so such a `step` gets a closure that does nothing."""
+    closure = inspect.signature(target.binding.origin.unwrapped.step).parameters.get("closure")
+    return closure is not None and closure.default is closure.empty
+
+
 def _assign(holder: dict[Any, Any], key: Any, count: int) -> None:
     old = holder.get(key, 0)
     if torch.is_tensor(old):
@@ -138,6 +147,7 @@ def _assign(holder: dict[Any, Any], key: Any, count: int) -> None:
 class _TorchScript(ClassScript):
     def __init__(self, target: TorchTarget, space: Space) -> None:
         super().__init__(target.binding, space)
+        self._call = f"optimizer.step({'lambda: torch.zeros(())' * _needs_closure(target)})"
         self._map = target.state_map or StateMap({}, None)
 
     def start(self, start: Start) -> list[str]:
@@ -146,13 +156,13 @@ class _TorchScript(ClassScript):
 
     def step(self, grads: Sequence[Placed | None]) -> list[str]:
         texts = ("None" if each is None else torch_source(each) for each in grads)
-        return [*(f"params[{i}].grad = {text}" for i, text in enumerate(texts)), "optimizer.step()"]
+        return [*(f"params[{i}].grad = {text}" for i, text in enumerate(texts)), self._call]
 
     def inject(self, late: Inject) -> list[str]:
         lines = [
             "values = [p.detach().clone() for p in params]",
             "for p in params: p.grad = torch.ones_like(p)",
-            "optimizer.step()  # builds the state, which is then replaced",
+            f"{self._call}  # builds the state, which is then replaced",
             "for p, value in zip(params, values): p.detach().copy_(value)",
         ]
         for index, buffers in enumerate(late.buffers):
