@@ -27,12 +27,14 @@ def looser_profile(assumptions: Assumptions, conforms: Conforms) -> str | None:
     """The mildest setting of `--profile` under which the target conforms, if there is one."""
     storage = assumptions.storage
     settings = ["flush_to_zero=true", "sqrt=64,log=64,power=64"]
-    for role in ("coefficient", "accumulator", "compute"):
+    narrower = {
+        "coefficient": (FLOAT32, storage),
+        "accumulator": (FLOAT32, storage),
+        "compute": dict.fromkeys((storage, FLOAT32, TF32, BFLOAT16)),
+    }
+    for role, formats in narrower.items():
         now = getattr(assumptions, role)
-        narrower = dict.fromkeys(
-            (FLOAT32, storage, TF32, BFLOAT16) if storage.precision > 11 else (storage,)
-        )
-        settings += [f"{role}={each}" for each in narrower if each != now and now.contains(each)]
+        settings += [f"{role}={each}" for each in formats if each != now and now.contains(each)]
     return next((each for each in settings if conforms(Standard(assumptions.changed(each)))), None)
 
 
