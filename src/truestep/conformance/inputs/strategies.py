@@ -26,7 +26,7 @@ OP_CASES = 20
 Case = TypeVar("Case")
 
 _seeds = st.integers(0, 99)
-_layouts = st.sampled_from(("contiguous", *LAYOUTS))
+_three_layouts = st.tuples(*[st.sampled_from(("contiguous", *LAYOUTS))] * 3)
 _sides = st.sampled_from((1, 2, 3, 2, 3, 4, 5, 0))
 
 
@@ -43,25 +43,25 @@ def _options(rule: Rule) -> st.SearchStrategy[Options]:
     return st.fixed_dictionaries(values)
 
 
-@st.composite
-def step_cases(draw: st.DrawFn, rule: Rule) -> StepCase:
-    groups = draw(st.lists(_options(rule), min_size=1, max_size=2))
-    tensor = st.builds(
-        Tensor, _any_shapes, st.integers(0, len(groups) - 1), st.tuples(*[_layouts] * 3), _seeds
-    )
-    tensors = draw(st.lists(tensor, min_size=1, max_size=3))
+def step_cases(rule: Rule) -> st.SearchStrategy[StepCase]:
+    """Fitting a case to its target drops a group with no tensor, and an index with no tensor."""
+    tensor = st.builds(Tensor, _any_shapes, st.sampled_from((0, 0, 1)), _three_layouts, _seeds)
     step = st.builds(
         Step,
         scale=st.sampled_from((1.0, 1.0, 0.125, -1.0, 16.0, 0.0)),
-        absent=st.frozensets(st.integers(0, 2 * len(tensors)), max_size=1),
+        absent=st.frozensets(st.integers(0, 4), max_size=2),
         rate=st.none() | st.sampled_from(choices(rule, "lr")),
         reload=st.sampled_from((False, False, False, True)),
         seed=_seeds,
     )
-    steps = draw(st.lists(step, min_size=1, max_size=3))
-    values = draw(st.sampled_from(step_values.KINDS[1:]))
-    start = draw(st.just(0) | st.sampled_from(LATE_STARTS))
-    return StepCase(tuple(groups), tuple(tensors), tuple(steps), values, start)
+    return st.builds(
+        StepCase,
+        groups=st.tuples(_options(rule), _options(rule)),
+        tensors=st.lists(tensor, min_size=1, max_size=3).map(tuple),
+        steps=st.lists(step, min_size=1, max_size=3).map(tuple),
+        values=st.sampled_from(step_values.KINDS[1:]),
+        start=st.just(0) | st.sampled_from(LATE_STARTS),
+    )
 
 
 @st.composite
@@ -92,7 +92,7 @@ def op_cases(draw: st.DrawFn, op: OpSignature) -> OpCase:
     else:
         shapes = draw(_matmul_shapes())
     values = draw(st.sampled_from(op_values.KINDS[1:]))
-    layouts = draw(st.tuples(*[_layouts] * 3))
+    layouts = draw(_three_layouts)
     return OpCase(tuple(shapes), values, attributes, layouts, variation=draw(_seeds))
 
 
