@@ -26,7 +26,7 @@ def test_rewriting_passes(target, rule, seed):
 
 @pytest.mark.parametrize("seed", SEEDS)
 def test_our_implementation_passes(seed):
-    assert_every_row_passed(truestep.check(seed=seed), 4 * (5 + 2 * 9))
+    assert_every_row_passed(truestep.check(seed=seed, jobs=None), 4 * (5 + 2 * 9))
 
 
 @pytest.mark.parametrize("seed", SEEDS)

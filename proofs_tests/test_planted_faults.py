@@ -41,7 +41,7 @@ def test_a_late_fault_is_reached_where_the_state_is_hidden():
     assert_reproduces(row.counterexample, target)
 
 
-@pytest.mark.skipif(not os.environ.get("TRUESTEP_HUGE"), reason="needs 20 GiB: set TRUESTEP_HUGE=1")
+@pytest.mark.skipif(not os.environ.get("TRUESTEP_HUGE"), reason="needs 16 GB: set TRUESTEP_HUGE=1")
 @pytest.mark.parametrize("seed", SEEDS)
 def test_a_length_held_in_32_bits_is_caught(seed):
     arguments = {"rule": "sgd", "dtype": "float8_e4m3fn", "seed": seed, "huge": True}

@@ -20,6 +20,9 @@ def noisy(param, grad, state, *, lr):
 def single(param, grad, state, *, lr):
     return param - lr * grad
 
+def dies(param, grad, state, *, lr):
+    __import__("os")._exit(1)
+
 number = 3
 """
 
@@ -76,6 +79,13 @@ def test_a_failure(run, tmp_path):
     assert str(printed) == "[nan]"
 
 
+def test_several_processes_give_the_same_report(run, tmp_path):
+    line = "check mine.py:right --rule sgd,adagrad --dtype fp32,bf16 --seed 2"
+    assert run(f"{line} --json one.json") == run(f"{line} --json two.json --jobs 2")
+    assert strict_json(tmp_path / "one.json") == strict_json(tmp_path / "two.json")
+    assert strict_json(tmp_path / "two.json")["results"][3]["counterexample"]
+
+
 def test_a_targets_text_stays_text(run):
     status, out, _ = run("check mine.py:noisy --rule sgd --dtype float32")
     assert status == 1
@@ -118,6 +128,10 @@ def test_a_setting_with_no_rule_picks_the_rules_that_have_it(run):
         ("--seed -1", "at least 0"),
         ("--seed x", "--seed"),
         ("--budget nan", "seconds"),
+        ("--jobs 0", "at least 1"),
+        ("--jobs 2 --budget 5", "no budget"),
+        ("mine.py:single --rule sgd --jobs 2", "must return (new_param, new_state)"),
+        ("mine.py:dies --rule sgd --jobs 2", "a worker process died"),
         ("--json missing/out.json", "does not exist"),
         ("--bogus", "--bogus"),
         ("tourch", "did you mean 'torch'"),

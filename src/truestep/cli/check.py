@@ -54,6 +54,9 @@ def check(
     huge: Annotated[
         bool, typer.Option("--huge", help="Add a tensor of 2³¹ elements, which needs much memory.")
     ] = False,
+    jobs: Annotated[
+        int | None, _option("--jobs", "N", "Processes. Default: all cores for numpy and torch.")
+    ] = None,
     json: Annotated[Path | None, _option("--json", "FILE", "Write the report as JSON.")] = None,
 ) -> None:
     """Judge optimizers and ops against the exact spec.
@@ -80,6 +83,7 @@ def check(
             budget=budget,
             seed=seed,
             huge=huge,
+            jobs=jobs,
             progress=progress,
         )
     show(report, Console())

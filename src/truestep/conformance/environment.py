@@ -11,8 +11,7 @@ from typing import Any
 def environment() -> dict[str, Any]:
     names = ["truestep", "numpy", "ml_dtypes", "gmpy2"]
     names += [each for each in ("hypothesis", "numba", "torch") if each in sys.modules]
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    threads = {"cores": cores}
+    threads = {"cores": usable_cores()}
     if "torch" in sys.modules:
         threads["torch"] = sys.modules["torch"].get_num_threads()
     return {
@@ -21,6 +20,10 @@ def environment() -> dict[str, Any]:
         "machine": platform.machine(),
         "threads": threads,
     }
+
+
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 @cache

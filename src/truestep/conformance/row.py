@@ -28,7 +28,7 @@ class Setup:
     seed: int
     without: frozenset[str]
     huge: bool
-    deadline: float | None  # on `time.monotonic()`; it ends generation and shrinking
+    deadline: float | None = None  # on `time.monotonic()`; it ends generation and shrinking
 
     def has_time(self) -> bool:
         return self.deadline is None or time.monotonic() < self.deadline

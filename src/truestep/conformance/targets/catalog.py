@@ -12,8 +12,8 @@ from truestep.conformance.targets.impl_optimizer import ImplTarget
 from truestep.conformance.targets.loading import load, origin_of
 from truestep.conformance.targets.numpy_ops import ImplOp, NumpyOp
 from truestep.core.errors import UsageError, summarize, unknown
-from truestep.core.signatures import OPS, OpSignature
-from truestep.spec.optim import RULES
+from truestep.core.signatures import OPS, OpSignature, get_op
+from truestep.spec.optim import RULES, get_rule
 from truestep.spec.optim.rule import Rule
 
 _CLASS_NAMES = {
@@ -45,29 +45,26 @@ Target = OptimizerTarget | OpTarget | NotOffered
 
 @dataclass(frozen=True)
 class Request:
-    rules: Sequence[Rule]
-    ops: Sequence[OpSignature]
+    rules: Sequence[str]
+    ops: Sequence[str]
     settings: Mapping[str, Any]
     renames: Mapping[str, str]
 
 
 def find_targets(target: Any, request: Request) -> tuple[str, list[Target]]:
     """The target's name, and one adapter for each rule, path and op that is asked for."""
-    if request.ops and not request.rules and (request.settings or request.renames):
+    rules = list(dict.fromkeys(map(get_rule, request.rules)))
+    ops = list(dict.fromkeys(map(get_op, request.ops)))
+    if ops and not rules and (request.settings or request.renames):
         raise UsageError("--set and --map apply to rules, and only ops were asked for")
     if not isinstance(target, str):
         origin = origin_of(target)
-        return origin.name, _users(origin, request)
+        return origin.name, _users(origin, rules, ops, request)
     if ":" in target or target.endswith(".py"):
-        return target, _users(load(target), request)
-    libraries = {
-        "numpy": (_impl_class, _impl_paths, _impl_op),
-        "torch": (_torch_class, _torch_paths, _torch_op),
-    }
-    if target not in libraries:
-        raise unknown("target", target, [*libraries, "file.py:name", "module:name"])
-    class_of, paths_of, op_of = libraries[target]
-    rules, ops = request.rules, request.ops
+        return target, _users(load(target), rules, ops, request)
+    if target not in LIBRARIES:
+        raise unknown("target", target, [*LIBRARIES, "file.py:name", "module:name"])
+    class_of, paths_of, op_of = LIBRARIES[target]
     if not rules and not ops:
         rules = _rules_taking(request.settings, class_of)
         ops = [] if request.settings else list(OPS.values())
@@ -157,13 +154,21 @@ def _import_torch() -> Any:
     return torch
 
 
-def _users(origin: Origin, request: Request) -> list[Target]:
-    if not request.rules and not request.ops:
+LIBRARIES = {
+    "numpy": (_impl_class, _impl_paths, _impl_op),
+    "torch": (_torch_class, _torch_paths, _torch_op),
+}
+
+
+def _users(
+    origin: Origin, rules: Sequence[Rule], ops: Sequence[OpSignature], request: Request
+) -> list[Target]:
+    if not rules and not ops:
         raise UsageError(f"say what {origin.name} should be with --rule ({', '.join(RULES)})")
-    if request.ops and (request.rules or origin.is_class):
+    if ops and (rules or origin.is_class):
         raise UsageError(f"--op needs a function of NumPy arrays, and no --rule: {origin.name}")
-    found = [_users_optimizer(origin, rule, request) for rule in request.rules]
-    return [*found, *(NumpyOp(op, origin) for op in request.ops)]
+    found = [_users_optimizer(origin, rule, request) for rule in rules]
+    return [*found, *(NumpyOp(op, origin) for op in ops)]
 
 
 def _users_optimizer(origin: Origin, rule: Rule, request: Request) -> Target:
