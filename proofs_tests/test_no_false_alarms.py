@@ -1,11 +1,16 @@
 """Correct code passes. TRUESTEP_SEEDS=20 runs this on twenty seeds."""
 
+import copy
+import inspect
 import os
 
+import numpy as np
 import pytest
 from rewritings import REWRITINGS
 
 import truestep
+from truestep.conformance.inputs.option_values import corners
+from truestep.spec.optim import RULES
 
 SEEDS = range(int(os.environ.get("TRUESTEP_SEEDS", "1")))
 
@@ -34,3 +39,24 @@ def test_torchs_loop_path_passes(seed):
     loop = {"foreach": False, "fused": False}
     report = truestep.check("torch", options=loop, dtype=["float32", "float64"], seed=seed)
     assert_every_row_passed(report, 2 * 5)
+
+
+FUNCTIONS = [each for each in REWRITINGS if not isinstance(each[0], type)]
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.parametrize(("step", "rule"), FUNCTIONS, ids=lambda x: getattr(x, "__name__", x))
+def test_each_rounding_of_a_large_parameter_is_counted(step, rule, seed):
+    """The suite favours small parameters. Here the parameter's own roundings fill the bound."""
+    rng, chosen = np.random.default_rng(seed), RULES[rule]
+    named = inspect.signature(step).parameters
+    every = ({k: x for k, x in each.items() if k in named} for each in corners(chosen))
+    for options in {repr(each): each | {"lr": 1e-3} for each in every}.values():
+        param = rng.uniform(1, 1.05, 100).astype(np.float32)
+        state = {k: None if x.initial is None else 0 * param for k, x in chosen.buffers.items()}
+        state["step"] = 0
+        for _ in range(2):
+            grad = rng.standard_normal(100, np.float32)
+            new, returned = step(param.copy(), grad, copy.deepcopy(state), **options)
+            truestep.check_step(rule, param, grad, state, new, returned, **options).assert_passed()
+            param, state = new, {**returned, "step": state["step"] + 1}

@@ -26,7 +26,8 @@ def test_fault_is_caught(target, rule, dtype, arguments, words, seed):
 def assert_reproduces(found, target):
     """The script runs, and prints the very value that was judged."""
     printed = []
-    exec(found.reproduction, {target.__name__: target, "print": lambda *x: printed.append(x)})
+    with np.errstate(all="ignore"):
+        exec(found.reproduction, {target.__name__: target, "print": lambda *x: printed.append(x)})
     assert len(printed) == 1
     if found.got is not None:
         np.testing.assert_equal(printed[0][0], found.got)

@@ -46,7 +46,11 @@ def between(usual: Operand, other: Operand) -> Expression:
 
 
 def saved(value: Expression) -> Expression:
-    """A forward result that a VJP may read back from storage."""
+    """A copy of `value` that may be read back from storage: a forward result, or a buffer.
+
+    A new buffer enters later sums as one term. If it equals a value that they use in its own
+    right, it must be a copy, so that the value may still be added term by term.
+    """
     return apply("saved", value)
 
 

@@ -4,6 +4,7 @@ from typing import Any
 
 from truestep.core import options as declared
 from truestep.spec.arithmetic.expression import Expression
+from truestep.spec.arithmetic.primitives import saved
 from truestep.spec.optim.rule import Buffer, Rule, Update, with_decay
 
 
@@ -12,7 +13,7 @@ def update(param: Expression, grad: Expression, state: Any, options: Any) -> Upd
     if not options.momentum:
         return param - options.lr * grad, {}
     if state.momentum_buffer is None:
-        buffer = grad  # the first step is not damped
+        buffer = saved(grad)  # the first step is not damped
     else:
         buffer = options.momentum * state.momentum_buffer + (1 - options.dampening) * grad
     direction = grad + options.momentum * buffer if options.nesterov else buffer
