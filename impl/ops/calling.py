@@ -95,12 +95,7 @@ def vjp(function: Vjp) -> Vjp:
     def call(*args: Any, **kwargs: Any) -> tuple[Array, ...]:
         arrays, attributes = arguments.read(args, kwargs)
         cotangent, *inputs = arrays
-        shape = op.output_shape([each.shape for each in inputs], attributes)
-        if cotangent.shape != shape:
-            raise UsageError(
-                f"{function.__name__}: the cotangent has shape {cotangent.shape}, "
-                f"but the result of {op.name} has {shape}"
-            )
+        op.check_cotangent(cotangent.shape, [each.shape for each in inputs], attributes)
         results: list[Array] = []
         with np.errstate(all="ignore"):
             for value, input in zip(function(*_widened(arrays), **attributes), inputs, strict=True):

@@ -5,7 +5,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from truestep.core.errors import UsageError, unknown
+from truestep.core.errors import UsageError
 from truestep.core.options import Options, RuleOptions, as_floats
 from truestep.impl.numbers.dtypes import Array
 
@@ -19,9 +19,7 @@ def changed_options(declared: RuleOptions, options: Options, changes: Options) -
     """Valid `options` with `changes` made, as floats and bools. Only the changes are read again."""
     result = dict(options)
     for name, value in changes.items():
-        if name not in declared.options:
-            raise unknown(f"{declared.rule} option", name, declared.options)
-        option = declared.options[name]
+        option = declared.option(name)
         result.update(as_floats({name: option.read(name, value)}))
         if option.kind == "pair":
             option.read(name, result[name])  # a ratio just below 1 may have rounded to 1

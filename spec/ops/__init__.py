@@ -3,7 +3,6 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from truestep.core.errors import UsageError
 from truestep.core.signatures import OpSignature, Shape
 from truestep.spec.arithmetic.expression import Expression, variable
 from truestep.spec.ops import elementwise, linear, reductions
@@ -24,10 +23,8 @@ def trace_vjp(
     op: OpSignature, shapes: Sequence[Shape], cotangent: Shape, attributes: Mapping[str, Any]
 ) -> dict[str, Expression]:
     """The "grad_<input>" of each input, over those variables and "cotangent"."""
-    output = op.output_shape(shapes, attributes)
-    if cotangent != output:
-        raise UsageError(f"{op.name}: the cotangent has shape {cotangent}, the output {output}")
+    op.check_cotangent(cotangent, shapes, attributes)
     vjp = getattr(_FAMILIES[op.family], f"{op.name}_vjp")
     inputs = map(variable, op.inputs, shapes)
-    gradients = vjp(variable("cotangent", output), *inputs, **op.resolve(attributes))
+    gradients = vjp(variable("cotangent", cotangent), *inputs, **op.resolve(attributes))
     return {f"grad_{name}": each for name, each in zip(op.inputs, gradients, strict=True)}

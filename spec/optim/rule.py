@@ -9,7 +9,7 @@ from truestep.core.errors import UsageError, unknown
 from truestep.core.options import Options, RuleOptions, rational
 from truestep.core.signatures import Shape
 from truestep.spec.arithmetic.expression import Expression, lift, variable
-from truestep.spec.arithmetic.primitives import broadcast_to
+from truestep.spec.arithmetic.primitives import broadcast_to, saved
 
 # The new parameter, and the new value of each buffer that the options use.
 Update = tuple[Expression, dict[str, Expression]]
@@ -92,7 +92,7 @@ class Rule:
             if given.get(name) is not None:
                 setattr(state, name, variable(name, shape))
             else:
-                setattr(state, name, None if start is None else broadcast_to(start, shape))
+                setattr(state, name, None if start is None else saved(broadcast_to(start, shape)))
         lifted = SimpleNamespace(**{name: _lift_option(each) for name, each in options.items()})
         param, buffers = self.update(
             variable("param", shape), variable("grad", shape), state, lifted

@@ -91,7 +91,7 @@ class _Walk:
             case "reshape":
                 return arguments[0].rearranged(lambda array: array.reshape(node.shape))
             case "broadcast":
-                return self._broadcast(arguments[0], node)
+                return arguments[0].rearranged(lambda array: np.broadcast_to(array, node.shape))
             case "total" | "dot":
                 return self._accumulate(arguments, node)
             case "sqrt" | "log" | "power":
@@ -157,11 +157,6 @@ class _Walk:
         result = error_rules.accumulate(factors, node.attribute, self._rounding(accumulator))
         result = result.rearranged(lambda array: array.reshape(node.shape))
         return self._convert(result, accumulator, compute)
-
-    def _broadcast(self, value: Interval, node: Expression) -> Interval:
-        if node.arguments[0].is_coefficient:  # a buffer filled with an option
-            value = self._store(value)
-        return value.rearranged(lambda array: np.broadcast_to(array, node.shape))
 
     def _operand(self, operand: Expression, user: Expression) -> Interval:
         """A coefficient may be rounded once more where it meets a tensor."""

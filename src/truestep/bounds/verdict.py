@@ -87,6 +87,10 @@ class Evidence:
     changing: int = 0
     telling: int = 0
 
+    @property
+    def lacks_bounds(self) -> bool:
+        return self.undecided == self.elements > 0
+
 
 @dataclass
 class Tally:
@@ -131,14 +135,14 @@ class Tally:
 
     def has_bounds(self) -> bool:
         """Whether each output had an element with a finite bound."""
-        return not any(each.undecided == each.elements > 0 for each in self.outputs.values())
+        return not any(each.lacks_bounds for each in self.outputs.values())
 
     def shortfall(self) -> str | None:
         """Why this is not enough for a pass, if it is not."""
         if not self.total("elements"):
             return "there were no elements to judge"
         for name, evidence in self.outputs.items():
-            if evidence.undecided == evidence.elements > 0:
+            if evidence.lacks_bounds:
                 return f"no element of {name} has a finite bound"
             if evidence.changing and not evidence.telling:
                 return f"{name} should change, but would also conform unchanged"

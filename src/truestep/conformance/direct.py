@@ -86,11 +86,12 @@ def check_step(
 
     assumptions = resolve_profile(profile, format)
     report = _report(judge, assumptions, chosen.name, "", [shape], as_floats(resolved), chosen)
-    shared = [
-        name for name in inputs if name in outputs and np.shares_memory(inputs[name], outputs[name])
-    ]
-    if shared and report.verdict == "fail":
-        raise UsageError(f"the old and the new {shared[0]} are one array; copy it before the step")
+    if report.verdict == "fail":
+        for name in (each for each in inputs if each in outputs):
+            if np.shares_memory(inputs[name], outputs[name]):
+                raise UsageError(
+                    f"the old and the new {name} are one array; copy it before the step"
+                )
     return report
 
 

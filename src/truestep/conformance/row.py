@@ -93,11 +93,14 @@ class Row(ABC, Generic[Case]):
         # Fitting to a target can make two cases one.
         yield from {repr(each): each for each in self._fixed_cases()}.values()
         yield from self._costly_cases()
-        for case in self._generated_cases() if self._setup.has_time() else [None]:
-            if case is None or not self._setup.has_time():
-                self._notes.append("the budget ran out before the last generated case")
+        if self._setup.has_time():  # drawing them takes time too
+            for case in self._generated_cases():
+                if not self._setup.has_time():
+                    break
+                yield case
+            else:
                 return
-            yield case
+        self._notes.append("the budget ran out before the last generated case")
 
     def _shrink(self, case: Case, failure: Failure) -> tuple[Case, Failure]:
         failures = [failure]

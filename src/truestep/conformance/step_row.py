@@ -1,6 +1,5 @@
 """A row for an update rule."""
 
-import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
@@ -76,11 +75,11 @@ class StepRow(Row[StepCase]):
         History(self._target, self._space, standard, tally, self._hazards).play(case)
 
     def _simpler(self, case: StepCase) -> Iterable[StepCase]:
-        return () if _is_costly(case) else simpler_step_cases(case, self._space)
+        return () if case in self._costly_cases() else simpler_step_cases(case, self._space)
 
     def _counterexample(self, case: StepCase, failure: Failure, first: StepCase) -> Counterexample:
         fields: dict[str, Any] = {}
-        if failure.violation and not _is_costly(case):
+        if failure.violation and case not in self._costly_cases():
             fields["causes"] = self._variants((case, first))
             if not fields["causes"]:
                 fields["looser_profile"] = self._looser_profile(case)
@@ -114,11 +113,6 @@ class StepRow(Row[StepCase]):
             "options": describe_space(self._space, self._target.binding),
             "state_mapping": self._mapping,
         }
-
-
-def _is_costly(case: StepCase) -> bool:
-    """Whether one more try of the case would cost as much as the whole row."""
-    return case.rounds > 1 or math.prod(case.tensors[0].shape) >= edge_cases.HUGE
 
 
 def _conditions(case: StepCase) -> Iterator[str]:

@@ -72,11 +72,15 @@ class RuleOptions:
     def defaults(self) -> dict[str, Any]:
         return {name: option.default for name, option in self.options.items()}
 
+    def option(self, name: str) -> Option:
+        if name not in self.options:
+            raise unknown(f"{self.rule} option", name, self.options)
+        return self.options[name]
+
     def resolve(self, given: Options) -> dict[str, Any]:
         """Every option in exact form: `given` where it speaks, the default elsewhere."""
         for name in given:
-            if name not in self.options:
-                raise unknown(f"{self.rule} option", name, self.options)
+            self.option(name)
         resolved = {
             name: option.read(name, given.get(name, option.default))
             for name, option in self.options.items()

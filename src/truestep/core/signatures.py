@@ -83,6 +83,16 @@ class OpSignature:
             return _matmul_shape(*shapes)
         return broadcast(self.name, *shapes)
 
+    def check_cotangent(
+        self, cotangent: Shape, shapes: Sequence[Shape], attributes: Mapping[str, Any]
+    ) -> None:
+        output = self.output_shape(shapes, attributes)
+        if cotangent != output:
+            raise UsageError(
+                f"{self.name}_vjp: the cotangent has shape {cotangent}, "
+                f"but the result of {self.name} has {output}"
+            )
+
 
 _ONE = ("input",)
 _TWO = ("input", "other")
