@@ -7,7 +7,7 @@ from gmpy2 import mpq
 from truestep import Bounded, spec
 from truestep.conformance.inputs.option_values import corners
 from truestep.core.formats import get_format
-from truestep.core.signatures import OPS
+from truestep.core.op_table import OPS
 from truestep.spec.arithmetic.exact import Exact, ends
 from truestep.spec.arithmetic.expression import variable
 from truestep.spec.ops import trace_vjp

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from truestep.core.errors import UsageError
-from truestep.core.signatures import get_op
+from truestep.core.op_table import get_op
 from truestep.spec.arithmetic.evaluation import Arithmetic, Objects, objects
 from truestep.spec.arithmetic.exact import Exact
 from truestep.spec.arithmetic.expression import Expression

@@ -12,7 +12,9 @@ from typing import Any, TypeVar, cast
 import numpy as np
 
 from truestep.core.errors import UsageError
-from truestep.core.signatures import OPS, OpSignature, Shape
+from truestep.core.op_table import OPS
+from truestep.core.shapes import Shape
+from truestep.core.signatures import OpSignature
 from truestep.impl.numbers.dtypes import COMPUTE_DTYPE, Array, DType, float_array
 
 Forward = TypeVar("Forward", bound=Callable[..., Array])

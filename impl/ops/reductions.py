@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from truestep.core.signatures import reduced_axes
+from truestep.core.shapes import reduced_axes
 from truestep.impl.numbers.dtypes import Array
 from truestep.impl.ops.calling import forward, vjp
 

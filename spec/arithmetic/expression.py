@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from truestep.core.signatures import Shape
+from truestep.core.shapes import Shape
 
 Operand: TypeAlias = "Expression | Fraction | int"
 

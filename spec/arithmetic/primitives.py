@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from truestep.core.signatures import Shape
+from truestep.core.shapes import Shape
 from truestep.spec.arithmetic.expression import Expression, Operand, apply
 
 

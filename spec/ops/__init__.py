@@ -3,7 +3,8 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from truestep.core.signatures import OpSignature, Shape
+from truestep.core.shapes import Shape
+from truestep.core.signatures import OpSignature
 from truestep.spec.arithmetic.expression import Expression, variable
 from truestep.spec.ops import elementwise, linear, reductions
 

@@ -2,7 +2,8 @@
 
 import numpy as np
 
-from truestep.core.signatures import OPS, Shape
+from truestep.core.op_table import OPS
+from truestep.core.shapes import Shape
 from truestep.spec.arithmetic.expression import Expression
 from truestep.spec.arithmetic.primitives import any_of, dot, reshape, total
 

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from truestep.core.signatures import Shape, reduced_axes
+from truestep.core.shapes import Shape, reduced_axes
 from truestep.spec.arithmetic.expression import Expression
 from truestep.spec.arithmetic.primitives import broadcast_to, reshape, total
 

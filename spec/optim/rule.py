@@ -7,7 +7,7 @@ from typing import Any
 
 from truestep.core.errors import UsageError, unknown
 from truestep.core.options import Options, RuleOptions, rational
-from truestep.core.signatures import Shape
+from truestep.core.shapes import Shape
 from truestep.spec.arithmetic.expression import Expression, lift, variable
 from truestep.spec.arithmetic.primitives import broadcast_to, saved
 

@@ -6,7 +6,7 @@ import torch
 from impl_support import BFLOAT16, DTYPES, frozen, normal
 
 from truestep.core.errors import UsageError
-from truestep.core.signatures import OPS
+from truestep.core.op_table import OPS
 from truestep.impl import ops
 
 pytestmark = pytest.mark.filterwarnings("error")

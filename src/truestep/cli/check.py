@@ -13,7 +13,7 @@ from rich.console import Console
 from truestep.conformance import suite
 from truestep.conformance.inputs.cases import FEATURES
 from truestep.core.errors import UsageError
-from truestep.core.signatures import OPS
+from truestep.core.op_table import OPS
 from truestep.reports.json_file import require_writable, write_json
 from truestep.reports.terminal import progress_bar, show
 from truestep.spec.optim import RULES

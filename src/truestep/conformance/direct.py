@@ -17,9 +17,10 @@ from truestep.conformance.results import Report
 from truestep.conformance.step_judge import Question, Standard, VisibleJudge
 from truestep.core.errors import UsageError, WorkLimitError
 from truestep.core.formats import Format, format_of
+from truestep.core.op_table import get_op
 from truestep.core.options import Options, as_floats, rational
 from truestep.core.profiles import Assumptions, Profile, resolve_profile
-from truestep.core.signatures import Shape, get_op
+from truestep.core.shapes import Shape
 from truestep.spec.optim import get_rule
 from truestep.spec.optim.rule import Rule
 

@@ -9,7 +9,7 @@ import numpy as np
 from truestep.bounds.verdict import Expected, Floats, Tally, Violation
 from truestep.conformance.arrays import Array, bits, floats
 from truestep.conformance.failure import Failure
-from truestep.core.signatures import Shape
+from truestep.core.shapes import Shape
 
 _CHUNK = 2048
 

@@ -9,7 +9,7 @@ from truestep.bounds.verdict import Violation
 from truestep.conformance.arrays import Array, to_numpy
 from truestep.core.errors import UsageError, summarize
 from truestep.core.formats import format_of
-from truestep.core.signatures import Shape
+from truestep.core.shapes import Shape
 
 
 @dataclass(eq=False)

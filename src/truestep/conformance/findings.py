@@ -9,7 +9,7 @@ from truestep.conformance.failure import Failure
 from truestep.conformance.results import Counterexample, Result
 from truestep.core.formats import Format
 from truestep.core.profiles import Assumptions
-from truestep.core.signatures import Shape
+from truestep.core.shapes import Shape
 
 
 def result_of(

@@ -10,7 +10,8 @@ from truestep.conformance.arrays import Array, floats
 from truestep.conformance.elements import Sample, judge_elements, outside_bound
 from truestep.conformance.failure import Failure, require_form
 from truestep.core.profiles import Assumptions
-from truestep.core.signatures import OpSignature, Shape
+from truestep.core.shapes import Shape
+from truestep.core.signatures import OpSignature
 from truestep.spec.arithmetic.expression import Expression
 from truestep.spec.ops import trace_forward, trace_vjp
 

@@ -1,90 +1,153 @@
-"""The table of ops: each one's inputs, attributes and shape rule, all as in torch."""
+"""What an op takes and gives. `op_table.py` lists the ops."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
-from numbers import Integral
-from typing import Any, Literal
+import inspect
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Literal, TypeVar
 
 import numpy as np
 
+from truestep.core.attributes import Reader
 from truestep.core.errors import UsageError, unknown
+from truestep.core.families import Family
+from truestep.core.shapes import Shape
 
-Shape = tuple[int, ...]
+Item = TypeVar("Item")
+Shapes = Sequence[Shape | None]
 
-
-def broadcast(op: str, *shapes: Shape) -> Shape:
-    try:
-        return np.broadcast_shapes(*shapes)
-    except ValueError:
-        listed = " and ".join(map(str, shapes))
-        raise UsageError(f"{op}: the shapes {listed} do not broadcast") from None
-
-
-def reduced_axes(rank: int, dim: Any) -> tuple[int, ...]:
-    """The sorted axes that `dim` names. As in torch, none means all, and a scalar takes 0 or -1."""
-    dims = [] if dim is None else list(dim) if isinstance(dim, tuple | list) else [dim]
-    span = max(rank, 1)
-    for each in dims:
-        if isinstance(each, bool) or not isinstance(each, Integral):
-            raise UsageError(f"dim must be an integer or a tuple of integers, not {dim!r}")
-        if not -span <= int(each) < span:
-            raise UsageError(f"dim {each} is out of range for an input of rank {rank}")
-    axes = sorted({int(each) % span for each in dims})
-    if len(axes) < len(dims):
-        raise UsageError(f"dim {dim!r} names an axis twice")
-    return tuple(axes) if axes and rank else tuple(range(rank))
+# real: has a gradient. statistic: a real with none. index: integers. mask: booleans.
+Role = Literal["real", "statistic", "index", "mask"]
+REQUIRED: Any = inspect.Parameter.empty
 
 
-def _reduction_shape(shape: Shape, dim: Any, keepdim: Any) -> Shape:
-    if not isinstance(keepdim, bool | np.bool_):
-        raise UsageError(f"keepdim must be true or false, not {keepdim!r}")
-    axes = reduced_axes(len(shape), dim)
-    if keepdim:
-        return tuple(1 if axis in axes else size for axis, size in enumerate(shape))
-    return tuple(size for axis, size in enumerate(shape) if axis not in axes)
+@dataclass(frozen=True)
+class Input:
+    """A tensor argument. `domain` steers the values that the suite generates for it."""
+
+    name: str
+    role: Role = "real"
+    optional: bool = False
+    domain: str = "any"
+    # For an index: what it must stay below, given the shapes and the resolved attributes.
+    limit: Callable[[Sequence[Any], Mapping[str, Any]], int] | None = None
+    # An index in the shape of the first input holds probabilities instead.
+    may_be_soft: bool = False
 
 
-def _matmul_shape(left: Shape, right: Shape) -> Shape:
-    if not left or not right or left[-1] != right[-2 if len(right) > 1 else 0]:
-        raise UsageError(f"matmul: the shapes {left} and {right} do not multiply")
-    columns = right[-1:] if len(right) > 1 else ()
-    return (*broadcast("matmul", left[:-2], right[:-2]), *left[-2:-1], *columns)
+@dataclass(frozen=True)
+class Attribute:
+    """Any other argument. The suite tries the default and each of `tries`."""
+
+    name: str
+    read: Reader
+    default: Any = REQUIRED
+    tries: tuple[Any, ...] = ()
+    keyword_only: bool = False
 
 
 @dataclass(frozen=True, eq=False)
 class OpSignature:
-    """`family` picks the shape rule and the generated shapes; `domain` the generated values."""
+    """`parameters` are in torch's order. `torch_name` is the function's path below `torch`.
+
+    A call is held as its inputs, which are the tensor arguments in that order with None for an
+    absent one, and its attributes. An op that `takes_list` has any number of inputs.
+    """
 
     name: str
-    inputs: tuple[str, ...]
-    family: Literal["elementwise", "reduction", "matmul"]
     torch_name: str
-    attributes: Mapping[str, Any] = field(default_factory=dict)
-    domain: Literal["any", "power"] = "any"
+    family: Family
+    parameters: tuple[Input | Attribute, ...]
+    aliases: tuple[str, ...] = ()
+    takes_list: bool = False
+
+    @cached_property
+    def inputs(self) -> tuple[Input, ...]:
+        return tuple(each for each in self.parameters if isinstance(each, Input))
+
+    @cached_property
+    def attributes(self) -> dict[str, Attribute]:
+        return {each.name: each for each in self.parameters if isinstance(each, Attribute)}
+
+    @cached_property
+    def signature(self) -> inspect.Signature:
+        return inspect.Signature(list(map(_parameter, self.parameters)))
+
+    def split(
+        self, args: Sequence[Any], kwargs: Mapping[str, Any]
+    ) -> tuple[list[Any], dict[str, Any]]:
+        """The inputs and the attributes of a call that is written as in torch."""
+        for name in kwargs:
+            if name not in self.signature.parameters:
+                raise unknown(f"{self.name} attribute", name, self.attributes)
+        try:
+            given = self.signature.bind(*args, **kwargs).arguments
+        except TypeError as error:
+            raise UsageError(f"{self.name}: {error}") from None
+        inputs = [given.pop(each.name, None) for each in self.inputs]
+        if self.takes_list and not isinstance(inputs[0], tuple | list):
+            raise UsageError(f"{self.name} takes a list, not {type(inputs[0]).__name__}")
+        return self.complete(inputs[0] if self.takes_list else inputs), given
+
+    def keywords(self, inputs: Sequence[Any], attributes: Mapping[str, Any]) -> dict[str, Any]:
+        """The reverse of `split`: the whole call by name."""
+        values = [list(inputs)] if self.takes_list else inputs
+        return {**dict(zip((x.name for x in self.inputs), values, strict=True)), **attributes}
+
+    def complete(self, inputs: Sequence[Item | None]) -> list[Item | None]:
+        """`inputs`, with None for each optional one that is left off the end."""
+        declared = self.declared(max(len(inputs), 1))
+        padded = [*inputs, *[None] * (len(declared) - len(inputs))]
+        pairs = zip(declared, padded, strict=False)
+        if len(inputs) > len(declared) or any(x is None and not y.optional for y, x in pairs):
+            names = ", ".join(each.name for each in self.inputs)
+            count = sum(x is not None or at >= len(declared) for at, x in enumerate(inputs))
+            raise UsageError(f"{self.name} takes {len(declared)} input(s) ({names}), not {count}")
+        return padded
+
+    def declared(self, count: int) -> tuple[Input, ...]:
+        """The declaration of each input, in a call that has `count` of them."""
+        if self.takes_list:
+            return tuple(Input(f"{self.inputs[0].name}_{at}") for at in range(count))
+        return self.inputs
+
+    def roles(self, shapes: Shapes) -> list[Role | None]:
+        """The role of each input in this call, or None where it is absent."""
+        shapes = self.complete(shapes)
+        return [
+            None if shape is None else "real" if x.may_be_soft and shape == shapes[0] else x.role
+            for x, shape in zip(self.declared(len(shapes)), shapes, strict=True)
+        ]
 
     def resolve(self, given: Mapping[str, Any]) -> dict[str, Any]:
-        """Every attribute: `given` where it speaks, the default elsewhere."""
+        """Every attribute, checked and in its normal form. Reals are Fractions."""
         for name in given:
             if name not in self.attributes:
                 raise unknown(f"{self.name} attribute", name, self.attributes)
-        return {**self.attributes, **given}
+        resolved = {}
+        for name, attribute in self.attributes.items():
+            if (value := given.get(name, attribute.default)) is REQUIRED:
+                raise UsageError(f"{self.name} needs the attribute {name}")
+            resolved[name] = attribute.read(f"{self.name}: {name}", value)
+        return resolved
 
-    def output_shape(self, shapes: Sequence[Shape], attributes: Mapping[str, Any]) -> Shape:
+    def output_shape(self, shapes: Shapes, attributes: Mapping[str, Any]) -> Shape:
         """The result's shape, or an error that names the shapes at fault."""
-        if len(shapes) != len(self.inputs):
-            raise UsageError(
-                f"{self.name} takes {len(self.inputs)} input(s) ({', '.join(self.inputs)}), "
-                f"not {len(shapes)}"
-            )
-        resolved = self.resolve(attributes)
-        if self.family == "reduction":
-            return _reduction_shape(shapes[0], **resolved)
-        if self.family == "matmul":
-            return _matmul_shape(*shapes)
-        return broadcast(self.name, *shapes)
+        shapes, resolved = self.complete(shapes), self.resolve(attributes)
+        try:
+            return self.family.shape(shapes, resolved)
+        except UsageError as error:
+            raise UsageError(f"{self.name}: {error}") from None
+
+    def work(self, shapes: Shapes, attributes: Mapping[str, Any]) -> int:
+        """How many terms one evaluation handles."""
+        output = math.prod(self.output_shape(shapes, attributes))
+        terms = self.family.terms(self.complete(shapes), self.resolve(attributes))
+        return max(output * max(terms, 1), *(math.prod(x) for x in shapes if x is not None))
 
     def check_cotangent(
-        self, cotangent: Shape, shapes: Sequence[Shape], attributes: Mapping[str, Any]
+        self, cotangent: Shape, shapes: Shapes, attributes: Mapping[str, Any]
     ) -> None:
         output = self.output_shape(shapes, attributes)
         if cotangent != output:
@@ -93,28 +156,31 @@ class OpSignature:
                 f"but the result of {self.name} has {output}"
             )
 
+    def discrete(
+        self, position: int, values: Any, shapes: Shapes, resolved: Mapping[str, Any]
+    ) -> np.ndarray[Any, Any]:
+        """The input at `position`, an index or a mask, as a checked array of int64 or bool."""
+        input, array = self.inputs[position], np.asarray(values)
+        kinds, wanted = ("b", "booleans") if input.role == "mask" else ("iu", "integers")
+        if array.dtype.kind not in kinds and array.size:
+            raise UsageError(f"{self.name}: {input.name} must hold {wanted}, not {array.dtype}")
+        if input.limit is None:
+            return array.astype(bool, copy=False)
+        limit = input.limit(shapes, resolved)
+        outside = (array < 0) | (array >= limit)
+        if "ignore_index" in resolved:
+            outside = outside & (array != resolved["ignore_index"])
+        if outside.any():
+            raise UsageError(
+                f"{self.name}: {input.name} holds {array[outside].flat[0]}, "
+                f"but must be at least 0 and below {limit}"
+            )
+        return array.astype(np.int64, copy=False)
 
-_ONE = ("input",)
-_TWO = ("input", "other")
-OPS = {
-    each.name: each
-    for each in (
-        OpSignature("add", _TWO, "elementwise", "add"),
-        OpSignature("subtract", _TWO, "elementwise", "sub"),
-        OpSignature("multiply", _TWO, "elementwise", "mul"),
-        OpSignature("divide", _TWO, "elementwise", "div"),
-        OpSignature("negate", _ONE, "elementwise", "neg"),
-        OpSignature("power", ("input", "exponent"), "elementwise", "pow", domain="power"),
-        OpSignature("relu", _ONE, "elementwise", "relu"),
-        OpSignature("sum", _ONE, "reduction", "sum", {"dim": None, "keepdim": False}),
-        OpSignature("matmul", _TWO, "matmul", "matmul"),
-    )
-}
 
-
-def get_op(name: str) -> OpSignature:
-    """By its name here or in torch."""
-    for op in OPS.values():
-        if isinstance(name, str) and name in (op.name, op.torch_name):
-            return op
-    raise unknown("op", name, OPS)
+def _parameter(each: Input | Attribute) -> inspect.Parameter:
+    usual = inspect.Parameter.POSITIONAL_OR_KEYWORD
+    if isinstance(each, Input):
+        return inspect.Parameter(each.name, usual, default=None if each.optional else REQUIRED)
+    kind = inspect.Parameter.KEYWORD_ONLY if each.keyword_only else usual
+    return inspect.Parameter(each.name, kind, default=each.default)

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from truestep.core.options import Options
-from truestep.core.signatures import Shape
+from truestep.core.shapes import Shape
 
 # What a case can use beside options, shapes and values. A target offers some; a user drops some.
 FEATURES = ("layouts", "groups", "absent-gradients", "rate-changes", "late-states", "reloads")

@@ -8,7 +8,8 @@ from truestep.conformance.inputs.cases import OpCase, Step, StepCase, Tensor
 from truestep.conformance.inputs.layouts import LAYOUTS
 from truestep.conformance.inputs.option_values import corners, sharp, zeroed
 from truestep.core.options import Options
-from truestep.core.signatures import OpSignature, Shape
+from truestep.core.shapes import Shape
+from truestep.core.signatures import OpSignature
 from truestep.spec.optim.rule import Rule
 
 # Around each vector width.

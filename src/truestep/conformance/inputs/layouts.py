@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from truestep.conformance.arrays import Array, bits
-from truestep.core.signatures import Shape
+from truestep.core.shapes import Shape
 
 LAYOUTS = ("contiguous", "offset", "strided", "transposed", "reversed")
 SENTINEL = 1.5  # a number of every format, and small enough that an update would move it

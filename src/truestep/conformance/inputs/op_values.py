@@ -8,7 +8,8 @@ from truestep.conformance.arrays import Array
 from truestep.conformance.inputs.cases import OpCase
 from truestep.conformance.inputs.values import draw, stored, tile
 from truestep.core.formats import Format
-from truestep.core.signatures import OpSignature, Shape
+from truestep.core.shapes import Shape
+from truestep.core.signatures import OpSignature
 
 # Simplest first.
 KINDS = (

@@ -14,7 +14,8 @@ from truestep.conformance.inputs.cases import OpCase, Step, StepCase, Tensor
 from truestep.conformance.inputs.option_values import choices, zero
 from truestep.conformance.inputs.space import Space
 from truestep.core.errors import UsageError
-from truestep.core.signatures import OpSignature, Shape
+from truestep.core.shapes import Shape
+from truestep.core.signatures import OpSignature
 
 MAX_ATTEMPTS = 400
 

@@ -17,7 +17,8 @@ from truestep.conformance.inputs.edge_cases import LATE_STARTS, LENGTHS
 from truestep.conformance.inputs.layouts import LAYOUTS
 from truestep.conformance.inputs.option_values import choices
 from truestep.core.options import Options
-from truestep.core.signatures import OpSignature, Shape
+from truestep.core.shapes import Shape
+from truestep.core.signatures import OpSignature
 from truestep.spec.optim.rule import Rule
 
 STEP_CASES = 40

@@ -7,7 +7,7 @@ from numpy.random import Generator
 
 from truestep.conformance.arrays import Array
 from truestep.core.formats import Format
-from truestep.core.signatures import Shape
+from truestep.core.shapes import Shape
 
 
 def draw(kind: str, rng: Generator, length: int, format: Format) -> Array:

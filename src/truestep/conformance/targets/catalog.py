@@ -12,7 +12,8 @@ from truestep.conformance.targets.impl_optimizer import ImplTarget
 from truestep.conformance.targets.loading import load, origin_of
 from truestep.conformance.targets.numpy_ops import ImplOp, NumpyOp
 from truestep.core.errors import UsageError, summarize, unknown
-from truestep.core.signatures import OPS, OpSignature, get_op
+from truestep.core.op_table import OPS, get_op
+from truestep.core.signatures import OpSignature
 from truestep.spec.optim import RULES, get_rule
 from truestep.spec.optim.rule import Rule
 
