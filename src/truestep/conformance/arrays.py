@@ -37,6 +37,11 @@ def _from_torch(tensor: Any, what: str) -> Array:
     return np.asarray(bits.numpy().view(NAMED_FORMATS[name].dtype))
 
 
+def is_discrete(array: Array) -> bool:
+    """Whether it is an index or a mask."""
+    return array.dtype.kind in "iub"
+
+
 def bits(array: Array) -> Array:
     """The same memory as unsigned integers, under which a NaN equals itself."""
     return array.view(f"u{array.itemsize}")

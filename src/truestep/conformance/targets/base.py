@@ -5,15 +5,20 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from truestep.conformance.arrays import Array
+from truestep.conformance.arrays import Array, is_discrete
 from truestep.conformance.failure import Refusal
 from truestep.conformance.inputs.actions import Inject, Start
+from truestep.conformance.inputs.cases import OpCase
 from truestep.conformance.inputs.layouts import Placed
 from truestep.conformance.inputs.space import Space
 from truestep.conformance.targets.binding import Binding
 from truestep.conformance.targets.scripts import Script
 from truestep.core.formats import HARDWARE_FORMATS, get_format
 from truestep.core.signatures import OpSignature
+
+Inputs = Sequence[Placed | None]
+Attributes = Mapping[str, Any]
+Results = list[Array | None]
 
 
 @dataclass(frozen=True)
@@ -82,25 +87,30 @@ class OptimizerTarget(ABC):
 
 
 class OpTarget(ABC):
+    """An absent input is None. An index is an array of int64, and a mask one of bool."""
+
     features: frozenset[str] = frozenset({"layouts", "negative-strides"})
     has_vjp = True
+    notes: Sequence[str] = ()  # how it was bound, and what was not varied
 
     def __init__(self, op: OpSignature) -> None:
         self.op = op
 
-    @abstractmethod
-    def call(
-        self, inputs: Sequence[Placed], cotangent: Placed | None, attributes: Mapping[str, Any]
-    ) -> list[Array]:
-        """The output or, given a cotangent, the gradient of each input."""
+    def fit(self, case: OpCase) -> OpCase | None:
+        """The case adapted to what the target takes, or None. A fitted case fits as it is."""
+        return case
 
     @abstractmethod
-    def source(
-        self, inputs: Sequence[Placed], cotangent: Placed | None, attributes: Mapping[str, Any]
-    ) -> list[str]:
+    def call(self, inputs: Inputs, cotangent: Placed | None, attributes: Attributes) -> Results:
+        """The output or, given a cotangent, each input's gradient, with None where it has none."""
+
+    @abstractmethod
+    def source(self, inputs: Inputs, cotangent: Placed | None, attributes: Attributes) -> list[str]:
         """Lines that make the same call and leave its list in `results`."""
 
 
 def require_hardware_format(placed: Placed, library: str) -> None:
+    if is_discrete(placed.array):
+        return
     if (format := get_format(placed.array.dtype)) not in HARDWARE_FORMATS:
         raise Refusal(f"{library} does no arithmetic in {format}")

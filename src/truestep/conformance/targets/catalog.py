@@ -8,9 +8,9 @@ from typing import Any
 from truestep.conformance.targets.base import OpTarget, OptimizerTarget
 from truestep.conformance.targets.binding import Origin, argument_names, bind
 from truestep.conformance.targets.function import FunctionTarget
+from truestep.conformance.targets.impl_ops import ImplOp
 from truestep.conformance.targets.impl_optimizer import ImplTarget
 from truestep.conformance.targets.loading import load, origin_of
-from truestep.conformance.targets.numpy_ops import ImplOp, NumpyOp
 from truestep.core.errors import UsageError, summarize, unknown
 from truestep.core.op_table import OPS, get_op
 from truestep.core.signatures import OpSignature
@@ -98,13 +98,7 @@ def _impl_paths(origin: Origin, rule: Rule, request: Request) -> list[Target]:
 
 
 def _impl_op(op: OpSignature) -> Target:
-    from truestep.impl import ops
-
-    forward, vjp = (
-        Origin(getattr(ops, name), f"ops.{name}", ("from truestep.impl import ops",))
-        for name in (op.name, f"{op.name}_vjp")
-    )
-    return ImplOp(op, forward, vjp)
+    return ImplOp(op)
 
 
 def _torch_class(rule: Rule) -> Origin:
@@ -168,8 +162,7 @@ def _users(
         raise UsageError(f"say what {origin.name} should be with --rule ({', '.join(RULES)})")
     if ops and (rules or origin.is_class):
         raise UsageError(f"--op needs a function of NumPy arrays, and no --rule: {origin.name}")
-    found = [_users_optimizer(origin, rule, request) for rule in rules]
-    return [*found, *(NumpyOp(op, origin) for op in ops)]
+    return [_users_optimizer(origin, rule, request) for rule in rules]
 
 
 def _users_optimizer(origin: Origin, rule: Rule, request: Request) -> Target:

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from truestep.conformance.arrays import Array, bits, floats
+from truestep.conformance.arrays import Array, bits, floats, is_discrete
 from truestep.conformance.inputs.actions import Inject, Start
 from truestep.conformance.inputs.layouts import SENTINEL, Placed
 
@@ -40,11 +40,22 @@ class Script(ABC):
 
 
 def keywords_source(keywords: Mapping[str, Any]) -> str:
-    return "".join(f", {name}={value!r}" for name, value in keywords.items())
+    return "".join(f", {name}={literal(value)}" for name, value in keywords.items())
+
+
+def literal(value: Any) -> str:
+    is_special = isinstance(value, float) and not math.isfinite(value)
+    return f"float('{value}')" if is_special else repr(value)
+
+
+def call_source(function: str, positional: Sequence[str], named: Mapping[str, str]) -> str:
+    """The arguments are source text already."""
+    return f"{function}({', '.join([*positional, *map('='.join, named.items())])})"
 
 
 def numpy_imports(example: Placed) -> list[str]:
-    is_builtin = example.array.dtype.kind == "f" and example.array.itemsize > 1
+    array = example.array
+    is_builtin = is_discrete(array) or (array.dtype.kind == "f" and array.itemsize > 1)
     return ["import numpy as np"] if is_builtin else ["import ml_dtypes", "import numpy as np"]
 
 
@@ -52,13 +63,19 @@ def numpy_source(placed: Placed) -> str:
     """An expression for the same values in the same layout."""
     dtype = placed.array.dtype
     module = "ml_dtypes" if len(numpy_imports(placed)) > 1 else "np"
+    values = f"np.array({_flat(placed.array)}, {module}.{dtype}){_reshaped(placed.array)}"
     if placed.layout == "contiguous" or not placed.array.size:
-        return f"np.array({_flat(placed.array)}, {module}.{dtype}){_reshaped(placed.array)}"
+        return values
     buffer = f"np.full({placed.buffer.size}, {SENTINEL}, {module}.{dtype})"
     where = f"{placed.offset * dtype.itemsize}, {placed.array.strides}"
     view = f"np.ndarray({placed.array.shape}, {module}.{dtype}, {buffer}, {where})"
-    values = f"np.array({_flat(placed.array)}, {module}.{dtype}){_reshaped(placed.array)}"
-    return f"np.positive({values}, out={view})"
+    copy = "ceil" if is_discrete(placed.array) else "positive"  # which refuses booleans
+    return f"np.{copy}({values}, out={view})"
+
+
+def jax_source(placed: Placed) -> str:
+    array = placed.array
+    return f"jnp.array({_flat(array)}, jnp.{array.dtype}){_reshaped(array)}"
 
 
 def torch_source(placed: Placed) -> str:
@@ -91,5 +108,6 @@ def _flat(array: Array) -> str:
 
 
 def _listed(values: Array) -> str:
-    texts = (repr(x) if math.isfinite(x) else f"float('{x}')" for x in floats(values).tolist())
-    return f"[{', '.join(texts)}]"
+    if is_discrete(values):
+        return repr(values.tolist())
+    return f"[{', '.join(map(literal, floats(values).tolist()))}]"

@@ -1,42 +1,38 @@
-"""torch's own ops, and their gradients by autograd."""
+"""torch's own ops."""
 
-from collections.abc import Mapping, Sequence
+import math
 from typing import Any
 
 import torch
 
-from truestep.conformance.arrays import Array, to_numpy
-from truestep.conformance.failure import target_code
-from truestep.conformance.inputs.layouts import Placed
-from truestep.conformance.targets.base import OpTarget
-from truestep.conformance.targets.scripts import keywords_source, torch_source
-from truestep.conformance.targets.torch_arrays import as_tensor
+from truestep.conformance.targets.base import Attributes
+from truestep.conformance.targets.torch_library import TorchLibrary
+from truestep.conformance.targets.written_op import Scope, WrittenOp, signature_call
+from truestep.core import families
+from truestep.core.signatures import OpSignature, Shapes
 
 
-class TorchOp(OpTarget):
-    features = frozenset({"layouts"})
+class TorchOp(WrittenOp):
+    def __init__(self, op: OpSignature) -> None:
+        super().__init__(op, TorchLibrary(), Scope({"torch": torch}, ()))
 
-    def call(
-        self, inputs: Sequence[Placed], cotangent: Placed | None, attributes: Mapping[str, Any]
-    ) -> list[Array]:
-        tensors = [as_tensor(each).requires_grad_(cotangent is not None) for each in inputs]
-        with target_code(), torch.enable_grad():
-            results = [getattr(torch, self.op.torch_name)(*tensors, **attributes)]
-            if cotangent is not None:
-                results = list(torch.autograd.grad(results, tensors, as_tensor(cotangent)))
-        return [to_numpy(each, "a result") for each in results]
+    def _expression(self, shapes: Shapes, attributes: Attributes, is_vjp: bool) -> str:
+        spelled = _as_torch_spells(self.op, shapes, attributes)
+        return signature_call(f"torch.{self.op.torch_name}", self.op, shapes, spelled)
 
-    def source(
-        self, inputs: Sequence[Placed], cotangent: Placed | None, attributes: Mapping[str, Any]
-    ) -> list[str]:
-        suffix = "" if cotangent is None else ".requires_grad_()"
-        lines = [
-            "import torch",
-            f"inputs = [{', '.join(torch_source(each) + suffix for each in inputs)}]",
-            f"results = [torch.{self.op.torch_name}(*inputs{keywords_source(attributes)})]",
-        ]
-        if cotangent is not None:
-            lines.append(
-                f"results = torch.autograd.grad(results, inputs, {torch_source(cotangent)})"
-            )
-        return lines
+
+def _as_torch_spells(op: OpSignature, shapes: Shapes, attributes: Attributes) -> dict[str, Any]:
+    """The attributes, with what we leave to a None written out."""
+    spelled, resolved = dict(attributes), op.resolve(attributes)
+    if op.family is families.MASKED:
+        p = spelled.pop("p")
+        spelled["scale"] = 0.0 if p == 1 else 1 / (1 - p)
+    if op.family is families.SELECTION and not resolved["dim"]:
+        spelled["dim"] = tuple(range(len(shapes[0] or ()))) or 0
+    if op.family is families.NORM:
+        spelled["normalized_shape"] = families.normalized_shape(shapes, resolved)
+    if op.family is families.RESHAPE:
+        spelled["shape"] = resolved["shape"]
+    if spelled.get("threshold", 0) is None:
+        spelled["threshold"] = math.inf
+    return spelled
