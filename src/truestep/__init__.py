@@ -1,5 +1,7 @@
 """Is my training step right? Judges optimizers, ops and gradients against an exact spec."""
 
+from truestep import nn, ops
+from truestep.autodiff import grad, rationals, trace, value_and_grad
 from truestep.bounds.bounded import Bounded
 from truestep.conformance.direct import check_op, check_step, check_vjp
 from truestep.conformance.results import Counterexample, Report, Result
@@ -7,20 +9,39 @@ from truestep.conformance.suite import check
 from truestep.core.errors import TruestepError, UsageError, WorkLimitError
 from truestep.core.formats import Format, get_format
 from truestep.core.profiles import Profile
+from truestep.graph.descent import sgd_step
+from truestep.graph.graphs import Graph
+from truestep.graph.runs import Record, Run
+from truestep.graph.state import State
+from truestep.graph.tensor_types import TensorType
+from truestep.graph.values import Value
 
 __all__ = [
     "Bounded",
     "Counterexample",
     "Format",
+    "Graph",
     "Profile",
+    "Record",
     "Report",
     "Result",
+    "Run",
+    "State",
+    "TensorType",
     "TruestepError",
     "UsageError",
+    "Value",
     "WorkLimitError",
     "check",
     "check_op",
     "check_step",
     "check_vjp",
     "get_format",
+    "grad",
+    "nn",
+    "ops",
+    "rationals",
+    "sgd_step",
+    "trace",
+    "value_and_grad",
 ]

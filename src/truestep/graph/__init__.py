@@ -1,0 +1,1 @@
+"""Tracing, the reverse sweep, state, layers and printing. All arithmetic is a `Backend`'s."""

@@ -1,0 +1,74 @@
+"""Checks on what a caller hands in. `what` names it in an error."""
+
+from typing import Any
+
+import numpy as np
+
+from truestep.core import attributes as read
+from truestep.core.backend import Backend, Tensor
+from truestep.core.errors import UsageError
+from truestep.core.options import rational
+from truestep.core.shapes import Shape
+
+Seed = int | np.random.Generator
+_INT64 = np.dtype(np.int64)
+
+
+def shape_of(values: Any, what: str) -> Shape:
+    try:
+        return tuple(np.shape(values))
+    except UsageError:
+        raise
+    except (RuntimeError, TypeError, ValueError):
+        raise UsageError(f"{what} is not a number or a rectangular array") from None
+
+
+def read_reals(values: Any, what: str) -> Tensor:
+    """A private copy of real numbers, none of them rounded."""
+    shape_of(values, what)
+    array = np.array(values) if hasattr(values, "dtype") else np.array(values, dtype=object)
+    if array.dtype.kind in "ObcSU":
+        for each in array.flat:
+            if not isinstance(each, float | np.floating):
+                rational(each, what if array.ndim == 0 else f"each element of {what}")
+    return array
+
+
+def read_discrete(values: Any, kind: str, what: str) -> Tensor:
+    """An index as int64, or a mask as bool."""
+    if type(values) is np.ndarray and values.dtype is _INT64 and kind == "index":
+        return values
+    shape_of(values, what)
+    array = np.asarray(values)
+    kinds, wanted = ("b", "booleans") if kind == "mask" else ("iu", "integers")
+    if array.dtype.kind not in kinds and array.size:
+        raise UsageError(f"{what} must hold {wanted}, not {array.dtype}")
+    return array.astype(bool if kind == "mask" else _INT64, copy=False)
+
+
+def read_tensor(backend: Backend, values: Any, shape: Shape, kind: str, what: str) -> Tensor:
+    """`values` as the backend holds them. The result may be the caller's own array."""
+    # The shape comes first, since converting a wrong input can take long.
+    given = values.shape if type(values) is np.ndarray else shape_of(values, what)
+    if given != shape:
+        raise UsageError(f"{what} has shape {given}, but must have shape {shape}")
+    if kind != "real":
+        return read_discrete(values, kind, what)
+    try:
+        return backend.tensor(values)
+    except UsageError as error:
+        raise UsageError(f"{what}: {error}") from None
+
+
+def read_seed(seed: Seed) -> np.random.Generator:
+    if isinstance(seed, np.random.Generator):
+        return seed
+    if read.integer("a seed that is no NumPy Generator", seed) < 0:
+        raise UsageError(f"a seed must be at least 0, not {seed}")
+    return np.random.default_rng(seed)
+
+
+def read_label(label: Any) -> str:
+    if not isinstance(label, str) or not label:
+        raise UsageError(f"a name must be text that is not empty, not {label!r}")
+    return str(label)

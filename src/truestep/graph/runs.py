@@ -1,0 +1,131 @@
+"""What one run of a graph gives back."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from truestep.core import attributes as read
+from truestep.core.backend import Backend, Tensor
+from truestep.core.errors import UsageError, unknown
+from truestep.graph.files import write_files
+from truestep.graph.listing import line, listing
+from truestep.graph.nodes import Node, Program, title
+from truestep.graph.number_text import brief_text, tensor_text
+from truestep.graph.state import State
+from truestep.graph.tree import tree_lines
+
+
+class Kept(NamedTuple):
+    program: Program
+    backend: Backend
+    training: bool
+    copies: Mapping[int, tuple[Tensor, Tensor | None]]  # the value and gradient of each kept node
+
+
+@dataclass(frozen=True, eq=False)
+class Record:
+    """A kept node. `layer` is the path of the module that made it. Printing shows both tensors."""
+
+    index: int
+    label: str | None
+    op: str
+    layer: str
+    value: Tensor
+    grad: Tensor | None
+    _node: Node = field(repr=False)
+    _backend: Backend = field(repr=False)
+
+    def __str__(self) -> str:
+        lines = [line(self.index, self._node)]
+        for prefix, tensor in (("  value ", self.value), ("  grad  ", self.grad)):
+            if tensor is not None:
+                text = tensor_text(self._backend, tensor, self._node.type.kind, prefix)
+                lines.append(prefix + text)
+        return "\n".join(lines)
+
+
+class Run:
+    """output       an array, or a tuple of them
+    state        the state that was given; after training, a new one with the new running
+                 statistics, which shares all other arrays with it
+    grads        the gradient of each trainable entry, by name; None after `forward`
+    input_grads  after `vjp`, one for each input, with None for an index or a mask
+    """
+
+    __slots__ = ("_kept", "grads", "input_grads", "output", "state")
+    _kept: Kept
+
+    def __init__(self, output: Any, state: State) -> None:
+        self.output, self.state = output, state
+        self.grads: Any = None
+        self.input_grads: Any = None
+
+    def __iter__(self) -> Any:
+        raise UsageError("a Run does not unpack; read its output, grads, input_grads or state")
+
+    def __repr__(self) -> str:
+        program, outputs = self._kept.program, self._outputs()
+        texts = (self._brief(index, outputs[index]) for index in program.outputs)
+        return f"<Run with output {', '.join(texts)}>"
+
+    def __getitem__(self, label: str) -> Record:
+        """The kept node with this label. Of several, it is the last."""
+        if (index := self._index(label)) not in self._kept.copies:
+            raise UsageError(f"{label!r} was not kept; run with keep=[{label!r}] or keep=True")
+        return self._record(index)
+
+    @property
+    def nodes(self) -> list[Record]:
+        """The kept nodes, in the order of their evaluation."""
+        return list(map(self._record, self._kept.copies))
+
+    def tree(self, label: str | None = None, *, depth: int | None = None) -> str:
+        """The outputs, or the node `label`, down to `depth` levels, with all that was kept."""
+        if depth is not None and read.integer("depth", depth) < 0:
+            raise UsageError(f"depth must be at least 0, not {depth}")
+        program, _, training, copies = self._kept
+        known = {**{index: (x, None) for index, x in self._outputs().items()}, **copies}
+
+        def children(index: int) -> list[int]:
+            return [each for each in program.nodes[index].sources(training) if each is not None]
+
+        def text(index: int) -> str:
+            node = program.nodes[index]
+            words = [f"{title(index, node)}: {node.name}"]
+            words += [str(node.type)] if node.type.shape else []
+            for word, tensor in zip(("value", "grad"), known.get(index, ()), strict=False):
+                words += [] if tensor is None else [f"{word} {self._brief(index, tensor)}"]
+            return "  ".join(words)
+
+        roots = program.outputs if label is None else [self._index(label)]
+        return "\n".join(tree_lines(roots, children, text, depth))
+
+    def write(self, directory: str | os.PathLike[str], *, overwrite: bool = False) -> None:
+        """Writes the listing to graph.txt, and each kept node to log.txt."""
+        if not self._kept.copies:
+            raise UsageError("no node was kept, so there is no log; run with keep=True")
+        texts = {
+            "graph.txt": listing(self._kept.program),
+            "log.txt": "\n".join(map(str, self.nodes)),
+        }
+        write_files(directory, texts, read.flag("overwrite", overwrite))
+
+    def _outputs(self) -> dict[int, Tensor]:
+        program = self._kept.program
+        outputs = self.output if program.gives_tuple else [self.output]
+        return dict(zip(program.outputs, outputs, strict=True))
+
+    def _index(self, label: str) -> int:
+        if not isinstance(label, str) or label not in self._kept.program.names:
+            raise unknown("label", label, self._kept.program.names)
+        return self._kept.program.names[label]
+
+    def _record(self, index: int) -> Record:
+        node, (value, grad) = self._kept.program.nodes[index], self._kept.copies[index]
+        return Record(
+            index, node.label, node.name, node.scope, value, grad, node, self._kept.backend
+        )
+
+    def _brief(self, index: int, tensor: Tensor) -> str:
+        return brief_text(self._kept.backend, tensor, self._kept.program.nodes[index].type.kind)

@@ -1,0 +1,160 @@
+"""The numbers of a model, apart from its graph."""
+
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from truestep.core.backend import Backend, Tensor
+from truestep.core.errors import UsageError, unknown
+from truestep.core.formats import Format
+from truestep.graph.nodes import Entry, EntryRole
+from truestep.graph.reading import Seed, read_seed, read_tensor, shape_of
+
+# Gives the backend of a format, or of None for exact values. Equal formats get the same one.
+Backends = Callable[[object], Backend]
+
+
+class Layout:
+    """All of a state but its numbers. States with equal layouts share a graph's kernels."""
+
+    def __init__(self, backends: Backends, format: object, entries: Iterable[Entry]) -> None:
+        self.backends, self.backend = backends, backends(format)
+        self.entries = tuple(entries)
+        self.positions = {entry.name: at for at, entry in enumerate(self.entries)}
+        self.size = sum(math.prod(entry.shape) for entry in self.entries)
+        self._hash = hash((self.backend.format, self.entries))
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __eq__(self, other: Any) -> bool:
+        return (self.backend, self.entries) == (other.backend, other.entries)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Layout, (self.backends, self.backend.format, self.entries)
+
+    def names(self, role: EntryRole) -> tuple[str, ...]:
+        return tuple(entry.name for entry in self.entries if entry.role == role)
+
+
+class State(Mapping[str, Tensor]):
+    """Named arrays in one format, from `Graph.init`. truestep never writes to them.
+
+    Each method returns a new state with arrays of its own.
+    """
+
+    __slots__ = ("_arrays", "_layout")
+
+    def __init__(self, layout: Layout, arrays: Sequence[Tensor]) -> None:
+        self._layout, self._arrays = layout, arrays
+
+    def __getitem__(self, name: str) -> Tensor:
+        return self._arrays[self._layout.positions[name]]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._layout.positions)
+
+    def __len__(self) -> int:
+        return len(self._arrays)
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, State):
+            return NotImplemented
+        same = map(np.array_equal, self._arrays, other._arrays)
+        return self._layout == other._layout and all(same)
+
+    def __repr__(self) -> str:
+        entries = (f"{x.name!r}: {x.role} {x.shape}" for x in self._layout.entries)
+        return f"<State in {self.format or 'exact numbers'} {{{', '.join(entries)}}}>"
+
+    @property
+    def format(self) -> Format | None:
+        """None if the numbers are exact."""
+        return self._layout.backend.format
+
+    @property
+    def trainable(self) -> dict[str, Tensor]:
+        """The entries that have gradients, in the order of `Run.grads`."""
+        return {name: self[name] for name in self._layout.names("trainable")}
+
+    @property
+    def frozen(self) -> dict[str, Tensor]:
+        return {name: self[name] for name in self._layout.names("frozen")}
+
+    @property
+    def statistics(self) -> dict[str, Tensor]:
+        return {name: self[name] for name in self._layout.names("statistic")}
+
+    def copy(self) -> "State":
+        return self.replace({})
+
+    def replace(self, values: Mapping[str, Any]) -> "State":
+        """With new values for some entries, each rounded once. One number fills its entry."""
+        if not isinstance(values, Mapping):
+            raise UsageError(f"replace takes a dict of entries, not {type(values).__name__}")
+        for name in values:
+            if name not in self._layout.positions:
+                raise unknown("entry", name, self)
+        arrays = [
+            _filled(self._layout.backend, x, values[x.name]) if x.name in values else array.copy()
+            for x, array in zip(self._layout.entries, self._arrays, strict=True)
+        ]
+        return State(self._layout, arrays)
+
+    def to(self, format: object) -> "State":
+        """In another format, or "exact", with each number rounded once."""
+        old = self._layout
+        # Any backend reads NumPy's own floats, but no other dtype of another backend's.
+        values = (x if x.dtype.kind == "f" else old.backend.rationals(x) for x in self._arrays)
+        return build(Layout(old.backends, format, old.entries), values)
+
+    def freeze(self, *names: str) -> "State":
+        """With these entries frozen. The name of a layer stands for all of its parameters."""
+        return self._with_role(names, "frozen")
+
+    def unfreeze(self, *names: str) -> "State":
+        return self._with_role(names, "trainable")
+
+    def _with_role(self, names: Sequence[str], role: EntryRole) -> "State":
+        old, chosen = self._layout, set()
+        parameters = [entry.name for entry in old.entries if entry.role != "statistic"]
+        if not names:
+            raise UsageError("name at least one parameter or layer")
+        for name in names:
+            if not (found := [x for x in parameters if f"{x}.".startswith(f"{name}.")]):
+                raise unknown("parameter or layer", name, parameters)
+            chosen.update(found)
+        entries = (replace(x, role=role) if x.name in chosen else x for x in old.entries)
+        return State(Layout(old.backends, self.format, entries), self.copy()._arrays)
+
+
+def build(layout: Layout, values: Iterable[Any]) -> State:
+    """A state from the values of each entry in turn."""
+    layout.backend.admit(layout.size)
+    pairs = zip(layout.entries, values, strict=True)
+    return State(layout, [_filled(layout.backend, entry, each) for entry, each in pairs])
+
+
+def initial_values(initializers: Mapping[Entry, Any], seed: Seed) -> Iterator[Any]:
+    """An entry's draws depend on the seed and its name alone: not on the format or other layers."""
+    root = int(read_seed(seed).integers(1 << 63))
+
+    def draw(entry: Entry, init: Any) -> Any:
+        generator = np.random.default_rng([root, *map(ord, entry.name)])
+        return init(generator, entry.shape)
+
+    return (draw(entry, init) if callable(init) else init for entry, init in initializers.items())
+
+
+def check_state(state: Any) -> None:
+    if not isinstance(state, State):
+        raise UsageError(f"the state comes first, from graph.init(), not {type(state).__name__}")
+
+
+def _filled(backend: Backend, entry: Entry, values: Any) -> Tensor:
+    what = f"the entry {entry.name!r}"
+    shape = entry.shape if shape_of(values, what) else ()
+    return np.broadcast_to(read_tensor(backend, values, shape, "real", what), entry.shape).copy()

@@ -1,0 +1,92 @@
+"""A function together with its gradient, traced once for each set of input types."""
+
+from collections.abc import Callable, Sequence
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+
+from truestep.core import attributes as read
+from truestep.core.errors import UsageError
+from truestep.core.formats import format_of
+from truestep.graph.graphs import Graph
+from truestep.graph.reading import Seed
+from truestep.graph.state import Backends, State
+from truestep.graph.tensor_types import TensorType, type_of
+from truestep.graph.tracing import record
+from truestep.graph.values import Value
+
+MAX_GRAPHS = 32
+
+
+class Differentiated:
+    def __init__(
+        self, function: Callable[..., Any], argnums: Any, format: object, backends: Backends
+    ) -> None:
+        if not callable(function):
+            raise UsageError(f"only a function or a module has a gradient, not {function!r}")
+        self._positions = read.integers("argnums", argnums)
+        self._gives_tuple = isinstance(argnums, tuple | list)
+        self._format, self._backends = format, backends
+        if format is not None:
+            backends(format)
+
+        @lru_cache(MAX_GRAPHS)
+        def graph(*types: TensorType) -> Graph:
+            return Graph(record(function, types), backends)
+
+        self._graph = graph
+
+    def __call__(
+        self, *arguments: Any, training: bool | None = None, seed: Seed | None = None
+    ) -> tuple[Any, Any]:
+        if any(isinstance(each, Value) for each in arguments):
+            raise UsageError(
+                "a gradient cannot be taken inside a trace, so none is of second order"
+            )
+        if not all(0 <= at < len(arguments) for at in self._positions):
+            raise UsageError(f"argnums {self._positions} do not fit {len(arguments)} argument(s)")
+        first = int(bool(arguments) and isinstance(arguments[0], State))
+        inputs, varied = (
+            arguments[first:],
+            tuple(at - first for at in self._positions if at >= first),
+        )
+        graph = self._graph(*_types(inputs, varied))
+        state = arguments[0] if first else self._empty_state(graph, inputs)
+        if (
+            first
+            and self._format is not None
+            and self._backends(self._format).format != state.format
+        ):
+            raise UsageError(
+                f"the state is in {state.format or 'exact numbers'}, not {self._format}"
+            )
+        if training and graph._program.updates:
+            raise UsageError("the new running statistics would be lost; use trace and Graph.grad")
+        run = graph._grad(state, inputs, varied, training, seed)
+        found = [run.grads] * first + list(run.input_grads or ())
+        grads = tuple(found[at] for at in self._positions)
+        return run.output, grads if self._gives_tuple else grads[0]
+
+    def _empty_state(self, graph: Graph, inputs: Sequence[Any]) -> State:
+        if graph._program.initializers:
+            raise UsageError("the function has parameters, so its first argument must be a State")
+        return graph.init(_format_of(inputs) if self._format is None else self._format)
+
+
+def _types(inputs: Sequence[Any], varied: Sequence[int]) -> list[TensorType]:
+    """An input whose gradient is wanted is real, even if it is an array of integers."""
+    types = [type_of(each, f"input {at}") for at, each in enumerate(inputs)]
+    return [TensorType(each.shape) if at in varied else each for at, each in enumerate(types)]
+
+
+def _format_of(inputs: Sequence[Any]) -> object:
+    """That of the floating-point arrays. Failing those, float64 for a Python float, else exact."""
+    dtypes = dict.fromkeys(np.asarray(x).dtype for x in inputs if hasattr(x, "dtype"))
+    floats = [each for each in dtypes if each.kind not in "Obiu"]
+    if len(floats) > 1:
+        raise UsageError(f"the inputs are in {floats[0]} and {floats[1]}; choose one with format=")
+    if floats:
+        return format_of(np.empty(0, floats[0]), "with no format=, an input")
+    plain = (np.array(each, dtype=object).flat for each in inputs)
+    return "float64" if any(isinstance(x, float) for each in plain for x in each) else "exact"
