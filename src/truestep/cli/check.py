@@ -27,7 +27,8 @@ def _option(flag: str, metavar: str, text: str) -> Any:
 
 def check(
     target: Annotated[
-        str, typer.Argument(metavar="[TARGET]", help="numpy, torch, file.py:name or module:name.")
+        str,
+        typer.Argument(metavar="[TARGET]", help="numpy, torch, jax, file.py:name or module:name."),
     ] = "numpy",
     rule: Annotated[Several, _option("--rule", "R", f"Any of {', '.join(RULES)}.")] = None,
     op: Annotated[Several, _option("--op", "O", f"Any of {', '.join(OPS)}.")] = None,
@@ -35,13 +36,19 @@ def check(
         Several, _option("--dtype", "D", "Default: float64, float32, float16 and bfloat16.")
     ] = None,
     settings: Annotated[
-        Several, _option("--set", "KEY=VALUE", "Hold an argument fixed, as in fused=true.")
+        Several,
+        _option("--set", "KEY=VALUE", "Hold an argument fixed, as in fused=true or dim=-1."),
     ] = None,
     names: Annotated[
-        Several, _option("--map", "OURS=THEIRS", "The target's name for an option or a buffer.")
+        Several, _option("--map", "OURS=THEIRS", "The target's name for an argument or a buffer.")
+    ] = None,
+    rank: Annotated[int | None, _option("--rank", "N", "The one rank that an op takes.")] = None,
+    library: Annotated[
+        str | None, _option("--library", "L", "torch, jax or numpy, if your op's is in doubt.")
     ] = None,
     without: Annotated[
-        Several, _option("--without", "KIND", f"Leave out any of {', '.join(FEATURES)}.")
+        Several,
+        _option("--without", "KIND", f"Leave out {', '.join(FEATURES)}, vjp or INPUT-gradient."),
     ] = None,
     profile: Annotated[
         str | None, _option("--profile", "P", "default, strict, loose, or KEY=VALUE settings.")
@@ -55,7 +62,7 @@ def check(
         bool, typer.Option("--huge", help="Add a tensor of 2³¹ elements, which needs much memory.")
     ] = False,
     jobs: Annotated[
-        int | None, _option("--jobs", "N", "Processes. Default: all cores for numpy and torch.")
+        int | None, _option("--jobs", "N", "Processes. Default: all cores for a library.")
     ] = None,
     json: Annotated[Path | None, _option("--json", "FILE", "Write the report as JSON.")] = None,
 ) -> None:
@@ -77,6 +84,8 @@ def check(
             dtype=_split(dtype),
             options=options,
             names=_pairs(names, "--map"),
+            rank=rank,
+            library=library,
             without=_split(without),
             profile=profile,
             device=device,

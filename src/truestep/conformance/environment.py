@@ -10,7 +10,8 @@ from typing import Any
 
 def environment() -> dict[str, Any]:
     names = ["truestep", "numpy", "ml_dtypes", "gmpy2"]
-    names += [each for each in ("hypothesis", "numba", "torch") if each in sys.modules]
+    optional = ("hypothesis", "numba", "torch", "jax", "jaxlib", "optax")
+    names += [each for each in optional if each in sys.modules]
     threads = {"cores": usable_cores()}
     if "torch" in sys.modules:
         threads["torch"] = sys.modules["torch"].get_num_threads()

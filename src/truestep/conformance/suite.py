@@ -5,18 +5,20 @@ from numbers import Integral, Real
 from typing import Any
 
 from truestep.conformance.environment import environment, usable_cores
-from truestep.conformance.inputs.cases import FEATURES
 from truestep.conformance.plan import Plan
 from truestep.conformance.results import Report
 from truestep.conformance.row import Setup
 from truestep.conformance.running import run_here, run_in_processes
-from truestep.conformance.targets.catalog import LIBRARIES, Request
+from truestep.conformance.targets.catalog import Request
+from truestep.conformance.targets.op_catalog import OP_LIBRARIES
+from truestep.conformance.targets.op_request import LIBRARY_NAMES
 from truestep.core.errors import UsageError, unknown
 from truestep.core.formats import HARDWARE_FORMATS, get_format
 from truestep.core.profiles import Profile, resolve_profile
 
 # A process takes as long to start as this many rows take to run.
 _ROWS_PER_JOB = 12
+_MOST_RANK = 8
 
 # Called before each row with the number of rows done, the number in all, and the row's title.
 Progress = Callable[[int, int, str], None]
@@ -30,6 +32,8 @@ def check(
     dtype: Any = None,
     options: Mapping[str, Any] | None = None,
     names: Mapping[str, str] | None = None,
+    rank: int | None = None,
+    library: str | None = None,
     without: str | Iterable[str] | None = None,
     profile: Profile | str | None = None,
     device: str = "cpu",
@@ -41,23 +45,25 @@ def check(
 ) -> Report:
     """Judges a target against the spec on generated inputs.
 
-    target: "numpy", "torch", "file.py:name", "module:name", a torch optimizer class, or a function.
+    target: "numpy", "torch", "jax", "file.py:name", "module:name", a function, a class or a module.
     rule, op, dtype: one or several. The default is all that the target has, in four formats.
-    options: arguments to hold fixed, such as {"fused": True}.
-    names: the target's own names for options and state, such as {"lr": "learning_rate"}.
-    without: kinds of input to leave out, such as "absent-gradients". The report says so.
+    options: arguments to hold fixed, such as {"fused": True} or {"dim": -1}.
+    names: the target's own names for arguments and state, such as {"lr": "learning_rate"}.
+    rank: the one rank that an op's first input has.
+    library: "torch", "jax" or "numpy", whose arrays your op takes. The default is to find out.
+    without: what to leave out, such as "absent-gradients" or "vjp". The report says so.
     budget: seconds after which generation and shrinking stop. The fixed cases always run.
     huge: add one tensor of more than 2³¹ elements to each rule.
-    jobs: how many processes share the rows. None uses every core for "numpy" and "torch".
+    jobs: how many processes share the rows. None uses every core for a library.
     """
     _check_arguments(device, budget, seed)
+    _check_op_arguments(rank, library)
     dropped = frozenset(_several(without))
-    for each in dropped - set(FEATURES):
-        raise unknown("kind of input", each, FEATURES)
     formats = dict.fromkeys(map(get_format, _several(dtype))) or HARDWARE_FORMATS
     setups = [Setup(resolve_profile(profile, each), int(seed), dropped, huge) for each in formats]
     settings, renames = _mapping(options, "options"), _mapping(names, "names")
-    plan = Plan(target, Request(_several(rule), _several(op), settings, renames), setups)
+    request = Request(_several(rule), _several(op), settings, renames, rank, dropped, library)
+    plan = Plan(target, request, setups)
     name, rows = plan.rows()
     jobs = _job_count(jobs, target, len(rows), budget is not None or huge)
     pending = run_in_processes(plan, len(rows), jobs) if jobs > 1 else run_here(rows, budget)
@@ -72,7 +78,7 @@ def check(
 
 def _job_count(jobs: Any, target: Any, rows: int, is_serial: bool) -> int:
     if jobs is None:  # a user's own target may not expect to be loaded in other processes
-        may_share = not is_serial and isinstance(target, str) and target in LIBRARIES
+        may_share = not is_serial and isinstance(target, str) and target in OP_LIBRARIES
         return min(usable_cores(), rows // _ROWS_PER_JOB) if may_share else 1
     if not isinstance(jobs, Integral) or int(jobs) < 1:
         raise UsageError(f"jobs must be an integer, at least 1, not {jobs!r}")
@@ -88,6 +94,13 @@ def _check_arguments(device: Any, budget: Any, seed: Any) -> None:
         raise UsageError(f"the budget must be a number of seconds, at least 0, not {budget!r}")
     if not isinstance(seed, Integral) or int(seed) < 0:
         raise UsageError(f"the seed must be an integer, at least 0, not {seed!r}")
+
+
+def _check_op_arguments(rank: Any, library: Any) -> None:
+    if rank is not None and not (type(rank) is int and 0 <= rank <= _MOST_RANK):
+        raise UsageError(f"the rank must be an integer from 0 to {_MOST_RANK}, not {rank!r}")
+    if library not in (None, *LIBRARY_NAMES):
+        raise unknown("library", library, LIBRARY_NAMES)
 
 
 def _several(value: Any) -> list[Any]:

@@ -1,5 +1,6 @@
 """Shows a report in a terminal. What comes from a user or a target is printed as plain text."""
 
+import textwrap
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -11,8 +12,11 @@ from rich.table import Table
 from rich.text import Text
 
 from truestep.conformance.results import Report, Result
+from truestep.core.op_table import OPS
 
 _STYLES = {"pass": "green", "fail": "bold red", "undecided": "yellow", "skip": "dim"}
+_MOST_ROWS = 32  # beyond this, the formats of a subject share a line
+_LONGEST_SUBJECT = 16
 
 
 def printable(text: str) -> str:
@@ -43,29 +47,56 @@ def show(report: Report, console: Console) -> None:
     def say(text: str, style: str = "") -> None:
         console.print(Text(printable(text), style), soft_wrap=True)
 
-    console.print(_table(report.results))
+    is_long = len(report.results) > _MOST_ROWS
+    console.print(_grid(report.results) if is_long else _table(report.results))
+    if is_long:
+        say("Each figure is the worst error over the error allowed. --json has every count.", "dim")
     sections = (
         ("Not passed", _not_passed),
         ("Notes", Result.remarks),
         ("Hazards, which conform but may hurt", lambda result: result.hazards),
     )
     for heading, lines_of in sections:
-        if lines := list(_grouped(report.results, lines_of)):
+        if lines := list(_grouped(report.results, lines_of, console.width)):
             say(f"\n{heading}", "bold")
             say("\n".join(lines))
-    for result, twins in _failures(report.results):
+    for result, twins in _failures(report.results, is_long):
         problem, _, details = str(result.counterexample).partition("\n")
         say(f"\nFAIL {result.title}: {problem}", _STYLES["fail"])
         say(details)
         if twins:
-            say(f"  fails alike in {', '.join(twins)}")
+            say(f"  {'also fails' if is_long else 'fails alike'} in {', '.join(twins)}")
     counts: Counter[str] = Counter(each.verdict for each in report.results)
     summary = ", ".join(f"{counts[each]} {each}" for each in _STYLES if counts[each])
     say(f"\n{report.target}, seed {report.seed}: {summary}", _STYLES[report.verdict])
 
 
+def _bare_table() -> Table:
+    return Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False, padding=(0, 0, 0, 1))
+
+
+def _subject(result: Result) -> str:
+    """A long name of an op gives way to its alias, which `--op` takes too."""
+    is_long = len(result.subject) > _LONGEST_SUBJECT and result.subject in OPS
+    return (*OPS[result.subject].aliases, result.subject)[0] if is_long else result.subject
+
+
+def _grid(results: Sequence[Result]) -> Table:
+    lines: defaultdict[tuple[str, str], dict[str, Text]] = defaultdict(dict)
+    for each in results:
+        worst = f" {each.worst_ratio:.2f}" if each.verdict == "pass" else ""
+        cell = Text(each.verdict + worst, _STYLES[each.verdict])
+        lines[_subject(each), each.variant][each.dtype] = cell
+    table, dtypes = _bare_table(), list(dict.fromkeys(each.dtype for each in results))
+    for heading in ("subject", "path", *dtypes):
+        table.add_column(heading, no_wrap=True)
+    for names, cells in lines.items():
+        table.add_row(*names, *map(cells.get, dtypes))
+    return table
+
+
 def _table(results: Sequence[Result]) -> Table:
-    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False, padding=(0, 0, 0, 1))
+    table = _bare_table()
     has_variants = any(each.variant for each in results)
     for heading in ("subject", *["path"] * has_variants, "dtype", "verdict"):
         table.add_column(heading, no_wrap=True)
@@ -79,7 +110,7 @@ def _table(results: Sequence[Result]) -> Table:
             f"{each.worst_ratio:.3g}",
         )
         verdict = Text(each.verdict, _STYLES[each.verdict])
-        names = (each.subject, *[each.variant] * has_variants, each.dtype)
+        names = (_subject(each), *[each.variant] * has_variants, each.dtype)
         table.add_row(*names, verdict, *(figures if each.elements else ()))
     return table
 
@@ -89,7 +120,7 @@ def _not_passed(result: Result) -> list[str]:
 
 
 def _grouped(
-    results: Sequence[Result], lines_of: Callable[[Result], Iterable[str]]
+    results: Sequence[Result], lines_of: Callable[[Result], Iterable[str]], width: int
 ) -> Iterator[str]:
     """Each line once, followed by the rows that it holds for, unless it holds for all."""
     rows = defaultdict(list)
@@ -97,9 +128,10 @@ def _grouped(
         for line in lines_of(result):
             rows[line].append(result)
     for line, having in rows.items():
-        yield f"  {line}" + (
-            "" if len(having) == len(results) else f"\n    {_name(having, results)}"
-        )
+        yield f"  {line}"
+        if len(having) < len(results):
+            names = textwrap.wrap(_name(having, results), max(width - 4, 20))
+            yield from (f"    {each}" for each in names)
 
 
 def _name(rows: Sequence[Result], results: Sequence[Result]) -> str:
@@ -109,17 +141,18 @@ def _name(rows: Sequence[Result], results: Sequence[Result]) -> str:
         siblings = (x for x in results if (x.subject, x.dtype) == (row.subject, row.dtype))
         is_shared = all(x in rows or (x.verdict == "skip" != row.verdict) for x in siblings)
         dtypes[row.subject if is_shared else f"{row.subject} {row.variant}"].append(row.dtype)
-    subjects = defaultdict(list)
+    subjects, every = defaultdict(list), {each.dtype for each in results}
     for subject, names in dtypes.items():
-        subjects[", ".join(dict.fromkeys(names))].append(subject)
-    return "; ".join(f"{', '.join(each)} in {names}" for names, each in subjects.items())
+        where = "" if set(names) == every else f" in {', '.join(dict.fromkeys(names))}"
+        subjects[where].append(subject)
+    return "; ".join(", ".join(each) + names for names, each in subjects.items())
 
 
-def _failures(results: Sequence[Result]) -> Iterator[tuple[Result, list[str]]]:
-    """One failure for each case, with the other formats in which the same case fails."""
+def _failures(results: Sequence[Result], is_long: bool) -> Iterator[tuple[Result, list[str]]]:
+    """One failure for each case, or in a long report for each path, with its other formats."""
     alike = defaultdict(list)
     for result in results:
         if case := result.counterexample:
             where = (case.problem, case.shapes, case.options, case.conditions, case.causes)
-            alike[result.subject, result.variant, repr(where)].append(result)
+            alike[result.subject, result.variant, "" if is_long else repr(where)].append(result)
     yield from ((first, [each.dtype for each in rest]) for first, *rest in alike.values())

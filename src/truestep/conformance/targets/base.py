@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from truestep.conformance.arrays import Array, is_discrete
-from truestep.conformance.failure import Refusal
+from truestep.conformance.failure import Failure, Refusal, require_array
 from truestep.conformance.inputs.actions import Inject, Start
 from truestep.conformance.inputs.cases import OpCase
 from truestep.conformance.inputs.layouts import Placed
@@ -114,3 +114,10 @@ def require_hardware_format(placed: Placed, library: str) -> None:
         return
     if (format := get_format(placed.array.dtype)) not in HARDWARE_FORMATS:
         raise Refusal(f"{library} does no arithmetic in {format}")
+
+
+def require_own(name: str, got: Any, kinds: tuple[type, ...]) -> Array:
+    """A result as a NumPy array. It must be of the library that the inputs were of."""
+    if not isinstance(got, kinds):
+        raise Failure("form", f"{name} is of type {type(got).__name__}, not {kinds[0].__name__}")
+    return require_array(name, got)

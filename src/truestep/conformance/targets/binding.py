@@ -21,6 +21,7 @@ class Origin:
     value: Callable[..., Any]
     name: str
     imports: tuple[str, ...]
+    file: str | None = None  # if it was loaded from one
 
     @property
     def unwrapped(self) -> Any:

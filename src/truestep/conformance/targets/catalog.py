@@ -1,17 +1,19 @@
 """Turns a target's name or object into the adapters that the suite runs."""
 
-import sys
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
+from truestep.conformance.inputs.cases import FEATURES
 from truestep.conformance.targets.base import OpTarget, OptimizerTarget
 from truestep.conformance.targets.binding import Origin, argument_names, bind
 from truestep.conformance.targets.function import FunctionTarget
-from truestep.conformance.targets.impl_ops import ImplOp
 from truestep.conformance.targets.impl_optimizer import ImplTarget
-from truestep.conformance.targets.loading import load, origin_of
-from truestep.core.errors import UsageError, summarize, unknown
+from truestep.conformance.targets.loading import is_subclass, load, origin_of, require_installed
+from truestep.conformance.targets.op_catalog import OP_LIBRARIES, library_ops
+from truestep.conformance.targets.op_request import OpRequest, omissions
+from truestep.conformance.targets.users.survey import users_op
+from truestep.core.errors import UsageError, unknown
 from truestep.core.op_table import OPS, get_op
 from truestep.core.signatures import OpSignature
 from truestep.spec.optim import RULES, get_rule
@@ -50,40 +52,74 @@ class Request:
     ops: Sequence[str]
     settings: Mapping[str, Any]
     renames: Mapping[str, str]
+    rank: int | None = None
+    without: frozenset[str] = frozenset()
+    library: str | None = None
+
+    def of(self, op: OpSignature) -> OpRequest:
+        return OpRequest(op, self.settings, self.renames, self.rank, self.without, self.library)
 
 
 def find_targets(target: Any, request: Request) -> tuple[str, list[Target]]:
     """The target's name, and one adapter for each rule, path and op that is asked for."""
     rules = list(dict.fromkeys(map(get_rule, request.rules)))
     ops = list(dict.fromkeys(map(get_op, request.ops)))
-    if ops and not rules and (request.settings or request.renames):
-        raise UsageError("--set and --map apply to rules, and only ops were asked for")
+    if rules and not ops and (request.rank is not None or request.library):
+        raise UsageError("--rank and --library apply to ops, and only rules were asked for")
+    known = [
+        *FEATURES,
+        *(x for op in ops or OPS.values() for x in omissions(op) if ops or not rules),
+    ]
+    for each in sorted(request.without - set(known), key=str):
+        raise unknown("kind of input", each, dict.fromkeys(known))
     if not isinstance(target, str):
         origin = origin_of(target)
         return origin.name, _users(origin, rules, ops, request)
     if ":" in target or target.endswith(".py"):
         return target, _users(load(target), rules, ops, request)
-    if target not in LIBRARIES:
-        raise unknown("target", target, [*LIBRARIES, "file.py:name", "module:name"])
-    class_of, paths_of, op_of = LIBRARIES[target]
-    if not rules and not ops:
-        rules = _rules_taking(request.settings, class_of)
-        ops = [] if request.settings else list(OPS.values())
-    found = [each for rule in rules for each in paths_of(class_of(rule), rule, request)]
-    return target, [*found, *map(op_of, ops)]
+    if target not in OP_LIBRARIES:
+        raise unknown("target", target, [*OP_LIBRARIES, "file.py:name", "module:name"])
+    return target, _built_in(target, rules, ops, request)
 
 
-def _rules_taking(settings: Mapping[str, Any], class_of: Callable[[Rule], Origin]) -> list[Rule]:
-    takes = {rule: argument_names(class_of(rule)) for rule in RULES.values()}
-    every = dict.fromkeys(name for names in takes.values() for name in names)
-    for name in settings:
+def _built_in(
+    library: str, rules: Sequence[Rule], ops: Sequence[OpSignature], request: Request
+) -> list[Target]:
+    if request.library or (request.renames and not rules):
+        raise UsageError(f"--map and --library are for your own target, not for {library}")
+    if rules and library not in _OPTIMIZERS:
+        raise UsageError(f"the {library} target has ops only; leave out --rule")
+    are_named = bool(rules or ops)
+    if not are_named:
+        rules, ops = _subjects_taking(library, request)
+    taken = dict.fromkeys(name for op in ops for name in op.attributes)
+    for name in () if rules else request.settings:
+        if name not in taken:
+            raise unknown("attribute", name, taken)
+    found: list[Target] = []
+    for rule in rules:
+        class_of, paths_of = _OPTIMIZERS[library]
+        only_ops = set(taken) - set(argument_names(class_of(rule)))
+        settings = {name: x for name, x in request.settings.items() if name not in only_ops}
+        found += paths_of(class_of(rule), rule, replace(request, settings=settings))
+    return [*found, *library_ops(library, [request.of(op) for op in ops], are_named)]
+
+
+def _subjects_taking(library: str, request: Request) -> tuple[list[Rule], list[OpSignature]]:
+    """With no rule or op named, those that have every argument that was set."""
+    has_rules = library in _OPTIMIZERS and request.rank is None
+    takes = {x: argument_names(_OPTIMIZERS[library][0](x)) for x in RULES.values() if has_rules}
+    listed = (*takes.values(), *(op.attributes for op in OPS.values()))
+    every = dict.fromkeys(name for names in listed for name in names)
+    for name in request.settings:
         if name not in every:
             raise unknown("option", name, every)
-    wanted = set(settings) - set(_PATH_FLAGS)
-    rules = [rule for rule, names in takes.items() if wanted <= set(names)]
-    if not rules:
-        raise UsageError(f"no one rule has all of the options {', '.join(settings)}")
-    return rules
+    wanted = set(request.settings)
+    rules = [rule for rule, names in takes.items() if wanted - set(_PATH_FLAGS) <= set(names)]
+    ops = [op for op in OPS.values() if wanted <= set(op.attributes)]
+    if not rules and not ops:
+        raise UsageError(f"no one rule or op has all of the options {', '.join(request.settings)}")
+    return rules, ops
 
 
 def _impl_class(rule: Rule) -> Origin:
@@ -97,13 +133,9 @@ def _impl_paths(origin: Origin, rule: Rule, request: Request) -> list[Target]:
     return [ImplTarget(bind(origin, rule, request.settings, request.renames))]
 
 
-def _impl_op(op: OpSignature) -> Target:
-    return ImplOp(op)
-
-
 def _torch_class(rule: Rule) -> Origin:
-    name = _CLASS_NAMES[rule.name]
-    return Origin(getattr(_import_torch().optim, name), f"torch.optim.{name}", ("import torch",))
+    torch, name = require_installed("torch", "the torch target"), _CLASS_NAMES[rule.name]
+    return Origin(getattr(torch.optim, name), f"torch.optim.{name}", ("import torch",))
 
 
 def _torch_paths(origin: Origin, rule: Rule, request: Request) -> list[Target]:
@@ -134,50 +166,26 @@ def _chosen_paths(settings: Mapping[str, Any]) -> dict[str, dict[str, bool]]:
     return paths
 
 
-def _torch_op(op: OpSignature) -> Target:
-    _import_torch()
-    from truestep.conformance.targets.torch_ops import TorchOp
-
-    return TorchOp(op)
-
-
-def _import_torch() -> Any:
-    try:
-        import torch
-    except ImportError as error:
-        raise UsageError(f"the torch target needs torch installed ({summarize(error)})") from None
-    return torch
-
-
-LIBRARIES = {
-    "numpy": (_impl_class, _impl_paths, _impl_op),
-    "torch": (_torch_class, _torch_paths, _torch_op),
-}
+_OPTIMIZERS = {"numpy": (_impl_class, _impl_paths), "torch": (_torch_class, _torch_paths)}
 
 
 def _users(
     origin: Origin, rules: Sequence[Rule], ops: Sequence[OpSignature], request: Request
 ) -> list[Target]:
-    if not rules and not ops:
-        raise UsageError(f"say what {origin.name} should be with --rule ({', '.join(RULES)})")
-    if ops and (rules or origin.is_class):
-        raise UsageError(f"--op needs a function of NumPy arrays, and no --rule: {origin.name}")
-    return [_users_optimizer(origin, rule, request) for rule in rules]
+    if bool(rules) == bool(ops):
+        listed = ", ".join(RULES)
+        raise UsageError(f"say what {origin.name} should be with either --rule ({listed}) or --op")
+    found = [_users_optimizer(origin, rule, request) for rule in rules]
+    return [*found, *(users_op(origin, request.of(op)) for op in ops)]
 
 
 def _users_optimizer(origin: Origin, rule: Rule, request: Request) -> Target:
-    if _is_subclass(origin.unwrapped, "torch.optim"):
+    if is_subclass(origin.unwrapped, "torch.optim", "Optimizer"):
         from truestep.conformance.targets.torch_optimizer import TorchTarget
 
         return TorchTarget(bind(origin, rule, request.settings, request.renames))
-    if _is_subclass(origin.unwrapped, "truestep.impl.optim"):
+    if is_subclass(origin.unwrapped, "truestep.impl.optim", "Optimizer"):
         return _impl_paths(origin, rule, request)[0]
     if origin.is_class:
         raise UsageError(f"the class {origin.name} must be a subclass of torch.optim.Optimizer")
     return FunctionTarget(bind(origin, rule, request.settings, request.renames))
-
-
-def _is_subclass(value: Any, module: str) -> bool:
-    """Of `module.Optimizer`. If the module was never imported, nothing can derive from it."""
-    base = getattr(sys.modules.get(module), "Optimizer", None)
-    return base is not None and isinstance(value, type) and issubclass(value, base)

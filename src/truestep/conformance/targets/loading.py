@@ -2,6 +2,7 @@
 
 import importlib
 import sys
+from dataclasses import replace
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -26,11 +27,15 @@ def load(text: str) -> Origin:
             public = [each for each in dir(value) if not each.startswith("_")]
             raise unknown(f"{location} name", part, public)
         value = getattr(value, part)
-    top = name.partition(".")[0]
     if is_file:
-        imports = ("import runpy", f"{top} = runpy.run_path({location!r})[{top!r}]")
-        return _origin(value, name, imports)
-    return _origin(value, name, (f"from {location} import {top}",))
+        return from_file(value, name, location)
+    return _origin(value, name, (f"from {location} import {name.partition('.')[0]}",))
+
+
+def from_file(value: Any, name: str, file: str) -> Origin:
+    top = name.partition(".")[0]
+    imports = ("import runpy", f"{top} = runpy.run_path({file!r})[{top!r}]")
+    return replace(_origin(value, name, imports), file=file)
 
 
 def origin_of(value: Any) -> Origin:
@@ -39,7 +44,7 @@ def origin_of(value: Any) -> Origin:
     if module not in (None, "__main__") and name.isidentifier():
         return _origin(value, name, (f"from {module} import {name}",))
     short = getattr(value, "__name__", "")
-    short = short if short.isidentifier() else "target"
+    short = short if short.isidentifier() else "module" if hasattr(value, "forward") else "target"
     return _origin(value, short, (f"# with {short} defined as it was checked",))
 
 
@@ -70,3 +75,16 @@ def _run_file(path: Path) -> ModuleType:
 def _make_importable(folder: Path) -> None:
     if str(folder) not in sys.path:
         sys.path.append(str(folder))
+
+
+def require_installed(module: str, user: str) -> Any:
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise UsageError(f"{user} needs {module} installed ({summarize(error)})") from None
+
+
+def is_subclass(value: Any, module: str, name: str) -> bool:
+    """If the module was never imported, nothing can derive from its class."""
+    base = getattr(sys.modules.get(module), name, None)
+    return base is not None and isinstance(value, type) and issubclass(value, base)

@@ -1,43 +1,58 @@
 """Calls on NumPy arrays. NumPy has no autograd, so with a cotangent the call is the VJP itself."""
 
+from collections.abc import Sequence
 from typing import Any
 
-from truestep.conformance.failure import Failure, require_array, target_code
-from truestep.conformance.inputs.layouts import Placed
-from truestep.conformance.targets.base import Results
+import numpy as np
+
+from truestep.conformance.failure import Failure, target_code
+from truestep.conformance.targets.base import Results, require_own
 from truestep.conformance.targets.scripts import numpy_imports, numpy_source
-from truestep.conformance.targets.written_op import Call, Library, Scope
+from truestep.conformance.targets.written_op import Call, Library, Scope, Site
+
+_ARRAYS = (np.ndarray, np.generic)
 
 
 class NumpyLibrary(Library):
     name = "numpy"
     features = frozenset({"layouts", "negative-strides"})
 
+    def __init__(self, order: Sequence[str] | None = None) -> None:
+        """`order` lists the inputs as a VJP returns their gradients, if not as the op has them."""
+        self._order = order
+
     def run(self, call: Call, scope: Scope) -> Results:
-        arguments = _arguments(call)
+        arguments = call.site.arrays
         function = scope.function(list(arguments), call.expression)
         with target_code():
             result = function(*(each.array for each in arguments.values()))
-        if call.cotangent is None:
-            return [require_array("the result", result)]
-        return _gradients(call, result)
+        if call.site.cotangent is None:
+            return [require_own("the result", result, _ARRAYS)]
+        found = self._by_name(call, result)
+        return call.spread(
+            [require_own(f"the gradient of {x}", found[x], _ARRAYS) for x in call.wanted]
+        )
 
-    def imports(self, call: Call) -> list[str]:
-        return max(map(numpy_imports, call.present.values()), key=len)
+    def _by_name(self, call: Call, result: Any) -> dict[str, Any]:
+        order = self._order or list(call.site.inputs)
+        if isinstance(result, _ARRAYS) and len(call.wanted) == 1:
+            return {call.wanted[0]: result}
+        if not isinstance(result, tuple | list) or len(result) != len(order):
+            raise Failure("form", f"the VJP must return one entry for each of {', '.join(order)}")
+        return dict(zip(order, result, strict=True))
+
+    def imports(self, site: Site) -> list[str]:
+        return numpy_imports(site.example)
 
     def lines(self, call: Call) -> list[str]:
-        lines = [f"{name} = {numpy_source(each)}" for name, each in _arguments(call).items()]
-        results = f"[{call.expression}]" if call.cotangent is None else call.expression
-        return [*lines, f"results = {results}"]
-
-
-def _arguments(call: Call) -> dict[str, Placed]:
-    return call.present | ({} if call.cotangent is None else {"cotangent": call.cotangent})
-
-
-def _gradients(call: Call, result: Any) -> Results:
-    """A None where a gradient is wanted is a failure."""
-    if not isinstance(result, tuple | list) or len(result) != len(call.inputs):
-        raise Failure("form", f"the VJP must give one entry for each of {', '.join(call.inputs)}")
-    found = dict(zip(call.inputs, result, strict=True))
-    return call.spread([require_array(f"the gradient of {x}", found[x]) for x in call.wanted])
+        lines = [f"{name} = {numpy_source(x)}" for name, x in call.site.arrays.items()]
+        if call.site.cotangent is None:
+            return [*lines, f"results = [{call.expression}]"]
+        if self._order is None and len(call.wanted) > 1:
+            return [*lines, f"results = {call.expression}"]
+        order = self._order or list(call.site.inputs)
+        entries = [f"grads[{order.index(name)}]" for name in call.wanted]
+        if len(entries) == 1:
+            entries = [f"{entries[0]} if isinstance(grads, (tuple, list)) else grads"]
+        listed = ", ".join(map(str, call.spread(entries)))
+        return [*lines, f"grads = {call.expression}", f"results = [{listed}]"]

@@ -75,7 +75,8 @@ def numpy_source(placed: Placed) -> str:
 
 def jax_source(placed: Placed) -> str:
     array = placed.array
-    return f"jnp.array({_flat(array)}, jnp.{array.dtype}){_reshaped(array)}"
+    dtype = {"b": "bool", "i": "int"}.get(array.dtype.kind, f"jnp.{array.dtype}")
+    return f"jnp.array({_flat(array)}, {dtype}){_reshaped(array)}"
 
 
 def torch_source(placed: Placed) -> str:

@@ -3,10 +3,10 @@
 import torch
 
 from truestep.conformance.failure import require_array, require_form, target_code
-from truestep.conformance.targets.base import Results
+from truestep.conformance.targets.base import Results, require_own
 from truestep.conformance.targets.scripts import torch_source
 from truestep.conformance.targets.torch_arrays import as_tensor
-from truestep.conformance.targets.written_op import Call, Library, Scope
+from truestep.conformance.targets.written_op import Call, Library, Scope, Site
 
 
 class TorchLibrary(Library):
@@ -14,32 +14,39 @@ class TorchLibrary(Library):
     features = frozenset({"layouts"})
 
     def run(self, call: Call, scope: Scope) -> Results:
-        tensors = {name: as_tensor(each) for name, each in call.present.items()}
-        function = scope.function(list(tensors), call.expression)
-        with torch.enable_grad():
-            wanted = [tensors[x].requires_grad_() for x in call.wanted if call.cotangent]
-            with target_code():
-                output = function(*tensors.values())
-            result = require_array("the result", output)
-            if call.cotangent is None:
-                return [result]
-            require_form("the result", result, call.cotangent.array.shape, None)
-            cotangent = as_tensor(call.cotangent)
-            with target_code():
-                grads = torch.autograd.grad(output, wanted, cotangent, materialize_grads=True)
-        return call.spread([require_array("a gradient", each) for each in grads])
+        # A module that is built for the call would draw its weights from the user's generator.
+        with torch.inference_mode(False), torch.enable_grad(), torch.random.fork_rng(devices=[]):
+            return _run(call, scope)
 
-    def imports(self, call: Call) -> list[str]:
+    def imports(self, site: Site) -> list[str]:
         return ["import torch"]
 
     def lines(self, call: Call) -> list[str]:
-        tracked = call.wanted if call.cotangent else ()
+        cotangent = call.site.cotangent
+        tracked = call.wanted if cotangent else ()
         lines = [
             f"{name} = {torch_source(each)}{'.requires_grad_()' * (name in tracked)}"
-            for name, each in call.present.items()
+            for name, each in call.site.present.items()
         ]
-        if call.cotangent is None:
+        if cotangent is None:
             return [*lines, f"results = [{call.expression}]"]
-        lines += [f"cotangent = {torch_source(call.cotangent)}", f"output = {call.expression}"]
+        lines += [f"cotangent = {torch_source(cotangent)}", f"output = {call.expression}"]
         arguments = f"output, [{', '.join(call.wanted)}], cotangent, materialize_grads=True"
         return [*lines, *call.results_source(f"torch.autograd.grad({arguments})")]
+
+
+def _run(call: Call, scope: Scope) -> Results:
+    cotangent = call.site.cotangent
+    tensors = {name: as_tensor(each) for name, each in call.site.present.items()}
+    wanted = [tensors[name].requires_grad_() for name in call.wanted if cotangent]
+    function = scope.function(list(tensors), call.expression)
+    with target_code():
+        output = function(*tensors.values())
+    result = require_own("the result", output, (torch.Tensor,))
+    if cotangent is None:
+        return [result]
+    require_form("the result", result, cotangent.array.shape, None)
+    seed = as_tensor(cotangent)
+    with target_code():
+        grads = torch.autograd.grad(output, wanted, seed, materialize_grads=True)
+    return call.spread([require_array("a gradient", each) for each in grads])

@@ -1,38 +1,27 @@
 """torch's own ops."""
 
-import math
 from typing import Any
 
-import torch
-
-from truestep.conformance.targets.base import Attributes
+from truestep.conformance.targets.limits import Limits
 from truestep.conformance.targets.torch_library import TorchLibrary
-from truestep.conformance.targets.written_op import Scope, WrittenOp, signature_call
+from truestep.conformance.targets.written_op import Scope, Site, WrittenOp, written_out
 from truestep.core import families
-from truestep.core.signatures import OpSignature, Shapes
+from truestep.core.signatures import OpSignature
 
 
 class TorchOp(WrittenOp):
-    def __init__(self, op: OpSignature) -> None:
-        super().__init__(op, TorchLibrary(), Scope({"torch": torch}, ()))
+    def __init__(self, op: OpSignature, limits: Limits | None = None) -> None:
+        super().__init__(op, TorchLibrary(), Scope("import torch"), limits or Limits())
 
-    def _expression(self, shapes: Shapes, attributes: Attributes, is_vjp: bool) -> str:
-        spelled = _as_torch_spells(self.op, shapes, attributes)
-        return signature_call(f"torch.{self.op.torch_name}", self.op, shapes, spelled)
+    def _expression(self, site: Site) -> str:
+        return site.as_declared(f"torch.{self.op.torch_name}", _as_torch_takes(site))
 
 
-def _as_torch_spells(op: OpSignature, shapes: Shapes, attributes: Attributes) -> dict[str, Any]:
-    """The attributes, with what we leave to a None written out."""
-    spelled, resolved = dict(attributes), op.resolve(attributes)
-    if op.family is families.MASKED:
-        p = spelled.pop("p")
-        spelled["scale"] = 0.0 if p == 1 else 1 / (1 - p)
-    if op.family is families.SELECTION and not resolved["dim"]:
-        spelled["dim"] = tuple(range(len(shapes[0] or ()))) or 0
-    if op.family is families.NORM:
-        spelled["normalized_shape"] = families.normalized_shape(shapes, resolved)
-    if op.family is families.RESHAPE:
-        spelled["shape"] = resolved["shape"]
-    if spelled.get("threshold", 0) is None:
-        spelled["threshold"] = math.inf
-    return spelled
+def _as_torch_takes(site: Site) -> dict[str, Any]:
+    attributes = written_out(site)
+    if site.op.family is families.MASKED:
+        p = attributes.pop("p")
+        attributes["scale"] = 0.0 if p == 1 else 1 / (1 - p)
+    if site.op.family is families.SELECTION and not site.resolved["dim"]:
+        attributes["dim"] = tuple(range(len(site.shapes[0]))) or 0
+    return attributes

@@ -1,0 +1,160 @@
+"""A user's function, bound to an op."""
+
+import sys
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
+from inspect import Parameter
+from typing import Any
+
+from truestep.conformance.targets.binding import Origin
+from truestep.conformance.targets.forms import INTEGER, aspects_of
+from truestep.conformance.targets.limits import Limits
+from truestep.conformance.targets.loading import is_subclass
+from truestep.conformance.targets.op_request import OpRequest
+from truestep.conformance.targets.users.arguments import (
+    Arguments,
+    Variable,
+    annotation_of,
+    bind_arguments,
+    require_complete,
+    signature_of,
+)
+from truestep.conformance.targets.written_op import Scope, Site, written_out
+from truestep.core import families
+from truestep.core.errors import UsageError, unknown
+from truestep.core.signatures import REQUIRED, OpSignature
+
+# Names that a call or its reproduction uses for something else.
+_RESERVED = {"call", "copy", "cotangent", "grads", "jax", "jnp", "np", "output", "results", "torch"}
+
+
+class Callee:
+    """What is common to a function and a module."""
+
+    library: str | None = None  # if its type says so
+    vjp: str | None = None  # a NumPy function's backward
+
+    def __init__(self, origin: Origin, request: OpRequest) -> None:
+        self.origin, self.request, self.op = origin, request, request.op
+        self.scope = Scope()
+        self.name = hold(self.scope, origin, self.op)
+        self.bound: list[Arguments] = []
+        self.limits = Limits()
+
+    def expression(self, site: Site) -> str:
+        raise NotImplementedError
+
+    @property
+    def names(self) -> dict[str, str]:
+        """Their name for each of ours."""
+        return {ours: x for each in self.bound for ours, x in each.names.items()}
+
+    def _settle(self, held: Mapping[str, Any], varied: Collection[str] = ()) -> Limits:
+        """Checks the binding, and gives the limits that follow from it.
+
+        `held` attributes have one value in the target, and the `varied` are set in another way.
+        """
+        op, names, held = self.op, self.names, {**held, **self.request.held}
+        self._require_used()
+        absent = {each.name for each in op.inputs if each.name not in names}
+        if any(each.name in absent and not each.optional for each in op.inputs):
+            wanted = f"{op.name}({', '.join(x.name for x in op.inputs if not x.optional)})"
+            raise UsageError(f"{self.origin.name} cannot be called as {wanted}")
+        for each in self.bound:
+            require_complete(self.origin.name, each, op.name)
+        if op.family is families.BATCH_NORM and "running_mean" in absent:
+            held.setdefault("training", True)
+        unnamed = [name for name in op.attributes if name not in (*names, *held, *varied)]
+        for name in (x for x in unnamed if op.attributes[x].default is REQUIRED):
+            raise UsageError(
+                f"{op.name} has no default {name}, and {self.origin.name} names none; give the "
+                f"value that it has built in with --set {name}=VALUE, or --map {name}=THEIRS"
+            )
+        passed = [(x, each.parameter(x)) for each in self.bound for x in each.names]
+        needed = {name for name, each in passed if each.default is each.empty}
+        aspects = aspects_of(op)
+        whole = [x for x, each in passed if x in aspects and annotation_of(each) == "int"]
+        whole += ["normalized_shape"] * ("normalized_shape" in unnamed)
+        return replace(
+            self.request.limits,
+            held=held,
+            defaulted=frozenset(unnamed),
+            absent=frozenset(absent),
+            required=frozenset(each.name for each in op.inputs if each.name in needed),
+            forms={name: (INTEGER,) for name in whole if name not in held},
+        )
+
+    def _require_used(self) -> None:
+        theirs = [name for each in self.bound for name in each.parameters]
+        ours = [each.name for each in self.op.parameters]
+        for name, target in self.request.renames.items():
+            if name not in ours:
+                raise unknown(f"{self.op.name} argument", name, ours)
+            if not self._is_mapped(name):
+                raise unknown(f"argument of {self.origin.name}", target, theirs)
+        for name in self.request.extra:
+            if not any(name in each.extra for each in self.bound):
+                known = dict.fromkeys([*self.op.attributes, *theirs])
+                raise unknown(f"argument of {self.origin.name}", name, known)
+
+    def _is_mapped(self, name: str) -> bool:
+        return self.names.get(name) == self.request.renames[name]
+
+
+class FunctionCallee(Callee):
+    """A function, a callable object, or a subclass of `torch.autograd.Function`."""
+
+    def __init__(self, origin: Origin, request: OpRequest) -> None:
+        super().__init__(origin, request)
+        if is_subclass(origin.value, "torch.autograd", "Function"):
+            self.library, self.name = "torch", f"{self.name}.apply"
+            signature = _apply_signature(origin.value)
+        elif origin.is_class:
+            raise UsageError(
+                f"the class {origin.name} is no torch.nn.Module or torch.autograd.Function; "
+                "give a function or a callable instance"
+            )
+        else:
+            signature = _function_signature(origin.value, self.op)
+        self.bound = [bind_arguments(signature, request, self.op.inputs)]
+        self.limits = self._settle({})
+
+    def expression(self, site: Site) -> str:
+        arguments = self.bound[0]
+        if site.cotangent is not None and self.vjp:
+            return arguments.write(self.vjp, values_of(site), self.scope, "cotangent")
+        return arguments.write(self.name, values_of(site), self.scope)
+
+
+def values_of(site: Site) -> dict[str, Any]:
+    return written_out(site) | {name: Variable(text) for name, text in site.tensors.items()}
+
+
+def hold(scope: Scope, origin: Origin, op: OpSignature) -> str:
+    """Puts a user's object in the scope, under a name that hides no other."""
+    name, lines = origin.name.replace(".", "_"), list(origin.imports)
+    if name in _RESERVED or name in op.signature.parameters:
+        name = f"my_{name}"
+    scope.hold(name, origin.value, lines + [f"{name} = {origin.name}"] * (name != origin.name))
+    return name
+
+
+def _apply_signature(function: Any) -> Sequence[Parameter]:
+    """`apply` hands its arguments to `forward` by position, after a context in the older style."""
+    has_context = function.setup_context is sys.modules["torch.autograd"].Function.setup_context
+    return [
+        each.replace(kind=each.POSITIONAL_ONLY) if each.kind is each.POSITIONAL_OR_KEYWORD else each
+        for each in signature_of(function.forward, has_context) or ()
+    ]
+
+
+def _function_signature(function: Any, op: OpSignature) -> Sequence[Parameter]:
+    """A built-in publishes none. One of torch's has the op's; any other gets the inputs alone."""
+    if (signature := signature_of(function)) is not None:
+        return signature
+    if not str(getattr(function, "__module__", "")).startswith("torch"):
+        return [Parameter("args", Parameter.VAR_POSITIONAL)]
+    return [
+        each.replace(default=each.empty) if name in op.attributes else each
+        for name, each in op.signature.parameters.items()
+    ]

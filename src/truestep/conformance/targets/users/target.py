@@ -1,0 +1,75 @@
+"""A user's op as a target."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from truestep.conformance.failure import Failure, Refusal, require_form
+from truestep.conformance.inputs.cases import OpCase
+from truestep.conformance.inputs.layouts import Placed
+from truestep.conformance.targets.base import Attributes, Inputs, Results
+from truestep.conformance.targets.limits import Limits
+from truestep.conformance.targets.probing import refusing_unsupported_formats
+from truestep.conformance.targets.users.callee import Callee
+from truestep.conformance.targets.written_op import Library, Site, WrittenOp, site_of
+
+
+class BoundOp(WrittenOp):
+    """The bare call, as it is probed."""
+
+    def __init__(self, callee: Callee, library: Library, limits: Limits) -> None:
+        super().__init__(callee.op, library, callee.scope, limits)
+        self.has_vjp &= library.name != "numpy" or callee.vjp is not None
+        self._callee = callee
+
+    def _expression(self, site: Site) -> str:
+        return self._callee.expression(site)
+
+
+class UsersOp(BoundOp):
+    """Tells what it does not offer from what it gets wrong. `plain` is a case that it took."""
+
+    def __init__(
+        self, callee: Callee, library: Library, limits: Limits, plain: OpCase, notes: Sequence[str]
+    ) -> None:
+        super().__init__(callee, library, limits)
+        self.notes = [*notes, *self.notes]
+        self._plain = plain
+
+    def call(self, inputs: Inputs, cotangent: Placed | None, attributes: Attributes) -> Results:
+        site, bare = site_of(self.op, inputs, cotangent, attributes), super().call
+        try:
+            results = refusing_unsupported_formats(
+                self, bare, inputs, cotangent, attributes, self._plain
+            )
+            if cotangent is None and results[0] is not None:
+                shape = self.op.output_shape(site.shapes, attributes)
+                require_form("the result", results[0], shape, None)
+        except Failure as failure:
+            if (edge := _edge(site)) and failure.kind == "raised" and self._never_takes(site):
+                raise Refusal(f"it raises on {edge}") from None
+            raise replace(failure, problem=failure.problem + self._hint(site)) from failure
+        return results
+
+    def _never_takes(self, site: Site) -> bool:
+        """A backward must take whatever its forward does."""
+        try:
+            super().call(list(site.inputs.values()), None, site.given)
+        except (Failure, Refusal):
+            return True
+        return False
+
+    def _hint(self, site: Site) -> str:
+        plain, hints = self._plain, []
+        if len(site.shapes[0]) != (rank := len(plain.shapes[0] or ())):
+            hints.append(f"one rank, give --rank {rank}")
+        usual = {name: x.default for name, x in self.op.attributes.items()} | dict(plain.attributes)
+        if "dim" in usual and site.attributes["dim"] != usual["dim"]:
+            hints.append(f"one axis, give --set dim={usual['dim']}")
+        return f" (if it takes only {'; if only '.join(hints)})" if hints else ""
+
+
+def _edge(site: Site) -> str | None:
+    """NumPy and jax refuse much here that torch allows, such as an axis of a scalar."""
+    if any(not each.array.size for each in site.present.values()):
+        return "an empty input"
+    return None if all(each.array.ndim for each in site.present.values()) else "a scalar"

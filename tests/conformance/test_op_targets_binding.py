@@ -1,0 +1,265 @@
+"""How a user's function or module is bound to an op. torch's own op is the reference."""
+
+import copy
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional
+
+import truestep
+from truestep.conformance.arrays import to_numpy
+from truestep.conformance.targets.catalog import Request, find_targets
+from truestep.conformance.targets.probing import plain_arrays, plain_case
+from truestep.conformance.targets.torch_ops import TorchOp
+
+
+def bound(target, op, options=None, names=None, **rest):
+    return find_targets(target, Request([], [op], options or {}, names or {}, **rest))[1][0]
+
+
+class LlamaNorm(nn.Module):
+    def __init__(self, hidden_size, eps=1e-6):
+        super().__init__()
+        self.weight = nn.Parameter(torch.ones(hidden_size))
+        self.variance_epsilon = eps
+
+    def forward(self, hidden_states):
+        variance = hidden_states.pow(2).mean(-1, keepdim=True)
+        return self.weight * hidden_states * torch.rsqrt(variance + self.variance_epsilon)
+
+
+class Wrapped(nn.Module):
+    def __init__(self, n_in, n_out):
+        super().__init__()
+        self.inner = nn.Linear(n_in, n_out)
+
+    def forward(self, x):
+        return self.inner(x)
+
+
+class Product(torch.autograd.Function):
+    @staticmethod
+    def forward(a, b):
+        return a * b
+
+    @staticmethod
+    def setup_context(ctx, inputs, output):
+        ctx.save_for_backward(*inputs)
+
+    @staticmethod
+    def backward(ctx, grad):
+        a, b = ctx.saved_tensors
+        return grad * b, grad * a
+
+
+class Softplus(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, verbose=False, beta=1.0):
+        ctx.slope = torch.sigmoid(beta * x)
+        return functional.softplus(x, beta)
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad * ctx.slope, None, None
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(1,))
+def jax_softmax(x, axis):
+    return jax.nn.softmax(x, axis)
+
+
+jax_softmax.defvjp(
+    lambda x, axis: (jax.nn.softmax(x, axis),) * 2,
+    lambda axis, y, u: (y * (u - (u * y).sum(axis, keepdims=True)),),
+)
+
+
+@jax.custom_jvp
+def jax_exp(x):
+    return jnp.exp(x)
+
+
+jax_exp.defjvps(lambda tangent, y, x: tangent * y)
+
+
+def branching(x):
+    return jnp.sqrt(x) if x.min() >= 0 else x * jnp.nan
+
+
+def affine(w, x, b):
+    return x @ w.T + b
+
+
+def affine_vjp(u, w, x, b):
+    rows = u.reshape(-1, len(w))
+    return rows.T @ x.reshape(-1, x.shape[-1]), u @ w, rows.sum(0)
+
+
+def numpy_tanh(x):
+    return np.tanh(x)
+
+
+numpy_tanh.vjp = lambda u, x: u / np.cosh(x) ** 2
+
+
+def rms(x, g, epsilon=1e-6):
+    return g * x * torch.rsqrt(x.square().mean(-1, keepdim=True) + epsilon)
+
+
+def batch_first(x, gamma, beta, eps=1e-5):
+    batch, _ = x.shape
+    return (x - x.sum(0) / batch) / torch.sqrt(x.var(0, correction=0) + eps) * gamma + beta
+
+
+def nll(labels, logits):
+    return -logits.log_softmax(1).gather(1, labels[:, None]).mean()
+
+
+def self_attention(q, k, v, causal=True):
+    scores = q @ k.mT / q.shape[-1] ** 0.5
+    mask = torch.ones(q.shape[-2], q.shape[-2], dtype=bool).triu(1) & causal
+    return scores.masked_fill(mask, -torch.inf).softmax(-1) @ v
+
+
+BINDINGS = [
+    (nn.LayerNorm, "layer_norm", {}, "torch"),
+    (nn.LayerNorm((2, 3), eps=0.5, bias=False), "layer_norm", {}, "eps=0.5"),
+    (nn.LayerNorm(5, elementwise_affine=False), "layer_norm", {}, "normalized_shape=(5,)"),
+    (nn.RMSNorm, "rms_norm", {}, "torch"),
+    (nn.RMSNorm(6), "rms_norm", {}, "weight of shape (6,)"),
+    (LlamaNorm, "rms_norm", {}, "normalized_shape as a tuple"),
+    (LlamaNorm(4096), "rms_norm", {}, "eps=1e-06"),
+    (LlamaNorm(4), "rms_norm", {"options": {"eps": 0.5}}, "eps=0.5"),
+    (nn.Linear, "linear", {"options": {"bias": False}}, "no bias"),
+    (nn.Linear(100, 100), "linear", {}, "weight of shape (100, 100)"),
+    (Wrapped, "linear", {}, "weight is inner.weight"),
+    (nn.Conv2d, "conv2d", {}, "torch"),
+    (nn.Conv2d(4, 2, (3, 9), 2, 1, groups=2), "conv2d", {}, "groups=2"),
+    (nn.Softmax, "softmax", {}, "torch"),
+    (nn.Softmax(0), "softmax", {}, "dim=0"),
+    (nn.GELU, "gelu", {"options": {"approximate": "tanh"}}, "approximate=tanh"),
+    (nn.GELU("tanh"), "gelu", {}, "approximate=tanh"),
+    (nn.CrossEntropyLoss, "cross_entropy", {}, "torch"),
+    (nn.CrossEntropyLoss(label_smoothing=0.1), "cross_entropy", {}, "label_smoothing=0.1"),
+    (nn.BatchNorm1d, "batch_norm", {}, "rank 2 or 3"),
+    (nn.BatchNorm2d(3), "batch_norm", {}, "rank 4"),
+    (nn.BatchNorm1d(3, track_running_stats=False), "batch_norm", {}, "training=True"),
+    (nn.Embedding, "embedding", {}, "torch"),
+    (nn.MaxPool2d, "max_pool2d", {}, "torch"),
+    (Product, "multiply", {}, "input is a, other is b"),
+    (Softplus, "softplus", {"options": {"beta": 0.75}}, "threshold=20.0"),
+    (functional.layer_norm, "layer_norm", {}, "torch"),
+    (functional.conv2d, "conv2d", {}, "torch"),
+    (torch.logsumexp, "logsumexp", {}, "dim as None"),
+    (torch.cat, "concatenate", {}, "torch"),
+    (rms, "rms_norm", {}, "weight is g, eps is epsilon"),
+    (functools.partial(rms, epsilon=0.5), "rms_norm", {"rank": 3}, "rank 3"),
+    (batch_first, "batch_norm", {}, "rank 2"),
+    (nll, "cross_entropy", {}, "target as probabilities"),
+    (self_attention, "attention", {}, "query and key lengths that differ"),
+    (lambda x: x.logsumexp(0), "logsumexp", {"options": {"axis": 0}}, "dim=0"),
+    (lambda x, along: x.softmax(along), "softmax", {"names": {"dim": "along"}}, "dim is along"),
+    (lambda x, **k: x.softmax(**k), "softmax", {"names": {"dim": "dim"}}, "torch"),
+    (lambda x, f: f(x), "exp", {"options": {"f": torch.exp}, "library": "torch"}, "torch"),
+    (lambda w, x: w @ x, "matmul", {"library": "numpy"}, "input is w, other is x"),
+    (jax_softmax, "softmax", {}, "dim is axis"),
+    (jax_exp, "exp", {}, "jax arrays, under jit"),
+    (branching, "sqrt", {}, "jax arrays, without jit"),
+    (jax.nn.gelu, "gelu", {}, "jax"),
+    (
+        optax.sigmoid_binary_cross_entropy,
+        "bce_with_logits",
+        {"options": {"reduction": None}},
+        "jax",
+    ),
+    (affine, "linear", {}, "the VJP is affine_vjp"),
+    (numpy_tanh, "tanh", {}, "the VJP is numpy_tanh.vjp"),
+    (np.var, "var", {}, "no VJP was found"),
+    (np.where, "where", {}, "numpy"),
+]
+
+
+def name_of(row):
+    return f"{getattr(row[0], '__name__', type(row[0]).__name__ + '()')}-{row[1]}"
+
+
+@pytest.mark.parametrize(("user", "op", "arguments", "note"), BINDINGS, ids=map(name_of, BINDINGS))
+def test_a_bound_target_and_its_source_give_what_torch_gives(user, op, arguments, note):
+    target = bound(user, op, **arguments)
+    assert note in "\n".join(target.notes)
+    case = target.fit(plain_case(target.op))
+    inputs, cotangent = plain_arrays(target.op, case, np.float64)
+    for seed in (None, cotangent)[: 1 + target.has_vjp]:
+        wanted = TorchOp(target.op).call(inputs, seed, case.attributes)
+        names = dict.fromkeys(("module", "target", getattr(user, "__name__", "")), user)
+        names["given_f"] = torch.exp
+        source = [x for x in target.source(inputs, seed, case.attributes) if "config" not in x]
+        with jax.enable_x64(True):
+            exec("\n".join(source), names)
+        for got in (target.call(inputs, seed, case.attributes), names["results"]):
+            assert [x is None for x in got] == [x is None for x in wanted]
+            for x, y in zip(got, wanted, strict=True):
+                assert x is None or np.allclose(to_numpy(x, "it"), y, rtol=1e-9, atol=1e-12)
+
+
+def test_an_instance_and_the_random_state_are_left_as_they_were():
+    module = nn.BatchNorm1d(3)
+    before, random = copy.deepcopy(module.state_dict()), torch.get_rng_state()
+    for target, op in ((module, "batch_norm"), (nn.Linear, "linear")):
+        truestep.check(target, op=op, dtype="bfloat16", budget=0)
+    assert module.training and module.weight.grad is None
+    assert torch.equal(random, torch.get_rng_state())
+    torch.testing.assert_close(module.state_dict(), before, rtol=0, atol=0)
+
+
+def cotangent_last(x):
+    return np.exp(x)
+
+
+cotangent_last.vjp = lambda x, u: u * np.exp(x)
+
+
+def half_done(a, b):
+    return a + b
+
+
+half_done.vjp = lambda u, a, b: (u, None)
+
+
+@pytest.mark.parametrize(
+    ("user", "op", "arguments", "message"),
+    [
+        (lambda x: x, "add", {}, "cannot be called as add(input, other)"),
+        (lambda x, w: x * w, "rms_norm", {}, "--set eps=VALUE"),
+        (lambda x, along: x, "softmax", {}, "--map OURS=along"),
+        (lambda x: x.sum(-1), "sum", {}, "--set dim=-1"),
+        (lambda x, w: x @ w, "linear", {}, "It must act as linear(input, weight, bias=None)"),
+        (lambda x: (x, x), "relu", {}, "of type tuple"),
+        (jax.nn.dot_product_attention, "attention", {}, "positions before the heads"),
+        (rms, "rms_norm", {"names": {"eps": "epsilom"}}, "did you mean 'epsilon'"),
+        (rms, "rms_norm", {"names": {"epz": "epsilon"}}, "did you mean 'eps'"),
+        (rms, "rms_norm", {"options": {"epz": 1}}, "did you mean 'eps'"),
+        (rms, "rms_norm", {"options": {"eps": -1}}, "at least 0"),
+        (rms, "rms_norm", {"library": "numpy"}, "on numpy arrays"),
+        (rms, "rms_norm", {"without": "bias-gradient"}, "unknown kind of input"),
+        (nn.Linear(512, 512), "linear", {}, "the class or a smaller instance"),
+        (nn.PReLU, "relu", {}, "holds 'weight'"),
+        (nn.CrossEntropyLoss(torch.ones(8)), "cross_entropy", {}, "holds 'weight'"),
+        (nn.Conv2d, "conv2d", {"rank": 2}, "conv2d has no case with rank 2"),
+        (nn.Linear, "linear", {"library": "jax"}, "is a torch class"),
+        (nn.Linear, "softmax", {}, "--set in_features=VALUE"),
+        (dict, "relu", {}, "is no torch.nn.Module"),
+        (cotangent_last, "exp", {}, "must take the cotangent"),
+        (half_done, "add", {}, "--without NAME-gradient"),
+    ],
+)
+def test_a_mistake_in_binding_is_no_failure(user, op, arguments, message):
+    with pytest.raises(truestep.UsageError) as error:
+        truestep.check(user, op=op, **arguments)
+    assert message in str(error.value)
