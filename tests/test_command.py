@@ -1,11 +1,16 @@
 """`truestep check` as a user runs it."""
 
+import io
 import json
 import sys
 
 import pytest
+from rich.console import Console
 
 from truestep.cli.main import main
+from truestep.conformance.results import Report, Result
+from truestep.core.op_table import OPS
+from truestep.reports.terminal import show
 
 TARGETS = """
 def right(param, grad, state, *, lr):
@@ -106,6 +111,24 @@ def test_a_setting_with_no_rule_picks_the_rules_that_have_it(run):
     assert "2 pass" in out
 
 
+@pytest.mark.parametrize("count", [2, len(OPS)], ids=["short", "long"])
+def test_a_report_fits_80_columns(count):
+    names = sorted(OPS, key=len)[-count:]
+    figures = {"elements": 12_345_678, "undecided": 123_456, "worst_ratio": 0.000123}
+    rows = [
+        Result(subject=name, variant=path, dtype=dtype, verdict=verdict, reason="why", **figures)
+        for name in names
+        for path, verdict in (("forward", "undecided"), ("vjp", "pass"))
+        for dtype in ("float64", "float32", "float16", "bfloat16")
+    ]
+    console = Console(file=io.StringIO(), width=80)
+    show(Report(results=rows, target="mine", seed=0), console)
+    lines = console.file.getvalue().splitlines()
+    assert max(map(len, lines)) <= 80
+    assert not any("…" in line for line in lines)
+    assert sum(line.startswith("bce_with_logits") for line in lines) == (8 if count == 2 else 2)
+
+
 @pytest.mark.parametrize(
     ("line", "message"),
     [
@@ -120,7 +143,16 @@ def test_a_setting_with_no_rule_picks_the_rules_that_have_it(run):
         ("--set lr=nan", "lr must be a finite number"),
         ("--set state_dtype=int", "unknown format 'int'"),
         ("--set nesterov=true --set momentum=0", "nesterov needs"),
-        ("--op add --set lr=1", "apply to rules"),
+        ("--op add --set lr=1", "unknown attribute 'lr'"),
+        ("--op softmax --set dim=x", "dim must be an integer"),
+        ("--op softmax --map dim=axis", "for your own target"),
+        ("--op conv2d --rank 2", "conv2d has no case with rank 2"),
+        ("--rank -1", "from 0 to 8"),
+        ("--rule sgd --rank 2", "apply to ops"),
+        ("jax --rule sgd", "ops only"),
+        ("jax --op softplus --set beta=2", "jax's softplus has no beta"),
+        ("mine.py:right --op add --library jacks", "did you mean 'jax'"),
+        ("mine.py:right --op add --rule sgd", "either --rule"),
         ("--rule sgd --map rate=lr", "unknown sgd option or state 'rate'"),
         ("--without layout", "did you mean 'layouts'"),
         ("--profile strikt", "did you mean 'strict'"),
@@ -140,7 +172,7 @@ def test_a_setting_with_no_rule_picks_the_rules_that_have_it(run):
         ("mine.py:rihgt --rule sgd", "did you mean 'right'"),
         ("mine.py:number --rule sgd", "a class or a function"),
         ("mine.py:single --rule sgd", "must return (new_param, new_state)"),
-        ("mine.py:right --op add", "cannot be called as add(input, other)"),
+        ("mine.py:right --op add", "needs the argument 'state'"),
         ("absent.py:step --rule sgd", "absent.py does not exist"),
         ("broken.py:step --rule sgd", "broken.py failed to import: ModuleNotFoundError"),
         ("exits.py:step --rule sgd", "failed to import: SystemExit"),

@@ -48,7 +48,10 @@ def show(report: Report, console: Console) -> None:
         console.print(Text(printable(text), style), soft_wrap=True)
 
     is_long = len(report.results) > _MOST_ROWS
-    console.print(_grid(report.results) if is_long else _table(report.results))
+    table = _grid(report.results) if is_long else _table(report.results)
+    if console.measure(table, options=console.options.update_width(999)).maximum > console.width:
+        table.padding = 0  # rather than cut a figure short
+    console.print(table)
     if is_long:
         say("Each figure is the worst error over the error allowed. --json has every count.", "dim")
     sections = (

@@ -48,7 +48,7 @@ class Limits:
         return _trimmed(op, fitted) if self.sizes and work > MOST_WORK else fitted
 
     def _fixed(self, op: OpSignature) -> list[str]:
-        unnamed = [x for x in op.attributes.values() if x.name in self.defaulted - set(self.forms)]
+        unnamed = [x for x in op.attributes.values() if x.name in self.defaulted]
         values = {each.name: each.default for each in unnamed} | dict(self.held)
         fixed = [f"{name}={value}" for name, value in values.items()]
         fixed += [f"{name} of shape {shape}" for name, shape in self.sizes.items()]

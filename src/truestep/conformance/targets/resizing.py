@@ -10,7 +10,7 @@ from typing import Any
 
 from truestep.conformance.inputs.cases import OpCase
 from truestep.core import families
-from truestep.core.shapes import Shape, axis_of, broadcast, reduced_axes
+from truestep.core.shapes import Shape, broadcast, reduced_axes
 from truestep.core.signatures import REQUIRED, OpSignature
 
 Shapes = list[Any]
@@ -145,7 +145,7 @@ def _transpose(draft: _Draft) -> Shapes:
         if name in draft.frame.held and draft.frame.rank is None:
             rank = max(rank, _rank_for((dim,)))
         elif _rank_for((dim,)) > max(rank, 1):
-            draft.adjust(name, axis_of(len(draft.shapes[0]), dim) % max(rank, 1))
+            draft.adjust(name, dim % max(rank, 1))
     return [with_rank(draft.shapes[0], rank)]
 
 

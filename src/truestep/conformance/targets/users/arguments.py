@@ -46,9 +46,10 @@ class Arguments:
 
     def texts(self, values: Mapping[str, Any], scope: Scope) -> tuple[list[str], dict[str, str]]:
         """`values` are under our names. A value that is the default anyway is left out."""
-        given = {theirs: values[ours] for ours, theirs in self.names.items()} | dict(self.extra)
-        if "approximate" in self.names and _kind(self.parameter("approximate")) is bool:
-            given[self.names["approximate"]] = values["approximate"] == "tanh"
+        given = {
+            x: _as_taken(self.parameters[x], ours, values[ours]) for ours, x in self.names.items()
+        }
+        given |= self.extra
         listed = list(self.parameters.values())
         given = {
             x.name: given[x.name]
@@ -59,6 +60,13 @@ class Arguments:
         count = _positional_count(listed, given)
         positional = [_text(x.name, given.pop(x.name, x.default), scope) for x in listed[:count]]
         return positional, {name: _text(name, value, scope) for name, value in given.items()}
+
+
+def _as_taken(parameter: Parameter, ours: str, value: Any) -> Any:
+    if ours == "approximate" and _kind(parameter) is bool:
+        return value == "tanh"
+    is_single = isinstance(value, tuple) and len(value) == 1
+    return value[0] if is_single and annotation_of(parameter) == "int" else value
 
 
 def _positional_count(listed: Sequence[Parameter], given: Mapping[str, Any]) -> int:

@@ -78,7 +78,7 @@ class Callee:
         return replace(
             self.request.limits,
             held=held,
-            defaulted=frozenset(unnamed),
+            defaulted=frozenset(unnamed) - {"normalized_shape"},
             absent=frozenset(absent),
             required=frozenset(each.name for each in op.inputs if each.name in needed),
             forms={name: (INTEGER,) for name in whole if name not in held},

@@ -111,7 +111,7 @@ def _library(name: str, callee: Callee, jit: bool = True) -> Library:
 def _open_aspects(callee: Callee) -> dict[str, Sequence[str]]:
     """The forms that are still in question, for each aspect."""
     limits = callee.limits
-    closed = {*limits.held, *limits.defaulted} - set(limits.forms)
+    closed = {*limits.held, *limits.defaulted}
     closed |= {"a kernel", "normalized_shape"} if limits.sizes else set()
     aspects = aspects_of(callee.op).items()
     return {name: limits.forms.get(name, x.forms) for name, x in aspects if name not in closed}
@@ -202,7 +202,7 @@ def _binding_note(taken: _Probe) -> str:
 def _advice(callee: Callee) -> list[str]:
     unbound = [x for each in callee.bound for x in each.unbound]
     numbers = [each.name for each in unbound if type(each.default) in (int, float, tuple)]
-    if not numbers or not callee.limits.defaulted - {"normalized_shape"}:
+    if not numbers or not callee.limits.defaulted:
         return []
     return [f"it also takes {', '.join(numbers)}; if that is an attribute, give --map OURS=THEIRS"]
 
