@@ -1,44 +1,21 @@
 """Ops on NumPy arrays, each with its vector-Jacobian product.
 
-`<name>_vjp(cotangent, *inputs, **attributes)` gives a tuple with one new array for each input.
+`<name>_vjp(cotangent, <the arguments of name>)` gives a tuple with one entry for each input: a new
+array, or None for an input that is absent or has no gradient.
 """
 
-from truestep.impl.ops.elementwise import (
-    add,
-    add_vjp,
-    divide,
-    divide_vjp,
-    multiply,
-    multiply_vjp,
-    negate,
-    negate_vjp,
-    power,
-    power_vjp,
-    relu,
-    relu_vjp,
-    subtract,
-    subtract_vjp,
-)
-from truestep.impl.ops.linear import matmul, matmul_vjp
-from truestep.impl.ops.reductions import sum, sum_vjp
+from typing import TYPE_CHECKING
 
-__all__ = [
-    "add",
-    "add_vjp",
-    "divide",
-    "divide_vjp",
-    "matmul",
-    "matmul_vjp",
-    "multiply",
-    "multiply_vjp",
-    "negate",
-    "negate_vjp",
-    "power",
-    "power_vjp",
-    "relu",
-    "relu_vjp",
-    "subtract",
-    "subtract_vjp",
-    "sum",
-    "sum_vjp",
-]
+from truestep.core.op_table import OPS
+from truestep.impl.ops.activations import *  # noqa: F403
+from truestep.impl.ops.attention import *  # noqa: F403
+from truestep.impl.ops.elementwise import *  # noqa: F403
+from truestep.impl.ops.losses import *  # noqa: F403
+from truestep.impl.ops.norms import *  # noqa: F403
+from truestep.impl.ops.products import *  # noqa: F403
+from truestep.impl.ops.rearranging import *  # noqa: F403
+from truestep.impl.ops.reductions import *  # noqa: F403
+from truestep.impl.ops.windows import *  # noqa: F403
+
+if not TYPE_CHECKING:  # a type checker follows the star imports, and cannot read this
+    __all__ = [name + ending for name in OPS for ending in ("", "_vjp")]

@@ -1,108 +1,108 @@
-"""What surrounds every op's arithmetic: checks, widening, and one rounding at the end.
-
-An op is written on arrays that are already checked and in the compute dtype. The decorators here
-give it its public form, and find its signature by its name.
-"""
+"""Makes an op's two public functions from its array form. They check a call, and run its kernel."""
 
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from fractions import Fraction
 from functools import wraps
-from typing import Any, TypeVar, cast
+from typing import Any, Concatenate, ParamSpec
 
 import numpy as np
 
 from truestep.core.errors import UsageError
 from truestep.core.op_table import OPS
-from truestep.core.shapes import Shape
 from truestep.core.signatures import OpSignature
-from truestep.impl.numbers.dtypes import COMPUTE_DTYPE, Array, DType, float_array
+from truestep.impl.numbers.dtypes import Array, float_array
+from truestep.impl.ops.kernels import ARRAY_FORMS, Call, Result, kernel
 
-Forward = TypeVar("Forward", bound=Callable[..., Array])
-Vjp = TypeVar("Vjp", bound=Callable[..., tuple[Array, ...]])
+Arguments = ParamSpec("Arguments")
 
-
-class _Arguments:
-    """Splits the arguments of a call into checked arrays and attributes."""
-
-    def __init__(self, function: Callable[..., Any], op: OpSignature, leading: int) -> None:
-        self._name = function.__name__
-        self._signature = inspect.signature(function)
-        self._op = op
-        self._arrays = list(self._signature.parameters)[: leading + len(op.inputs)]
-
-    def read(self, args: Sequence[Any], kwargs: Any) -> tuple[list[Array], dict[str, Any]]:
-        attributes: dict[str, Any] = {}
-        if kwargs or len(args) != len(self._arrays):
-            attributes = self._bind(args, kwargs)
-            args = [attributes.pop(name) for name in self._arrays]
-        arrays = []
-        for name, value in zip(self._arrays, args, strict=True):
-            arrays.append(float_array(value, f"{self._name}: {name}"))
-            if value.dtype != arrays[0].dtype:
-                raise UsageError(
-                    f"{self._name}: {self._arrays[0]} has dtype {arrays[0].dtype}, "
-                    f"but {name} has {value.dtype}"
-                )
-        return arrays, attributes
-
-    def _bind(self, args: Sequence[Any], kwargs: Any) -> dict[str, Any]:
-        self._op.resolve({name: kwargs[name] for name in kwargs if name not in self._arrays})
-        try:
-            return self._signature.bind(*args, **kwargs).arguments
-        except TypeError as error:
-            raise UsageError(f"{self._name}: {error}") from None
+Real = float | Fraction
+Sizes = int | Sequence[int]
+Gradients = tuple[Array | Any, ...]  # Any is None, spelt so that users need not rule it out
 
 
-def _widened(arrays: Sequence[Array]) -> list[Array]:
-    return [each.astype(COMPUTE_DTYPE[each.dtype], copy=False) for each in arrays]
+def op(form: Callable[Arguments, Result]) -> Callable[Arguments, Array]:
+    """The public function of the op that `form` is named after."""
+    ARRAY_FORMS[form.__name__] = form
+
+    @wraps(form)
+    def forward(*args: Any, **kwargs: Any) -> Array:
+        call, inputs = _read(OPS[form.__name__], args, kwargs, differentiate=False)
+        return _owned(kernel(call).forward(*inputs), inputs)
+
+    return _declared(forward, list(inspect.signature(form).parameters.values()), Array)
 
 
-def _rounded(value: Array, dtype: DType, taken: Sequence[Array]) -> Array:
-    """`value` in `dtype`, as a writable array that shares no memory with those in `taken`."""
-    result = np.asarray(value, dtype)
-    if not result.flags.writeable or any(np.may_share_memory(result, each) for each in taken):
-        return result.copy()
-    return result
+def vjp(forward: Callable[Arguments, Array]) -> Callable[Concatenate[Array, Arguments], Gradients]:
+    """The VJP of a function that `op` made."""
+    name = forward.__name__
 
-
-def _unbroadcast(value: Array, shape: Shape) -> Array:
-    """Sums `value` over the axes along which an input of `shape` was repeated."""
-    if value.shape == shape:
-        return value
-    padded = (1,) * (value.ndim - len(shape)) + shape
-    axes = tuple(axis for axis, length in enumerate(padded) if length != value.shape[axis])
-    return np.asarray(np.add.reduce(value, axes, keepdims=True)).reshape(shape)
-
-
-def forward(function: Forward) -> Forward:
-    op = OPS[function.__name__]
-    arguments = _Arguments(function, op, leading=0)
-
-    @wraps(function)
-    def call(*args: Any, **kwargs: Any) -> Array:
-        inputs, attributes = arguments.read(args, kwargs)
-        op.output_shape([each.shape for each in inputs], attributes)
-        with np.errstate(all="ignore"):
-            return _rounded(function(*_widened(inputs), **attributes), inputs[0].dtype, inputs)
-
-    return cast(Forward, call)
-
-
-def vjp(function: Vjp) -> Vjp:
-    """`function` may leave its results broadcast; they are summed to their inputs' shapes."""
-    op = OPS[function.__name__.removesuffix("_vjp")]
-    arguments = _Arguments(function, op, leading=1)
-
-    @wraps(function)
-    def call(*args: Any, **kwargs: Any) -> tuple[Array, ...]:
-        arrays, attributes = arguments.read(args, kwargs)
-        cotangent, *inputs = arrays
-        op.check_cotangent(cotangent.shape, [each.shape for each in inputs], attributes)
-        results: list[Array] = []
-        with np.errstate(all="ignore"):
-            for value, input in zip(function(*_widened(arrays), **attributes), inputs, strict=True):
-                summed = _unbroadcast(value, input.shape)
-                results.append(_rounded(summed, input.dtype, arrays + results))
+    def backward(cotangent: Any = None, *args: Any, **kwargs: Any) -> Gradients:
+        call, inputs = _read(OPS[name], args, kwargs, differentiate=True)
+        cotangent = float_array(cotangent, f"{name}_vjp: cotangent")
+        if cotangent.dtype != call.dtype:
+            raise UsageError(
+                f"{name}_vjp: cotangent has dtype {cotangent.dtype}, "
+                f"but the result of {name} has {call.dtype}"
+            )
+        call.op.check_cotangent(cotangent.shape, call.shapes, call.attributes)
+        running = kernel(call)
+        running.forward(*inputs)
+        results: list[Array | None] = []
+        for each in running.backward(cotangent, *inputs):
+            results.append(None if each is None else _owned(each, [cotangent, *inputs, *results]))
         return tuple(results)
 
-    return cast(Vjp, call)
+    backward.__name__ = backward.__qualname__ = f"{name}_vjp"
+    backward.__module__ = forward.__module__
+    backward.__doc__ = f"The gradient of each input of `{name}`, or None where it has none."
+    first = inspect.Parameter(
+        "cotangent", inspect.Parameter.POSITIONAL_OR_KEYWORD, annotation=Array
+    )
+    return _declared(backward, [first, *inspect.signature(forward).parameters.values()], Gradients)
+
+
+def _declared(
+    function: Any, parameters: list[inspect.Parameter], returns: Any
+) -> Callable[..., Any]:
+    function.__signature__ = inspect.Signature(parameters, return_annotation=returns)
+    function.__annotations__ = {**{x.name: x.annotation for x in parameters}, "return": returns}
+    return function  # type: ignore[no-any-return]
+
+
+def _read(
+    op: OpSignature, args: Sequence[Any], kwargs: Mapping[str, Any], differentiate: bool
+) -> tuple[Call, list[Array | None]]:
+    """A checked call, and its inputs as plain arrays."""
+    given, attributes = op.split(args, kwargs)
+    names = [each.name for each in op.declared(len(given))]
+    for name, value in zip(names, given, strict=True):
+        if value is not None and not isinstance(value, np.ndarray | np.generic):
+            raise UsageError(f"{op.name}: {name} must be a NumPy array, not {type(value).__name__}")
+    shapes = [None if each is None else each.shape for each in given]
+    resolved, roles = op.resolve(attributes), op.roles(shapes)
+    op.output_shape(shapes, resolved)
+    reals: dict[str, Array] = {}
+    for at, (name, role) in enumerate(zip(names, roles, strict=True)):
+        if role in ("index", "mask"):
+            given[at] = op.discrete(at, given[at], shapes, resolved)
+        elif role is not None:
+            given[at] = reals[name] = float_array(given[at], f"{op.name}: {name}")
+    wanted = [differentiate and role == "real" for role in roles]
+    return Call(op, shapes, resolved, wanted, _common_dtype(op, reals)), given
+
+
+def _common_dtype(op: OpSignature, reals: Mapping[str, Array]) -> np.dtype[Any]:
+    (first, array), *others = reals.items()
+    for name, other in others:
+        if other.dtype != array.dtype:
+            raise UsageError(
+                f"{op.name}: {first} has dtype {array.dtype}, but {name} has {other.dtype}"
+            )
+    return array.dtype
+
+
+def _owned(result: Array, taken: Sequence[Array | None]) -> Array:
+    """`result` as a writable array that shares no memory with those in `taken`."""
+    is_shared = any(x is result or np.may_share_memory(result, x) for x in taken if x is not None)
+    return result.copy() if is_shared or not result.flags.writeable else result

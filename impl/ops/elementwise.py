@@ -1,88 +1,128 @@
-"""Ops that work element by element, with broadcasting."""
+"""Arithmetic and choices, element by element, with broadcasting."""
 
 import numpy as np
 
 from truestep.impl.numbers.dtypes import Array
-from truestep.impl.ops.calling import forward, vjp
+from truestep.impl.ops.arrays import constant, widened
+from truestep.impl.ops.calling import Real, op, vjp
+from truestep.impl.ops.kernels import Result
+
+__all__ = [
+    "abs", "abs_vjp", "add", "add_vjp", "divide", "divide_vjp", "dropout", "dropout_vjp", "exp",
+    "exp_vjp", "log", "log_vjp", "maximum", "maximum_vjp", "multiply", "multiply_vjp", "negate",
+    "negate_vjp", "power", "power_vjp", "sqrt", "sqrt_vjp", "subtract", "subtract_vjp", "where",
+    "where_vjp",
+]  # fmt: skip
 
 
-@forward
-def add(input: Array, other: Array) -> Array:
-    return input + other
+@op
+def add(input: Array, other: Array) -> Result:
+    return Result(input + other, lambda u: u, lambda u: u)
 
 
-@vjp
-def add_vjp(cotangent: Array, input: Array, other: Array) -> tuple[Array, Array]:
-    return cotangent, cotangent
+@op
+def subtract(input: Array, other: Array) -> Result:
+    return Result(input - other, lambda u: u, lambda u: -u)
 
 
-@forward
-def subtract(input: Array, other: Array) -> Array:
-    return input - other
+@op
+def multiply(input: Array, other: Array) -> Result:
+    return Result(input * other, lambda u: u * other, lambda u: u * input)
 
 
-@vjp
-def subtract_vjp(cotangent: Array, input: Array, other: Array) -> tuple[Array, Array]:
-    return cotangent, -cotangent
-
-
-@forward
-def multiply(input: Array, other: Array) -> Array:
-    return input * other
-
-
-@vjp
-def multiply_vjp(cotangent: Array, input: Array, other: Array) -> tuple[Array, Array]:
-    return cotangent * other, cotangent * input
-
-
-@forward
-def divide(input: Array, other: Array) -> Array:
-    return input / other
-
-
-@vjp
-def divide_vjp(cotangent: Array, input: Array, other: Array) -> tuple[Array, Array]:
+@op
+def divide(input: Array, other: Array) -> Result:
+    quotient = input / other
     # Two divisions, because the square of `other` leaves the range long before the result does.
-    return cotangent / other, -cotangent * (input / other / other)
+    return Result(quotient, lambda u: u / other, lambda u: -u * (quotient / other))
 
 
-@forward
-def negate(input: Array) -> Array:
-    return -input
+@op
+def negate(input: Array) -> Result:
+    return Result(-input, lambda u: -u)
 
 
-@vjp
-def negate_vjp(cotangent: Array, input: Array) -> tuple[Array]:
-    return (-cotangent,)
+@op
+def power(input: Array, exponent: Array) -> Result:
+    """The input's gradient is 0 where exponent = 0; the exponent's at input = 0, exponent ≥ 0."""
 
-
-@forward
-def power(input: Array, exponent: Array) -> Array:
-    return input**exponent
-
-
-@vjp
-def power_vjp(cotangent: Array, input: Array, exponent: Array) -> tuple[Array, Array]:
-    """The input's part is 0 where exponent = 0; the exponent's where input = 0 and exponent ≥ 0."""
     # In float32, rounding exponent − 1 would cost up to |ln input| roundoffs, or flip the sign.
-    base, degree = input.astype(np.float64, copy=False), exponent.astype(np.float64, copy=False)
-    by_input = cotangent * (degree * base ** (degree - 1))
-    by_exponent = cotangent * (base**degree * np.log(base))
-    flat = (input == 0) & (exponent >= 0)
-    return (
-        np.where(exponent == 0, 0, by_input).astype(input.dtype, copy=False),
-        np.where(flat, 0, by_exponent).astype(input.dtype, copy=False),
+    def by_input(u: Array) -> Array:
+        base, degree = widened(input), widened(exponent)
+        return np.where(degree == 0, 0, u * (degree * base ** (degree - 1)))
+
+    def by_exponent(u: Array) -> Array:
+        base, degree = widened(input), widened(exponent)
+        return np.where((base == 0) & (degree >= 0), 0, u * (base**degree * np.log(base)))
+
+    return Result(input**exponent, by_input, by_exponent)
+
+
+@op
+def exp(input: Array) -> Result:
+    value = np.exp(input)
+    return Result(value, lambda u: u * value)
+
+
+@op
+def log(input: Array) -> Result:
+    return Result(np.log(input), lambda u: u / input)
+
+
+@op
+def sqrt(input: Array) -> Result:
+    root = np.sqrt(input)
+    return Result(root, lambda u: u / (2 * root))
+
+
+@op
+def abs(input: Array) -> Result:
+    """The VJP at 0 is 0."""
+    return Result(np.abs(input), lambda u: np.where(input == 0, 0, u * np.sign(input)))
+
+
+@op
+def maximum(input: Array, other: Array) -> Result:
+    """NaN wins. At a tie each input gets half of the cotangent."""
+
+    def share(u: Array, own: Array, rival: Array) -> Array:
+        return np.where(own < rival, 0, np.where(own == rival, u / 2, u))
+
+    return Result(
+        np.maximum(input, other), lambda u: share(u, input, other), lambda u: share(u, other, input)
     )
 
 
-@forward
-def relu(input: Array) -> Array:
-    """max(input, 0). NaN stays NaN."""
-    return np.asarray(np.maximum(input, 0))
+@op
+def where(condition: Array, input: Array, other: Array) -> Result:
+    return Result(
+        np.where(condition, input, other),
+        None,
+        lambda u: np.where(condition, u, 0),
+        lambda u: np.where(condition, 0, u),
+    )
 
 
-@vjp
-def relu_vjp(cotangent: Array, input: Array) -> tuple[Array]:
-    """0 where input ≤ 0, and the cotangent elsewhere."""
-    return (np.where(input <= 0, 0, cotangent),)
+@op
+def dropout(input: Array, mask: Array, p: Real = 0.5) -> Result:
+    """input/(1 − p) where the mask is true, else 0. All is 0 at p = 1."""
+
+    def kept(values: Array) -> Array:
+        return np.where(mask & (p < 1), values / constant(1 - p, values), 0)
+
+    return Result(kept(input), kept, None)
+
+
+add_vjp = vjp(add)
+subtract_vjp = vjp(subtract)
+multiply_vjp = vjp(multiply)
+divide_vjp = vjp(divide)
+negate_vjp = vjp(negate)
+power_vjp = vjp(power)
+exp_vjp = vjp(exp)
+log_vjp = vjp(log)
+sqrt_vjp = vjp(sqrt)
+abs_vjp = vjp(abs)
+maximum_vjp = vjp(maximum)
+where_vjp = vjp(where)
+dropout_vjp = vjp(dropout)

@@ -1,0 +1,64 @@
+"""The backends that run a graph on `truestep.impl`'s kernels."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from truestep.core.backend import Backend, Kernel, Tensor
+from truestep.core.formats import BINARY128, FLOAT64, HARDWARE_FORMATS, Format
+from truestep.core.signatures import OpSignature, Shapes
+from truestep.impl.numbers.dtypes import DType
+from truestep.impl.numbers.exact import from_exact, to_exact
+from truestep.impl.numbers.quad import QUAD
+from truestep.impl.numbers.rounding import rounded
+from truestep.impl.ops.kernels import Call, Stored, kernel
+
+__all__ = ["backend_for"]
+
+
+@dataclass(frozen=True)
+class _ArrayBackend:
+    """Holds numbers of `format` in arrays of `dtype`, which is wider if the format is emulated."""
+
+    format: Format
+    dtype: DType
+    is_emulated: bool = False
+
+    def tensor(self, values: Any) -> Tensor:
+        if type(values) is np.ndarray and values.dtype == self.dtype and not self.is_emulated:
+            return values
+        return from_exact(values, self.format).astype(self.dtype, copy=False)
+
+    def rationals(self, tensor: Tensor) -> Tensor:
+        return to_exact(tensor)
+
+    def admit(self, work: int) -> None:
+        """Numbers of a fixed size have no limit on work."""
+
+    def kernel(
+        self,
+        op: OpSignature,
+        shapes: Shapes,
+        attributes: Mapping[str, Any],
+        wanted: Sequence[bool],
+    ) -> Kernel:
+        call = Call(op, shapes, attributes, wanted, self.dtype)
+        if self.is_emulated:
+            return Stored(call, partial(rounded, format=self.format))
+        return kernel(call)
+
+
+def backend_for(format: Format) -> Backend | None:
+    """None if only the spec can run `format`."""
+    if format in HARDWARE_FORMATS:
+        return _ArrayBackend(format, format.dtype)
+    if format == BINARY128:
+        return _ArrayBackend(format, QUAD)
+    # With these margins, + − × ÷ and √ round by way of float64 as they would directly.
+    is_precise_enough = 2 * format.precision + 2 <= FLOAT64.precision
+    if is_precise_enough and format.exponent_bits < FLOAT64.exponent_bits:
+        return _ArrayBackend(format, FLOAT64.dtype, is_emulated=True)
+    return None

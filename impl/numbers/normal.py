@@ -1,0 +1,64 @@
+"""The tail of the normal distribution, to the relative accuracy of any dtype. NumPy has no erf.
+
+For a ≥ 0, Φ(−a) = exp(−a²/2)·f/(a + 1), where f stays between 0.39 and 0.53. As a function of
+t = (a − PIVOT)/(a + PIVOT), f is smooth on [−1, 1], so one polynomial serves the whole range.
+"""
+
+from fractions import Fraction
+from functools import cache
+from typing import Any
+
+import gmpy2
+import numpy as np
+
+from truestep.impl.numbers.dtypes import Array, DType
+from truestep.impl.numbers.exact import scalar
+
+PIVOT = 4
+_WORKING_BITS = 256
+_TERMS = {4: 11, 8: 26, 16: 66}  # by the dtype's size: enough for an error below its roundoff
+
+
+def _fraction(value: Any) -> Fraction:
+    return Fraction(*map(int, value.as_integer_ratio()))
+
+
+with gmpy2.context(precision=_WORKING_BITS):
+    PEAK = _fraction(gmpy2.rec_sqrt(2 * gmpy2.const_pi()))  # the density at 0
+
+
+def _smooth_factor(t: Any) -> Any:
+    a = PIVOT * (1 + t) / (1 - t)
+    return (a + 1) * gmpy2.exp(a * a / 2) * gmpy2.erfc(a / gmpy2.sqrt(2)) / 2
+
+
+@cache
+def coefficients(dtype: DType) -> tuple[Any, ...]:
+    """Of the polynomial that meets f at Chebyshev's nodes, the highest power's first."""
+    count = _TERMS[dtype.itemsize]
+    with gmpy2.context(precision=_WORKING_BITS):
+        nodes = [gmpy2.cos(gmpy2.const_pi() * (at + 0.5) / count) for at in range(count)]
+        table = [_smooth_factor(each) for each in nodes]
+        for order in range(1, count):  # Newton's divided differences
+            for at in reversed(range(order, count)):
+                table[at] = (table[at] - table[at - 1]) / (nodes[at] - nodes[at - order])
+        powers: list[Any] = []
+        for node, difference in zip(reversed(nodes), reversed(table), strict=True):
+            shifted = zip([*powers, difference], [0, *powers], strict=True)
+            powers = [own - node * higher for own, higher in shifted]
+    return tuple(scalar(_fraction(each), dtype) for each in powers)
+
+
+def bell(a: Array) -> Array:
+    """exp(−a²/2), for a ≥ 0. Rounding a² would cost a²/2 roundoffs, so a is split first."""
+    head = np.floor(a * 256) / 256
+    return np.asarray(np.exp(head * head / -2) * np.exp((head - a) * (head + a) / 2))
+
+
+def tail_over_bell(a: Array) -> Array:
+    """Φ(−a)/exp(−a²/2), for finite a ≥ 0."""
+    t = (a - PIVOT) / (a + PIVOT)
+    f = np.zeros_like(a)
+    for coefficient in coefficients(a.dtype):
+        f = f * t + coefficient
+    return np.asarray(f / (a + 1))

@@ -1,0 +1,95 @@
+"""Activations. Values and slopes keep their relative accuracy in the tails."""
+
+from fractions import Fraction
+from typing import Literal
+
+import numpy as np
+
+from truestep.impl.numbers import normal
+from truestep.impl.numbers.dtypes import Array
+from truestep.impl.ops.arrays import constant, sigmoids, softplus_excess, widened
+from truestep.impl.ops.calling import Real, op, vjp
+from truestep.impl.ops.kernels import Result
+
+__all__ = [
+    "gelu", "gelu_vjp", "relu", "relu_vjp", "sigmoid", "sigmoid_vjp", "silu", "silu_vjp",
+    "softplus", "softplus_vjp", "tanh", "tanh_vjp",
+]  # fmt: skip
+
+_CUBIC = Fraction("0.044715")
+_FLAT = 200  # beyond it, gelu is relu even in binary128; clamping there keeps 0·∞ away
+
+
+@op
+def relu(input: Array) -> Result:
+    """max(input, 0). NaN stays NaN. The VJP at 0 is 0."""
+    return Result(np.maximum(input, 0), lambda u: np.where(input <= 0, 0, u))
+
+
+@op
+def tanh(input: Array) -> Result:
+    def pullback(u: Array) -> Array:
+        small = np.exp(-2 * np.abs(input))  # 1 − tanh² would cancel
+        return np.asarray(u * (4 * small / ((1 + small) * (1 + small))))
+
+    return Result(np.tanh(input), pullback)
+
+
+@op
+def sigmoid(input: Array) -> Result:
+    value, rest = sigmoids(input)
+    return Result(value, lambda u: u * (value * rest))
+
+
+@op
+def softplus(input: Array, beta: Real = 1.0, threshold: Real | None = 20.0) -> Result:
+    """input where beta·input > threshold, else log(1 + exp(beta·input))/beta."""
+    x = widened(input)  # the exponential magnifies the rounding of its argument
+    scaled = x * constant(beta, x)
+    is_linear = threshold is not None and scaled > constant(threshold, x)
+    smooth = np.maximum(x, 0) + softplus_excess(scaled) / constant(beta, x)
+    return Result(
+        np.where(is_linear, x, smooth), lambda u: np.where(is_linear, u, u * sigmoids(scaled)[0])
+    )
+
+
+@op
+def silu(input: Array) -> Result:
+    x = widened(input)  # σ(x) underflows before xσ(x) does
+    gate, rest = sigmoids(x)
+    return Result(x * gate, lambda u: u * (gate * (1 + x * rest)))
+
+
+@op
+def gelu(input: Array, approximate: Literal["none", "tanh"] = "none") -> Result:
+    """input·Φ(input), for the normal distribution Φ or its approximation by tanh."""
+    # Both forms are relu(x) − a·Φ(−a) with a = |x|, in which nothing cancels.
+    a = np.minimum(np.abs(widened(input)), _FLAT)
+    tail, density = (_tanh_tail if approximate == "tanh" else _normal_tail)(a)
+
+    def pullback(u: Array) -> Array:
+        slope = tail - a * density
+        return np.asarray(u * np.where(input < 0, slope, 1 - slope))
+
+    return Result(np.where(input < 0, -a * tail, input * (1 - tail)), pullback)
+
+
+def _normal_tail(a: Array) -> tuple[Array, Array]:
+    """Φ(−a), and the density there."""
+    bell = normal.bell(a)
+    return bell * normal.tail_over_bell(a), bell * constant(normal.PEAK, a)
+
+
+def _tanh_tail(a: Array) -> tuple[Array, Array]:
+    """The same for (1 + tanh z)/2, which is σ(2z)."""
+    linear, cubic = constant(4 * normal.PEAK, a), constant(4 * normal.PEAK * _CUBIC, a)
+    rest, tail = sigmoids(a * (linear + cubic * a * a))
+    return tail, tail * rest * (linear + 3 * cubic * a * a)
+
+
+relu_vjp = vjp(relu)
+tanh_vjp = vjp(tanh)
+sigmoid_vjp = vjp(sigmoid)
+softplus_vjp = vjp(softplus)
+silu_vjp = vjp(silu)
+gelu_vjp = vjp(gelu)

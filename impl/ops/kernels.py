@@ -1,0 +1,130 @@
+"""The kernel of an op, which both a graph and the op's public function run."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from truestep.core.backend import Kernel
+from truestep.core.shapes import Shape
+from truestep.core.signatures import OpSignature, Shapes
+from truestep.impl.numbers.dtypes import COMPUTE_DTYPE, Array, DType
+from truestep.impl.ops.arrays import total
+
+Pullback = Callable[[Any], Array]
+
+
+class Result:
+    """What an array form gives: the value, and for each input a function from the cotangent to
+    its gradient, or None. A gradient may be left broadcast, or in a wider dtype.
+
+    Work that the gradients share goes in `prepare`, whose result then stands for the cotangent.
+    """
+
+    def __init__(
+        self,
+        value: Array,
+        *pullbacks: Pullback | None,
+        prepare: Callable[[Array], Any] = lambda cotangent: cotangent,
+    ) -> None:
+        self.value = value
+        self.pullbacks = pullbacks
+        self.prepare = prepare
+
+
+# Each op on checked arrays of one dtype, float32 or wider, and on resolved attributes.
+ARRAY_FORMS: dict[str, Callable[..., Result]] = {}
+
+
+@dataclass(frozen=True)
+class Call:
+    """An op at checked shapes and resolved attributes. `wanted` picks the gradients."""
+
+    op: OpSignature
+    shapes: Shapes
+    attributes: Mapping[str, Any]
+    wanted: Sequence[bool]
+    dtype: DType
+
+    @property
+    def output_shape(self) -> Shape:
+        return self.op.output_shape(self.shapes, self.attributes)
+
+    def positions(self, *roles: str) -> list[int]:
+        """Of the inputs that have one of these roles."""
+        return [at for at, role in enumerate(self.op.roles(self.shapes)) if role in roles]
+
+
+class ArrayKernel:
+    """Runs an op's array form."""
+
+    def __init__(self, call: Call) -> None:
+        self._call = call
+        self._shape = call.output_shape
+        self._indices = call.positions("index")
+
+    @np.errstate(all="ignore")
+    def forward(self, *inputs: Array | None) -> Array:
+        call = self._call
+        for at in self._indices:
+            call.op.discrete(at, inputs[at], call.shapes, call.attributes)
+        if 0 in self._shape:
+            return np.zeros(self._shape, call.dtype)
+        self._result = ARRAY_FORMS[call.op.name](**call.op.keywords(inputs, call.attributes))
+        return np.asarray(self._result.value, call.dtype)
+
+    @np.errstate(all="ignore")
+    def backward(self, cotangent: Array, *inputs: Array | None) -> Sequence[Array | None]:
+        call = self._call
+        wanted = [
+            x if is_wanted else None for x, is_wanted in zip(inputs, call.wanted, strict=True)
+        ]
+        if 0 in self._shape:
+            return [None if x is None else np.zeros(x.shape, call.dtype) for x in wanted]
+        shared = self._result.prepare(cotangent)
+        return [
+            None
+            if x is None or pullback is None
+            else np.asarray(_unbroadcast(pullback(shared), x.shape), call.dtype)
+            for x, pullback in zip(wanted, self._result.pullbacks, strict=True)
+        ]
+
+
+def _unbroadcast(value: Array, shape: Shape) -> Array:
+    """Sums `value` over the axes along which an input of `shape` was repeated."""
+    if value.shape == shape:
+        return value
+    padded = (1,) * (value.ndim - len(shape)) + shape
+    axes = tuple(axis for axis, length in enumerate(padded) if length != value.shape[axis])
+    return total(value, axes).reshape(shape)
+
+
+class Stored:
+    """A kernel for a format that is narrower than its arithmetic: each result is rounded once."""
+
+    def __init__(self, call: Call, narrow: Callable[[Array], Array]) -> None:
+        self._inner = kernel(call)
+        self._dtype = call.dtype
+        self._reals = call.positions("real", "statistic")
+        self._narrow = narrow
+
+    @np.errstate(all="ignore")
+    def forward(self, *inputs: Array | None) -> Array:
+        self._wide = [
+            np.asarray(x, self._dtype) if at in self._reals else x for at, x in enumerate(inputs)
+        ]
+        return self._narrow(self._inner.forward(*self._wide))
+
+    @np.errstate(all="ignore")
+    def backward(self, cotangent: Array, *inputs: Array | None) -> Sequence[Array | None]:
+        gradients = self._inner.backward(np.asarray(cotangent, self._dtype), *self._wide)
+        return [None if each is None else self._narrow(each) for each in gradients]
+
+
+def kernel(call: Call) -> Kernel:
+    """For arrays of `call.dtype`."""
+    compute = COMPUTE_DTYPE.get(call.dtype, call.dtype)
+    if compute != call.dtype:
+        return Stored(replace(call, dtype=compute), lambda wide: wide.astype(call.dtype))
+    return ArrayKernel(call)

@@ -1,0 +1,95 @@
+"""Ops that move elements. Their VJPs add up the cotangents of an element that is used twice."""
+
+import builtins
+from collections.abc import Sequence
+from itertools import accumulate, pairwise
+from operator import itemgetter
+from typing import Any
+
+import numpy as np
+
+from truestep.core.shapes import axis_of
+from truestep.impl.numbers.dtypes import Array
+from truestep.impl.ops.calling import Sizes, op, vjp
+from truestep.impl.ops.kernels import Result
+
+__all__ = [
+    "concatenate", "concatenate_vjp", "embedding", "embedding_vjp", "gather", "gather_vjp",
+    "reshape", "reshape_vjp", "slice", "slice_vjp", "transpose", "transpose_vjp",
+]  # fmt: skip
+
+
+def _along(input: Array, dim: int, *span: int | None) -> tuple[builtins.slice, ...]:
+    """The subscript that takes start:end:step along `dim`."""
+    return (*[builtins.slice(None)] * axis_of(input.ndim, dim), builtins.slice(*span))
+
+
+def _scattered(cotangent: Array, input: Array, subscript: Any) -> Array:
+    gradient = np.zeros(input.shape, input.dtype)
+    np.add.at(gradient, subscript, cotangent)
+    return gradient
+
+
+@op
+def reshape(input: Array, shape: Sizes) -> Result:
+    return Result(input.reshape(shape), lambda u: u.reshape(input.shape))
+
+
+@op
+def transpose(input: Array, dim0: int, dim1: int) -> Result:
+    def swapped(values: Array) -> Array:
+        return values.swapaxes(dim0, dim1) if values.ndim else values
+
+    return Result(swapped(input), swapped)
+
+
+@op
+def slice(
+    input: Array, dim: int = 0, start: int | None = None, end: int | None = None, step: int = 1
+) -> Result:
+    """start:end:step along `dim`."""
+    subscript = _along(input, dim, start, end, step)
+
+    def pullback(u: Array) -> Array:
+        gradient = np.zeros(input.shape, input.dtype)
+        gradient[subscript] = u
+        return gradient
+
+    return Result(input[subscript], pullback)
+
+
+@op
+def concatenate(tensors: Sequence[Array], dim: int = 0) -> Result:
+    edges = accumulate((each.shape[dim] for each in tensors), initial=0)
+    parts = [itemgetter(_along(tensors[0], dim, *span)) for span in pairwise(edges)]
+    return Result(np.concatenate(tensors, dim), *parts)
+
+
+@op
+def gather(input: Array, dim: int, index: Array) -> Result:
+    """Along `dim`, each result comes from the position that `index` holds."""
+    positions: list[Array] = list(np.indices(index.shape, sparse=True))
+    positions[dim] = index
+    subscript = tuple(positions)
+    return Result(input[subscript], lambda u: _scattered(u, input, subscript), None)
+
+
+@op
+def embedding(input: Array, weight: Array, padding_idx: int | None = None) -> Result:
+    """The rows of `weight` that `input` names. The gradient of the row `padding_idx` is 0."""
+
+    def pullback(u: Array) -> Array:
+        gradient = _scattered(u, weight, input)
+        if padding_idx is not None:
+            gradient[padding_idx] = 0
+        return gradient
+
+    return Result(weight[input], None, pullback)
+
+
+reshape_vjp = vjp(reshape)
+transpose_vjp = vjp(transpose)
+slice_vjp = vjp(slice)
+concatenate_vjp = vjp(concatenate)
+gather_vjp = vjp(gather)
+embedding_vjp = vjp(embedding)
