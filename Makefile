@@ -21,6 +21,7 @@ lint: .venv/installed-test
 
 benchmark: .venv/installed-test
 	env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE $(BIN)/python benchmarks/adamw_step.py
+	env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE $(BIN)/python benchmarks/training_step.py
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

@@ -2,24 +2,18 @@
 
 import platform
 import statistics
-import time
 import tracemalloc
-from collections.abc import Callable
-from pathlib import Path
 
 import numba
 import numpy as np
 import torch
+from timing import Step, processor, time_round
 
 from truestep.impl import optim
 
 # Tensors, elements in each, and the timed steps in a round.
 CASES = [(1, 10**3, 400), (1, 10**6, 150), (1, 16 * 10**6, 8), (200, 10**3, 50)]
 ROUNDS = 11
-REST = 0.05  # seconds; OpenMP's threads spin for some milliseconds after a step
-WARM_UP = 0.03  # seconds of untimed steps, which wake the threads and fill the caches
-
-Step = Callable[[], object]
 
 
 def draw(tensors: int, size: int, seed: int) -> list[np.ndarray]:
@@ -55,19 +49,6 @@ def checked_steps(tensors: int, size: int) -> tuple[Step, Step]:
     return steps
 
 
-def time_round(step: Step, repeats: int) -> float:
-    time.sleep(REST)
-    warm = time.perf_counter() + WARM_UP
-    while time.perf_counter() < warm:
-        step()
-    seconds = []
-    for _ in range(repeats):
-        start = time.perf_counter()
-        step()
-        seconds.append(time.perf_counter() - start)
-    return statistics.median(seconds)
-
-
 def allocated_bytes(step: Step) -> int:
     """The most that Python and NumPy hold during a step, beyond what they held before it."""
     tracemalloc.start()
@@ -75,13 +56,6 @@ def allocated_bytes(step: Step) -> int:
     _, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     return peak
-
-
-def processor() -> str:
-    info = Path("/proc/cpuinfo")
-    lines = info.read_text().splitlines() if info.exists() else []
-    names = (line.partition(":")[2].strip() for line in lines if line.startswith("model name"))
-    return next(names, platform.processor() or platform.machine())
 
 
 def main() -> None:

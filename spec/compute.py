@@ -5,13 +5,16 @@ from typing import Any
 
 import numpy as np
 
-from truestep.core.errors import UsageError
+from truestep.core.errors import UsageError, WorkLimitError
 from truestep.core.op_table import get_op
 from truestep.spec.arithmetic.evaluation import Arithmetic, Objects, objects
 from truestep.spec.arithmetic.exact import Exact
 from truestep.spec.arithmetic.expression import Expression
-from truestep.spec.ops import trace_forward, trace_vjp
+from truestep.spec.ops import Traced
 from truestep.spec.optim import get_rule
+
+# Terms of one op. The exact arithmetic does some hundred thousand a second.
+MAX_WORK = 2**22
 
 
 def step(
@@ -44,11 +47,9 @@ def forward(
     arithmetic: Arithmetic | None = None,
     **attributes: Any,
 ) -> Objects:
-    """The op's output."""
-    signature = get_op(op)
-    arrays = [objects(each) for each in inputs]
-    traced = trace_forward(signature, [each.shape for each in arrays], attributes)
-    return _evaluate(traced, dict(zip(signature.inputs, arrays, strict=True)), arithmetic)["output"]
+    """The op's output. An optional input may be None, or left off the end."""
+    traced = _trace(op, inputs, attributes)
+    return _evaluate(traced.forward(), traced.reals, arithmetic)["output"]
 
 
 def vjp(
@@ -58,13 +59,30 @@ def vjp(
     *,
     arithmetic: Arithmetic | None = None,
     **attributes: Any,
-) -> tuple[Objects, ...]:
-    """The gradient of each input, given the gradient of the output."""
+) -> tuple[Objects | None, ...]:
+    """The gradient of each input, or None if it has none, given the gradient of the output."""
+    traced, cotangent = _trace(op, inputs, attributes), objects(cotangent)
+    values = {**traced.reals, "cotangent": cotangent}
+    gradients = _evaluate(traced.vjp(cotangent.shape), values, arithmetic)
+    return tuple(gradients.get(f"grad_{name}") for name in traced.names[: len(inputs)])
+
+
+def _trace(op: str, inputs: Sequence[Any], attributes: Mapping[str, Any]) -> Traced:
     signature = get_op(op)
-    arrays, cotangent = [objects(each) for each in inputs], objects(cotangent)
-    traced = trace_vjp(signature, [each.shape for each in arrays], cotangent.shape, attributes)
-    named = {**dict(zip(signature.inputs, arrays, strict=True)), "cotangent": cotangent}
-    return tuple(_evaluate(traced, named, arithmetic).values())
+    if not isinstance(inputs, tuple | list):
+        raise UsageError(f"inputs must be a tuple of arrays, not {type(inputs).__name__}")
+    given = signature.complete(inputs)
+    arrays = [x if x is None or isinstance(x, np.ndarray) else objects(x) for x in given]
+    shapes = [None if each is None else each.shape for each in arrays]
+    if (work := signature.work(shapes, attributes)) > MAX_WORK:
+        raise WorkLimitError(
+            f"{signature.name} has {work:,} terms, past the spec's limit of {MAX_WORK:,}; "
+            "use a slice, or a graph in float64 or binary128"
+        )
+    for at, role in enumerate(signature.roles(shapes)):
+        if role in ("index", "mask"):
+            arrays[at] = np.asarray(given[at])
+    return Traced(signature, arrays, attributes)
 
 
 def _evaluate(

@@ -1,11 +1,15 @@
 """The package as it is installed."""
 
+import importlib
 import os
+import pkgutil
 import shutil
 import subprocess
 import sys
 import sysconfig
 from pathlib import Path
+
+import pytest
 
 ROOT = Path(__file__).parent.parent
 
@@ -17,8 +21,16 @@ def python(*arguments, **options):
 
 
 def test_importing_loads_no_heavy_library():
-    loaded = python("-c", "import sys, truestep, truestep.spec; print(*sys.modules)").split()
+    exact_run = "truestep.grad(lambda x: x * x)(3)"
+    loaded = python("-c", f"import sys, truestep; {exact_run}; print(*sys.modules)").split()
     assert not {"numba", "torch", "jax", "cupy", "matplotlib"} & set(loaded)
+
+
+@pytest.mark.parametrize("name", ["", ".spec", ".impl.ops", ".impl.optim"])
+def test_no_submodule_hides_a_function(name):
+    package = importlib.import_module(f"truestep{name}")
+    submodules = {each.name for each in pkgutil.iter_modules(package.__path__)}
+    assert not submodules & {each for each in package.__all__ if callable(getattr(package, each))}
 
 
 def test_a_wheel_holds_every_module_and_runs_outside_the_checkout(tmp_path):

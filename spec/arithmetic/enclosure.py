@@ -69,7 +69,34 @@ class Outward:
     def log(self, value: Enclosure) -> Enclosure:
         if value.low <= 0:
             return UNDEFINED if value.high <= 0 else UNKNOWN
-        return Enclosure(self.down.log(value.low), self.up.log(value.high))
+        return self._rising("log", value.low, value.high)
+
+    def log1p(self, value: Enclosure) -> Enclosure:
+        if value.low <= -1:
+            return UNDEFINED if value.high <= -1 else UNKNOWN
+        return self._rising("log1p", value.low, value.high)
+
+    def exp(self, value: Enclosure) -> Enclosure:
+        return self._rising("exp", value.low, value.high)
+
+    def tanh(self, value: Enclosure) -> Enclosure:
+        return self._rising("tanh", value.low, value.high)
+
+    def erf(self, value: Enclosure) -> Enclosure:
+        return self._rising("erf", value.low, value.high)
+
+    def erfc(self, value: Enclosure) -> Enclosure:
+        return self._rising("erfc", value.high, value.low)
+
+    def pi(self) -> Enclosure:
+        return Enclosure(self.down.const_pi(), self.up.const_pi())
+
+    def _rising(self, function: str, start: Any, end: Any) -> Enclosure:
+        """A function that rises as its argument goes from `start` to `end`."""
+        low = getattr(self.down, function)(start)
+        if start == end:  # rounded up, it is the same number or the next
+            return Enclosure(low, self.up.next_above(low) if low.rc else low)
+        return Enclosure(low, getattr(self.up, function)(end))
 
     def power(self, base: Enclosure, exponent: Enclosure) -> Enclosure:
         """The real power, with 0⁰ = 1. A negative base needs an integer exponent."""

@@ -1,14 +1,18 @@
 """The walk over an expression, for arithmetics that work on one number at a time."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from functools import reduce
+from fractions import Fraction
+from functools import partial, reduce
 from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
 from truestep.spec.arithmetic.expression import Expression
+from truestep.spec.arithmetic.forms import ANNOTATIONS
+from truestep.spec.arithmetic.primitives import FUNCTIONS
 
 Objects = NDArray[np.object_]
 
@@ -24,6 +28,19 @@ def objects(values: Any) -> Objects:
         with np.errstate(invalid="ignore"):  # a signalling NaN
             return np.asarray(values, dtype=np.float64).astype(object)
     return np.asarray(values, dtype=object)
+
+
+def rows(array: NDArray[Any], axes: tuple[int, ...]) -> NDArray[Any]:
+    """A matrix whose rows run along `axes`."""
+    last = np.moveaxis(array, axes, range(-len(axes), 0))
+    split = last.ndim - len(axes)
+    return last.reshape(math.prod(last.shape[:split]), math.prod(last.shape[split:]))
+
+
+def taken(sources: Sequence[Any], zero: Any, positions: NDArray[Any]) -> NDArray[Any]:
+    """The `take` primitive on arrays."""
+    flat = np.concatenate([*map(np.ravel, sources), np.ravel(zero)])
+    return flat[positions.ravel()].reshape(positions.shape)
 
 
 class Arithmetic(Protocol):
@@ -54,29 +71,64 @@ class ScalarArithmetic(ABC):
                 return each_element(self.number, objects(inputs[node.attribute]))
             case "constant":
                 return np.asarray(self.number(node.attribute), dtype=object)
-            case "any_of" | "between" | "saved":
+            case name if name in ANNOTATIONS:
                 return next(arguments)
+            case name if name in FUNCTIONS:
+                return each_element(partial(self.function, name), *arguments)
+            case "pi":
+                return np.asarray(self.function("pi"), dtype=object)
+            case "shifted_exp":
+                return each_element(partial(self.function, "exp"), next(arguments))
             case "reshape":
                 return next(arguments).reshape(node.shape)
             case "broadcast":
                 return np.broadcast_to(next(arguments), node.shape)
+            case "take":
+                return taken(list(arguments), objects(self.number(0)), node.attribute)
             case "total":
-                return self._sum(next(arguments), node)
+                return self._fold(self.add, next(arguments), node)
+            case "greatest":
+                return self._fold(self.maximum, next(arguments), node)
             case "dot":
-                return self._sum(each_element(self.multiply, *arguments), node)
+                products = each_element(self.multiply, next(arguments), next(arguments))
+                sums = self._fold(self.add, products, node)
+                return reduce(partial(each_element, self.add), arguments, sums)
+            case "shares":
+                return self._shares(next(arguments), *node.attribute)
             case "integer_power":
                 return each_element(lambda base: self.power(base, node.attribute), *arguments)
         return each_element(getattr(self, node.primitive), *arguments)
 
-    def _sum(self, terms: Objects, node: Expression) -> Objects:
-        """Adds in index order, which matters only to an arithmetic that rounds."""
-        axes = node.attribute
-        last = np.moveaxis(terms, axes, range(-len(axes), 0))
-        sums = np.empty(last.shape[: last.ndim - len(axes)], dtype=object)
-        for index in np.ndindex(sums.shape):
-            row = last[(*index, ...)].ravel()
-            sums[index] = reduce(self.add, row) if row.size else self.number(0)
-        return sums.reshape(node.shape)
+    def _fold(self, combine: Callable[..., Any], terms: Objects, node: Expression) -> Objects:
+        """In index order, which matters only to an arithmetic that rounds."""
+        matrix = rows(terms, node.attribute)
+        results = np.empty(len(matrix), dtype=object)
+        results[:] = [reduce(combine, row) if row.size else self.number(0) for row in matrix]
+        return results.reshape(node.shape)
+
+    def _shares(self, values: Objects, present: NDArray[np.bool_], to_first: bool) -> Objects:
+        result = np.full(values.shape, self.number(0), dtype=object)
+        for at in np.ndindex(values.shape[:-1]):
+            spans = {k: self.span(x) for k, x in enumerate(values[at]) if present[at][k]}
+            if any(low != low for low, _ in spans.values()):
+                result[at] = self.number(math.nan)
+                continue
+            floor = max(low for low, _ in spans.values())
+            tied = [k for k, (_, high) in spans.items() if high >= floor]
+            if len(tied) > 1 and any(spans[k][0] != spans[k][1] for k in tied):
+                result[at][tied] = self.unsure_share()
+            else:
+                tied = tied[:1] if to_first else tied
+                result[at][tied] = self.number(Fraction(1, len(tied)))
+        return result
+
+    def span(self, value: Any) -> tuple[Any, Any]:
+        """The least and the greatest number that `value` can be."""
+        return value, value
+
+    def unsure_share(self) -> Any:
+        """The share of one of several values whose spans overlap."""
+        return self.number(math.nan)
 
     @abstractmethod
     def number(self, value: Any) -> Any:
@@ -101,7 +153,8 @@ class ScalarArithmetic(ABC):
     def sqrt(self, value: Any) -> Any: ...
 
     @abstractmethod
-    def log(self, value: Any) -> Any: ...
+    def function(self, name: str, *arguments: Any) -> Any:
+        """One of `FUNCTIONS`, or "pi"."""
 
     @abstractmethod
     def maximum(self, left: Any, right: Any) -> Any: ...

@@ -62,6 +62,10 @@ class Exact(ScalarArithmetic):
     def maximum(self, left: Any, right: Any) -> Any:
         if type(left) is type(right) is mpq:
             return max(left, right)
+        if ends(left)[0] >= ends(right)[1]:  # a rational stays one
+            return left
+        if ends(right)[0] >= ends(left)[1]:
+            return right
         return self._enclosed(self._outward.maximum, left, right)
 
     def sqrt(self, value: Any) -> Any:
@@ -69,8 +73,8 @@ class Exact(ScalarArithmetic):
             return mpq(*map(gmpy2.isqrt, value.as_integer_ratio()))
         return self._enclosed(self._outward.sqrt, value)
 
-    def log(self, value: Any) -> Any:
-        return self._enclosed(self._outward.log, value)
+    def function(self, name: str, *arguments: Any) -> Any:
+        return self._enclosed(getattr(self._outward, name), *arguments)
 
     def power(self, base: Any, exponent: Any) -> Any:
         exponent = mpq(exponent) if isinstance(exponent, int) else exponent
@@ -89,6 +93,12 @@ class Exact(ScalarArithmetic):
         if not spans or not all(each.is_defined for each in spans):
             return UNDEFINED
         return Enclosure(min(each.low for each in spans), max(each.high for each in spans))
+
+    def span(self, value: Any) -> tuple[Any, Any]:
+        return ends(value)
+
+    def unsure_share(self) -> Any:
+        return Enclosure(mpfr(0), mpfr(1))
 
     def _enclose(self, value: Any) -> Enclosure:
         return value if isinstance(value, Enclosure) else self._outward.around(value)

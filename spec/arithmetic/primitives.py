@@ -1,26 +1,68 @@
-"""The functions that rules and ops may use beside `+ - * / **`."""
+"""The functions of single elements that rules and ops may use beside `+ - * / **`."""
 
-import numpy as np
+from fractions import Fraction
 
-from truestep.core.shapes import Shape
 from truestep.spec.arithmetic.expression import Expression, Operand, apply
+from truestep.spec.arithmetic.forms import any_of
+
+# The library functions of one argument, each with the profile setting that holds its ulps.
+FUNCTIONS = {
+    "exp": "exp",
+    "log": "log",
+    "log1p": "log",
+    "tanh": "tanh",
+    "erf": "erf",
+    "erfc": "erf",
+}
+
+PI = apply("pi")
 
 
-def sqrt(radicand: Expression) -> Expression:
+def sqrt(radicand: Operand) -> Expression:
     """√x. With a coefficient c, √(x/c) may also be evaluated as √x/√c."""
     whole = apply("sqrt", radicand)
-    if radicand.primitive == "divide" and radicand.arguments[1].is_coefficient:
-        numerator, coefficient = radicand.arguments
+    (inner,) = whole.arguments
+    if inner.primitive == "divide" and inner.arguments[1].is_coefficient:
+        numerator, coefficient = inner.arguments
         return any_of(whole, sqrt(numerator) / sqrt(coefficient))
     return whole
+
+
+def rsqrt(radicand: Operand) -> Expression:
+    """1/√x, in two steps or as one library function."""
+    return any_of(1 / apply("sqrt", radicand), apply("power", radicand, Fraction(-1, 2)))
+
+
+def exp(value: Expression) -> Expression:
+    return apply("exp", value)
 
 
 def log(value: Expression) -> Expression:
     return apply("log", value)
 
 
+def log1p(value: Expression) -> Expression:
+    return apply("log1p", value)
+
+
+def tanh(value: Expression) -> Expression:
+    return apply("tanh", value)
+
+
+def erf(value: Expression) -> Expression:
+    return apply("erf", value)
+
+
+def erfc(value: Expression) -> Expression:
+    return apply("erfc", value)
+
+
 def maximum(left: Operand, right: Operand) -> Expression:
     return apply("maximum", left, right)
+
+
+def magnitude(value: Expression) -> Expression:
+    return maximum(value, -value)
 
 
 def average(old: Expression, new: Expression, keep: Expression) -> Expression:
@@ -33,49 +75,3 @@ def average(old: Expression, new: Expression, keep: Expression) -> Expression:
 def by_sign(test: Expression, *, negative: Operand, zero: Operand, positive: Operand) -> Expression:
     """One of three values, chosen by the sign of `test`. The others may be undefined."""
     return apply("by_sign", test, negative, zero, positive)
-
-
-def any_of(*forms: Operand) -> Expression:
-    """One value in several algebraically equal forms. An implementation may use any."""
-    return apply("any_of", *forms)
-
-
-def between(usual: Operand, other: Operand) -> Expression:
-    """A kink, where anything from `usual` to `other` is right. The exact value is `usual`."""
-    return apply("between", usual, other)
-
-
-def saved(value: Expression) -> Expression:
-    """A copy of `value` that may be read back from storage: a forward result, or a buffer.
-
-    A new buffer enters later sums as one term. If it equals a value that they use in its own
-    right, it must be a copy, so that the value may still be added term by term.
-    """
-    return apply("saved", value)
-
-
-def reshape(value: Expression, shape: Shape) -> Expression:
-    return value if value.shape == shape else apply("reshape", value, shape=shape)
-
-
-def broadcast_to(value: Operand, shape: Shape) -> Expression:
-    """A tensor of `shape`, from a smaller tensor or a coefficient."""
-    return apply("broadcast", value, shape=shape)
-
-
-def total(terms: Expression, shape: Shape) -> Expression:
-    """`terms` summed down to `shape`, which must broadcast to theirs. It undoes broadcasting."""
-    return terms if terms.shape == shape else _reduce("total", shape, terms)
-
-
-def dot(left: Expression, right: Expression, shape: Shape) -> Expression:
-    """`total(left * right, shape)`, with the products kept in the accumulator's format."""
-    return _reduce("dot", shape, left, right)
-
-
-def _reduce(primitive: str, shape: Shape, *factors: Expression) -> Expression:
-    full = np.broadcast_shapes(shape, *(each.shape for each in factors))
-    padded = (1,) * (len(full) - len(shape)) + shape
-    axes = tuple(axis for axis, size in enumerate(full) if padded[axis] != size)
-    spread = (broadcast_to(each, full) for each in factors)
-    return apply(primitive, *spread, attribute=axes, shape=shape)

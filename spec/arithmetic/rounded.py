@@ -61,8 +61,8 @@ class Rounded(ScalarArithmetic):
     def sqrt(self, value: Any) -> Any:
         return self._round_once("sqrt", value)
 
-    def log(self, value: Any) -> Any:
-        return self._round_once("log", value)
+    def function(self, name: str, *arguments: Any) -> Any:
+        return self._round_once("const_pi" if name == "pi" else name, *arguments)
 
     def maximum(self, left: Any, right: Any) -> Any:
         return left if gmpy2.is_nan(left) or left >= right else right

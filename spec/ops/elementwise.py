@@ -1,9 +1,11 @@
 """Ops on one element at a time, with broadcasting. `total` undoes the broadcasting in a VJP."""
 
+from truestep.spec.arithmetic import primitives
 from truestep.spec.arithmetic.expression import Expression
-from truestep.spec.arithmetic.primitives import any_of, between, by_sign, log, maximum, saved, total
-
-Gradients = tuple[Expression, ...]
+from truestep.spec.arithmetic.forms import any_of, between, saved
+from truestep.spec.arithmetic.primitives import by_sign, magnitude, rsqrt
+from truestep.spec.arithmetic.tensors import select, total
+from truestep.spec.ops.types import Gradients, Mask
 
 
 def add(a: Expression, b: Expression) -> Expression:
@@ -66,13 +68,62 @@ def power_vjp(cotangent: Expression, a: Expression, b: Expression) -> Gradients:
     return total(by_a, a.shape), total(by_b, b.shape)
 
 
-def relu(a: Expression) -> Expression:
-    return maximum(a, 0)
+def exp(a: Expression) -> Expression:
+    return primitives.exp(a)
 
 
-def relu_vjp(cotangent: Expression, a: Expression) -> Gradients:
-    blocked = 0 * cotangent  # undefined for a non-finite cotangent, which code may mask or not
-    return (by_sign(a, negative=blocked, zero=between(blocked, cotangent), positive=cotangent),)
+def exp_vjp(cotangent: Expression, a: Expression) -> Gradients:
+    return (cotangent * saved(exp(a)),)
+
+
+def log(a: Expression) -> Expression:
+    return primitives.log(a)
+
+
+def log_vjp(cotangent: Expression, a: Expression) -> Gradients:
+    slope = cotangent / a
+    return (by_sign(a, negative=cotangent * log(a), zero=slope, positive=slope),)  # none below 0
+
+
+def sqrt(a: Expression) -> Expression:
+    return primitives.sqrt(a)
+
+
+def sqrt_vjp(cotangent: Expression, a: Expression) -> Gradients:
+    root = saved(sqrt(a))
+    forms = cotangent / (2 * root), cotangent * rsqrt(a) / 2, cotangent * root / (2 * a)
+    return (any_of(*forms),)
+
+
+def abs(a: Expression) -> Expression:
+    return magnitude(a)
+
+
+def abs_vjp(cotangent: Expression, a: Expression) -> Gradients:
+    kink = between(0 * cotangent, -cotangent, cotangent)
+    return (by_sign(a, negative=-cotangent, zero=kink, positive=cotangent),)
+
+
+def where(condition: Mask, a: Expression, b: Expression) -> Expression:
+    return select(condition, a, b)
+
+
+def where_vjp(cotangent: Expression, condition: Mask, a: Expression, b: Expression) -> Gradients:
+    by_a, by_b = (_masked(cotangent, mask) for mask in (condition, ~condition))
+    return None, total(by_a, a.shape), total(by_b, b.shape)
+
+
+def dropout(a: Expression, mask: Mask, *, p: Expression) -> Expression:
+    return 0 * a if p.attribute == 1 else _masked(a / (1 - p), mask)
+
+
+def dropout_vjp(cotangent: Expression, a: Expression, mask: Mask, *, p: Expression) -> Gradients:
+    return dropout(cotangent, mask, p=p), None
+
+
+def _masked(value: Expression, mask: Mask) -> Expression:
+    """Code may select, or multiply by the mask, so a value that is not finite stays undefined."""
+    return select(mask, value, 0 * value)
 
 
 def _unless_zero(test: Expression, usual: Expression, at_zero: Expression) -> Expression:

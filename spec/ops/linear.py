@@ -5,7 +5,9 @@ import numpy as np
 from truestep.core.op_table import OPS
 from truestep.core.shapes import Shape
 from truestep.spec.arithmetic.expression import Expression
-from truestep.spec.arithmetic.primitives import any_of, dot, reshape, total
+from truestep.spec.arithmetic.forms import any_of
+from truestep.spec.arithmetic.tensors import dot, reshape, total
+from truestep.spec.ops.types import Gradients
 
 
 def matmul(a: Expression, b: Expression) -> Expression:
@@ -15,13 +17,31 @@ def matmul(a: Expression, b: Expression) -> Expression:
     )
 
 
-def matmul_vjp(cotangent: Expression, a: Expression, b: Expression) -> tuple[Expression, ...]:
+def matmul_vjp(cotangent: Expression, a: Expression, b: Expression) -> Gradients:
     left, right, product_shape = _align(a, b)
     cotangent = reshape(cotangent, product_shape)
     return (
         reshape(_contract(cotangent, right, left.shape), a.shape),
         reshape(_contract(cotangent, left, right.shape), b.shape),
     )
+
+
+def linear(x: Expression, weight: Expression, bias: Expression | None) -> Expression:
+    *batch, inner = x.shape
+    start = None if bias is None else reshape(bias, (*bias.shape, 1))
+    result = dot(reshape(x, (*batch, 1, inner)), weight, (*batch, weight.shape[0], 1), start)
+    return reshape(result, result.shape[:-1])
+
+
+def linear_vjp(
+    cotangent: Expression, x: Expression, weight: Expression, bias: Expression | None
+) -> Gradients:
+    # Here the axes are (batch..., row, column, inner), as the weight is stored.
+    *batch, inner = x.shape if len(x.shape) > 1 else (1, *x.shape)
+    rows, u = reshape(x, (*batch, 1, inner)), reshape(cotangent, (*batch, weight.shape[0], 1))
+    by_weight = _contract(u, rows, (1, *weight.shape))
+    by_bias = None if bias is None else total(cotangent, bias.shape)
+    return reshape(dot(u, weight, rows.shape), x.shape), reshape(by_weight, weight.shape), by_bias
 
 
 def _align(a: Expression, b: Expression) -> tuple[Expression, Expression, Shape]:

@@ -4,7 +4,8 @@ from typing import Any
 
 from truestep.core import options as declared
 from truestep.spec.arithmetic.expression import Expression
-from truestep.spec.arithmetic.primitives import any_of, average, maximum, sqrt
+from truestep.spec.arithmetic.forms import any_of
+from truestep.spec.arithmetic.primitives import average, maximum, sqrt
 from truestep.spec.optim.rule import Buffer, Rule, Update, descent_gradient, with_decay
 
 

@@ -9,7 +9,8 @@ from truestep.core.errors import UsageError, unknown
 from truestep.core.options import Options, RuleOptions, rational
 from truestep.core.shapes import Shape
 from truestep.spec.arithmetic.expression import Expression, lift, variable
-from truestep.spec.arithmetic.primitives import broadcast_to, saved
+from truestep.spec.arithmetic.forms import saved
+from truestep.spec.arithmetic.tensors import broadcast_to
 
 # The new parameter, and the new value of each buffer that the options use.
 Update = tuple[Expression, dict[str, Expression]]

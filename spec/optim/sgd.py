@@ -4,7 +4,7 @@ from typing import Any
 
 from truestep.core import options as declared
 from truestep.spec.arithmetic.expression import Expression
-from truestep.spec.arithmetic.primitives import saved
+from truestep.spec.arithmetic.forms import saved
 from truestep.spec.optim.rule import Buffer, Rule, Update, with_decay
 
 

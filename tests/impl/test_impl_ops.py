@@ -1,30 +1,19 @@
 """The ops and their VJPs: known values, agreement with torch, and bad input."""
 
+import inspect
+from operator import attrgetter
+
 import numpy as np
 import pytest
 import torch
-from impl_support import BFLOAT16, DTYPES, frozen, normal
+from impl_op_cases import CASES, draw, is_float, shapes_of
+from impl_support import BFLOAT16, DTYPES, frozen
 
 from truestep.core.errors import UsageError
 from truestep.core.op_table import OPS
 from truestep.impl import ops
 
-pytestmark = pytest.mark.filterwarnings("error")
-
-PAIRS = [[(), ()], [(3,), (3,)], [(2, 1, 3), (4, 1)], [(), (2, 3)], [(0, 3), (1, 3)], [(1,), ()]]
-PRODUCTS = [
-    [(3,), (3,)], [(2, 3), (3,)], [(3,), (3, 4)], [(2, 3), (3, 4)], [(5, 2, 3), (3,)],
-    [(3,), (5, 3, 4)], [(5, 2, 3), (3, 4)], [(2, 3), (5, 3, 4)], [(6, 1, 2, 3), (5, 3, 4)],
-    [(2, 0), (0, 4)], [(0, 2, 3), (3, 4)], [(5, 2, 0), (0,)], [(1,), (1, 1, 1)],
-]  # fmt: skip
-SUMS = [((), None), ((), -1), ((0, 3), 0), ((2, 3, 4), None), ((2, 3, 4), 1), ((2, 3, 4), (-1, 0))]
-BINARY = ("add", "subtract", "multiply", "divide", "power")
-CASES = [
-    *((name, shapes, {}) for name in BINARY for shapes in PAIRS),
-    *((name, [shape], {}) for name in ("negate", "relu") for shape in [(), (0,), (4, 5)]),
-    *(("matmul", shapes, {}) for shapes in PRODUCTS),
-    *(("sum", [shape], {"dim": d, "keepdim": k}) for shape, d in SUMS for k in (False, True)),
-]
+pytestmark = pytest.mark.filterwarnings("error", "ignore:Using padding='same'")
 
 
 def strided(values):
@@ -33,35 +22,74 @@ def strided(values):
     return view
 
 
-def by_torch(name, inputs, attributes):
-    """The result in float64, a cotangent in the inputs' dtype, and the VJP in float64."""
-    tensors = [torch.tensor(each.astype("float64"), requires_grad=True) for each in inputs]
-    result = getattr(torch, OPS[name].torch_name)(*tensors, **attributes)
-    cotangent = normal(9, tuple(result.shape), inputs[0].dtype)
-    grads = torch.autograd.grad(result, tensors, torch.tensor(cotangent.astype("float64")))
-    return cotangent, [result.detach().numpy(), *(each.numpy() for each in grads)]
+def read_only(values):
+    values = values.copy()
+    values.flags.writeable = False
+    return values
 
 
-@pytest.mark.parametrize(("name", "shapes", "attributes"), CASES, ids=str)
-def test_agrees_with_torch(name, shapes, attributes):
-    tolerances = [1e-13, 1e-5, 2**-10, 2**-7]
-    for dtype, tolerance in zip(DTYPES, tolerances, strict=True):
-        for layout in (np.asarray, strided):
-            inputs = [layout(normal(seed, shape, dtype)) for seed, shape in enumerate(shapes)]
-            if name == "power":
-                np.abs(inputs[0], out=inputs[0])
-            cotangent, expected = by_torch(name, inputs, attributes)
-            before = frozen([cotangent, *inputs])
-            grads = getattr(ops, f"{name}_vjp")(cotangent, *inputs, **attributes)
-            results = [getattr(ops, name)(*inputs, **attributes), *grads]
-            assert type(grads) is tuple
-            assert frozen([cotangent, *inputs]) == before
-            for index, (got, true) in enumerate(zip(results, expected, strict=True)):
-                assert (type(got), got.dtype, got.shape) == (np.ndarray, dtype, true.shape)
-                assert got.flags.writeable
-                others = [cotangent, *inputs, *results[:index]]
-                assert not any(np.shares_memory(got, each) for each in others)
-                np.testing.assert_allclose(got.astype("float64"), true, tolerance, tolerance)
+def by_torch(op, inputs, attributes, cotangent):
+    """The result and the gradients, in float64."""
+    roles = op.roles(shapes_of(inputs))
+    tensors = [
+        x if x is None else torch.tensor(x.astype("float64") if is_float(x) else x) for x in inputs
+    ]
+    reals = [x.requires_grad_() for x, role in zip(tensors, roles, strict=True) if role == "real"]
+    function = TORCH_FORMS.get(op.name, attrgetter(op.torch_name)(torch))
+    result = function(**op.keywords(tensors, attributes))
+    grads = iter(torch.autograd.grad(result, reals, torch.tensor(cotangent.astype("float64"))))
+    return [result.detach().numpy(), *(next(grads).numpy() if x == "real" else None for x in roles)]
+
+
+TORCH_FORMS = {
+    "dropout": lambda input, mask, p: input * mask * (1 / (1 - p) if p < 1 else 0),
+    "slice": lambda input, **rest: torch.ops.aten.slice(input, **rest),
+}
+
+
+@pytest.mark.parametrize("name", OPS)
+def test_agrees_with_torch(name):
+    op, tolerances = OPS[name], [1e-13, 1e-5, 2**-10, 2**-7]
+    for shapes, attributes in CASES[name]:
+        for dtype, tolerance in zip(DTYPES, tolerances, strict=True):
+            inputs, cotangent = draw(op, shapes, attributes, dtype)
+            expected = by_torch(op, inputs, attributes, cotangent)
+            for layout in (np.array, strided, read_only):
+                given = [x if x is None else layout(x) for x in (cotangent, *inputs)]
+                results = run_checked(op, given, attributes)
+                for got, true in zip(results, expected, strict=True):
+                    assert (got is None) == (true is None)
+                    if got is not None:
+                        assert (got.dtype, got.shape) == (dtype, true.shape)
+                        np.testing.assert_allclose(
+                            got.astype("float64"), true, tolerance, tolerance, err_msg=str(shapes)
+                        )
+
+
+def run_checked(op, given, attributes):
+    """The result and the gradients, which must be new arrays. No argument may change."""
+    before, keywords = frozen(given), op.keywords(given[1:], attributes)
+    grads = getattr(ops, f"{op.name}_vjp")(given[0], **keywords)
+    results = [getattr(ops, op.name)(**keywords), *grads]
+    assert type(grads) is tuple
+    assert frozen(given) == before
+    taken = [x for x in given if x is not None]
+    for each in (x for x in results if x is not None):
+        assert type(each) is np.ndarray and each.flags.writeable
+        assert not any(np.shares_memory(each, other) for other in taken)
+        taken.append(each)
+    return results
+
+
+@pytest.mark.parametrize("name", OPS)
+def test_signature_is_the_tables(name):
+    def plain(signature):
+        return [(x.name, x.kind, x.default) for x in signature.parameters.values()]
+
+    declared = plain(OPS[name].signature)
+    assert plain(inspect.signature(getattr(ops, name))) == declared
+    first, *rest = plain(inspect.signature(getattr(ops, f"{name}_vjp")))
+    assert (first[0], rest) == ("cotangent", declared)
 
 
 def lists(arrays):
@@ -128,6 +156,12 @@ BAD_CALLS = {
     "did you mean 'keepdim'": lambda: ops.sum(X, keepdims=True),
     "missing a required argument": lambda: ops.add(X),
     "the cotangent has shape": lambda: ops.add_vjp(X[0], X, X),
+    "index holds 3, but must be": lambda: ops.gather(X, 1, np.array([[3]])),
+    "input must hold integers": lambda: ops.embedding(X, X),
+    "condition must hold booleans": lambda: ops.where(X, X, X),
+    "takes a list": lambda: ops.concatenate(X),
+    "needs the attribute eps|missing a required": lambda: ops.rms_norm(X),
+    "target holds -1": lambda: ops.cross_entropy(X, np.array([0, -1])),
     "cotangent has dtype float32": lambda: ops.relu_vjp(X.astype("float32"), X),
 }
 

@@ -22,7 +22,6 @@ from truestep.bounds.interval import (
     Interval,
     choose,
     greater,
-    holds,
     image,
     lesser,
     where,
@@ -55,9 +54,9 @@ class Product:
         return len(self.factors) - 1 + 2 * len(self.divisors) + self.can_be_factored_out
 
     def exact(self) -> Interval:
-        value = _multiply(self.factors)
+        value = multiply(self.factors)
         if self.divisors:
-            value = value * _multiply(self.divisors).reciprocal()
+            value = value * multiply(self.divisors).reciprocal()
         return -value if self.negative else value
 
 
@@ -129,7 +128,7 @@ def _at_least_one(values: Sequence[Interval]) -> Any:
     return math.prod(greater(ONE, each.magnitude()) for each in values)
 
 
-def _multiply(factors: Sequence[Interval]) -> Interval:
+def multiply(factors: Sequence[Interval]) -> Interval:
     powers: list[Interval] = []
     for factor, count in Counter(factors).items():
         powers += [factor.square() for _ in range(count // 2)] + [factor] * (count % 2)
@@ -172,29 +171,21 @@ def interpolate(
     return result.provided(gap.magnitude() * reach <= both.largest)
 
 
-def accumulate(factors: Sequence[Interval], axes: tuple[int, ...], rounding: Rounding) -> Interval:
-    """The sum over `axes` of one array, or of the products of two, in any order, fused or not.
+def inexact(value: Interval, roundings: Sequence[tuple[Rounding, int]]) -> Interval:
+    """So many roundings of each kind, one after another."""
+    growth = math.prod(rounding.growth(count) for rounding, count in roundings)
+    underflow = sum(count * rounding.absolute for rounding, count in roundings)
+    return value.perturbed(growth - ONE, underflow * growth)
 
-    Each of n terms meets at most n−1 additions. If the terms are integers and the sum of their
-    magnitudes fits the precision, every partial sum is a number of the format: nothing rounds.
+
+def shared(value: Interval, parts: int, rounding: Rounding) -> Interval:
+    """The sum of up to `parts` shares of a value, all of its sign.
+
+    A share is the value divided by a count that was rounded itself, or times a fraction, and is
+    then stored: four roundings. Each may underflow, and so may the addition that takes it in.
     """
-    terms = reduce(operator.mul, factors)
-    low, high, sure = np.broadcast_arrays(terms.low, terms.high, terms.sure)
-    length = math.prod(low.shape[axis] for axis in axes)
-    count = max(length + len(factors) - 2, 0)
-
-    def add(values: Any) -> Any:
-        return np.add.reduce(values, axes, dtype=object, initial=ZERO)
-
-    size = add(greater(-low, high))
-    growth = rounding.growth(count)
-    error = (growth - ONE) * size + 2 * count * rounding.absolute * growth
-    are_integers = np.all((low == high) & holds(gmpy2.is_integer, low), axes)
-    is_exact = are_integers & (size <= 1 << rounding.precision)
-    result = Interval(-add(-low), add(high), np.all(sure, axes))
-    result = result.widened(where(is_exact, ZERO, error))
-    result = result.with_signs(np.all(low >= 0, axes), np.all(high <= 0, axes))
-    return result.provided(size + error <= rounding.largest)
+    growth = rounding.growth(4)
+    return value.perturbed(growth - ONE, 5 * parts * rounding.absolute * growth)
 
 
 def function_result(exact: Interval, ulps: Any, rounding: Rounding) -> Interval:

@@ -8,6 +8,7 @@ import operator
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from fractions import Fraction
 from functools import reduce
 from typing import Any
 
@@ -121,6 +122,11 @@ def choose(condition: Any, when_true: Interval, when_false: Interval) -> Interva
         where(condition, when_true.high, when_false.high),
         where(condition, when_true.sure, when_false.sure),
     )
+
+
+def point(number: Fraction) -> Interval:
+    enclosure = OUTWARD.around(gmpy2.mpq(number))
+    return Interval(enclosure.low, enclosure.high)
 
 
 def points(values: Any) -> Interval:

@@ -40,8 +40,12 @@ def expect(
     outputs: Mapping[str, Expression],
     inputs: Mapping[str, "Floats | Expected"],
     assumptions: Assumptions,
+    first_forms: bool = False,
 ) -> dict[str, Expected]:
-    """What each output should be. An input that cannot be seen is an earlier step's `Expected`."""
+    """What each output should be. An input that cannot be seen is an earlier step's `Expected`.
+
+    With `first_forms`, the bounds are those of the most accurate forms alone.
+    """
     intervals, values = {}, {}
     for name, each in inputs.items():
         if isinstance(each, Expected):
@@ -51,7 +55,8 @@ def expect(
             with upward():
                 intervals[name], values[name] = given(points(each), assumptions), each
     nodes = list(outputs.values())
-    pairs = zip(_TRUTH.evaluate(nodes, values), bound(nodes, intervals, assumptions), strict=True)
+    allowed = bound(nodes, intervals, assumptions, first_forms)
+    pairs = zip(_TRUTH.evaluate(nodes, values), allowed, strict=True)
     return {name: _pair(*pair) for name, pair in zip(outputs, pairs, strict=True)}
 
 

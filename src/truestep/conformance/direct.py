@@ -1,6 +1,7 @@
 """Judges one step, op or VJP that the caller has already run."""
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,7 @@ from truestep.conformance.elements import Sample
 from truestep.conformance.environment import environment
 from truestep.conformance.failure import Failure, require_form, require_state
 from truestep.conformance.findings import counterexample_of, result_of
-from truestep.conformance.op_judge import OpCall, judge_op
+from truestep.conformance.op_judge import OpCall, accuracy_hazards, judge_op
 from truestep.conformance.results import Report
 from truestep.conformance.step_judge import Question, Standard, VisibleJudge
 from truestep.core.errors import UsageError, WorkLimitError
@@ -26,6 +27,8 @@ from truestep.spec.optim.rule import Rule
 
 # Elements of a step, or terms of an op. The exact arithmetic does some thousands a second.
 MAX_WORK = 2**20
+# Up to this many terms, a second bound looks for a loss of accuracy.
+_PROBED_WORK = 2**14
 
 # Entries of a torch parameter group that have no bearing on the result.
 _NO_OPTIONS = (
@@ -114,7 +117,10 @@ def check_op(
     profile: Profile | str | None = None,
     **attributes: Any,
 ) -> Report:
-    """Judges the output of an op. `attributes` are torch's, such as `dim`."""
+    """Judges the output of an op. `attributes` are torch's, such as `dim`.
+
+    An optional input may be None, or left off the end.
+    """
     return _check_call(op, inputs, None, [output], profile, attributes)
 
 
@@ -128,8 +134,6 @@ def check_vjp(
     **attributes: Any,
 ) -> Report:
     """Judges the gradient of each input, given the gradient of the output. None is left out."""
-    if not isinstance(gradients, tuple | list) or len(gradients) != len(get_op(op).inputs):
-        raise UsageError(f"gradients must be a tuple with one array for each input of {op}")
     return _check_call(op, inputs, to_numpy(cotangent, "cotangent"), gradients, profile, attributes)
 
 
@@ -144,19 +148,36 @@ def _check_call(
     signature = get_op(op)
     if not isinstance(inputs, tuple | list):
         raise UsageError(f"inputs must be a tuple of arrays, not {type(inputs).__name__}")
-    call = OpCall(signature, [to_numpy(each, "an input") for each in inputs], attributes, cotangent)
-    call.trace()  # bad shapes are the caller's error, not a failure
-    assumptions = resolve_profile(profile, _common_format(call.arrays))
-    _limit(call.work, "terms")
-    may_skip = cotangent is not None
-    arrays = [None if x is None and may_skip else to_numpy(x, "a result") for x in results]
+    arrays = [None if x is None else to_numpy(x, "an input") for x in signature.complete(inputs)]
+    call = OpCall(signature, arrays, attributes, cotangent)
+    _limit(work := signature.work(call.shapes, attributes), "terms")
+    if cotangent is None:
+        got: list[Array | None] = [to_numpy(results[0], "a result")]
+    else:
+        signature.check_cotangent(cotangent.shape, call.shapes, attributes)
+        got = _gradients(results, call, len(inputs))
+    assumptions = resolve_profile(profile, _common_format(call.reals))
 
     def judge(standard: Standard, tally: Tally) -> None:
-        judge_op(call, arrays, standard.assumptions, tally, 1)
+        judge_op(call, got, standard.assumptions, tally, 1)
 
     variant = "forward" if cotangent is None else "vjp"
-    shapes = [each.shape for each in call.inputs]
-    return _report(judge, assumptions, signature.name, variant, shapes, attributes, None)
+    shapes = [each for each in call.shapes if each is not None]
+    report = _report(judge, assumptions, signature.name, variant, shapes, attributes, None)
+    if report.verdict == "fail" or work > _PROBED_WORK:
+        return report
+    hazards = accuracy_hazards(call, got, assumptions)
+    return replace(report, results=[replace(report.results[0], hazards=hazards)])
+
+
+def _gradients(given: Any, call: OpCall, inputs_given: int) -> list[Array | None]:
+    count = len(call.inputs)
+    if not isinstance(given, tuple | list) or len(given) not in (inputs_given, count):
+        raise UsageError(
+            f"gradients must be a tuple with one array for each input of {call.op.name}"
+        )
+    padded = [*given, *[None] * (count - len(given))]
+    return [None if each is None else to_numpy(each, "a result") for each in padded]
 
 
 def _report(

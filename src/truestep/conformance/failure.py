@@ -1,6 +1,6 @@
 """What stops a case."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
@@ -22,6 +22,7 @@ class Failure(Exception):
     violation: Violation | None = None
     inputs: Mapping[str, float] = field(default_factory=dict)  # of the element at fault
     calls: int = 0  # how many steps the case had begun
+    summed: Sequence[tuple[str, Shape]] = ()  # the elements, if it is their sum that is at fault
 
 
 class Refusal(Exception):

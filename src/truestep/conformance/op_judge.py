@@ -1,75 +1,132 @@
 """Judges one call of an op or of its VJP."""
 
-import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 from truestep.bounds.verdict import Expected, Floats, Tally, expect
 from truestep.conformance.arrays import Array, floats
 from truestep.conformance.elements import Sample, judge_elements, outside_bound
 from truestep.conformance.failure import Failure, require_form
+from truestep.conformance.ties import judge_ties
+from truestep.core.families import ELEMENTWISE, MASKED
 from truestep.core.profiles import Assumptions
 from truestep.core.shapes import Shape
 from truestep.core.signatures import OpSignature
 from truestep.spec.arithmetic.expression import Expression
-from truestep.spec.ops import trace_forward, trace_vjp
+from truestep.spec.ops import Traced
+
+Results = Sequence[Array | None]
+
+# A result is a hazard if its error is this many times what the most accurate form allows.
+FAR = 8
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False)
 class OpCall:
-    """A call of the op itself or, if there is a cotangent, of its VJP."""
+    """A call of the op itself or, if there is a cotangent, of its VJP. `inputs` are complete."""
 
     op: OpSignature
-    inputs: Sequence[Array]
+    inputs: Sequence[Array | None]
     attributes: Mapping[str, Any]
     cotangent: Array | None = None
+    _last: tuple[Any, dict[str, Expected]] = field(default=(None, {}), init=False)
+
+    @cached_property
+    def traced(self) -> Traced:
+        return Traced(self.op, self.inputs, self.attributes)
+
+    @cached_property
+    def outputs(self) -> dict[str, Expression]:
+        return self._outputs(self.traced, self.cotangent)
+
+    @property
+    def shapes(self) -> list[Shape | None]:
+        return [None if each is None else each.shape for each in self.inputs]
 
     @property
     def arrays(self) -> dict[str, Array]:
-        named = dict(zip(self.op.inputs, self.inputs, strict=True))
+        pairs = zip([*self.traced.names, "cotangent"], [*self.inputs, self.cotangent], strict=True)
+        return {name: each for name, each in pairs if each is not None}
+
+    @property
+    def reals(self) -> dict[str, Array]:
+        named = self.traced.reals
         return named if self.cotangent is None else {**named, "cotangent": self.cotangent}
 
     @property
-    def work(self) -> int:
-        """How many terms the bound is worked out from."""
-        shapes = [each.shape for each in self.inputs]
-        output = math.prod(self.op.output_shape(shapes, self.attributes))
-        return max(
-            output * (shapes[0][-1] if self.op.family == "matmul" else 1), *map(math.prod, shapes)
-        )
+    def result_names(self) -> list[str]:
+        """Of what a target returns, in order. Not each is an output: an index has no gradient."""
+        return ["output"] if self.cotangent is None else [f"grad_{x}" for x in self.traced.names]
 
-    def trace(self, flat: Shape | None = None) -> dict[str, Expression]:
-        """Over the call's own shapes, or with every array in the shape `flat`."""
-        shapes = [flat or each.shape for each in self.inputs]
-        if self.cotangent is None:
-            return trace_forward(self.op, shapes, self.attributes)
-        return trace_vjp(self.op, shapes, flat or self.cotangent.shape, self.attributes)
+    @property
+    def is_elementwise(self) -> bool:
+        shapes = {each.shape for each in self.arrays.values()}
+        return self.op.family in (ELEMENTWISE, MASKED) and len(shapes) == 1
+
+    def expected(self, assumptions: Assumptions, first_forms: bool = False) -> dict[str, Expected]:
+        if self._last[0] != (key := (assumptions, first_forms)):
+            values = {name: floats(each) for name, each in self.reals.items()}
+            self._last = key, expect(self.outputs, values, assumptions, first_forms)
+        return self._last[1]
+
+    def expected_of(
+        self, elements: Mapping[str, Floats], assumptions: Assumptions
+    ) -> dict[str, Expected]:
+        """For an elementwise call: at these elements of each array, instead of its own."""
+        if self._last[0] != (key := (assumptions, [x.tobytes() for x in elements.values()])):
+            own = self.arrays
+            traced = Traced(
+                self.op,
+                [
+                    elements[x] != 0 if own[x].dtype == bool else elements[x]
+                    for x in self.traced.names
+                ],
+                self.attributes,
+            )
+            outputs = self._outputs(traced, elements.get("cotangent"))
+            self._last = key, expect(outputs, {x: elements[x] for x in self.reals}, assumptions)
+        return self._last[1]
+
+    @staticmethod
+    def _outputs(traced: Traced, cotangent: Array | None) -> dict[str, Expression]:
+        return traced.forward() if cotangent is None else traced.vjp(cotangent.shape)
 
 
 def judge_op(
-    call: OpCall,
-    results: Sequence[Array | None],
-    assumptions: Assumptions,
-    tally: Tally,
-    period: int,
+    call: OpCall, results: Results, assumptions: Assumptions, tally: Tally, period: int
 ) -> None:
     """Raises at the first result of the wrong form or outside its bound."""
-    traced = call.trace()
-    if len(results) != len(traced):
-        raise Failure("form", f"there are {len(results)} result(s), not {len(traced)}")
-    outputs = {name: x for name, x in zip(traced, results, strict=True) if x is not None}
+    outputs = _named(call, results)
     for name, got in outputs.items():
-        require_form(name, got, traced[name].shape, call.inputs[0])
-    shape = call.inputs[0].shape
-    if call.op.family == "elementwise" and all(x.shape == shape for x in call.arrays.values()):
+        require_form(name, got, call.outputs[name].shape, next(iter(call.reals.values())))
+    if call.is_elementwise:
+        sample = Sample(0, next(iter(call.arrays.values())).shape, call.arrays, outputs)
+        judge_elements([sample], lambda x: call.expected_of(x, assumptions), tally, period, {})
+    else:
+        expected = call.expected(assumptions)
+        found = [tally.judge(name, expected[name], floats(x), 0.0) for name, x in outputs.items()]
+        for violation in filter(None, found):
+            raise outside_bound(violation, None, {})
+    if call.cotangent is not None and (contenders := call.traced.contenders()) is not None:
+        judge_ties(call.traced.reals, call.cotangent, contenders, outputs, assumptions)
 
-        def expectation(inputs: Mapping[str, Floats]) -> Mapping[str, Expected]:
-            return expect(call.trace(inputs[call.op.inputs[0]].shape), inputs, assumptions)
 
-        judge_elements([Sample(0, shape, call.arrays, outputs)], expectation, tally, period, {})
-        return
-    expected = expect(traced, {name: floats(x) for name, x in call.arrays.items()}, assumptions)
-    found = [tally.judge(name, expected[name], floats(x), 0.0) for name, x in outputs.items()]
-    for violation in filter(None, found):
-        raise outside_bound(violation, None, {})
+def accuracy_hazards(call: OpCall, results: Results, assumptions: Assumptions) -> list[str]:
+    """For results that conform: those that are far outside the most accurate form's bound."""
+    expected, hazards = call.expected(assumptions, first_forms=True), []
+    for name, got in _named(call, results).items():
+        tally = Tally()
+        tally.judge(name, expected[name], floats(got), 0.0)
+        if tally.worst_ratio > FAR:
+            hazards.append(f"{name} is far less accurate than in the op's most accurate form")
+    return hazards
+
+
+def _named(call: OpCall, results: Results) -> dict[str, Array]:
+    names = call.result_names
+    if len(results) != len(names):
+        raise Failure("form", f"there are {len(results)} result(s), not {len(names)}")
+    pairs = zip(names, results, strict=True)
+    return {name: each for name, each in pairs if each is not None and name in call.outputs}

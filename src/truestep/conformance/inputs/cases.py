@@ -50,12 +50,15 @@ class StepCase:
 
 @dataclass(frozen=True)
 class OpCase:
-    """One call of an op or its VJP. `layouts` has one for each input and one for the cotangent."""
+    """One call of an op or its VJP. An absent input has the shape None."""
 
-    shapes: tuple[Shape, ...]
+    shapes: tuple[Shape | None, ...]
     values: str = "small"
     attributes: Mapping[str, Any] = field(default_factory=dict)
-    layouts: tuple[str, ...] = ("contiguous",) * 3
+    layouts: tuple[str, ...] = ()  # of the inputs and then the cotangent; the rest are contiguous
     shift: int = 0
     variation: int = 0
     seed: int = 0
+
+    def layout(self, position: int) -> str:
+        return self.layouts[position] if position < len(self.layouts) else "contiguous"

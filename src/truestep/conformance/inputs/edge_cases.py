@@ -3,13 +3,12 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from truestep.conformance.inputs import op_values, step_values
-from truestep.conformance.inputs.cases import OpCase, Step, StepCase, Tensor
+from truestep.conformance.inputs import step_values
+from truestep.conformance.inputs.cases import Step, StepCase, Tensor
 from truestep.conformance.inputs.layouts import LAYOUTS
 from truestep.conformance.inputs.option_values import corners, sharp, zeroed
 from truestep.core.options import Options
 from truestep.core.shapes import Shape
-from truestep.core.signatures import OpSignature
 from truestep.spec.optim.rule import Rule
 
 # Around each vector width.
@@ -118,70 +117,3 @@ def long_run(rule: Rule, rezero: bool) -> StepCase:
 def huge_case(rule: Rule) -> StepCase:
     """More elements than a 32-bit length can count, with the fewest buffers."""
     return StepCase((rule.options.defaults | {"lr": sharp(rule)["lr"]},), (Tensor((HUGE,)),))
-
-
-def op_cases(op: OpSignature, is_vjp: bool) -> Iterator[OpCase]:
-    usual, others, long = _FAMILIES[op.family](len(op.inputs), is_vjp)
-    for kind in op_values.KINDS:
-        yield replace(usual, values=kind)
-    yield from others
-    for case in long:
-        yield replace(case, values="integers")
-    for case in long[:2]:
-        yield replace(case, values="rise_and_fall")
-    for layout in LAYOUTS[1:]:
-        for position in range(len(op.inputs) + is_vjp):
-            layouts = [layout if each == position else "contiguous" for each in range(3)]
-            yield replace(usual, layouts=tuple(layouts))
-
-
-# A usual case, other shapes, and cases with long sums.
-Family = tuple[OpCase, list[OpCase], list[OpCase]]
-
-
-def _elementwise(count: int, is_vjp: bool) -> Family:
-    shapes = (*SHAPES, (15,), (16,), (17,), (2**16 + 5,))
-    others = [OpCase((shape,) * count) for shape in shapes]
-    pairs: list[tuple[Shape, Shape]] = []
-    if count == 2:
-        pairs = [((2,), (1,)), ((3, 4), ()), ((3, 3), (3,)), ((3, 1), (1, 4)), ((0, 3), (1,))]
-        pairs += [((2, 1, 3, 2), (4, 1, 2))]
-    others += [OpCase(each) for pair in pairs for each in (pair, pair[::-1])]
-    long = [OpCase(((515,), (1,))), OpCase(((1,), (515,)))] if count == 2 and is_vjp else []
-    return OpCase(((5, 7),) * count), others, long
-
-
-def _reduction(count: int, is_vjp: bool) -> Family:
-    others = [OpCase((shape,)) for shape in (*SHAPES, *((length,) for length in LENGTHS))]
-    others += [
-        OpCase(((3, 3, 3),), attributes={"dim": dim, "keepdim": keepdim})
-        for dim in (None, 0, 1, -1, (0, 2))
-        for keepdim in (False, True)
-    ]
-    others += [OpCase(((0, 3),), attributes={"dim": dim}) for dim in (0, 1)]
-    long = [OpCase(((2**16 + 5,),)), OpCase(((4099, 2),), attributes={"dim": 0})]
-    return OpCase(((5, 7),), attributes={"dim": 1}), others, [] if is_vjp else long
-
-
-def _matmul(count: int, is_vjp: bool) -> Family:
-    pairs: tuple[tuple[Shape, Shape], ...] = (
-        ((3,), (3,)),
-        ((3,), (3, 3)),
-        ((3, 3), (3,)),
-        ((3, 3), (3, 3)),
-        ((1, 1), (1, 1)),
-        ((2, 0), (0, 3)),
-        ((0, 2), (2, 3)),
-        ((2, 3, 2), (2, 4)),
-        ((3, 2), (2, 2, 4)),
-        ((2, 3, 2), (2,)),
-        ((2,), (3, 2, 2)),
-        ((2, 1, 2, 3), (3, 3, 2)),
-        ((17, 18), (18, 19)),
-    )
-    forward = [OpCase(((2, 1027), (1027, 2))), OpCase(((4099,), (4099,)))]
-    backward = [OpCase(((1, 2), (2, 1027))), OpCase(((1027, 2), (2, 1)))]
-    return OpCase(((3, 5), (5, 4))), list(map(OpCase, pairs)), backward if is_vjp else forward
-
-
-_FAMILIES = {"elementwise": _elementwise, "reduction": _reduction, "matmul": _matmul}

@@ -7,13 +7,14 @@ kinds are shrunk here, on their structure.
 import math
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
+from functools import partial
 from typing import Any, TypeVar
 
 from truestep.conformance.inputs import op_values, step_values
 from truestep.conformance.inputs.cases import OpCase, Step, StepCase, Tensor
+from truestep.conformance.inputs.op_edge_cases import for_op
 from truestep.conformance.inputs.option_values import choices, zero
 from truestep.conformance.inputs.space import Space
-from truestep.core.errors import UsageError
 from truestep.core.shapes import Shape
 from truestep.core.signatures import OpSignature
 
@@ -97,31 +98,38 @@ def _plainer_options(case: StepCase, space: Space) -> Iterator[StepCase]:
 
 def simpler_op_cases(case: OpCase, op: OpSignature) -> Iterator[OpCase]:
     yield from (replace(case, layouts=each) for each in _plainer_layouts(case.layouts))
-    for candidate in _smaller_operands(case):
-        try:
-            op.output_shape(candidate.shapes, candidate.attributes)
-        except UsageError:
-            continue
-        yield candidate
+    yield from filter(None, (for_op(each, op) for each in _smaller_operands(case)))
     kinds = op_values.KINDS[: min(op_values.KINDS.index(case.values), 3)]
     yield from (replace(case, values=kind, shift=0) for kind in kinds)
 
 
 def _smaller_operands(case: OpCase) -> Iterator[OpCase]:
     """Shapes depend on one another, so equal sizes shrink together. Some results are invalid."""
-    if case.attributes:
-        yield replace(case, attributes={})
-    if any(math.prod(shape) > 1 for shape in case.shapes):
-        single = ((1,),) * len(case.shapes)
-        yield from (replace(case, shapes=single, shift=n) for n in range(op_values.PERIOD))
-    yield replace(case, shapes=tuple(shape[1:] or shape for shape in case.shapes))
-    for size in sorted({size for shape in case.shapes for size in shape}, reverse=True):
+
+    def reshaped(change: Callable[[Shape], Shape]) -> OpCase:
+        return replace(case, shapes=tuple(x if x is None else change(x) for x in case.shapes))
+
+    present = {at: shape for at, shape in enumerate(case.shapes) if shape is not None}
+    for name in case.attributes:
+        yield replace(case, attributes={k: x for k, x in case.attributes.items() if k != name})
+    yield from (replace(case, shapes=_with(case.shapes, at, None)) for at in present)
+    if any(math.prod(shape) > 1 for shape in present.values()):
+        single = reshaped(lambda shape: (1,))
+        yield from (replace(single, shift=shift) for shift in range(op_values.PERIOD))
+    yield reshaped(lambda shape: shape[1:] or shape)
+    for size in sorted({size for shape in present.values() for size in shape}, reverse=True):
         for smaller in _smaller(size)[1:]:
-            shapes = (tuple(smaller if n == size else n for n in shape) for shape in case.shapes)
-            yield replace(case, shapes=tuple(shapes))
-    for index, shape in enumerate(case.shapes):
-        for each in _smaller_shapes(shape):
-            yield replace(case, shapes=_with(case.shapes, index, each))
+            yield reshaped(partial(_resized, old=size, new=smaller))
+    for at, shape in present.items():
+        yield from (replace(case, shapes=_with(case.shapes, at, x)) for x in _smaller_shapes(shape))
+    # The values at fault may lie past what a smaller tensor holds.
+    if len(first := present[0]) > 1 and first[0] > 1:
+        one_row = reshaped(partial(_resized, old=first[0], new=1))
+        yield from (replace(one_row, shift=shift) for shift in range(op_values.PERIOD))
+
+
+def _resized(shape: Shape, old: int, new: int) -> Shape:
+    return tuple(new if size == old else size for size in shape)
 
 
 def _subsets(count: int) -> Iterator[list[int]]:

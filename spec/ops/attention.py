@@ -1,0 +1,78 @@
+"""Scaled dot-product attention. Every tensor is laid along (batch..., query, key, feature)."""
+
+import numpy as np
+
+from truestep.core.shapes import Shape
+from truestep.spec.arithmetic.expression import Expression
+from truestep.spec.arithmetic.forms import any_of, in_accumulator_range, saved
+from truestep.spec.arithmetic.primitives import rsqrt, sqrt
+from truestep.spec.arithmetic.tensors import dot, reshape, total
+from truestep.spec.ops.softmax import Rows
+from truestep.spec.ops.types import Gradients
+
+
+class _Attention:
+    def __init__(
+        self,
+        query: Expression,
+        key: Expression,
+        value: Expression,
+        is_causal: bool,
+        scale: Expression | None,
+    ) -> None:
+        *batch, queries, features = query.shape
+        keys, width = value.shape[-2:]
+        self.query = reshape(query, (*batch, queries, 1, features))
+        self.key = reshape(key, (*batch, 1, keys, features))
+        self.value = reshape(value, (*batch, 1, keys, width))
+        self._scale = rsqrt(features) if scale is None else scale
+        self.scores = self.scaled_dot(self.query, self.key, (*batch, queries, keys, 1))
+        visible = np.tri(queries, keys, dtype=bool)[..., None] if is_causal else None
+        rows = self.rows = Rows(self.scores, (*batch, queries, 1, 1), visible)
+        shape = (*batch, queries, 1, width)
+        self.output = any_of(
+            dot(rows.softmax, self.value, shape), dot(rows.weights, self.value, shape) / rows.sum
+        )
+
+    def scaled_dot(self, left: Expression, right: Expression, shape: Shape) -> Expression:
+        """The scale may be applied to the sum, to either factor, or as its root to both."""
+        root = sqrt(self._scale)
+        return any_of(
+            dot(left, right, shape) * self._scale, total(left * right * root * root, shape)
+        )
+
+
+def scaled_dot_product_attention(
+    query: Expression,
+    key: Expression,
+    value: Expression,
+    *,
+    is_causal: bool,
+    scale: Expression | None,
+) -> Expression:
+    output = _Attention(query, key, value, is_causal, scale).output
+    return reshape(in_accumulator_range(output), (*query.shape[:-1], value.shape[-1]))
+
+
+def scaled_dot_product_attention_vjp(
+    cotangent: Expression,
+    query: Expression,
+    key: Expression,
+    value: Expression,
+    *,
+    is_causal: bool,
+    scale: Expression | None,
+) -> Gradients:
+    laid = _Attention(query, key, value, is_causal, scale)
+    u, weights = reshape(cotangent, laid.output.shape), saved(laid.rows.softmax)
+    by_weights = total(u * laid.value, laid.scores.shape)
+    # A kernel that never holds a whole row takes the row's sum from the output.
+    from_output = total(u * saved(laid.output), laid.rows.shape)
+    by_scores = laid.rows.through_softmax(by_weights, weights, from_output)
+    gradients = (
+        laid.scaled_dot(by_scores, laid.key, laid.query.shape),
+        laid.scaled_dot(by_scores, laid.query, laid.key.shape),
+        dot(weights, u, laid.value.shape),
+    )
+    pairs = zip(gradients, (query, key, value), strict=True)
+    return tuple(reshape(in_accumulator_range(gradient), each.shape) for gradient, each in pairs)

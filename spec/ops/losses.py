@@ -1,0 +1,131 @@
+"""Losses."""
+
+import math
+
+import numpy as np
+
+from truestep.core.families import class_axis
+from truestep.core.shapes import with_size
+from truestep.spec.arithmetic.expression import Expression
+from truestep.spec.arithmetic.forms import any_of, in_accumulator_range, saved, whole
+from truestep.spec.arithmetic.primitives import exp, log1p, magnitude, maximum
+from truestep.spec.arithmetic.tensors import broadcast_to, mean, reshape, select, total
+from truestep.spec.ops.activations import log_one_plus_exp, softplus_slope
+from truestep.spec.ops.softmax import Rows
+from truestep.spec.ops.types import Gradients, Index
+
+
+def _reduced(losses: Expression, reduction: str, count: int | None = None) -> Expression:
+    if reduction == "none":
+        return losses
+    return mean(losses, (), count) if reduction == "mean" else total(losses, ())
+
+
+def _per_loss(cotangent: Expression, reduction: str, count: int) -> Expression:
+    return cotangent / count if reduction == "mean" else cotangent
+
+
+def mse_loss(x: Expression, target: Expression, *, reduction: str) -> Expression:
+    return in_accumulator_range(_reduced((x - target) ** 2, reduction))
+
+
+def mse_loss_vjp(
+    cotangent: Expression, x: Expression, target: Expression, *, reduction: str
+) -> Gradients:
+    u = _per_loss(cotangent, reduction, math.prod(x.shape))
+    by_x = in_accumulator_range(2 * u * whole(x - target))
+    return by_x, -by_x
+
+
+def binary_cross_entropy_with_logits(x: Expression, t: Expression, *, reduction: str) -> Expression:
+    if_false, if_true = log_one_plus_exp(x), log_one_plus_exp(-x)
+    losses = any_of(
+        (1 - t) * if_false + t * if_true,
+        x - t * x + if_true,
+        if_false - t * x,
+        maximum(x, 0) - t * x + log1p(exp(-magnitude(x))),
+    )
+    return in_accumulator_range(_reduced(losses, reduction))
+
+
+def binary_cross_entropy_with_logits_vjp(
+    cotangent: Expression, x: Expression, t: Expression, *, reduction: str
+) -> Gradients:
+    u = _per_loss(cotangent, reduction, math.prod(x.shape))
+    rising, falling = softplus_slope(x), softplus_slope(-x)
+    by_x = any_of(
+        u * (1 - t) * rising - u * t * falling, u * rising - u * t, u - u * t - u * falling
+    )
+    by_t = any_of(-u * x, u * log_one_plus_exp(-x) - u * log_one_plus_exp(x))
+    return in_accumulator_range(by_x), in_accumulator_range(by_t)
+
+
+class _Classes:
+    """The rows of a cross-entropy, which keep their class axis, and their targets as weights."""
+
+    def __init__(
+        self, x: Expression, target: Expression | Index, ignore_index: int, smoothing: Expression
+    ) -> None:
+        axis = class_axis(x.shape)
+        self.rows = Rows(x, with_size(x.shape, axis, 1))
+        self.classes = x.shape[axis]
+        self.loss_shape = (*x.shape[:axis], *x.shape[axis + 1 :])
+        if isinstance(target, Expression):
+            self.target, self._counted = target, np.ones(self.rows.shape, bool)
+        else:
+            labels = np.expand_dims(target, axis)
+            self.target = select(np.indices(x.shape)[axis] == labels, 1, 0)
+            self._counted = labels != ignore_index
+        self.count = int(np.count_nonzero(self._counted))
+        self.weights = self.target
+        if smoothing:
+            self.weights = whole((1 - smoothing) * self.target + smoothing / self.classes)
+
+    def counted(self, value: Expression) -> Expression:
+        """0 in an ignored row. Code may multiply by a mask, so what is undefined stays so."""
+        return value if self._counted.all() else select(self._counted, value, 0 * value)
+
+
+def cross_entropy(
+    x: Expression,
+    target: Expression | Index,
+    *,
+    ignore_index: int,
+    reduction: str,
+    label_smoothing: Expression,
+) -> Expression:
+    laid = _Classes(x, target, ignore_index, label_smoothing)
+    rows, weights = laid.rows, laid.weights
+
+    def reduced(losses: Expression) -> Expression:
+        return _reduced(reshape(laid.counted(losses), laid.loss_shape), reduction, laid.count)
+
+    from_logits = rows.logsumexp * total(weights, rows.shape) - total(weights * x, rows.shape)
+    result = reduced(any_of(-total(weights * rows.log_softmax, rows.shape), from_logits))
+    if label_smoothing:
+        sharp = reduced(-total(laid.target * rows.log_softmax, rows.shape))
+        flat = reduced(-total(rows.log_softmax, rows.shape))
+        mixed = (1 - label_smoothing) * whole(sharp) + label_smoothing * whole(flat) / laid.classes
+        result = any_of(result, mixed)
+    return in_accumulator_range(result)
+
+
+def cross_entropy_vjp(
+    cotangent: Expression,
+    x: Expression,
+    target: Expression | Index,
+    *,
+    ignore_index: int,
+    reduction: str,
+    label_smoothing: Expression,
+) -> Gradients:
+    laid = _Classes(x, target, ignore_index, label_smoothing)
+    spread = reshape if reduction == "none" else broadcast_to
+    u = _per_loss(laid.counted(spread(cotangent, laid.rows.shape)), reduction, laid.count)
+    by_x = in_accumulator_range(laid.rows.through_log_softmax(-u * laid.weights))
+    if not isinstance(target, Expression):
+        return by_x, None
+    by_target = -u * saved(laid.rows.log_softmax)
+    return by_x, in_accumulator_range(
+        by_target * (1 - label_smoothing) if label_smoothing else by_target
+    )

@@ -1,0 +1,156 @@
+"""Layer, RMS and batch normalisation: (x − mean)·r·weight + bias, with r = 1/√(variance + ε)."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from truestep.core import families
+from truestep.core.shapes import Shape
+from truestep.spec.arithmetic.expression import Expression
+from truestep.spec.arithmetic.forms import any_of, in_accumulator_range, inexact, provided, whole
+from truestep.spec.arithmetic.primitives import magnitude, maximum, rsqrt
+from truestep.spec.arithmetic.tensors import count_of, dot, mean, reshape, squared_deviations, total
+from truestep.spec.ops.types import Gradients
+
+Optional = Expression | None
+
+
+@dataclass(frozen=True)
+class _Norm:
+    """`mean` and `r` broadcast to `x`, and so do the weight and the bias."""
+
+    x: Expression
+    mean: Optional
+    r: Expression
+    weight: Optional
+    bias: Optional
+    is_fixed: bool = False  # the statistics do not depend on x
+
+    def output(self) -> Expression:
+        """Also as x·a + (bias − mean·a), where x and the mean each meet two more roundings."""
+        result = self._weighted(self._deviations(2) * self.r)
+        if self.bias is not None:
+            result = result + (self.bias if self.mean is None else inexact(self.bias, 1))
+        if self.mean is not None:
+            apart = self._weighted(self._size() * self.r)
+            result = provided(result, apart + (apart if self.bias is None else apart + self.bias))
+        return in_accumulator_range(result)
+
+    def gradients(self, u: Expression) -> tuple[Expression, Optional, Optional]:
+        """Of x, the weight and the bias. Kernels take Σg·(x − mean) as Σg·x − mean·Σg."""
+        d = self._deviations(3, count_of(self.x, self.r.shape))
+        by_weight = None if self.weight is None else self._by_weight(u, d, self.weight.shape)
+        by_bias = None if self.bias is None else total(u, self.bias.shape)
+        if self.is_fixed:
+            by_x = self._weighted(u * self.r)
+        else:
+            by_x = self._by_x(self._weighted(u), d)
+            if self.weight is not None and self.weight.shape == self.r.shape:
+                by_x = any_of(by_x, self._by_x(u, d) * self.weight)
+        return in_accumulator_range(by_x), by_weight, by_bias
+
+    def _by_weight(self, u: Expression, d: Expression, shape: Shape) -> Expression:
+        result = total(u * d * self.r, shape)
+        if shape == self.r.shape:
+            result = any_of(result, total(u * d, shape) * self.r)
+        if self.mean is not None:
+            result = provided(result, total(2 * u * self._size() * maximum(self.r, 1), shape))
+        return in_accumulator_range(result)
+
+    def _by_x(self, g: Expression, d: Expression) -> Expression:
+        """r·(g − mean(g) − x̂·mean(g·x̂)), with x̂ = d·r. Without a mean, mean(g) drops out."""
+        r, shape, n = self.r, self.r.shape, count_of(self.x, self.r.shape)
+        moment = total(g * d, shape)
+        along_x = any_of(d * r * r * total(g * d * r, shape) / n, d * moment * r * r * r / n)
+        scaled = g * r - along_x
+        if self.mean is None:
+            return scaled
+        # Automatic differentiation centres the whole gradient, not g alone.
+        forms = scaled - total(g, shape) * r / n, scaled - total(scaled, shape) / n
+        size = 2 * self._size()
+        return provided(any_of(*forms), total(g * size, shape), size * moment * r * r * r)
+
+    def _deviations(self, roundings: int, additions: int = 0) -> Expression:
+        if self.mean is None:
+            return self.x
+        return whole(
+            inexact(self.x, roundings, additions) - inexact(self.mean, roundings, additions)
+        )
+
+    def _size(self) -> Expression:
+        """Where x and the mean are scaled apart, a product of this size must not overflow."""
+        assert self.mean is not None
+        return maximum(magnitude(self.x), magnitude(self.mean))
+
+    def _weighted(self, value: Expression) -> Expression:
+        return value if self.weight is None else value * self.weight
+
+
+def _standardizing(
+    x: Expression, shape: Shape, eps: Expression, weight: Optional, bias: Optional
+) -> _Norm:
+    centre = mean(x, shape)
+    squares = squared_deviations(x, whole(x - centre), shape)
+    return _Norm(x, centre, rsqrt(squares / count_of(x, shape) + eps), weight, bias)
+
+
+def _row_shape(x: Expression, normalized_shape: Shape | None, *affine: Optional) -> Shape:
+    shapes = [None if each is None else each.shape for each in (x, *affine)]
+    rank = len(families.normalized_shape(shapes, {"normalized_shape": normalized_shape}))
+    return (*x.shape[:-rank], *[1] * rank)
+
+
+def _layer(
+    x: Expression, weight: Optional, bias: Optional, normalized_shape: Shape | None, eps: Expression
+) -> _Norm:
+    return _standardizing(x, _row_shape(x, normalized_shape, weight, bias), eps, weight, bias)
+
+
+def layer_norm(x: Expression, weight: Optional, bias: Optional, **attributes: Any) -> Expression:
+    return _layer(x, weight, bias, **attributes).output()
+
+
+def layer_norm_vjp(
+    cotangent: Expression, x: Expression, weight: Optional, bias: Optional, **attributes: Any
+) -> Gradients:
+    return _layer(x, weight, bias, **attributes).gradients(cotangent)
+
+
+def _rms(x: Expression, weight: Optional, normalized_shape: Shape | None, eps: Expression) -> _Norm:
+    shape = _row_shape(x, normalized_shape, weight)
+    return _Norm(x, None, rsqrt(dot(x, x, shape) / count_of(x, shape) + eps), weight, None)
+
+
+def rms_norm(x: Expression, weight: Optional, **attributes: Any) -> Expression:
+    return _rms(x, weight, **attributes).output()
+
+
+def rms_norm_vjp(
+    cotangent: Expression, x: Expression, weight: Optional, **attributes: Any
+) -> Gradients:
+    return _rms(x, weight, **attributes).gradients(cotangent)[:2]
+
+
+def _batch(x: Expression, *per_channel: Optional, training: bool, eps: Expression) -> _Norm:
+    shape = (x.shape[1], *[1] * (len(x.shape) - 2))
+    centre, variance, weight, bias = (
+        None if each is None else reshape(each, shape) for each in per_channel
+    )
+    if training or variance is None:
+        return _standardizing(x, shape, eps, weight, bias)
+    return _Norm(x, centre, rsqrt(variance + eps), weight, bias, is_fixed=True)
+
+
+def batch_norm(x: Expression, *per_channel: Optional, **attributes: Any) -> Expression:
+    return _batch(x, *per_channel, **attributes).output()
+
+
+def batch_norm_vjp(
+    cotangent: Expression, x: Expression, *per_channel: Optional, **attributes: Any
+) -> Gradients:
+    by_x, *affine = _batch(x, *per_channel, **attributes).gradients(cotangent)
+    return (
+        by_x,
+        None,
+        None,
+        *(None if each is None else reshape(each, x.shape[1:2]) for each in affine),
+    )

@@ -1,0 +1,80 @@
+"""Ops that only move elements. Each says where its results come from; the VJP sends them back."""
+
+import math
+
+import numpy as np
+
+from truestep.core.op_table import OPS
+from truestep.core.shapes import Shape, axis_of
+from truestep.spec.arithmetic import tensors
+from truestep.spec.arithmetic.expression import Expression
+from truestep.spec.arithmetic.tensors import NOWHERE, Positions, positions_of, scatter, take
+from truestep.spec.ops.types import Gradients, Index
+
+
+def reshape(x: Expression, *, shape: Shape) -> Expression:
+    return tensors.reshape(x, OPS["reshape"].output_shape([x.shape], {"shape": shape}))
+
+
+def reshape_vjp(cotangent: Expression, x: Expression, *, shape: Shape) -> Gradients:
+    return (tensors.reshape(cotangent, x.shape),)
+
+
+def transpose(x: Expression, *, dim0: int, dim1: int) -> Expression:
+    return take([x], np.swapaxes(positions_of(x)[0], dim0, dim1)) if x.shape else x
+
+
+def transpose_vjp(cotangent: Expression, x: Expression, *, dim0: int, dim1: int) -> Gradients:
+    return (transpose(cotangent, dim0=dim0, dim1=dim1),)
+
+
+def slice(x: Expression, **range: int) -> Expression:
+    return take([x], _sliced(x, **range))
+
+
+def slice_vjp(cotangent: Expression, x: Expression, **range: int) -> Gradients:
+    return (_sent_back(cotangent, _sliced(x, **range), x),)
+
+
+def _sliced(x: Expression, *, dim: int, start: int | None, end: int | None, step: int) -> Positions:
+    return np.take(positions_of(x)[0], np.arange(x.shape[dim])[start:end:step], dim)
+
+
+def concatenate(*inputs: Expression, dim: int) -> Expression:
+    return take(inputs, np.concatenate(positions_of(*inputs), dim))
+
+
+def concatenate_vjp(cotangent: Expression, *inputs: Expression, dim: int) -> Gradients:
+    ends = np.cumsum([each.shape[dim] for each in inputs])[:-1]
+    return tuple(take([cotangent], x) for x in np.split(positions_of(cotangent)[0], ends, dim))
+
+
+def gather(x: Expression, index: Index, *, dim: int) -> Expression:
+    return take([x], _gathered(x, index, dim))
+
+
+def gather_vjp(cotangent: Expression, x: Expression, index: Index, *, dim: int) -> Gradients:
+    return _sent_back(cotangent, _gathered(x, index, dim), x), None
+
+
+def _gathered(x: Expression, index: Index, dim: int) -> Positions:
+    coordinates = list(np.indices(index.shape))
+    coordinates[axis_of(index.ndim, dim)] = index
+    return np.asarray(positions_of(x)[0][tuple(coordinates)])
+
+
+def embedding(index: Index, weight: Expression, *, padding_idx: int | None) -> Expression:
+    return take([weight], positions_of(weight)[0][index])
+
+
+def embedding_vjp(
+    cotangent: Expression, index: Index, weight: Expression, *, padding_idx: int | None
+) -> Gradients:
+    (positions,) = positions_of(weight)
+    if padding_idx is not None:
+        positions[padding_idx] = NOWHERE
+    return None, _sent_back(cotangent, positions[index], weight)
+
+
+def _sent_back(cotangent: Expression, positions: Positions, x: Expression) -> Expression:
+    return tensors.reshape(scatter(cotangent, positions, math.prod(x.shape)), x.shape)

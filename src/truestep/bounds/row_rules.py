@@ -1,0 +1,137 @@
+"""The error rules of the primitives that work along axes. Each docstring is its lemma."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import gmpy2
+import numpy as np
+
+from truestep.bounds.error_rules import multiply
+from truestep.bounds.interval import ONE, ZERO, Interval, greater, holds, where
+from truestep.bounds.rounding import Rounding
+from truestep.spec.arithmetic.evaluation import rows
+
+Axes = tuple[int, ...]
+
+
+def accumulate(
+    factors: Sequence[Interval], axes: Axes, rounding: Rounding, start: Interval | None = None
+) -> Interval:
+    """The sum over `axes` of one array, or of the products of two, in any order, fused or not.
+
+    Each of n terms meets at most n−1 additions, and adding a zero rounds nothing. If the terms are
+    integers and the sum of their magnitudes fits the precision, every partial sum is a number of
+    the format: nothing rounds. `start` is one more term of each sum.
+    """
+    terms = multiply(factors).rearranged(lambda array: rows(array, axes))
+    if start is not None:
+        terms = _joined(terms, start.rearranged(lambda array: array.reshape(-1, 1)))
+    sizes = terms.magnitude()
+    size = _add(sizes)
+    count = np.maximum(np.count_nonzero(sizes, axis=1) + len(factors) - 2, 0).astype(object)
+    growth = rounding.growth(1) ** count
+    error = (growth - ONE) * size + 2 * count * rounding.absolute * growth
+    # Most sums are ruled out by their size, before the slower look at each term.
+    is_exact = holds(gmpy2.is_integer, size) & (size <= 1 << rounding.precision)
+    low, high = terms.low[is_exact], terms.high[is_exact]
+    is_exact[is_exact] = np.all((low == high) & holds(gmpy2.is_integer, low), axis=1)
+    result = _with_signs_of(terms, _sum(terms).widened(where(is_exact, ZERO, error)))
+    return result.provided(size + error <= rounding.largest)
+
+
+def running_mean(values: Interval, axes: Axes, count: int, rounding: Rounding) -> Interval:
+    """The mean of `count` values and any zeros, by merging the means of parts in any order.
+
+    A merge is a + (b − a)·w, where w is the share of b. It takes four roundings to form the
+    product and one to add it. Over all merges, no value's error is weighted by more than 5(n−1)
+    of them. Two more cover Σx/n and Σ(x/n), as a quotient or by a reciprocal.
+    """
+    terms = values.rearranged(lambda array: rows(array, axes))
+    size = _add(terms.magnitude())
+    result = _divided(_sum(terms), count).widened(_mean_error(size, count, rounding))
+    reach = size * rounding.growth(5 * count)
+    return _with_signs_of(terms, result).provided(reach <= rounding.largest)
+
+
+def running_squares(values: Interval, axes: Axes, rounding: Rounding) -> Interval:
+    """Σ(x − mean)² in one pass, as Welford's update or as merges of parts in any order.
+
+    It is a sum of w·δ², where δ is the gap between the means of two parts and w is at most the
+    smaller one's length. Each δ is off by at most twice the error E of a running mean, and the
+    weights add up to at most W = n·max(1, log₂(n)/2). So the root of the sum is off by at most
+    2E√W. Each term then meets six roundings of its own and two additions in each merge.
+    """
+    terms = values.rearranged(lambda array: rows(array, axes))
+    count = terms.low.shape[1]
+    centre = _divided(_sum(terms), count).rearranged(lambda array: array[:, None])
+    exact = _sum((terms - centre).square())
+    size = _add(terms.magnitude())
+    weights = gmpy2.mpfr(count * max(2, count.bit_length())) / 2
+    slip = 2 * _mean_error(size, count, rounding) * gmpy2.sqrt(weights)
+    root = np.frompyfunc(gmpy2.sqrt, 1, 1)(exact.high)
+    growth = rounding.growth(2 * count + 4)
+    # An underflow in δ² is scaled by w, and one in δ·w by δ.
+    underflow = 8 * count * rounding.absolute * growth * (count + 2 * (root + slip))
+    result = exact.widened(2 * root * slip + slip * slip).perturbed(growth - ONE, underflow)
+    # δ² itself is at most twice its term, and δ times both lengths may be formed before dividing.
+    reach = greater(result.high * count, size) * growth * 2
+    return result.with_signs(True, False).provided(reach <= rounding.largest)
+
+
+def _mean_error(size: Any, count: int, rounding: Rounding) -> Any:
+    roundings = 5 * (count - 1) + 2
+    growth = rounding.growth(roundings)
+    return (growth - ONE) * size / count + roundings * rounding.absolute * growth
+
+
+def greatest(values: Interval, axes: Axes) -> Interval:
+    """Exact in every format."""
+    terms = values.rearranged(lambda array: rows(array, axes))
+    return Interval(terms.low.max(axis=1), terms.high.max(axis=1), terms.sure.all(axis=1))
+
+
+def shares(values: Interval, present: Any) -> Interval:
+    """1 for a sure winner of the last axis, anything from 0 to 1 where several may win, else 0."""
+    values = values.rearranged()
+    floor = np.where(present, values.low, -gmpy2.inf()).max(axis=-1, keepdims=True)
+    may_win = present & (values.high >= floor)
+    wins = may_win & (np.count_nonzero(may_win, axis=-1, keepdims=True) == 1)
+    sure = np.all(values.sure, axis=-1, keepdims=True)
+    return Interval(np.where(wins, ONE, ZERO), np.where(may_win, ONE, ZERO), sure)
+
+
+def rescalings(values: Interval, axes: Axes) -> Any:
+    """How often each row's running maximum can change: once for each further distinct value."""
+    terms = values.rearranged(lambda array: rows(array, axes))
+    counts = [
+        len(set(low)) if np.array_equal(low, high) else len(low)
+        for low, high in zip(terms.low, terms.high, strict=True)
+    ]
+    return np.array([max(each - 1, 0) for each in counts], dtype=object)
+
+
+def rescaled(value: Interval, count: Any, ulps: Any, rounding: Rounding) -> Interval:
+    """A term of a sum that is multiplied `count` times by an exponential that is at most 1."""
+    growth = ((ONE / -(2 * ulps * rounding.relative - ONE)) * rounding.growth(1)) ** count
+    return value.perturbed(growth - ONE, count * (2 * ulps + 1) * rounding.absolute * growth)
+
+
+def _add(matrix: Any) -> Any:
+    return np.add.reduce(matrix, axis=1, dtype=object, initial=ZERO)
+
+
+def _sum(terms: Interval) -> Interval:
+    return Interval(-_add(-terms.low), _add(terms.high), terms.sure.all(axis=1))
+
+
+def _divided(value: Interval, count: int) -> Interval:
+    return Interval(-(-value.low / count), value.high / count, value.sure)
+
+
+def _with_signs_of(terms: Interval, result: Interval) -> Interval:
+    return result.with_signs(np.all(terms.low >= ZERO, axis=1), np.all(terms.high <= ZERO, axis=1))
+
+
+def _joined(left: Interval, right: Interval) -> Interval:
+    parts = ((left.low, right.low), (left.high, right.high), (left.sure, right.sure))
+    return Interval(*(np.concatenate(each, axis=1) for each in parts))

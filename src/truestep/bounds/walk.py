@@ -1,0 +1,225 @@
+"""The walk over an expression that chooses each node's error rule and the format it rounds in."""
+
+import operator
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
+from fractions import Fraction
+from functools import lru_cache, reduce
+
+import numpy as np
+
+from truestep.bounds import error_rules, row_rules
+from truestep.bounds.expansion import ALGEBRAIC, Monomial, expand
+from truestep.bounds.interval import OUTWARD, ZERO, Interval, image, point
+from truestep.bounds.stages import Range, Stages
+from truestep.core.formats import Format
+from truestep.core.profiles import Assumptions, at_least
+from truestep.core.shapes import kept_shape
+from truestep.spec.arithmetic.evaluation import taken
+from truestep.spec.arithmetic.expression import Expression
+from truestep.spec.arithmetic.primitives import FUNCTIONS
+
+# The annotations that only add forms, which the most accurate form does without.
+_FURTHER_FORMS = ("any_of", "saved", "inexact", "provided")
+
+
+class Walk:
+    """`stored` holds the outputs. With `first_forms`, only the most accurate form is admitted."""
+
+    def __init__(
+        self,
+        stored: Collection[Expression],
+        inputs: Mapping[str, Interval],
+        stages: Stages,
+        first_forms: bool = False,
+    ) -> None:
+        self._stored, self._inputs, self._first_forms = stored, inputs, first_forms
+        self._stages, self._assumed = stages, stages.assumed
+        self._known: dict[Expression, Interval] = {}
+        self._in_range: dict[Range, Walk] = {stages.range: self}
+
+    def value(self, node: Expression) -> Interval:
+        if node.is_coefficient:
+            return _coefficient(node, self._assumed)
+        if node not in self._known:
+            result = self.compute(node)
+            if node in self._stored:
+                result = self._stages.store(result)
+            self._known[node] = result
+        return self._known[node]
+
+    def compute(self, node: Expression) -> Interval:
+        if node.primitive in ALGEBRAIC:
+            return self._sum_of_products(node)
+        if node.primitive == "widened_range":
+            return self._widened_range(node)
+        if self._first_forms and node.primitive in _FURTHER_FORMS:
+            return self._operand(node.arguments[0], node)
+        arguments = [self._operand(each, node) for each in node.arguments]
+        if node.primitive in (*FUNCTIONS, "sqrt", "power"):
+            return self._function(node.primitive, arguments, node)
+        result = self._moved(node, arguments) or self._along_axes(node, arguments)
+        return result or self._elementwise(node, arguments)
+
+    def _elementwise(self, node: Expression, arguments: Sequence[Interval]) -> Interval:
+        stages, assumed = self._stages, self._assumed
+        rounding = stages.rounding(self._format(node))
+        match node.primitive:
+            case "variable":
+                return stages.read(self._inputs[node.attribute])
+            case "constant":
+                return rounding.apply_to_exact(point(node.attribute))
+            case "pi":
+                return rounding.apply(Interval(OUTWARD.pi().low, OUTWARD.pi().high))
+            case "any_of" | "between":
+                return reduce(Interval.hull, arguments)
+            case "provided":
+                return arguments[0].provided(reduce(operator.and_, (x.sure for x in arguments)))
+            case "integer_power":
+                repeated = error_rules.repeated_product(arguments[0], node.attribute, rounding)
+                exponent = point(Fraction(node.attribute))
+                return repeated.hull(self._function("power", [*arguments, exponent], node))
+            case "interpolate":
+                return self._interpolate(arguments, node)
+            case "saved":
+                return stages.store(arguments[0])
+            case "inexact":
+                kinds = (rounding, stages.rounding(assumed.accumulator))
+                return error_rules.inexact(arguments[0], [*zip(kinds, node.attribute, strict=True)])
+            case "shared":
+                coarser = rounding.or_coarser(stages.rounding(assumed.storage))
+                return error_rules.shared(arguments[0], node.attribute, coarser)
+            case "maximum":
+                return error_rules.maximum(*arguments)
+            case "by_sign":
+                return error_rules.by_sign(*arguments)
+            case "shifted_exp":
+                return self._shifted_exp(*arguments, node=node)
+        raise AssertionError(f"no error rule for {node.primitive}")
+
+    @staticmethod
+    def _moved(node: Expression, arguments: Sequence[Interval]) -> Interval | None:
+        """The primitives that round nothing."""
+        match node.primitive:
+            case "reshape":
+                return arguments[0].rearranged(lambda array: array.reshape(node.shape))
+            case "broadcast":
+                return arguments[0].rearranged(lambda array: np.broadcast_to(array, node.shape))
+            case "take":
+                sources = [each.rearranged() for each in arguments]
+                zero = Interval(ZERO, ZERO).rearranged()
+                parts = (
+                    taken([getattr(x, part) for x in sources], getattr(zero, part), node.attribute)
+                    for part in ("low", "high", "sure")
+                )
+                return Interval(*parts)
+            case "greatest":
+                result = row_rules.greatest(arguments[0], node.attribute)
+                return result.rearranged(lambda array: array.reshape(node.shape))
+            case "shares":
+                return row_rules.shares(arguments[0], node.attribute[0])
+        return None
+
+    def _along_axes(self, node: Expression, arguments: Sequence[Interval]) -> Interval | None:
+        """The primitives that work in the accumulator."""
+        if node.primitive not in ("total", "dot", "running_mean", "running_squares"):
+            return None
+        compute, accumulator = self._assumed.compute, self._assumed.accumulator
+        rounding = self._stages.rounding(accumulator)
+        # A factor that is given twice stays one interval, whose square is never negative.
+        inside = {x: self._stages.convert(x, compute, accumulator) for x in set(arguments)}
+        terms = [inside[each] for each in arguments]
+        if node.primitive == "running_mean":
+            result = row_rules.running_mean(terms[1], *node.attribute, rounding=rounding)
+        elif node.primitive == "running_squares":
+            result = row_rules.running_squares(terms[1], node.attribute, rounding)
+        else:
+            result = row_rules.accumulate(terms[:2], node.attribute, rounding, *terms[2:])
+        result = result.rearranged(lambda array: array.reshape(node.shape))
+        return self._stages.convert(result, accumulator, compute)
+
+    def _sum_of_products(self, node: Expression) -> Interval:
+        terms = expand(node, self._stored)
+        products = [self._product(term, terms, node) for term in terms]
+        return error_rules.sum_of_products(products, self._stages.rounding(self._format(node)))
+
+    def _product(
+        self, term: Monomial, terms: Sequence[Monomial], node: Expression
+    ) -> error_rules.Product:
+        value = {each: self._operand(each, node) for each in term.factors + term.divisors}
+        can_be_factored_out = any(term.divides(other) for other in terms if other is not term)
+        rounding, format, coefficient = None, self._format(node), self._assumed.coefficient
+        may_fold = can_be_factored_out or any(each.is_coefficient for each in value)
+        if may_fold and not coefficient.contains(format):
+            rounding = self._stages.rounding(format).or_coarser(self._stages.rounding(coefficient))
+        scales = [value[each] for each in term.factors if each.is_coefficient]
+        return error_rules.Product(
+            term.negative,
+            [value[each] for each in term.factors],
+            [value[each] for each in term.divisors],
+            can_be_factored_out,
+            [each for each in scales if each.magnitude() > 0],
+            [value[each] for each in term.divisors if not each.is_coefficient],
+            rounding,
+        )
+
+    def _interpolate(self, arguments: Sequence[Interval], node: Expression) -> Interval:
+        old, new, _, weight = arguments
+        keep = self.value(node.arguments[2])  # as a coefficient, before any cast
+        compute, coefficient = self._assumed.compute, self._assumed.coefficient
+        roundings = (self._stages.rounding(compute), self._stages.rounding(coefficient))
+        is_wider = not compute.contains(self._assumed.storage)
+        return error_rules.interpolate(old, new, keep, weight, *roundings, is_wider)
+
+    def _function(self, name: str, arguments: Sequence[Interval], node: Expression) -> Interval:
+        format = self._format(node)
+        return self._stages.convert(
+            self._library(name, arguments, format), at_least(format), format
+        )
+
+    def _library(self, name: str, arguments: Sequence[Interval], format: Format) -> Interval:
+        """A library function's result, before it is rounded to `format`."""
+        exact, ulps = image(getattr(OUTWARD, name), *arguments), FUNCTIONS.get(name, name)
+        rounding = self._stages.rounding(at_least(format))
+        return error_rules.function_result(exact, self._stages.ulps(ulps), rounding)
+
+    def _shifted_exp(self, shifted: Interval, values: Interval, node: Expression) -> Interval:
+        """The gap to the greatest value may be crossed in steps, and in base 2.
+
+        The steps have one sign, so rounding each costs as much as rounding the gap. Scaling by a
+        rounded log₂e is two more roundings. Each step but the first rescales a partial sum.
+        """
+        if self._first_forms:
+            return self._function("exp", [shifted], node)
+        stages, compute = self._stages, self._assumed.compute
+        accumulator = stages.rounding(self._assumed.accumulator)
+        gap = error_rules.inexact(shifted, [(accumulator, 3)]).with_signs(False, True)
+        counts = row_rules.rescalings(values, node.attribute)
+        counts = counts.reshape(kept_shape(node.shape, node.attribute))
+        term = self._library("exp", [gap], compute)
+        term = row_rules.rescaled(term, counts, stages.ulps("exp"), accumulator)
+        return stages.convert(term, at_least(compute), compute)
+
+    def _widened_range(self, node: Expression) -> Interval:
+        if node.attribute not in self._in_range:
+            stages = replace(self._stages, range=node.attribute)
+            walk = Walk(self._stored, self._inputs, stages, self._first_forms)
+            self._in_range[node.attribute] = walk
+        value = self._in_range[node.attribute].value(node.arguments[0])
+        largest = self._stages.rounding(self._assumed.compute).largest
+        return value.provided(value.magnitude() <= largest)
+
+    def _operand(self, operand: Expression, user: Expression) -> Interval:
+        """A coefficient may be rounded once more where it meets a tensor."""
+        value = self.value(operand)
+        if operand.is_coefficient == user.is_coefficient:
+            return value
+        return self._stages.convert(value, self._assumed.coefficient, self._assumed.compute)
+
+    def _format(self, node: Expression) -> Format:
+        return self._assumed.coefficient if node.is_coefficient else self._assumed.compute
+
+
+@lru_cache(maxsize=1 << 14)
+def _coefficient(node: Expression, assumptions: Assumptions) -> Interval:
+    return Walk((), {}, Stages(assumptions)).compute(node)

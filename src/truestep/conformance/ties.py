@@ -1,0 +1,96 @@
+"""Judges that tied maxima share their cotangent, and do not each get all of it or none.
+
+Any split conforms, so no one element's bound can tell. But the cotangents and the gradients that
+ties link to one another must have the same sum.
+"""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+
+import gmpy2
+import numpy as np
+
+from truestep.bounds.interval import upward
+from truestep.bounds.verdict import Tally, Violation, expect
+from truestep.conformance.arrays import Array, floats
+from truestep.conformance.failure import Failure
+from truestep.core.profiles import Assumptions
+from truestep.spec.arithmetic.expression import variable
+from truestep.spec.arithmetic.forms import shared
+from truestep.spec.arithmetic.tensors import NOWHERE, total
+
+
+def judge_ties(
+    inputs: Mapping[str, Array],
+    cotangent: Array,
+    contenders: Array,
+    gradients: Mapping[str, Array],
+    assumptions: Assumptions,
+) -> None:
+    """`contenders` has, for each cotangent, the positions in `inputs` that it may go to."""
+    if not cotangent.size:
+        return
+    values = _flat(inputs.values())
+    # A gradient that was left out is unknown, like one that is not finite.
+    got = _flat(gradients.get(f"grad_{x}", np.full(y.shape, np.nan)) for x, y in inputs.items())
+    cotangents, table = floats(cotangent).ravel(), contenders.reshape(cotangent.size, -1)
+    may_win = _may_win(values[table], table != NOWHERE, assumptions)
+    seen = set()
+    for rows, members in _groups(table, may_win):
+        given, received = cotangents[rows], got[members]
+        key = (given.tobytes(), received.tobytes())
+        if key in seen or not np.isfinite([*given, *received, *values[members]]).all():
+            continue
+        seen.add(key)
+        parts = variable("cotangent", given.shape)
+        whole = {"sum": total(shared(parts, len(members)), (1,))}
+        expected = expect(whole, {"cotangent": given}, assumptions)["sum"]
+        with upward():
+            added = np.array([gmpy2.fsum(received)], dtype=object)
+        if violation := Tally().judge("sum", expected, added, 0.0):
+            raise _failure(inputs, members, replace(violation, index=()))
+
+
+def _flat(arrays: Iterable[Array]) -> Array:
+    return np.concatenate([floats(each).ravel() for each in arrays])
+
+
+def _may_win(values: Array, present: Array, assumptions: Assumptions) -> Array:
+    """Generous, since the sums of a larger group must agree too. NaN lets all of its row win."""
+    formats = (assumptions.storage, assumptions.compute)
+    is_rounded = not assumptions.compute.contains(assumptions.storage)
+    relative = 4 * float(assumptions.compute.roundoff) if is_rounded else 0.0
+    absolute = 2 * float(max(each.smallest_normal for each in formats))
+    with np.errstate(all="ignore"):
+        top = np.where(present, values, -np.inf).max(axis=1, keepdims=True)
+        return np.asarray(present & ~(top - values > relative * abs(top) + absolute))
+
+
+def _groups(table: Array, may_win: Array) -> list[tuple[list[int], list[int]]]:
+    """The rows and the positions of each connected group that holds a tie."""
+    parents: dict[int, int] = {}
+
+    def root(position: int) -> int:
+        while (parent := parents[position]) != position:
+            parents[position] = position = parents[parent]
+        return position
+
+    for row in np.flatnonzero(may_win.sum(axis=1) > 1):
+        first, *others = (parents.setdefault(x, x) for x in table[row, may_win[row]].tolist())
+        for other in others:
+            parents[root(other)] = root(first)
+    groups: dict[int, tuple[list[int], list[int]]] = {}
+    for position in parents:
+        groups.setdefault(root(position), ([], []))[1].append(position)
+    winners = table[np.arange(len(table)), may_win.argmax(axis=1)]
+    for row in np.flatnonzero(np.isin(winners, list(parents))):
+        groups[root(int(winners[row]))][0].append(int(row))
+    return list(groups.values())
+
+
+def _failure(inputs: Mapping[str, Array], members: list[int], violation: Violation) -> Failure:
+    names = [(name, at) for name, each in inputs.items() for at in np.ndindex(each.shape)]
+    tied = [(f"grad_{name}", at) for name, at in (names[each] for each in sorted(members))]
+    listed = ", ".join(f"{name}{list(at) or ''}" for name, at in tied[:4])
+    problem = f"the gradients of a tie do not add up to their cotangent: {listed}"
+    return Failure("tie", problem + ", ..." * (len(tied) > 4), None, violation, summed=tied)
