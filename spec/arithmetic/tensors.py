@@ -102,7 +102,10 @@ def squared_deviations(values: Expression, deviations: Expression, shape: Shape)
 
 
 def greatest(values: Expression, shape: Shape) -> Expression:
-    return values if values.shape == shape else _reduce("greatest", shape, values)
+    """0 for an empty row."""
+    if values.shape == shape or not count_of(values, shape):
+        return total(values, shape)
+    return _reduce("greatest", shape, values)
 
 
 def shares(values: Expression, present: NDArray[np.bool_], *, to_first: bool) -> Expression:
