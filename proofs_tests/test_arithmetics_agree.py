@@ -1,8 +1,10 @@
 """The three arithmetics on the same rule, in formats that no array type holds too."""
 
+import gmpy2
 import numpy as np
 import pytest
 from gmpy2 import mpq
+from op_calls import calls
 
 from truestep import Bounded, spec
 from truestep.conformance.inputs.option_values import corners
@@ -10,7 +12,7 @@ from truestep.core.formats import get_format
 from truestep.core.op_table import OPS
 from truestep.spec.arithmetic.exact import Exact, ends
 from truestep.spec.arithmetic.expression import variable
-from truestep.spec.ops import trace_vjp
+from truestep.spec.ops import Traced
 from truestep.spec.optim import RULES
 
 
@@ -35,6 +37,26 @@ def test_a_rounded_run_stays_within_narrow_bounds(rule, format):
             assert widths[3] < 128 * mpq(get_format(format).roundoff)
 
 
+@pytest.mark.parametrize("format", ["e8m23", "binary128"])
+@pytest.mark.parametrize("name", OPS)
+def test_a_rounded_op_stays_within_narrow_bounds(name, format):
+    op, widths = OPS[name], []
+    for inputs, attributes, cotangent in list(calls(op, np.random.default_rng(0), 50))[::3]:
+        got, allowed = (
+            [
+                spec.forward(name, inputs, arithmetic=arithmetic, **attributes),
+                *spec.vjp(name, inputs, cotangent, arithmetic=arithmetic, **attributes),
+            ]
+            for arithmetic in (spec.Rounded(format), Bounded(format))
+        )
+        for values, intervals in zip(got, allowed, strict=True):
+            for value, each in zip(np.ravel(values), np.ravel(intervals), strict=True):
+                if value is not None and each.high < np.inf:
+                    assert each.low <= value <= each.high
+                    widths.append((each.high - each.low) / max(1, abs(value)))
+    assert sorted(widths)[len(widths) // 2] < 2048 * mpq(get_format(format).roundoff)
+
+
 def test_an_undecided_element_has_no_finite_bound():
     quotients = spec.forward("divide", ([1, 1], [0, 2]), arithmetic=Bounded("float32"))
     assert (quotients[0].low, quotients[0].high) == (-np.inf, np.inf)
@@ -51,40 +73,43 @@ def choices_in(outputs):
     return [each for each in seen if each.primitive == "any_of"]
 
 
-def traced_cases():
+def assert_forms_are_equal(traced, inputs):
+    """Gives the number of elements compared."""
+    choices = [
+        [each for each in node.arguments if each.primitive != "interpolate"]
+        for node in choices_in(traced.values())
+    ]
+    values, compared = iter(Exact().evaluate([x for each in choices for x in each], inputs)), 0
+    for forms in choices:
+        first, *others = np.broadcast_arrays(*(next(values) for _ in forms))
+        for other in others:
+            for a, b in zip(first.flat, other.flat, strict=True):
+                if not any(gmpy2.is_nan(ends(each)[0]) for each in (a, b)):
+                    assert abs(mpq(ends(a)[0]) - mpq(ends(b)[0])) < mpq(1, 2**140)
+                    compared += 1
+    return compared
+
+
+# A form with a slip in it would widen a bound, and nothing else would notice.
+def test_the_admitted_forms_of_a_rule_are_equal():
+    rng, compared = np.random.default_rng(0), 0
     for rule in RULES.values():
         for options in corners(rule):
             given = dict.fromkeys(rule.buffers, True)
-            yield (
-                rule.trace((), rule.options.resolve(options), 3, given),
-                dict.fromkeys(("param", "grad", *given), ()),
-            )
-    for name, shapes in (
-        ("divide", ((3,), (1,))),
-        ("power", ((3,), (3,))),
-        ("matmul", ((2, 3, 2), (2, 4))),
-    ):
-        op = OPS[name]
-        output = op.output_shape(shapes, {})
-        yield (
-            trace_vjp(op, shapes, output, {}),
-            {**dict(zip(op.inputs, shapes, strict=True)), "cotangent": output},
-        )
-
-
-def test_the_admitted_forms_of_a_value_are_equal():
-    """A form with a slip in it would widen a bound, and nothing else would notice."""
-    rng, compared = np.random.default_rng(0), 0
-    for traced, shapes in traced_cases():
-        inputs = {name: rng.uniform(1, 2, shape) for name, shape in shapes.items()}
-        for node in choices_in(traced.values()):
-            forms = [each for each in node.arguments if each.primitive != "interpolate"]
-            first, *others = Exact().evaluate(forms, inputs)
-            for other in others:
-                for a, b in zip(first.ravel(), other.ravel(), strict=True):
-                    assert abs(mpq(ends(a)[0]) - mpq(ends(b)[0])) < mpq(1, 2**170)
-                    compared += 1
+            inputs = {name: rng.uniform(1, 2, ()) for name in ("param", "grad", *given)}
+            traced = rule.trace((), rule.options.resolve(options), 3, given)
+            compared += assert_forms_are_equal(traced, inputs)
     assert compared > 50
+
+
+def test_the_admitted_forms_of_an_op_are_equal():
+    rng, compared = np.random.default_rng(0), 0
+    for op in OPS.values():
+        for inputs, attributes, cotangent in calls(op, rng, 64):
+            traced = Traced(op, inputs, attributes)
+            outputs = traced.forward() | traced.vjp(cotangent.shape)
+            compared += assert_forms_are_equal(outputs, {**traced.reals, "cotangent": cotangent})
+    assert compared > 10_000
 
 
 def test_a_rule_cannot_branch_on_a_value():

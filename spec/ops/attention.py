@@ -75,4 +75,5 @@ def scaled_dot_product_attention_vjp(
         dot(weights, u, laid.value.shape),
     )
     pairs = zip(gradients, (query, key, value), strict=True)
-    return tuple(reshape(in_accumulator_range(gradient), each.shape) for gradient, each in pairs)
+    # Unlike the scores, their gradients go into matrix products as stored, so they may overflow.
+    return tuple(reshape(gradient, each.shape) for gradient, each in pairs)

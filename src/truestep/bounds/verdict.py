@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from truestep.bounds.bounded import bound, given
-from truestep.bounds.interval import PRECISION, Interval, enclosing, points, upward
+from truestep.bounds.interval import PRECISION, ZERO, Interval, enclosing, points, upward
 from truestep.core.errors import TruestepError
 from truestep.core.profiles import Assumptions
 from truestep.spec.arithmetic.enclosure import Enclosure
@@ -131,9 +131,9 @@ class Tally:
         if not len(outside):
             return None
         at = tuple(map(int, outside[0]))
-        return Violation(
-            output, at, true.low[at], allowed.low[at], allowed.high[at], float(got[at])
-        )
+        # Where the truth is 0, its enclosure may still have a width.
+        shown = ZERO if true.low[at] < 0 < true.high[at] else true.low[at]
+        return Violation(output, at, shown, allowed.low[at], allowed.high[at], float(got[at]))
 
     def total(self, count: str) -> int:
         return sum(getattr(each, count) for each in self.outputs.values())

@@ -183,6 +183,10 @@ def _matmul(op: OpSignature, is_vjp: bool) -> Cases:
         ((2,), (3, 2, 2)),
         ((2, 1, 2, 3), (3, 3, 2)),
         ((17, 18), (18, 19)),
+        # Past a block along each axis, whether it is summed over or not.
+        ((131, 1), (1, 1)),
+        ((1, 131), (131, 1)),
+        ((1, 1), (1, 131)),
     )
     forward = [_case((2, 1027), (1027, 2)), _case((4099,), (4099,))]
     backward = [_case((1, 2), (2, 1027)), _case((1027, 2), (2, 1))]
@@ -200,6 +204,9 @@ def _linear(op: OpSignature, is_vjp: bool) -> Cases:
         _case((2, 3, 2), (4, 2), (4,)),
         _case((2, 1, 2, 3), (2, 3)),
         _case((3, 17), (18, 17), (18,)),
+        _case((131, 1), (1, 1), (1,)),
+        _case((1, 131), (1, 131)),
+        _case((1, 1), (131, 1), (131,)),
     ]
     forward = [_case((1, 1027), (2, 1027), (2,))]
     backward = [_case((515, 1), (1, 1), (1,)), _case((1, 1), (515, 1))]
