@@ -2,6 +2,8 @@
 
 from collections.abc import Mapping, Sequence
 from fractions import Fraction
+from functools import cached_property, lru_cache
+from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -10,12 +12,18 @@ from truestep.core.backend import Kernel, Tensor
 from truestep.core.formats import Format
 from truestep.core.options import rational
 from truestep.core.signatures import OpSignature, Shapes
-from truestep.spec import compute
 from truestep.spec.arithmetic.enclosure import Enclosure
 from truestep.spec.arithmetic.evaluation import Objects, each_element, objects
 from truestep.spec.arithmetic.exact import Exact, is_special
+from truestep.spec.arithmetic.expression import Expression
 from truestep.spec.arithmetic.rounded import Nearest, Rounded
 from truestep.spec.meter import Meter
+from truestep.spec.ops import Traced
+
+# The meter refuses a rational that is too long, so the arithmetic is never to enclose one.
+_EXACT = Exact(rational_bits=1 << 24)
+# Stating an op this small costs more than evaluating it, so equal calls share their expressions.
+_SHARED_WORK = 64
 
 
 class SpecBackend:
@@ -23,9 +31,9 @@ class SpecBackend:
 
     def __init__(self, format: Format | None) -> None:
         self.format = format
-        self.arithmetic = Exact() if format is None else Nearest(format)
+        self.arithmetic = _EXACT if format is None else Nearest(format)
         self.meter = Meter(format)
-        self._number = (Exact() if format is None else Rounded(format)).number
+        self._number = (_EXACT if format is None else Rounded(format)).number
 
     def tensor(self, values: Any) -> Tensor:
         with np.errstate(all="ignore"):  # NumPy would report the flags that MPFR leaves set
@@ -56,18 +64,58 @@ class _Kernel:
         attributes: Mapping[str, Any],
         wanted: Sequence[bool],
     ) -> None:
-        self._name, self._wanted, self._meter = op.name, wanted, backend.meter
-        self._options = {"arithmetic": backend.arithmetic, **attributes}
-        self._work = op.work(shapes, attributes)
+        self._backend, self._op, self._attributes, self._wanted = backend, op, attributes, wanted
+        self._shapes, self._work = tuple(shapes), op.work(shapes, attributes)
+        is_real = not {"index", "mask"} & set(op.roles(shapes))
+        self._is_shared = is_real and self._work <= _SHARED_WORK
 
     def forward(self, *inputs: Tensor | None) -> Tensor:
-        self._meter.charge(self._name, self._work, inputs)
-        return compute.forward(self._name, inputs, **self._options)
+        self._backend.meter.charge(self._op.name, self._work, inputs)
+        stated = self._stated(inputs)
+        (output,) = self._evaluate([stated.output], stated.bind(inputs))
+        return output
 
     def backward(self, cotangent: Tensor, *inputs: Tensor | None) -> Sequence[Tensor | None]:
-        self._meter.charge(self._name, 2 * self._work, (cotangent, *inputs))
-        grads = compute.vjp(self._name, inputs, cotangent, **self._options)
-        return [each if flag else None for each, flag in zip(grads, self._wanted, strict=True)]
+        self._backend.meter.charge(self._op.name, 2 * self._work, (cotangent, *inputs))
+        stated = self._stated(inputs)
+        wanted = list(compress(stated.gradients, self._wanted))
+        grads = iter(self._evaluate(wanted, {**stated.bind(inputs), "cotangent": cotangent}))
+        return [next(grads) if flag else None for flag in self._wanted]
+
+    def _stated(self, inputs: Sequence[Tensor | None]) -> "_Stated":
+        if self._is_shared:
+            return _shared(self._op, self._shapes, tuple(self._attributes.items()))
+        return _Stated(self._op, inputs, self._attributes)
+
+    def _evaluate(self, outputs: Sequence[Any], values: Mapping[str, Any]) -> list[Tensor]:
+        return [np.array(each) for each in self._backend.arithmetic.evaluate(outputs, values)]
+
+
+class _Stated:
+    """The expressions of one call."""
+
+    def __init__(
+        self, op: OpSignature, inputs: Sequence[Tensor | None], attributes: Mapping[str, Any]
+    ) -> None:
+        self._traced = Traced(op, inputs, attributes)
+        self._shape = op.output_shape([x if x is None else x.shape for x in inputs], attributes)
+
+    @cached_property
+    def output(self) -> Expression:
+        return self._traced.forward()["output"]
+
+    @cached_property
+    def gradients(self) -> list[Expression | None]:
+        named = self._traced.vjp(self._shape)
+        return [named.get(f"grad_{name}") for name in self._traced.names]
+
+    def bind(self, inputs: Sequence[Tensor | None]) -> dict[str, Tensor | None]:
+        return dict(zip(self._traced.names, inputs, strict=False))
+
+
+@lru_cache(256)
+def _shared(op: OpSignature, shapes: Shapes, attributes: tuple[tuple[str, Any], ...]) -> _Stated:
+    return _Stated(op, [x if x is None else np.empty(x) for x in shapes], dict(attributes))
 
 
 def fractions(values: Any) -> Objects:

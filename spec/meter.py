@@ -4,6 +4,7 @@ import threading
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 from gmpy2 import mpq
 
 from truestep.core.backend import Tensor
@@ -11,6 +12,8 @@ from truestep.core.errors import WorkLimitError
 from truestep.core.formats import Format
 
 MAX_RUN_WORK = 1 << 22
+# Of one rational that goes into an op, numerator and denominator together.
+MAX_BITS = 1 << 16
 # A term on rationals of n bits costs as much as 1 + (n / UNIT_BITS)^1.5 short ones.
 UNIT_BITS = 1024
 
@@ -23,30 +26,51 @@ class Meter(threading.local):
 
     def start(self, work: int) -> None:
         self._work = work * (1 + _surcharge(2 * self._format.precision if self._format else 0))
-        self._check(f"takes {self._work:,.0f} terms of work")
+        if self._work > MAX_RUN_WORK:
+            raise self._refusal(
+                f"takes {self._work:,.0f} terms of work, past the limit of {MAX_RUN_WORK:,}"
+            )
 
     def charge(self, name: str, work: int, tensors: Sequence[Tensor | None]) -> None:
         """Called before an op, so that it is refused before it is paid for."""
-        if self._format is None:
-            reals = [x for x in tensors if x is not None and x.dtype == object and x.size]
-            bits = sum(_length(each, work) for each in reals)
-            self._work += work * _surcharge(bits)
-            self._check(f"reaches rationals of {bits:,.0f} bits in {name}")
-
-    def _check(self, reason: str) -> None:
-        if self._work <= MAX_RUN_WORK:
+        if self._format is not None:
             return
+        lengths = [list(map(_bits, x.flat)) for x in tensors if x is not None and x.dtype == object]
+        if name == "power":
+            lengths.append(_power_lengths(*tensors[-2:]))
+        if (longest := max(max(each, default=0) for each in lengths)) > MAX_BITS:
+            size = f"{longest:,}" if longest < 1 << 64 else "over 2^64"
+            raise self._refusal(
+                f"reaches a rational of {size} bits in {name}, past the limit of {MAX_BITS:,}"
+            )
+        bits = sum(sum(each) / len(each) for each in lengths if each)
+        self._work += work * _surcharge(bits)
+        if self._work > MAX_RUN_WORK:
+            raise self._refusal(
+                f"reaches rationals of {bits:,.0f} bits in {name}, "
+                f"which take it past the limit of {MAX_RUN_WORK:,} terms"
+            )
+
+    def _refusal(self, reason: str) -> WorkLimitError:
         run = "this exact run" if self._format is None else f"this run in {self._format}"
-        raise WorkLimitError(
-            f"{run} {reason}, which is past the limit of {MAX_RUN_WORK:,} terms; "
-            f"use binary128 or float64, which have no limit, or smaller tensors"
-        )
+        return WorkLimitError(f"{run} {reason}; use binary128 or float64, which have no limit")
 
 
 def _surcharge(bits: float) -> float:
     return float((bits / UNIT_BITS) ** 1.5)
 
 
-def _length(tensor: Tensor, work: int) -> float:
-    ratios: list[Any] = [each for each in tensor.flat if type(each) is mpq]
-    return sum(x.numerator.bit_length() + x.denominator.bit_length() for x in ratios) / tensor.size
+def _bits(number: Any) -> int:
+    """An enclosure does not grow, and so does not count."""
+    if type(number) is not mpq:
+        return 0
+    return int(number.numerator.bit_length() + number.denominator.bit_length())
+
+
+def _power_lengths(bases: Any, exponents: Any) -> list[int]:
+    """A power is the one op whose result can be any number of times as long as its inputs."""
+    return [
+        _bits(base) * abs(int(exponent))
+        for base, exponent in np.broadcast(bases, exponents)
+        if type(exponent) is mpq and exponent.denominator == 1 and base not in (-1, 0, 1)
+    ]

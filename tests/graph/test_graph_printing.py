@@ -53,6 +53,7 @@ def test_numbers_are_printed_with_the_digits_of_their_format():
 
     assert shown("1/3", "bfloat16") == "0.3340"
     assert shown(1 + Fraction(1, 2**100), "binary128") == "1.00000000000000000000000000000078886"
+    assert shown(-0.0, "float32") == shown(-0.0, "e16m200") == "-0"
     assert shown("1e-4000", "binary128").endswith(("e-4000", "e-4001"))
     assert shown(Fraction(10**6000, 3), "exact") == f"~3.{'3' * 39}e+5999"
 
@@ -127,3 +128,16 @@ def test_nothing_is_overwritten_unasked(tmp_path, is_link):
     assert "abs(%0)" in log.read_text() and mine.read_text() == "mine"
     refused("cannot write to", run.write, mine)
     refused("run with keep=True", run_of(abs, 1, keep=False).write, tmp_path / "new")
+
+
+def test_a_failed_write_leaves_the_old_files(tmp_path, monkeypatch):
+    def write_text(path, text, encoding):
+        if path.name == "log.txt":
+            raise OSError("No space left on device")
+        path.write_bytes(text.encode())
+
+    run_of(abs, 1).write(tmp_path)
+    before = {each: each.read_text() for each in tmp_path.iterdir()}
+    monkeypatch.setattr(type(tmp_path), "write_text", write_text)
+    refused("No space left", run_of(lambda x: -x, 1).write, tmp_path, overwrite=True)
+    assert {each: each.read_text() for each in tmp_path.iterdir()} == before

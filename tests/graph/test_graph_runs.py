@@ -3,9 +3,11 @@
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from fractions import Fraction
+from itertools import combinations, starmap
 
 import numpy as np
 import pytest
+import torch
 from graph_support import cnn, mlp, normal, refused
 
 import truestep
@@ -33,8 +35,7 @@ def test_results_outlive_later_runs_and_share_no_memory(format):
     saved = [each.copy() for each in first]
     graph.vjp(state, x + 1, normal(2, 2, seed=1), training=True, keep=True)
     assert all(map(np.array_equal, first, saved))
-    assert all(each.base is None and each.flags.writeable for each in first)
-    assert len(set(map(id, [*first, x, *state.values()]))) == len(first) + 1 + len(state)
+    assert not any(starmap(np.shares_memory, combinations([*first, x, *state.values()], 2)))
     assert state == before and np.array_equal(x, given)
 
 
@@ -135,6 +136,7 @@ def test_cotangents_of_several_outputs_add_up():
         (([[None] * 3] * 5, Y), "the input 'x'"),
         ((X * 1j, Y), "the input 'x'"),
         (([[1], [2, 3]], Y), "not a number or a rectangular array"),
+        ((torch.ones(5, 3, requires_grad=True), Y), "'x' does not convert to NumPy"),
     ],
 )
 @pytest.mark.parametrize("format", ["float32", "exact"])
@@ -160,6 +162,10 @@ def test_grad_takes_its_format_from_the_arguments():
     assert cube(0.5).dtype == np.float64
     assert cube(np.float16([1, 2, 3])).dtype == np.float16
     assert truestep.grad(lambda x: x * x, format="bf16")(3).dtype.name == "bfloat16"
+    a = 1 + Fraction(1, 2**100)
+    quad = trace(nn.Linear(1, 1), (1,)).init("binary128", fill=a)["bias"]
+    square = truestep.grad(lambda x: x @ x)(quad)
+    assert square.dtype == quad.dtype and rationals(square) == [2 * a]
     product = truestep.value_and_grad(lambda a, b: a * b, (1, 0))
     assert rationals(product(2, 5)) == (10, (2, 5))
     refused("choose one with format=", product, np.float32(1), np.float64(1))

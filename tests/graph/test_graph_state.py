@@ -6,9 +6,11 @@ from fractions import Fraction
 
 import numpy as np
 import pytest
+from gmpy2 import mpfr
 from graph_support import cnn, mlp, normal, refused
 
 from truestep import nn, rationals, sgd_step, spec, trace
+from truestep.impl import optim
 
 FORMATS = ["exact", "float32", "bfloat16", "fp8", "e7m13", "binary128", "e16m200"]
 GRAPH, X = trace(mlp(), (5, 3)), normal(5, 3)
@@ -94,6 +96,22 @@ def test_freezing_goes_by_whole_names_and_leaves_statistics_alone():
     graph = trace(lambda x: scale * x, ())
     run = graph.vjp(graph.init("exact"), 1)
     assert run.grads == {} and run.input_grads == (2,)
+
+
+@pytest.mark.parametrize("format", ["fp8", "e7m13", "binary128", "exact"])
+def test_an_optimizer_cannot_take_a_state_out_of_its_format(format):
+    state = GRAPH.init(format)
+    refused("parameter 0", optim.SGD, state.trainable.values(), lr=0.1)
+
+
+@pytest.mark.parametrize("format", ["float32", "fp8", "binary128", "e8m104"])
+def test_an_enclosure_is_rounded_if_that_is_decided(format):
+    graph = trace(lambda x: x.sqrt(), ())
+    root = graph.forward(graph.init("exact"), 2).output
+    state = GRAPH.init("exact").replace({"2.bias": root})
+    assert rationals(state.to(format)["2.bias"][0]) == rationals(spec.Rounded(format).sqrt(2))
+    wide = state.replace({"2.bias": spec.Enclosure(mpfr(1), mpfr(2))})
+    refused("'2.bias' holds an enclosure too wide", wide.to, format)
 
 
 def test_a_state_owns_its_arrays():

@@ -33,7 +33,8 @@ def sgd_step(state: State, grads: Mapping[str, Any], lr: Any) -> State:
         grad = read_tensor(backend, grads[name], value.shape, "real", f"the gradient of {name!r}")
         return _once(backend, "subtract", value, _once(backend, "multiply", rate, grad))
 
-    arrays = (stepped(name, x) if name in trainable else x for name, x in state.items())
+    pairs = zip(state, state._arrays, strict=True)
+    arrays = (stepped(name, x) if name in trainable else x for name, x in pairs)
     return State(state._layout, [np.array(each, order="C") for each in arrays])
 
 

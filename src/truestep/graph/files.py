@@ -3,6 +3,7 @@
 import os
 from collections.abc import Mapping
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 from truestep.core.errors import UsageError
 
@@ -16,10 +17,11 @@ def write_files(directory: str | os.PathLike[str], texts: Mapping[str, str], rep
             raise UsageError(f"{str(path)!r} exists; choose another directory or overwrite=True")
     try:
         Path(directory).mkdir(parents=True, exist_ok=True)
-        for path, text in paths.items():
-            if replace:
-                path.unlink(missing_ok=True)  # a link is replaced, never followed
-            with path.open("x", encoding="utf-8") as file:
-                file.write(f"{text}\n")
+        # The old files stay until all of the new ones are whole, in case the disk fills.
+        with TemporaryDirectory(dir=directory) as drafts:
+            for path, text in paths.items():
+                Path(drafts, path.name).write_text(f"{text}\n", encoding="utf-8")
+            for path in paths:
+                Path(drafts, path.name).replace(path)  # a link is replaced, never followed
     except (OSError, ValueError) as error:
         raise UsageError(f"cannot write to {os.fspath(directory)!r}: {error}") from None

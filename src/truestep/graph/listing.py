@@ -3,8 +3,9 @@
 from fractions import Fraction
 from typing import Any
 
+from truestep.core.backend import Backend, Tensor
 from truestep.graph.nodes import Node, Program, title
-from truestep.graph.number_text import number_text
+from truestep.graph.number_text import number_text, tensor_text
 
 
 def listing(program: Program) -> str:
@@ -22,6 +23,17 @@ def line(index: int, node: Node) -> str:
         arguments.append(_written(node.data.item()))
     call = f"{node.name}({', '.join(arguments)})" if arguments else node.name
     return f"{title(index, node)}: {node.type} = {call}"
+
+
+def record_text(
+    backend: Backend, index: int, node: Node, value: Tensor, grad: Tensor | None, is_whole: bool
+) -> str:
+    """A node's line, and its tensors. Unless `is_whole`, large ones and long ratios are cut."""
+    lines = [line(index, node)]
+    for prefix, tensor in (("  value ", value), ("  grad  ", grad)):
+        if tensor is not None:
+            lines.append(prefix + tensor_text(backend, tensor, node.type.kind, prefix, is_whole))
+    return "\n".join(lines)
 
 
 def _written(value: Any) -> str:

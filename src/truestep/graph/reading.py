@@ -6,7 +6,7 @@ import numpy as np
 
 from truestep.core import attributes as read
 from truestep.core.backend import Backend, Tensor
-from truestep.core.errors import UsageError
+from truestep.core.errors import UsageError, summarize
 from truestep.core.options import rational
 from truestep.core.shapes import Shape
 
@@ -16,10 +16,12 @@ _INT64 = np.dtype(np.int64)
 
 def shape_of(values: Any, what: str) -> Shape:
     try:
-        return tuple(np.shape(values))
+        return np.asarray(values).shape
     except UsageError:
         raise
-    except (RuntimeError, TypeError, ValueError):
+    except (RuntimeError, TypeError, ValueError) as error:
+        if hasattr(values, "dtype"):  # such as a torch tensor that requires a gradient
+            raise UsageError(f"{what} does not convert to NumPy: {summarize(error)}") from None
         raise UsageError(f"{what} is not a number or a rectangular array") from None
 
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from truestep.core.backend import Backend, Tensor
 from truestep.core.errors import UsageError, unknown
-from truestep.core.formats import Format
+from truestep.core.formats import FLOAT64, Format
 from truestep.graph.nodes import Entry, EntryRole
 from truestep.graph.reading import Seed, read_seed, read_tensor, shape_of
 
@@ -52,7 +52,12 @@ class State(Mapping[str, Tensor]):
         self._layout, self._arrays = layout, arrays
 
     def __getitem__(self, name: str) -> Tensor:
-        return self._arrays[self._layout.positions[name]]
+        array = self._arrays[self._layout.positions[name]]
+        if array.dtype == np.float64 and self.format != FLOAT64:
+            # An optimizer would take it for float64, and leave numbers that the format lacks.
+            array = array.view()
+            array.flags.writeable = False
+        return array
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._layout.positions)
@@ -109,7 +114,10 @@ class State(Mapping[str, Tensor]):
         old = self._layout
         # Any backend reads NumPy's own floats, but no other dtype of another backend's.
         values = (x if x.dtype.kind == "f" else old.backend.rationals(x) for x in self._arrays)
-        return build(Layout(old.backends, format, old.entries), values)
+        new = Layout(old.backends, format, old.entries)
+        if self.format is None and new.backend.format is not None:
+            values = (_rounded(new.backend, *x) for x in zip(old.entries, values, strict=True))
+        return build(new, values)
 
     def freeze(self, *names: str) -> "State":
         """With these entries frozen. The name of a layer stands for all of its parameters."""
@@ -152,6 +160,17 @@ def initial_values(initializers: Mapping[Entry, Any], seed: Seed) -> Iterator[An
 def check_state(state: Any) -> None:
     if not isinstance(state, State):
         raise UsageError(f"the state comes first, from graph.init(), not {type(state).__name__}")
+
+
+def _rounded(backend: Backend, entry: Entry, exact: Tensor) -> Tensor:
+    """An enclosure is rounded if both of its ends round to one number."""
+    ends = ([getattr(each, end, each) for each in exact.flat] for end in ("low", "high"))
+    low, high = map(backend.tensor, ends)
+    if np.any((low != high) & ((low == low) | (high == high))):  # two NaNs agree
+        raise UsageError(
+            f"the entry {entry.name!r} holds an enclosure too wide to round to {backend.format}"
+        )
+    return low.reshape(entry.shape)
 
 
 def _filled(backend: Backend, entry: Entry, values: Any) -> Tensor:

@@ -8,7 +8,7 @@ import numpy as np
 
 from truestep.core import attributes as read
 from truestep.core.errors import UsageError
-from truestep.core.formats import format_of
+from truestep.core.formats import BINARY128, format_of
 from truestep.graph.graphs import Graph
 from truestep.graph.reading import Seed
 from truestep.graph.state import Backends, State
@@ -71,7 +71,9 @@ class Differentiated:
     def _empty_state(self, graph: Graph, inputs: Sequence[Any]) -> State:
         if graph._program.initializers:
             raise UsageError("the function has parameters, so its first argument must be a State")
-        return graph.init(_format_of(inputs) if self._format is None else self._format)
+        return graph.init(
+            _format_of(inputs, self._backends) if self._format is None else self._format
+        )
 
 
 def _types(inputs: Sequence[Any], varied: Sequence[int]) -> list[TensorType]:
@@ -80,12 +82,14 @@ def _types(inputs: Sequence[Any], varied: Sequence[int]) -> list[TensorType]:
     return [TensorType(each.shape) if at in varied else each for at, each in enumerate(types)]
 
 
-def _format_of(inputs: Sequence[Any]) -> object:
+def _format_of(inputs: Sequence[Any], backends: Backends) -> object:
     """That of the floating-point arrays. Failing those, float64 for a Python float, else exact."""
     dtypes = dict.fromkeys(np.asarray(x).dtype for x in inputs if hasattr(x, "dtype"))
     floats = [each for each in dtypes if each.kind not in "Obiu"]
     if len(floats) > 1:
         raise UsageError(f"the inputs are in {floats[0]} and {floats[1]}; choose one with format=")
+    if floats and floats[0].itemsize == 16 and floats[0] == backends(BINARY128).tensor(0).dtype:
+        return BINARY128
     if floats:
         return format_of(np.empty(0, floats[0]), "with no format=, an input")
     plain = (np.array(each, dtype=object).flat for each in inputs)
