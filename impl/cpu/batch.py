@@ -4,15 +4,15 @@ The tensors are laid end to end on one line of positions. Threads claim chunks o
 small tensors and one large tensor divide equally well.
 """
 
-import time
 from array import array
 from collections.abc import Sequence
-from math import isqrt
+from functools import cache
 from typing import Any
 
 from truestep.impl.cpu import headers, threads
-from truestep.impl.cpu.compiler import entry_point, subroutine
-from truestep.impl.cpu.intrinsics import fetch_add, load, load_acquire
+from truestep.impl.cpu.board import BOUND
+from truestep.impl.cpu.compiler import entry_point, kernel_of, subroutine
+from truestep.impl.cpu.intrinsics import load
 from truestep.impl.cpu.kernels import kernel_address
 from truestep.impl.cpu.walk import MAX_OPERANDS, walk
 from truestep.impl.numbers.dtypes import Array, DType
@@ -21,8 +21,6 @@ from truestep.impl.tracing import Program
 THREADING_THRESHOLD = 2**17  # elements in a step, from which a second thread joins
 _CHUNK = 2**14
 _PADDING = 64  # tensors start at multiples of this, so chunks cut them at whole vectors
-_SPINS = 200_000  # reads of the finished count before the caller yields its core
-_LINE = 8  # words in a cache line; each counter has a line to itself
 
 # Byte offsets in a call, which tensors with the same kernel and coefficients share.
 _KERNEL, _ARITY, _ITEMSIZES = 0, 8, 16
@@ -51,8 +49,10 @@ def _count_at_most(words: int, spacing: int, count: int, limit: int) -> int:
     return low
 
 
-@subroutine
-def _run_span(rows: int, tensors: int, arrays: int, start: int, stop: int) -> None:
+def _run_chunk(job: int, chunk: int, thread: int) -> None:
+    bound = job + 8 * BOUND
+    rows, tensors, arrays = load(bound), load(bound + 8), load(bound + 16)
+    start, stop = chunk * _CHUNK, (chunk + 1) * _CHUNK
     for tensor in range(_count_at_most(rows + _STOP, _ROW, tensors, start), tensors):
         row = rows + tensor * _ROW
         origin, call = load(row + _START), load(row + _CALL)
@@ -69,30 +69,9 @@ def _run_span(rows: int, tensors: int, arrays: int, start: int, stop: int) -> No
         )
 
 
-@entry_point("boolean(int64, int64, int64, int64, int64, int64)")
-def _work(rows: int, tensors: int, arrays: int, counters: int, shares: int, thread: int) -> bool:
-    """Does this thread's share of the chunks, then what is left of the others' shares.
-
-    Keeping to one share lets a thread find its elements in its own cache at the next step.
-    Returns, for thread 0, whether every chunk is finished.
-    """
-    chunks = (load(rows + (tensors - 1) * _ROW + _STOP) + _CHUNK - 1) // _CHUNK
-    done = 0
-    for turn in range(shares):
-        share = (thread + turn) % shares
-        claimed = counters + 8 * _LINE * (share + 1)
-        first, last = chunks * share // shares, chunks * (share + 1) // shares
-        while True:
-            chunk = first + fetch_add(claimed, 1)
-            if chunk >= last:
-                break
-            _run_span(rows, tensors, arrays, chunk * _CHUNK, (chunk + 1) * _CHUNK)
-            done += 1
-    fetch_add(counters, done)
-    spins = _SPINS if thread == 0 else 0
-    while spins > 0 and load_acquire(counters) < chunks:
-        spins -= 1
-    return load_acquire(counters) == chunks
+@cache
+def _chunk_kernel() -> int:
+    return kernel_of(_run_chunk, identity="")
 
 
 @entry_point("int64(int64, int64, int64, int64, int64, int64)")
@@ -116,7 +95,6 @@ class Batch:
     """The tensors of one step. It keeps alive all the memory that its threads read."""
 
     def __init__(self) -> None:
-        self._work = _work()
         self._calls: list[array[float]] = []
         self._operands: list[Array] = []
         self._rows: list[int] = []
@@ -142,6 +120,8 @@ class Batch:
         self._tables = array("q", self._rows), array("q", list(map(id, self._operands)))
         rows, arrays = map(_address, self._tables)
         self._arguments = rows, len(self._rows) * 8 // _ROW, arrays
+        shares = threads.share_count(self._end, THREADING_THRESHOLD)
+        self._job = threads.Job(_chunk_kernel(), -(-self._end // _CHUNK), shares, self._arguments)
 
     def gradients_inside(self, edges: "array[int]") -> list[tuple[Array, Array]]:
         """Each (parameter, gradient) whose gradient reaches into a range of addresses.
@@ -156,15 +136,4 @@ class Batch:
         return found
 
     def run(self) -> None:
-        if not self._end:
-            return
-        # Waking k threads takes time k and leaves work n/k, so the best k grows as the root of n.
-        self._shares = min(threads.LIMIT, isqrt(4 * self._end // THREADING_THRESHOLD)) or 1
-        self._counters = array("q", bytes(8 * _LINE * (self._shares + 1)))
-        if self._shares > 1:
-            threads.offer(self._join, self._shares - 1)
-        while not self._join(0):
-            time.sleep(1e-5)  # a helper lost its core in the middle of a chunk
-
-    def _join(self, thread: int) -> bool:
-        return self._work(*self._arguments, _address(self._counters), self._shares, thread)
+        self._job.run()

@@ -10,15 +10,19 @@ import os
 from collections.abc import Callable
 from functools import cache
 from importlib.resources import files
+from types import FunctionType
 from typing import Any, TypeVar, cast
 
 import numba
 from numba.core.compiler_lock import global_compiler_lock
 from numba.core.registry import cpu_target
+from numba.extending import intrinsic
 
 from truestep.core.errors import UsageError
 
 Function = TypeVar("Function", bound=Callable[..., Any])
+
+_KERNEL = numba.void(numba.int64, numba.int64, numba.int64)
 
 if hasattr(os, "register_at_fork"):
     # A child forked while another thread compiles would wait for this lock for ever.
@@ -29,18 +33,18 @@ if hasattr(os, "register_at_fork"):
     )
 
 
-def _read_generators() -> bytes:
-    """A digest of the files that generate code."""
+def source_digest(*packages: str) -> str:
+    """A digest of the files in these packages of `truestep.impl`."""
     digest = hashlib.sha256()
-    for package in ("truestep.impl.cpu", "truestep.impl.numbers"):
-        for file in sorted(files(package).iterdir(), key=lambda each: each.name):
+    for package in packages:
+        for file in sorted(files(f"truestep.impl.{package}").iterdir(), key=lambda x: x.name):
             if file.name.endswith((".py", ".pyc")):
                 digest.update(file.read_bytes())
-    return digest.digest()
+    return digest.hexdigest()
 
 
 # Read on import, so that it describes the code that is running even if a file is edited later.
-_GENERATORS = _read_generators()
+_GENERATORS = source_digest("cpu", "numbers")
 
 
 @cache
@@ -58,7 +62,7 @@ def has_float16_conversion() -> bool:
 def _compile(decorator: Any, function: Any, signature: Any, identity: str, **options: Any) -> Any:
     if numba.config.DISABLE_JIT:
         raise UsageError("the optimizers need numba's compiler; unset NUMBA_DISABLE_JIT")
-    digest = hashlib.sha256(_GENERATORS + repr((_target(), identity)).encode()).hexdigest()
+    digest = hashlib.sha256(repr((_GENERATORS, _target(), identity)).encode()).hexdigest()
     function.__qualname__ = f"{function.__name__}_{digest[:24]}"
     options["error_model"] = "numpy"
     try:
@@ -67,9 +71,33 @@ def _compile(decorator: Any, function: Any, signature: Any, identity: str, **opt
         return decorator(signature, **options)(function)
 
 
-def c_function(function: Callable[..., Any], signature: Any, identity: str) -> Any:
-    """`function` compiled for calls by address. `identity` is all else that decides its code."""
-    return _compile(numba.cfunc, function, signature, identity)
+# An address stays valid only while its function lives.
+_loaded: list[Any] = []
+
+
+def kernel_of(function: Callable[[int, int, int], None], identity: str) -> int:
+    """The address of `function`, compiled. `identity` is all else that decides its code."""
+    _loaded.append(compiled := _compile(numba.cfunc, function, _KERNEL, identity))
+    return int(compiled.address)
+
+
+body: Any = None  # each generated kernel sees its own intrinsic under this name
+
+
+def _kernel(first: int, second: int, third: int) -> None:
+    body(first, second, third)
+
+
+def generated_kernel(emit: Callable[..., None], identity: str) -> int:
+    """As `kernel_of`, for the LLVM code that `emit(builder, *three_words)` writes."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        emit(builder, *arguments)
+        return context.get_dummy_value()
+
+    # A global and not a closure, which numba would pickle into a key that differs in every process.
+    own = intrinsic(lambda context, first, second, third: (_KERNEL, generate))
+    return kernel_of(FunctionType(_kernel.__code__, {"__name__": __name__, "body": own}), identity)
 
 
 def entry_point(signature: str) -> Callable[[Function], Callable[[], Function]]:

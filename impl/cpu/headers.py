@@ -10,7 +10,19 @@ from truestep.impl.cpu.intrinsics import load, load_int32
 _DATA, _RANK, _SHAPE, _STRIDES, _BASE, _DTYPE, _FLAGS = (
     object.__basicsize__ + 8 * field for field in range(7)
 )
-_C_OR_FORTRAN = 0b11
+_C_OR_FORTRAN, _C_AND_ALIGNED = 0b11, 0x101
+_TUPLE_LENGTH, _TUPLE_ITEMS = object.__basicsize__, tuple.__basicsize__
+
+
+@subroutine
+def tuple_length(items: int) -> int:
+    return load(items + _TUPLE_LENGTH)
+
+
+@subroutine
+def tuple_item(items: int, position: int) -> int:
+    """The id of an item, given the id of its tuple."""
+    return load(items + _TUPLE_ITEMS + 8 * position)
 
 
 @subroutine
@@ -37,6 +49,11 @@ def stride(array: int, axis: int) -> int:
 def contiguity(array: int) -> int:
     """One bit for C order and one for Fortran order."""
     return load_int32(array + _FLAGS) & _C_OR_FORTRAN
+
+
+@subroutine
+def is_packed(array: int) -> bool:
+    return load_int32(array + _FLAGS) & _C_AND_ALIGNED == _C_AND_ALIGNED
 
 
 @subroutine

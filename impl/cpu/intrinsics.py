@@ -54,14 +54,27 @@ def store(builder: Any, address: Any, value: Any) -> None:
 
 
 @_define(_WORD, 1)
-def load_acquire(builder: Any, address: Any) -> Any:
-    return builder.load_atomic(_pointer(builder, address), "acquire", 8)
+def load_atomic(builder: Any, address: Any) -> Any:
+    return builder.load_atomic(_pointer(builder, address), "seq_cst", 8)
 
 
 @_define(_WORD, 2)
 def fetch_add(builder: Any, address: Any, amount: Any) -> Any:
     """Adds atomically, and returns the value from before."""
-    return builder.atomic_rmw("add", _pointer(builder, address), amount, "acq_rel")
+    return builder.atomic_rmw("add", _pointer(builder, address), amount, "seq_cst")
+
+
+@_define(_WORD, 2)
+def exchange(builder: Any, address: Any, value: Any) -> Any:
+    """Stores atomically, and returns the value from before."""
+    return builder.atomic_rmw("xchg", _pointer(builder, address), value, "seq_cst")
+
+
+@_define(_WORD, 2)
+def call_int32(builder: Any, function: Any, argument: Any) -> Any:
+    """Calls a C function that takes an int or nothing, and gives an int or nothing."""
+    pointer = _pointer(builder, function, ir.FunctionType(_I32, [_I32]))
+    return builder.sext(builder.call(pointer, [builder.trunc(argument, _I32)]), _I64)
 
 
 @_define(types.void, 4)

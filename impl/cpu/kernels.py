@@ -6,21 +6,17 @@ its position, on the vector width or on the CPU.
 """
 
 from functools import cache
-from types import FunctionType
 from typing import Any
 
 from llvmlite import ir
-from numba import types
 from numba.core import cgutils
-from numba.extending import intrinsic
 
-from truestep.impl.cpu.compiler import c_function, has_float16_conversion
+from truestep.impl.cpu.compiler import generated_kernel, has_float16_conversion
 from truestep.impl.numbers.half import Converter
 from truestep.impl.tracing import Program
 
 _VECTOR_BYTES = 64  # LLVM splits a vector that is wider than the CPU's registers
 _PREFETCH_BYTES = 2048  # how far ahead to ask for memory; it helps tensors that outgrow the cache
-_SIGNATURE = types.void(types.int64, types.int64, types.int64)
 
 _I32, _I64, _DOUBLE = ir.IntType(32), ir.IntType(64), ir.DoubleType()
 _STORED = {
@@ -120,36 +116,14 @@ class _Loop:
         self._builder.store(stored, self._as_vector(pointer, dtype), align=1)
 
 
-def _loops(program: Program, dtypes: tuple[str, ...]) -> Any:
-    """The whole kernel as a numba intrinsic: full vectors, then the rest one by one."""
-    lanes = _VECTOR_BYTES // (8 if dtypes[0] == "float64" else 4)
-
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        operands, count, coefficients = arguments
-        whole = builder.and_(count, _I64(-lanes))
-        _Loop(builder, program, dtypes, lanes).emit(operands, coefficients, _I64(0), whole)
-        _Loop(builder, program, dtypes, 1).emit(operands, coefficients, whole, count)
-        return context.get_dummy_value()
-
-    return intrinsic(lambda context, operands, count, coefficients: (_SIGNATURE, generate))
-
-
-loops: Any = None  # each kernel sees its own intrinsic under this name
-
-
-def _kernel(operands: int, count: int, coefficients: int) -> None:
-    loops(operands, count, coefficients)
-
-
-_loaded: list[Any] = []  # an address stays valid only while its function lives
-
-
 @cache
 def kernel_address(program: Program, dtypes: tuple[str, ...]) -> int:
     """The kernel of `program` for operands of the named dtypes, compiled or read from disk."""
-    # A global and not a closure, which numba would pickle into a key that differs in every process.
-    namespace = {"__name__": __name__, "loops": _loops(program, dtypes)}
-    function = FunctionType(_kernel.__code__, namespace)
-    compiled = c_function(function, _SIGNATURE, identity=repr((program, dtypes)))
-    _loaded.append(compiled)
-    return int(compiled.address)
+    lanes = _VECTOR_BYTES // (8 if dtypes[0] == "float64" else 4)
+
+    def emit(builder: Any, operands: Any, count: Any, coefficients: Any) -> None:
+        whole = builder.and_(count, _I64(-lanes))  # full vectors, then the rest one by one
+        _Loop(builder, program, dtypes, lanes).emit(operands, coefficients, _I64(0), whole)
+        _Loop(builder, program, dtypes, 1).emit(operands, coefficients, whole, count)
+
+    return generated_kernel(emit, identity=repr((program, dtypes)))

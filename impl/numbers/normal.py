@@ -49,16 +49,16 @@ def coefficients(dtype: DType) -> tuple[Any, ...]:
     return tuple(scalar(_fraction(each), dtype) for each in powers)
 
 
-def bell(a: Array) -> Array:
+def bell(a: Array) -> Any:
     """exp(−a²/2), for a ≥ 0. Rounding a² would cost a²/2 roundoffs, so a is split first."""
     head = np.floor(a * 256) / 256
-    return np.asarray(np.exp(head * head / -2) * np.exp((head - a) * (head + a) / 2))
+    return np.exp(head * head / -2) * np.exp((head - a) * (head + a) / 2)
 
 
-def tail_over_bell(a: Array) -> Array:
+def tail_over_bell(a: Array) -> Any:
     """Φ(−a)/exp(−a²/2), for finite a ≥ 0."""
     t = (a - PIVOT) / (a + PIVOT)
-    f = np.zeros_like(a)
-    for coefficient in coefficients(a.dtype):
+    f, *rest = coefficients(a.dtype)
+    for coefficient in rest:
         f = f * t + coefficient
-    return np.asarray(f / (a + 1))
+    return f / (a + 1)

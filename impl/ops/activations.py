@@ -1,7 +1,10 @@
-"""Activations. Values and slopes keep their relative accuracy in the tails."""
+"""Activations. Values and slopes keep their relative accuracy in the tails.
+
+All but softplus also run on the vectors of `simd/`, which gives their compiled kernels.
+"""
 
 from fractions import Fraction
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 
@@ -28,9 +31,9 @@ def relu(input: Array) -> Result:
 
 @op
 def tanh(input: Array) -> Result:
-    def pullback(u: Array) -> Array:
+    def pullback(u: Array) -> Any:
         small = np.exp(-2 * np.abs(input))  # 1 − tanh² would cancel
-        return np.asarray(u * (4 * small / ((1 + small) * (1 + small))))
+        return u * (4 * small / ((1 + small) * (1 + small)))
 
     return Result(np.tanh(input), pullback)
 
@@ -64,12 +67,13 @@ def silu(input: Array) -> Result:
 def gelu(input: Array, approximate: Literal["none", "tanh"] = "none") -> Result:
     """input·Φ(input), for the normal distribution Φ or its approximation by tanh."""
     # Both forms are relu(x) − a·Φ(−a) with a = |x|, in which nothing cancels.
-    a = np.minimum(np.abs(widened(input)), _FLAT)
-    tail, density = (_tanh_tail if approximate == "tanh" else _normal_tail)(a)
+    a = np.minimum(np.abs(input), _FLAT)
+    # The exponential would magnify the rounding of the cubic.
+    tail, density = _tanh_tail(widened(a)) if approximate == "tanh" else _normal_tail(a)
 
-    def pullback(u: Array) -> Array:
+    def pullback(u: Array) -> Any:
         slope = tail - a * density
-        return np.asarray(u * np.where(input < 0, slope, 1 - slope))
+        return u * np.where(input < 0, slope, 1 - slope)
 
     return Result(np.where(input < 0, -a * tail, input * (1 - tail)), pullback)
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -47,9 +48,15 @@ class Call:
     wanted: Sequence[bool]
     dtype: DType
 
-    @property
+    @cached_property
     def output_shape(self) -> Shape:
         return self.op.output_shape(self.shapes, self.attributes)
+
+    def shape(self, position: int) -> Shape:
+        """Of an input that is present."""
+        shape = self.shapes[position]
+        assert shape is not None
+        return shape
 
     def positions(self, *roles: str) -> list[int]:
         """Of the inputs that have one of these roles."""
@@ -86,12 +93,12 @@ class ArrayKernel:
         return [
             None
             if x is None or pullback is None
-            else np.asarray(_unbroadcast(pullback(shared), x.shape), call.dtype)
+            else np.asarray(unbroadcast(pullback(shared), x.shape), call.dtype)
             for x, pullback in zip(wanted, self._result.pullbacks, strict=True)
         ]
 
 
-def _unbroadcast(value: Array, shape: Shape) -> Array:
+def unbroadcast(value: Array, shape: Shape) -> Array:
     """Sums `value` over the axes along which an input of `shape` was repeated."""
     if value.shape == shape:
         return value
@@ -127,4 +134,7 @@ def kernel(call: Call) -> Kernel:
     compute = COMPUTE_DTYPE.get(call.dtype, call.dtype)
     if compute != call.dtype:
         return Stored(replace(call, dtype=compute), lambda wide: wide.astype(call.dtype))
-    return ArrayKernel(call)
+    # Imported here because it builds on this file, and so that importing the ops loads no numba.
+    from truestep.impl.fused.table import fused_kernel
+
+    return fused_kernel(call) or ArrayKernel(call)

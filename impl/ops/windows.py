@@ -111,11 +111,16 @@ def avg_pool2d(
     """The divisor never counts the overhang of `ceil_mode`."""
     windows = _Windows(input, kernel_size, stride=stride, padding=padding, ceil_mode=ceil_mode)
     taps = windows.unfold(input, 0)
-    cells = np.outer(*(_cells(x, count_include_pad) for x in windows.sweeps)).astype(input.dtype)
+    cells = counted_cells(windows.sweeps, count_include_pad).astype(input.dtype)
     return Result(
         total(taps, (_TAPS,))[:, :, 0] / cells,
         lambda u: windows.fold(np.broadcast_to((u / cells)[:, :, None], taps.shape)),
     )
+
+
+def counted_cells(both: tuple[Sweep, Sweep], with_padding: bool) -> Array:
+    """The divisor of each window of an average."""
+    return np.outer(*(_cells(each, with_padding) for each in both))
 
 
 def _cells(sweep: Sweep, with_padding: bool) -> Array:

@@ -1,0 +1,103 @@
+"""What convolution and pooling share: a padded copy of one channel, and the windows on it."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, fields
+from typing import Any
+
+import numpy as np
+
+from truestep.core.windows import Sweep
+from truestep.impl.numbers.dtypes import DType
+from truestep.impl.simd.code import Int, loop
+from truestep.impl.simd.launch import Fixed, Part, Split
+from truestep.impl.simd.memory import Pointer
+from truestep.impl.simd.vectors import LANES
+
+MAX_STEP = 16  # a vector of windows is picked out of this many vectors, at most
+
+
+@dataclass(frozen=True)
+class Plane:
+    """One channel inside its padding. Each row has room for a whole vector of windows to be read."""
+
+    planes: Pointer  # one for each thread
+    lines: Int
+    pitch: Int
+    corner: Int  # where the channel starts
+    height: Int
+    width: Int
+    rows: Int  # of windows
+    columns: Int
+    row_step: Int  # the elements from one row of windows to the next
+    step: int  # and from one window to the next
+    tap_rows: Int
+    tap_columns: Int
+    tap_row_step: Int
+    tap_step: Int
+
+    @staticmethod
+    def arguments(
+        sweeps: tuple[Sweep, Sweep], split: Split, fill: float, dtype: DType
+    ) -> dict[str, Any]:
+        """The fields, for a `Launch`."""
+        down, along = sweeps
+        lines = _extent(down, down.count)
+        pitch = _whole_vectors(_extent(along, _whole_vectors(along.count)))
+        values = (
+            *(np.full((split.shares, lines, pitch), fill, dtype), lines, pitch),
+            *(down.before * pitch + along.before, down.size, along.size),
+            *(down.count, along.count, down.stride * pitch, Fixed(along.stride)),
+            *(down.kernel, along.kernel, down.dilation * pitch, along.dilation),
+        )
+        return {field.name: value for field, value in zip(fields(Plane), values, strict=True)}
+
+    @property
+    def cells(self) -> Int:
+        return self.height * self.width
+
+    @property
+    def windows(self) -> Int:
+        return self.rows * self.columns
+
+    @property
+    def tap_count(self) -> Int:
+        return self.tap_rows * self.tap_columns
+
+    def own(self, part: Part) -> Pointer:
+        return self.planes + part.thread * self.lines * self.pitch
+
+    def taps(self, part: Part) -> Iterator[tuple[Int, Pointer]]:
+        """Each tap's number, in row order, and its cell in the first window."""
+        for row in loop(self.tap_rows):
+            for column in loop(self.tap_columns):
+                cell = self.own(part) + row * self.tap_row_step + column * self.tap_step
+                yield row * self.tap_columns + column, cell
+
+    def load(self, part: Part, channel: Pointer) -> None:
+        """The padding keeps what it was filled with."""
+        for row in loop(self.height):
+            self._line(part, row).copy_from(channel + row * self.width, self.width)
+
+    def clear(self, part: Part) -> None:
+        self.own(part).clear(self.lines * self.pitch)
+
+    def store(self, part: Part, channel: Pointer) -> None:
+        for row in loop(self.height):
+            (channel + row * self.width).copy_from(self._line(part, row), self.width)
+
+    def _line(self, part: Part, row: Int) -> Pointer:
+        return self.own(part) + self.corner + row * self.pitch
+
+
+def _whole_vectors(count: int) -> int:
+    return math.ceil(count / LANES) * LANES
+
+
+def _extent(sweep: Sweep, windows: int) -> int:
+    reach = windows * sweep.stride + (sweep.kernel - 1) * sweep.dilation
+    return max(sweep.before + sweep.size, reach)
+
+
+def fits(sweeps: tuple[Sweep, Sweep]) -> bool:
+    return max(each.stride for each in sweeps) <= MAX_STEP

@@ -1,0 +1,157 @@
+"""Loads, stores and sums along a row, a vector at a time."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from llvmlite import ir
+from numba.core import cgutils
+
+from truestep.impl.numbers.dtypes import DType
+from truestep.impl.simd.code import I32, I64, Int, builder, call, loop, when, word
+from truestep.impl.simd.vectors import (
+    DOUBLE,
+    ELEMENTS,
+    LANES,
+    Vector,
+    across,
+    constants,
+    shuffled,
+    splat,
+    vector,
+    where,
+)
+
+_ANY_ALIGNMENT = I32(1)
+
+
+@dataclass(frozen=True)
+class Span:
+    """The next 16 positions of a row. At the row's end, `mask` says which of them exist."""
+
+    start: Int
+    mask: Vector | None = None
+
+    def only(self, values: Vector, fill: float = 0) -> Vector:
+        """`values`, with `fill` in the lanes that are past the end."""
+        return values if self.mask is None else where(self.mask, values, fill)
+
+    def is_at(self, position: Int) -> Vector:
+        """True in the lane that holds `position`, if one does."""
+        offsets = splat((position - self.start).value)
+        return Vector(builder().icmp_signed("==", constants(I64, range(LANES)), offsets))
+
+
+def spans(length: Int) -> Iterator[Span]:
+    """Yields twice: for a loop over the whole vectors, and for what is left."""
+    whole = length & -LANES
+    for start in loop(whole, step=LANES):
+        yield Span(start)
+    with when(whole < length):
+        left = splat(builder().trunc((length - whole).value, I32))
+        yield Span(whole, Vector(builder().icmp_signed("<", constants(I32, range(LANES)), left)))
+
+
+class Pointer:
+    """To numbers of `dtype`. A span picks a vector, and an integer picks a single number.
+
+    A load gives 0 past the end of a row. A store rounds to `dtype`.
+    """
+
+    def __init__(self, address: Int, dtype: DType) -> None:
+        self.address, self.dtype = address, dtype
+
+    def __add__(self, elements: Int | int) -> "Pointer":
+        return Pointer(self.address + elements * self.dtype.itemsize, self.dtype)
+
+    def __getitem__(self, at: Span | Int | int) -> Vector:
+        if not isinstance(at, Span):
+            return Vector(splat(builder().load((self + at)._to(ELEMENTS[self.dtype]))))
+        pointer = (self + at.start)._to_vector()
+        if at.mask is None:
+            return Vector(builder().load(pointer, align=1))
+        zeros = vector(0, self.dtype).value
+        name = self._masked("load")
+        return Vector(call(name, zeros.type, pointer, _ANY_ALIGNMENT, at.mask.value, zeros))
+
+    def __setitem__(self, at: Span | Int | int, number: Any) -> None:
+        values = vector(number, self.dtype)
+        if not isinstance(at, Span):
+            builder().store(values.first, (self + at)._to(ELEMENTS[self.dtype]))
+        elif at.mask is None:
+            builder().store(values.value, (self + at.start)._to_vector(), align=1)
+        else:
+            pointer, name = (self + at.start)._to_vector(), self._masked("store")
+            call(name, ir.VoidType(), values.value, pointer, _ANY_ALIGNMENT, at.mask.value)
+
+    def every(self, step: int, at: Span) -> Vector:
+        """Element `step`·i for each position i. It reads 16·`step` elements, whatever the mask."""
+        stretch = builder().load((self + at.start * step)._to_vector(step), align=1)
+        return Vector(shuffled(stretch, range(0, LANES * step, step)))
+
+    def add_to_every(self, step: int, at: Span, values: Vector) -> None:
+        """The reverse of `every`. It adds 0 to the rest of that stretch."""
+        pointer = (self + at.start * step)._to_vector(step)
+        lanes = [LANES if each % step else each // step for each in range(LANES * step)]
+        spread = shuffled(at.only(values).value, lanes, vector(0, self.dtype).value)
+        builder().store(builder().fadd(builder().load(pointer, align=1), spread), pointer, align=1)
+
+    def integer(self, at: Int | int) -> Int:
+        """Reads an array of int64."""
+        return Int(builder().load(builder().gep(self._to(I64), [word(at)])))
+
+    def copy_from(self, source: "Pointer", length: Int) -> None:
+        for at in spans(length):
+            self[at] = source[at]
+
+    def clear(self, length: Int) -> None:
+        for at in spans(length):
+            self[at] = 0
+
+    def _to(self, kind: Any) -> Any:
+        return builder().inttoptr(self.address.value, kind.as_pointer())
+
+    def _to_vector(self, count: int = 1) -> Any:
+        return self._to(ir.VectorType(ELEMENTS[self.dtype], LANES * count))
+
+    def _masked(self, action: str) -> str:
+        return f"llvm.masked.{action}.v{LANES}f{8 * self.dtype.itemsize}.p0"
+
+
+class Variable:
+    """A vector that a loop can change."""
+
+    def __init__(self, start: Vector) -> None:
+        self._slot = cgutils.alloca_once_value(builder(), start.value)
+
+    def get(self) -> Vector:
+        return Vector(builder().load(self._slot))
+
+    def set(self, values: Vector) -> None:
+        builder().store(values.value, self._slot)
+
+
+class Sum(Variable):
+    """A running sum in float64, lane by lane."""
+
+    def __init__(self) -> None:
+        super().__init__(vector(0, DOUBLE))
+
+    def add(self, at: Span, terms: Vector) -> None:
+        self.set(self.get() + at.only(terms))
+
+    def total(self) -> Vector:
+        return across(self.get(), Vector.__add__)
+
+
+def largest(row: Pointer, length: Int) -> Vector:
+    """Of the numbers that are not NaN."""
+
+    def larger(best: Vector, other: Vector) -> Vector:
+        return where(other > best, other, best)
+
+    top = Variable(vector(-math.inf, row.dtype))
+    for at in spans(length):
+        top.set(larger(top.get(), at.only(row[at], -math.inf)))
+    return across(top.get(), larger)
