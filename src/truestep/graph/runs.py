@@ -9,9 +9,9 @@ from truestep.core import attributes as read
 from truestep.core.backend import Backend, Tensor
 from truestep.core.errors import UsageError, unknown
 from truestep.graph.files import write_files
-from truestep.graph.listing import line, listing
+from truestep.graph.listing import listing, record_text
 from truestep.graph.nodes import Node, Program, title
-from truestep.graph.number_text import brief_text, tensor_text
+from truestep.graph.number_text import brief_text
 from truestep.graph.state import State
 from truestep.graph.tree import tree_lines
 
@@ -37,12 +37,10 @@ class Record:
     _backend: Backend = field(repr=False)
 
     def __str__(self) -> str:
-        lines = [line(self.index, self._node)]
-        for prefix, tensor in (("  value ", self.value), ("  grad  ", self.grad)):
-            if tensor is not None:
-                text = tensor_text(self._backend, tensor, self._node.type.kind, prefix)
-                lines.append(prefix + text)
-        return "\n".join(lines)
+        return self._text(is_whole=False)
+
+    def _text(self, is_whole: bool) -> str:
+        return record_text(self._backend, self.index, self._node, self.value, self.grad, is_whole)
 
 
 class Run:
@@ -107,7 +105,7 @@ class Run:
             raise UsageError("no node was kept, so there is no log; run with keep=True")
         texts = {
             "graph.txt": listing(self._kept.program),
-            "log.txt": "\n".join(map(str, self.nodes)),
+            "log.txt": "\n".join(each._text(is_whole=True) for each in self.nodes),
         }
         write_files(directory, texts, read.flag("overwrite", overwrite))
 
