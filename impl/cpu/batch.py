@@ -5,6 +5,7 @@ small tensors and one large tensor divide equally well.
 """
 
 from array import array
+from bisect import bisect_left
 from collections.abc import Sequence
 from functools import cache
 from typing import Any
@@ -92,39 +93,49 @@ def _address(words: "array[Any]") -> int:
 
 
 class Batch:
-    """The tensors of one step. It keeps alive all the memory that its threads read."""
+    """The tensors of a step. It keeps alive the memory that its threads read, but for gradients."""
 
     def __init__(self) -> None:
         self._calls: list[array[float]] = []
         self._operands: list[Array] = []
-        self._rows: list[int] = []
+        self._arrays = array("q")  # the id of each operand
+        self._gradients: list[int] = []  # for each added tensor, its gradient's place in those
+        self._rows = array("q")
         self._end = 0
 
     def add_call(self, header: bytes, coefficients: list[float]) -> int:
-        """A handle on a kernel with its coefficients, for `add`."""
-        call = array("d", header)
-        call.fromlist(coefficients)
-        self._calls.append(call)
-        return _address(call)
+        """The number of a kernel with its coefficients, for `add`."""
+        self._calls.append(array("d", header) + array("d", coefficients))
+        return len(self._calls) - 1
 
-    def add(self, call: int, operands: Sequence[Array]) -> None:
-        """Adds a parameter, its gradient and its buffers: one shape, and the kernel's dtypes."""
-        if size := operands[0].size:
+    def add(self, call: int, param: Array, buffers: Sequence[Array]) -> None:
+        """Adds a parameter and its buffers: one shape, and the kernel's dtypes."""
+        first = len(self._arrays)
+        self._operands += (param, *buffers)
+        self._arrays.extend((id(param), 0, *map(id, buffers)))
+        self._gradients.append(first + 1)
+        if param.size:
             start = self._end + -self._end % _PADDING
-            self._end = start + size
-            self._rows += (call, len(self._operands), start, self._end)
-            self._operands += operands
+            self._end = start + param.size
+            self._rows.extend((_address(self._calls[call]), first, start, self._end))
 
     def seal(self) -> None:
         """Ends the adding."""
-        self._tables = array("q", self._rows), array("q", list(map(id, self._operands)))
-        rows, arrays = map(_address, self._tables)
-        self._arguments = rows, len(self._rows) * 8 // _ROW, arrays
+        self._arguments = _address(self._rows), len(self._rows) * 8 // _ROW, _address(self._arrays)
         shares = threads.share_count(self._end, THREADING_THRESHOLD)
         self._job = threads.Job(_chunk_kernel(), -(-self._end // _CHUNK), shares, self._arguments)
 
-    def gradients_inside(self, edges: "array[int]") -> list[tuple[Array, Array]]:
-        """Each (parameter, gradient) whose gradient reaches into a range of addresses.
+    def set_coefficients(self, call: int, coefficients: list[float]) -> None:
+        memoryview(self._calls[call])[_COEFFICIENTS // 8 :] = array("d", coefficients)
+
+    def set_gradients(self, gradients: Sequence[Array]) -> None:
+        """One for each added tensor. The caller keeps them alive until `run` has returned."""
+        arrays = self._arrays
+        for place, gradient in zip(self._gradients, gradients, strict=True):
+            arrays[place] = id(gradient)
+
+    def gradients_inside(self, edges: "array[int]") -> list[int]:
+        """The position of each gradient that reaches into a range of addresses.
 
         `edges` has the start and the end of each range, rising.
         """
@@ -132,7 +143,7 @@ class Batch:
         search, tensor, tensors = _next_inside(), -1, self._arguments[1]
         while (tensor := search(*self._arguments, *edges.buffer_info(), tensor + 1)) < tensors:
             first = self._rows[(tensor * _ROW + _FIRST_OPERAND) // 8]
-            found.append((self._operands[first], self._operands[first + 1]))
+            found.append(bisect_left(self._gradients, first))
         return found
 
     def run(self) -> None:

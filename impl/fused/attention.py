@@ -141,4 +141,4 @@ class Attention:
         return self._gradients
 
     def _may_have_leaked(self) -> bool:
-        return self._is_causal and np.count_nonzero(self._probes) > 0  # type: ignore[no-any-return]
+        return bool(self._is_causal and np.count_nonzero(self._probes))

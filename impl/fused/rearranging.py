@@ -1,4 +1,4 @@
-"""Moves that would otherwise allocate in every run."""
+"""Moves, with their subscripts worked out once and their buffers reused."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -28,6 +28,22 @@ class Reshape:
             self._copies[is_cotangent] = buffer(values.shape, values.dtype)
         self._copies[is_cotangent][...] = values
         return self._copies[is_cotangent]
+
+
+class Transpose:
+    def __init__(self, call: Call) -> None:
+        self._axes = list(range(len(call.shape(0))))
+        if self._axes:
+            first, second = call.attributes["dim0"], call.attributes["dim1"]
+            self._axes[first], self._axes[second] = self._axes[second], self._axes[first]
+        self._is_wanted = call.wanted[0]
+
+    def forward(self, *inputs: Any) -> Array:
+        swapped: Array = inputs[0].transpose(self._axes)
+        return swapped
+
+    def backward(self, cotangent: Array, *inputs: Any) -> Sequence[Array | None]:
+        return [cotangent.transpose(self._axes) if self._is_wanted else None]
 
 
 class Slice:

@@ -69,8 +69,8 @@ def _backward(
     is_log: bool,
 ) -> None:
     for row in part.items(rows):
-        operands = (each + row * length for each in (cotangent, shares, out))
-        (_log_softmax_pullback if is_log else softmax_pullback)(*operands, length=length)
+        start, pullback = row * length, _log_softmax_pullback if is_log else softmax_pullback
+        pullback(cotangent + start, shares + start, out + start, length)
 
 
 def _log_softmax_pullback(cotangent: Pointer, shares: Pointer, out: Pointer, length: Int) -> None:

@@ -28,6 +28,7 @@ _PLAIN: dict[str, Callable[[Call], Kernel | None]] = {
     **dict.fromkeys(_TRACED, elementwise.Traced.bind),
     "add": elementwise.Add.bind,
     "reshape": rearranging.Reshape,
+    "transpose": rearranging.Transpose,
     "slice": rearranging.Slice,
     "softmax": softmax.Softmax.bind,
     "log_softmax": softmax.Softmax.bind,

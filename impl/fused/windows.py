@@ -19,7 +19,7 @@ MAX_STEP = 16  # a vector of windows is picked out of this many vectors, at most
 
 @dataclass(frozen=True)
 class Plane:
-    """One channel inside its padding. Each row has room for a whole vector of windows to be read."""
+    """One channel inside its padding. Each row has room to read a whole vector of windows."""
 
     planes: Pointer  # one for each thread
     lines: Int

@@ -36,7 +36,8 @@ class _Windows:
         padded = np.zeros((*windows.shape[:2], *self._padded), windows.dtype)
         for at, each in enumerate(self._taps):
             padded[each] += windows[:, :, at]
-        return padded[self._inside]
+        inside: Array = padded[self._inside]
+        return inside
 
     def is_inside(self) -> Array:
         """Which taps are in the image, and not in the padding."""

@@ -36,6 +36,7 @@ class Optimizer:
             for group in self._groups
         ]
         self._slots = [slot for slots in self._members for slot in slots]
+        self._last: Step | None = None
         self._footprint = separate_footprint(self._slots)
         for group_options, slots in self._grouped():
             for slot in slots:
@@ -72,13 +73,15 @@ class Optimizer:
         given = listed(grads, "grads")
         if len(given) != len(self._slots):
             raise UsageError(f"got {len(given)} gradient(s) for {len(self._slots)} parameter(s)")
-        step, remaining = Step(self._definition), iter(given)
-        for options, slots in self._grouped():
-            step.add_group(options, slots, remaining)
-        step.batch.seal()
-        for param, grad in step.batch.gradients_inside(self._footprint.edges):
-            check_unaliased(self._slots, self._footprint, param, grad)
+        slots = [x for x, grad in zip(self._slots, given, strict=True) if grad is not None]
+        checked = [slot.checked_gradient(given[slot.index]) for slot in slots]
+        last, self._last = self._last, None
+        step = last if last and last.renew(slots) else self._plan(given)
+        step.batch.set_gradients(checked)
+        for at in step.batch.gradients_inside(self._footprint.edges):
+            check_unaliased(self._slots, self._footprint, slots[at].param, checked[at])
         step.take()
+        self._last = step
 
     def state_dict(self) -> dict[str, Any]:
         """A copy of the options, the step counts and the buffers."""
@@ -91,6 +94,18 @@ class Optimizer:
             group.update(options)
         for slot, step, dtype, buffers in states:
             slot.step, slot.state_dtype, slot.buffers = step, dtype, buffers
+            slot.version += 1
+        self._last = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**self.__dict__, "_last": None}  # a plan holds addresses
+
+    def _plan(self, grads: list[Any]) -> Step:
+        step = Step(self._definition)
+        for group, slots in zip(self._groups, self._members, strict=True):
+            step.add_group(group, [slot for slot in slots if grads[slot.index] is not None])
+        step.batch.seal()
+        return step
 
     @classmethod
     def _changed(cls, options: Options, changes: Options) -> dict[str, Any]:

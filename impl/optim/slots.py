@@ -32,6 +32,9 @@ class Slot:
             raise UsageError(f"parameter {index} overlaps itself: its strides are {param.strides}")
         self.state_dtype: DType = COMPUTE_DTYPE[param.dtype] if wide_state else param.dtype
         self.step = 0
+        self.version = (
+            0  # rises with each step and each load, so that a plan can tell if it is stale
+        )
         self.buffers: dict[str, Array] = {}
 
     def new_buffer(self, values: Array | float, dtype: DType) -> Array:

@@ -1,10 +1,12 @@
 """Plans one step: a kernel and coefficients for each parameter that has a gradient."""
 
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Sequence
+from typing import NamedTuple
 
 from truestep.core.options import Options
 from truestep.impl.cpu.batch import Batch, kernel_header
 from truestep.impl.numbers.dtypes import Array
+from truestep.impl.optim.groups import ParamGroup
 from truestep.impl.optim.rule import Buffers, Rule
 from truestep.impl.optim.slots import Slot
 from truestep.impl.tracing import trace
@@ -12,41 +14,62 @@ from truestep.impl.tracing import trace
 _headers: dict[Hashable, bytes] = {}
 
 
+class _Call(NamedTuple):
+    """What the slots of a group share if they have the same step count and dtypes."""
+
+    group: ParamGroup
+    slot: Slot  # the first of them
+    header: bytes
+
+
 class Step:
     """A step being planned. Nothing changes until `take`, so planning may fail at any point."""
 
     def __init__(self, rule: Rule) -> None:
         self.batch = Batch()
+        self.slots: list[Slot] = []
         self._rule = rule
-        self._slots: list[Slot] = []
+        self._calls: list[_Call] = []
         self._created: list[tuple[Slot, dict[str, Array]]] = []
+        self._versions: list[int] = []
 
-    def add_group(self, options: Options, slots: Sequence[Slot], grads: Iterator[object]) -> None:
-        """Plans the slots of one group, taking one gradient for each from `grads`."""
-        wanted = self._rule.buffers(options)
+    def add_group(self, group: ParamGroup, slots: Sequence[Slot]) -> None:
+        """Plans those slots of one group that have a gradient."""
+        wanted = self._rule.buffers(group.options)
         calls: dict[Hashable, int] = {}
-        for slot, grad in zip(slots, grads, strict=False):
-            if grad is None:
-                continue
-            checked = slot.checked_gradient(grad)
+        for slot in slots:
             unset: tuple[str, ...] = ()
             try:
-                operands = (slot.param, checked, *map(slot.buffers.__getitem__, wanted))
+                buffers = list(map(slot.buffers.__getitem__, wanted))
             except KeyError:
                 buffers, unset = self._complete(slot, wanted)
-                operands = (slot.param, checked, *buffers)
             kind = (slot.step, slot.dtype, slot.state_dtype, unset)
             if (call := calls.get(kind)) is None:
-                call = calls[kind] = self._call(options, slot, tuple(wanted), unset)
-            self.batch.add(call, operands)
-            self._slots.append(slot)
+                header, coefficients = self._kernel(group.options, slot, unset)
+                call = calls[kind] = self.batch.add_call(header, coefficients)
+                self._calls.append(_Call(group, slot, header))
+            self.batch.add(call, slot.param, buffers)
+        self.slots += slots
+
+    def renew(self, slots: list[Slot]) -> bool:
+        """Makes this plan that of the next step, if only its coefficients have to change."""
+        if self._created or slots != self.slots or [x.version for x in slots] != self._versions:
+            return False
+        for number, call in enumerate(self._calls):
+            header, coefficients = self._kernel(call.group.options, call.slot, ())
+            if header is not call.header:
+                return False
+            self.batch.set_coefficients(number, coefficients)
+        return True
 
     def take(self) -> None:
         # The counts go first: an interrupt is delivered after the kernels, and must find them done.
         for slot, created in self._created:
             slot.buffers.update(created)
-        for slot in self._slots:
+        for slot in self.slots:
             slot.step += 1
+            slot.version += 1
+        self._versions = [slot.version for slot in self.slots]
         self.batch.run()
 
     def _complete(self, slot: Slot, wanted: Buffers) -> tuple[list[Array], tuple[str, ...]]:
@@ -61,16 +84,16 @@ class Step:
         unset = tuple(name for name in created if wanted[name] is None)
         return [buffers[name] for name in wanted], unset
 
-    def _call(
-        self, options: Options, slot: Slot, buffers: tuple[str, ...], unset: tuple[str, ...]
-    ) -> int:
+    def _kernel(
+        self, options: Options, slot: Slot, unset: tuple[str, ...]
+    ) -> tuple[bytes, list[float]]:
+        """The header of the slot's next step, and its coefficients."""
         rule = self._rule
-        constants = rule.constants(options, slot.step + 1)
+        buffers, constants = tuple(rule.buffers(options)), rule.constants(options, slot.step + 1)
         flags = [float if type(value) is float else value for value in constants.values()]
         key = (rule.update, slot.dtype, slot.state_dtype, buffers, unset, *flags)
         if (header := _headers.get(key)) is None:
             dtypes = [slot.dtype] * 2 + [slot.state_dtype] * len(buffers)
             program = trace(rule.update, constants, buffers, unset)
             header = _headers[key] = kernel_header(program, dtypes)
-        coefficients = [value for value in constants.values() if type(value) is float]
-        return self.batch.add_call(header, coefficients)
+        return header, [value for value in constants.values() if type(value) is float]

@@ -79,8 +79,20 @@ def least(left: Int, right: Int | int) -> Int:
 
 def loop(stop: Int | int, start: Int | int = 0, step: int = 1) -> Iterator[Int]:
     """Yields once. What the body emits runs for each index."""
-    with cgutils.for_range_slice(builder(), word(start), word(stop), I64(step)) as (index, _):
+    b = builder()
+    with cgutils.for_range_slice(b, word(start), word(stop), I64(step)) as (index, _):
         yield Int(index)
+        last = b.block
+    last.terminator.set_metadata("llvm.loop", _as_written(b.module))
+
+
+def _as_written(module: Any) -> Any:
+    """Tells LLVM to leave a loop alone. Unrolling these would only make them slow to compile."""
+    hints = ["llvm.loop.disable_nonforced", "llvm.loop.unroll.disable"]
+    nodes = [module.add_metadata([hint]) for hint in hints]
+    node = module.add_metadata([f"loop {len(module.metadata)}", *nodes])
+    node.operands = (node, *nodes)  # a loop's node must start with itself
+    return node
 
 
 def when(flag: Int) -> AbstractContextManager[Any]:

@@ -1,11 +1,12 @@
 """A kernel's calls to BLAS's matrix product."""
 
 from dataclasses import dataclass
+from typing import Any
 
 from llvmlite import ir
 
 from truestep.impl.cpu import blas
-from truestep.impl.simd.code import I32, I64, Int, builder, choose
+from truestep.impl.simd.code import I32, Int, builder, word
 from truestep.impl.simd.memory import Pointer
 from truestep.impl.simd.vectors import vector
 
@@ -40,10 +41,10 @@ def multiply(
     assert blas.LIBRARY
     b, integer, dtype = builder(), ir.IntType(blas.LIBRARY.integer_bits), out.start.dtype
 
-    def located(matrix: Matrix) -> list[object]:
+    def located(matrix: Matrix) -> list[Any]:
         return [matrix.start.address.value, b.trunc(matrix.pitch.value, integer)]
 
-    kept = choose(add if isinstance(add, Int) else Int(I64(add)), 1, 0)
+    kept = Int(word(add)).differs(0)
     arguments = [
         I32(_ROW_MAJOR),
         *(I32(_TRANSPOSED if each.flipped else _PLAIN) for each in (left, right)),
