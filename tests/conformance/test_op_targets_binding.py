@@ -108,6 +108,15 @@ def numpy_tanh(x):
 numpy_tanh.vjp = lambda u, x: u / np.cosh(x) ** 2
 
 
+def numpy_softmax(x, axis=-1):
+    return np.exp(x) / np.exp(x).sum(axis, keepdims=True)
+
+
+def numpy_softmax_vjp(u, x, axis=0):  # its default is not the function's
+    y = numpy_softmax(x, axis)
+    return y * (u - (u * y).sum(axis, keepdims=True))
+
+
 def rms(x, g, epsilon=1e-6):
     return g * x * torch.rsqrt(x.square().mean(-1, keepdim=True) + epsilon)
 
@@ -180,6 +189,7 @@ BINDINGS = [
     ),
     (affine, "linear", {}, "the VJP is affine_vjp"),
     (numpy_tanh, "tanh", {}, "the VJP is numpy_tanh.vjp"),
+    (numpy_softmax, "softmax", {}, "the VJP is numpy_softmax_vjp"),
     (np.var, "var", {}, "no VJP was found"),
     (np.where, "where", {}, "numpy"),
 ]
@@ -218,18 +228,21 @@ def test_an_instance_and_the_random_state_are_left_as_they_were():
     torch.testing.assert_close(module.state_dict(), before, rtol=0, atol=0)
 
 
-def cotangent_last(x):
-    return np.exp(x)
+def with_vjp(function, vjp):
+    function.vjp = vjp
+    return function
 
 
-cotangent_last.vjp = lambda x, u: u * np.exp(x)
+def norm_with(eps):
+    return lambda x: functional.layer_norm(x, x.shape[-1:], eps=eps)
 
 
-def half_done(a, b):
-    return a + b
+def bias_first(x, o, s):
+    return functional.layer_norm(x, s.shape, s, o)
 
 
-half_done.vjp = lambda u, a, b: (u, None)
+def y_is_the_prediction(y, truth):
+    return functional.binary_cross_entropy_with_logits(y, truth)
 
 
 @pytest.mark.parametrize(
@@ -255,8 +268,19 @@ half_done.vjp = lambda u, a, b: (u, None)
         (nn.Linear, "linear", {"library": "jax"}, "is a torch class"),
         (nn.Linear, "softmax", {}, "--set in_features=VALUE"),
         (dict, "relu", {}, "is no torch.nn.Module"),
-        (cotangent_last, "exp", {}, "must take the cotangent"),
-        (half_done, "add", {}, "--without NAME-gradient"),
+        (with_vjp(lambda x: np.exp(x), lambda x, u: u), "exp", {}, "must take the cotangent"),
+        (with_vjp(lambda x: np.exp(x), lambda z, dy: z), "exp", {}, "must take the cotangent"),
+        (with_vjp(lambda x: np.exp(x), lambda u, out: u), "exp", {}, "must take the cotangent"),
+        (with_vjp(lambda x, axis=-1: np.exp(x), lambda u, x: u), "softmax", {}, "lacks the"),
+        (with_vjp(lambda a, b: a + b, lambda u, a, b: (u, None)), "add", {}, "NAME-gradient"),
+        (lambda x: x.softmax(1), "softmax", {}, "give --set dim=1 if that is meant"),
+        (norm_with(1e-12), "layer_norm", {}, "--set eps=1e-12 if that is meant, or else --set"),
+        (nn.Sequential(nn.BatchNorm1d(3, 1e-3)), "batch_norm", {}, "--set eps=0.001"),
+        (lambda q, k, v: self_attention(q, k, v), "attention", {}, "--set is_causal=True"),
+        (lambda a, b: (a - b).square().sum(), "mse", {}, "--set reduction=sum"),
+        (lambda x: np.var(x), "var", {}, "--set correction=0"),
+        (bias_first, "layer_norm", {}, "give --map weight=s --map bias=o"),
+        (y_is_the_prediction, "bce_with_logits", {}, "give --map input=y --map target=truth"),
     ],
 )
 def test_a_mistake_in_binding_is_no_failure(user, op, arguments, message):

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import torch
+from torch.nn import functional
 
 import truestep
 
@@ -83,6 +84,43 @@ def test_a_wrong_shape_on_some_ranks_fails_with_a_hint():
 
     assert "give --rank 2" in check(flattens, "relu")[0].reason
     assert verdicts(flattens, "relu", rank=2) == ["pass", "pass"]
+
+
+@pytest.mark.parametrize(
+    ("target", "op", "options", "note"),
+    [
+        (lambda x: torch.softmax(x, 1), "softmax", {"dim": -1}, "dim=-1"),
+        (lambda x: functional.layer_norm(x, x.shape[-1:], eps=0), "layer_norm", {}, "eps=1e-05"),
+        (lambda x, w, b: functional.layer_norm(x, w.shape, b, w), "layer_norm", {}, "weight is w"),
+        (lambda x: functional.gelu(x, approximate="tanh"), "gelu", {}, "--set approximate=tanh"),
+    ],
+)
+def test_a_fault_is_not_taken_for_a_mistake_in_binding(target, op, options, note):
+    (row,) = check(target, op, options=options, without="vjp")
+    assert row.verdict == "fail" and note in "\n".join(row.notes)
+
+
+def test_an_op_in_place_passes_with_a_hazard():
+    forward, backward = check(torch.nn.ReLU(inplace=True), "relu")
+    assert (forward.verdict, backward.verdict) == ("pass", "pass")
+    assert "the call overwrites input" in forward.hazards
+
+
+def test_a_forward_may_turn_strides_down_but_its_backward_may_not():
+    class Negate(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            assert x.is_contiguous()
+            return -x
+
+        @staticmethod
+        def backward(ctx, u):
+            return -u.view(-1).view_as(u)
+
+    forward, backward = check(Negate, "negate")
+    assert (forward.verdict, backward.verdict) == ("pass", "fail")
+    assert "an input that is not contiguous" in "\n".join(forward.notes)
+    assert any("cotangent" in each for each in backward.counterexample.conditions)
 
 
 def test_a_backward_must_take_what_its_forward_takes():

@@ -4,7 +4,7 @@ import sys
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from inspect import Parameter
-from typing import Any
+from typing import Any, NamedTuple
 
 from truestep.conformance.targets.binding import Origin
 from truestep.conformance.targets.forms import INTEGER, aspects_of
@@ -28,11 +28,17 @@ from truestep.core.signatures import REQUIRED, OpSignature
 _RESERVED = {"call", "copy", "cotangent", "grads", "jax", "jnp", "np", "output", "results", "torch"}
 
 
+class Backward(NamedTuple):
+    name: str
+    arguments: Arguments
+
+
 class Callee:
     """What is common to a function and a module."""
 
     library: str | None = None  # if its type says so
-    vjp: str | None = None  # a NumPy function's backward
+    vjp: Backward | None = None  # a NumPy function's
+    is_in_place = False  # it writes to a torch tensor, which autograd forbids on a leaf
 
     def __init__(self, origin: Origin, request: OpRequest) -> None:
         self.origin, self.request, self.op = origin, request, request.op
@@ -48,6 +54,11 @@ class Callee:
     def names(self) -> dict[str, str]:
         """Their name for each of ours."""
         return {ours: x for each in self.bound for ours, x in each.names.items()}
+
+    def _values_of(self, site: Site) -> dict[str, Any]:
+        copied = site.real if self.is_in_place and site.cotangent is not None else ()
+        texts = {name: f"{x}.clone()" if name in copied else x for name, x in site.tensors.items()}
+        return written_out(site) | {name: Variable(text) for name, text in texts.items()}
 
     def _settle(self, held: Mapping[str, Any], varied: Collection[str] = ()) -> Limits:
         """Checks the binding, and gives the limits that follow from it.
@@ -120,14 +131,10 @@ class FunctionCallee(Callee):
         self.limits = self._settle({})
 
     def expression(self, site: Site) -> str:
-        arguments = self.bound[0]
+        values = self._values_of(site)
         if site.cotangent is not None and self.vjp:
-            return arguments.write(self.vjp, values_of(site), self.scope, "cotangent")
-        return arguments.write(self.name, values_of(site), self.scope)
-
-
-def values_of(site: Site) -> dict[str, Any]:
-    return written_out(site) | {name: Variable(text) for name, text in site.tensors.items()}
+            return self.vjp.arguments.write(self.vjp.name, values, self.scope, "cotangent")
+        return self.bound[0].write(self.name, values, self.scope)
 
 
 def hold(scope: Scope, origin: Origin, op: OpSignature) -> str:

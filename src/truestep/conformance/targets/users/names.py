@@ -41,6 +41,11 @@ def spellings(name: str, renames: Mapping[str, str]) -> list[str]:
     return [renames[name]] if name in renames else [name, *_SYNONYMS.get(name, "").split()]
 
 
+def is_telling(ours: str, theirs: str, renames: Mapping[str, str]) -> bool:
+    """Whether their name says that it is this argument. A `y` may be a prediction too."""
+    return ours in renames or _short(theirs) in set(spellings(ours, renames)) - {"y"}
+
+
 def match(
     candidates: Mapping[str, Iterable[str]], renames: Mapping[str, str], taken: Iterable[str] = ()
 ) -> dict[str, str]:

@@ -4,69 +4,33 @@ Only a forward call that raises narrows what is checked. A wrong result never do
 """
 
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
-from typing import Any
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 import numpy as np
 
 from truestep.conformance.arrays import floats
 from truestep.conformance.failure import Failure, Refusal
-from truestep.conformance.inputs.cases import OpCase
 from truestep.conformance.targets.binding import Origin
 from truestep.conformance.targets.forms import EQUAL, aspects_of
 from truestep.conformance.targets.limits import Limits
 from truestep.conformance.targets.loading import is_subclass, require_installed
 from truestep.conformance.targets.numpy_library import NumpyLibrary
 from truestep.conformance.targets.op_request import OpRequest
-from truestep.conformance.targets.probing import plain_arrays, plain_case, probe, problem_of
+from truestep.conformance.targets.probing import plain_arrays, problem_of
 from truestep.conformance.targets.users.callee import Callee, FunctionCallee
 from truestep.conformance.targets.users.library_choice import likely_libraries
 from truestep.conformance.targets.users.names import under_our_names
 from truestep.conformance.targets.users.numpy_vjp import find_vjp, gradient_order
-from truestep.conformance.targets.users.target import BoundOp, UsersOp
-from truestep.conformance.targets.written_op import Library, site_of
+from truestep.conformance.targets.users.plain_call import PlainCall
+from truestep.conformance.targets.users.readings import check_reading
+from truestep.conformance.targets.users.target import UsersOp
+from truestep.conformance.targets.written_op import Library
 from truestep.core.errors import UsageError
 from truestep.core.formats import get_format
 
 _RANKS = (2, 3, 4, 1)
 _DTYPES = [get_format(each).dtype for each in ("float32", "float64", "bfloat16", "float16")]
-
-
-@dataclass(frozen=True)
-class _Probe:
-    """One plain call: at one rank, and with each aspect in one form."""
-
-    callee: Callee
-    library: Library
-    dtype: Any
-    rank: int
-    forms: Mapping[str, str]
-
-    @property
-    def case(self) -> OpCase | None:
-        forms = {name: (form,) for name, form in self.forms.items()}
-        limits = replace(self.callee.limits, ranks=(self.rank,), forms=forms)
-        return limits.fit(self.callee.op, plain_case(self.callee.op))
-
-    @property
-    def target(self) -> BoundOp:
-        return BoundOp(self.callee, self.library, self.callee.limits)
-
-    def run(self, is_vjp: bool = False) -> Any:
-        assert self.case is not None
-        return probe(self.callee.op, self.target.call, self.case, self.dtype, is_vjp)
-
-    def raises(self, is_vjp: bool = False) -> bool:
-        problem = problem_of(lambda: self.run(is_vjp))
-        return problem is not None and problem.kind == "raised"
-
-    def __str__(self) -> str:
-        op, case = self.callee.op, self.case
-        assert case is not None
-        site = site_of(op, plain_arrays(op, case, self.dtype)[0], None, case.attributes)
-        shapes = ", ".join(f"{name} {x.array.shape}" for name, x in site.present.items())
-        return f"{self.callee.expression(site)} on {self.library} ({shapes})"
 
 
 def users_op(origin: Origin, request: OpRequest) -> UsersOp:
@@ -117,16 +81,16 @@ def _open_aspects(callee: Callee) -> dict[str, Sequence[str]]:
     return {name: limits.forms.get(name, x.forms) for name, x in aspects if name not in closed}
 
 
-def _probes(callee: Callee, library: Library) -> Iterator[_Probe]:
+def _probes(callee: Callee, library: Library) -> Iterator[PlainCall]:
     aspects = _open_aspects(callee)
     # A function that branches on its values cannot be traced.
     ways = [library, *([_library("jax", callee, jit=False)] if library.name == "jax" else [])]
     for dtype, way, rank in itertools.product(_DTYPES, ways, callee.limits.ranks or _RANKS):
         for forms in itertools.product(*aspects.values()):
-            yield _Probe(callee, way, dtype, rank, dict(zip(aspects, forms, strict=True)))
+            yield PlainCall(callee, way, dtype, rank, dict(zip(aspects, forms, strict=True)))
 
 
-def _first_taken(callee: Callee, library: Library) -> _Probe:
+def _first_taken(callee: Callee, library: Library) -> PlainCall:
     first = None
     for each in (x for x in _probes(callee, library) if x.case is not None):
         if (problem := problem_of(each.run)) is None:
@@ -137,7 +101,7 @@ def _first_taken(callee: Callee, library: Library) -> _Probe:
     raise first or UsageError(callee.limits.why_nothing_fits(callee.op))
 
 
-def _misbound(tried: _Probe, problem: Failure) -> UsageError:
+def _misbound(tried: PlainCall, problem: Failure) -> UsageError:
     op = tried.callee.op
     advice = "--map names an argument and --set fixes one"
     if problem.kind != "raised" and "dim" in tried.callee.limits.defaulted:
@@ -147,16 +111,19 @@ def _misbound(tried: _Probe, problem: Failure) -> UsageError:
     )
 
 
-def _with_backward(taken: _Probe) -> _Probe:
+def _with_backward(taken: PlainCall) -> PlainCall:
     callee = taken.callee
     if taken.library.name == "numpy" and "vjp" not in callee.limits.without:
         callee.vjp = find_vjp(callee)
     if taken.library.name == "jax" and taken.target.has_vjp and taken.raises(is_vjp=True):
         return replace(taken, library=_library("jax", callee, jit=False))
+    if taken.library.name == "torch" and taken.target.has_vjp and taken.raises(is_vjp=True):
+        callee.is_in_place = True
+        callee.is_in_place = not taken.raises(is_vjp=True)  # only if that is what it took
     return taken
 
 
-def _surveyed(taken: _Probe) -> UsersOp:
+def _surveyed(taken: PlainCall) -> UsersOp:
     callee, case = taken.callee, taken.case
     assert case is not None
     forms = {
@@ -165,16 +132,16 @@ def _surveyed(taken: _Probe) -> UsersOp:
     }
     ranks = callee.limits.ranks
     tried = [x for x in (replace(taken, rank=rank) for rank in ranks or _RANKS) if x.case]
-    if len(kept := [each.rank for each in tried if _is_taken(each, taken)]) < len(tried):
-        ranks = tuple(sorted(kept))
+    if len(kept := [each for each in tried if _is_taken(each, taken)]) < len(tried):
+        ranks = tuple(sorted(each.rank for each in kept))
     if forms.get("query and key lengths") == [EQUAL]:
         _require_heads_first(taken)
     limits: Limits = replace(callee.limits, forms=forms, ranks=ranks)
-    notes = [_binding_note(taken), *_advice(callee), *_gradient_notes(taken)]
+    notes = [_binding_note(taken), *check_reading(kept), *_advice(callee), *_gradient_notes(taken)]
     return UsersOp(callee, taken.library, limits, case, notes)
 
 
-def _require_heads_first(taken: _Probe) -> None:
+def _require_heads_first(taken: PlainCall) -> None:
     """jax's order of axes gives the same shapes as ours where the lengths are equal."""
     op, case = taken.callee.op, taken.case
     assert case is not None
@@ -187,15 +154,15 @@ def _require_heads_first(taken: _Probe) -> None:
         )
 
 
-def _is_taken(other: _Probe, taken: _Probe) -> bool:
+def _is_taken(other: PlainCall, taken: PlainCall) -> bool:
     return other == taken or other.case is None or not other.raises()
 
 
-def _binding_note(taken: _Probe) -> str:
+def _binding_note(taken: PlainCall) -> str:
     callee = taken.callee
     ours = [each.name for each in callee.op.parameters]
     renamed = [f"{x} is {callee.names[x]}" for x in ours if callee.names.get(x, x) != x]
-    renamed += [f"the VJP is {callee.vjp}"] * bool(callee.vjp)
+    renamed += [f"the VJP is {callee.vjp.name}"] if callee.vjp else []
     return "; ".join([f"called on {taken.library}", *[", ".join(renamed)] * bool(renamed)])
 
 
@@ -207,9 +174,9 @@ def _advice(callee: Callee) -> list[str]:
     return [f"it also takes {', '.join(numbers)}; if that is an attribute, give --map OURS=THEIRS"]
 
 
-def _gradient_notes(taken: _Probe) -> list[str]:
+def _gradient_notes(taken: PlainCall) -> list[str]:
     """A missing gradient fails its row. These say how to leave it out, if that was meant."""
-    callee, is_numpy = taken.callee, taken.library.name == "numpy"
+    callee = taken.callee
     if not taken.target.has_vjp:
         return ["no VJP was found, so only the forward is judged"] * (
             "vjp" not in callee.limits.without
@@ -219,10 +186,10 @@ def _gradient_notes(taken: _Probe) -> list[str]:
     except Refusal:
         return []
     except Failure as failure:
-        if is_numpy:
+        if callee.vjp:
             raise UsageError(
-                f"{callee.vjp}: {failure.problem}; it takes the cotangent and then the function's "
-                "arguments, and --without NAME-gradient leaves one gradient out"
+                f"{callee.vjp.name}: {failure.problem}; it takes the cotangent and then the "
+                "function's arguments, and --without NAME-gradient leaves one gradient out"
             ) from None
         return ["if it is meant to have no backward, give --without vjp"]
     pairs = zip(callee.op.inputs, gradients, strict=False)

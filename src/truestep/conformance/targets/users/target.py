@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from truestep.conformance.failure import Failure, Refusal, require_form
 from truestep.conformance.inputs.cases import OpCase
-from truestep.conformance.inputs.layouts import Placed
+from truestep.conformance.inputs.layouts import Placed, place
 from truestep.conformance.targets.base import Attributes, Inputs, Results
 from truestep.conformance.targets.limits import Limits
 from truestep.conformance.targets.probing import refusing_unsupported_formats
@@ -45,18 +45,29 @@ class UsersOp(BoundOp):
                 shape = self.op.output_shape(site.shapes, attributes)
                 require_form("the result", results[0], shape, None)
         except Failure as failure:
-            if (edge := _edge(site)) and failure.kind == "raised" and self._never_takes(site):
-                raise Refusal(f"it raises on {edge}") from None
+            if failure.kind == "raised" and (untaken := self._untaken(site)):
+                raise Refusal(f"it raises on {untaken}") from None
             raise replace(failure, problem=failure.problem + self._hint(site)) from failure
         return results
 
-    def _never_takes(self, site: Site) -> bool:
-        """A backward must take whatever its forward does."""
+    def _untaken(self, site: Site) -> str | None:
+        """What the forward does not offer here. A backward must take whatever its forward does."""
+        inputs = list(site.inputs.values())
+        if self._takes(inputs, site.given):
+            return None
+        if edge := _edge(site):
+            return edge
+        is_plain = all(each.layout == "contiguous" for each in site.present.values())
+        if not is_plain and self._takes([x and place(x.array) for x in inputs], site.given):
+            return "an input that is not contiguous and aligned"
+        return None
+
+    def _takes(self, inputs: Inputs, attributes: Attributes) -> bool:
         try:
-            super().call(list(site.inputs.values()), None, site.given)
+            super().call(inputs, None, attributes)
         except (Failure, Refusal):
-            return True
-        return False
+            return False
+        return True
 
     def _hint(self, site: Site) -> str:
         plain, hints = self._plain, []

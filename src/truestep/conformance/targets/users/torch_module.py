@@ -18,7 +18,7 @@ from truestep.conformance.targets.users.arguments import (
     require_complete,
     signature_of,
 )
-from truestep.conformance.targets.users.callee import Callee, values_of
+from truestep.conformance.targets.users.callee import Callee
 from truestep.conformance.targets.users.names import match, spellings
 from truestep.conformance.targets.written_op import Site, plain_value, site_of
 from truestep.core import families
@@ -77,8 +77,8 @@ class ModuleCallee(Callee):
         held = ", ".join(f"{x!r}: {ours}" for ours, x in self._tensors.items() if site.inputs[ours])
         function = self._module(site)
         if not held:
-            return self.bound[0].write(function, values_of(site), self.scope)
-        positional, named = self.bound[0].texts(values_of(site), self.scope)
+            return self.bound[0].write(function, self._values_of(site), self.scope)
+        positional, named = self.bound[0].texts(self._values_of(site), self.scope)
         arguments = [function, f"{{{held}}}", f"({''.join(f'{x},' for x in positional)})"]
         arguments += [call_source("dict", [], named)] * bool(named)
         return call_source("torch.func.functional_call", arguments, {})
@@ -153,7 +153,7 @@ class ModuleClass(ModuleCallee):
             ) from error
 
     def _construction(self, site: Site) -> str:
-        values = values_of(site) | self._sizes(site)
+        values = self._values_of(site) | self._sizes(site)
         if "features" in values:
             values["normalized_shape"] = values["features"]
         return self._constructor.write(self.name, values, self.scope)
@@ -210,5 +210,5 @@ class ModuleInstance(ModuleCallee):
 
     def _module(self, site: Site) -> str:
         training = site.attributes.get("training", self.origin.unwrapped.training)
-        given = keywords_source({self._shown[x]: values_of(site)[x] for x in self._given})
+        given = keywords_source({self._shown[x]: self._values_of(site)[x] for x in self._given})
         return f"prepared({self.name}, torch.{site.example.array.dtype}, {training}{given})"
