@@ -113,3 +113,13 @@ def test_exact_training_stays_rational_until_it_is_refused_and_goes_on_in_binary
             state = sgd_step(state, run.grads, "1/10")
     assert len(losses) > 2 and all(type(each) is Fraction for each in losses)
     assert rationals(graph.grad(state.to("binary128"), x).output) < losses[0]
+
+
+def test_exact_training_on_enclosures_is_refused_before_they_say_nothing():
+    weight = nn.Parameter((), 1, name="w")
+    graph = trace(lambda: (4 * weight).tanh() ** 2 + 7 * weight**2)
+    state, steps = graph.init("exact"), 0
+    with pytest.raises(WorkLimitError, match=f"leaves 'w' in an enclosure .* wide.*{ADVICE}"):
+        while (steps := steps + 1) < 1000:
+            state = sgd_step(state, graph.grad(state).grads, "1/25")
+    assert steps > 20 and state["w"].item().high - state["w"].item().low <= 2**-53

@@ -1,9 +1,11 @@
 """Kept nodes, trees, listings and logs."""
 
+import re
 from fractions import Fraction
 
 import numpy as np
 import pytest
+from gmpy2 import mpfr, mpq
 from graph_support import mlp, normal, refused
 
 from truestep import nn, rationals, trace
@@ -115,6 +117,25 @@ def test_labels_stay_text(tmp_path):
         assert r"'../up\n\x1b[2J\u202e\ud800é'" in text
         assert text.replace("\n", "").isprintable()
     assert "value 1\n  grad  -1" in files[1].read_text("utf-8")
+
+
+@pytest.mark.parametrize("format", ["exact", "float32", "binary128", "fp8", "e8m104"])
+def test_the_log_gives_back_every_number(tmp_path, format):
+    x = [*(Fraction(n, 7) for n in range(1001)), Fraction(1, 3**10_000)]
+    run = run_of(lambda x: x.sum(), x, format=format, keep="x")
+    with np.printoptions(threshold=5):
+        run.write(tmp_path)
+    texts = re.search(r"value \[(.*?)\]", (tmp_path / "log.txt").read_text(), re.S)[1].split(",")
+    graph = trace(lambda x: x, x)
+    read = graph.forward(graph.init(format), [mpq(each.strip()) for each in texts]).output
+    assert rationals(read) == rationals(run["x"].value)
+
+
+def test_the_log_has_every_bit_of_an_enclosure(tmp_path):
+    run = run_of(lambda x: x.sqrt().named("root"), 2, keep="root")
+    run.write(tmp_path)
+    ends = re.search(r"value \[(.*), (.*)\]", (tmp_path / "log.txt").read_text()).groups()
+    assert [mpfr(each, 192) for each in ends] == [run.output.item().low, run.output.item().high]
 
 
 @pytest.mark.parametrize("is_link", [False, True])

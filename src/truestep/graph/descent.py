@@ -7,10 +7,12 @@ import numpy as np
 
 from truestep.core import attributes as read
 from truestep.core.backend import Backend, Tensor
-from truestep.core.errors import UsageError, unknown
+from truestep.core.errors import UsageError, WorkLimitError, unknown
 from truestep.core.op_table import OPS
 from truestep.graph.reading import read_tensor
 from truestep.graph.state import State, check_state
+
+_WIDEST = 2.0**-53  # relative to the number, or to 1 if that is greater
 
 
 def sgd_step(state: State, grads: Mapping[str, Any], lr: Any) -> State:
@@ -31,7 +33,10 @@ def sgd_step(state: State, grads: Mapping[str, Any], lr: Any) -> State:
 
     def stepped(name: str, value: Tensor) -> Tensor:
         grad = read_tensor(backend, grads[name], value.shape, "real", f"the gradient of {name!r}")
-        return _once(backend, "subtract", value, _once(backend, "multiply", rate, grad))
+        new = _once(backend, "subtract", value, _once(backend, "multiply", rate, grad))
+        if backend.format is None:
+            _require_narrow(name, new)
+        return new
 
     pairs = zip(state, state._arrays, strict=True)
     arrays = (stepped(name, x) if name in trainable else x for name, x in pairs)
@@ -47,6 +52,16 @@ def _check_names(state: State, grads: Any) -> None:
     for name in state.trainable:
         if name not in grads:
             raise UsageError(f"grads has no gradient for {name!r}")
+
+
+def _require_narrow(name: str, exact: Tensor) -> None:
+    """Enclosures widen with each step. They stay true, but would soon say nothing."""
+    for each in (x for x in exact.flat if hasattr(x, "low")):
+        if (width := each.high - each.low) > _WIDEST * max(1, min(abs(each.low), abs(each.high))):
+            raise WorkLimitError(
+                f"this exact step leaves {name!r} in an enclosure {width:.1e} wide, which says "
+                "less than a double; use binary128 or float64, which have no limit"
+            )
 
 
 def _once(backend: Backend, name: str, left: Tensor, right: Tensor) -> Tensor:

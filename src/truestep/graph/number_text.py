@@ -25,13 +25,14 @@ def tensor_text(
 
     if not tensor.ndim:
         return element(0)
+    formatter: Any = {"all": element}
     # Laying out the positions converts only the elements that are shown.
     return np.array2string(
         np.arange(tensor.size).reshape(tensor.shape),
         max_line_width=100,
         separator=", ",
         prefix=prefix,
-        formatter={"all": element},
+        formatter=formatter,
         threshold=tensor.size if is_whole else ABRIDGED_PAST,
     )
 
