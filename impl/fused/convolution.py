@@ -2,11 +2,11 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from typing import Any, Self
+from typing import Any
 
-from truestep.core.windows import Sweep, sweeps
+from truestep.core.windows import sweeps
 from truestep.impl.fused.sums import PartialSums, gradient_buffers
-from truestep.impl.fused.windows import Plane, fits
+from truestep.impl.fused.windows import Plane
 from truestep.impl.numbers.dtypes import Array
 from truestep.impl.ops.kernels import Call
 from truestep.impl.simd.code import Int, loop, when
@@ -122,13 +122,9 @@ def _by_bias(
             sums[row] += total.total()
 
 
-def _sweeps(call: Call) -> tuple[Sweep, Sweep]:
-    return sweeps(call.shape(0), call.shape(1)[2:], call.attributes)
-
-
 class Convolution:
     def __init__(self, call: Call) -> None:
-        self._call, self._sweeps = call, _sweeps(call)
+        self._call, self._sweeps = call, sweeps(call.shape(0), call.shape(1)[2:], call.attributes)
         self._out, self._gradients = buffer(call.output_shape, call.dtype), gradient_buffers(call)
         (batch, filters, *windows), groups = self._out.shape, call.attributes["groups"]
         self._sizes = {"items": batch * groups, "groups": groups, "filters": filters // groups}
@@ -152,10 +148,6 @@ class Convolution:
             self._by_bias = Launch(
                 _by_bias, call.dtype, split, False, sums=self._bias_sums.rows, **sizes
             )
-
-    @classmethod
-    def bind(cls, call: Call) -> Self | None:
-        return cls(call) if fits(_sweeps(call)) else None
 
     def forward(self, *inputs: Any) -> Array:
         self._forward(*inputs)

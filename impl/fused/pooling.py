@@ -8,7 +8,7 @@ import numpy as np
 
 from truestep.core.windows import Sweep, sweeps
 from truestep.impl.fused.sums import gradient_buffers
-from truestep.impl.fused.windows import Plane, fits
+from truestep.impl.fused.windows import Plane
 from truestep.impl.numbers.dtypes import Array
 from truestep.impl.ops.kernels import Call
 from truestep.impl.ops.windows import counted_cells
@@ -122,7 +122,7 @@ class Pool:
     @classmethod
     def bind(cls, call: Call) -> Self | None:
         taps = math.prod(call.attributes["kernel_size"])
-        return cls(call) if fits(_sweeps(call)) and taps <= _MAX_TAPS else None
+        return cls(call) if taps <= _MAX_TAPS else None
 
     def forward(self, *inputs: Any) -> Array:
         self._forward(*inputs)

@@ -42,7 +42,7 @@ _PLAIN: dict[str, Callable[[Call], Kernel | None]] = {
 _ON_BLAS: dict[str, Callable[[Call], Kernel | None]] = {
     "linear": products.Linear,
     "matmul": products.Matmul,
-    "conv2d": convolution.Convolution.bind,
+    "conv2d": convolution.Convolution,
     "scaled_dot_product_attention": attention.Attention,
 }
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -14,7 +14,7 @@ from truestep.impl.simd.launch import Fixed, Part, Split
 from truestep.impl.simd.memory import Pointer
 from truestep.impl.simd.vectors import LANES
 
-MAX_STEP = 16  # a vector of windows is picked out of this many vectors, at most
+_SHUFFLED_STEPS = (1, 2)  # each has a variant of its own; the other steps share one
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,7 @@ class Plane:
     rows: Int  # of windows
     columns: Int
     row_step: Int  # the elements from one row of windows to the next
-    step: int  # and from one window to the next
+    step: Int | int  # and from one window to the next
     tap_rows: Int
     tap_columns: Int
     tap_row_step: Int
@@ -42,15 +42,24 @@ class Plane:
     ) -> dict[str, Any]:
         """The fields, for a `Launch`."""
         down, along = sweeps
-        lines = _extent(down, down.count)
+        step, lines = _stride(along), _extent(down, down.count)
         pitch = _whole_vectors(_extent(along, _whole_vectors(along.count)))
-        values = (
-            *(np.full((split.shares, lines, pitch), fill, dtype), lines, pitch),
-            *(down.before * pitch + along.before, down.size, along.size),
-            *(down.count, along.count, down.stride * pitch, Fixed(along.stride)),
-            *(down.kernel, along.kernel, down.dilation * pitch, along.dilation),
-        )
-        return {field.name: value for field, value in zip(fields(Plane), values, strict=True)}
+        return {
+            "planes": np.full((split.shares, lines, pitch), fill, dtype),
+            "lines": lines,
+            "pitch": pitch,
+            "corner": down.before * pitch + along.before,
+            "height": down.size,
+            "width": along.size,
+            "rows": down.count,
+            "columns": along.count,
+            "row_step": _stride(down) * pitch,
+            "step": Fixed(step) if step in _SHUFFLED_STEPS else step,
+            "tap_rows": down.kernel,
+            "tap_columns": along.kernel,
+            "tap_row_step": _dilation(down) * pitch,
+            "tap_step": _dilation(along),
+        }
 
     @property
     def cells(self) -> Int:
@@ -94,10 +103,15 @@ def _whole_vectors(count: int) -> int:
     return math.ceil(count / LANES) * LANES
 
 
+def _stride(sweep: Sweep) -> int:
+    """With one window a stride can be of any size, and must not cost memory."""
+    return sweep.stride if sweep.count > 1 else 1
+
+
+def _dilation(sweep: Sweep) -> int:
+    return sweep.dilation if sweep.kernel > 1 else 1
+
+
 def _extent(sweep: Sweep, windows: int) -> int:
-    reach = windows * sweep.stride + (sweep.kernel - 1) * sweep.dilation
+    reach = windows * _stride(sweep) + (sweep.kernel - 1) * sweep.dilation
     return max(sweep.before + sweep.size, reach)
-
-
-def fits(sweeps: tuple[Sweep, Sweep]) -> bool:
-    return max(each.stride for each in sweeps) <= MAX_STEP

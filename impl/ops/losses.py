@@ -70,8 +70,8 @@ def cross_entropy(
     own = constant(1 - label_smoothing, input)
     even = constant(label_smoothing / input.shape[axis], input)
     weights = (target if is_soft else _one_hot(target, input, axis)) * own + even
-    # A class with no weight adds nothing, even if its logit is −∞.
-    terms = np.where((weights == 0) & (surprise == np.inf), 0, weights * surprise)
+    # A class with no weight adds nothing, even if its logit is infinite.
+    terms = np.where((weights == 0) & (np.isinf(input) | np.isinf(surprise)), 0, weights * surprise)
     counted = np.ones((), bool) if is_soft else target != ignore_index
     losses = np.where(counted, np.squeeze(total(terms, (axis,)), axis), 0)
 

@@ -85,17 +85,31 @@ class Pointer:
             pointer, name = (self + at.start)._to_vector(), self._masked("store")
             call(name, ir.VoidType(), values.value, pointer, _ANY_ALIGNMENT, at.mask.value)
 
-    def every(self, step: int, at: Span) -> Vector:
-        """Element `step`·i for each position i. It reads 16·`step` elements, whatever the mask."""
-        stretch = builder().load((self + at.start * step)._to_vector(step), align=1)
-        return Vector(shuffled(stretch, range(0, LANES * step, step)))
+    def every(self, step: Int | int, at: Span) -> Vector:
+        """Element `step`·i for each position i. It reads 16·`step` elements, whatever the mask.
 
-    def add_to_every(self, step: int, at: Span, values: Vector) -> None:
-        """The reverse of `every`. It adds 0 to the rest of that stretch."""
-        pointer = (self + at.start * step)._to_vector(step)
-        lanes = [LANES if each % step else each // step for each in range(LANES * step)]
-        spread = shuffled(at.only(values).value, lanes, vector(0, self.dtype).value)
-        builder().store(builder().fadd(builder().load(pointer, align=1), spread), pointer, align=1)
+        A step that is known at compile time is done by a shuffle, which suits small ones.
+        """
+        start = self + at.start * step
+        if isinstance(step, int):
+            stretch = builder().load(start._to_vector(step), align=1)
+            return Vector(shuffled(stretch, range(0, LANES * step, step)))
+        values = vector(0, self.dtype).value
+        for lane in range(LANES):
+            values = builder().insert_element(values, start[step * lane].first, I32(lane))
+        return Vector(values)
+
+    def add_to_every(self, step: Int | int, at: Span, values: Vector) -> None:
+        """The reverse of `every`. It may add 0 to the rest of that stretch."""
+        b, start, terms = builder(), self + at.start * step, at.only(values).value
+        if isinstance(step, int):
+            lanes = [LANES if each % step else each // step for each in range(LANES * step)]
+            spread = shuffled(terms, lanes, vector(0, self.dtype).value)
+            pointer = start._to_vector(step)
+            b.store(b.fadd(b.load(pointer, align=1), spread), pointer, align=1)
+        else:
+            for lane in loop(LANES):
+                start[step * lane] += Vector(splat(b.extract_element(terms, lane.value)))
 
     def integer(self, at: Int | int) -> Int:
         """Reads an array of int64."""

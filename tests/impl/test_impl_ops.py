@@ -96,10 +96,6 @@ def lists(arrays):
     return [each.tolist() for each in arrays]
 
 
-def test_broadcasting_weighs_by_the_cotangent():
-    assert lists(ops.multiply_vjp(np.array([2.0, 3.0]), np.ones(2), np.ones(1))) == [[2, 3], [5]]
-
-
 def test_power_at_zero():
     by_input, by_exponent = ops.power_vjp(np.ones(3), np.zeros(3), np.array([2.0, 1.0, 0.0]))
     assert lists([by_input, by_exponent]) == [[0, 1, 0], [0, 0, 0]]

@@ -1,0 +1,167 @@
+"""The compiled kernels: against the array forms, on any number of threads, and used again."""
+
+import ctypes
+from concurrent.futures import ThreadPoolExecutor
+
+import numba
+import numpy as np
+import pytest
+from impl_op_cases import CASES, draw, is_float
+from impl_support import DTYPES, frozen, normal
+
+from truestep.core.errors import UsageError
+from truestep.core.op_table import OPS
+from truestep.impl import ops
+from truestep.impl.cpu import blas, threads
+from truestep.impl.fused.table import fused_kernel
+from truestep.impl.numbers.quad import QUAD
+from truestep.impl.ops.kernels import ArrayKernel, Call
+
+DOUBLE, SINGLE = DTYPES[:2]
+ROWS, IMAGES, HEADS = (301, 263), (9, 6, 37, 41), (3, 3, 70, 19)
+# Each is large enough for several parts, and no length is a whole number of vectors.
+LARGE = [
+    *((name, [ROWS], {}) for name in ("relu", "tanh", "sigmoid", "silu", "gelu")),
+    *((name, [ROWS], {}) for name in ("softmax", "log_softmax")),
+    *((name, [ROWS, ROWS], {}) for name in ("add", "multiply")),
+    ("linear", [(301, 790), (263, 790), (263,)], {}),
+    ("linear", [(1, 2001), (300, 2001), None], {}),
+    ("matmul", [(3, 1, 270, 33), (2, 33, 261)], {}),
+    ("matmul", [(100_003,), (100_003,)], {}),
+    ("conv2d", [IMAGES, (10, 6, 3, 3), (10,)], {"padding": 1}),
+    ("conv2d", [IMAGES, (9, 2, 3, 4), None], {"stride": 2, "dilation": (2, 3), "groups": 3}),
+    ("conv2d", [(9, 3, 70, 90), (40, 3, 20, 20), (40,)], {"stride": (10**9, 3)}),
+    ("max_pool2d", [IMAGES], {"kernel_size": 3, "stride": 2, "padding": 1, "dilation": 2}),
+    ("avg_pool2d", [IMAGES], {"kernel_size": 4, "stride": 2, "padding": 2, "ceil_mode": True}),
+    ("layer_norm", [ROWS, (263,), (263,)], {}),
+    ("rms_norm", [ROWS, (263,)], {"eps": 1e-6}),
+    ("batch_norm", [IMAGES, *[(6,)] * 4], {"training": True}),
+    ("cross_entropy", [ROWS, (301,)], {"label_smoothing": 0.1, "ignore_index": 3}),
+    ("scaled_dot_product_attention", [HEADS] * 3, {"is_causal": True}),
+]
+large = pytest.mark.parametrize(("name", "shapes", "attributes"), LARGE, ids=[x[0] for x in LARGE])
+needs_openblas = pytest.mark.skipif(not blas.LIBRARY, reason="NumPy has another BLAS")
+
+
+def call_of(name, shapes, attributes, dtype, only=None):
+    op = OPS[name]
+    wanted = [x == "real" and only in (None, at) for at, x in enumerate(op.roles(shapes))]
+    return Call(op, shapes, op.resolve(attributes), wanted, dtype)
+
+
+def compiled(call):
+    return fused_kernel(call) or pytest.skip("NumPy has another BLAS")
+
+
+def results(kernel, inputs, cotangent):
+    found = [kernel.forward(*inputs), *kernel.backward(cotangent, *inputs)]
+    return [None if each is None else each.copy() for each in found]
+
+
+def assert_close(found, expected, roundoffs):
+    """Within so many roundoffs of the largest result, with infinities and NaN in the same places."""
+    for got, true in zip(found, expected, strict=True):
+        assert (got is None) == (true is None)
+        if got is not None:
+            size = np.abs(true[np.isfinite(true)]).max(initial=1)
+            np.testing.assert_allclose(got, true, 0, roundoffs * np.finfo(got.dtype).eps * size)
+
+
+@large
+@pytest.mark.parametrize("dtype", [SINGLE, DOUBLE], ids=str)
+def test_agrees_with_the_array_form(name, shapes, attributes, dtype):
+    call, drawn = (
+        call_of(name, shapes, attributes, dtype),
+        draw(OPS[name], shapes, attributes, dtype),
+    )
+    assert_close(results(compiled(call), *drawn), results(ArrayKernel(call), *drawn), 64)
+
+
+@large
+def test_results_depend_on_neither_threads_nor_earlier_runs(name, shapes, attributes, monkeypatch):
+    call, found = call_of(name, shapes, attributes, SINGLE), []
+    inputs, cotangent = draw(OPS[name], shapes, attributes, SINGLE)
+    spoilt = [x * np.nan if x is not None and is_float(x) else x for x in inputs]
+    for limit in (1, 2, 5):
+        monkeypatch.setattr(threads, "LIMIT", limit)
+        kernel = compiled(call)
+        found.append(frozen(results(kernel, inputs, cotangent)))
+        results(kernel, spoilt, cotangent * np.float32("nan"))
+        found.append(frozen(results(kernel, inputs, cotangent)))
+    assert found == found[:1] * 6
+
+
+def compiled_cases(name):
+    for shapes, attributes in CASES[name]:
+        if fused_kernel(call_of(name, shapes, attributes, SINGLE)):
+            yield shapes, attributes, *draw(OPS[name], shapes, attributes, SINGLE)
+
+
+@pytest.mark.parametrize("name", [*{x[0]: None for x in LARGE}, "reshape", "transpose", "slice"])
+def test_gives_only_the_wanted_gradients(name):
+    for shapes, attributes, *drawn in compiled_cases(name):
+        for only in range(-1, len(shapes)):
+            call = call_of(name, shapes, attributes, SINGLE, only)
+            assert_close(results(compiled(call), *drawn), results(ArrayKernel(call), *drawn), 64)
+
+
+@pytest.mark.parametrize("special", [np.nan, np.inf, -np.inf])
+@pytest.mark.parametrize("name", {x[0]: None for x in LARGE})
+def test_infinity_and_nan_spread_as_in_the_array_form(name, special):
+    for shapes, attributes, inputs, cotangent in compiled_cases(name):
+        inputs[0].flat[inputs[0].size // 2] = special
+        call = call_of(name, shapes, attributes, SINGLE)
+        found, expected = (results(x(call), inputs, cotangent) for x in (compiled, ArrayKernel))
+        assert_close(found, expected, 64)
+
+
+@pytest.mark.parametrize("dtype", [SINGLE, DOUBLE], ids=str)
+@pytest.mark.parametrize("name", ["tanh", "sigmoid", "gelu", "silu"])
+def test_activations_keep_their_relative_accuracy_over_the_whole_range(name, dtype):
+    info = np.finfo(dtype)
+    sizes = [np.linspace(0, 40, 1500), np.linspace(40, -1.1 * np.log(info.tiny), 500)]
+    sizes += [2.0 ** np.linspace(info.minexp, info.maxexp - 1, 300)]
+    x = np.concatenate([sign * each for each in sizes for sign in (1, -1)]).astype(dtype)
+    got = results(compiled(call_of(name, [x.shape], {}, dtype)), [x], np.ones_like(x))
+    wide = [x.astype(QUAD)], np.ones_like(x).astype(QUAD)
+    true = results(ArrayKernel(call_of(name, [x.shape], {}, QUAD)), *wide)
+    # The slopes of gelu and silu cross zero between −2 and 0.
+    floors = info.tiny * 1000, np.where((x > -2) & (x < 0), 0.25, info.tiny * 1000)
+    for ours, exact, floor in zip(got, true, floors, strict=True):
+        error = np.abs(ours.astype(QUAD) - exact).astype(DOUBLE)
+        assert (error / np.maximum(np.abs(exact.astype(DOUBLE)), floor)).max() < 5 * info.eps
+
+
+@pytest.mark.parametrize("label", [-1, 263, 2**62])
+def test_a_label_out_of_range_is_refused_and_never_followed(label):
+    kernel, labels = (
+        compiled(call_of("cross_entropy", [ROWS, (301,)], {}, SINGLE)),
+        np.zeros(301, int),
+    )
+    labels[200] = label
+    with pytest.raises(UsageError, match=f"target holds {label}"):
+        kernel.forward(normal(0, ROWS), labels)
+
+
+@needs_openblas
+def test_products_from_several_threads_leave_blas_as_it_was(monkeypatch):
+    monkeypatch.setattr(threads, "LIMIT", 3)
+    get_threads = ctypes.CFUNCTYPE(ctypes.c_int)(blas.LIBRARY.get_threads)
+    set_threads = ctypes.CFUNCTYPE(None, ctypes.c_int)(blas.LIBRARY.set_threads)
+    left, right, before = normal(0, (130, 790)), normal(1, (790, 140)), get_threads()
+    try:
+        set_threads(1)
+        expected = frozen(ops.matmul(left, right))
+        set_threads(2)
+        with ThreadPoolExecutor(3) as pool:
+            assert frozen(list(pool.map(ops.matmul, [left] * 30, [right] * 30))) == [expected] * 30
+        assert get_threads() == 2
+    finally:
+        set_threads(before)
+
+
+@pytest.mark.parametrize("missing", [(blas, "LIBRARY", None), (numba.config, "DISABLE_JIT", True)])
+def test_the_array_form_stands_in(missing, monkeypatch):
+    monkeypatch.setattr(*missing)
+    assert fused_kernel(call_of("matmul", [(2,), (2,)], {}, DOUBLE)) is None
+    assert ops.matmul(np.array([1.0, 2.0]), np.array([3.0, 4.0])) == 11
