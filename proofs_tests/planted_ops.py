@@ -194,10 +194,20 @@ def last_block_dropped(a, b):
     return a[..., :inner] @ (b[:inner] if b.ndim == 1 else b[..., :inner, :])
 
 
+def only_the_first_block(x, eps):
+    return x * (x[..., :4096].square().sum(-1, keepdim=True) / x.shape[-1] + eps).rsqrt()
+
+
+def maximum_starts_at_zero(x, dim=-1):
+    e = (x - x.amax(dim, keepdim=True).clamp(min=0)).exp()
+    return e / e.sum(dim, keepdim=True)
+
+
 def sum_in_storage(x):
     return np.cumsum(np.append(x, x.dtype.type(0)), dtype=x.dtype)[-1]
 
 
+_TANH = {"options": {"approximate": "tanh"}}
 _UNREDUCED = {"options": {"reduction": "none"}, "rank": 2}
 
 # (target, op, the row that fails, dtype, further arguments of `check`)
@@ -215,7 +225,13 @@ FAULTS = [
     (softplus_as_written, "softplus", "forward", "float32", {}),
     (sigmoid_as_a_quotient_of_exponentials, "sigmoid", "forward", "float32", {}),
     (tanh_gelu_for_the_exact_one, "gelu", "forward", "float32", {}),
-    (gelu_with_a_short_constant, "gelu", "forward", "float32", {"options": {"approximate": "tanh"}}),
+    (
+        gelu_with_a_short_constant,
+        "gelu",
+        "forward",
+        "float32",
+        _TANH,
+    ),
     (silu_without_the_gates_slope, "silu", "vjp", "bfloat16", {}),
     (unbiased_variance, "layer_norm", "forward", "bfloat16", {}),
     (eps_outside_the_root, "rms_norm", "forward", "bfloat16", {}),
@@ -232,5 +248,7 @@ FAULTS = [
     (padding_always_counted, "avg_pool2d", "forward", "bfloat16", {}),
     (last_block_dropped, "matmul", "forward", "float32", {}),
     (last_block_dropped, "matmul", "vjp", "float32", {}),
+    (only_the_first_block, "rms_norm", "forward", "float32", {}),
+    (maximum_starts_at_zero, "softmax", "forward", "float64", {}),
     (sum_in_storage, "sum", "forward", "float16", {}),
 ]

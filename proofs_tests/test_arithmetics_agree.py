@@ -8,8 +8,11 @@ from op_calls import calls
 
 from truestep import Bounded, spec
 from truestep.conformance.inputs.option_values import corners
+from truestep.conformance.op_judge import OpCall
 from truestep.core.formats import get_format
 from truestep.core.op_table import OPS
+from truestep.core.profiles import resolve_profile
+from truestep.spec.arithmetic import repeats
 from truestep.spec.arithmetic.exact import Exact, ends
 from truestep.spec.arithmetic.expression import variable
 from truestep.spec.ops import Traced
@@ -61,6 +64,31 @@ def test_an_undecided_element_has_no_finite_bound():
     quotients = spec.forward("divide", ([1, 1], [0, 2]), arithmetic=Bounded("float32"))
     assert (quotients[0].low, quotients[0].high) == (-np.inf, np.inf)
     assert 0.4999 < quotients[1].low < 0.5 < quotients[1].high < 0.5001
+
+
+@pytest.mark.parametrize("name", ["divide", "var", "softmax", "layer_norm", "cross_entropy"])
+def test_skipping_repeats_changes_no_bound(name, monkeypatch):
+    op, rng = OPS[name], np.random.default_rng(0)
+
+    def array(shape):
+        values = rng.choice((-1.5, -0.0, 0.0, 1e-40, 2.0), shape)
+        values[np.arange(values.size).reshape(shape) == 7] = np.nan
+        return values.astype(np.float32)
+
+    inputs = [array((2, 150)) for each in op.inputs if not each.optional]
+    cotangent = array(op.output_shape([each.shape for each in inputs], {}))
+
+    def expected():
+        call = OpCall(op, op.complete(inputs), {}, cotangent)
+        found = call.expected(resolve_profile(None, get_format("float32"))).values()
+        intervals = [x for each in found for x in (each.true, each.allowed)]
+        return [
+            (x.sure.tolist(), x.low[x.sure].tolist(), x.high[x.sure].tolist()) for x in intervals
+        ]
+
+    with_repeats_skipped = expected()
+    monkeypatch.setattr(repeats, "LEAST_SIZE", 10**9)
+    assert with_repeats_skipped == expected()
 
 
 def choices_in(outputs):

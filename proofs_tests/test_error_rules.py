@@ -1,71 +1,24 @@
 """Each form that an error rule's lemma claims lies inside the rule's bound."""
 
-from collections.abc import Iterable, Iterator
 from fractions import Fraction
 from functools import reduce
 
 import gmpy2
 import numpy as np
 import pytest
+from covering import SIZE, assert_covers, model, operand
 from forms import Floats, Machine, edge_values, partly_near, products, sums
 
 from truestep.bounds import error_rules
 from truestep.bounds.bounded import bound
 from truestep.bounds.error_rules import Product
-from truestep.bounds.interval import OUTWARD, Interval, image, points, upward
-from truestep.bounds.rounding import Rounding, rounding_to
-from truestep.core.formats import FLOAT32, get_format
+from truestep.bounds.interval import OUTWARD, image, points
+from truestep.core.formats import FLOAT32
 from truestep.core.profiles import resolve_profile
 from truestep.spec.arithmetic.expression import lift, variable
 from truestep.spec.arithmetic.primitives import average
 
-SIZE = 600
-MACHINES = [
-    Machine(get_format(name), flushes)
-    for name, flushes in (
-        ("float8_e4m3", False),
-        ("float8_e5m2", False),
-        ("float16", False),
-        ("float16", True),
-        ("bfloat16", True),
-        ("float32", True),
-    )
-]
-
-
-@pytest.fixture(params=MACHINES, ids=lambda each: each.format.name + "-ftz" * each.flushes)
-def fl(request: pytest.FixtureRequest) -> Machine:
-    return request.param
-
-
-@pytest.fixture
-def rng() -> np.random.Generator:
-    return np.random.default_rng(0)
-
-
-@pytest.fixture(autouse=True)
-def _interval_arithmetic() -> Iterator[None]:
-    with upward():
-        yield
-
-
-def model(fl: Machine) -> Rounding:
-    return rounding_to(fl.format, fl.flushes)
-
-
-def operand(values: Floats, fl: Machine) -> Interval:
-    return model(fl).read(points(values))
-
-
-def assert_covers(allowed: Interval, forms: Iterable[Floats], decided: float = 0.5) -> None:
-    """Every form is inside wherever a bound is claimed, and that is a share above `decided`."""
-    allowed = allowed.rearranged()
-    assert allowed.sure.mean() > decided
-    results = np.stack(list(forms))
-    for got in (results.min(axis=0), results.max(axis=0)):  # a NaN in any form reaches both
-        inside = np.isfinite(got) & (allowed.low <= got) & (got <= allowed.high)
-        for at in np.flatnonzero(allowed.sure & ~inside):
-            pytest.fail(f"element {at}: {got[at]} is outside {allowed.low[at]}, {allowed.high[at]}")
+pytestmark = pytest.mark.usefixtures("upward_rounding")
 
 
 def test_the_machine_rounds_as_the_dtype_does(fl: Machine, rng: np.random.Generator) -> None:
@@ -121,8 +74,9 @@ def test_sum_of_products_in_every_arrangement(
         [Product(False, *([intervals[x] for x in side] for side in term)) for term in terms],
         model(fl),
     )
-    forms = [products(*([fl(values[x]) for x in side] for side in term), fl) for term in terms]
-    assert_covers(allowed, sums(forms, fl), 0.25 if formula in ("ab/cc", "ab/cd") else 0.5)
+    for way in {fl, Machine(fl.format)}:  # where flushing is admitted, so is gradual underflow
+        forms = [products(*([way(values[x]) for x in side] for side in y), way) for y in terms]
+        assert_covers(allowed, sums(forms, way), 0.25 if formula in ("ab/cc", "ab/cd") else 0.5)
 
 
 def test_sum_of_products_with_a_coefficient_moved_into_the_divisor(
@@ -219,29 +173,6 @@ def test_average_with_its_casts(
     assert_covers(allowed, map(fl, forms))
 
 
-@pytest.mark.parametrize("factors", [1, 2], ids=["sum", "dot"])
-@pytest.mark.parametrize("length", [1, 2, 4])
-def test_accumulate_in_every_order(
-    length: int, factors: int, fl: Machine, rng: np.random.Generator
-) -> None:
-    values = edge_values(fl.format, rng, (factors, length, SIZE))
-    if length > 1:
-        values[:, 1] = partly_near(values[:, 1], values[:, 0], fl.format, rng)
-        values[0, 1] *= -1
-    allowed = error_rules.accumulate([operand(each, fl) for each in values], (0,), model(fl))
-    assert_covers(allowed, sums([[each] for each in fl(values).prod(axis=0)], fl))
-
-
-def test_accumulate_is_exact_on_integers_that_fit(fl: Machine, rng: np.random.Generator) -> None:
-    limit = 2**fl.format.precision
-    values = fl(rng.integers(-limit // 2, limit // 2 + 1, (4, SIZE)).astype(np.float64))
-    allowed = error_rules.accumulate([points(values)], (0,), model(fl))
-    assert_covers(allowed, sums([[each] for each in values], fl), 0.9)
-    fits = np.abs(values).sum(axis=0) <= limit
-    assert 0.2 < fits.mean() < 0.8
-    np.testing.assert_array_equal(allowed.low == allowed.high, fits)
-
-
 @pytest.mark.parametrize("name", ["sqrt", "log", "power"])
 @pytest.mark.parametrize("ulps", [0.5, 2, 8])
 def test_function_result(name: str, ulps: float, fl: Machine, rng: np.random.Generator) -> None:
@@ -290,3 +221,23 @@ def test_by_sign_admits_the_reachable_branches_and_no_other(
     reached = [branches[np.sign(each) + 1] for each in range(low, high + 1)]
     assert allowed.sure
     assert (allowed.low, allowed.high) == (min(reached), max(reached))
+
+
+@pytest.mark.parametrize("parts", [2, 3, 7])
+def test_shared(parts: int, fl: Machine, rng: np.random.Generator) -> None:
+    """The shares are added exactly, as the judge of ties adds them."""
+    value = edge_values(fl.format, rng, SIZE)
+    allowed = error_rules.shared(operand(value, fl), parts, model(fl))
+    shares = [fl(fl(value) / fl(parts)), fl(fl(value) * fl(1 / fl(parts)))]
+    assert_covers(allowed, [fl(value), *(each * parts for each in shares)], 0.99)
+
+
+def test_inexact_covers_a_factor_taken_into_a_difference(
+    fl: Machine, rng: np.random.Generator
+) -> None:
+    """c·x − c·m is c·(x′ − m′), for c ≥ 1. An underflow that a small c makes is the product's."""
+    x, m = edge_values(fl.format, rng, (2, SIZE))
+    m, c = partly_near(m, x, fl.format, rng), fl(rng.uniform(1, 4, SIZE))
+    moved = [error_rules.inexact(operand(each, fl), [(model(fl), 1)]) for each in (x, m)]
+    got = fl(c * fl(x)) - fl(c * fl(m))
+    assert_covers((points(c) * (moved[0] - moved[1])).provided(np.isfinite(got)), [got], 0.8)

@@ -5,11 +5,13 @@ import inspect
 import os
 
 import numpy as np
+import op_rewritings
 import pytest
 from rewritings import REWRITINGS
 
 import truestep
 from truestep.conformance.inputs.option_values import corners
+from truestep.core.op_table import OPS
 from truestep.spec.optim import RULES
 
 SEEDS = range(int(os.environ.get("TRUESTEP_SEEDS", "1")))
@@ -30,8 +32,19 @@ def test_rewriting_passes(target, rule, seed):
 
 
 @pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.parametrize(
+    ("target", "op", "arguments"),
+    [pytest.param(*each, id=each[0].__name__) for each in op_rewritings.REWRITINGS],
+)
+def test_op_rewriting_passes(target, op, arguments, seed):
+    formats = ["float32", "float16"] if len(SEEDS) == 1 else None
+    report = truestep.check(target, op=op, dtype=formats, seed=seed, **arguments)
+    assert_every_row_passed(report, 4 if formats else 8)
+
+
+@pytest.mark.parametrize("seed", SEEDS)
 def test_our_implementation_passes(seed):
-    assert_every_row_passed(truestep.check(seed=seed, jobs=None), 4 * (5 + 2 * 9))
+    assert_every_row_passed(truestep.check(seed=seed, jobs=None), 4 * (len(RULES) + 2 * len(OPS)))
 
 
 @pytest.mark.parametrize("seed", SEEDS)

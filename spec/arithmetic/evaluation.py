@@ -13,13 +13,17 @@ from numpy.typing import NDArray
 from truestep.spec.arithmetic.expression import Expression
 from truestep.spec.arithmetic.forms import ANNOTATIONS
 from truestep.spec.arithmetic.primitives import FUNCTIONS
+from truestep.spec.arithmetic.repeats import find_repeats
 
 Objects = NDArray[np.object_]
 
 
 def each_element(function: Callable[..., Any], *arrays: Any) -> Objects:
-    """`function` over broadcast elements, as an object array of any rank."""
-    return np.asarray(np.frompyfunc(function, len(arrays), 1)(*arrays), dtype=object)
+    """A pure `function` over broadcast elements, as an object array of any rank."""
+    mapped = np.frompyfunc(function, len(arrays), 1)
+    if repeats := find_repeats(arrays, np.broadcast(*arrays).shape):
+        return repeats.spread(mapped(*map(repeats.pick, arrays)))
+    return np.asarray(mapped(*arrays), dtype=object)
 
 
 def objects(values: Any) -> Objects:

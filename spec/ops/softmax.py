@@ -88,8 +88,10 @@ def logsumexp(x: Expression, *, dim: Any, keepdim: bool) -> Expression:
 
 def logsumexp_vjp(cotangent: Expression, x: Expression, *, dim: Any, keepdim: bool) -> Gradients:
     rows = Rows(x, kept(x, dim))
-    u, y = reshape(cotangent, rows.shape), rows.softmax_or(x - saved(rows.logsumexp))
-    return (in_accumulator_range(rows.through_shift(u * y, u)),)
+    u = reshape(cotangent, rows.shape)
+    by_quotient = rows.through_shift(u * rows.weights / rows.sum, u)
+    from_output = u * rows.softmax_or(x - saved(rows.logsumexp))
+    return (in_accumulator_range(any_of(by_quotient, from_output)),)
 
 
 def softmax(x: Expression, *, dim: int) -> Expression:

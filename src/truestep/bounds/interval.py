@@ -5,7 +5,7 @@ worked out as the negation of an upper one. Here they are MPFR numbers, inside `
 """
 
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from fractions import Fraction
@@ -17,6 +17,7 @@ import numpy as np
 from gmpy2 import mpfr
 
 from truestep.spec.arithmetic.enclosure import Enclosure, Outward
+from truestep.spec.arithmetic.repeats import LEAST_SIZE, find_repeats
 
 PRECISION = 192
 OUTWARD = Outward(PRECISION)
@@ -86,8 +87,8 @@ class Interval:
         return greater(-self.low, self.high)
 
     def least(self) -> Any:
-        """The least absolute value."""
-        return greater(greater(self.low, -self.high), ZERO)
+        """The least absolute value. It is never −0, whose reciprocal would be −∞."""
+        return abs(greater(greater(self.low, -self.high), ZERO))
 
     def hull(self, other: "Interval") -> "Interval":
         low, high = lesser(self.low, other.low), greater(self.high, other.high)
@@ -114,6 +115,20 @@ class Interval:
         """The ends and `sure` as arrays of one shape, with their elements moved by `move`."""
         low, high = np.asarray(self.low, dtype=object), np.asarray(self.high, dtype=object)
         return Interval(move(low), move(high), move(np.ones(low.shape, bool) & self.sure))
+
+
+def once_each(rule: Callable[..., Interval], operands: Sequence[Interval]) -> Interval:
+    """An elementwise `rule`, worked out only once for operands that repeat."""
+    arrays = {x for x in operands if isinstance(x.low, np.ndarray)}
+    if max((x.low.size for x in arrays), default=0) < LEAST_SIZE:
+        return rule(*operands)
+    parts = [part for x in arrays for part in (x.low, x.high, x.sure)]
+    repeats = find_repeats(parts, np.broadcast_shapes(*(x.low.shape for x in arrays)))
+    if repeats is None:
+        return rule(*operands)
+    # An operand that is given twice stays one interval.
+    picked = {x: x.rearranged(repeats.pick) for x in arrays}
+    return rule(*(picked.get(x, x) for x in operands)).rearranged(repeats.spread)
 
 
 def choose(condition: Any, when_true: Interval, when_false: Interval) -> Interval:

@@ -7,7 +7,7 @@ import gmpy2
 import numpy as np
 
 from truestep.bounds.error_rules import multiply
-from truestep.bounds.interval import ONE, ZERO, Interval, greater, holds, where
+from truestep.bounds.interval import ONE, ZERO, Interval, greater, holds, once_each, where
 from truestep.bounds.rounding import Rounding
 from truestep.spec.arithmetic.evaluation import rows
 
@@ -23,7 +23,7 @@ def accumulate(
     integers and the sum of their magnitudes fits the precision, every partial sum is a number of
     the format: nothing rounds. `start` is one more term of each sum.
     """
-    terms = multiply(factors).rearranged(lambda array: rows(array, axes))
+    terms = once_each(lambda *each: multiply(each), factors).rearranged(lambda x: rows(x, axes))
     if start is not None:
         terms = _joined(terms, start.rearranged(lambda array: array.reshape(-1, 1)))
     sizes = terms.magnitude()
@@ -49,7 +49,8 @@ def running_mean(values: Interval, axes: Axes, count: int, rounding: Rounding) -
     terms = values.rearranged(lambda array: rows(array, axes))
     size = _add(terms.magnitude())
     result = _divided(_sum(terms), count).widened(_mean_error(size, count, rounding))
-    reach = size * rounding.growth(5 * count)
+    # The gap may be multiplied by the length of b before it is divided by that of both.
+    reach = size * count * rounding.growth(5 * count)
     return _with_signs_of(terms, result).provided(reach <= rounding.largest)
 
 
@@ -64,7 +65,7 @@ def running_squares(values: Interval, axes: Axes, rounding: Rounding) -> Interva
     terms = values.rearranged(lambda array: rows(array, axes))
     count = terms.low.shape[1]
     centre = _divided(_sum(terms), count).rearranged(lambda array: array[:, None])
-    exact = _sum((terms - centre).square())
+    exact = _sum(once_each(lambda x, mean: (x - mean).square(), [terms, centre]))
     size = _add(terms.magnitude())
     weights = gmpy2.mpfr(count * max(2, count.bit_length())) / 2
     slip = 2 * _mean_error(size, count, rounding) * gmpy2.sqrt(weights)

@@ -9,12 +9,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from truestep.bounds.bounded import bound, given
-from truestep.bounds.interval import PRECISION, ZERO, Interval, enclosing, points, upward
+from truestep.bounds.interval import PRECISION, ZERO, Interval, enclosing, once_each, points, upward
 from truestep.core.errors import TruestepError
 from truestep.core.profiles import Assumptions
 from truestep.spec.arithmetic.enclosure import Enclosure
 from truestep.spec.arithmetic.exact import Exact
 from truestep.spec.arithmetic.expression import Expression
+from truestep.spec.arithmetic.repeats import find_repeats
 
 Verdict = Literal["pass", "fail", "undecided", "skip"]
 Floats = NDArray[np.float64]
@@ -52,17 +53,27 @@ def expect(
             intervals[name] = each.allowed
             values[name] = np.frompyfunc(Enclosure, 2, 1)(each.true.low, each.true.high)
         else:
-            with upward():
-                intervals[name], values[name] = given(points(each), assumptions), each
+            intervals[name], values[name] = _input(each, assumptions)
     nodes = list(outputs.values())
     allowed = bound(nodes, intervals, assumptions, first_forms)
     pairs = zip(_TRUTH.evaluate(nodes, values), allowed, strict=True)
     return {name: _pair(*pair) for name, pair in zip(outputs, pairs, strict=True)}
 
 
+def _input(values: Floats, assumptions: Assumptions) -> tuple[Interval, Any]:
+    """For the bounded and the exact arithmetic. Values that repeat become one object."""
+    repeats = find_repeats([values], values.shape)
+    distinct = repeats.pick(values) if repeats else values
+    with upward():
+        interval = given(points(distinct), assumptions)
+    if repeats is None:
+        return interval, values
+    return interval.rearranged(repeats.spread), repeats.spread(distinct.astype(object))
+
+
 def _pair(values: Any, allowed: Interval) -> Expected:
     with upward():
-        true = enclosing(values)
+        true = once_each(lambda each: enclosing(each.low), [Interval(values, values)])
         agree = (true.high >= allowed.low) & (true.low <= allowed.high)
     # The two arithmetics share no step, so this catches a fault in either before it is a verdict.
     if np.any(allowed.sure & ~agree):
@@ -95,6 +106,10 @@ class Evidence:
     @property
     def lacks_bounds(self) -> bool:
         return self.undecided == self.elements > 0
+
+    def note_telling_sum(self) -> None:
+        """Some elements may each be unchanged, but not all at once. That counts as one."""
+        self.telling = max(self.telling, min(self.changing, 1))
 
 
 @dataclass

@@ -10,7 +10,7 @@ import numpy as np
 
 from truestep.bounds import error_rules, row_rules
 from truestep.bounds.expansion import ALGEBRAIC, Monomial, expand
-from truestep.bounds.interval import OUTWARD, ZERO, Interval, image, point
+from truestep.bounds.interval import OUTWARD, ZERO, Interval, image, once_each, point
 from truestep.bounds.stages import Range, Stages
 from truestep.core.formats import Format
 from truestep.core.profiles import Assumptions, at_least
@@ -44,7 +44,7 @@ class Walk:
         if node not in self._known:
             result = self.compute(node)
             if node in self._stored:
-                result = self._stages.store(result)
+                result = once_each(self._stages.store, [result])
             self._known[node] = result
         return self._known[node]
 
@@ -56,17 +56,17 @@ class Walk:
         if self._first_forms and node.primitive in _FURTHER_FORMS:
             return self._operand(node.arguments[0], node)
         arguments = [self._operand(each, node) for each in node.arguments]
-        if node.primitive in (*FUNCTIONS, "sqrt", "power"):
-            return self._function(node.primitive, arguments, node)
+        if node.primitive == "shifted_exp":
+            return self._shifted_exp(*arguments, node=node)
         result = self._moved(node, arguments) or self._along_axes(node, arguments)
-        return result or self._elementwise(node, arguments)
+        return result or once_each(lambda *operands: self._elementwise(node, operands), arguments)
 
     def _elementwise(self, node: Expression, arguments: Sequence[Interval]) -> Interval:
         stages, assumed = self._stages, self._assumed
         rounding = stages.rounding(self._format(node))
         match node.primitive:
             case "variable":
-                return stages.read(self._inputs[node.attribute])
+                return once_each(stages.read, [self._inputs[node.attribute]])
             case "constant":
                 return rounding.apply_to_exact(point(node.attribute))
             case "pi":
@@ -93,8 +93,8 @@ class Walk:
                 return error_rules.maximum(*arguments)
             case "by_sign":
                 return error_rules.by_sign(*arguments)
-            case "shifted_exp":
-                return self._shifted_exp(*arguments, node=node)
+            case name if name in (*FUNCTIONS, "sqrt", "power"):
+                return self._function(name, arguments, node)
         raise AssertionError(f"no error rule for {node.primitive}")
 
     @staticmethod
@@ -140,16 +140,28 @@ class Walk:
 
     def _sum_of_products(self, node: Expression) -> Interval:
         terms = expand(node, self._stored)
-        products = [self._product(term, terms, node) for term in terms]
-        return error_rules.sum_of_products(products, self._stages.rounding(self._format(node)))
+        leaves = list(dict.fromkeys(x for term in terms for x in term.factors + term.divisors))
+        format = self._format(node)
+
+        def rule(*operands: Interval) -> Interval:
+            value = dict(zip(leaves, operands, strict=True))
+            products = [self._product(term, terms, value, format) for term in terms]
+            return error_rules.sum_of_products(products, self._stages.rounding(format))
+
+        return once_each(rule, [self._operand(each, node) for each in leaves])
 
     def _product(
-        self, term: Monomial, terms: Sequence[Monomial], node: Expression
+        self,
+        term: Monomial,
+        terms: Sequence[Monomial],
+        value: Mapping[Expression, Interval],
+        format: Format,
     ) -> error_rules.Product:
-        value = {each: self._operand(each, node) for each in term.factors + term.divisors}
         can_be_factored_out = any(term.divides(other) for other in terms if other is not term)
-        rounding, format, coefficient = None, self._format(node), self._assumed.coefficient
-        may_fold = can_be_factored_out or any(each.is_coefficient for each in value)
+        rounding, coefficient = None, self._assumed.coefficient
+        may_fold = can_be_factored_out or any(
+            x.is_coefficient for x in term.factors + term.divisors
+        )
         if may_fold and not coefficient.contains(format):
             rounding = self._stages.rounding(format).or_coarser(self._stages.rounding(coefficient))
         scales = [value[each] for each in term.factors if each.is_coefficient]
@@ -190,15 +202,19 @@ class Walk:
         rounded log₂e is two more roundings. Each step but the first rescales a partial sum.
         """
         if self._first_forms:
-            return self._function("exp", [shifted], node)
+            return once_each(lambda gap: self._function("exp", [gap], node), [shifted])
         stages, compute = self._stages, self._assumed.compute
         accumulator = stages.rounding(self._assumed.accumulator)
-        gap = error_rules.inexact(shifted, [(accumulator, 3)]).with_signs(False, True)
+
+        def rule(gap: Interval, counts: Interval) -> Interval:
+            gap = error_rules.inexact(gap, [(accumulator, 3)]).with_signs(False, True)
+            term = self._library("exp", [gap], compute)
+            term = row_rules.rescaled(term, counts.high, stages.ulps("exp"), accumulator)
+            return stages.convert(term, at_least(compute), compute)
+
         counts = row_rules.rescalings(values, node.attribute)
         counts = counts.reshape(kept_shape(node.shape, node.attribute))
-        term = self._library("exp", [gap], compute)
-        term = row_rules.rescaled(term, counts, stages.ulps("exp"), accumulator)
-        return stages.convert(term, at_least(compute), compute)
+        return once_each(rule, [shifted, Interval(counts, counts)])
 
     def _widened_range(self, node: Expression) -> Interval:
         if node.attribute not in self._in_range:

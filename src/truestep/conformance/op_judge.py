@@ -110,7 +110,7 @@ def judge_op(
         for violation in filter(None, found):
             raise outside_bound(violation, None, {})
     if call.cotangent is not None and (contenders := call.traced.contenders()) is not None:
-        judge_ties(call.traced.reals, call.cotangent, contenders, outputs, assumptions)
+        judge_ties(call.traced.reals, call.cotangent, contenders, outputs, assumptions, tally)
 
 
 def accuracy_hazards(call: OpCall, results: Results, assumptions: Assumptions) -> list[str]:

@@ -15,6 +15,7 @@ from truestep.bounds.verdict import Tally, Violation, expect
 from truestep.conformance.arrays import Array, floats
 from truestep.conformance.failure import Failure
 from truestep.core.profiles import Assumptions
+from truestep.core.shapes import Shape
 from truestep.spec.arithmetic.expression import variable
 from truestep.spec.arithmetic.forms import shared
 from truestep.spec.arithmetic.tensors import NOWHERE, total
@@ -26,6 +27,7 @@ def judge_ties(
     contenders: Array,
     gradients: Mapping[str, Array],
     assumptions: Assumptions,
+    tally: Tally,
 ) -> None:
     """`contenders` has, for each cotangent, the positions in `inputs` that it may go to."""
     if not cotangent.size:
@@ -48,7 +50,10 @@ def judge_ties(
         with upward():
             added = np.array([gmpy2.fsum(received)], dtype=object)
         if violation := Tally().judge("sum", expected, added, 0.0):
-            raise _failure(inputs, members, replace(violation, index=()))
+            raise _failure(_located(inputs, members), replace(violation, index=()))
+        if expected.allowed.sure[0] and expected.allowed.least()[0] > 0:
+            for name, _ in _located(inputs, members):
+                tally.outputs[name].note_telling_sum()
 
 
 def _flat(arrays: Iterable[Array]) -> Array:
@@ -88,9 +93,17 @@ def _groups(table: Array, may_win: Array) -> list[tuple[list[int], list[int]]]:
     return list(groups.values())
 
 
-def _failure(inputs: Mapping[str, Array], members: list[int], violation: Violation) -> Failure:
-    names = [(name, at) for name, each in inputs.items() for at in np.ndindex(each.shape)]
-    tied = [(f"grad_{name}", at) for name, at in (names[each] for each in sorted(members))]
+def _located(inputs: Mapping[str, Array], members: list[int]) -> list[tuple[str, Shape]]:
+    """The gradient and the index of each position."""
+    found, start = [], 0
+    for name, each in inputs.items():
+        own = (x - start for x in sorted(members) if start <= x < start + each.size)
+        found += [(f"grad_{name}", tuple(map(int, np.unravel_index(x, each.shape)))) for x in own]
+        start += each.size
+    return found
+
+
+def _failure(tied: list[tuple[str, Shape]], violation: Violation) -> Failure:
     listed = ", ".join(f"{name}{list(at) or ''}" for name, at in tied[:4])
     problem = f"the gradients of a tie do not add up to their cotangent: {listed}"
     return Failure("tie", problem + ", ..." * (len(tied) > 4), None, violation, summed=tied)

@@ -8,7 +8,9 @@ class TruestepError(Exception):
     """The base of every error that truestep raises on purpose. Its message is one line."""
 
     def __init__(self, message: str) -> None:
-        super().__init__(" ".join(each.strip() for each in message.splitlines()))
+        line = " ".join(each.strip() for each in message.splitlines())
+        # A label or a file name may hold a terminal's control codes.
+        super().__init__("".join(x if x.isprintable() else repr(x)[1:-1] for x in line))
 
 
 class UsageError(TruestepError, ValueError):

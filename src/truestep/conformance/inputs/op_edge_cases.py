@@ -19,6 +19,7 @@ class Cases:
     usual: Sequence[OpCase]  # each is run with every kind of value, and every option tried
     others: Sequence[OpCase] = ()
     long: Sequence[OpCase] = ()  # with long sums, for the kinds of value that test those
+    longest: Sequence[OpCase] = ()  # past a kernel's block, with values at the ends alone
 
 
 def op_cases(op: OpSignature, is_vjp: bool) -> Iterator[OpCase]:
@@ -55,7 +56,7 @@ def _cases(op: OpSignature, cases: Cases, is_vjp: bool) -> Iterator[OpCase]:
         yield replace(case, attributes={**sharp, **case.attributes}) if at % 2 else case
     for case, kind in itertools.product(cases.long, ("integers", "rise_and_fall")):
         yield replace(case, values=kind)
-    yield from (replace(case, values="ends") for case in cases.long[:1])
+    yield from (replace(case, values="ends") for case in (*cases.long[:1], *cases.longest))
     usual = cases.usual[0]
     count = len(usual.shapes) if op.takes_list else len(op.inputs)
     for layout, position in itertools.product(LAYOUTS[1:], range(count + is_vjp)):
@@ -66,6 +67,8 @@ def _case(*shapes: Shape | None, **attributes: Any) -> OpCase:
     return OpCase(shapes, attributes=attributes)
 
 
+# Longer than the block of a kernel, and half of it is more than float16 can count to.
+_LONG = 4099
 _VECTORS = ((15,), (16,), (17,))
 _ROWS = ((2, 1), (3, 2), (2, 8), (2, 17), (1, 33), (0, 3), (2, 2, 3), (5,))
 
@@ -75,7 +78,7 @@ def _elementwise(op: OpSignature, is_vjp: bool) -> Cases:
     others = [_case(*[shape] * count) for shape in (*SHAPES, *_VECTORS, (2**16 + 5,))]
     pairs: list[tuple[Shape, Shape]] = [((2,), (1,)), ((3, 4), ()), ((3, 3), (3,))]
     pairs += [((3, 1), (1, 4)), ((0, 3), (1,)), ((2, 1, 3, 2), (4, 1, 2))]
-    long: list[tuple[Shape, Shape]] = [((515,), (1,))] if is_vjp else []
+    long: list[tuple[Shape, Shape]] = [((_LONG,), (1,))] if is_vjp else []
 
     def broadcasting(pairs: Sequence[tuple[Shape, Shape]]) -> list[OpCase]:
         both_ways = [each for pair in pairs for each in (pair, pair[::-1])] if count > 1 else []
@@ -98,16 +101,16 @@ def _reduction(op: OpSignature, is_vjp: bool) -> Cases:
     ]
     others += [_case((0, 3), dim=dim) for dim in (0, 1)]
     if is_sum:
-        long = [] if is_vjp else [_case((4099, 2), dim=0), _case((2**16 + 5,))]
+        long = [] if is_vjp else [_case((_LONG, 2), dim=0), _case((2**16 + 5,))]
     else:
         long = [_case((515,))]
-    return Cases([_case((4, 5), dim=1)], others, long)
+    return Cases([_case((4, 5), dim=1)], others, long, [_case((1, _LONG), dim=1)])
 
 
 def _rowwise(op: OpSignature, is_vjp: bool) -> Cases:
     others = [_case(shape) for shape in ((), (3, 0), *_ROWS)]
     others += [_case((3, 3), dim=0), _case((2, 3, 2), dim=1), _case((2, 2, 17), dim=-3)]
-    return Cases([_case((4, 5))], others, [_case((1, 515))])
+    return Cases([_case((4, 5))], others, [_case((1, 515))], [_case((1, _LONG))])
 
 
 def _reshape(op: OpSignature, is_vjp: bool) -> Cases:
@@ -159,13 +162,13 @@ def _gather(op: OpSignature, is_vjp: bool) -> Cases:
         _case((3, 2), (0, 2), dim=0),
         _case((300,), (17,), dim=0),
     ]
-    return Cases([_case((4, 3), (4, 5), dim=1)], others, [_case((2,), (4099,), dim=0)] * is_vjp)
+    return Cases([_case((4, 3), (4, 5), dim=1)], others, [_case((2,), (_LONG,), dim=0)] * is_vjp)
 
 
 def _embedding(op: OpSignature, is_vjp: bool) -> Cases:
     pairs = (((), (3, 2)), ((2,), (1, 1)), ((0,), (3, 2)), ((2, 1, 3), (4, 17)), ((5,), (300, 1)))
     others = [_case(*pair) for pair in pairs]
-    return Cases([_case((2, 4), (5, 3))], others, [_case((4099,), (2, 1))] * is_vjp)
+    return Cases([_case((2, 4), (5, 3))], others, [_case((_LONG,), (2, 1))] * is_vjp)
 
 
 def _matmul(op: OpSignature, is_vjp: bool) -> Cases:
@@ -188,8 +191,8 @@ def _matmul(op: OpSignature, is_vjp: bool) -> Cases:
         ((1, 131), (131, 1)),
         ((1, 1), (1, 131)),
     )
-    forward = [_case((2, 1027), (1027, 2)), _case((4099,), (4099,))]
-    backward = [_case((1, 2), (2, 1027)), _case((1027, 2), (2, 1))]
+    forward = [_case((2, 1027), (1027, 2)), _case((_LONG,), (_LONG,))]
+    backward = [_case((1, 1), (1, _LONG)), _case((_LONG, 1), (1, 1))]
     others = [_case(*pair) for pair in pairs]
     return Cases([_case((3, 5), (5, 4))], others, backward if is_vjp else forward)
 
@@ -208,8 +211,8 @@ def _linear(op: OpSignature, is_vjp: bool) -> Cases:
         _case((1, 131), (1, 131)),
         _case((1, 1), (131, 1), (131,)),
     ]
-    forward = [_case((1, 1027), (2, 1027), (2,))]
-    backward = [_case((515, 1), (1, 1), (1,)), _case((1, 1), (515, 1))]
+    forward = [_case((1, _LONG), (2, _LONG), (2,))]
+    backward = [_case((_LONG, 1), (1, 1), (1,)), _case((1, 1), (_LONG, 1))]
     return Cases([_case((3, 5), (4, 5), (4,))], others, backward if is_vjp else forward)
 
 
@@ -278,7 +281,7 @@ def _norm(op: OpSignature, is_vjp: bool) -> Cases:
         replace(_case((4, 2), eps=2.0**-20), values="offset"),
     ]
     long = [_case((1, 259)), *[_case((259, 1), (1,), (1,))] * is_vjp]
-    return Cases([_case((3, 4), (4,), (4,))], others, long)
+    return Cases([_case((3, 4), (4,), (4,))], others, long, [_case((1, _LONG))])
 
 
 def _batch_norm(op: OpSignature, is_vjp: bool) -> Cases:
@@ -289,7 +292,7 @@ def _batch_norm(op: OpSignature, is_vjp: bool) -> Cases:
 
     others = [case for shape in ((2, 2), (3, 3, 3), (2, 2, 2, 3), (2, 17)) for case in both(shape)]
     others += [*both((1, 2, 17), False, False), *both((3, 2), True, False), *both((3, 2), False)]
-    return Cases(both((2, 3, 2)), others, both((259, 1))[:1])
+    return Cases(both((2, 3, 2)), others, both((259, 1))[:1], both((_LONG, 1))[:1])
 
 
 def _attention(op: OpSignature, is_vjp: bool) -> Cases:
@@ -307,12 +310,14 @@ def _attention(op: OpSignature, is_vjp: bool) -> Cases:
         of((1, 1), 2, 2, 17, 17),
         of((0, 1), 2, 2, 2, 2),
     ]
-    return Cases([of((1, 1), 3, 3, 2, 2)], others, [of((1, 1), 1, 259, 1, 1)])
+    long, longest = ([of((1, 1), 1, keys, 1, 1)] for keys in (259, _LONG))
+    return Cases([of((1, 1), 3, 3, 2, 2)], others, long, longest)
 
 
 def _loss(op: OpSignature, is_vjp: bool) -> Cases:
     others = [_case(shape, shape) for shape in ((), (0, 3), (1,), (2, 1, 3), (17,), (33,), (0, 3))]
-    return Cases([_case((3, 5), (3, 5))], others, [] if is_vjp else [_case((515,), (515,))])
+    long = [] if is_vjp else [_case((515,), (515,))]
+    return Cases([_case((3, 5), (3, 5))], others, long, [_case(*[(_LONG,)] * 2)])
 
 
 def _cross_entropy(op: OpSignature, is_vjp: bool) -> Cases:
@@ -334,7 +339,8 @@ def _cross_entropy(op: OpSignature, is_vjp: bool) -> Cases:
         for reduction in ("mean", "none", "sum")
     ]
     long = [_case((1, 259), (1,)), *[_case((259, 2), (259,))] * (not is_vjp)]
-    return Cases([_case((3, 4), (3,)), _case((2, 3), (2, 3))], others, long)
+    usual = [_case((3, 4), (3,)), _case((2, 3), (2, 3))]
+    return Cases(usual, others, long, [_case((1, _LONG), (1,))])
 
 
 _FAMILIES: dict[str, Callable[[OpSignature, bool], Cases]] = {

@@ -26,6 +26,7 @@ KINDS = (
     "ties",  # operands that are equal or opposite
     "tails",  # where an activation levels off
     "large",  # past where an exponential overflows, or a square does in float16
+    "low",  # all so far below zero that an exponential underflows, unless it is shifted
     "offset",  # a mean far larger than the spread, which a one-pass variance loses
     "spread",
     "scaled",  # each tensor has one scale, from anywhere in the range
@@ -33,7 +34,7 @@ KINDS = (
     "not_finite",  # a few NaNs and infinities, which must not reach their neighbours
 )
 # These shape the first real input alone. The others stay small, which keeps the bound sharp.
-_OF_THE_FIRST = ("tails", "large", "offset")
+_OF_THE_FIRST = ("tails", "large", "low", "offset")
 # The kinds at which the forms of an op differ most in accuracy.
 PROBES = ("tails", "large")
 PERIOD = 31
@@ -93,6 +94,8 @@ def _pattern(
         case "large":  # some are equal, so that more than one counts in a softmax
             sizes = rng.choice((100.0, 256.0, 256.0, 256.0, 1024.0), length)
             return np.where(sizes == 1024, -1.0, signs) * np.roll(sizes, 1)
+        case "low":
+            return draw("small", rng, length, format) - 1024
         case "offset":
             return 2.0 ** (format.precision // 2 + 1) + rng.integers(0, 4, length)
         case "scaled":
