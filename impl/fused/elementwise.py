@@ -9,18 +9,22 @@ from truestep.impl.numbers.dtypes import Array
 from truestep.impl.ops.kernels import ARRAY_FORMS, Call
 from truestep.impl.simd.code import Int, least
 from truestep.impl.simd.launch import Fixed, Launch, Part, Split, buffer
-from truestep.impl.simd.memory import Pointer, spans
+from truestep.impl.simd.memory import Pointer, Span, spans
 from truestep.impl.simd.vectors import LANES
 
 _CHEAP = ("add", "multiply", "relu")
 _EXPONENTIAL_WORK = 4
 
 
-def _own_stretch(part: Part, size: Int, *pointers: Pointer) -> Iterator[Any]:
-    """The length of this part's share of whole vectors, then each pointer moved to its start."""
+def vector_split(size: int, work: int = 1) -> Split:
+    """For `own_spans`, where each element takes `work`."""
+    return Split.of(math.ceil(size / LANES), LANES * work)
+
+
+def own_spans(part: Part, size: Int) -> Iterator[Span]:
+    """This part's share of a row of `size` elements, which is cut between vectors."""
     start, stop = (each * LANES for each in part.bounds((size + LANES - 1) // LANES))
-    yield least(stop, size) - start
-    yield from (each + start for each in pointers)
+    return (at.moved(start) for at in spans(least(stop, size) - start))
 
 
 def _each_element(
@@ -36,9 +40,8 @@ def _each_element(
     by: int | None,
 ) -> None:
     """The value, or the gradient `by` that input. LLVM drops whatever is not stored."""
-    length, out, cotangent, *inputs = _own_stretch(part, size, out, cotangent, first, second)
-    for at in spans(length):
-        values = [each[at] for each in inputs[: len(OPS[name].inputs)]]
+    for at in own_spans(part, size):
+        values = [each[at] for each in (first, second)[: len(OPS[name].inputs)]]
         result = ARRAY_FORMS[name](*values, **dict(attributes))
         pullback = None if by is None else result.pullbacks[by]
         out[at] = pullback(result.prepare(cotangent[at])) if pullback else result.value
@@ -72,8 +75,7 @@ class Traced:
 
     def _launch(self, call: Call, by: int | None) -> tuple[Launch, Array]:
         out, name = buffer(call.output_shape, call.dtype), call.op.name
-        work = LANES if name in _CHEAP else LANES * _EXPONENTIAL_WORK
-        split = Split.of(math.ceil(out.size / LANES), work)
+        split = vector_split(out.size, 1 if name in _CHEAP else _EXPONENTIAL_WORK)
         variant = {"name": name, "attributes": tuple(call.attributes.items()), "by": by}
         fixed = {key: Fixed(value) for key, value in variant.items()}
         return Launch(_each_element, call.dtype, split, False, out=out, size=out.size, **fixed), out

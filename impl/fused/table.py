@@ -9,8 +9,11 @@ from truestep.core.backend import Kernel
 from truestep.impl.cpu import blas
 from truestep.impl.fused import (
     attention,
+    batch_norm,
     convolution,
+    dropout,
     elementwise,
+    embedding,
     losses,
     norms,
     pooling,
@@ -27,6 +30,8 @@ _TRACED = ("multiply", "relu", "tanh", "sigmoid", "silu", "gelu")
 _PLAIN: dict[str, Callable[[Call], Kernel | None]] = {
     **dict.fromkeys(_TRACED, elementwise.Traced.bind),
     "add": elementwise.Add.bind,
+    "dropout": dropout.Dropout.bind,
+    "embedding": embedding.Embedding,
     "reshape": rearranging.Reshape,
     "transpose": rearranging.Transpose,
     "slice": rearranging.Slice,
@@ -35,7 +40,7 @@ _PLAIN: dict[str, Callable[[Call], Kernel | None]] = {
     "cross_entropy": losses.CrossEntropy.bind,
     "layer_norm": norms.RowNorm,
     "rms_norm": norms.RowNorm,
-    "batch_norm": norms.BatchNorm.bind,
+    "batch_norm": batch_norm.BatchNorm,
     "max_pool2d": pooling.Pool.bind,
     "avg_pool2d": pooling.Pool.bind,
 }

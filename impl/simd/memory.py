@@ -37,6 +37,9 @@ class Span:
         """`values`, with `fill` in the lanes that are past the end."""
         return values if self.mask is None else where(self.mask, values, fill)
 
+    def moved(self, distance: Int) -> "Span":
+        return Span(self.start + distance, self.mask)
+
     def is_at(self, position: Int) -> Vector:
         """True in the lane that holds `position`, if one does."""
         offsets = splat((position - self.start).value)
@@ -68,12 +71,12 @@ class Pointer:
     def __getitem__(self, at: Span | Int | int) -> Vector:
         if not isinstance(at, Span):
             return Vector(splat(builder().load((self + at)._to(ELEMENTS[self.dtype]))))
-        pointer = (self + at.start)._to_vector()
-        if at.mask is None:
-            return Vector(builder().load(pointer, align=1))
-        zeros = vector(0, self.dtype).value
-        name = self._masked("load")
-        return Vector(call(name, zeros.type, pointer, _ANY_ALIGNMENT, at.mask.value, zeros))
+        return Vector(self._load(at, ELEMENTS[self.dtype], f"f{8 * self.dtype.itemsize}"))
+
+    def flags(self, at: Span) -> Vector:
+        """Reads an array of bool."""
+        stored = self._load(at, ir.IntType(8), "i8")
+        return Vector(builder().icmp_unsigned("!=", stored, ir.Constant(stored.type, None)))
 
     def __setitem__(self, at: Span | Int | int, number: Any) -> None:
         values = vector(number, self.dtype)
@@ -82,7 +85,8 @@ class Pointer:
         elif at.mask is None:
             builder().store(values.value, (self + at.start)._to_vector(), align=1)
         else:
-            pointer, name = (self + at.start)._to_vector(), self._masked("store")
+            pointer = (self + at.start)._to_vector()
+            name = f"llvm.masked.store.v{LANES}f{8 * self.dtype.itemsize}.p0"
             call(name, ir.VoidType(), values.value, pointer, _ANY_ALIGNMENT, at.mask.value)
 
     def every(self, step: Int | int, at: Span) -> Vector:
@@ -129,8 +133,12 @@ class Pointer:
     def _to_vector(self, count: int = 1) -> Any:
         return self._to(ir.VectorType(ELEMENTS[self.dtype], LANES * count))
 
-    def _masked(self, action: str) -> str:
-        return f"llvm.masked.{action}.v{LANES}f{8 * self.dtype.itemsize}.p0"
+    def _load(self, at: Span, element: Any, code: str) -> Any:
+        kind = ir.VectorType(element, LANES)
+        pointer, name = (self + at.start)._to(kind), f"llvm.masked.load.v{LANES}{code}.p0"
+        if at.mask is None:
+            return builder().load(pointer, align=1)
+        return call(name, kind, pointer, _ANY_ALIGNMENT, at.mask.value, ir.Constant(kind, None))
 
 
 class Variable:

@@ -24,6 +24,8 @@ LARGE = [
     *((name, [ROWS], {}) for name in ("relu", "tanh", "sigmoid", "silu", "gelu")),
     *((name, [ROWS], {}) for name in ("softmax", "log_softmax")),
     *((name, [ROWS, ROWS], {}) for name in ("add", "multiply")),
+    ("dropout", [ROWS, ROWS], {"p": 0.1}),
+    ("embedding", [(7, 101), ROWS], {"padding_idx": -3}),
     ("linear", [(301, 790), (263, 790), (263,)], {}),
     ("linear", [(1, 2001), (300, 2001), None], {}),
     ("matmul", [(3, 1, 270, 33), (2, 33, 261)], {}),
@@ -36,6 +38,8 @@ LARGE = [
     ("layer_norm", [ROWS, (263,), (263,)], {}),
     ("rms_norm", [ROWS, (263,)], {"eps": 1e-6}),
     ("batch_norm", [IMAGES, *[(6,)] * 4], {"training": True}),
+    ("batch_norm", [ROWS, *[(263,)] * 4], {"training": True}),
+    ("batch_norm", [ROWS, *[(263,)] * 4], {}),
     ("cross_entropy", [ROWS, (301,)], {"label_smoothing": 0.1, "ignore_index": 3}),
     ("scaled_dot_product_attention", [HEADS] * 3, {"is_causal": True}),
 ]
@@ -59,7 +63,7 @@ def results(kernel, inputs, cotangent):
 
 
 def assert_close(found, expected, roundoffs):
-    """Within so many roundoffs of the largest result, with infinities and NaN in the same places."""
+    """Within so many roundoffs of the largest result, with the same infinities and NaNs."""
     for got, true in zip(found, expected, strict=True):
         assert (got is None) == (true is None)
         if got is not None:
@@ -109,7 +113,8 @@ def test_gives_only_the_wanted_gradients(name):
 @pytest.mark.parametrize("name", {x[0]: None for x in LARGE})
 def test_infinity_and_nan_spread_as_in_the_array_form(name, special):
     for shapes, attributes, inputs, cotangent in compiled_cases(name):
-        inputs[0].flat[inputs[0].size // 2] = special
+        first = next(filter(is_float, inputs))
+        first.flat[first.size // 2] = special
         call = call_of(name, shapes, attributes, SINGLE)
         found, expected = (results(x(call), inputs, cotangent) for x in (compiled, ArrayKernel))
         assert_close(found, expected, 64)
