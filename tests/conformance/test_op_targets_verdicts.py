@@ -100,6 +100,16 @@ def test_a_fault_is_not_taken_for_a_mistake_in_binding(target, op, options, note
     assert row.verdict == "fail" and note in "\n".join(row.notes)
 
 
+def test_a_norm_that_ignores_all_but_the_last_axis_must_say_so():
+    def norm(x, normalized_shape):
+        return functional.layer_norm(x, x.shape[-1:])
+
+    (row,) = check(norm, "layer_norm", without="vjp")
+    assert row.verdict == "fail" and "annotate normalized_shape: int" in "\n".join(row.notes)
+    norm.__annotations__["normalized_shape"] = int
+    assert verdicts(norm, "layer_norm", without="vjp") == ["pass"]
+
+
 def test_an_op_in_place_passes_with_a_hazard():
     forward, backward = check(torch.nn.ReLU(inplace=True), "relu")
     assert (forward.verdict, backward.verdict) == ("pass", "pass")

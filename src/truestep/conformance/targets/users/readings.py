@@ -5,7 +5,7 @@ tensors with unknown names come in the op's order.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from truestep.bounds.verdict import Tally
@@ -14,6 +14,7 @@ from truestep.conformance.failure import Failure, Refusal
 from truestep.conformance.inputs.layouts import place
 from truestep.conformance.op_judge import OpCall, judge_op
 from truestep.conformance.targets.base import Results
+from truestep.conformance.targets.forms import TUPLE
 from truestep.conformance.targets.probing import plain_arrays
 from truestep.conformance.targets.users.callee import Callee
 from truestep.conformance.targets.users.names import is_telling
@@ -80,6 +81,17 @@ def check_reading(calls: Sequence[PlainCall]) -> list[str]:
     if "approximate" in reading.attributes:
         return ["it is the tanh form; if that is meant, give --set approximate=tanh"]
     raise UsageError(f"{callee.origin.name} acts as {callee.op.name} {_explained(reading, callee)}")
+
+
+def is_for_one_axis(call: PlainCall) -> bool:
+    """Whether a norm conforms over the last axis, and gives a wrong result over several."""
+    several = replace(call, forms={**call.forms, "normalized_shape": TUPLE})
+    if several.case is None:
+        return False
+    try:
+        return _Outcome(call).fits(_Reading()) and not _Outcome(several).fits(_Reading())
+    except (Failure, Refusal):
+        return False
 
 
 def _inputs(call: PlainCall) -> dict[str, Array | None]:

@@ -12,7 +12,7 @@ import numpy as np
 from truestep.conformance.arrays import floats
 from truestep.conformance.failure import Failure, Refusal
 from truestep.conformance.targets.binding import Origin
-from truestep.conformance.targets.forms import EQUAL, aspects_of
+from truestep.conformance.targets.forms import EQUAL, TUPLE, aspects_of
 from truestep.conformance.targets.limits import Limits
 from truestep.conformance.targets.loading import is_subclass, require_installed
 from truestep.conformance.targets.numpy_library import NumpyLibrary
@@ -23,7 +23,7 @@ from truestep.conformance.targets.users.library_choice import likely_libraries
 from truestep.conformance.targets.users.names import under_our_names
 from truestep.conformance.targets.users.numpy_vjp import find_vjp, gradient_order
 from truestep.conformance.targets.users.plain_call import PlainCall
-from truestep.conformance.targets.users.readings import check_reading
+from truestep.conformance.targets.users.readings import check_reading, is_for_one_axis
 from truestep.conformance.targets.users.target import UsersOp
 from truestep.conformance.targets.written_op import Library
 from truestep.core.errors import UsageError
@@ -138,6 +138,8 @@ def _surveyed(taken: PlainCall) -> UsersOp:
         _require_heads_first(taken)
     limits: Limits = replace(callee.limits, forms=forms, ranks=ranks)
     notes = [_binding_note(taken), *check_reading(kept), *_advice(callee), *_gradient_notes(taken)]
+    if TUPLE in forms.get("normalized_shape", ()) and is_for_one_axis(taken):
+        notes.append("if it is meant for the last axis alone, annotate normalized_shape: int")
     return UsersOp(callee, taken.library, limits, case, notes)
 
 
