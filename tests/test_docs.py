@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 import truestep
+from truestep.cli.main import main
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -20,10 +21,13 @@ def blocks(page, language):
 
 
 @pytest.mark.parametrize("page", [x for x in PAGES if blocks(x, "python")], ids=lambda x: x.name)
-def test_python_blocks_run_in_order(page):
-    names = {}
+def test_python_blocks_run_in_order(page, capsys):
+    names, text = {}, page.read_text("utf-8")
     for block in blocks(page, "python"):
         exec(block, names)
+        printed = capsys.readouterr().out
+        if f"{block}```\n\n```text\n" in text:
+            assert f"{block}```\n\n```text\n{printed}```" in text
     if "step" in names:
         truestep.check(names["step"], rule="sgd", dtype="float32").assert_passed()
 
@@ -39,9 +43,36 @@ def test_the_readme_shows_real_output(block):
     assert {tuple(line.split()[:4]) for line in shown if line != "..."} <= printed
 
 
+def command(line, monkeypatch, tmp_path):
+    """Its exit status."""
+    monkeypatch.chdir(ROOT)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    monkeypatch.setattr(sys, "argv", line.split())
+    monkeypatch.setenv("HYPOTHESIS_STORAGE_DIRECTORY", str(tmp_path))
+    with pytest.raises(SystemExit) as exit:
+        main()
+    return exit.value.code
+
+
+SYNOPSIS, OWN_OPS = blocks(ROOT / "docs" / "checking.md", "text")[:2]
+
+
+def test_the_synopsis_has_the_flags_of_the_command(monkeypatch, tmp_path, capsys):
+    assert command("truestep check --help", monkeypatch, tmp_path) == 0
+    flags = [set(re.findall(r"--[a-z]+", each)) for each in (SYNOPSIS, capsys.readouterr().out)]
+    assert flags[0] == flags[1] - {"--help"}
+
+
+@pytest.mark.parametrize("line", OWN_OPS.splitlines())
+def test_the_commands_for_your_own_op_run(line, monkeypatch, tmp_path):
+    status = command(f"{line} --dtype float32 --budget 0", monkeypatch, tmp_path)
+    assert status == (1 if "Wrong" in line else 0)
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda x: x.name)
 def test_links_lead_somewhere(page):
-    for path, anchor in re.findall(r"\]\(([\w./]*)(?:#([\w-]+))?\)", page.read_text("utf-8")):
+    prose = re.sub(r"(`+).*?\1", "", page.read_text("utf-8"), flags=re.S)
+    for path, anchor in re.findall(r"\]\(([\w./]*)(?:#([\w-]+))?\)", prose):
         text = (page.parent / path if path else page).read_text("utf-8")
         headings = re.findall(r"^#+ (.*)", text, re.M)
         assert not anchor or anchor in (re.sub(r"\W+", "-", each.lower()) for each in headings)

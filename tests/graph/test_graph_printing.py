@@ -116,6 +116,7 @@ def test_labels_stay_text(tmp_path):
     for text in (run.tree(), str(run[label]), *(each.read_text("utf-8") for each in files)):
         assert r"'../up\n\x1b[2J\u202e\ud800é'" in text
         assert text.replace("\n", "").isprintable()
+    refused(r"\x1b[2J\u202e", run.__getitem__, "q")
     assert "value 1\n  grad  -1" in files[1].read_text("utf-8")
 
 
