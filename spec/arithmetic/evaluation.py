@@ -44,7 +44,7 @@ def rows(array: NDArray[Any], axes: tuple[int, ...]) -> NDArray[Any]:
 def taken(sources: Sequence[Any], zero: Any, positions: NDArray[Any]) -> NDArray[Any]:
     """The `take` primitive on arrays."""
     flat = np.concatenate([*map(np.ravel, sources), np.ravel(zero)])
-    return flat[positions.ravel()].reshape(positions.shape)
+    return np.reshape(flat[positions.ravel()], positions.shape)
 
 
 class Arithmetic(Protocol):

@@ -24,8 +24,8 @@ from truestep.spec.ops import (
     windows,
 )
 
-_FILES = (activations, attention, choices, elementwise, linear, losses)
-_FILES += (norms, reductions, shaping, softmax, windows)
+_FILES = [activations, attention, choices, elementwise, linear, losses]
+_FILES += [norms, reductions, shaping, softmax, windows]
 _STATED: dict[str, Callable[..., Any]] = {
     name: function
     for file in _FILES
@@ -60,7 +60,7 @@ class Traced:
                 self._arguments[at] = op.discrete(at, inputs[at], shapes, resolved)
             elif role:
                 self.reals[name] = inputs[at]
-                self._arguments[at] = variable(name, np.shape(inputs[at]))
+                self._arguments[at] = variable(name, shapes[at] or ())
 
     def forward(self) -> dict[str, Expression]:
         return {"output": self._call(self._op.name)}

@@ -58,7 +58,7 @@ def gather_vjp(cotangent: Expression, x: Expression, index: Index, *, dim: int) 
 
 
 def _gathered(x: Expression, index: Index, dim: int) -> Positions:
-    coordinates = list(np.indices(index.shape))
+    coordinates: list[Index] = list(np.indices(index.shape))
     coordinates[axis_of(index.ndim, dim)] = index
     return np.asarray(positions_of(x)[0][tuple(coordinates)])
 

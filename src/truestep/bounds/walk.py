@@ -57,7 +57,7 @@ class Walk:
             return self._operand(node.arguments[0], node)
         arguments = [self._operand(each, node) for each in node.arguments]
         if node.primitive == "shifted_exp":
-            return self._shifted_exp(*arguments, node=node)
+            return self._shifted_exp(node, *arguments)
         result = self._moved(node, arguments) or self._along_axes(node, arguments)
         return result or once_each(lambda *operands: self._elementwise(node, operands), arguments)
 
@@ -130,7 +130,8 @@ class Walk:
         inside = {x: self._stages.convert(x, compute, accumulator) for x in set(arguments)}
         terms = [inside[each] for each in arguments]
         if node.primitive == "running_mean":
-            result = row_rules.running_mean(terms[1], *node.attribute, rounding=rounding)
+            axes, count = node.attribute
+            result = row_rules.running_mean(terms[1], axes, count, rounding)
         elif node.primitive == "running_squares":
             result = row_rules.running_squares(terms[1], node.attribute, rounding)
         else:
@@ -195,7 +196,7 @@ class Walk:
         rounding = self._stages.rounding(at_least(format))
         return error_rules.function_result(exact, self._stages.ulps(ulps), rounding)
 
-    def _shifted_exp(self, shifted: Interval, values: Interval, node: Expression) -> Interval:
+    def _shifted_exp(self, node: Expression, shifted: Interval, values: Interval) -> Interval:
         """The gap to the greatest value may be crossed in steps, and in base 2.
 
         The steps have one sign, so rounding each costs as much as rounding the gap. Scaling by a

@@ -95,7 +95,7 @@ def _pattern(
             sizes = rng.choice((100.0, 256.0, 256.0, 256.0, 1024.0), length)
             return np.where(sizes == 1024, -1.0, signs) * np.roll(sizes, 1)
         case "low":
-            return draw("small", rng, length, format) - 1024
+            return np.asarray(draw("small", rng, length, format) - 1024)
         case "offset":
             return 2.0 ** (format.precision // 2 + 1) + rng.integers(0, 4, length)
         case "scaled":
