@@ -62,8 +62,9 @@ def _dismiss() -> None:
     """Sends the helpers out of compiled code, which Python is about to unload."""
     _words[board.CLOSING] = 1
     for _ in range(_EXIT_WAITS):
-        if any(_words[board.AWAKE : board.AWAKE + board.MAX_THREADS]):
-            time.sleep(1e-3)
+        if not any(_words[board.AWAKE : board.AWAKE + board.MAX_THREADS]):
+            return
+        time.sleep(1e-3)
 
 
 def _help(serve: Callable[[int, int], None], inbox: SimpleQueue[None], thread: int) -> None:

@@ -9,6 +9,7 @@ import numpy as np
 from truestep.impl.fused.softmax import SOFTMAX_WORK, softmax, softmax_pullback
 from truestep.impl.fused.sums import gradient_buffers
 from truestep.impl.numbers.dtypes import Array
+from truestep.impl.numbers.exact import double
 from truestep.impl.ops.kernels import ArrayKernel, Call
 from truestep.impl.simd.code import Int, choose, least, loop
 from truestep.impl.simd.gemm import Matrix
@@ -117,7 +118,7 @@ class Attention:
         split = Split.of(heads, queries * keys * (SOFTMAX_WORK + (depth + width) // TERMS_PER_WORK))
         common: dict[str, Any] = {"shares": buffer((heads, queries, keys), dtype), "heads": heads}
         common.update(queries=queries, keys=keys, depth=depth, width=width, probes=self._probes)
-        common.update(is_causal=int(self._is_causal), scale=float(scale or 1 / math.sqrt(depth)))
+        common.update(is_causal=int(self._is_causal), scale=double(scale or 1 / math.sqrt(depth)))
         self._forward = Launch(_forward, dtype, split, True, out=self._out, **common)
         self._gradients, self._is_wanted = gradient_buffers(call), any(call.wanted)
         if self._is_wanted:

@@ -9,6 +9,7 @@ from truestep.impl.fused.elementwise import own_spans, vector_split
 from truestep.impl.fused.normalizing import NORM_WORK, Defaults, Group, or_spare
 from truestep.impl.fused.sums import gradient_buffers
 from truestep.impl.numbers.dtypes import Array
+from truestep.impl.numbers.exact import double
 from truestep.impl.ops.kernels import Call
 from truestep.impl.simd.code import Int, loop
 from truestep.impl.simd.launch import Launch, Part, Split, buffer
@@ -102,7 +103,7 @@ class BatchNorm:
             length=length if length > 1 else None, is_training=call.attributes["training"]
         )
         common.update(means=buffer((channels,), DOUBLE), scales=buffer((channels,), DOUBLE))
-        eps = float(call.attributes["eps"])
+        eps = double(call.attributes["eps"])
         self._forward = Launch(_forward, dtype, split, out=self._out, eps=eps, **common)
         if self._is_wanted:
             by_weight, by_bias = (or_spare(x, self._defaults.ones) for x in self._gradients[3:])

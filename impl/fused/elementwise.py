@@ -42,7 +42,7 @@ def _each_element(
     """The value, or the gradient `by` that input. LLVM drops whatever is not stored."""
     for at in own_spans(part, size):
         values = [each[at] for each in (first, second)[: len(OPS[name].inputs)]]
-        result = ARRAY_FORMS[name](*values, **dict(attributes))
+        result: Any = ARRAY_FORMS[name](*values, **dict(attributes))
         pullback = None if by is None else result.pullbacks[by]
         out[at] = pullback(result.prepare(cotangent[at])) if pullback else result.value
 

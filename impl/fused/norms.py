@@ -8,6 +8,7 @@ from truestep.core.families import normalized_shape
 from truestep.impl.fused.normalizing import NORM_WORK, Defaults, Group, or_spare
 from truestep.impl.fused.sums import PartialSums, gradient_buffers
 from truestep.impl.numbers.dtypes import Array
+from truestep.impl.numbers.exact import double
 from truestep.impl.ops.kernels import Call
 from truestep.impl.simd.code import Int
 from truestep.impl.simd.launch import Launch, Part, Split, buffer
@@ -80,7 +81,7 @@ class RowNorm:
         split = Split.of(rows, length * NORM_WORK, _MAX_PARTS)
         common: dict[str, Any] = {"saved": buffer((rows, 2), DOUBLE), "rows": rows}
         common.update(length=length, is_centered=call.op.name == "layer_norm")
-        eps = float(call.attributes["eps"])
+        eps = double(call.attributes["eps"])
         self._forward = Launch(_forward, call.dtype, split, out=self._out, eps=eps, **common)
         self._sums: list[PartialSums] = []
         if any(call.wanted):

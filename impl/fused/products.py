@@ -34,21 +34,18 @@ def _multiply_tiles(
     terms: Int,
     height: Int,
     width: Int,
+    left_step: Int,
+    right_step: Int,
     left_flipped: bool,
     right_flipped: bool,
 ) -> None:
     down, across = (rows + height - 1) // height, (columns + width - 1) // width
     for tile in part.items(batch * down * across):
-        item, top, side = (
-            tile // (down * across),
-            tile // across % down * height,
-            tile % across * width,
-        )
+        item = tile // (down * across)
+        top, side = tile // across % down * height, tile % across * width
         sizes = least(rows - top, height), least(columns - side, width), terms
-        a = Matrix(left + item * rows * terms, rows if left_flipped else terms, left_flipped)
-        b = Matrix(
-            right + item * terms * columns, terms if right_flipped else columns, right_flipped
-        )
+        a = Matrix(left + item * left_step, rows if left_flipped else terms, left_flipped)
+        b = Matrix(right + item * right_step, terms if right_flipped else columns, right_flipped)
         c = Matrix(out + item * rows * columns, columns).below(top).beside(side)
         with when(bias.address):
             for row in loop(sizes[0]):
@@ -68,7 +65,7 @@ def _tile_shape(batch: int, rows: int, columns: int, terms: int) -> tuple[int, i
 
 
 class Product:
-    """Writes left·right + bias to `out`. All three are matrices, or batches of one shape."""
+    """Writes left·right + bias to `out`. An operand is one matrix, or a batch as `out` is."""
 
     def __init__(self, out: Array, terms: int) -> None:
         *leading, rows, columns = out.shape
@@ -82,15 +79,16 @@ class Product:
 
     def __call__(self, left: Array, right: Array, bias: Array | None = None) -> None:
         flips = _is_flipped(left), _is_flipped(right)
-        launch = self._launches.get(flips) or self._bind(flips)
+        if (launch := self._launches.get(flips)) is None:
+            launch = self._launches[flips] = self._bind(left, right)
         launch(left.mT if flips[0] else left, right.mT if flips[1] else right, bias)
 
-    def _bind(self, flips: tuple[bool, bool]) -> Launch:
-        arguments = {"left_flipped": flips[0], "right_flipped": flips[1], **self._sizes}
-        launch = Launch(
-            _multiply_tiles, self._out.dtype, self._split, True, out=self._out, **arguments
-        )
-        return self._launches.setdefault(flips, launch)
+    def _bind(self, left: Array, right: Array) -> Launch:
+        arguments = {"out": self._out, **self._sizes}
+        for side, operand in (("left", left), ("right", right)):
+            arguments[f"{side}_flipped"] = _is_flipped(operand)
+            arguments[f"{side}_step"] = math.prod(operand.shape[-2:]) if operand.ndim > 2 else 0
+        return Launch(_multiply_tiles, self._out.dtype, self._split, True, **arguments)
 
 
 def _is_flipped(matrices: Array) -> bool:
@@ -164,6 +162,6 @@ class Matmul:
             ]
 
     def _batched(self, operand: Array, shape: Shape) -> Array:
-        if shape[:-2] == self._batch:
-            return operand.reshape(shape)
+        if math.prod(shape[:-2]) == 1:
+            return operand.reshape(shape[-2:])
         return np.broadcast_to(operand.reshape(shape), (*self._batch, *shape[-2:]))

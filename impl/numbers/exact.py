@@ -50,6 +50,11 @@ def scalar(value: Fraction | float, dtype: DType) -> Any:
     return from_exact([value], format).astype(dtype)[0]
 
 
+def double(value: Fraction | float) -> float:
+    """As `float`, but a value beyond the range is an infinity."""
+    return float(scalar(value, FLOAT64.dtype))
+
+
 def _holds_doubles(values: Array) -> bool:
     if values.dtype.kind in "iu":
         return not values.size or max(-int(values.min()), int(values.max())) <= 2**53

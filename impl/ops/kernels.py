@@ -130,7 +130,7 @@ class Stored:
 
 
 def kernel(call: Call) -> Kernel:
-    """For arrays of `call.dtype`."""
+    """For arrays of `call.dtype`: the compiled kernel where there is one, else the array form."""
     compute = COMPUTE_DTYPE.get(call.dtype, call.dtype)
     if compute != call.dtype:
         return Stored(replace(call, dtype=compute), lambda wide: wide.astype(call.dtype))

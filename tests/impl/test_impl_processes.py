@@ -62,6 +62,31 @@ print(w.min(), w.max(), threading.active_count())
     assert python(script, NUMBA_NUM_THREADS="2").splitlines() == ["-2.0 -2.0 2"] * 2
 
 
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="this system cannot fork")
+def test_a_forked_child_multiplies_with_threads_of_its_own():
+    script = """
+import os, numpy as np
+from truestep.impl import ops
+ones = np.ones((300, 300), "float32")
+ops.matmul(ones, ones)
+if os.fork():
+    os.wait()
+print(np.unique(ops.matmul(ones, ones)))
+"""
+    assert python(script, NUMBA_NUM_THREADS="2").splitlines() == ["[300.]"] * 2
+
+
+def test_ops_compile_for_a_cpu_without_wide_vectors():
+    script = """
+import numpy as np
+from truestep.impl import ops
+x = np.linspace(-9, 9, 37, dtype="float32")
+print(*ops.gelu(x), *ops.log_softmax(x))
+"""
+    plain, native = python(script, NUMBA_CPU_NAME="generic"), python(script)
+    np.testing.assert_allclose(*(np.array(x.split(), float) for x in (plain, native)), rtol=1e-6)
+
+
 def test_a_disabled_compiler_is_a_clear_error(monkeypatch):
     monkeypatch.setattr(numba.config, "DISABLE_JIT", True)
     with pytest.raises(UsageError, match="unset NUMBA_DISABLE_JIT"):
