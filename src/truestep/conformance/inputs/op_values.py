@@ -93,7 +93,7 @@ def _pattern(
             return np.asarray(signs * np.exp2(rng.uniform(1, 5.5, length)))
         case "large":  # some are equal, so that more than one counts in a softmax
             sizes = rng.choice((100.0, 256.0, 256.0, 256.0, 1024.0), length)
-            return np.where(sizes == 1024, -1.0, signs) * np.roll(sizes, 1)
+            return np.asarray(np.where(sizes == 1024, -1.0, signs) * np.roll(sizes, 1))
         case "low":
             return np.asarray(draw("small", rng, length, format) - 1024)
         case "offset":
