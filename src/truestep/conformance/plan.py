@@ -11,7 +11,7 @@ from truestep.conformance.failure import Refusal
 from truestep.conformance.offer import starting_options
 from truestep.conformance.op_row import OpRow
 from truestep.conformance.results import Result
-from truestep.conformance.row import Setup
+from truestep.conformance.row import RowTarget, Setup
 from truestep.conformance.step_row import StepRow
 from truestep.conformance.targets.base import OpTarget, OptimizerTarget
 from truestep.conformance.targets.catalog import NotOffered, Request, Target, find_targets
@@ -38,7 +38,7 @@ class PlannedRow:
             # What a target warns of at the edge of the range is the verdict's business.
             with warnings.catch_warnings(), np.errstate(all="ignore"):
                 warnings.simplefilter("ignore")
-                result = self._row(replace(self.setup, deadline=deadline)).run()
+                result = self._result(replace(self.setup, deadline=deadline))
         except Refusal as why:
             return self._skipped(str(why))
         notes = [f"without {each}" for each in sorted(self.setup.without)]
@@ -48,14 +48,16 @@ class PlannedRow:
         subject, variant, dtype = self.subject, self.variant, self.format.name
         return Result(subject=subject, variant=variant, dtype=dtype, verdict="skip", reason=reason)
 
-    def _row(self, setup: Setup) -> StepRow | OpRow:
+    def _result(self, setup: Setup) -> Result:
         if isinstance(self.target, NotOffered):
             raise Refusal(self.target.reason)
         if not self.format.has_dtype:
             raise Refusal(f"no array dtype stores {self.format}")
+        if isinstance(self.target, RowTarget):
+            return self.target.run(setup)
         if isinstance(self.target, OpTarget):
-            return OpRow(self.target, self.variant == "vjp", setup)
-        return StepRow(self.target, setup)
+            return OpRow(self.target, self.variant == "vjp", setup).run()
+        return StepRow(self.target, setup).run()
 
 
 @dataclass(frozen=True)
@@ -80,5 +82,7 @@ def _parts(target: Target) -> Iterator[tuple[str, str]]:
     elif isinstance(target, OptimizerTarget):
         starting_options(target.binding)  # settings that conflict are an error before any row
         yield target.binding.rule.name, target.variant
+    elif isinstance(target, RowTarget):
+        yield target.subject, target.variant
     else:
         yield target.rule.name, target.variant

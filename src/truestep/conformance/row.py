@@ -34,6 +34,17 @@ class Setup:
         return self.deadline is None or time.monotonic() < self.deadline
 
 
+class RowTarget(ABC):
+    """A target that brings its own kind of row, since it is no op and no elementwise rule."""
+
+    subject: str
+    variant: str = ""
+
+    @abstractmethod
+    def run(self, setup: Setup) -> Result:
+        """Raises Refusal if it is not offered in this format."""
+
+
 class Row(ABC, Generic[Case]):
     def __init__(self, setup: Setup) -> None:
         self._setup = setup

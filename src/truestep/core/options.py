@@ -1,4 +1,4 @@
-"""The options of each update rule: names, defaults and valid values, all as in `torch.optim`."""
+"""The options of each update rule: names, defaults and valid values, as in `torch.optim`."""
 
 import re
 from collections.abc import Callable, Mapping
@@ -11,7 +11,7 @@ import numpy as np
 
 from truestep.core.errors import UsageError, unknown
 
-# A real option is a Fraction, `betas` a pair of them, and a flag a bool.
+# A real option is a Fraction, `betas` a pair of them, a count an int and a flag a bool.
 Options = Mapping[str, Any]
 
 
@@ -35,23 +35,32 @@ def rational(value: Any, what: str) -> Fraction:
 
 @dataclass(frozen=True)
 class Option:
-    """A flag, a real number that is at least 0, or a pair of decay factors in [0, 1)."""
+    """A flag, a number that is at least 0, a pair of decay factors in [0, 1), or a choice."""
 
-    kind: Literal["flag", "real", "pair"]
+    kind: Literal["flag", "real", "count", "pair", "choice"]
     default: Any
     signed: bool = False  # a real that may be negative too
+    choices: tuple[Any, ...] = ()  # for another kind, what it takes beside numbers
 
     def read(self, name: str, value: Any) -> Any:
         """`value` in exact form, if it is valid."""
+        if isinstance(value, str | None) and value in self.choices:
+            return value
+        if self.kind == "choice":
+            raise UsageError(
+                f"{name} must be {' or '.join(map(repr, self.choices))}, not {value!r}"
+            )
         if self.kind == "flag":
             if not isinstance(value, bool | np.bool_):
                 raise UsageError(f"{name} must be true or false, not {value!r}")
             return bool(value)
-        if self.kind == "real":
+        if self.kind in ("real", "count"):
             number = rational(value, name)
             if number < 0 and not self.signed:
                 raise UsageError(f"{name} must be at least 0, not {value!r}")
-            return number
+            if self.kind == "count" and number.denominator != 1:
+                raise UsageError(f"{name} must be a whole number, not {value!r}")
+            return int(number) if self.kind == "count" else number
         if not isinstance(value, tuple | list) or len(value) != 2:
             raise UsageError(f"{name} must be a pair of numbers, not {value!r}")
         pair = tuple(rational(each, name) for each in value)
@@ -91,20 +100,22 @@ class RuleOptions:
 
 
 def as_floats(options: Options) -> dict[str, Any]:
-    """Resolved options as Python floats, bools and tuples."""
+    """Resolved options with each real as a Python float."""
 
     def plain(name: str, value: Any) -> Any:
         if isinstance(value, tuple):
             return tuple(plain(name, each) for each in value)
         try:
-            return value if isinstance(value, bool) else float(value)
+            return value if isinstance(value, int | str | None) else float(value)
         except OverflowError:
             raise UsageError(f"{name} is too large for a float") from None
 
     return {name: plain(name, value) for name, value in options.items()}
 
 
-def _declare(**defaults: Any) -> dict[str, Option]:
+def declare(**defaults: Any) -> dict[str, Option]:
+    """Each option's kind follows from its default."""
+
     def option(default: Any) -> Option:
         if isinstance(default, Option):
             return default
@@ -112,7 +123,11 @@ def _declare(**defaults: Any) -> dict[str, Option]:
             return Option("flag", default)
         return Option("pair" if isinstance(default, tuple) else "real", default)
 
-    return {name: option(default) for name, default in {**defaults, "maximize": False}.items()}
+    return {name: option(default) for name, default in defaults.items()}
+
+
+def _declare(**defaults: Any) -> dict[str, Option]:
+    return declare(**defaults, maximize=False)
 
 
 def _nesterov_conflict(options: Options) -> str | None:
@@ -145,4 +160,47 @@ ADAMW = RuleOptions("adamw", _adam(weight_decay=1e-2))
 RMSPROP = RuleOptions(
     "rmsprop",
     _declare(lr=1e-2, alpha=0.99, eps=1e-8, weight_decay=0.0, momentum=0.0, centered=False),
+)
+
+
+def _interpolation_conflict(name: str, beta: Any) -> str | None:
+    return None if 0 < beta < 1 else f"{name} must be above 0 and below 1"
+
+
+_WARM = {"weight_decay": 0.0, "warmup_steps": Option("count", 0)}
+_WEIGHTED = {"r": 0.0, "weight_lr_power": 2.0}
+SCHEDULE_FREE_SGD = RuleOptions(
+    "schedule_free_sgd",
+    declare(lr=1.0, momentum=0.9, **_WARM, **_WEIGHTED),
+    lambda options: _interpolation_conflict("momentum", options["momentum"]),
+)
+SCHEDULE_FREE_ADAMW = RuleOptions(
+    "schedule_free_adamw",
+    declare(lr=0.0025, betas=(0.9, 0.999), eps=1e-8, **_WARM, **_WEIGHTED),
+    lambda options: _interpolation_conflict("the first of betas", options["betas"][0]),
+)
+CORTEX = RuleOptions(
+    "schedule_free_sgd@cortex",
+    declare(lr=0.0025, momentum=0.9, **_WARM),
+    SCHEDULE_FREE_SGD.conflict,
+)
+
+
+def _lbfgs_conflict(options: Options) -> str | None:
+    counts = ("max_iter", "max_eval", "history_size")
+    return next((f"{name} must be at least 1" for name in counts if options[name] == 0), None)
+
+
+LBFGS = RuleOptions(
+    "lbfgs",
+    declare(
+        lr=1.0,
+        max_iter=Option("count", 20),
+        max_eval=Option("count", None, choices=(None,)),  # None is ⌊5·max_iter/4⌋
+        tolerance_grad=1e-7,
+        tolerance_change=1e-9,
+        history_size=Option("count", 100),
+        line_search_fn=Option("choice", None, choices=(None, "strong_wolfe")),
+    ),
+    _lbfgs_conflict,
 )

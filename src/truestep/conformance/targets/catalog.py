@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from truestep.conformance.inputs.cases import FEATURES
+from truestep.conformance.row import RowTarget
 from truestep.conformance.targets.base import OpTarget, OptimizerTarget
 from truestep.conformance.targets.binding import Origin, argument_names, bind
 from truestep.conformance.targets.function import FunctionTarget
@@ -43,7 +44,7 @@ class NotOffered:
     reason: str
 
 
-Target = OptimizerTarget | OpTarget | NotOffered
+Target = OptimizerTarget | OpTarget | RowTarget | NotOffered
 
 
 @dataclass(frozen=True)
