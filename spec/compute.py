@@ -12,13 +12,14 @@ from truestep.spec.arithmetic.exact import Exact
 from truestep.spec.arithmetic.expression import Expression
 from truestep.spec.ops import Traced
 from truestep.spec.optim import get_rule
+from truestep.spec.optim.rule import Rule
 
 # Terms of one op. The exact arithmetic does some hundred thousand a second.
 MAX_WORK = 2**22
 
 
 def step(
-    rule: str,
+    rule: str | Rule,
     param: Any,
     grad: Any,
     state: Mapping[str, Any] | None = None,
@@ -36,7 +37,11 @@ def step(
     for name, each in inputs.items():
         if each.shape != shape:
             raise UsageError(f"{name} has shape {each.shape}, but param has shape {shape}")
-    new = _evaluate(chosen.trace(shape, resolved, steps_taken, buffers), inputs, arithmetic)
+    running = chosen.running_numbers(state)
+    traced = chosen.trace(shape, resolved, steps_taken, buffers, running)
+    new = _evaluate(traced, inputs, arithmetic)
+    numbers = _evaluate(chosen.trace_running(resolved, steps_taken, running), {}, arithmetic)
+    new |= {name: each[()] for name, each in numbers.items()}
     return new.pop("param"), {"step": steps_taken + 1, **new}
 
 

@@ -9,7 +9,9 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from truestep.core.options import rational
 from truestep.core.shapes import Shape
+from truestep.spec.arithmetic.enclosure import Enclosure
 
 Operand: TypeAlias = "Expression | Fraction | int"
 
@@ -88,6 +90,13 @@ def variable(name: str, shape: Shape) -> Expression:
 def lift(value: Operand) -> Expression:
     """`value` as an expression; a number becomes a constant."""
     return value if isinstance(value, Expression) else _constant(*value.as_integer_ratio())
+
+
+def constant(value: Any, what: str) -> Expression:
+    """A number from outside, which may be an enclosure."""
+    if isinstance(value, Enclosure):
+        return apply("constant", attribute=value)
+    return lift(rational(value, what))
 
 
 # Equal coefficients are mostly one object, so that their bounds can be reused from step to step.

@@ -1,16 +1,38 @@
-"""The update rules, by name."""
+"""The update rules, by name and dialect."""
 
-from truestep.core.errors import unknown
-from truestep.spec.optim.adagrad import ADAGRAD
-from truestep.spec.optim.adam import ADAM, ADAMW
-from truestep.spec.optim.rmsprop import RMSPROP
+from dataclasses import replace
+from functools import cache
+from types import SimpleNamespace
+
+from truestep.core import options as declared
+from truestep.core.dialects import Dialect, read_dialect
+from truestep.spec.optim import adagrad, adam, rmsprop, schedule_free, sgd
 from truestep.spec.optim.rule import Rule
-from truestep.spec.optim.sgd import SGD
 
-RULES = {rule.name: rule for rule in (SGD, ADAGRAD, ADAM, ADAMW, RMSPROP)}
+_FAMILIES = {
+    options.rule: (options, build)
+    for options, build in (
+        (declared.SGD, sgd.rule),
+        (declared.ADAGRAD, adagrad.rule),
+        (declared.ADAM, adam.rule),
+        (declared.ADAMW, adam.rule),
+        (declared.RMSPROP, rmsprop.rule),
+        (declared.SCHEDULE_FREE_SGD, schedule_free.sgd_rule),
+        (declared.SCHEDULE_FREE_ADAMW, schedule_free.adamw_rule),
+    )
+}
 
 
-def get_rule(name: str) -> Rule:
-    if not isinstance(name, str) or name not in RULES:
-        raise unknown("rule", name, RULES)
-    return RULES[name]
+@cache
+def rule_of(dialect: Dialect) -> Rule:
+    options, build = _FAMILIES[dialect.rule]
+    own = {name: replace(options.options[name], default=x) for name, x in dialect.defaults.items()}
+    options = replace(options, options={**options.options, **own})
+    return replace(build(options, SimpleNamespace(**dialect.switches)), choice=dialect)
+
+
+RULES = {name: rule_of(Dialect(name)) for name in _FAMILIES}
+
+
+def get_rule(name: str | Rule) -> Rule:
+    return name if isinstance(name, Rule) else rule_of(read_dialect(name))

@@ -1,23 +1,34 @@
 """Adagrad (Duchi, Hazan and Singer, 2011)."""
 
+from functools import partial
 from typing import Any
 
-from truestep.core import options as declared
+from truestep.core.options import RuleOptions
 from truestep.spec.arithmetic.expression import Expression
-from truestep.spec.arithmetic.primitives import sqrt
-from truestep.spec.optim.rule import Buffer, Rule, Update, with_decay
+from truestep.spec.arithmetic.primitives import by_sign, rsqrt, sqrt
+from truestep.spec.optim.decay import with_decay
+from truestep.spec.optim.rule import Buffer, Rule, Update
 
 
-def update(param: Expression, grad: Expression, state: Any, options: Any) -> Update:
-    grad = with_decay(grad, param, options)
+def descend(switches: Any, param: Expression, grad: Expression, state: Any, options: Any) -> Update:
     squares = state.sum + grad * grad
     rate = options.lr / (1 + (state.step - 1) * options.lr_decay)
-    return param - rate * grad / (sqrt(squares) + options.eps), {"sum": squares}
+    new = param - rate * over_root(grad, squares, options.eps, switches)
+    if switches.zero_sum == "skip":
+        new = by_sign(squares, negative=param, zero=param, positive=new)
+    return new, {"sum": squares}
 
 
-ADAGRAD = Rule(
-    declared.ADAGRAD,
-    {"sum": Buffer(initial="initial_accumulator_value", squared=True)},
-    update,
-    uses_step=lambda options: bool(options["lr_decay"]),
-)
+def over_root(value: Expression, square: Expression, eps: Expression, switches: Any) -> Expression:
+    if switches.eps == "inside_root":
+        return value * rsqrt(square + eps)
+    return value / (sqrt(square) + eps)
+
+
+def rule(options: RuleOptions, switches: Any) -> Rule:
+    return Rule(
+        options,
+        {"sum": Buffer(initial="initial_accumulator_value", squared=True)},
+        with_decay(partial(descend, switches), switches.decay),
+        uses_step=lambda options: bool(options["lr_decay"]),
+    )

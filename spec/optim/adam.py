@@ -1,44 +1,45 @@
-"""Adam (Kingma and Ba, 2015), with AMSGrad, and AdamW (Loshchilov and Hutter, 2019)."""
+"""Adam (Kingma and Ba, 2015), with AMSGrad. AdamW (Loshchilov and Hutter, 2019) is a switch."""
 
+from functools import partial
 from typing import Any
 
-from truestep.core import options as declared
-from truestep.spec.arithmetic.expression import Expression
+from truestep.core.options import RuleOptions
+from truestep.spec.arithmetic.expression import Expression, lift
 from truestep.spec.arithmetic.forms import any_of
-from truestep.spec.arithmetic.primitives import average, maximum, sqrt
-from truestep.spec.optim.rule import Buffer, Rule, Update, descent_gradient, with_decay
+from truestep.spec.arithmetic.primitives import average, maximum, rsqrt, sqrt
+from truestep.spec.optim.decay import with_decay
+from truestep.spec.optim.rule import Buffer, Rule, Update
 
 
-def update(param: Expression, grad: Expression, state: Any, options: Any) -> Update:
-    return _descend(param, with_decay(grad, param, options), state, options)
-
-
-def decoupled_update(param: Expression, grad: Expression, state: Any, options: Any) -> Update:
-    if options.weight_decay:
-        param = param - options.lr * options.weight_decay * param
-    return _descend(param, descent_gradient(grad, options), state, options)
-
-
-def _descend(param: Expression, grad: Expression, state: Any, options: Any) -> Update:
-    lr, eps, (beta1, beta2) = options.lr, options.eps, options.betas
-    mean = average(state.exp_avg, grad, beta1)
-    square = average(state.exp_avg_sq, grad * grad, beta2)
+def descend(switches: Any, param: Expression, grad: Expression, state: Any, options: Any) -> Update:
+    mean = average(state.exp_avg, grad, options.betas[0])
+    square = average(state.exp_avg_sq, grad * grad, options.betas[1])
     buffers = {"exp_avg": mean, "exp_avg_sq": square}
-    if options.amsgrad:  # the maximum is taken before the bias correction
+    step = {"on": state.step, "lagging": state.step - 1, "off": 0}[switches.correction]
+    bias1, bias2 = (1 - beta**step if step else lift(1) for beta in options.betas)
+    eps = options.eps / sqrt(bias2) if switches.eps == "before_correction" else options.eps
+    if options.amsgrad:
+        if switches.maximum == "corrected":
+            square, bias2 = square / bias2, lift(1)
         square = buffers["max_exp_avg_sq"] = maximum(state.max_exp_avg_sq, square)
-    bias1, bias2 = 1 - beta1**state.step, 1 - beta2**state.step
+    # The correction of the square may stay with it, or move to the rate and to ε.
     root = sqrt(bias2)
-    new_param = any_of(
-        param - lr * (mean / bias1) / (sqrt(square / bias2) + eps),
-        param - lr * root / bias1 * mean / (sqrt(square) + eps * root),
+    plain, folded = options.lr * (mean / bias1), options.lr * root / bias1 * mean
+    if switches.eps == "inside_root":
+        forms = plain * rsqrt(square / bias2 + eps), folded * rsqrt(square + eps * bias2)
+    else:
+        forms = plain / (sqrt(square / bias2) + eps), folded / (sqrt(square) + eps * root)
+    return any_of(*(param - each for each in forms)), buffers
+
+
+def rule(options: RuleOptions, switches: Any) -> Rule:
+    return Rule(
+        options,
+        {
+            "exp_avg": Buffer(),
+            "exp_avg_sq": Buffer(squared=True),
+            "max_exp_avg_sq": Buffer(needs="amsgrad", squared=True),
+        },
+        with_decay(partial(descend, switches), switches.decay),
+        uses_step=lambda options: switches.correction != "off",
     )
-    return new_param, buffers
-
-
-_BUFFERS = {
-    "exp_avg": Buffer(),
-    "exp_avg_sq": Buffer(squared=True),
-    "max_exp_avg_sq": Buffer(needs="amsgrad", squared=True),
-}
-ADAM = Rule(declared.ADAM, _BUFFERS, update, uses_step=lambda options: True)
-ADAMW = Rule(declared.ADAMW, _BUFFERS, decoupled_update, uses_step=lambda options: True)

@@ -1,19 +1,21 @@
 """An update rule, and how one step of it is traced."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from types import SimpleNamespace
 from typing import Any
 
+from truestep.core.dialects import Dialect
 from truestep.core.errors import UsageError, unknown
 from truestep.core.options import Options, RuleOptions, rational
 from truestep.core.shapes import Shape
-from truestep.spec.arithmetic.expression import Expression, lift, variable
+from truestep.spec.arithmetic.expression import Expression, constant, lift, variable
 from truestep.spec.arithmetic.forms import saved
 from truestep.spec.arithmetic.tensors import broadcast_to
 
 # The new parameter, and the new value of each buffer that the options use.
 Update = tuple[Expression, dict[str, Expression]]
+Equations = Callable[[Expression, Expression, Any, Any], Update]
 
 
 @dataclass(frozen=True)
@@ -35,18 +37,46 @@ class Buffer:
 class Rule:
     """`update(param, grad, state, options)` states the equations.
 
-    `state` has the buffers as attributes, and `step`, the number of this step, from 1.
+    `state` has the buffers and the `running` numbers as attributes, and `step`, the number of this
+    step, from 1.
     """
 
     options: RuleOptions
     buffers: Mapping[str, Buffer]
-    update: Callable[[Expression, Expression, Any, Any], Update]
+    update: Equations
     # Whether, under some options, the result depends on the number of the step.
     uses_step: Callable[[Options], bool] = lambda options: False
+    # Numbers of state that start at 0 and follow the options alone, and their next values.
+    running: tuple[str, ...] = ()
+    advance: Callable[[Any, Any], dict[str, Expression]] = lambda state, options: {}
+    # What each of the methods `train` and `eval` makes of the parameter.
+    modes: Mapping[str, Callable[[Expression, Any, Any], Expression]] = field(default_factory=dict)
+    is_elementwise: bool = True  # no element depends on another
+    choice: Dialect | None = None  # a user's own rule has none
+
+    def __repr__(self) -> str:
+        return f"<rule {self.title}>"
 
     @property
     def name(self) -> str:
         return self.options.rule
+
+    @property
+    def dialect(self) -> str:
+        return self.choice.label if self.choice else ""
+
+    @property
+    def title(self) -> str:
+        return f"{self.name}@{self.dialect}" if self.dialect else self.name
+
+    @property
+    def switches(self) -> Mapping[str, str]:
+        return self.choice.switches if self.choice else {}
+
+    @property
+    def shares_count(self) -> bool:
+        """Whether the count rises for a tensor that has no gradient too."""
+        return self.switches.get("count") == "shared"
 
     def buffers_in_use(self, options: Options) -> list[str]:
         return [
@@ -58,8 +88,8 @@ class Rule:
         if not isinstance(state, Mapping | None):
             raise UsageError(f"the state must be a dict, not {type(state).__name__}")
         for name in state or ():
-            if name != "step" and name not in self.buffers:
-                raise unknown(f"{self.name} state", name, ["step", *self.buffers])
+            if name not in (known := ["step", *self.buffers, *self.running]):
+                raise unknown(f"{self.name} state", name, known)
         return state or {}
 
     def split_state(
@@ -79,40 +109,57 @@ class Rule:
                 raise UsageError(f"the state has taken {count} step(s) but has no {name!r}")
         return int(count), buffers
 
+    def running_numbers(self, state: Mapping[str, Any] | None) -> dict[str, Expression]:
+        state = self.known_state(state)
+        for name in self.running:
+            if state.get("step") and name not in state:
+                raise UsageError(f"the state has taken {state['step']} step(s) but has no {name!r}")
+        return {name: constant(state.get(name, 0), name) for name in self.running}
+
     def trace(
-        self, shape: Shape, options: Options, steps_taken: int, given: Mapping[str, object]
+        self,
+        shape: Shape,
+        options: Options,
+        steps_taken: int,
+        given: Mapping[str, object],
+        running: Mapping[str, Expression] | None = None,
+        mode: str | None = None,
     ) -> dict[str, Expression]:
-        """One step over the variables "param", "grad" and each buffer in `given`.
+        """One step, or a change of `mode`, over "param", "grad" and each buffer in `given`.
 
         The other buffers are in their initial state. The result maps "param" and each buffer in
         use to its new value.
         """
-        state = SimpleNamespace(step=steps_taken + 1)
+        state, param = self._numbers(steps_taken, running), variable("param", shape)
         for name in self.buffers_in_use(options):
             start = self.buffers[name].start(options)
             if given.get(name) is not None:
                 setattr(state, name, variable(name, shape))
             else:
                 setattr(state, name, None if start is None else saved(broadcast_to(start, shape)))
-        lifted = SimpleNamespace(**{name: _lift_option(each) for name, each in options.items()})
-        param, buffers = self.update(
-            variable("param", shape), variable("grad", shape), state, lifted
-        )
-        return {"param": param, **buffers}
+        if mode:
+            return {"param": self.modes[mode](param, state, _lifted(options))}
+        new, buffers = self.update(param, variable("grad", shape), state, _lifted(options))
+        return {"param": new, **buffers}
+
+    def trace_running(
+        self, options: Options, steps_taken: int, running: Mapping[str, Expression] | None
+    ) -> dict[str, Expression]:
+        """The running numbers after one more step."""
+        state = self._numbers(steps_taken, running)
+        return self.advance(state, _lifted(options)) if self.running else {}
+
+    def _numbers(self, steps_taken: int, running: Mapping[str, Expression] | None) -> Any:
+        known = {name: (running or {}).get(name, lift(0)) for name in self.running}
+        return SimpleNamespace(step=steps_taken + 1, **known)
 
 
-def _lift_option(value: Any) -> Any:
-    if isinstance(value, tuple):
-        return tuple(map(lift, value))
-    return value if isinstance(value, bool) else lift(value)
+def _lifted(options: Options) -> Any:
+    """Flags and counts stay as they are."""
 
+    def lifted(value: Any) -> Any:
+        if isinstance(value, tuple):
+            return tuple(map(lift, value))
+        return value if isinstance(value, int) else lift(value)
 
-def descent_gradient(grad: Expression, options: Any) -> Expression:
-    """The gradient of what is being minimised."""
-    return -grad if options.maximize else grad
-
-
-def with_decay(grad: Expression, param: Expression, options: Any) -> Expression:
-    """The gradient with coupled weight decay, which pulls toward zero under `maximize` too."""
-    grad = descent_gradient(grad, options)
-    return grad + options.weight_decay * param if options.weight_decay else grad
+    return SimpleNamespace(**{name: lifted(each) for name, each in options.items()})

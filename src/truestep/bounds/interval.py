@@ -139,8 +139,8 @@ def choose(condition: Any, when_true: Interval, when_false: Interval) -> Interva
     )
 
 
-def point(number: Fraction) -> Interval:
-    enclosure = OUTWARD.around(gmpy2.mpq(number))
+def point(number: Fraction | Enclosure) -> Interval:
+    enclosure = number if isinstance(number, Enclosure) else OUTWARD.around(gmpy2.mpq(number))
     return Interval(enclosure.low, enclosure.high)
 
 

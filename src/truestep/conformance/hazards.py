@@ -62,9 +62,8 @@ class Hazards:
             yield f"g² underflows: a gradient of 0.001 leaves {name} at 0"
         run = self._play(options, [1.0])
         state = {key: each.copy() for key, each in run.states()[0].buffers.items()}
-        should_fall = self._truth(options, 0.0, {"step": 1, **state})[1][name][1] < _value(
-            state[name]
-        )
+        after_one = {"step": 1, **state, **dict.fromkeys(self._rule.running, 1)}
+        should_fall = self._truth(options, 0.0, after_one)[1][name][1] < _value(state[name])
         self._advance(run, [0.0] * _STEPS)
         if should_fall and _value(run.states()[0].buffers[name]) == _value(state[name]):
             yield f"{name} never decays"
@@ -81,7 +80,7 @@ class Hazards:
         if self._rule.uses_step(options) and "late-states" in self._space.features:
             run = self._play(options, [])
             buffers = {name: place(self._full(1.0)) for name in self._rule.buffers_in_use(options)}
-            run.inject(Inject(2**24, [buffers]))
+            run.inject(Inject(2**24, [buffers], dict.fromkeys(self._rule.running, 1.0)))
             self._advance(run, [1.0])
             if run.states()[0].count == 2**24:
                 yield "the step count sticks at 2²⁴"
@@ -124,8 +123,8 @@ class Hazards:
 
     def _truth(self, options: Options, grad: float, state: Any) -> tuple[Any, dict[str, Any]]:
         """The ends of the true parameter and buffers, one step on from p = 1."""
-        param, new = spec.step(self._rule.name, [1.0], [grad], state, **options)
-        return ends(param[0]), {name: ends(x[0]) for name, x in new.items() if name != "step"}
+        param, new = spec.step(self._rule, [1.0], [grad], state, **options)
+        return ends(param[0]), {name: ends(x[0]) for name, x in new.items() if np.ndim(x)}
 
 
 def _value(array: Array) -> float:

@@ -1,5 +1,6 @@
 """Plays one optimizer case on a target, and fails at the first thing that does not conform."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -12,8 +13,9 @@ from truestep.conformance.inputs import actions
 from truestep.conformance.inputs.cases import StepCase
 from truestep.conformance.inputs.layouts import Placed
 from truestep.conformance.inputs.space import Space
-from truestep.conformance.step_judge import CarriedJudge, Question, Standard, VisibleJudge
+from truestep.conformance.step_judge import CarriedJudge, Question, Running, Standard, VisibleJudge
 from truestep.conformance.targets.base import OptimizerTarget, Run, State
+from truestep.spec.arithmetic.expression import constant
 
 
 @dataclass(frozen=True)
@@ -23,6 +25,7 @@ class _Known:
     param: Array
     steps_taken: int = 0
     buffers: dict[str, Array] = field(default_factory=dict)
+    has_stepped: bool = False  # where the count is shared, it may rise before the first gradient
 
 
 class History:
@@ -57,6 +60,7 @@ class History:
         self._options = [self._rule.options.resolve(each) for each in case.groups]
         self._guarded = [("param", index, each) for index, each in enumerate(start.params)]
         self._known = [_Known(each.array.copy()) for each in start.params]
+        self._previous: list[Question | Running | None] = [None] * len(start.params)
         self._source: tuple[Run, list[_Known]] | None = None
         self._run = self._target.start(start)
 
@@ -68,6 +72,8 @@ class History:
                 self._inject(action)
             case actions.Reload():
                 self._reload()
+            case actions.Switch(mode):
+                self._switch(mode)
             case actions.SetRate(rate):
                 self._run.set_rate(rate)
                 self._options[0] = self._rule.options.resolve({**self._options[0], "lr": rate})
@@ -80,21 +86,65 @@ class History:
         self._run.inject(action)
         for index, buffers in enumerate(action.buffers):
             self._guarded += [(name, index, each) for name, each in buffers.items()]
+        self._known = [replace(x, has_stepped=True) for x in self._known]
         self._known = self._observe([action.steps_taken] * len(self._known))
+        running = {name: constant(each, name) for name, each in action.running.items()}
+        self._previous = [running] * len(self._known)
+
+    def _switch(self, mode: str) -> None:
+        """The second call must change nothing."""
+        before, counts = self._known, [each.steps_taken for each in self._known]
+        self._run.switch(mode)
+        self._known = self._observe(counts)
+        observed = []
+        for index, (old, new) in enumerate(zip(before, self._known, strict=True)):
+            if old.buffers:
+                options = self._options[self._groups[index]]
+                inputs = {"param": old.param, "grad": np.zeros_like(old.param), **old.buffers}
+                sample = Sample(index, old.param.shape, inputs, {"param": new.param})
+                observed.append((Question(self._rule, options, counts[index], mode=mode), sample))
+            if changed := _difference(replace(old, param=new.param) if old.buffers else old, new):
+                raise Failure("mode", f"{mode}() changed {changed}", index)
+        self._judge.judge(observed)
+        self._run.switch(mode)
+        for index, pair in enumerate(zip(self._known, self._observe(counts), strict=True)):
+            if changed := _difference(*pair):
+                raise Failure("mode", f"a second {mode}() changed {changed}", index)
+
+    def _questions(self, counted: Iterable[int]) -> dict[int, Question]:
+        """Tensors that have had the same steps share one, so that they are judged together."""
+        shared: dict[tuple[int, int, int], Question] = {}
+        questions = {}
+        for index in counted:
+            group, count, previous = (
+                self._groups[index],
+                self._known[index].steps_taken,
+                self._previous[index],
+            )
+            if (key := (group, count, id(previous))) not in shared:
+                shared[key] = Question(self._rule, self._options[group], count, previous=previous)
+            questions[index] = shared[key]
+        self._previous = [questions.get(at, each) for at, each in enumerate(self._previous)]
+        return questions
 
     def _step(self, grads: list[Placed | None]) -> None:
         self._calls += 1
         given = {i: each.array.copy() for i, each in enumerate(grads) if each is not None}
         self._run.step(grads)
         before = self._known
-        self._known = self._observe([x.steps_taken + (i in given) for i, x in enumerate(before)])
+        questions = self._questions(range(len(grads)) if self._rule.shares_count else given)
+        self._known = [
+            replace(x, has_stepped=True) if i in given else x for i, x in enumerate(before)
+        ]
+        self._known = self._observe(
+            [x.steps_taken + (i in questions) for i, x in enumerate(before)]
+        )
         observed = []
         for index, (old, new) in enumerate(zip(before, self._known, strict=True)):
             if index in given and old.param.size:
-                question = Question(self._rule, self._options[self._groups[index]], old.steps_taken)
                 inputs = {"param": old.param, "grad": given[index], **old.buffers}
                 outputs = {"param": new.param, **new.buffers}
-                observed.append((question, Sample(index, old.param.shape, inputs, outputs)))
+                observed.append((questions[index], Sample(index, old.param.shape, inputs, outputs)))
             elif changed := _difference(old, new):
                 raise Failure("absent", f"{changed} changed though it had no gradient", index)
         self._judge.judge(observed)
@@ -118,7 +168,9 @@ class History:
             except Failure as failure:
                 failure.tensor = index
                 raise
-            observed.append(_Known(param.copy(), counts[index], buffers))
+            observed.append(
+                _Known(param.copy(), counts[index], buffers, self._known[index].has_stepped)
+            )
         return observed
 
     def _buffers(self, state: State | None, index: int, count: int) -> dict[str, Array]:
@@ -129,7 +181,7 @@ class History:
         if self._rule.uses_step(options) and state.count not in (None, count):
             raise Failure("count", f"the step count is {state.count:.10g}, not {count}")
         buffers = {}
-        for name in self._rule.buffers_in_use(options) if count else ():
+        for name in self._rule.buffers_in_use(options) if self._known[index].has_stepped else ():
             if name not in state.buffers:
                 raise Failure("form", f"the state has no {name}")
             require_state(name, state.buffers[name], param.shape)

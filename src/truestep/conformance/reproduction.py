@@ -40,6 +40,8 @@ def _lines(script: Script, action: actions.Action) -> list[str]:
             return script.inject(action)
         case actions.Reload():
             return script.reload()
+        case actions.Switch(mode):
+            return script.switch(mode)
         case actions.SetRate(rate):
             return script.set_rate(rate)
         case actions.ZeroParams():

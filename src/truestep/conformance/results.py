@@ -65,6 +65,7 @@ class Result:
     """One row: a rule or an op, on one path of the target, in one format."""
 
     subject: str
+    dialect: str = ""  # what follows the @ in the rule's name
     variant: str  # torch's "loop", "foreach" or "fused"; an op's "forward" or "vjp"; or ""
     dtype: str
     verdict: Verdict
@@ -84,8 +85,13 @@ class Result:
     counterexample: Counterexample | None = None
 
     @property
+    def name(self) -> str:
+        """As `--rule` or `--op` takes it."""
+        return f"{self.subject}@{self.dialect}" if self.dialect else self.subject
+
+    @property
     def title(self) -> str:
-        return " ".join(filter(None, (self.subject, self.variant, self.dtype)))
+        return " ".join(filter(None, (self.name, self.variant, self.dtype)))
 
     def remarks(self) -> Iterator[str]:
         """What a reader should know of how the row was checked."""

@@ -13,17 +13,27 @@ from truestep.conformance.arrays import Array, floats
 from truestep.conformance.elements import Sample, judge_elements
 from truestep.core.options import Options
 from truestep.core.profiles import Assumptions
+from truestep.spec.arithmetic.enclosure import UNKNOWN, Enclosure
+from truestep.spec.arithmetic.expression import Expression, constant
+from truestep.spec.arithmetic.forms import between
 from truestep.spec.optim.rule import Rule
 
+Running = Mapping[str, Expression]
 
-@dataclass(frozen=True)
+
+@dataclass(frozen=True, eq=False)
 class Question:
-    """One step, as the spec is asked about it. `options` are resolved."""
+    """One step or change of mode, as the spec is asked about it. `options` are resolved."""
 
     rule: Rule
     options: Options
     steps_taken: int
     inputs: Mapping[str, Any] = field(default_factory=dict)
+    # What the rule's running numbers follow from: the step before, or their very values.
+    previous: "Question | Running | None" = None
+    mode: str | None = None
+    # The running numbers after this step, under each standard that has asked.
+    after: dict["Standard", Running] = field(default_factory=dict, init=False)
 
 
 @dataclass(frozen=True)
@@ -33,11 +43,28 @@ class Standard:
     assumptions: Assumptions
     vary: Callable[[Question], Question] = lambda question: question
 
+    def _running(self, previous: Question | Running | None) -> Running | None:
+        """A target may hide them, so they are carried: each as its truth and its bound."""
+        if not isinstance(previous, Question):
+            return previous
+        if self not in previous.after:
+            asked, before = self.vary(previous), self._running(previous.previous)
+            traced = asked.rule.trace_running(asked.options, asked.steps_taken, before)
+            expected = expect(traced, {}, self.assumptions)
+            previous.after[self] = {name: _carried(name, x) for name, x in expected.items()}
+        return previous.after[self]
+
     def expect(self, question: Question, inputs: Mapping[str, Any]) -> dict[str, Expected]:
         """`inputs` are flat, and hold "param", "grad" and each buffer past its initial state."""
         asked = self.vary(replace(question, inputs=inputs))
+        running = self._running(asked.previous) if asked.rule.running else None
         traced = asked.rule.trace(
-            inputs["grad"].shape, asked.options, asked.steps_taken, asked.inputs
+            inputs["grad"].shape,
+            asked.options,
+            asked.steps_taken,
+            asked.inputs,
+            running,
+            asked.mode,
         )
         # Code may multiply an input by a zero option where the spec leaves the term out.
         known = (
@@ -46,6 +73,13 @@ class Standard:
         is_finite = np.logical_and.reduce(list(known))
         expected = expect(traced, asked.inputs, self.assumptions)
         return {name: each.provided(is_finite) for name, each in expected.items()}
+
+
+def _carried(name: str, number: Expected) -> Expression:
+    true, allowed = (Enclosure(x.low[()], x.high[()]) for x in (number.true, number.allowed))
+    return between(
+        constant(true, name), constant(allowed if number.allowed.sure else UNKNOWN, name)
+    )
 
 
 Observed = Sequence[tuple[Question, Sample]]
@@ -62,7 +96,7 @@ class VisibleJudge:
     def judge(self, observed: Observed) -> None:
         batches = defaultdict(list)
         for question, sample in observed:
-            batches[id(question.options), question.steps_taken].append((question, sample))
+            batches[question, tuple(sample.inputs)].append((question, sample))
         for batch in batches.values():
             self._judge_batch(batch[0][0], [sample for _, sample in batch])
 
@@ -90,6 +124,7 @@ class CarriedJudge:
     tally: Tally
     period: int
     carried: dict[int, dict[str, Expected]] = field(default_factory=dict)
+    _asked: dict[int, Question] = field(default_factory=dict)
 
     def judge(self, observed: Observed) -> None:
         for question, sample in observed:
@@ -97,6 +132,9 @@ class CarriedJudge:
 
     def advance(self, question: Question, sample: Sample) -> dict[str, Expected]:
         """The next step's bounds on one period of the tensor."""
+        if question.previous is None and question.rule.running:
+            question = replace(question, previous=self._asked.get(sample.tensor))
+        self._asked[sample.tensor] = question
         seen = {name: self._pattern(sample.inputs[name]) for name in ("param", "grad")}
         expected = self.standard.expect(question, seen | self.carried.get(sample.tensor, {}))
         self.carried[sample.tensor] = dict(expected)

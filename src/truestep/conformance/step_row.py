@@ -109,6 +109,7 @@ class StepRow(Row[StepCase]):
             self._hazards |= Hazards(self._target, self._space, self._format).find()
         return {
             "subject": self._rule.name,
+            "dialect": self._rule.dialect,
             "variant": self._target.variant,
             "options": describe_space(self._space, self._target.binding),
             "state_mapping": self._mapping,
@@ -128,6 +129,8 @@ def _conditions(case: StepCase) -> Iterator[str]:
         yield "an absent gradient"
     if any(each.rate is not None for each in case.steps):
         yield "a change of rate"
+    if any(each.evaluate for each in case.steps):
+        yield "eval() and train()"
     if any(each.reload for each in case.steps):
         yield "a save and load"
 

@@ -1,7 +1,7 @@
 """An optimizer case as concrete actions. The runner performs them; a reproduction prints them."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
 
 from truestep.conformance.inputs.cases import StepCase
 from truestep.conformance.inputs.layouts import Placed, place
@@ -27,6 +27,12 @@ class Start:
 class Inject:
     steps_taken: int
     buffers: list[dict[str, Placed]]
+    running: Mapping[str, float] = field(default_factory=dict)  # the same in every group
+
+
+@dataclass(frozen=True)
+class Switch:
+    mode: str
 
 
 @dataclass(frozen=True)
@@ -49,7 +55,7 @@ class TakeStep:
     grads: list[Placed | None]
 
 
-Action = Inject | Reload | SetRate | ZeroParams | TakeStep
+Action = Inject | Reload | SetRate | Switch | ZeroParams | TakeStep
 
 
 def start_of(case: StepCase, rule: Rule, format: Format) -> Start:
@@ -69,8 +75,10 @@ def actions_of(case: StepCase, rule: Rule, format: Format) -> Iterator[Action]:
             {name: place(array, each.layouts[2]) for name, array in values.state(each).items()}
             for each in case.tensors
         ]
-        yield Inject(case.start, buffers)
+        yield Inject(case.start, buffers, values.running())
     for step in case.steps * case.rounds:
+        if step.evaluate:
+            yield from map(Switch, rule.modes)
         if step.reload:
             yield Reload()
         if step.rate is not None:

@@ -8,7 +8,15 @@ from truestep.core.options import Options
 from truestep.core.shapes import Shape
 
 # What a case can use beside options, shapes and values. A target offers some; a user drops some.
-FEATURES = ("layouts", "groups", "absent-gradients", "rate-changes", "late-states", "reloads")
+FEATURES = (
+    "layouts",
+    "groups",
+    "absent-gradients",
+    "rate-changes",
+    "late-states",
+    "reloads",
+    "modes",
+)
 
 
 @dataclass(frozen=True)
@@ -30,6 +38,7 @@ class Step:
     rate: float | None = None  # a new rate for the first group
     reload: bool = False  # the state is saved, and loaded into a new optimizer
     seed: int = 0
+    evaluate: bool = False  # the optimizer goes into eval mode, and back
 
 
 @dataclass(frozen=True)

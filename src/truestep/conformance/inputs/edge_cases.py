@@ -77,6 +77,11 @@ def _histories(rule: Rule, case: StepCase) -> Iterator[StepCase]:
         emptied = [replace(x, shape=(0,)) if x.group == index else x for x in in_two_groups]
         yield replace(grouped, tensors=tuple(emptied), steps=(first,))
     yield replace(case, values="normal", steps=(first, replace(second, reload=True), third))
+    for options in (rule.options.defaults, case.groups[0]) if rule.modes else ():
+        evaluating = (
+            replace(x, evaluate=True, absent=frozenset({at})) for at, x in enumerate(case.steps)
+        )
+        yield replace(case, groups=(options,), values="normal", steps=tuple(evaluating))
     slow = {"betas": (0.99, 0.99999), "lr_decay": 1e-3}
     late = replace(case, tensors=(Tensor((5,)),), values="zero_param", steps=(first,))
     for start in LATE_STARTS:

@@ -18,16 +18,35 @@ _VALUES: dict[str, tuple[Any, ...]] = {
     "lr_decay": (0.75, 1.0, 1e-3),
     "initial_accumulator_value": (1.5, 0.1),
     "alpha": (0.75, 0.5, 0.25, 1.0, 0.9, 0.999),
+    "warmup_steps": (4, 1, 2, 1000),
+    "r": (1.0, 0.5, 2.0),
+    "weight_lr_power": (1.0, 0.5, 3.0),
+}
+# For an option of a user's own rule that has another name.
+_BY_KIND = {
+    "flag": (False, True),
+    "real": (0.375, 0.5, 0.1),
+    "count": (2, 3),
+    "pair": _VALUES["betas"],
 }
 
 
 def zero(rule: Rule, name: str) -> Any:
-    return {"flag": False, "real": 0.0, "pair": (0.0, 0.0)}[rule.options.options[name].kind]
+    return {"flag": False, "real": 0.0, "count": 0, "pair": (0.0, 0.0)}[
+        rule.options.options[name].kind
+    ]
 
 
 def choices(rule: Rule, name: str) -> tuple[Any, ...]:
     """Every value tried, the sharp one first."""
-    values = (*_VALUES.get(name, (False, True)), rule.options.defaults[name], zero(rule, name))
+    option = rule.options.options[name]
+    listed = _VALUES.get(name, ())
+    is_same_kind = bool(listed) and type(listed[0]) is type(zero(rule, name))
+    values = (
+        *(listed if is_same_kind else _BY_KIND[option.kind]),
+        option.default,
+        zero(rule, name),
+    )
     return tuple(dict.fromkeys(values))
 
 
@@ -40,7 +59,7 @@ def corners(rule: Rule) -> list[Options]:
     """The sharp options with each valid choice of flags, and of terms that zero switches off."""
     base = sharp(rule)
     switches = {
-        name: (False, True) if isinstance(default, bool) else (base[name], 0.0)
+        name: (False, True) if isinstance(default, bool) else (base[name], zero(rule, name))
         for name, default in rule.options.defaults.items()
         if default == 0 or name == "weight_decay"
     }

@@ -72,7 +72,7 @@ def _shorter_history(case: StepCase) -> Iterator[StepCase]:
         yield replace(case, steps=tuple(case.steps[index] for index in kept))
     yield from (replace(case, start=start) for start in _smaller(case.start))
     for index, step in enumerate(case.steps):
-        for field in ("absent", "rate", "reload", "scale"):
+        for field in ("absent", "rate", "reload", "scale", "evaluate"):
             plain = replace(step, **{field: getattr(Step(), field)})
             yield replace(case, steps=_with(case.steps, index, plain))
 

@@ -83,6 +83,7 @@ class Space:
             absent=absent if "absent-gradients" in self.features else frozenset(),
             rate=step.rate if sets_rate and step.rate in self.varied["lr"] else None,
             reload=step.reload and "reloads" in self.features,
+            evaluate=step.evaluate and "modes" in self.features and bool(self.rule.modes),
         )
 
 

@@ -52,6 +52,14 @@ class StepValues:
                 buffers[name] = self._fill(tensor, value)
         return buffers
 
+    def running(self) -> dict[str, float]:
+        """As after steps of this rate, in numbers that float32 holds."""
+        if not self._rule.running:
+            return {}
+        rate = float(np.float32(self._case.groups[0]["lr"]))
+        numbers = {"weight_sum": float(np.float32(self._case.start * rate * rate)), "lr_max": rate}
+        return {name: numbers[name] for name in self._rule.running}
+
     def _param(self, tensor: Tensor) -> Array:
         kind = self._case.values
         if kind in ("zero_param", "near_eps"):

@@ -54,6 +54,10 @@ class Run(ABC):
     def group_settings(self) -> Mapping[str, Any]:
         """What each group holds for itself, under the target's names."""
 
+    def switch(self, mode: str) -> None:
+        """Calls the method of that name: "train", "eval" or "pre_step"."""
+        raise Refusal("it has no modes")
+
     def reloaded(self, space: Space) -> "Run":
         """A new optimizer over the same parameters, which has loaded this one's state."""
         raise Refusal("it cannot save its state")

@@ -11,6 +11,14 @@ from truestep.core.errors import UsageError, unknown
 from truestep.core.options import Option, Options, as_floats
 from truestep.spec.optim.rule import Rule
 
+# Other libraries' names, tried in this order where the signature lacks the rule's own.
+_SYNONYMS = {
+    "lr": ("learning_rate",),
+    "betas": ("b1,b2", "beta1,beta2", "beta_1,beta_2"),
+    "eps": ("epsilon",),
+    "alpha": ("rho", "decay"),
+    "momentum": ("beta",),
+}
 _VARIADIC = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
 
 
@@ -64,11 +72,12 @@ def bind(origin: Origin, rule: Rule, settings: Options, renames: Mapping[str, st
     """Binds a class, called as `(params, ...)`, or a function of `(param, grad, state, ...)`."""
     declared = rule.options.options
     for name in renames:
-        if name not in (known := [*declared, *rule.buffers, "step"]):
+        if name not in (known := [*declared, *rule.buffers, *rule.running, "step"]):
             raise unknown(f"{rule.name} option or state", name, known)
+    parameters, takes_any = _parameters(origin)
+    renames = {**_synonyms(declared, parameters, renames), **renames}
     ours = {theirs: name for name, theirs in renames.items() if name in declared}
     settings = {ours.get(name, name): value for name, value in settings.items()}
-    parameters, takes_any = _parameters(origin)
     arguments, held, defaults = {}, {}, {}
     for name, option in declared.items():
         theirs = _their_names(name, option, renames)
@@ -104,6 +113,22 @@ def bind(origin: Origin, rule: Rule, settings: Options, renames: Mapping[str, st
         {name: theirs for name, theirs in renames.items() if name not in declared},
         _advice(unbound, takes_any) if set(held) - set(fixed) else None,
     )
+
+
+def _synonyms(
+    declared: Mapping[str, Option],
+    parameters: Mapping[str, inspect.Parameter],
+    renames: Mapping[str, str],
+) -> dict[str, str]:
+    free = set(parameters) - {*declared, *",".join(renames.values()).split(",")}
+    found = {}
+    for name in (each for each in declared if each not in parameters):
+        for theirs in reversed(_SYNONYMS.get(name, ())):
+            if set(theirs.split(",")) <= free and ("," in theirs) == (
+                declared[name].kind == "pair"
+            ):
+                found[name] = theirs
+    return found
 
 
 def _their_names(name: str, option: Option, renames: Mapping[str, str]) -> tuple[str, ...]:
@@ -149,14 +174,14 @@ def _is_kind(option: Option, parameter: inspect.Parameter) -> bool:
     if isinstance(default, bool):
         return option.kind == "flag"
     if isinstance(default, Real):
-        return option.kind == "real"
+        return option.kind in ("real", "count")
     if isinstance(default, tuple | list):
         return option.kind == "pair" and len(default) == 2
     if isinstance(default, str):
         return False
     annotation = str(getattr(parameter.annotation, "__name__", parameter.annotation)).lower()
     kinds = {"bool": "flag", "float": "real", "tuple": "pair", "str": "text"}
-    return kinds.get(annotation, option.kind) == option.kind
+    return annotation not in kinds or kinds[annotation] == option.kind.replace("count", "real")
 
 
 def _require_defaults(origin: Origin, unbound: list[inspect.Parameter]) -> None:

@@ -6,6 +6,7 @@ from typing import Any
 
 from truestep.conformance.failure import Failure, Refusal, target_code
 from truestep.conformance.inputs.actions import Group, Start
+from truestep.conformance.inputs.cases import FEATURES
 from truestep.conformance.inputs.space import Space
 from truestep.conformance.targets.base import Run
 from truestep.conformance.targets.binding import Binding
@@ -35,10 +36,36 @@ def _blank_groups(groups: Sequence[Group], space: Space) -> list[Group]:
     return [Group(options, each.members) for each in groups]
 
 
+def class_features(binding: Binding) -> frozenset[str]:
+    has_modes = all(hasattr(binding.origin.unwrapped, each) for each in ("train", "eval"))
+    return frozenset(FEATURES) - (set() if has_modes else {"modes"})
+
+
+def _on_start(binding: Binding) -> list[str]:
+    """A Schedule-Free class starts in eval mode, unless it has `pre_step`."""
+    return ["train"] if hasattr(binding.origin.unwrapped, "train") and not _on_step(binding) else []
+
+
+def _on_step(binding: Binding) -> list[str]:
+    return ["pre_step"] if hasattr(binding.origin.unwrapped, "pre_step") else []
+
+
 class ClassRun(Run):
     def __init__(self, binding: Binding, params: Sequence[Any], groups: Sequence[Group]) -> None:
         self._binding, self._params, self._groups = binding, list(params), groups
         self._optimizer = self._construct(groups)
+        self._call(_on_start(binding))
+
+    def switch(self, mode: str) -> None:
+        self._call([mode])
+
+    def _before_step(self) -> None:
+        self._call(_on_step(self._binding))
+
+    def _call(self, methods: Sequence[str]) -> None:
+        with target_code():
+            for name in methods:
+                getattr(self._optimizer, name)()
 
     def _construct(self, groups: Sequence[Group]) -> Any:
         argument: list[Any] = list(self._params)
@@ -68,6 +95,7 @@ class ClassRun(Run):
     def reloaded(self, space: Space) -> Run:
         loaded = copy.copy(self)
         loaded._optimizer = self._construct(_blank_groups(self._groups, space))
+        loaded._call(_on_start(self._binding))
         with target_code():
             loaded._optimizer.load_state_dict(self._optimizer.state_dict())
         return loaded
@@ -84,7 +112,14 @@ class ClassScript(Script):
             *dict.fromkeys([*imports, *self._binding.origin.imports]),
             f"params = [{', '.join(params)}]",
             f"optimizer = {self._construction(start.groups)}",
+            *_calls(_on_start(self._binding)),
         ]
+
+    def _before_step(self) -> list[str]:
+        return _calls(_on_step(self._binding))
+
+    def switch(self, mode: str) -> list[str]:
+        return _calls([mode, mode])
 
     def _construction(self, groups: Sequence[Group]) -> str:
         argument = "params"
@@ -105,5 +140,10 @@ class ClassScript(Script):
         blank = self._construction(_blank_groups(self._groups, self._space))
         return [
             f"source, optimizer = optimizer, {blank}",
+            *_calls(_on_start(self._binding)),
             "optimizer.load_state_dict(source.state_dict())",
         ]
+
+
+def _calls(methods: Sequence[str]) -> list[str]:
+    return [f"optimizer.{each}()" for each in methods]

@@ -25,7 +25,7 @@ class FunctionTarget(OptimizerTarget):
     def features(self) -> frozenset[str]:
         # The function sees one tensor at a time, and the caller keeps its state.
         return frozenset(
-            {*FEATURES, "negative-strides"} - {"groups", "absent-gradients", "reloads"}
+            {*FEATURES, "negative-strides"} - {"groups", "absent-gradients", "reloads", "modes"}
         )
 
     def start(self, start: Start) -> Run:
@@ -47,6 +47,10 @@ def _starting_values(binding: Binding, start: Start) -> dict[str, Any]:
     }
 
 
+def _running(binding: Binding, given: Mapping[str, float]) -> dict[str, float]:
+    return {_their_name(binding, name): given.get(name, 0.0) for name in binding.rule.running}
+
+
 def _keywords(binding: Binding, start: Start) -> dict[str, Any]:
     return {**binding.keywords(start.groups[0].options), **binding.extra}
 
@@ -62,6 +66,7 @@ class _FunctionRun(Run):
                 name: None if x is None else np.full(param.shape, x, param.dtype)
                 for name, x in values
             }
+            | _running(binding, {})
             for param in self._params
         ]
         self._returned: list[Mapping[str, Any]] = [{} for _ in self._params]
@@ -127,7 +132,7 @@ class _FunctionRun(Run):
     def inject(self, late: Inject) -> None:
         for index, buffers in enumerate(late.buffers):
             arrays = {_their_name(self._binding, name): x.array for name, x in buffers.items()}
-            self._states[index] |= arrays
+            self._states[index] |= arrays | _running(self._binding, late.running)
             self._returned[index] = arrays
             self._counts[index] = late.steps_taken
 
@@ -155,7 +160,7 @@ class _FunctionScript(Script):
         filled = "".join(
             f", {name!r}: {'None' if x is None else f'np.full(p.shape, {x}, p.dtype)'}"
             for name, x in _starting_values(self._binding, start).items()
-        )
+        ) + "".join(f", {name!r}: 0.0" for name in _running(self._binding, {}))
         return [
             *numpy_imports(start.params[0]),
             *self._binding.origin.imports,
@@ -176,6 +181,7 @@ class _FunctionScript(Script):
         lines = []
         for index, buffers in enumerate(late.buffers):
             lines.append(f"states[{index}][{self._step!r}] = {late.steps_taken}")
+            lines += [f"{self.state(index, name)} = {x}" for name, x in late.running.items()]
             lines += [
                 f"{self.state(index, name)} = {numpy_source(x)}" for name, x in buffers.items()
             ]

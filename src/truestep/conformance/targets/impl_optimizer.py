@@ -6,11 +6,10 @@ from dataclasses import dataclass
 from truestep.conformance.arrays import Array
 from truestep.conformance.failure import target_code
 from truestep.conformance.inputs.actions import Inject, Start
-from truestep.conformance.inputs.cases import FEATURES
 from truestep.conformance.inputs.layouts import Placed
 from truestep.conformance.inputs.space import Space
 from truestep.conformance.targets.base import OptimizerTarget, Run, State, require_hardware_format
-from truestep.conformance.targets.classes import ClassRun, ClassScript
+from truestep.conformance.targets.classes import ClassRun, ClassScript, class_features
 from truestep.conformance.targets.scripts import Script, numpy_imports, numpy_source
 
 
@@ -18,7 +17,7 @@ from truestep.conformance.targets.scripts import Script, numpy_imports, numpy_so
 class ImplTarget(OptimizerTarget):
     @property
     def features(self) -> frozenset[str]:
-        return frozenset({*FEATURES, "negative-strides"})
+        return class_features(self.binding) | {"negative-strides"}
 
     def start(self, start: Start) -> Run:
         require_hardware_format(start.params[0], "truestep.impl")
@@ -30,6 +29,7 @@ class ImplTarget(OptimizerTarget):
 
 class _ImplRun(ClassRun):
     def step(self, grads: Sequence[Placed | None]) -> None:
+        self._before_step()
         with target_code():
             self._optimizer.step([None if each is None else each.array for each in grads])
 
@@ -38,14 +38,13 @@ class _ImplRun(ClassRun):
 
     def states(self) -> list[State]:
         with target_code():
-            saved = self._optimizer.state_dict()["state"]
-        held = (saved.get(index, {}) for index in range(len(self._params)))
-        return [
-            State(
-                each.get("step"), {k: x for k, x in each.items() if k != "step" and x is not None}
-            )
-            for each in held
-        ]
+            saved = self._optimizer.state_dict()
+        states = []
+        for group, held in zip(self._groups, saved["param_groups"], strict=True):
+            for own in (saved["state"].get(index, {}) for index in group.members):
+                buffers = {k: x for k, x in own.items() if k != "step" and x is not None}
+                states.append(State(held.get("running", own).get("step"), buffers))
+        return states
 
     def inject(self, late: Inject) -> None:
         with target_code():
@@ -53,6 +52,8 @@ class _ImplRun(ClassRun):
             for index, buffers in enumerate(late.buffers):
                 arrays = {name: each.array for name, each in buffers.items()}
                 saved["state"][index] = {"step": late.steps_taken, **arrays}
+            for group in (each for each in saved["param_groups"] if "running" in each):
+                group["running"] = {"step": late.steps_taken, **late.running}
             self._optimizer.load_state_dict(saved)
 
     def zero_params(self) -> None:
@@ -67,13 +68,16 @@ class _ImplScript(ClassScript):
 
     def step(self, grads: Sequence[Placed | None]) -> list[str]:
         texts = ("None" if each is None else numpy_source(each) for each in grads)
-        return [f"optimizer.step([{', '.join(texts)}])"]
+        return [*self._before_step(), f"optimizer.step([{', '.join(texts)}])"]
 
     def inject(self, late: Inject) -> list[str]:
         lines = ["saved = optimizer.state_dict()"]
         for index, buffers in enumerate(late.buffers):
             arrays = "".join(f", {name}={numpy_source(each)}" for name, each in buffers.items())
             lines.append(f"saved['state'][{index}] = dict(step={late.steps_taken}{arrays})")
+        if "weights" in self._binding.rule.switches:
+            running = {"step": late.steps_taken, **late.running}
+            lines.append(f"for group in saved['param_groups']: group['running'] = {running}")
         return [*lines, "optimizer.load_state_dict(saved)"]
 
     def zero_params(self) -> list[str]:

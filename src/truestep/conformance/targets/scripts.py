@@ -35,6 +35,9 @@ class Script(ABC):
     def state(self, tensor: int, name: str | None) -> str:
         """An expression for one buffer of a tensor, or for its whole state."""
 
+    def switch(self, mode: str) -> list[str]:
+        raise AssertionError("this target has no modes")
+
     def reload(self) -> list[str]:
         raise AssertionError("this target is never reloaded")
 
