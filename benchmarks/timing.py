@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-REST = 0.25  # seconds; the threads of OpenMP and OpenBLAS spin for a while after their last work
+REST = 0.25  # seconds; each library's threads spin for a while after their last work
 WARM_UP = 0.05  # seconds of untimed steps, which wake the threads and fill the caches
 
 Step = Callable[[], object]
