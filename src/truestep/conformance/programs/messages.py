@@ -1,0 +1,91 @@
+"""The requests of the protocol, each with the arrays that answer it."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from truestep.conformance.arrays import Array
+from truestep.conformance.op_judge import OpCall
+from truestep.conformance.programs.wire import line_of
+from truestep.core import families
+from truestep.core.formats import FLOAT64, Format, format_of
+from truestep.core.options import Options
+from truestep.core.shapes import Shape
+from truestep.spec.optim.rule import Rule
+
+
+@dataclass(frozen=True)
+class Message:
+    title: str  # for an error
+    fields: Mapping[str, Any]
+    answers: Mapping[str, tuple[Format, Shape]]
+
+    def line(self, id: int, **more: Any) -> str:
+        return line_of({"id": id, **self.fields, **more})
+
+
+def step_key(name: str) -> str:
+    """The key of the parameter or of a part of the state."""
+    return name if name == "param" else f"state.{name}"
+
+
+def step_message(
+    name: str, rule: Rule, param: Array, grad: Array, state: Mapping[str, Any], options: Options
+) -> Message:
+    """From the arguments of a plain function. `name` is what the program calls the rule."""
+    format, resolved = format_of(param, "param"), rule.options.resolve(options)
+    unused = set(rule.buffers) - set(rule.buffers_in_use(resolved))
+    given = {"param": param, **{key: x for key, x in state.items() if key not in unused}}
+    fields = {
+        "kind": "step",
+        "rule": name,
+        "format": format.name,
+        **{
+            f"option.{key}": np.array(x, np.float64) if isinstance(x, tuple) else x
+            for key, x in resolved.items()
+        },
+        "shape": param.shape,
+        "grad": grad,
+        **{step_key(key): x for key, x in given.items()},
+    }
+    answers = {
+        step_key(key): (format, param.shape) if key in (*rule.buffers, "param") else (FLOAT64, ())
+        for key in given
+        if key != "step"
+    }
+    return Message(f"a step of {name} in {format} with shape {param.shape}", fields, answers)
+
+
+def op_message(call: OpCall, wanted: Sequence[str]) -> Message:
+    """`wanted` names the results that are judged."""
+    op, format = call.op, format_of(next(iter(call.reals.values())), "an input")
+    kind = "op" if call.cotangent is None else "vjp"
+    fields = {"kind": kind, "op": op.name, "format": format.name}
+    attributes = op.resolve(call.attributes)
+    if op.family is families.NORM:
+        attributes["normalized_shape"] = families.normalized_shape(call.shapes, attributes)
+    if attributes.get("dim") == ():
+        attributes["dim"] = None
+    output = op.output_shape(call.shapes, call.attributes)
+    shapes = dict(zip(call.traced.names, call.shapes, strict=True))
+    every = {
+        **fields,
+        **{f"option.{name}": x for name, x in attributes.items()},
+        **{f"shape.{name}": x for name, x in (shapes | {"output": output}).items()},
+        **dict.fromkeys(shapes),
+        **call.arrays,
+    }
+    of_result = {"output": output} | {f"grad_{x}": y for x, y in shapes.items() if y is not None}
+    answers = {name: (format, of_result[name]) for name in wanted}
+    listed = ", ".join(str(each) for each in shapes.values() if each is not None)
+    title = f"{'the VJP of ' * (kind == 'vjp')}{op.name} in {format} with shape {listed}"
+    return Message(title, every, answers)
+
+
+def judged_results(call: OpCall, without: frozenset[str]) -> list[str]:
+    if call.cotangent is None:
+        return ["output"]
+    roles = zip(call.traced.names, call.op.roles(call.shapes), strict=True)
+    return [f"grad_{x}" for x, role in roles if role == "real" and f"{x}-gradient" not in without]

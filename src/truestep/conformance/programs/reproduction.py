@@ -1,0 +1,34 @@
+"""A failure as the request that shows it, ready to pipe into the program."""
+
+import shlex
+from collections.abc import Callable
+
+import numpy as np
+
+from truestep.conformance.failure import Failure
+from truestep.conformance.findings import expectation_comment
+from truestep.conformance.programs.messages import Message
+from truestep.conformance.programs.program import Program
+from truestep.conformance.programs.rounding import allowed_ends
+from truestep.conformance.programs.wire import patterns
+
+
+def piped(
+    program: Program, message: Message, failure: Failure, key_of: Callable[[str], str] = str
+) -> str:
+    """`key_of` gives the key under which an output is sent."""
+    command = f"echo {shlex.quote(message.line(1))} | {program}"
+    if (found := failure.violation) is None:
+        return f"{command}\n# {failure.problem}"
+    elements = [(key_of(name), at) for name, at in failure.summed or [(found.output, found.index)]]
+    places = " + ".join(
+        f'element {np.ravel_multi_index(at, message.answers[key][1]) if at else 0} of "{key}"'
+        for key, at in elements
+    )
+    format = message.answers[elements[0][0]][0]
+    lines = [command, f"# {places} is {expectation_comment(failure, format)}"]
+    if not failure.summed:
+        low, high = map(patterns, allowed_ends(found.low, found.high, format))
+        got = patterns(np.array(found.got).astype(format.dtype))
+        lines.append(f"# as bits, it is {got} and should be from {low} to {high}")
+    return "\n".join(lines)

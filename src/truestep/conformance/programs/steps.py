@@ -1,0 +1,130 @@
+"""A program's optimizer, as a plain function that sends each step to it."""
+
+import inspect
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, cast
+
+import numpy as np
+
+from truestep.bounds.verdict import Tally
+from truestep.conformance.arrays import Array
+from truestep.conformance.failure import Failure, Refusal
+from truestep.conformance.inputs.actions import Group, Start
+from truestep.conformance.inputs.cases import StepCase
+from truestep.conformance.inputs.layouts import Placed, place
+from truestep.conformance.programs.connection import Connection
+from truestep.conformance.programs.messages import Message, step_key, step_message
+from truestep.conformance.programs.reproduction import piped
+from truestep.conformance.results import Counterexample, Result
+from truestep.conformance.row import RowTarget, Setup
+from truestep.conformance.step_judge import Standard
+from truestep.conformance.step_row import StepRow
+from truestep.conformance.targets.base import Run
+from truestep.conformance.targets.binding import Origin, bind
+from truestep.conformance.targets.function import FunctionTarget, _FunctionRun
+from truestep.core.formats import format_of
+from truestep.core.options import Options
+from truestep.spec.optim.rule import Rule
+
+_MOST_ELEMENTS = 2**24
+
+
+class _Step:
+    """Its signature names the options that the program reads."""
+
+    def __init__(self, connection: Connection, name: str, rule: Rule, read: Sequence[str]) -> None:
+        self.connection, self._name, self._rule = connection, name, rule
+        self.sent: list[Message] = []  # in the latest step, one for each tensor that took it
+        self.refusals: dict[str, str | None] = {}
+        *leading, rest = inspect.signature(self.__call__).parameters.values()
+        named = [inspect.Parameter(each, inspect.Parameter.KEYWORD_ONLY) for each in read]
+        self.__signature__ = inspect.Signature([*leading, *named, rest])
+
+    def __call__(
+        self, param: Array, grad: Array, state: Mapping[str, Any], /, **options: Any
+    ) -> tuple[Array, dict[str, Any]]:
+        # The run writes the new parameter over the old one, which a reproduction needs.
+        message = step_message(self._name, self._rule, param.copy(), grad, state, options)
+        self.sent.append(message)
+        reply = self.connection.ask(message)
+        new = {name: reply[step_key(name)] for name in state if step_key(name) in reply}
+        scalars = {name: float(x) for name, x in new.items() if name not in self._rule.buffers}
+        return reply["param"], new | scalars
+
+
+class _ProgramRun(_FunctionRun):
+    def step(self, grads: Sequence[Placed | None]) -> None:
+        cast(_Step, self._binding.origin.value).sent.clear()
+        try:
+            super().step(grads)
+        except Failure as failure:
+            if failure.kind == "raised" and failure.__cause__:
+                raise failure.__cause__ from None  # the function is ours, so this is no verdict
+            raise
+
+
+@dataclass(frozen=True)
+class ProgramOptimizer(FunctionTarget, RowTarget):
+    @property
+    def function(self) -> _Step:
+        return cast(_Step, self.binding.origin.value)
+
+    @property
+    def features(self) -> frozenset[str]:
+        return super().features - {"layouts", "negative-strides"}
+
+    def start(self, start: Start) -> Run:
+        if any(each.array.size > _MOST_ELEMENTS for each in start.params):
+            raise Refusal("a tensor of more than 2²⁴ elements is not sent to a program")
+        self.function.connection.hello.require(format_of(start.params[0].array, "param"))
+        if refusal := self._refusal(start.params[0].array.dtype, start.groups[0].options):
+            raise Refusal(refusal)
+        return _ProgramRun(self.binding, start)
+
+    def _refusal(self, dtype: np.dtype[Any], options: Options) -> str | None:
+        """A trial step stands in for a constructor, so that refused values narrow the cases."""
+        known, key = self.function.refusals, f"{dtype} {options}"
+        if key not in known:
+            param, grad = (place(np.ones(1, dtype)) for _ in range(2))
+            try:
+                _ProgramRun(self.binding, Start([param], [Group(options, [0])])).step([grad])
+                known[key] = None
+            except Refusal as refusal:
+                known[key] = str(refusal)
+        return known[key]
+
+    def run(self, setup: Setup) -> Result:
+        return _ProgramRow(self, setup).run()
+
+
+class _ProgramRow(StepRow):
+    """Its reproduction is the one request whose reply failed."""
+
+    def __init__(self, target: ProgramOptimizer, setup: Setup) -> None:
+        super().__init__(target, setup)
+        self._function = target.function
+        self._requests: dict[Failure, Message] = {}
+
+    def _play(self, case: StepCase, standard: Standard, tally: Tally) -> None:
+        try:
+            super()._play(case, standard, tally)
+        except Failure as failure:
+            self._requests[failure] = self._function.sent[failure.tensor or 0]
+            raise
+
+    def _counterexample(self, case: StepCase, failure: Failure, first: StepCase) -> Counterexample:
+        text = piped(self._function.connection.program, self._requests[failure], failure, step_key)
+        return replace(super()._counterexample(case, failure, first), reproduction=text)
+
+
+def optimizer_of(
+    connection: Connection, name: str, rule: Rule, settings: Options
+) -> ProgramOptimizer:
+    """What the program offers as `name`, to be judged by `rule`."""
+    read = [each for each in rule.options.options if each in connection.hello.rules[name]]
+    origin = Origin(_Step(connection, name, rule, read), str(connection.program), ())
+    binding = bind(origin, rule, settings, {})
+    unread = {each: "the hello does not list it" for each in binding.held if each not in settings}
+    advice = None if name == rule.title else f"the program offers this as {name}"
+    return ProgramOptimizer(replace(binding, held={**binding.held, **unread}, advice=advice))
