@@ -10,7 +10,7 @@ from typing import Any
 
 def environment() -> dict[str, Any]:
     names = ["truestep", "numpy", "ml_dtypes", "gmpy2"]
-    optional = ("hypothesis", "numba", "torch", "jax", "jaxlib", "optax")
+    optional = ("hypothesis", "numba", "torch", "jax", "jaxlib", "optax", "keras")
     names += [each for each in optional if each in sys.modules]
     threads = {"cores": usable_cores()}
     if "torch" in sys.modules:

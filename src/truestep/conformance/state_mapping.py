@@ -1,4 +1,4 @@
-"""Finds out, by probing, where a torch optimizer keeps the rule's state and whether it can be set.
+"""Finds out, by probing, where an optimizer keeps the rule's state and whether it can be set.
 
 A name proves nothing: real optimizers keep debiased moments under torch's names. A mapping holds
 only if the values fit the rule under every kind of options, no other tensor of state changes, and
@@ -6,27 +6,26 @@ a new optimizer that is given the mapped state goes on bit for bit as the old on
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
-from numbers import Real
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
-import torch
 
 from truestep.bounds.verdict import Expected, Tally
-from truestep.conformance.arrays import Array, floats, same_values, to_numpy
+from truestep.conformance.arrays import Array, floats, same_values
 from truestep.conformance.elements import Sample
 from truestep.conformance.failure import Failure, Refusal
 from truestep.conformance.inputs.actions import Inject, Start, TakeStep, actions_of, start_of
 from truestep.conformance.inputs.cases import StepCase, Tensor
-from truestep.conformance.inputs.edge_cases import FALL_AND_RISE, fullest
+from truestep.conformance.inputs.edge_cases import FALL_AND_RISE, fullest, long_run
 from truestep.conformance.inputs.layouts import Placed, place
 from truestep.conformance.inputs.option_values import corners, zeroed
 from truestep.conformance.inputs.space import Space
 from truestep.conformance.step_judge import CarriedJudge, Question, Standard
-from truestep.conformance.targets.torch_optimizer import Count, StateMap, TorchRun, TorchTarget
+from truestep.conformance.targets.base import OptimizerTarget, Run
+from truestep.conformance.targets.probed import Count, ProbedRun, ProbedTarget, StateMap
 from truestep.core.errors import UsageError, unknown
-from truestep.core.formats import Format
+from truestep.core.formats import FLOAT32, Format
 from truestep.core.options import Options
 
 _SHAPE = (2, 3)
@@ -42,10 +41,53 @@ class _Snapshot:
 
     expected: dict[str, Expected]
     tensors: dict[Any, Array]
+    shared_tensors: dict[Any, Array]
     numbers: dict[tuple[bool, Any], float]
 
 
-def map_state(target: TorchTarget, space: Space, standard: Standard) -> StateMap:
+@dataclass(frozen=True)
+class Probed:
+    """How a row is to be run, once its target has been probed."""
+
+    target: OptimizerTarget
+    space: Space
+    mapping: dict[str, str] | None = None
+    notes: list[str] = field(default_factory=list)
+    caveats: list[str] = field(default_factory=list)  # notes on what a pass leaves out
+    extra_cases: list[StepCase] = field(default_factory=list)
+
+
+def probe(
+    target: OptimizerTarget, space: Space, standard: Standard, without: frozenset[str]
+) -> Probed:
+    """Maps the target's state if it is not shown. Failing that, a long run reaches late steps."""
+    if target.shows_state or not isinstance(target, ProbedTarget):
+        return Probed(target, space)
+    format = standard.assumptions.storage
+    try:
+        found = map_state(target, space, standard)
+    except Unconfirmed as why:
+        note = f"no state mapping ({why}): judged from fresh, on parameters alone"
+        hidden = Probed(target, space, notes=[note])
+        if not format.contains(FLOAT32):
+            hidden.caveats.append("late steps were not exercised: the carried bound is too wide")
+        elif "late-states" not in without:
+            rezero = follows_its_params(target, space, format)
+            hidden.extra_cases.append(long_run(space.rule, rezero))
+            if not rezero:
+                hidden.caveats.append("it remembers its parameters, so late bounds are wide")
+        return hidden
+    target = replace(target, state_map=found)
+    mapped = Probed(
+        target, replace(space, features=target.features - without), found.describe(target.sharer)
+    )
+    if not found.can_be_set and "late-states" not in without:
+        mapped.notes.append("its running sums were not found, so a long run reached late steps")
+        mapped.extra_cases.append(long_run(space.rule, rezero=False))
+    return mapped
+
+
+def map_state(target: ProbedTarget, space: Space, standard: Standard) -> StateMap:
     """Raises Unconfirmed if no mapping holds."""
     rule, format = space.rule, standard.assumptions.storage
     wanted = (*corners(rule), *zeroed(rule))
@@ -59,9 +101,14 @@ def map_state(target: TorchTarget, space: Space, standard: Standard) -> StateMap
         except Failure as failure:
             raise Unconfirmed(failure.problem) from None
     histories = [history for _, history in runs.values()]
-    found = StateMap(_find_buffers(target, histories), _find_count(target, histories))
+    buffers, counts = _find_buffers(target, histories), _find_counts(target, histories)
+    running = _running(target).values()
+    can_be_set = all((True, key) in each[-1].numbers for each in histories for key in running)
+    found = StateMap(buffers, next(iter(counts), None), tuple(counts[1:]), can_be_set)
     for options, history in runs.values():
         _require_no_other_state(found, history)
+        if not can_be_set:
+            continue
         try:
             _require_resumes(replace(target, state_map=found), space, options, format)
         except (Failure, Refusal):
@@ -79,7 +126,7 @@ def _gradients(case: StepCase, space: Space, format: Format) -> list[Placed]:
 
 
 def _watch(
-    target: TorchTarget, space: Space, options: Options, standard: Standard
+    target: ProbedTarget, space: Space, options: Options, standard: Standard
 ) -> Iterator[_Snapshot]:
     case, format = _case(options), standard.assumptions.storage
     run = target.start(start_of(case, space.rule, format))
@@ -92,25 +139,29 @@ def _watch(
         expected = judge.advance(question, Sample(0, _SHAPE, inputs, {}))
         run.step([grad])
         del expected["param"]
-        yield _Snapshot(expected, _tensors(run), _numbers(run))
+        yield _Snapshot(expected, _tensors(run, False), _tensors(run, True), _numbers(run))
 
 
-def _tensors(run: TorchRun) -> dict[Any, Array]:
-    held = run.held(0).items()
-    dense = ((key, x) for key, x in held if torch.is_tensor(x) and x.layout == torch.strided)
-    return {key: to_numpy(x, "state").copy() for key, x in dense if x.numel() > 1}
+def _running(target: ProbedTarget) -> dict[str, str]:
+    """The target's name for each running sum that the rule keeps beside its buffers."""
+    names = target.binding.state_names
+    return {name: names.get(name, name) for name in target.binding.rule.running}
 
 
-def _numbers(run: TorchRun) -> dict[tuple[bool, Any], float]:
+def _tensors(run: ProbedRun, shared: bool) -> dict[Any, Array]:
+    return {key: each.copy() for key, each in run.held(0, shared).items() if each.size > 1}
+
+
+def _numbers(run: ProbedRun) -> dict[tuple[bool, Any], float]:
     return {
-        (in_group, key): float(value)
-        for in_group in (False, True)
-        for key, value in run.held(0, in_group).items()
-        if isinstance(value, Real) or (torch.is_tensor(value) and value.numel() == 1)
+        (shared, key): float(each.real.item())
+        for shared in (False, True)
+        for key, each in run.held(0, shared).items()
+        if each.size == 1
     }
 
 
-def _find_buffers(target: TorchTarget, histories: list[list[_Snapshot]]) -> dict[str, Any]:
+def _find_buffers(target: ProbedTarget, histories: list[list[_Snapshot]]) -> dict[str, Any]:
     found: dict[str, Any] = {}
     for name in target.binding.rule.buffers:
         uses = [each for history in histories for each in history if name in each.expected]
@@ -136,30 +187,33 @@ def _fits(snapshot: _Snapshot, name: str, key: Any) -> bool:
     return Tally().judge(name, snapshot.expected[name], floats(held).ravel(), 0.0) is None
 
 
-def _find_count(target: TorchTarget, histories: list[list[_Snapshot]]) -> Count | None:
-    """A number that rises by one with each step. A tensor's own comes before its group's."""
-    told = target.binding.state_names.get("step")
-    for (in_group, key), first in histories[0][0].numbers.items() if histories else ():
+def _find_counts(target: ProbedTarget, histories: list[list[_Snapshot]]) -> list[Count]:
+    """The numbers that rise by one with each step. A tensor's own come before shared ones."""
+    counts = []
+    for (shared, key), first in histories[0][0].numbers.items() if histories else ():
         rises = all(
-            snapshot.numbers.get((in_group, key)) == first + index
+            snapshot.numbers.get((shared, key)) == first + index
             for history in histories
             for index, snapshot in enumerate(history)
         )
-        if rises and first.is_integer() and told in (None, key):
-            return Count(key, in_group, int(first) - 1)
-    if told is not None:
+        if rises and first.is_integer() and key not in _running(target).values():
+            counts.append(Count(key, shared, int(first) - 1))
+    told = target.binding.state_names.get("step")
+    if told is not None and all(each.key != told for each in counts):
         raise UsageError(f"neither the state nor the group counts steps under {told!r}")
-    return None
+    return sorted(counts, key=lambda each: each.key != told)
 
 
 def _require_no_other_state(found: StateMap, history: list[_Snapshot]) -> None:
-    for key, last in history[-1].tensors.items():
-        first = history[0].tensors.get(key)
-        if key not in found.buffers.values() and (first is None or not same_values(first, last)):
-            raise Unconfirmed(f"its state {key!r} is no part of the rule")
+    first, last = history[0], history[-1]
+    own = {key: x for key, x in last.tensors.items() if key not in found.buffers.values()}
+    for old, new in ((first.tensors, own), (first.shared_tensors, last.shared_tensors)):
+        for key, each in new.items():
+            if key not in old or not same_values(old[key], each):
+                raise Unconfirmed(f"its state {key!r} is no part of the rule")
 
 
-def _require_resumes(target: TorchTarget, space: Space, options: Options, format: Format) -> None:
+def _require_resumes(target: ProbedTarget, space: Space, options: Options, format: Format) -> None:
     case = _case(options)
     start = start_of(case, space.rule, format)
     old = target.start(start)
@@ -168,19 +222,20 @@ def _require_resumes(target: TorchTarget, space: Space, options: Options, format
     new = target.start(Start([place(old.params()[0])], start.groups))
     held = old.states()[0].buffers
     in_use = space.rule.buffers_in_use(options)
-    new.inject(Inject(len(case.steps), [{name: place(held[name]) for name in in_use}]))
+    running = {name: _numbers(old)[True, key] for name, key in _running(target).items()}
+    new.inject(Inject(len(case.steps), [{name: place(held[name]) for name in in_use}], running))
     if not _go_on_alike(old, new, case, space, format):
         raise Unconfirmed("its steps depend on more than the state that was found")
 
 
-def _go_on_alike(a: TorchRun, b: TorchRun, case: StepCase, space: Space, format: Format) -> bool:
+def _go_on_alike(a: Run, b: Run, case: StepCase, space: Space, format: Format) -> bool:
     for run in (a, b):
         for grad in _gradients(case, space, format):
             run.step([grad])
     return same_values(a.params()[0], b.params()[0])
 
 
-def follows_its_params(target: TorchTarget, space: Space, format: Format) -> bool:
+def follows_its_params(target: ProbedTarget, space: Space, format: Format) -> bool:
     """Whether the target forgets a parameter that is overwritten; a master copy would not."""
     case = _case(space.options({**fullest(space.rule), "weight_decay": 0.0}))
     start = start_of(case, space.rule, format)

@@ -1,0 +1,95 @@
+"""What optax and Keras have in common: an optimizer is built from its options alone."""
+
+import inspect
+from collections import Counter
+from collections.abc import Container, Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from truestep.conformance.failure import Failure, Refusal, target_code
+from truestep.conformance.inputs.actions import Inject, Start
+from truestep.conformance.inputs.layouts import Placed
+from truestep.conformance.targets.binding import Binding, Origin, bind
+from truestep.conformance.targets.probed import StateMap
+from truestep.conformance.targets.scripts import call_source, literal
+from truestep.core.errors import UsageError, summarize
+from truestep.core.options import Options
+from truestep.spec.optim.rule import Rule
+
+# The tensor that a piece of state belongs to, or None if it is shared, and its name.
+Place = tuple[int | None, str]
+
+
+def signature_of(origin: Origin) -> inspect.Signature:
+    call = origin.value
+    if origin.is_class:  # Keras's torch backend hides the signature behind a `__new__`
+        given = call if isinstance(call, partial) else partial(call)
+        call = partial(origin.unwrapped.__init__, None, *given.args, **given.keywords)
+    try:
+        return inspect.signature(call)
+    except (TypeError, ValueError):
+        raise UsageError(f"{origin.name} cannot be called as (**options)") from None
+
+
+def bind_factory(
+    origin: Origin, rule: Rule, settings: Options, renames: Mapping[str, str]
+) -> Binding:
+    """Bound as a class is, but for the parameters, which a factory does not take."""
+    first = inspect.Parameter("_params", inspect.Parameter.POSITIONAL_ONLY)
+    signature = inspect.Signature([first, *signature_of(origin).parameters.values()])
+    as_class = replace(origin, value=type("Factory", (), {"__signature__": signature}))
+    binding = bind(as_class, rule, settings, renames)
+    for option, arguments in binding.arguments.items():
+        for name in (each for each in arguments if each in binding.extra):
+            raise UsageError(f"{name} is one half of {option}; give --set {option}=FIRST,SECOND")
+    return replace(binding, origin=origin)
+
+
+def keywords_of(binding: Binding, start: Start) -> dict[str, Any]:
+    return {**binding.keywords(start.groups[0].options), **binding.extra}
+
+
+def construction_source(binding: Binding, keywords: Mapping[str, Any]) -> str:
+    return call_source(binding.origin.name, [], {k: literal(x) for k, x in keywords.items()})
+
+
+@contextmanager
+def refusing(*kinds: type[Exception]) -> Iterator[None]:
+    """The target's own code, which turns a value down by raising one of `kinds`."""
+    try:
+        with target_code():
+            yield
+    except Failure as failure:
+        if isinstance(failure.__cause__, kinds):
+            raise Refusal(summarize(failure.__cause__)) from failure
+        raise
+
+
+def constructing() -> AbstractContextManager[None]:
+    return refusing(AssertionError, RuntimeError, TypeError, ValueError)
+
+
+def numbered(places: Iterable[Place]) -> list[Place]:
+    """Each tensor's names for its state, with a repeated name as "name#2" and so on."""
+    seen: Counter[Place] = Counter()
+    unique = []
+    for tensor, name in places:
+        seen[tensor, name] += 1
+        unique.append((tensor, f"{name}#{seen[tensor, name]}".removesuffix("#1")))
+    return unique
+
+
+def late_values(found: StateMap, late: Inject, held: Container[Place]) -> dict[Place, Placed | int]:
+    """What to set for a late state, among the places that are `held`."""
+    values: dict[Place, Placed | int] = {}
+    for tensor, buffers in enumerate(late.buffers):
+        for name, each in buffers.items():
+            if (tensor, found.buffers[name]) not in held:
+                raise Refusal(f"its initial state has no {name} to set")
+            values[tensor, found.buffers[name]] = each
+        for count in found.counts:
+            if (place := (None if count.shared else tensor, count.key)) in held:
+                values[place] = late.steps_taken + count.offset
+    return values

@@ -1,0 +1,258 @@
+"""Functions that return an optax `GradientTransformation`, run on the CPU under `jax.jit`."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import lru_cache
+from typing import Any
+
+import jax
+import numpy as np
+import optax
+
+from truestep.conformance.arrays import Array, same_values
+from truestep.conformance.failure import Failure, Refusal, target_code
+from truestep.conformance.inputs.actions import Inject, Start
+from truestep.conformance.inputs.layouts import Placed
+from truestep.conformance.inputs.space import Space
+from truestep.conformance.targets.base import require_hardware_format
+from truestep.conformance.targets.factories import (
+    Place,
+    constructing,
+    construction_source,
+    keywords_of,
+    late_values,
+    numbered,
+    refusing,
+)
+from truestep.conformance.targets.jax_library import _OPTIONS
+from truestep.conformance.targets.probed import ProbedRun, ProbedTarget, StateMap
+from truestep.conformance.targets.scripts import Script, jax_source
+
+_MOST_COMPILED = 64
+
+
+@dataclass(frozen=True)
+class OptaxTarget(ProbedTarget):
+    # Arguments that are switched off by None, as optax's own `momentum` is, and not by zero.
+    off_by_none: frozenset[str] = frozenset()
+    _built: dict[str, "_Optimizer"] = field(
+        default_factory=dict, init=False, compare=False, repr=False
+    )
+
+    @property
+    def offers(self) -> frozenset[str]:
+        return frozenset({"rate-changes", "late-states"})
+
+    @property
+    def notes(self) -> Sequence[str]:
+        return ["optax has no layouts, groups, absent gradients or loading, so none was tried"]
+
+    def start(self, start: Start) -> ProbedRun:
+        require_hardware_format(start.params[0], "jax")
+        return _OptaxRun(self, start)
+
+    def script(self, space: Space) -> Script:
+        return _OptaxScript(self)
+
+    def keywords(self, start: Start) -> dict[str, Any]:
+        every = keywords_of(self.binding, start).items()
+        return {name: x for name, x in every if x or name not in self.off_by_none}
+
+    def build(self, keywords: Mapping[str, Any], dtype: np.dtype[Any]) -> "_Optimizer":
+        """The latest are kept, and with them their compiled steps."""
+        key = repr((keywords, dtype))
+        built = self._built.pop(key, None) or _Optimizer(self, keywords, dtype)
+        self._built[key] = built
+        if len(self._built) > _MOST_COMPILED:
+            del self._built[next(iter(self._built))]
+        return built
+
+
+class _Optimizer:
+    """One transformation, and the training step that a user would write around it."""
+
+    def __init__(self, target: OptaxTarget, keywords: Mapping[str, Any], dtype: Any) -> None:
+        with _scope(dtype):
+            with constructing():
+                self._transformation = target.binding.origin.value(**keywords)
+            # optax turns an ε down only when it sees the state's dtype, in the update.
+            with refusing(AssertionError, ValueError):
+                self.is_jitted = self._can_be_traced(_tree([np.ones((2, 3), dtype)]))
+        self.step = jax.jit(self._step, compiler_options=_OPTIONS) if self.is_jitted else self._step
+
+    def init(self, params: Mapping[str, Any]) -> Any:
+        return self._transformation.init(params)
+
+    def _step(self, params: Any, grads: Any, state: Any) -> tuple[Any, Any]:
+        updates, state = self._transformation.update(grads, state, params)
+        return optax.apply_updates(params, updates), state
+
+    def _can_be_traced(self, params: Mapping[str, Any]) -> bool:
+        try:
+            jax.eval_shape(self._step, params, params, self.init(jax.device_put(params)))
+        except (jax.errors.JAXTypeError, jax.errors.JAXIndexError):
+            return False
+        return True
+
+
+@contextmanager
+def _scope(dtype: np.dtype[Any]) -> Iterator[None]:
+    with jax.enable_x64(_has_x64(dtype)), jax.default_device(jax.devices("cpu")[0]):
+        yield
+
+
+def _has_x64(dtype: np.dtype[Any]) -> bool:
+    return dtype.itemsize == 8 or bool(jax.config.jax_enable_x64)  # type: ignore[attr-defined]
+
+
+def _tree(arrays: Sequence[Any]) -> dict[str, Any]:
+    """Named as a model's parameters are, so that each one's state can be told by its path."""
+    return {f"w{index}": each for index, each in enumerate(arrays)}
+
+
+@lru_cache(maxsize=64)
+def _paths(structure: Any, tensors: int) -> dict[Place, str]:
+    """Each leaf's path, in order. Its name leaves out its position in a chain, which may vary."""
+    indices = _tree(range(tensors))
+    outline = structure.unflatten(range(structure.num_leaves))
+    paths = [path for path, _ in jax.tree_util.tree_leaves_with_path(outline)]
+    places = []
+    for path in paths:
+        words = [getattr(each, "name", getattr(each, "key", None)) for each in path]
+        names = [each for each in words if isinstance(each, str) and each not in indices]
+        tensor = next((indices[each] for each in words if each in indices), None)
+        places.append((tensor, names[-1] if names else "leaf"))
+    return dict(zip(numbered(places), map(jax.tree_util.keystr, paths), strict=True))
+
+
+def _as_numpy(leaf: Any) -> Array:
+    is_key = isinstance(leaf, jax.Array) and jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+    return np.asarray(jax.random.key_data(leaf) if is_key else leaf)
+
+
+class _OptaxRun(ProbedRun):
+    def __init__(self, target: OptaxTarget, start: Start) -> None:
+        super().__init__(target.state_map)
+        self._target, self._keywords = target, target.keywords(start)
+        self._dtype = start.params[0].array.dtype
+        self._optimizer = target.build(self._keywords, self._dtype)
+        with _scope(self._dtype):
+            self._params = self._on_device([each.array for each in start.params])
+            with target_code():
+                self._keep(self._optimizer.init(self._params))
+
+    def _on_device(self, arrays: Sequence[Array]) -> Any:
+        return _tree(jax.device_put([each.copy() for each in arrays]))
+
+    def _keep(self, state: Any) -> None:
+        self._state_tree = state
+        leaves, self._structure = jax.tree.flatten(state)
+        self._leaves = dict(zip(_paths(self._structure, len(self._params)), leaves, strict=True))
+
+    def _step(self, grads: Sequence[Placed | None]) -> None:
+        with _scope(self._dtype):
+            given = self._on_device([each.array for each in grads if each is not None])
+            with target_code():
+                result = self._optimizer.step(self._params, given, self._state_tree)
+                self._params, state = jax.block_until_ready(result)  # type: ignore[no-untyped-call]
+        self._keep(state)
+
+    def params(self) -> list[Array]:
+        return [np.asarray(self._params[name]) for name in _tree(range(len(self._params)))]
+
+    def held(self, tensor: int, shared: bool = False) -> dict[Any, Array]:
+        owner = None if shared else tensor
+        every = ((name, _as_numpy(x)) for (at, name), x in self._leaves.items() if at == owner)
+        return {name: each for name, each in every if each.dtype.kind not in "OSU"}
+
+    def inject(self, late: Inject) -> None:
+        leaves = dict(self._leaves)
+        for place, value in late_values(self._map, late, leaves).items():
+            values = np.array(value.array if isinstance(value, Placed) else value)
+            with _scope(self._dtype):
+                leaves[place] = jax.device_put(values.astype(jax.numpy.result_type(leaves[place])))
+        self._keep(self._structure.unflatten(leaves.values()))
+
+    def set_rate(self, rate: float) -> None:
+        """The state goes on under a new transformation, but for a rate that is kept in it."""
+        self._keywords |= self._target.binding.keywords({"lr": rate})
+        old, self._optimizer = self._optimizer, self._target.build(self._keywords, self._dtype)
+
+        def kept(now: Any, old: Any, new: Any) -> Any:
+            return now if same_values(_as_numpy(old), _as_numpy(new)) else new
+
+        with _scope(self._dtype), target_code():
+            fresh = [each.init(self._params) for each in (old, self._optimizer)]
+        if any(jax.tree.structure(each) != self._structure for each in fresh):
+            raise Refusal("the form of its state changes, so its rate cannot be changed")
+        self._keep(jax.tree.map(kept, self._state_tree, *fresh))
+
+    def zero_params(self) -> None:
+        with _scope(self._dtype):
+            self._params = self._on_device([np.zeros_like(each) for each in self.params()])
+
+    def group_settings(self) -> Mapping[str, Any]:
+        return self._keywords
+
+
+class _OptaxScript(Script):
+    def __init__(self, target: OptaxTarget) -> None:
+        self._target, self._map = target, target.state_map or StateMap({}, None)
+
+    def start(self, start: Start) -> list[str]:
+        self._keywords, dtype = self._target.keywords(start), start.params[0].array.dtype
+        self._jit, self._paths = "jax.jit", {}
+        try:
+            built = self._target.build(self._keywords, dtype)
+            with _scope(dtype), target_code():
+                state = built.init(jax.device_put(_tree([each.array for each in start.params])))
+            self._jit = "jax.jit" if built.is_jitted else ""
+            self._paths = _paths(jax.tree.structure(state), len(start.params))
+        except Failure:
+            pass  # the script raises at the same place
+        imports = ["import jax", "import jax.numpy as jnp", "import optax"]
+        return [
+            *dict.fromkeys([*imports, *self._target.binding.origin.imports]),
+            *['jax.config.update("jax_enable_x64", True)'] * _has_x64(dtype),
+            'def tree(arrays): return {f"w{i}": x for i, x in enumerate(arrays)}',
+            "def take_step(params, grads, state):",
+            "    updates, state = optimizer.update(tree(grads), state, tree(params))",
+            "    return optax.apply_updates(params, [updates[w] for w in tree(params)]), state",
+            f"params = [{', '.join(map(jax_source, start.params))}]",
+            f"optimizer = {construction_source(self._target.binding, self._keywords)}",
+            "state = optimizer.init(tree(params))",
+        ]
+
+    def step(self, grads: Sequence[Placed | None]) -> list[str]:
+        texts = ", ".join(jax_source(each) for each in grads if each is not None)
+        # A new lambda, since jax would reuse code that was compiled for an earlier rate.
+        call = f"{self._jit}(lambda *x: take_step(*x))" if self._jit else "take_step"
+        return [f"params, state = {call}(params, [{texts}], state)"]
+
+    def inject(self, late: Inject) -> list[str]:
+        values = (
+            f"{self._paths[place]!r}: {jax_source(x) if isinstance(x, Placed) else x}"
+            for place, x in late_values(self._map, late, self._paths).items()
+        )
+        return [
+            f"late = {{{', '.join(values)}}}",
+            "def setting(path, x):",
+            "    return jnp.array(late.get(jax.tree_util.keystr(path), x), jnp.result_type(x))",
+            "state = jax.tree_util.tree_map_with_path(setting, state)",
+        ]
+
+    def set_rate(self, rate: float) -> list[str]:
+        self._keywords |= self._target.binding.keywords({"lr": rate})
+        return [
+            "old = optimizer.init(tree(params))",
+            f"optimizer = {construction_source(self._target.binding, self._keywords)}",
+            "def kept(now, old, new): return now if jnp.all(old == new) else new",
+            "state = jax.tree.map(kept, state, old, optimizer.init(tree(params)))",
+        ]
+
+    def zero_params(self) -> list[str]:
+        return ["params = [jnp.zeros_like(p) for p in params]"]
+
+    def state(self, tensor: int, name: str | None) -> str:
+        return "state" + ("" if name is None else self._paths[tensor, self._map.buffers[name]])
