@@ -98,6 +98,8 @@ def _arrays(reply: Mapping[str, Any], message: Message) -> dict[str, Array]:
     arrays = {}
     for key, (format, shape) in message.answers.items():
         if key not in reply:
+            if key in message.optional:
+                continue
             raise Breach(f'left "{key}" out of its reply')
         try:
             arrays[key] = read_patterns(reply[key], format, math.prod(shape)).reshape(shape)

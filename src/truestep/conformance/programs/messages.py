@@ -21,6 +21,7 @@ class Message:
     title: str  # for an error
     fields: Mapping[str, Any]
     answers: Mapping[str, tuple[Format, Shape]]
+    optional: frozenset[str] = frozenset()  # answers that a program may have no use for
 
     def line(self, id: int, **more: Any) -> str:
         return line_of({"id": id, **self.fields, **more})
@@ -36,8 +37,8 @@ def step_message(
 ) -> Message:
     """From the arguments of a plain function. `name` is what the program calls the rule."""
     format, resolved = format_of(param, "param"), rule.options.resolve(options)
-    unused = set(rule.buffers) - set(rule.buffers_in_use(resolved))
-    given = {"param": param, **{key: x for key, x in state.items() if key not in unused}}
+    arrays = {"param": param, **{x: state[x] for x in rule.buffers_in_use(resolved)}}
+    running = {each: float(state.get(each, 0)) for each in rule.running}
     fields = {
         "kind": "step",
         "rule": name,
@@ -48,14 +49,12 @@ def step_message(
         },
         "shape": param.shape,
         "grad": grad,
-        **{step_key(key): x for key, x in given.items()},
+        **{step_key(key): x for key, x in {**arrays, **running, "step": state["step"]}.items()},
     }
-    answers = {
-        step_key(key): (format, param.shape) if key in (*rule.buffers, "param") else (FLOAT64, ())
-        for key in given
-        if key != "step"
-    }
-    return Message(f"a step of {name} in {format} with shape {param.shape}", fields, answers)
+    numbers = {step_key(each): (FLOAT64, ()) for each in running}
+    answers = {step_key(each): (format, param.shape) for each in arrays} | numbers
+    title = f"a step of {name} in {format} with shape {param.shape}"
+    return Message(title, fields, answers, frozenset(numbers))
 
 
 def op_message(call: OpCall, wanted: Sequence[str]) -> Message:

@@ -28,7 +28,7 @@ class ProgramOp(OpTarget):
         optional = {name for name, x in self.op.attributes.items() if x.default is not REQUIRED}
         unread = optional - named
         # An op that does not read this one normalizes the last axis.
-        forms = {name: (INTEGER,) for name in unread & {"normalized_shape"}}
+        forms = dict.fromkeys(unread & {"normalized_shape"}, (INTEGER,))
         self.limits = replace(request.limits, defaulted=frozenset(unread - set(forms)), forms=forms)
         self.notes = self.limits.describe(self.op)
 

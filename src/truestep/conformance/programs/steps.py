@@ -1,6 +1,5 @@
 """A program's optimizer, as a plain function that sends each step to it."""
 
-import inspect
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, cast
@@ -31,15 +30,12 @@ _MOST_ELEMENTS = 2**24
 
 
 class _Step:
-    """Its signature names the options that the program reads."""
+    """`offered` is the dialect that the program names, which may not be the one that judges it."""
 
-    def __init__(self, connection: Connection, name: str, rule: Rule, read: Sequence[str]) -> None:
-        self.connection, self._name, self._rule = connection, name, rule
+    def __init__(self, connection: Connection, name: str, offered: Rule) -> None:
+        self.connection, self._name, self._rule = connection, name, offered
         self.sent: list[Message] = []  # in the latest step, one for each tensor that took it
         self.refusals: dict[str, str | None] = {}
-        *leading, rest = inspect.signature(self.__call__).parameters.values()
-        named = [inspect.Parameter(each, inspect.Parameter.KEYWORD_ONLY) for each in read]
-        self.__signature__ = inspect.Signature([*leading, *named, rest])
 
     def __call__(
         self, param: Array, grad: Array, state: Mapping[str, Any], /, **options: Any
@@ -48,9 +44,10 @@ class _Step:
         message = step_message(self._name, self._rule, param.copy(), grad, state, options)
         self.sent.append(message)
         reply = self.connection.ask(message)
-        new = {name: reply[step_key(name)] for name in state if step_key(name) in reply}
-        scalars = {name: float(x) for name, x in new.items() if name not in self._rule.buffers}
-        return reply["param"], new | scalars
+        rule = self._rule
+        buffers = {x: reply[step_key(x)] for x in rule.buffers if step_key(x) in reply}
+        running = {x: float(reply[step_key(x)]) for x in rule.running if step_key(x) in reply}
+        return reply["param"], buffers | running
 
 
 class _ProgramRun(_FunctionRun):
@@ -119,12 +116,12 @@ class _ProgramRow(StepRow):
 
 
 def optimizer_of(
-    connection: Connection, name: str, rule: Rule, settings: Options
+    connection: Connection, name: str, offered: Rule, rule: Rule, settings: Options
 ) -> ProgramOptimizer:
     """What the program offers as `name`, to be judged by `rule`."""
-    read = [each for each in rule.options.options if each in connection.hello.rules[name]]
-    origin = Origin(_Step(connection, name, rule, read), str(connection.program), ())
-    binding = bind(origin, rule, settings, {})
+    read = {each: each for each in rule.options.options if each in connection.hello.rules[name]}
+    origin = Origin(_Step(connection, name, offered), str(connection.program), ())
+    binding = bind(origin, rule, settings, read)
     unread = {each: "the hello does not list it" for each in binding.held if each not in settings}
-    advice = None if name == rule.title else f"the program offers this as {name}"
+    advice = None if offered.title == rule.title else f"the program offers this as {name}"
     return ProgramOptimizer(replace(binding, held={**binding.held, **unread}, advice=advice))

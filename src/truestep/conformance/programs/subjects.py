@@ -48,7 +48,7 @@ def program_targets(
         try:
             found.append(_optimizer(connection, rule, request))
         except Refusal as why:
-            found.append(_Skipped(str(why), rule.title))
+            found.append(_Skipped(str(why), rule.name))
     return [*found, *(each for op in ops for each in _paths(connection, op, request))]
 
 
@@ -82,7 +82,7 @@ def _known(name: str) -> Rule | str:
     try:
         return get_rule(name)
     except UsageError as error:
-        return f"{error} (for a rule of your own, give --rule file.py:name)"
+        return f"{error}{' (a rule of your own needs --rule file.py:name)' * ('@' not in name)}"
 
 
 def _optimizer(connection: Connection, rule: Rule, request: "Request") -> OptimizerTarget:
@@ -90,13 +90,16 @@ def _optimizer(connection: Connection, rule: Rule, request: "Request") -> Optimi
     family = [name for name in offered if name.partition("@")[0] == rule.name]
     if not family:
         raise Refusal(f"the program does not offer {rule.name}")
-    name = min(family, key=lambda each: (each != rule.title, each != rule.name))
-    own = each if name != rule.title and isinstance(each := _known(name), Rule) else rule
+    # A rule of the user's own may have the name of one of ours.
+    known = {name: _known(name) if rule.choice else rule for name in family}
+    name = min(family, key=lambda each: (known[each] is not rule, each != rule.name))
+    if isinstance(own := known[name], str):
+        raise Refusal(own)
     # A misspelt option would silently go unchecked.
     for option in (x for x in offered[name] if x not in own.options.options):
         mistake = unknown(f"{name} option", option, own.options.options)
         raise ProgramError(f"{connection.program} made a mistake ({mistake!s:.200}) at the hello")
-    return optimizer_of(connection, name, rule, settings_of(rule, request.settings))
+    return optimizer_of(connection, name, own, rule, settings_of(rule, request.settings))
 
 
 def _paths(connection: Connection, op: OpSignature, request: "Request") -> Iterator[RowTarget]:
