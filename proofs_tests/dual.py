@@ -30,6 +30,7 @@ DERIVATIVES = {
     "tanh": lambda x, y: add(ONE, negate(multiply(y, y))),
     "erf": lambda x, y: _bell(x),
     "erfc": lambda x, y: negate(_bell(x)),
+    "cos": lambda x, y: EXACT.function("cos", add(x, divide(EXACT.function("pi"), TWO))),
 }
 
 

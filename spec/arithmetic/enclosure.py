@@ -88,6 +88,18 @@ class Outward:
     def erfc(self, value: Enclosure) -> Enclosure:
         return self._rising("erfc", value.high, value.low)
 
+    def cos(self, value: Enclosure) -> Enclosure:
+        """It is monotone between the multiples of π, where it is 1 and −1 in turn."""
+        if not value.is_defined:
+            return UNDEFINED
+        halves = self.divide(value, self.pi())
+        if not self.up.sub(halves.high, halves.low) < 2:
+            return Enclosure(gmpy2.mpfr(-1), gmpy2.mpfr(1))
+        first, last = int(self.up.rint_ceil(halves.low)), int(self.down.rint_floor(halves.high))
+        turns = [gmpy2.mpfr(-1 if each % 2 else 1) for each in range(first, last + 1)]
+        low = min([*turns, *map(self.down.cos, _ends(value))])
+        return Enclosure(low, max([*turns, *map(self.up.cos, _ends(value))]))
+
     def pi(self) -> Enclosure:
         return Enclosure(self.down.const_pi(), self.up.const_pi())
 

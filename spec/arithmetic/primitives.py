@@ -13,6 +13,7 @@ FUNCTIONS = {
     "tanh": "tanh",
     "erf": "erf",
     "erfc": "erf",
+    "cos": "cos",
 }
 
 PI = apply("pi")

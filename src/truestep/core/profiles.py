@@ -9,7 +9,7 @@ from truestep.core.errors import UsageError, unknown
 from truestep.core.formats import FLOAT32, FLOAT64, Format, get_format
 from truestep.core.options import rational
 
-DEFAULT_ULPS = {"sqrt": 2, "exp": 8, "log": 8, "power": 8, "tanh": 8, "erf": 8}
+DEFAULT_ULPS = {"sqrt": 2, "exp": 8, "log": 8, "power": 8, "tanh": 8, "erf": 8, "cos": 8}
 _ROLES = ("storage", "compute", "accumulator", "coefficient")
 
 
@@ -23,8 +23,8 @@ class Profile:
     coefficient: options and what is derived from them, such as 1−βᵗ. Default: at least float32.
     flush_to_zero: whether a subnormal may be read as zero. Default: in formats with at least 8
         exponent bits.
-    ulps: the error allowed to "sqrt", "exp", "log", "power", "tanh" and "erf", evaluated in at
-        least float32.
+    ulps: the error allowed to "sqrt", "exp", "log", "power", "tanh", "erf" and "cos", evaluated
+        in at least float32.
     """
 
     storage: Format | str | None = None

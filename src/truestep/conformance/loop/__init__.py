@@ -1,0 +1,1 @@
+"""Rows for what surrounds an optimizer step: schedules, clipping, accumulation, loss scaling."""

@@ -1,0 +1,180 @@
+"""The targets for each subject of this package: ours, torch's or a user's."""
+
+import warnings
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from truestep.conformance.failure import Failure, Refusal
+from truestep.conformance.loop import accumulation_row, clipping_row
+from truestep.conformance.loop.base import LoopTarget
+from truestep.conformance.loop.callee import Interface, bind, require_methods
+from truestep.conformance.loop.scaling_row import ScalingRow
+from truestep.conformance.loop.schedule_row import ScheduleRow
+from truestep.conformance.row import RowTarget, Setup
+from truestep.conformance.targets.binding import Origin
+from truestep.conformance.targets.loading import is_subclass, require_installed
+from truestep.conformance.targets.users.library_choice import likely_libraries
+from truestep.core.errors import UsageError, unknown
+from truestep.core.formats import FLOAT32, FLOAT64
+from truestep.core.options import Options
+from truestep.core.profiles import resolve_profile
+from truestep.spec.optim import clipping, loss_scaling
+from truestep.spec.optim.schedules import SCHEDULES, read_argument
+
+NAMES = (*SCHEDULES, "clip_grad_norm", "accumulation", "loss_scaling")
+
+Renames = Mapping[str, str]
+
+_OURS = {
+    "clip_grad_norm": "clip_grad_norm",
+    "accumulation": "Accumulator",
+    "loss_scaling": "LossScaler",
+}
+# The flag that picks a path of torch's, and the path for false and for true.
+_TORCH_PATHS = {"clip_grad_norm": "foreach", "loss_scaling": "fused"}
+
+
+def offered(library: str) -> tuple[str, ...]:
+    return {"numpy": NAMES, "torch": tuple(_TORCH_PATHS)}.get(library, ())
+
+
+def option_names(name: str) -> tuple[str, ...]:
+    """What `--set` can hold."""
+    subject, _ = _split(name)
+    if subject in SCHEDULES:
+        return ("lr", *SCHEDULES[subject].options)
+    others = {"clip_grad_norm": ("max_norm",), "loss_scaling": tuple(loss_scaling.OPTIONS.options)}
+    return others.get(subject, ())
+
+
+def loop_targets(
+    source: str | Origin, name: str, settings: Options, renames: Renames
+) -> list[RowTarget]:
+    """`name` is one of `NAMES`, with or without `@dialect`."""
+    subject, dialect = _split(name)
+    if isinstance(source, Origin):
+        return [_with_library(_target(source, subject, dialect, settings, renames))]
+    if subject not in offered(source):
+        raise UsageError(f"the {source} target has no {subject}")
+    if source == "torch":
+        return list(_torchs(subject, settings, renames))
+    return [_target(_ours(subject), subject, dialect, settings, renames)]
+
+
+def _split(name: str) -> tuple[str, str]:
+    subject, at, dialect = name.partition("@")
+    if subject not in NAMES:
+        raise unknown("rule", subject, NAMES)
+    if at and subject != "clip_grad_norm":
+        raise UsageError(f"{subject} has no dialects")
+    return subject, clipping.read_dialect(dialect if at else None)
+
+
+def _ours(subject: str) -> Origin:
+    from truestep.impl import optim
+
+    path = _OURS.get(subject) or f"schedules.{subject.title().replace('_', '')}"
+    value: Any = optim
+    for part in path.split("."):
+        value = getattr(value, part)
+    return Origin(value, f"optim.{path}", ("from truestep.impl import optim",))
+
+
+def _torchs(subject: str, settings: Options, renames: Renames) -> list[LoopTarget]:
+    """Its loop, and the other path that the subject has."""
+    torch, flag = require_installed("torch", "the torch target"), _TORCH_PATHS[subject]
+    if not all(isinstance(settings.get(each, False), bool) for each in _TORCH_PATHS.values()):
+        raise UsageError("foreach and fused must be true or false")
+    paths = {"loop": False, flag: True}
+    asked = [each for each in _TORCH_PATHS.values() if settings.get(each)]
+    chosen = [x for x in asked or paths if x in paths and settings.get(x) is not False]
+    settings = {name: x for name, x in settings.items() if name not in _TORCH_PATHS.values()}
+    found = []
+    for path in chosen:
+        if subject == "clip_grad_norm":
+            name, dialect, extra = "nn.utils.clip_grad_norm_", "torch", {flag: paths[path]}
+            origin = Origin(torch.nn.utils.clip_grad_norm_, f"torch.{name}", ("import torch",))
+        else:
+            origin = Origin(torch.amp.GradScaler, "torch.amp.GradScaler", ("import torch",))
+            dialect, extra = "", {}
+        target = _target(origin, subject, dialect, {**settings, **extra}, renames)
+        found.append(replace(target, library="torch", variant=path))
+    return found
+
+
+def _target(
+    origin: Origin, subject: str, dialect: str, settings: Options, renames: Renames
+) -> LoopTarget:
+    if subject in SCHEDULES:
+        return _schedule(origin, subject, settings, renames)
+    if subject == "loss_scaling":
+        return _scaler(origin, settings, renames)
+    if subject == "accumulation":
+        require_methods(origin, "add", "take")
+        leading = () if origin.is_class else ("batches", "counts")
+        interface = Interface(subject, leading, optional=("window",))
+        callee = bind(origin, interface, settings, renames)
+        return LoopTarget(subject, accumulation_row.AccumulationRow, callee)
+    interface = Interface(
+        subject, ("grads",), ("max_norm",), lambda _, x: clipping.read_max_norm(x)
+    )
+    callee = bind(origin, interface, settings, renames)
+    return LoopTarget(subject, clipping_row.ClippingRow, callee, dialect=dialect)
+
+
+def _schedule(origin: Origin, subject: str, settings: Options, renames: Renames) -> LoopTarget:
+    require_methods(origin, "rate")
+    schedule = SCHEDULES[subject]
+    if origin.is_class:  # `lr` goes to its method, not to its constructor
+        own = {name: x for name, x in settings.items() if name != "lr"}
+        callee = bind(origin, Interface(subject, (), schedule.options, read_argument), own, renames)
+        if "lr" in settings:
+            callee = callee.holding("lr", read_argument("lr", settings["lr"]))
+    else:
+        options, counters = option_names(subject), ("step", "epoch")
+        interface = Interface(subject, (), options, read_argument, optional=counters)
+        callee = bind(origin, interface, settings, renames)
+        for name in (each for each in schedule.follows if each not in callee.arguments):
+            raise UsageError(f"{origin.name} has no argument {name!r}; give --map {name}=NAME")
+    return LoopTarget(subject, ScheduleRow, callee, formats=(FLOAT64,))
+
+
+def _scaler(origin: Origin, settings: Options, renames: Renames) -> LoopTarget:
+    if not origin.is_class:
+        raise UsageError(f"a loss scaler must be a class, and {origin.name} is not one")
+    require_methods(origin, "step")
+    is_torch = is_subclass(origin.unwrapped, "torch.amp", "GradScaler")
+    declared = loss_scaling.OPTIONS
+    interface = Interface(
+        "loss_scaling",
+        (),
+        tuple(declared.options),
+        lambda name, value: declared.resolve({name: value})[name],
+        declared.defaults,
+    )
+    callee = bind(
+        origin, interface, {"device": "cpu", **settings} if is_torch else settings, renames
+    )
+    return LoopTarget("loss_scaling", ScalingRow, callee, "torch" if is_torch else "numpy")
+
+
+def _with_library(target: LoopTarget) -> LoopTarget:
+    """The first library on whose arrays a plain call gives a result, right or wrong."""
+    plain = {"clip_grad_norm": clipping_row.PLAIN, "accumulation": accumulation_row.PLAIN}
+    if target.subject not in plain:
+        return target
+    setup, problems = Setup(resolve_profile(None, FLOAT32), 0, frozenset(), False), []
+    for library in (x for x in likely_libraries(target.callee.origin) if x != "jax"):
+        candidate = replace(target, library=library)
+        try:
+            with warnings.catch_warnings(action="ignore"):
+                candidate.row(candidate, setup).try_out(plain[target.subject])
+        except Refusal:
+            pass
+        except Failure as failure:
+            if failure.kind in ("raised", "type"):
+                problems.append(f"on {library} arrays, {failure.problem}")
+                continue
+        return candidate
+    raise UsageError(f"{target.callee.origin.name} is no {target.subject}: {problems[0]}")
