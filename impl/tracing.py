@@ -55,6 +55,9 @@ class Scalar:
     def __truediv__(self, other: "Scalar") -> "Scalar":
         return self.apply("divide", other)
 
+    def __neg__(self) -> "Scalar":
+        return self.apply("negate")
+
     def __bool__(self) -> bool:
         raise TypeError("an update function may branch on options, never on values")
 
@@ -75,6 +78,16 @@ def maximum(left: Scalar, right: Scalar) -> Scalar:
 def positive_part(value: Scalar) -> Scalar:
     """0 in place of a negative value; NaN stays."""
     return value.apply("positive_part")
+
+
+def nearest(value: Scalar) -> Scalar:
+    """The nearest number of the parameter's 16-bit dtype, with ties to even."""
+    return value.apply("nearest")
+
+
+def random_neighbour(value: Scalar) -> Scalar:
+    """One of the two neighbours in the parameter's 16-bit dtype; the nearer is the likelier."""
+    return value.apply("random_neighbour")
 
 
 def trace(

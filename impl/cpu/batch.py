@@ -8,6 +8,7 @@ from array import array
 from bisect import bisect_left
 from collections.abc import Sequence
 from functools import cache
+from struct import pack_into
 from typing import Any
 
 from truestep.impl.cpu import headers, threads
@@ -25,16 +26,17 @@ _PADDING = 64  # tensors start at multiples of this, so chunks cut them at whole
 
 # Byte offsets in a call, which tensors with the same kernel and coefficients share.
 _KERNEL, _ARITY, _ITEMSIZES = 0, 8, 16
-_COEFFICIENTS = _ITEMSIZES + 8 * MAX_OPERANDS
+_KEY = _ITEMSIZES + 8 * MAX_OPERANDS
+_COEFFICIENTS = _KEY + 8
 # Byte offsets in a tensor's row, and the row's size.
-_CALL, _FIRST_OPERAND, _START, _STOP, _ROW = 0, 8, 16, 24, 32
+_CALL, _FIRST_OPERAND, _START, _STOP, _INDEX, _ROW = 0, 8, 16, 24, 32, 40
 
 
 def kernel_header(program: Program, dtypes: Sequence[DType]) -> bytes:
     """The start of a call to `program`, compiled for operands of `dtypes`."""
     address = kernel_address(program, tuple(each.name for each in dtypes))
     itemsizes = [each.itemsize for each in dtypes] + [0] * (MAX_OPERANDS - len(dtypes))
-    return array("q", [address, len(dtypes), *itemsizes]).tobytes()
+    return array("q", [address, len(dtypes), *itemsizes, 0]).tobytes()
 
 
 @subroutine
@@ -59,6 +61,7 @@ def _run_chunk(job: int, chunk: int, thread: int) -> None:
         origin, call = load(row + _START), load(row + _CALL)
         if origin >= stop:
             break
+        key = load(call + _KEY)
         walk(
             load(call + _KERNEL),
             call + _COEFFICIENTS,
@@ -67,6 +70,7 @@ def _run_chunk(job: int, chunk: int, thread: int) -> None:
             load(call + _ARITY),
             max(start, origin) - origin,
             min(stop, load(row + _STOP)) - origin,
+            key + load(row + _INDEX) if key else 0,
         )
 
 
@@ -108,8 +112,8 @@ class Batch:
         self._calls.append(array("d", header) + array("d", coefficients))
         return len(self._calls) - 1
 
-    def add(self, call: int, param: Array, buffers: Sequence[Array]) -> None:
-        """Adds a parameter and its buffers: one shape, and the kernel's dtypes."""
+    def add(self, call: int, param: Array, buffers: Sequence[Array], index: int) -> None:
+        """Adds parameter number `index` and its buffers: one shape, and the kernel's dtypes."""
         first = len(self._arrays)
         self._operands += (param, *buffers)
         self._arrays.extend((id(param), 0, *map(id, buffers)))
@@ -117,7 +121,7 @@ class Batch:
         if param.size:
             start = self._end + -self._end % _PADDING
             self._end = start + param.size
-            self._rows.extend((_address(self._calls[call]), first, start, self._end))
+            self._rows.extend((_address(self._calls[call]), first, start, self._end, index))
 
     def seal(self) -> None:
         """Ends the adding."""
@@ -127,6 +131,10 @@ class Batch:
 
     def set_coefficients(self, call: int, coefficients: list[float]) -> None:
         memoryview(self._calls[call])[_COEFFICIENTS // 8 :] = array("d", coefficients)
+
+    def set_key(self, call: int, key: int) -> None:
+        """For stochastic rounding; above 0. A tensor's own key is this plus its number."""
+        pack_into("q", self._calls[call], _KEY, key)
 
     def set_gradients(self, gradients: Sequence[Array]) -> None:
         """One for each added tensor. The caller keeps them alive until `run` has returned."""

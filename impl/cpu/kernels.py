@@ -2,7 +2,8 @@
 
 A kernel is `void kernel(void **operands, int64 count, double *coefficients)`. Each operation is
 rounded as IEEE 754 says, and none is fused or reordered, so an element's result does not depend on
-its position, on the vector width or on the CPU.
+its position, on the vector width or on the CPU. Two words follow the operands, for stochastic
+rounding: the tensor's key, and the index of the first element.
 """
 
 from functools import cache
@@ -12,6 +13,7 @@ from llvmlite import ir
 from numba.core import cgutils
 
 from truestep.impl.cpu.compiler import generated_kernel, has_float16_conversion
+from truestep.impl.cpu.stochastic import RandomRounder
 from truestep.impl.numbers.half import Converter
 from truestep.impl.tracing import Program
 
@@ -25,7 +27,13 @@ _STORED = {
     "float16": ir.IntType(16),
     "bfloat16": ir.IntType(16),
 }
-_ARITHMETIC = {"add": "fadd", "subtract": "fsub", "multiply": "fmul", "divide": "fdiv"}
+_ARITHMETIC = {
+    "add": "fadd",
+    "subtract": "fsub",
+    "multiply": "fmul",
+    "divide": "fdiv",
+    "negate": "fneg",
+}
 
 
 class _Loop:
@@ -51,16 +59,21 @@ class _Loop:
             for operation, arguments in self._program.instructions
             if operation == "coefficient"
         }
+        if any(each.operation == "random_neighbour" for each in self._program.instructions):
+            key, first = (self._item(operands, _I64, len(bases) + at) for at in range(2))
+            self._rounder = RandomRounder(b, self._lanes, key, first)
         with cgutils.for_range_slice(b, start, stop, _I64(self._lanes)) as (index, _):
-            self._body([b.gep(base, [index]) for base in bases], splats)
+            self._body([b.gep(base, [index]) for base in bases], splats, index)
 
-    def _body(self, pointers: list[Any], splats: dict[int, Any]) -> None:
+    def _body(self, pointers: list[Any], splats: dict[int, Any], index: Any) -> None:
         values: list[Any] = []
         for operation, arguments in self._program.instructions:
             if operation == "coefficient":
                 values.append(splats[arguments[0]])
             elif operation == "load":
                 values.append(self._load(pointers[arguments[0]], self._dtypes[arguments[0]]))
+            elif operation == "random_neighbour":
+                values.append(self._rounder.round(values[arguments[0]], self._dtypes[0], index))
             else:
                 values.append(self._compute(operation, *(values[each] for each in arguments)))
         for operand, position in self._program.stores:
@@ -72,6 +85,9 @@ class _Loop:
             name = f"llvm.sqrt.v{self._lanes}f{64 if self._double else 32}"
             kind = ir.FunctionType(self._vector, [self._vector])
             return b.call(cgutils.get_or_insert_function(b.module, kind, name), values)
+        if operation == "nearest":
+            dtype = self._dtypes[0]
+            return self._converter.widen(self._converter.narrow(values[0], dtype), dtype)
         if operation == "positive_part":
             zero = ir.Constant(self._vector, None)
             return b.select(b.fcmp_ordered("<", values[0], zero), zero, values[0])

@@ -2,7 +2,8 @@
 
 Elements are numbered in the parameter's memory order. An operand that is contiguous in that order
 is used where it lies. Any other passes through a small block on the stack, so one kernel serves
-every layout.
+every layout. A tensor that has a key, for stochastic rounding, is numbered in C order instead, so
+that its random bits do not depend on its layout.
 """
 
 from truestep.impl.cpu import headers
@@ -12,21 +13,22 @@ from truestep.impl.cpu.intrinsics import call_kernel, load, mover, stack_space, 
 MAX_OPERANDS = 8
 _GRADIENT = 1  # the one operand that is never written
 _MAX_RANK = 64  # NumPy's limit
+_C_ORDER = 1  # NumPy's flag
 _BLOCK = 512  # elements
 
-_operand_words = stack_space(8 * MAX_OPERANDS)
+_operand_words = stack_space(8 * (MAX_OPERANDS + 2))
 _axis_words = stack_space(8 * _MAX_RANK)
 _blocks = stack_space(8 * _BLOCK * MAX_OPERANDS)
 _move2, _move4, _move8 = mover(2), mover(4), mover(8)
 
 
 @subroutine
-def _order_axes(param: int, axes: int) -> int:
-    """Lists at `axes` the axes longer than 1, smallest stride first, and returns their number."""
+def _order_axes(param: int, axes: int, c_order: bool) -> int:
+    """Lists at `axes` the axes longer than 1, the innermost first, and returns their number."""
     count = 0
     for axis in range(headers.rank(param)):
         if headers.length(param, axis) > 1:
-            step = abs(headers.stride(param, axis))
+            step = -1 if c_order else abs(headers.stride(param, axis))
             place = axes + 8 * count
             while place > axes and abs(headers.stride(param, load(place - 8))) > step:
                 store(place, load(place - 8))
@@ -110,12 +112,21 @@ def _transfer(
 
 @subroutine
 def _walk_blocks(
-    kernel: int, coefficients: int, arrays: int, itemsizes: int, arity: int, start: int, stop: int
+    kernel: int,
+    coefficients: int,
+    arrays: int,
+    itemsizes: int,
+    arity: int,
+    start: int,
+    stop: int,
+    key: int,
 ) -> None:
     pointers, axes, blocks = _operand_words(), _axis_words(), _blocks()
-    rank = _order_axes(load(arrays), axes)
+    rank = _order_axes(load(arrays), axes, key != 0)
+    store(pointers + 8 * arity, key)
     for first in range(start, stop, _BLOCK):
         count = min(_BLOCK, stop - first)
+        store(pointers + 8 * arity + 8, first)
         for back in (False, True):
             for operand in range(arity):
                 array, itemsize = load(arrays + 8 * operand), load(itemsizes + 8 * operand)
@@ -131,16 +142,25 @@ def _walk_blocks(
 
 @subroutine
 def walk(
-    kernel: int, coefficients: int, arrays: int, itemsizes: int, arity: int, start: int, stop: int
+    kernel: int,
+    coefficients: int,
+    arrays: int,
+    itemsizes: int,
+    arity: int,
+    start: int,
+    stop: int,
+    key: int,
 ) -> None:
     """Updates elements `start` to `stop`. `arrays` and `itemsizes` each point to `arity` words."""
     pointers = _operand_words()
-    shared_order = -1
+    shared_order = _C_ORDER if key else -1
     for operand in range(arity):
         array = load(arrays + 8 * operand)
         shared_order &= headers.contiguity(array)
         store(pointers + 8 * operand, headers.data(array) + start * load(itemsizes + 8 * operand))
     if shared_order:
+        store(pointers + 8 * arity, key)
+        store(pointers + 8 * arity + 8, start)
         call_kernel(kernel, pointers, stop - start, coefficients)
     else:
-        _walk_blocks(kernel, coefficients, arrays, itemsizes, arity, start, stop)
+        _walk_blocks(kernel, coefficients, arrays, itemsizes, arity, start, stop, key)

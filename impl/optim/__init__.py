@@ -2,8 +2,20 @@
 
 from truestep.impl.optim.adagrad import Adagrad
 from truestep.impl.optim.adam import Adam, AdamW
+from truestep.impl.optim.cortex import CortexScheduleFreeSGD
 from truestep.impl.optim.optimizer import Optimizer
 from truestep.impl.optim.rmsprop import RMSprop
+from truestep.impl.optim.schedule_free import ScheduleFreeAdamW, ScheduleFreeSGD
 from truestep.impl.optim.sgd import SGD
 
-__all__ = ["SGD", "Adagrad", "Adam", "AdamW", "Optimizer", "RMSprop"]
+__all__ = [
+    "SGD",
+    "Adagrad",
+    "Adam",
+    "AdamW",
+    "CortexScheduleFreeSGD",
+    "Optimizer",
+    "RMSprop",
+    "ScheduleFreeAdamW",
+    "ScheduleFreeSGD",
+]

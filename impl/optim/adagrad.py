@@ -4,9 +4,16 @@ from typing import Never
 
 from truestep.core import options as declared
 from truestep.core.options import Options
+from truestep.impl.optim.first_order import FirstOrder
 from truestep.impl.optim.groups import Params
-from truestep.impl.optim.optimizer import Optimizer
-from truestep.impl.optim.rule import Buffers, Rule, descent_gradient, gradient_constants
+from truestep.impl.optim.rule import (
+    Buffers,
+    Move,
+    Rule,
+    descend,
+    descent_gradient,
+    gradient_constants,
+)
 from truestep.impl.tracing import Constants, Scalar, State, sqrt
 
 
@@ -31,13 +38,13 @@ def update(
     weight_decay: Scalar | None,
     rate: Scalar,
     eps: Scalar,
-) -> Scalar:
+) -> Move:
     grad = descent_gradient(param, grad, sign, weight_decay)
     state["sum"] = state["sum"] + grad * grad
-    return param - rate * (grad / (sqrt(state["sum"]) + eps))
+    return descend(param, rate * (grad / (sqrt(state["sum"]) + eps)))
 
 
-class Adagrad(Optimizer):
+class Adagrad(FirstOrder):
     """g ← g + λp;  s ← s + g²;  p ← p − η/(1 + (t − 1)·lr_decay) · g/(√s + ε).
 
     s starts at `initial_accumulator_value`.
@@ -57,6 +64,8 @@ class Adagrad(Optimizer):
         eps: float = 1e-10,
         maximize: bool = False,
         state_dtype: object = None,
+        rounding: str = "nearest",
+        seed: int = 0,
         **unknown: Never,
     ) -> None:
         super().__init__(
@@ -68,5 +77,7 @@ class Adagrad(Optimizer):
             eps=eps,
             maximize=maximize,
             state_dtype=state_dtype,
+            rounding=rounding,
+            seed=seed,
             **unknown,
         )

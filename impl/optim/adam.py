@@ -5,9 +5,9 @@ from typing import Never
 
 from truestep.core import options as declared
 from truestep.core.options import Options
+from truestep.impl.optim.first_order import FirstOrder
 from truestep.impl.optim.groups import Params
-from truestep.impl.optim.optimizer import Optimizer
-from truestep.impl.optim.rule import Buffers, Rule, descent_gradient, gradient_constants
+from truestep.impl.optim.rule import Buffers, Move, Rule, descent_gradient, gradient_constants
 from truestep.impl.tracing import Constants, Scalar, State, maximum, sqrt
 
 _BUFFER_NAMES = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")
@@ -23,6 +23,7 @@ def constants(options: Options, step: int) -> Constants:
     return {
         **gradient_constants(options),
         "shrink": 1.0,
+        "decay": 0.0,
         "beta1": beta1,
         "gain1": 1 - beta1,
         "beta2": beta2,
@@ -35,8 +36,8 @@ def constants(options: Options, step: int) -> Constants:
 
 
 def decoupled_constants(options: Options, step: int) -> Constants:
-    shrink = 1 - options["lr"] * options["weight_decay"]
-    return {**constants(options, step), "weight_decay": None, "shrink": shrink}
+    decay = options["lr"] * options["weight_decay"]
+    return {**constants(options, step), "weight_decay": None, "shrink": 1 - decay, "decay": decay}
 
 
 def update(
@@ -47,6 +48,7 @@ def update(
     sign: Scalar,
     weight_decay: Scalar | None,
     shrink: Scalar,
+    decay: Scalar,
     beta1: Scalar,
     gain1: Scalar,
     beta2: Scalar,
@@ -55,16 +57,17 @@ def update(
     root_scale: Scalar,
     eps: Scalar,
     amsgrad: bool,
-) -> Scalar:
+) -> Move:
     grad = descent_gradient(param, grad, sign, weight_decay)
     mean = state["exp_avg"] = beta1 * state["exp_avg"] + gain1 * grad
     square = state["exp_avg_sq"] = beta2 * state["exp_avg_sq"] + gain2 * grad * grad
     if amsgrad:
         square = state["max_exp_avg_sq"] = maximum(state["max_exp_avg_sq"], square)
-    return shrink * param - step_size * (mean / (sqrt(square) * root_scale + eps))
+    amount = step_size * (mean / (sqrt(square) * root_scale + eps))
+    return Move(shrink * param - amount, -(decay * param + amount))
 
 
-class Adam(Optimizer):
+class Adam(FirstOrder):
     """g ← g + λp;  m ← β₁m + (1 − β₁)g;  v ← β₂v + (1 − β₂)g²;  p ← p − (η/c₁)·m/(√v/√c₂ + ε).
 
     cᵢ is 1 − βᵢᵗ. With `amsgrad`, the running maximum of the uncorrected v stands in for v.
@@ -84,6 +87,8 @@ class Adam(Optimizer):
         amsgrad: bool = False,
         maximize: bool = False,
         state_dtype: object = None,
+        rounding: str = "nearest",
+        seed: int = 0,
         **unknown: Never,
     ) -> None:
         super().__init__(
@@ -95,11 +100,13 @@ class Adam(Optimizer):
             amsgrad=amsgrad,
             maximize=maximize,
             state_dtype=state_dtype,
+            rounding=rounding,
+            seed=seed,
             **unknown,
         )
 
 
-class AdamW(Optimizer):
+class AdamW(FirstOrder):
     """p ← p(1 − ηλ), then Adam's step on the gradient as given."""
 
     rule = "adamw"
@@ -116,6 +123,8 @@ class AdamW(Optimizer):
         amsgrad: bool = False,
         maximize: bool = False,
         state_dtype: object = None,
+        rounding: str = "nearest",
+        seed: int = 0,
         **unknown: Never,
     ) -> None:
         super().__init__(
@@ -127,5 +136,7 @@ class AdamW(Optimizer):
             amsgrad=amsgrad,
             maximize=maximize,
             state_dtype=state_dtype,
+            rounding=rounding,
+            seed=seed,
             **unknown,
         )

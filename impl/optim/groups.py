@@ -52,6 +52,10 @@ class FixedList(list[Any]):
         return list, (list(self),)
 
 
+class Unscaled(list[Any]):
+    """Gradients from `LossScaler.unscale`: float32 where the parameter has 16 bits."""
+
+
 class ParamGroup(MutableMapping[str, Any]):
     """A mapping of "params" and every option. A refused change leaves it as it was."""
 

@@ -1,46 +1,53 @@
 """What every optimizer does, whatever its rule."""
 
-from collections.abc import Iterable, Mapping, MutableMapping
+from collections.abc import Callable, Iterable, Mapping, MutableMapping
+from functools import partial
 from itertools import count
 from typing import Any, ClassVar
 
+import numpy as np
+
 from truestep.core.errors import UsageError
-from truestep.core.options import Options
-from truestep.impl.numbers.dtypes import Array
+from truestep.core.options import Options, RuleOptions
+from truestep.impl.numbers.dtypes import Array, float_array
 from truestep.impl.optim import saving
 from truestep.impl.optim.groups import FixedList, Params, changed_options, listed, read_groups
-from truestep.impl.optim.rule import Rule
-from truestep.impl.optim.slots import Slot, check_unaliased, separate_footprint, wants_wide_state
-from truestep.impl.optim.stepping import Step
+from truestep.impl.optim.slots import Slot, separate_footprint
+
+Gradients = Iterable[Array | None]
+Closure = Callable[..., tuple[Any, Gradients]]
+Evaluate = Callable[[], tuple[Any, Gradients]]
+
+
+def _evaluate(closure: Closure, generator: np.random.Generator | None) -> tuple[Any, Gradients]:
+    result: object = closure() if generator is None else closure(generator)
+    if not isinstance(result, tuple | list) or len(result) != 2:
+        raise UsageError(f"the closure must return (loss, grads), not {type(result).__name__}")
+    return result[0], result[1]
 
 
 class Optimizer:
     """The base of the optimizers. A call that raises `UsageError` has changed nothing.
 
     `params` is a list of arrays, or of groups: dicts with "params" and any options of their own.
-    `state_dtype="float32"` keeps float32 buffers for 16-bit parameters.
     """
 
     rule: ClassVar[str]
-    _definition: ClassVar[Rule]
+    _declared: ClassVar[RuleOptions]
+    _read_array = staticmethod(float_array)
 
-    def __init__(self, params: Params, *, state_dtype: object = None, **options: Any) -> None:
-        if not hasattr(self, "_definition"):
+    def __init__(self, params: Params, **options: Any) -> None:
+        if not hasattr(self, "_declared"):
             raise UsageError("Optimizer has no rule of its own; build one such as SGD or AdamW")
-        wide_state = wants_wide_state(state_dtype)
-        self._defaults = self._changed(self._definition.options.defaults, options)
+        self._defaults = self._changed(self._declared.defaults, options)
         self._groups = read_groups(params, self._changed, self._defaults)
         indices = count()
         self._members = [
-            [Slot(next(indices), param, wide_state) for param in group["params"]]
+            [Slot(next(indices), param, self._read_array) for param in group["params"]]
             for group in self._groups
         ]
         self._slots = [slot for slots in self._members for slot in slots]
-        self._last: Step | None = None
         self._footprint = separate_footprint(self._slots)
-        for group_options, slots in self._grouped():
-            for slot in slots:
-                slot.add_buffers(self._definition.buffers(group_options))
 
     @property
     def defaults(self) -> dict[str, Any]:
@@ -65,52 +72,49 @@ class Optimizer:
         for group in self._groups:
             group["lr"] = value
 
-    def step(self, grads: Iterable[Array | None]) -> None:
+    def step(self, grads: Gradients | Closure, generator: np.random.Generator | None = None) -> Any:
         """Updates the parameters in place, given a gradient for each, in order across the groups.
 
-        A parameter whose gradient is None keeps its value, its buffers and its step count.
+        In place of the list, a closure may return `(loss, grads)` at the parameters as they stand.
+        It is called with `generator` if there is one, and `step` returns its first loss.
         """
+        if not callable(grads):
+            if generator is not None:
+                raise UsageError("a generator is for a closure, but step was given gradients")
+            return self._step_with(grads)
+        if not isinstance(generator, np.random.Generator | None):
+            raise UsageError(f"generator must be a NumPy Generator, not {type(generator).__name__}")
+        return self._step_through(partial(_evaluate, grads, generator))
+
+    def state_dict(self) -> dict[str, Any]:
+        """A copy of the options and the state."""
+        return saving.save_groups(self._declared.rule, self._groups, self._members)
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Copies in the options and the state, if all of them fit. No buffer is narrowed."""
+        self._load(state_dict)
+
+    def _step_with(self, grads: Gradients) -> None:
+        raise UsageError(f"{self.rule} steps through a closure that returns (loss, grads)")
+
+    def _step_through(self, evaluate: Evaluate) -> Any:
+        loss, grads = evaluate()
+        self._step_with(grads)
+        return loss
+
+    def _load(self, saved: Mapping[str, Any]) -> None:
+        raise NotImplementedError
+
+    def _saved_options(self, saved: object, *others: str) -> list[Options]:
+        return saving.read_groups(saved, self._declared, self._changed, self._members, others)
+
+    def _one_for_each(self, grads: object) -> list[Any]:
         given = listed(grads, "grads")
         if len(given) != len(self._slots):
             raise UsageError(f"got {len(given)} gradient(s) for {len(self._slots)} parameter(s)")
-        slots = [x for x, grad in zip(self._slots, given, strict=True) if grad is not None]
-        checked = [slot.checked_gradient(given[slot.index]) for slot in slots]
-        last, self._last = self._last, None
-        step = last if last and last.renew(slots) else self._plan(given)
-        step.batch.set_gradients(checked)
-        for at in step.batch.gradients_inside(self._footprint.edges):
-            check_unaliased(self._slots, self._footprint, slots[at].param, checked[at])
-        step.take()
-        self._last = step
-
-    def state_dict(self) -> dict[str, Any]:
-        """A copy of the options, the step counts and the buffers."""
-        return saving.save(self._definition, self._grouped())
-
-    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        """Copies in the options, step counts and buffers. No buffer is narrowed."""
-        all_options, states = saving.read(state_dict, self._definition, self._members)
-        for group, options in zip(self._groups, all_options, strict=True):
-            group.update(options)
-        for slot, step, dtype, buffers in states:
-            slot.step, slot.state_dtype, slot.buffers = step, dtype, buffers
-            slot.version += 1
-        self._last = None
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {**self.__dict__, "_last": None}  # a plan holds addresses
-
-    def _plan(self, grads: list[Any]) -> Step:
-        step = Step(self._definition)
-        for group, slots in zip(self._groups, self._members, strict=True):
-            step.add_group(group, [slot for slot in slots if grads[slot.index] is not None])
-        step.batch.seal()
-        return step
+        return given
 
     @classmethod
     def _changed(cls, options: Options, changes: Options) -> dict[str, Any]:
         # Groups hold this method and not the rule, which could not be pickled.
-        return changed_options(cls._definition.options, options, changes)
-
-    def _grouped(self) -> list[tuple[Options, list[Slot]]]:
-        return [(group.options, self._members[at]) for at, group in enumerate(self._groups)]
+        return changed_options(cls._declared, options, changes)

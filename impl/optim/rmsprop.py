@@ -5,9 +5,16 @@ from typing import Never
 
 from truestep.core import options as declared
 from truestep.core.options import Options
+from truestep.impl.optim.first_order import FirstOrder
 from truestep.impl.optim.groups import Params
-from truestep.impl.optim.optimizer import Optimizer
-from truestep.impl.optim.rule import Buffers, Rule, descent_gradient, gradient_constants
+from truestep.impl.optim.rule import (
+    Buffers,
+    Move,
+    Rule,
+    descend,
+    descent_gradient,
+    gradient_constants,
+)
 from truestep.impl.tracing import Constants, Scalar, State, positive_part, sqrt
 
 _BUFFER_NAMES = ("square_avg", "grad_avg", "momentum_buffer")
@@ -43,7 +50,7 @@ def update(
     eps: Scalar,
     momentum: Scalar | None,
     centered: bool,
-) -> Scalar:
+) -> Move:
     grad = descent_gradient(param, grad, sign, weight_decay)
     square = state["square_avg"] = alpha * state["square_avg"] + gain * grad * grad
     if centered:
@@ -52,10 +59,10 @@ def update(
     direction = grad / (sqrt(square) + eps)
     if momentum is not None:
         direction = state["momentum_buffer"] = momentum * state["momentum_buffer"] + direction
-    return param - lr * direction
+    return descend(param, lr * direction)
 
 
-class RMSprop(Optimizer):
+class RMSprop(FirstOrder):
     """g ← g + λp;  v ← αv + (1 − α)g²;  b ← μb + g/(√v + ε);  p ← p − ηb.
 
     With `centered`, a ← αa + (1 − α)g, and v − a² stands in for v under the root. Rounding can take
@@ -77,6 +84,8 @@ class RMSprop(Optimizer):
         centered: bool = False,
         maximize: bool = False,
         state_dtype: object = None,
+        rounding: str = "nearest",
+        seed: int = 0,
         **unknown: Never,
     ) -> None:
         super().__init__(
@@ -89,5 +98,7 @@ class RMSprop(Optimizer):
             centered=centered,
             maximize=maximize,
             state_dtype=state_dtype,
+            rounding=rounding,
+            seed=seed,
             **unknown,
         )

@@ -1,13 +1,21 @@
-"""What the file of each update rule supplies, and the first line that the rules share."""
+"""What the file of each update rule supplies, and the lines that the rules share."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from truestep.core.options import Options, RuleOptions
-from truestep.impl.tracing import Constants, Scalar, Update
+from truestep.impl.tracing import Constants, Scalar
 
 # The value that each buffer starts with. None: it holds nothing until the update first writes it.
 Buffers = Mapping[str, float | None]
+
+
+class Move(NamedTuple):
+    """The new parameter, and its change worked out without that, for compensated summation."""
+
+    result: Scalar
+    change: Scalar
 
 
 @dataclass(frozen=True, eq=False)
@@ -18,7 +26,11 @@ class Rule:
     buffer_names: tuple[str, ...]  # every buffer that some choice of options uses
     buffers: Callable[[Options], Buffers]
     constants: Callable[[Options, int], Constants]  # for the step of this number, from 1, in double
-    update: Update
+    update: Callable[..., Move]  # as `tracing` describes, but for its result
+
+
+def descend(param: Scalar, amount: Scalar) -> Move:
+    return Move(param - amount, -amount)
 
 
 def gradient_constants(options: Options) -> dict[str, float | None]:

@@ -4,9 +4,16 @@ from typing import Never
 
 from truestep.core import options as declared
 from truestep.core.options import Options
+from truestep.impl.optim.first_order import FirstOrder
 from truestep.impl.optim.groups import Params
-from truestep.impl.optim.optimizer import Optimizer
-from truestep.impl.optim.rule import Buffers, Rule, descent_gradient, gradient_constants
+from truestep.impl.optim.rule import (
+    Buffers,
+    Move,
+    Rule,
+    descend,
+    descent_gradient,
+    gradient_constants,
+)
 from truestep.impl.tracing import Constants, Scalar, State
 
 
@@ -35,17 +42,17 @@ def update(
     momentum: Scalar | None,
     undamped: Scalar,
     nesterov: bool,
-) -> Scalar:
+) -> Move:
     grad = descent_gradient(param, grad, sign, weight_decay)
     if momentum is None:
-        return param - lr * grad
+        return descend(param, lr * grad)
     previous = state.get("momentum_buffer")
     velocity = grad if previous is None else momentum * previous + undamped * grad
     state["momentum_buffer"] = velocity
-    return param - lr * (grad + momentum * velocity if nesterov else velocity)
+    return descend(param, lr * (grad + momentum * velocity if nesterov else velocity))
 
 
-class SGD(Optimizer):
+class SGD(FirstOrder):
     """g ← g + λp;  b ← μb + (1 − dampening)g;  p ← p − ηb, or p − η(g + μb) with `nesterov`.
 
     On its first use b is g, undamped. Without momentum, p ← p − ηg.
@@ -65,6 +72,8 @@ class SGD(Optimizer):
         nesterov: bool = False,
         maximize: bool = False,
         state_dtype: object = None,
+        rounding: str = "nearest",
+        seed: int = 0,
         **unknown: Never,
     ) -> None:
         super().__init__(
@@ -76,5 +85,7 @@ class SGD(Optimizer):
             nesterov=nesterov,
             maximize=maximize,
             state_dtype=state_dtype,
+            rounding=rounding,
+            seed=seed,
             **unknown,
         )

@@ -1,13 +1,14 @@
 """One parameter with its step count and buffers, and the checks on parameters and gradients."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
 from truestep.core.errors import UsageError
 from truestep.core.formats import FLOAT32, get_format
 from truestep.impl.cpu.overlap import Footprint, overlaps_itself, same_elements
-from truestep.impl.numbers.dtypes import COMPUTE_DTYPE, Array, DType, float_array
+from truestep.impl.numbers.dtypes import Array, DType
+from truestep.impl.optim.checks import compute_dtype
 from truestep.impl.optim.rule import Buffers
 
 
@@ -18,23 +19,23 @@ def wants_wide_state(state_dtype: object) -> bool:
 
 
 class Slot:
-    """The parameter at `index` in the optimizer's order, and its state."""
+    """The parameter at `index` in the optimizer's order, and its state. `read` checks an array."""
 
-    def __init__(self, index: int, param: Array, wide_state: bool) -> None:
+    def __init__(self, index: int, param: Array, read: Callable[[object, str], Array]) -> None:
+        self._read = read
         self.index = index
         self.param = param
-        checked = float_array(param, f"parameter {index}")
+        checked = read(param, f"parameter {index}")
         self.shape, self.dtype = checked.shape, checked.dtype
         if not isinstance(param, np.ndarray):
             raise UsageError(f"parameter {index} is a NumPy scalar; make it an array of rank 0")
-        self._check_param()
+        self.check_param()
         if overlaps_itself(param):
             raise UsageError(f"parameter {index} overlaps itself: its strides are {param.strides}")
-        self.state_dtype: DType = COMPUTE_DTYPE[param.dtype] if wide_state else param.dtype
+        self.compute_dtype = compute_dtype(self.dtype)
+        self.state_dtype = self.dtype
         self.step = 0
-        self.version = (
-            0  # rises with each step and each load, so that a plan can tell if it is stale
-        )
+        self.version = 0  # rises with each step and load, so that a plan can tell if it is stale
         self.buffers: dict[str, Array] = {}
 
     def new_buffer(self, values: Array | float, dtype: DType) -> Array:
@@ -50,7 +51,7 @@ class Slot:
             if name not in self.buffers and initial is not None:
                 self.buffers[name] = self.new_buffer(initial, self.state_dtype)
 
-    def _check_param(self) -> None:
+    def check_param(self) -> None:
         param = self.param
         if not param.flags.writeable:
             raise UsageError(f"parameter {self.index} is read-only")
@@ -60,16 +61,17 @@ class Slot:
                 f"and is now {param.dtype} of shape {param.shape}"
             )
 
-    def checked_gradient(self, grad: object) -> Array:
-        """`grad` as an array, if it can step this parameter."""
-        self._check_param()
-        if type(grad) is np.ndarray and grad.dtype == self.dtype and grad.shape == self.shape:
+    def checked_gradient(self, grad: object, wide: bool = False) -> Array:
+        """`grad` as an array, if it can step this parameter. `wide`: it has the compute dtype."""
+        self.check_param()
+        dtype = self.compute_dtype if wide else self.dtype
+        if type(grad) is np.ndarray and grad.dtype == dtype and grad.shape == self.shape:
             return grad
         what = f"gradient {self.index}"
-        array = float_array(grad, what)
+        array = self._read(grad, what)
         if array.shape != self.shape:
             raise UsageError(f"{what} has shape {array.shape}, but its parameter has {self.shape}")
-        if array.dtype != self.dtype:
+        if array.dtype != dtype:
             raise UsageError(f"{what} has dtype {array.dtype}, but its parameter has {self.dtype}")
         return array
 

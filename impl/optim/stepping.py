@@ -6,7 +6,7 @@ from typing import NamedTuple
 from truestep.core.options import Options
 from truestep.impl.cpu.batch import Batch, kernel_header
 from truestep.impl.numbers.dtypes import Array
-from truestep.impl.optim.groups import ParamGroup
+from truestep.impl.optim.rounding import Rounding, with_store
 from truestep.impl.optim.rule import Buffers, Rule
 from truestep.impl.optim.slots import Slot
 from truestep.impl.tracing import trace
@@ -17,7 +17,7 @@ _headers: dict[Hashable, bytes] = {}
 class _Call(NamedTuple):
     """What the slots of a group share if they have the same step count and dtypes."""
 
-    group: ParamGroup
+    group: int
     slot: Slot  # the first of them
     header: bytes
 
@@ -25,19 +25,24 @@ class _Call(NamedTuple):
 class Step:
     """A step being planned. Nothing changes until `take`, so planning may fail at any point."""
 
-    def __init__(self, rule: Rule) -> None:
+    def __init__(self, rule: Rule, rounding: Rounding, wide: bool) -> None:
+        """`wide`: the gradients have the compute dtype."""
         self.batch = Batch()
         self.slots: list[Slot] = []
+        self.gradients: Sequence[Array] = ()  # kept alive until the step is taken
         self._rule = rule
+        self._rounding = rounding
+        self._wide = wide
         self._calls: list[_Call] = []
         self._created: list[tuple[Slot, dict[str, Array]]] = []
         self._versions: list[int] = []
 
-    def add_group(self, group: ParamGroup, slots: Sequence[Slot]) -> None:
+    def add_group(self, group: int, options: Options, slots: Sequence[Slot]) -> None:
         """Plans those slots of one group that have a gradient."""
-        wanted = self._rule.buffers(group.options)
+        own = self._rule.buffers(options)
         calls: dict[Hashable, int] = {}
         for slot in slots:
+            wanted = self._rounding.buffers(own, slot.dtype)
             unset: tuple[str, ...] = ()
             try:
                 buffers = list(map(slot.buffers.__getitem__, wanted))
@@ -45,24 +50,28 @@ class Step:
                 buffers, unset = self._complete(slot, wanted)
             kind = (slot.step, slot.dtype, slot.state_dtype, unset)
             if (call := calls.get(kind)) is None:
-                header, coefficients = self._kernel(group.options, slot, unset)
+                header, coefficients = self._kernel(options, slot, unset)
                 call = calls[kind] = self.batch.add_call(header, coefficients)
                 self._calls.append(_Call(group, slot, header))
-            self.batch.add(call, slot.param, buffers)
+            self.batch.add(call, slot.param, buffers, slot.index)
         self.slots += slots
 
-    def renew(self, slots: list[Slot]) -> bool:
+    def renew(self, slots: list[Slot], settings: Sequence[Options], wide: bool) -> bool:
         """Makes this plan that of the next step, if only its coefficients have to change."""
-        if self._created or slots != self.slots or [x.version for x in slots] != self._versions:
+        if self._created or wide != self._wide or slots != self.slots:
+            return False
+        if [x.version for x in slots] != self._versions:
             return False
         for number, call in enumerate(self._calls):
-            header, coefficients = self._kernel(call.group.options, call.slot, ())
+            header, coefficients = self._kernel(settings[call.group], call.slot, ())
             if header is not call.header:
                 return False
             self.batch.set_coefficients(number, coefficients)
         return True
 
     def take(self) -> None:
+        if self._rounding.mode == "stochastic":
+            self._set_keys()
         # The counts go first: an interrupt is delivered after the kernels, and must find them done.
         for slot, created in self._created:
             slot.buffers.update(created)
@@ -71,6 +80,12 @@ class Step:
             slot.version += 1
         self._versions = [slot.version for slot in self.slots]
         self.batch.run()
+        self.gradients = ()
+
+    def _set_keys(self) -> None:
+        for number, (_, slot, _) in enumerate(self._calls):
+            if self._rounding.mode_for(slot.dtype) == "stochastic":
+                self.batch.set_key(number, self._rounding.key(slot.step + 1))
 
     def _complete(self, slot: Slot, wanted: Buffers) -> tuple[list[Array], tuple[str, ...]]:
         """The wanted buffers, new where the slot lacks them, and the names of those still unset."""
@@ -88,12 +103,14 @@ class Step:
         self, options: Options, slot: Slot, unset: tuple[str, ...]
     ) -> tuple[bytes, list[float]]:
         """The header of the slot's next step, and its coefficients."""
-        rule = self._rule
-        buffers, constants = tuple(rule.buffers(options)), rule.constants(options, slot.step + 1)
+        rule, mode = self._rule, self._rounding.mode_for(slot.dtype)
+        buffers = tuple(self._rounding.buffers(rule.buffers(options), slot.dtype))
+        constants = rule.constants(options, slot.step + 1)
         flags = [float if type(value) is float else value for value in constants.values()]
-        key = (rule.update, slot.dtype, slot.state_dtype, buffers, unset, *flags)
+        key = (rule.update, mode, self._wide, slot.dtype, slot.state_dtype, buffers, unset, *flags)
         if (header := _headers.get(key)) is None:
-            dtypes = [slot.dtype] * 2 + [slot.state_dtype] * len(buffers)
-            program = trace(rule.update, constants, buffers, unset)
+            grad_dtype = slot.compute_dtype if self._wide else slot.dtype
+            dtypes = [slot.dtype, grad_dtype] + [slot.state_dtype] * len(buffers)
+            program = trace(with_store(rule.update, mode), constants, buffers, unset)
             header = _headers[key] = kernel_header(program, dtypes)
         return header, [value for value in constants.values() if type(value) is float]

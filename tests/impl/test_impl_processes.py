@@ -128,11 +128,11 @@ print(w[0])
     assert cached() == first
 
     rule = package / "impl/optim/sgd.py"
-    rule.write_text(rule.read_text().replace("param - lr * grad", "param + lr * grad"))
+    rule.write_text(rule.read_text().replace("param, lr * grad", "param, -lr * grad"))
     assert step() == "1.0"
 
     generator = package / "impl/cpu/kernels.py"
-    generator.write_text(generator.read_text().replace('"add": "fadd"', '"add": "fsub"'))
+    generator.write_text(generator.read_text().replace('"subtract": "fsub"', '"subtract": "fadd"'))
     assert step() == "-1.0"
 
     assert step(home=rule / "nowhere") == "-1.0"

@@ -13,6 +13,8 @@ def test_the_format():
     assert opt.state_dict() == {
         "version": 1,
         "rule": "sgd",
+        "rounding": "nearest",
+        "seed": 0,
         "param_groups": [
             {"params": [0], **opt.defaults, "momentum": 0.5},
             {"params": [1], **opt.defaults},

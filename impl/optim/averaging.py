@@ -1,0 +1,166 @@
+"""What the Schedule-Free optimizers share: each group's running values, and the two modes.
+
+Of the average x, the iterate z and the point y = (1 − β)z + βx, only z is a buffer. The parameter
+holds x in eval mode and y in train mode, and the other follows from it and z.
+"""
+
+import math
+from collections.abc import Collection, Mapping, Sequence
+from functools import cache
+from typing import Any, ClassVar
+
+from truestep.core.errors import UsageError, unknown
+from truestep.core.options import Options
+from truestep.impl.cpu.batch import Batch, kernel_header
+from truestep.impl.numbers.dtypes import Array, DType
+from truestep.impl.optim.checks import field, read_count, read_real
+from truestep.impl.optim.first_order import FirstOrder
+from truestep.impl.optim.groups import Params
+from truestep.impl.optim.optimizer import Evaluate, Gradients
+from truestep.impl.optim.slots import Slot
+from truestep.impl.tracing import Scalar, State, trace
+
+Running = dict[str, Any]
+
+_MODES = ("train", "eval")
+
+
+def interpolation(options: Options) -> float:
+    """β, which SGD calls its momentum."""
+    return float(options["momentum"] if "momentum" in options else options["betas"][0])
+
+
+def weight_to(mode: str, options: Options) -> float:
+    """The w with which p + w·(z − p) is the parameter in `mode`, from the other one."""
+    beta = interpolation(options)
+    return 1 - beta if mode == "train" else (beta - 1) / beta
+
+
+def warmed_rate(options: Options, step: int) -> float:
+    rate: float = options["lr"]
+    return rate * (step / options["warmup_steps"]) if step < options["warmup_steps"] else rate
+
+
+def _towards(param: Scalar, z: Scalar, state: State, *, weight: Scalar) -> Scalar:
+    return param + weight * (z - param)
+
+
+@cache
+def _switch_header(dtype: DType, state_dtype: DType) -> bytes:
+    """z takes the gradient's place, since it is only read."""
+    return kernel_header(trace(_towards, {"weight": 0.0}, (), ()), [dtype, state_dtype])
+
+
+class Averaging(FirstOrder):
+    """It starts in eval mode. A group's running values advance on every step."""
+
+    _start: ClassVar[Running] = {"step": 0, "weight_sum": 0.0, "lr_max": 0.0}
+    _remedy: ClassVar[str] = "train()"
+
+    def __init__(self, params: Params, **options: Any) -> None:
+        super().__init__(params, **options)
+        self._mode = "eval"
+        self._running = [self._start.copy() for _ in self._groups]
+
+    def train(self) -> None:
+        """Moves the parameters to y, where gradients are taken. It is safe to repeat."""
+        self._enter("train")
+
+    def eval(self) -> None:
+        """Moves the parameters to the average x. It is safe to repeat."""
+        self._enter("eval")
+
+    def state_dict(self) -> dict[str, Any]:
+        saved = super().state_dict()
+        for group, running in zip(saved["param_groups"], self._running, strict=True):
+            group["running"] = running.copy()
+        return saved | {"mode": self._mode}
+
+    def _load(self, saved: Mapping[str, Any]) -> None:
+        all_options = self._saved_options(saved, "running")
+        running = [self._read_running(*each) for each in enumerate(saved["param_groups"])]
+        mode = field(saved, "mode", "the state dict")
+        if not isinstance(mode, str) or mode not in _MODES:
+            raise unknown("mode", mode, _MODES)
+        self._load_with(saved, all_options)
+        self._running, self._mode = running, mode
+
+    def _read_running(self, number: int, group: object) -> Running:
+        saved = field(group, "running", f"saved group {number}")
+        what = f"'running' of saved group {number}"
+        readers = {name: read_count if name == "step" else read_real for name in self._start}
+        running = {
+            x: read(field(saved, x, what), f"{x!r} in {what}") for x, read in readers.items()
+        }
+        for name in saved.keys() - running.keys():
+            raise unknown("running value", name, running)
+        return running
+
+    def _step_through(self, evaluate: Evaluate) -> Any:
+        self._require_train_mode()
+        return super()._step_through(evaluate)
+
+    def _step_with(self, grads: Gradients) -> None:
+        self._require_train_mode()
+        settings = [
+            {**group.options, **self._advance(group.options, running)}
+            for group, running in zip(self._groups, self._running, strict=True)
+        ]
+        step = self._prepare(grads, settings)
+        after = self._after_step(step.slots)
+        self._running = [{name: each[name] for name in self._start} for each in settings]
+        try:
+            step.take()
+        finally:  # an interrupt is delivered between the two
+            if after:
+                self._mode = "eval"
+                after.run()
+
+    def _after_step(self, stepped: Sequence[Slot]) -> Batch | None:
+        """Where a step ends in eval mode, what brings the other parameters there."""
+        return None
+
+    def _advance(self, options: Options, running: Running) -> Running:
+        """A group's running values after the next step, with that step's rate and weight."""
+        step = running["step"] + 1
+        rate = warmed_rate(options, step)
+        lr_max = max(rate, running["lr_max"])
+        try:
+            weight = step ** options["r"] * lr_max ** options["weight_lr_power"]
+        except OverflowError:
+            weight = math.inf
+        if (total := running["weight_sum"] + weight) == math.inf:
+            raise UsageError("the averaging weights overflow; lower r, weight_lr_power or lr")
+        share = weight / total if total else 0.0
+        return {"step": step, "weight_sum": total, "lr_max": lr_max, "rate": rate, "share": share}
+
+    def _require_train_mode(self) -> None:
+        if self._mode != "train":
+            raise UsageError(
+                f"{self.rule} is in eval mode; call {self._remedy} before taking the gradients"
+            )
+
+    def _enter(self, mode: str) -> None:
+        if mode != self._mode:
+            switch = self._switch(mode, ())
+            self._mode = mode
+            switch.run()
+
+    def _switch(self, mode: str, spared: Collection[Slot]) -> Batch:
+        """What moves the parameters to `mode`. One that has no z yet is the same in both."""
+        batch = Batch()
+        iterates: list[Array] = []
+        for group, slots in zip(self._groups, self._members, strict=True):
+            weight = weight_to(mode, group.options)
+            calls: dict[bytes, int] = {}
+            for slot in slots:
+                if "z" in slot.buffers and slot not in spared:
+                    slot.check_param()
+                    header = _switch_header(slot.dtype, slot.state_dtype)
+                    if header not in calls:
+                        calls[header] = batch.add_call(header, [weight])
+                    batch.add(calls[header], slot.param, (), slot.index)
+                    iterates.append(slot.buffers["z"])
+        batch.seal()
+        batch.set_gradients(iterates)
+        return batch

@@ -1,0 +1,66 @@
+"""How a step's float32 result is stored in a 16-bit parameter."""
+
+from collections.abc import Callable
+from hashlib import blake2b
+from struct import pack
+from typing import Any, NamedTuple
+
+from truestep.core.errors import UsageError, unknown
+from truestep.impl.numbers.dtypes import DType
+from truestep.impl.optim.checks import is_integer
+from truestep.impl.optim.rule import Buffers, Move
+from truestep.impl.tracing import Scalar, State, Update, nearest, random_neighbour
+
+COMPENSATION = "compensation"
+
+
+def _nearest(param: Scalar, move: Move, state: State) -> Scalar:
+    return move.result  # every store rounds to nearest
+
+
+def _kahan(param: Scalar, move: Move, state: State) -> Scalar:
+    owed = state[COMPENSATION] + move.change
+    result = nearest(param + owed)
+    state[COMPENSATION] = owed - (result - param)
+    return result
+
+
+def _stochastic(param: Scalar, move: Move, state: State) -> Scalar:
+    return random_neighbour(move.result)
+
+
+_STORES = {"nearest": _nearest, "kahan": _kahan, "stochastic": _stochastic}
+
+
+def with_store(update: Callable[..., Move], mode: str) -> Update:
+    """A rule's update, followed by the rounding of the parameter."""
+
+    def stored(param: Scalar, grad: Scalar, state: State, **constants: Any) -> Scalar:
+        return _STORES[mode](param, update(param, grad, state, **constants), state)
+
+    return stored
+
+
+class Rounding(NamedTuple):
+    mode: str
+    seed: int
+
+    def mode_for(self, dtype: DType) -> str:
+        return self.mode if dtype.itemsize == 2 else "nearest"
+
+    def buffers(self, own: Buffers, dtype: DType) -> Buffers:
+        """A rule's `own` buffers, and the one that the rounding may add."""
+        return {**own, COMPENSATION: 0.0} if self.mode_for(dtype) == "kahan" else own
+
+    def key(self, step: int) -> int:
+        """What decides the random bits of a step: from 1 to 2⁵⁶."""
+        digest = blake2b(pack("<QQ", self.seed, step), digest_size=7).digest()
+        return int.from_bytes(digest, "little") + 1
+
+
+def read_rounding(mode: object, seed: Any) -> Rounding:
+    if not isinstance(mode, str) or mode not in _STORES:
+        raise unknown("rounding", mode, _STORES)
+    if not is_integer(seed) or not 0 <= seed < 2**64:
+        raise UsageError(f"seed must be an integer from 0 to 2**64 - 1, not {seed!r}")
+    return Rounding(mode, int(seed))
