@@ -42,6 +42,7 @@ static int read_line(FILE *file) {
         else if (line[strspn(line, " \t\r\n")]) break;
         else length = 0; /* a blank line */
     }
+    if (length && !strchr(line, '}')) stop("a line was cut short", "");
     return length > 0;
 }
 

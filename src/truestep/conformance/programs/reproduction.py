@@ -1,5 +1,6 @@
 """A failure as the request that shows it, ready to pipe into the program."""
 
+import re
 import shlex
 from collections.abc import Callable
 
@@ -12,12 +13,14 @@ from truestep.conformance.programs.program import Program
 from truestep.conformance.programs.rounding import allowed_ends
 from truestep.conformance.programs.wire import patterns
 
+_REPEATS = re.compile(r"\b((?:[0-9a-f]+ ){1,32}?)\1{31,}")
+
 
 def piped(
     program: Program, message: Message, failure: Failure, key_of: Callable[[str], str] = str
 ) -> str:
     """`key_of` gives the key under which an output is sent."""
-    command = f"echo {shlex.quote(message.line(1))} | {program}"
+    command = f"echo {_quoted(message.line(1))} | {program}"
     if (found := failure.violation) is None:
         return f"{command}\n# {failure.problem}"
     elements = [(key_of(name), at) for name, at in failure.summed or [(found.output, found.index)]]
@@ -32,3 +35,12 @@ def piped(
         got = patterns(np.array(found.got).astype(format.dtype))
         lines.append(f"# as bits, it is {got} and should be from {low} to {high}")
     return "\n".join(lines)
+
+
+def _quoted(line: str) -> str:
+    """For a shell, which also writes out long repeats: a large tensor would fill the screen."""
+
+    def repeated(found: re.Match[str]) -> str:
+        return f"""'"$(printf '{found[1]}%.0s' $(seq {len(found[0]) // len(found[1])}))"'"""
+
+    return _REPEATS.sub(repeated, shlex.quote(line))

@@ -1,0 +1,109 @@
+"""Programs that keep to the protocol get the verdicts of any other target."""
+
+import json
+import re
+import shlex
+import subprocess
+
+import numpy as np
+import pytest
+from program_support import FAULTS, HERE, command, compiled, offering
+
+import truestep
+from truestep.conformance.failure import Failure
+from truestep.conformance.programs.messages import Message
+from truestep.conformance.programs.reproduction import piped
+
+ALL = ["lr", "momentum", "dampening", "weight_decay", "nesterov", "maximize"]
+
+
+def check(program, dtype="float32", **arguments):
+    return truestep.check(program, dtype=dtype, budget=0, **arguments).results
+
+
+def test_the_c_example_passes_all_that_it_offers(tmp_path):
+    out = tmp_path / "report.json"
+    quoted = shlex.quote(shlex.quote(str(compiled())))
+    assert command(f"check --exec {quoted} --dtype float32,float16 --json {out}") == 0
+    rows = json.loads(out.read_text())["results"]
+    assert [(x["subject"], x["variant"], x["verdict"]) for x in rows] == [
+        (*row, verdict)
+        for row in (("adamw", ""), ("softmax", "forward"), ("softmax", "vjp"))
+        for verdict in ("pass", "skip")
+    ]
+    assert rows[1]["reason"] == "the program offers only float32"
+    assert len(rows[0]["options"]["varied"]) == 6
+
+
+def test_planted_faults_fail_with_a_request_that_shows_them():
+    rows = truestep.check(truestep.Program(compiled(*FAULTS)), dtype="float32").results
+    assert [each.verdict for each in rows] == ["fail"] * 3
+    for found in (each.counterexample for each in rows):
+        pattern = r'element (\d+) of "(.*)" is .*\n.* it is (\w+) and should be from \w{8} to \w{8}'
+        at, key, bits = re.search(pattern, found.reproduction).groups()
+        printed = subprocess.check_output(["sh", "-c", found.reproduction])
+        assert json.loads(printed)[key].split()[int(at)] == bits
+
+
+def test_the_request_for_a_large_tensor_is_short_to_read_and_whole_when_run():
+    values = np.resize(np.float32([1, -2, 0.3]), 40_000)
+    message = Message("", {"param": values, "grad": 0 * abs(values)}, {})
+    text = piped(truestep.Program("cat"), message, Failure("form", "it is wrong"))
+    assert len(text) < 300
+    assert subprocess.check_output(["sh", "-c", text], text=True) == message.line(1) + "\n"
+
+
+def test_what_is_not_offered_is_skipped():
+    rows = check(truestep.Program(compiled()), rule="sgd", op="relu", without="vjp")
+    assert [(x.verdict, x.reason) for x in rows] == [
+        ("skip", "the program does not offer sgd"),
+        ("skip", "the program does not offer relu"),
+    ]
+
+
+def test_a_program_is_judged_by_any_dialect_that_is_asked_for():
+    (row,) = check(truestep.Program(compiled()), rule="adamw@keras")
+    assert row.verdict == "fail"
+    assert "the program offers this as adamw" in row.notes
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        ({"options": {"lrate": 1}}, "unknown option 'lrate'"),
+        ({"options": {"lr": -1}}, "lr must be at least 0"),
+        ({"names": {"lr": "rate"}}, "--map and --library do not apply"),
+    ],
+)
+def test_wrong_arguments(arguments, words):
+    with pytest.raises(truestep.UsageError, match=words):
+        check(truestep.Program(compiled()), **arguments)
+
+
+def test_dialects_running_numbers_refusals_and_unknown_rules():
+    free = ["lr", "warmup_steps", "r"]
+    rules = {"sgd@keras": ALL, "schedule_free_sgd": free, "lion": ["lr"]}
+    lion, sgd, schedule_free = check(offering("bfloat16", rules=rules), "bfloat16")
+    assert (lion.verdict, sgd.verdict, schedule_free.verdict) == ("skip", "pass", "pass")
+    assert "--rule file.py:name" in lion.reason
+    assert sgd.dialect == "keras"
+    assert sgd.options["refused"] == {"maximize": [True]}
+    assert any("the program refused: too long" in each for each in sgd.notes)
+    assert schedule_free.options["varied"] == free
+    assert schedule_free.options["not_varied"]["momentum"]["value"] == 0.9
+
+
+def test_ops_with_indices_lists_and_unread_attributes():
+    ops = {"embedding": ["padding_idx"], "cat": ["dim"], "mse": []}
+    rows = check(offering("float16", ops=ops, vjps=["embedding"]), "float16")
+    assert [each.verdict for each in rows] == ["pass", "pass", "pass", "skip", "pass", "skip"]
+    assert rows[3].reason == "the program does not offer the VJP of concatenate"
+    assert "not varied: reduction=mean" in rows[4].notes
+
+
+def test_the_exchanges_in_the_docs_are_real():
+    page = (HERE.parent.parent / "docs" / "protocol.md").read_text("utf-8")
+    requests, replies = zip(*re.findall(r"^> (\{.*)\n< (\{.*)", page, re.M), strict=True)
+    printed = subprocess.check_output([compiled()], input="\n".join(requests), text=True)
+    assert len(replies) == 5
+    assert tuple(printed.splitlines()) == replies
