@@ -11,6 +11,7 @@ from truestep.core.errors import UsageError
 from truestep.core.options import Option, as_floats
 from truestep.impl.numbers.dtypes import COMPUTE_DTYPE, Array, DType, float_array
 from truestep.impl.numbers.quad import QUAD
+from truestep.impl.optim.groups import listed
 
 _MAX_COUNT = 2**63 - 1
 
@@ -63,3 +64,11 @@ def check_version(saved: object, newest: int) -> None:
         raise UsageError(
             f"the state dict has version {version}, from a newer truestep; this one reads {newest}"
         )
+
+
+def read_gradients(grads: object) -> list[Array | None]:
+    """Each entry of a list as an array that shares its memory, or None."""
+    return [
+        None if grad is None else real_array(grad, f"gradient {index}")
+        for index, grad in enumerate(listed(grads, "grads"))
+    ]

@@ -1,0 +1,72 @@
+"""The mean gradient of several batches."""
+
+import numpy as np
+
+from truestep.core.errors import UsageError
+from truestep.impl.numbers.dtypes import Array, DType
+from truestep.impl.optim.checks import compute_dtype, read_count, read_gradients
+from truestep.impl.optim.optimizer import Gradients
+
+
+def _unit(count: int) -> int:
+    """The least power of two that is at least `count`."""
+    return 1 << max(count - 1, 0).bit_length()
+
+
+class Accumulator:
+    """Weights each batch by its number of examples, and sums in at least float32.
+
+    The sums are kept divided by a power of two, which is exact, so that they cannot overflow.
+    """
+
+    def __init__(self) -> None:
+        self._count = 0
+        self._length = 0
+        self._sums: dict[int, Array] = {}
+        self._dtypes: dict[int, DType] = {}
+
+    def add(self, grads: Gradients, count: int) -> None:
+        """Adds the mean gradients of `count` examples. None counts as zeros."""
+        count = read_count(count, "count", least=1)
+        given = read_gradients(grads)
+        self._check(given)
+        unit = _unit(self._count + count)
+        with np.errstate(all="ignore"):
+            if (shrink := _unit(self._count) / unit) < 1:
+                for total in self._sums.values():
+                    total *= shrink
+            for index, grad in enumerate(given):
+                if grad is not None:
+                    term = grad.astype(compute_dtype(grad.dtype))
+                    term *= count / unit
+                    if index in self._sums:
+                        self._sums[index] += term
+                    else:
+                        self._sums[index], self._dtypes[index] = term, grad.dtype
+        self._count, self._length = self._count + count, len(given)
+
+    def take(self) -> list[Array | None]:
+        """The mean over all the examples, in the gradients' dtypes. It then starts afresh.
+
+        An entry is None if it was None in every batch.
+        """
+        if not self._count:
+            raise UsageError("there is nothing to take; call add first")
+        means: list[Array | None] = [None] * self._length
+        with np.errstate(all="ignore"):
+            for index, total in self._sums.items():
+                total /= self._count / _unit(self._count)
+                means[index] = total.astype(self._dtypes[index], copy=False)
+        self._count, self._sums, self._dtypes = 0, {}, {}
+        return means
+
+    def _check(self, given: list[Array | None]) -> None:
+        if self._count and len(given) != self._length:
+            raise UsageError(f"got {len(given)} gradient(s), but earlier got {self._length}")
+        for index, total in self._sums.items():
+            grad, dtype = given[index], self._dtypes[index]
+            if grad is not None and (grad.shape != total.shape or grad.dtype != dtype):
+                raise UsageError(
+                    f"gradient {index} is {grad.dtype} of shape {grad.shape}, "
+                    f"but earlier was {dtype} of shape {total.shape}"
+                )

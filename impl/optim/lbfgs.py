@@ -1,0 +1,98 @@
+"""L-BFGS, as libtorch has it."""
+
+from collections.abc import Mapping
+from typing import Any, Never
+
+import numpy as np
+
+from truestep.core import options as declared
+from truestep.core.errors import UsageError
+from truestep.core.options import Options, rational
+from truestep.impl.numbers.dtypes import Array
+from truestep.impl.optim.checks import field, real_array
+from truestep.impl.optim.groups import Params
+from truestep.impl.optim.history import History, read_history, save_history
+from truestep.impl.optim.iterating import Run
+from truestep.impl.optim.optimizer import Evaluate, Optimizer
+from truestep.impl.optim.vectors import Space
+
+
+class LBFGS(Optimizer):
+    """Up to `max_iter` quasi-Newton iterations in each `step(closure)`, on one group of parameters.
+
+    It accepts no trial point whose loss or gradient is not finite. `stop_reason` says why the last
+    step ended: "tolerance_grad", "tolerance_change", "no_descent", "line_search", "not_finite",
+    "max_iter" or "max_eval". It is None until a step has ended without an exception.
+    """
+
+    rule = "lbfgs"
+    _declared = declared.LBFGS
+    _read_array = staticmethod(real_array)
+
+    def __init__(
+        self,
+        params: Params,
+        lr: float = 1.0,
+        *,
+        max_iter: int = 20,
+        max_eval: int | None = None,
+        tolerance_grad: float = 1e-7,
+        tolerance_change: float = 1e-9,
+        history_size: int = 100,
+        line_search_fn: str | None = None,
+        **unknown: Never,
+    ) -> None:
+        super().__init__(
+            params,
+            lr=lr,
+            max_iter=max_iter,
+            max_eval=max_eval,
+            tolerance_grad=tolerance_grad,
+            tolerance_change=tolerance_change,
+            history_size=history_size,
+            line_search_fn=line_search_fn,
+            **unknown,
+        )
+        if len(self._groups) > 1:
+            raise UsageError("lbfgs treats its parameters as one vector, so it takes one group")
+        self._space = Space(self._slots)
+        self._history = History()
+        self.stop_reason: str | None = None
+
+    def state_dict(self) -> dict[str, Any]:
+        return super().state_dict() | {"state": save_history(self._history)}
+
+    def _load(self, saved: Mapping[str, Any]) -> None:
+        (options,) = self._saved_options(saved)
+        self._history = read_history(field(saved, "state", "the state dict"), self._space)
+        self._groups[0].options, self.stop_reason = options, None
+
+    def _step_through(self, evaluate: Evaluate) -> Any:
+        users_settings: Any = np.geterr()
+
+        def checked() -> tuple[Any, list[Array | None]]:
+            with np.errstate(**users_settings):
+                loss, grads = evaluate()
+            pairs = zip(self._slots, self._one_for_each(grads), strict=True)
+            return loss, [x if x is None else slot.checked_gradient(x) for slot, x in pairs]
+
+        for slot in self._slots:
+            slot.check_param()
+        with np.errstate(all="ignore"):
+            run = Run(self._space, self._groups[0].options, self._history, checked)
+            self.stop_reason = None
+            try:
+                self.stop_reason = run.iterate()
+            finally:
+                self._history = run.history
+                self._space.write(run.x)
+        return run.first_loss
+
+    @classmethod
+    def _changed(cls, options: Options, changes: Options) -> dict[str, Any]:
+        """A number that no double holds stays exact, for binary128."""
+        result = super()._changed(options, changes)
+        for name, value in changes.items():
+            if type(result[name]) is float and (exact := rational(value, name)) != result[name]:
+                result[name] = exact
+        return result

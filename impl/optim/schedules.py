@@ -1,0 +1,148 @@
+"""Rates as functions of the step and the epoch. They keep no state, so a resumed run needs none."""
+
+import math
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, fields
+from fractions import Fraction
+
+from truestep.core.errors import UsageError
+from truestep.impl.optim.checks import read_count, read_positive, read_real
+
+__all__ = [
+    "Constant",
+    "CosineAnnealing",
+    "CosineAnnealingWarmup",
+    "ExponentialDecay",
+    "LinearWarmup",
+    "OneCycle",
+    "Schedule",
+    "StepDecay",
+]
+
+
+@dataclass(frozen=True)
+class Schedule(ABC):
+    """The base of the schedules. Their counts are at least 1, and only `min_lr` may be 0."""
+
+    def __post_init__(self) -> None:
+        for each in fields(self):
+            name, value = each.name, getattr(self, each.name)
+            if each.type is int:
+                value = read_count(value, name, least=1)
+            else:
+                value = (read_real if name == "min_lr" else read_positive)(value, name)
+            object.__setattr__(self, name, value)
+
+    def rate(self, lr: float, step: int, epoch: int) -> float:
+        """The rate for a step, given the base rate. Steps and epochs count from 0."""
+        return self._rate(read_real(lr, "lr"), read_count(step, "step"), read_count(epoch, "epoch"))
+
+    @abstractmethod
+    def _rate(self, lr: float, step: int, epoch: int) -> float: ...
+
+
+def _decayed(lr: float, gamma: float, times: int) -> float:
+    try:
+        rate = lr and lr * gamma**times
+    except OverflowError:
+        rate = math.inf
+    if rate == math.inf:
+        raise UsageError(f"the rate overflows after {times} multiplications by gamma={gamma}")
+    return rate
+
+
+def _between(start: float, end: float, share: Fraction) -> float:
+    """Rounded once, so it never leaves the range between its ends."""
+    return float(Fraction(start) * (1 - share) + Fraction(end) * share)
+
+
+def _cosine(lr: float, min_lr: float, t_max: int, epoch: int) -> float:
+    # (1 ∓ cos θ)/2 as squared sines, which do not cancel at either end.
+    done = epoch % t_max
+    gone, left = (Fraction(math.sin(math.pi / 2 * (x / t_max))) ** 2 for x in (done, t_max - done))
+    return _between(lr, min_lr, gone / (gone + left))
+
+
+@dataclass(frozen=True)
+class Constant(Schedule):
+    """η."""
+
+    def _rate(self, lr: float, step: int, epoch: int) -> float:
+        return lr
+
+
+@dataclass(frozen=True)
+class LinearWarmup(Schedule):
+    """η·min(1, step/warmup_steps), which is 0 at step 0."""
+
+    warmup_steps: int
+
+    def _rate(self, lr: float, step: int, epoch: int) -> float:
+        return _between(0, lr, Fraction(min(step, self.warmup_steps), self.warmup_steps))
+
+
+@dataclass(frozen=True)
+class StepDecay(Schedule):
+    """η·γ^⌊epoch/step_size⌋."""
+
+    step_size: int
+    gamma: float
+
+    def _rate(self, lr: float, step: int, epoch: int) -> float:
+        return _decayed(lr, self.gamma, epoch // self.step_size)
+
+
+@dataclass(frozen=True)
+class ExponentialDecay(Schedule):
+    """η·γ^epoch."""
+
+    gamma: float
+
+    def _rate(self, lr: float, step: int, epoch: int) -> float:
+        return _decayed(lr, self.gamma, epoch)
+
+
+@dataclass(frozen=True)
+class CosineAnnealing(Schedule):
+    """Half a cosine from η towards `min_lr`, which restarts every `t_max` epochs."""
+
+    min_lr: float
+    t_max: int
+
+    def _rate(self, lr: float, step: int, epoch: int) -> float:
+        return _cosine(lr, self.min_lr, self.t_max, epoch)
+
+
+@dataclass(frozen=True)
+class CosineAnnealingWarmup(Schedule):
+    """`LinearWarmup` for its steps, then `CosineAnnealing`, whose epochs are not shifted."""
+
+    warmup_steps: int
+    min_lr: float
+    t_max: int
+
+    def _rate(self, lr: float, step: int, epoch: int) -> float:
+        if step < self.warmup_steps:
+            return _between(0, lr, Fraction(step, self.warmup_steps))
+        return _cosine(lr, self.min_lr, self.t_max, epoch)
+
+
+@dataclass(frozen=True)
+class OneCycle(Schedule):
+    """A line from η to `max_lr` for `pct_start` of the steps, then one to η/100, where it stays."""
+
+    max_lr: float
+    pct_start: float
+    total_steps: int
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.pct_start >= 1:
+            raise UsageError(f"pct_start must be below 1, not {self.pct_start!r}")
+
+    def _rate(self, lr: float, step: int, epoch: int) -> float:
+        done = Fraction(min(step, self.total_steps), self.total_steps)
+        peak = Fraction(self.pct_start)
+        if done < peak:
+            return _between(lr, self.max_lr, done / peak)
+        return _between(self.max_lr, lr / 100, (done - peak) / (1 - peak))
