@@ -25,7 +25,7 @@ FULL_RULES = {
 
 
 def build(rule, params, **options):
-    kind, full = FULL_RULES[rule]
+    kind, full = FIRST_ORDER[rule]
     return kind(params, **{"lr": 0.125, **full, **options})
 
 
@@ -47,3 +47,16 @@ def frozen(value):
 def snapshot(opt):
     """All that an optimizer can change."""
     return frozen([[group["params"] for group in opt.param_groups], opt.state_dict()])
+
+
+FIRST_ORDER = FULL_RULES | {
+    kind.rule: (kind, {"weight_decay": 0.25, "warmup_steps": 2})
+    for kind in (optim.ScheduleFreeSGD, optim.ScheduleFreeAdamW, optim.CortexScheduleFreeSGD)
+}
+
+
+def step(opt, *arguments):
+    """A step of any first-order optimizer, in the mode that it needs."""
+    if hasattr(opt, "train"):
+        opt.train()
+    return opt.step(*arguments)
