@@ -1,0 +1,79 @@
+"""The rows that `--rule lbfgs` asks for."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any, NoReturn
+
+from truestep.conformance.lbfgs.program import NUMPY, TORCH, Library
+from truestep.conformance.lbfgs.record import STATE_NAMES
+from truestep.conformance.lbfgs.row import OMISSIONS, LbfgsRow
+from truestep.conformance.lbfgs.target import Target
+from truestep.conformance.results import Result
+from truestep.conformance.row import RowTarget, Setup
+from truestep.conformance.targets.binding import Origin, bind
+from truestep.conformance.targets.loading import is_subclass, require_installed
+from truestep.core.errors import UsageError, unknown
+from truestep.core.options import LBFGS
+from truestep.spec.optim.lbfgs import NAMES
+from truestep.spec.optim.rule import Buffer, Rule
+
+__all__ = ["NAMES", "OMISSIONS", "OPTION_NAMES", "lbfgs_targets"]
+
+OPTION_NAMES = tuple(LBFGS.options)
+_VARIANTS = {"fixed": None, "wolfe": "strong_wolfe"}
+
+
+def _no_update(*_: Any) -> NoReturn:
+    raise AssertionError("L-BFGS has no elementwise update")
+
+
+# The names that `bind` matches to a signature.
+_NAMES_TO_BIND = Rule(LBFGS, dict.fromkeys(STATE_NAMES, Buffer()), _no_update)
+
+
+class LbfgsTarget(RowTarget):
+    def __init__(self, target: Target, variant: str) -> None:
+        self._target, self.variant = target, variant
+        self.subject, _, self.dialect = target.name.partition("@")
+
+    def run(self, setup: Setup) -> Result:
+        return LbfgsRow(self._target, self.variant, setup).run()
+
+
+def lbfgs_targets(
+    source: str | Origin, name: str, settings: Mapping[str, Any], renames: Mapping[str, str]
+) -> list[RowTarget]:
+    """`source` is "numpy", "torch" or a user's class. torch itself is held to its own dialect."""
+    if name not in NAMES:
+        raise unknown("rule", name, NAMES)
+    origin, library = _origin(source)
+    binding = bind(origin, _NAMES_TO_BIND, settings, renames)
+    LBFGS.resolve(binding.fixed)  # settings that conflict are an error before any row
+    name = "lbfgs@torch" if source == "torch" else name
+    target = Target(name, binding, library, isinstance(source, Origin))
+    if "line_search_fn" in binding.fixed:
+        return [LbfgsTarget(target, "wolfe" if binding.fixed["line_search_fn"] else "fixed")]
+    if "line_search_fn" not in binding.free:
+        return [LbfgsTarget(target, "")]
+    chosen = {x: {**binding.fixed, "line_search_fn": value} for x, value in _VARIANTS.items()}
+    return [
+        LbfgsTarget(replace(target, binding=replace(binding, fixed=fixed)), variant)
+        for variant, fixed in chosen.items()
+    ]
+
+
+def _origin(source: str | Origin) -> tuple[Origin, Library]:
+    if isinstance(source, Origin):
+        if is_subclass(source.unwrapped, "torch.optim", "Optimizer"):
+            return source, TORCH
+        if source.is_class and hasattr(source.unwrapped, "step"):
+            return source, NUMPY
+        raise UsageError(f"{source.name} must be a class with step(closure) to be checked as lbfgs")
+    if source == "torch":
+        torch = require_installed("torch", "the torch target")
+        return Origin(torch.optim.LBFGS, "torch.optim.LBFGS", ("import torch",)), TORCH
+    if source != "numpy":
+        raise UsageError(f"the {source} target has no L-BFGS that truestep can check")
+    from truestep.impl import optim
+
+    return Origin(optim.LBFGS, "optim.LBFGS", ("from truestep.impl import optim",)), NUMPY
