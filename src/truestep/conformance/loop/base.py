@@ -36,6 +36,7 @@ class LoopTarget(RowTarget):
     library: str = "numpy"  # whose arrays it takes
     variant: str = ""
     dialect: str = ""
+    reads_grad: bool = False  # it takes torch parameters, and finds the gradients in `.grad`
     formats: tuple[Format, ...] | None = None  # those that it has by default; None is all
 
     def run(self, setup: Setup) -> Result:

@@ -58,6 +58,9 @@ def bind(
             raise unknown(f"{interface.subject} option", name, known)
         if theirs not in parameters and not takes_any:
             raise unknown(f"argument of {origin.name}", theirs, parameters)
+    taken = [renames[name] for name in interface.options if name in renames]
+    for theirs in (each for each in taken if list(renames.values()).count(each) > 1):
+        raise UsageError(f"more than one option is mapped to {theirs}")
     named = [x for x in known if x in parameters and x not in renames.values()]
     arguments = {name: renames.get(name, name) for name in known if name in (*named, *renames)}
     ours = {theirs: name for name, theirs in arguments.items()}

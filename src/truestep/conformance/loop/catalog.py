@@ -1,8 +1,9 @@
 """The targets for each subject of this package: ours, torch's or a user's."""
 
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
+from operator import attrgetter
 from typing import Any
 
 from truestep.conformance.failure import Failure, Refusal
@@ -31,8 +32,10 @@ _OURS = {
     "accumulation": "Accumulator",
     "loss_scaling": "LossScaler",
 }
-# The flag that picks a path of torch's, and the path for false and for true.
+# The path that torch has beside its loop, which is also the flag that picks it.
 _TORCH_PATHS = {"clip_grad_norm": "foreach", "loss_scaling": "fused"}
+_PLAIN = {"clip_grad_norm": clipping_row.PLAIN, "accumulation": accumulation_row.PLAIN}
+_NO_RESULT = 3
 
 
 def offered(library: str) -> tuple[str, ...]:
@@ -75,32 +78,32 @@ def _ours(subject: str) -> Origin:
     from truestep.impl import optim
 
     path = _OURS.get(subject) or f"schedules.{subject.title().replace('_', '')}"
-    value: Any = optim
-    for part in path.split("."):
-        value = getattr(value, part)
-    return Origin(value, f"optim.{path}", ("from truestep.impl import optim",))
+    return _member(optim, f"optim.{path}", "from truestep.impl import optim")
 
 
-def _torchs(subject: str, settings: Options, renames: Renames) -> list[LoopTarget]:
-    """Its loop, and the other path that the subject has."""
-    torch, flag = require_installed("torch", "the torch target"), _TORCH_PATHS[subject]
-    if not all(isinstance(settings.get(each, False), bool) for each in _TORCH_PATHS.values()):
-        raise UsageError("foreach and fused must be true or false")
-    paths = {"loop": False, flag: True}
-    asked = [each for each in _TORCH_PATHS.values() if settings.get(each)]
-    chosen = [x for x in asked or paths if x in paths and settings.get(x) is not False]
-    settings = {name: x for name, x in settings.items() if name not in _TORCH_PATHS.values()}
-    found = []
-    for path in chosen:
+def _member(module: Any, name: str, import_line: str) -> Origin:
+    return Origin(attrgetter(name.partition(".")[2])(module), name, (import_line,))
+
+
+def _torchs(subject: str, settings: Options, renames: Renames) -> Iterator[LoopTarget]:
+    torch = require_installed("torch", "the torch target")
+    own = {name: x for name, x in settings.items() if name not in _TORCH_PATHS.values()}
+    for path in _chosen_paths(_TORCH_PATHS[subject], settings):
         if subject == "clip_grad_norm":
-            name, dialect, extra = "nn.utils.clip_grad_norm_", "torch", {flag: paths[path]}
-            origin = Origin(torch.nn.utils.clip_grad_norm_, f"torch.{name}", ("import torch",))
+            origin = _member(torch, "torch.nn.utils.clip_grad_norm_", "import torch")
+            target = _target(origin, subject, "torch", own | {"foreach": path != "loop"}, renames)
+            yield replace(target, library="torch", variant=path, reads_grad=True)
         else:
-            origin = Origin(torch.amp.GradScaler, "torch.amp.GradScaler", ("import torch",))
-            dialect, extra = "", {}
-        target = _target(origin, subject, dialect, {**settings, **extra}, renames)
-        found.append(replace(target, library="torch", variant=path))
-    return found
+            origin = _member(torch, "torch.amp.GradScaler", "import torch")
+            yield replace(_scaler(origin, own, renames), variant=path)
+
+
+def _chosen_paths(other: str, settings: Options) -> list[str]:
+    """Of the loop and one `other` path, those that the flags in `settings` leave."""
+    flags = {name: settings[name] for name in _TORCH_PATHS.values() if name in settings}
+    if not all(isinstance(each, bool) for each in flags.values()) or sum(flags.values()) > 1:
+        raise UsageError("foreach and fused must be true or false, and not both true")
+    return [x for x in ("loop", other) if all(flags[name] == (name == x) for name in flags)]
 
 
 def _target(
@@ -161,20 +164,32 @@ def _scaler(origin: Origin, settings: Options, renames: Renames) -> LoopTarget:
 
 def _with_library(target: LoopTarget) -> LoopTarget:
     """The first library on whose arrays a plain call gives a result, right or wrong."""
-    plain = {"clip_grad_norm": clipping_row.PLAIN, "accumulation": accumulation_row.PLAIN}
-    if target.subject not in plain:
+    if target.subject not in _PLAIN:
         return target
-    setup, problems = Setup(resolve_profile(None, FLOAT32), 0, frozenset(), False), []
+    problems = []
     for library in (x for x in likely_libraries(target.callee.origin) if x != "jax"):
-        candidate = replace(target, library=library)
-        try:
-            with warnings.catch_warnings(action="ignore"):
-                candidate.row(candidate, setup).try_out(plain[target.subject])
-        except Refusal:
-            pass
-        except Failure as failure:
-            if failure.kind in ("raised", "type"):
-                problems.append(f"on {library} arrays, {failure.problem}")
-                continue
-        return candidate
+        ways = [replace(target, library=library)]
+        if (library, target.subject) == ("torch", "clip_grad_norm"):
+            ways.append(replace(target, library=library, reads_grad=True))
+        tried = [(each, *_try_out(each)) for each in ways]
+        best, rank, problem = min(tried, key=lambda each: each[1])
+        if rank < _NO_RESULT:
+            return best
+        problems.append(f"on {library} arrays, {problem}")
     raise UsageError(f"{target.callee.origin.name} is no {target.subject}: {problems[0]}")
+
+
+def _try_out(target: LoopTarget) -> tuple[int, str]:
+    """How well a plain call went, from 0 for the best, and what was wrong."""
+    setup = Setup(resolve_profile(None, FLOAT32), 0, frozenset(), False)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            target.row(target, setup).try_out(_PLAIN[target.subject])
+    except Refusal:
+        pass
+    except Failure as failure:
+        if failure.kind in ("raised", "type"):
+            return _NO_RESULT, failure.problem
+        is_unchanged = failure.violation and failure.violation.got == failure.inputs.get("grad")
+        return 2 if is_unchanged else 1, failure.problem
+    return 0, ""

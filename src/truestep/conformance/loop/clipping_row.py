@@ -1,6 +1,5 @@
 """The row of clipping by the global norm."""
 
-import inspect
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from fractions import Fraction
@@ -19,7 +18,6 @@ from truestep.conformance.inputs.strategies import examples
 from truestep.conformance.loop.base import LoopRow
 from truestep.conformance.loop.gradients import ASSORTED, Gradients, gradients
 from truestep.conformance.step_judge import Standard
-from truestep.conformance.targets.binding import Origin
 from truestep.core.options import Options
 from truestep.core.shapes import Shape
 from truestep.spec.arithmetic.expression import variable
@@ -63,15 +61,15 @@ class ClippingRow(LoopRow[ClipCase]):
     }
 
     def _fixed_cases(self) -> Iterable[ClipCase]:
-        return map(self.fitted, _FIXED)
+        return map(self._fitted, _FIXED)
 
     def _costly_cases(self) -> Iterable[ClipCase]:
-        return [self.fitted(ClipCase(Gradients(((3,), (LARGE,)), "sparse")))]
+        return [self._fitted(ClipCase(Gradients(((3,), (LARGE,)), "sparse")))]
 
     def _generated_cases(self) -> Iterable[ClipCase]:
-        return map(self.fitted, _drawn(self._setup.seed))
+        return map(self._fitted, _drawn(self._setup.seed))
 
-    def fitted(self, case: ClipCase) -> ClipCase:
+    def _fitted(self, case: ClipCase) -> ClipCase:
         """If the limit is held, the gradients are scaled to meet it instead."""
         limit = self._callee.held.get("max_norm", case.max_norm)
         grads = replace(case.grads, size=case.grads.size * (limit / case.max_norm))
@@ -103,7 +101,7 @@ class ClippingRow(LoopRow[ClipCase]):
     def _call(self, max_norm: float) -> tuple[str, str | None]:
         """Source text for the clipped gradients, and for the norm if the target gives it."""
         transcript, argument = self._transcript, "grads"
-        if self._target.library == "torch" and takes_parameters(self._callee.origin):
+        if self._target.reads_grad:
             transcript.run("params = [torch.zeros_like(g, requires_grad=True) for g in grads]")
             transcript.run("for p, g in zip(params, grads): p.grad = g")
             argument = "params"
@@ -114,7 +112,7 @@ class ClippingRow(LoopRow[ClipCase]):
             case list() | tuple():
                 return "result", None
             case result:
-                if argument == "params":
+                if self._target.reads_grad:
                     transcript.run("grads = [p.grad for p in params]")
                 if result is not None and not hasattr(result, "__float__"):
                     raise Failure("type", "the result is no list of gradients, norm or None")
@@ -127,11 +125,6 @@ class ClippingRow(LoopRow[ClipCase]):
 
     def _described(self, case: ClipCase) -> tuple[Sequence[Shape], Options]:
         return case.grads.shapes, {"max_norm": case.max_norm}
-
-
-def takes_parameters(origin: Origin) -> bool:
-    """Whether it finds the gradients in `.grad`, as torch's own function does."""
-    return next(iter(inspect.signature(origin.value).parameters)).startswith("param")
 
 
 def _worth_judging(grad: Array, result: Array) -> Array:

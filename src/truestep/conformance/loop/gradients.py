@@ -16,6 +16,7 @@ from truestep.core.formats import Format
 from truestep.core.shapes import Shape
 
 PERIOD = 13
+_COSTLY = 1000  # elements; a longer list stays sparse while it shrinks
 # From the plainest. "counting" is 3, 4, 5, ... through the list. "sparse" is zero but for a few.
 KINDS = ("ones", "counting", "small", "normal", "zeros", "spread", "whole_range", "sparse")
 
@@ -37,7 +38,7 @@ class Gradients:
         counting = 3.0 + (np.arange(PERIOD) + stream[-1]) % PERIOD
         for shape in self.shapes:
             if self.values == "sparse":
-                values = _sparse(shape, draw("small", rng, PERIOD, format))
+                values = _sparse(shape, rng.choice((-1.0, 1.0), 7))
             elif self.values == "counting":
                 values, counting = tile(counting, shape), np.roll(counting, -math.prod(shape))
             else:
@@ -53,7 +54,8 @@ class Gradients:
         for at, shape in enumerate(self.shapes):
             for smaller in _smaller_shapes(shape):
                 yield replace(self, shapes=_with(self.shapes, at, smaller))
-        yield from (replace(self, values=x) for x in KINDS[: min(KINDS.index(self.values), 3)])
+        if self.values != "sparse" or sum(map(math.prod, self.shapes)) < _COSTLY:
+            yield from (replace(self, values=x) for x in KINDS[: min(KINDS.index(self.values), 3)])
         yield replace(self, size=1.0)
 
 
@@ -67,9 +69,7 @@ def _sparse(shape: Shape, values: Array) -> Array:
 
 gradients = st.builds(
     Gradients,
-    shapes=st.lists(any_shapes.filter(lambda x: math.prod(x) < 300), min_size=1, max_size=3).map(
-        tuple
-    ),
+    shapes=st.lists(any_shapes, min_size=1, max_size=3).map(tuple),
     values=st.sampled_from(KINDS[2:]),
     size=st.sampled_from((1.0, 1.0, 2.0**-10, 100.0)),
     layouts=st.lists(st.sampled_from(LAYOUTS), max_size=3).map(tuple),

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 from truestep.bounds.verdict import Expected, Floats, Tally, expect
 from truestep.conformance.arrays import Array, floats, same_values
-from truestep.conformance.elements import Sample, judge_elements
+from truestep.conformance.elements import Expectation, Sample, judge_elements
 from truestep.conformance.failure import Failure, require_array
 from truestep.conformance.inputs.shrinking import _subsets
 from truestep.conformance.inputs.strategies import examples
@@ -34,13 +34,15 @@ _CHOICES: dict[str, tuple[Any, ...]] = {
     "backoff_factor": (0.25, 0.5, 0.3, 0.9),
     "growth_interval": (2, 3, 1, 4),
 }
-_GENERATED = 6
+_GENERATED = 12
 _MOST_IDLE_STEPS = 10_000
 _BUFFER = "momentum_buffer"
 
 # What one element of a step's gradients is replaced by, and how far along them it lies.
 Overflow = tuple[float, float]
 _INF, _MINUS_INF, _NAN = (math.inf, 0.0), (-math.inf, 1.0), (math.nan, 0.5)
+
+_Snapshot = dict[tuple[int, str], Array]
 
 
 @dataclass(frozen=True)
@@ -57,12 +59,12 @@ class ScalingRow(LoopRow[ScalingCase]):
             self._options({name: each[at] for name, each in _CHOICES.items()}) for at in range(4)
         )
         one = Gradients(((1,),), "counting")
+        yield ScalingCase(one, sharp, (_INF, None))
         # It grows twice, and a skip breaks the next streak.
         yield ScalingCase(one, sharp, (None,) * 5 + (_INF, None, None))
         yield ScalingCase(ASSORTED, usual, (None, _MINUS_INF, _NAN, None))
         # Each element is finite, though in float16 their sum is not.
         yield ScalingCase(Gradients(((4,),), "ones", 2.0**15), usual, (None,))
-        yield ScalingCase(one, usual, (_INF, None))
         yield ScalingCase(one, odd, (None, _NAN, _INF, None))
         if 2 < (interval := sharp["growth_interval"]) <= _MOST_IDLE_STEPS:
             yield ScalingCase(one, sharp, (None,) * 3, interval - 2)
@@ -148,20 +150,20 @@ class ScalingRow(LoopRow[ScalingCase]):
             which = "every gradient is finite" if is_finite else "a gradient is not finite"
             raise Failure("answer", f"the step returned {stepped}, though {which}")
 
-    def _require_untouched(self, before: "_Snapshot", after: "_Snapshot") -> None:
+    def _require_untouched(self, before: _Snapshot, after: _Snapshot) -> None:
         for key in dict.fromkeys([*before, *after]):
             if key not in before or key not in after or not same_values(before[key], after[key]):
                 tensor, name = key
                 self._shown = "params[{}]" if name == "param" else f"{STATE}.get({{}})"
                 verb = "changed" if key in before else "created"
-                raise Failure("touched", f"a step that must be skipped {verb} {name}", tensor)
+                raise Failure("touched", f"a step that must be skipped {verb} {name!r}", tensor)
 
     def _judge_step(
         self,
         grads: Sequence[Array],
-        before: "_Snapshot",
-        after: "_Snapshot",
-        expectation: Any,
+        before: _Snapshot,
+        after: _Snapshot,
+        expectation: Expectation,
         tally: Tally,
     ) -> None:
         """The parameters show what the optimizer was given, and whether it stepped just once."""
@@ -186,9 +188,6 @@ class ScalingRow(LoopRow[ScalingCase]):
 
     def _described(self, case: ScalingCase) -> tuple[Sequence[Shape], Options]:
         return case.grads.shapes, case.options
-
-
-_Snapshot = dict[tuple[int, str], Array]
 
 
 def _snapshot(scaler: Scaler, params: Sequence[Array]) -> _Snapshot:

@@ -29,7 +29,7 @@ _CHOICES: dict[str, tuple[Any, ...]] = {
     "total_steps": (8, 1000, 1, 7, 100000),
 }
 _LATE = 2**24 + 1  # float32 cannot count this far
-_GENERATED = 12
+_GENERATED = 30
 
 
 @dataclass(frozen=True)
@@ -52,7 +52,7 @@ class ScheduleRow(LoopRow[ScheduleCase]):
     }
 
     def _fixed_cases(self) -> Iterable[ScheduleCase]:
-        for index in range(3):
+        for index in range(5):
             options = self._options({name: each[index] for name, each in _CHOICES.items()})
             counts = _turning_points(options)
             # Neither counter tells the other, and neither rises from call to call.
@@ -104,13 +104,18 @@ class ScheduleRow(LoopRow[ScheduleCase]):
             yield from (replace(case, points=x) for x in (case.points[1:], case.points[:-1]))
             return
         ((step, epoch),) = case.points
-        yield from (replace(case, points=((each, epoch),)) for each in _smaller(step))
-        yield from (replace(case, points=((step, each),)) for each in _smaller(epoch))
+        yield from (replace(case, points=((each, epoch),)) for each in _earlier(step))
+        yield from (replace(case, points=((step, each),)) for each in _earlier(epoch))
         for name in case.options:
             yield replace(case, options=self._options({**case.options, name: _CHOICES[name][0]}))
 
     def _described(self, case: ScheduleCase) -> tuple[Sequence[Shape], Options]:
         return [()], {**case.options, **self._counters(*case.points[-1])}
+
+
+def _earlier(count: int) -> list[int]:
+    """A fault in a cycle comes and goes, so each of the first few counts is tried."""
+    return [*range(min(count, 10)), *_smaller(count)]
 
 
 def _lengths(options: Options) -> list[int]:

@@ -84,7 +84,7 @@ class Transcript:
         if isinstance(value, int | float) or getattr(value, "shape", None) == ():
             with target_code():
                 return float(value)
-        raise Failure("form", f"{what} is of type {type(value).__name__}, not a number")
+        raise Failure("type", f"{what} is of type {type(value).__name__}, not a number")
 
     def arrays(self, expression: str, count: int) -> list[Array]:
         """A list of `count` arrays of the target's library."""
