@@ -4,5 +4,18 @@ from truestep.spec.arithmetic.enclosure import Enclosure
 from truestep.spec.arithmetic.exact import Exact
 from truestep.spec.arithmetic.rounded import Nearest, Rounded
 from truestep.spec.compute import forward, step, vjp
+from truestep.spec.loop import accumulate, clip_grad_norm, learning_rate, unscale
 
-__all__ = ["Enclosure", "Exact", "Nearest", "Rounded", "forward", "step", "vjp"]
+__all__ = [
+    "Enclosure",
+    "Exact",
+    "Nearest",
+    "Rounded",
+    "accumulate",
+    "clip_grad_norm",
+    "forward",
+    "learning_rate",
+    "step",
+    "unscale",
+    "vjp",
+]

@@ -13,7 +13,9 @@ from truestep.core.options import rational
 from truestep.core.shapes import Shape
 from truestep.spec.arithmetic.enclosure import Enclosure
 
-Operand: TypeAlias = "Expression | Fraction | int"
+Operand: TypeAlias = "Expression | Fraction | float"
+
+_NO_BRANCH = "a rule may branch on an option, but on no computed value; use where"
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -32,8 +34,30 @@ class Expression:
 
     def __bool__(self) -> bool:
         if self.primitive != "constant":
-            raise TypeError("a rule may branch on an option, but on no computed value")
+            raise TypeError(_NO_BRANCH)
         return bool(self.attribute)
+
+    __hash__ = object.__hash__
+
+    def __eq__(self, other: object) -> bool:
+        if type(other) is Expression or not isinstance(other, int | float | Fraction):
+            return self is other
+        return bool(self >= other) and bool(self <= other)  # never silently false in a user's rule
+
+    def __gt__(self, other: Operand) -> Comparison | bool:
+        return _compared(self, lift(other), is_strict=True)
+
+    def __ge__(self, other: Operand) -> Comparison | bool:
+        return _compared(self, lift(other), is_strict=False)
+
+    def __lt__(self, other: Operand) -> Comparison | bool:
+        return lift(other) > self
+
+    def __le__(self, other: Operand) -> Comparison | bool:
+        return lift(other) >= self
+
+    def __abs__(self) -> Expression:
+        return apply("maximum", self, -self)
 
     def __neg__(self) -> Expression:
         return apply("negate", self)
@@ -63,9 +87,31 @@ class Expression:
         return apply("divide", other, self)
 
     def __pow__(self, exponent: Operand) -> Expression:
-        if isinstance(exponent, int) and exponent >= 1:
-            return apply("integer_power", self, attribute=exponent)
+        if not isinstance(exponent, Expression) and exponent >= 1 and exponent % 1 == 0:
+            return apply("integer_power", self, attribute=int(exponent))
         return apply("power", self, exponent)
+
+    def __rpow__(self, base: Operand) -> Expression:
+        return apply("power", base, self)
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """It holds where `excess` is above 0 or, unless it is strict, at 0."""
+
+    excess: Expression
+    is_strict: bool
+
+    def __bool__(self) -> bool:
+        raise TypeError(_NO_BRANCH)
+
+
+def _compared(left: Expression, right: Expression, is_strict: bool) -> Comparison | bool:
+    if left.primitive == right.primitive == "constant":
+        return bool(
+            left.attribute > right.attribute if is_strict else left.attribute >= right.attribute
+        )
+    return Comparison(apply("any_of", left) - apply("any_of", right), is_strict)
 
 
 def apply(

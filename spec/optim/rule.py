@@ -22,8 +22,8 @@ Equations = Callable[[Expression, Expression, Any, Any], Update]
 class Buffer:
     """One tensor of state."""
 
-    # Its value before the first step: 0, the name of an option, or None for "not yet made".
-    initial: str | int | None = 0
+    # Its value before the first step: a number, the name of an option, or None for "not yet made".
+    initial: str | float | None = 0
     # The option that switches it on, if it is not always in use.
     needs: str | None = None
     # Whether it gathers squares of the gradient, and so is never negative.
@@ -51,7 +51,7 @@ class Rule:
     advance: Callable[[Any, Any], dict[str, Expression]] = lambda state, options: {}
     # What each of the methods `train` and `eval` makes of the parameter.
     modes: Mapping[str, Callable[[Expression, Any, Any], Expression]] = field(default_factory=dict)
-    is_elementwise: bool = True  # no element depends on another
+    is_elementwise: bool = True  # as far as is known without the options; see `reduces`
     choice: Dialect | None = None  # a user's own rule has none
 
     def __repr__(self) -> str:
@@ -141,6 +141,18 @@ class Rule:
             return {"param": self.modes[mode](param, state, _lifted(options))}
         new, buffers = self.update(param, variable("grad", shape), state, _lifted(options))
         return {"param": new, **buffers}
+
+    def reduces(self, options: Options, steps_taken: int) -> bool:
+        """Whether, in this step, an element depends on others of its tensor."""
+        if self.choice:
+            return False
+        traces = (self.trace((2,), options, steps_taken, x) for x in ({}, self.buffers))
+        waiting, seen = [node for each in traces for node in each.values()], set()
+        while waiting:
+            if (node := waiting.pop()) not in seen:
+                seen.add(node)
+                waiting += node.arguments
+        return any(not node.is_coefficient and not node.shape for node in seen)
 
     def trace_running(
         self, options: Options, steps_taken: int, running: Mapping[str, Expression] | None

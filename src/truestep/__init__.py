@@ -4,6 +4,9 @@ from truestep import nn, ops
 from truestep.autodiff import grad, rationals, trace, value_and_grad
 from truestep.bounds.bounded import Bounded
 from truestep.conformance.direct import check_op, check_step, check_vjp
+from truestep.conformance.identification.identity import Identity
+from truestep.conformance.identification.naming import identify
+from truestep.conformance.programs import Program
 from truestep.conformance.results import Counterexample, Report, Result
 from truestep.conformance.suite import check
 from truestep.core.errors import TruestepError, UsageError, WorkLimitError
@@ -21,7 +24,9 @@ __all__ = [
     "Counterexample",
     "Format",
     "Graph",
+    "Identity",
     "Profile",
+    "Program",
     "Record",
     "Report",
     "Result",
@@ -38,6 +43,7 @@ __all__ = [
     "check_vjp",
     "get_format",
     "grad",
+    "identify",
     "nn",
     "ops",
     "rationals",

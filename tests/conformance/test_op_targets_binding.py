@@ -14,8 +14,9 @@ from torch.nn import functional
 
 import truestep
 from truestep.conformance.arrays import to_numpy
-from truestep.conformance.targets.catalog import Request, find_targets
+from truestep.conformance.targets.catalog import find_targets
 from truestep.conformance.targets.probing import plain_arrays, plain_case
+from truestep.conformance.targets.request import Request
 from truestep.conformance.targets.torch_ops import TorchOp
 
 

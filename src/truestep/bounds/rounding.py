@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 import gmpy2
@@ -43,6 +43,19 @@ class Rounding:
         if self.flushes:
             stays = stays & (abs(value.low) >= self.smallest_normal)
         return choose(stays, value, self.apply(value))
+
+    def neighbours(self, value: Interval) -> Interval:
+        """Rounding in either direction: from the number below `value` to the one above it."""
+
+        def outward(x: Any, direction: Any) -> Any:
+            exponent = gmpy2.get_exp(max(abs(x), self.smallest_normal)) if gmpy2.is_finite(x) else 0
+            spacing = 2 ** gmpy2.mpfr(exponent - self.precision)
+            return direction(x / spacing) * spacing
+
+        ends = ((value.low, gmpy2.floor), (value.high, gmpy2.ceil))
+        low, high = (np.frompyfunc(partial(outward, direction=to), 1, 1)(x) for x, to in ends)
+        result = self.read(Interval(low, high, value.sure))
+        return result.provided(result.magnitude() <= self.largest)
 
     def has(self, numbers: Any) -> Any:
         """Where `numbers` are numbers of the format."""

@@ -6,12 +6,15 @@ from typing import Annotated
 import typer
 
 from truestep.cli.check import check
+from truestep.cli.identify import identify
+from truestep.cli.vectors import vectors
 from truestep.conformance.environment import version
 from truestep.core.errors import TruestepError
 from truestep.reports.terminal import printable
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
-app.command()(check)
+for command in (check, identify, vectors):
+    app.command()(command)
 
 
 @app.callback(invoke_without_command=True)

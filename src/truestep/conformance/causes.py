@@ -2,17 +2,16 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from fractions import Fraction
-from math import sqrt
+from functools import partial
 from typing import Any
 
-import numpy as np
-
+from truestep.conformance.identification.search import neighbours
 from truestep.conformance.inputs.option_values import sharp, zero
 from truestep.conformance.step_judge import Question, Standard
 from truestep.core.formats import BFLOAT16, FLOAT32, TF32
 from truestep.core.profiles import Assumptions
-from truestep.spec.optim import RULES
+from truestep.spec.optim import rule_of
+from truestep.spec.optim.compensation import COMPENSATION
 from truestep.spec.optim.rule import Rule
 
 Vary = Callable[[Question], Question]
@@ -41,25 +40,17 @@ def looser_profile(assumptions: Assumptions, conforms: Conforms) -> str | None:
 def _variants(rule: Rule) -> Iterator[tuple[str, Vary]]:
     """Each is the rule itself, asked a changed question."""
     for name in rule.options.options:
-        if name not in ("lr", "betas", "alpha"):
-            yield f"{name} is ignored", _setting(name, zero(rule, name))
-    yield "maximize negates the weight decay too", _negated_decay
+        option = rule.options.options[name]
+        if name not in ("lr", "alpha") and option.kind != "pair":
+            yield f"{name} is ignored", _setting(name, option.read(name, zero(rule, name)))
+    if "maximize" in rule.options.options and "weight_decay" in rule.options.options:
+        yield "maximize negates the weight decay too", _negated_decay
     if rule.uses_step(sharp(rule)):
         yield "the step count is one too high", lambda q: replace(q, steps_taken=q.steps_taken + 1)
-    if rule.name == "sgd":
-        yield "the first momentum step is damped", _damped_first_step
-    if "betas" in rule.options.options:
-        yield "ε is added before the bias correction", _eps_before_correction
-        yield "there is no bias correction", lambda q: replace(q, steps_taken=2**23)
-    if rule.name == "adam":
-        yield "the decay is decoupled, as in adamw", lambda q: replace(q, rule=RULES["adamw"])
-    if rule.name == "adamw":
-        yield (
-            "the decay is added to the gradient, as in adam",
-            lambda q: replace(q, rule=RULES["adam"]),
-        )
-        yield "the decay is not scaled by the rate", _unscaled_decay
-        yield "the decay is applied after the step", _decay_after_step
+    if rule.choice and COMPENSATION not in rule.buffers:
+        for other in neighbours(rule.choice, 1):
+            (name,) = (name for name, x in other.switches.items() if x != rule.switches[name])
+            yield other.meaning(name), partial(replace, rule=rule_of(other))
 
 
 def _changed(question: Question, **options: Any) -> Question:
@@ -67,33 +58,9 @@ def _changed(question: Question, **options: Any) -> Question:
 
 
 def _setting(name: str, value: Any) -> Vary:
-    return lambda question: _changed(
-        question, **{name: value if value is False else Fraction(value)}
-    )
+    return lambda question: _changed(question, **{name: value})
 
 
 def _negated_decay(question: Question) -> Question:
     sign = -1 if question.options["maximize"] else 1
     return _changed(question, weight_decay=sign * question.options["weight_decay"])
-
-
-def _damped_first_step(question: Question) -> Question:
-    zeros = np.zeros_like(question.inputs["grad"])
-    return replace(question, inputs={"momentum_buffer": zeros, **question.inputs})
-
-
-def _eps_before_correction(question: Question) -> Question:
-    correction = 1 - float(question.options["betas"][1]) ** (question.steps_taken + 1)
-    return _changed(question, eps=question.options["eps"] / Fraction(sqrt(correction) or 1))
-
-
-def _unscaled_decay(question: Question) -> Question:
-    lr, decay = question.options["lr"], question.options["weight_decay"]
-    return _changed(question, weight_decay=decay / (lr or 1))
-
-
-def _decay_after_step(question: Question) -> Question:
-    """(p − ηd)(1 − ηλ) is the rule at the rate η(1 − ηλ) with the decay λ/(1 − ηλ)."""
-    lr, decay = question.options["lr"], question.options["weight_decay"]
-    factor = 1 - lr * decay or Fraction(1, 2**80)
-    return _changed(question, lr=lr * factor, weight_decay=decay / factor)

@@ -15,14 +15,16 @@ from truestep.conformance.failure import Failure, require_form, require_state
 from truestep.conformance.findings import counterexample_of, result_of
 from truestep.conformance.op_judge import OpCall, accuracy_hazards, judge_op
 from truestep.conformance.results import Report
+from truestep.conformance.rounded_stores import NEW_PARAM
 from truestep.conformance.step_judge import Question, Standard, VisibleJudge
+from truestep.conformance.targets.rule_catalog import find_rule
 from truestep.core.errors import UsageError, WorkLimitError
 from truestep.core.formats import Format, format_of
 from truestep.core.op_table import get_op
 from truestep.core.options import Options, as_floats, rational
 from truestep.core.profiles import Assumptions, Profile, resolve_profile
 from truestep.core.shapes import Shape
-from truestep.spec.optim import get_rule
+from truestep.spec.optim.compensation import compensated
 from truestep.spec.optim.rule import Rule
 
 # Elements of a step, or terms of an op. The exact arithmetic does some thousands a second.
@@ -45,7 +47,7 @@ Judge = Callable[[Standard, Tally], None]
 
 
 def check_step(
-    rule: str,
+    rule: str | Rule,
     param: Any,
     grad: Any,
     state: Mapping[str, Any] | None,
@@ -60,7 +62,9 @@ def check_step(
     `state` is the one before the step, with torch's names; None or empty if there was none. If
     `new_state` is None, only the parameter is judged. Options left out take the rule's defaults.
     """
-    chosen = get_rule(rule)
+    chosen, format = find_rule(rule), format_of(to_numpy(param, "param"), "param")
+    is_kahan = resolve_profile(profile, format).parameter_rounding == "kahan"
+    chosen = compensated(chosen) if is_kahan else chosen
     resolved = chosen.options.resolve(_rule_options(chosen, options))
     steps_taken, buffers = chosen.split_state(state, resolved)
     inputs = _arrays({"param": param, "grad": grad, **buffers})
@@ -78,13 +82,15 @@ def check_step(
             raise UsageError(f"new_state has no {name!r}; pass None to judge the parameter alone")
     outputs |= _arrays({name: held[name] for name in names})
     count = rational(held.get("step", steps_taken + 1), "the new step count")
+    running = chosen.running_numbers(state)
+    seen = {**inputs, NEW_PARAM: outputs["param"]} if is_kahan else inputs
 
     def judge(standard: Standard, tally: Tally) -> None:
         require_form("param", outputs["param"], shape, inputs["param"])
         for name in names:
             require_state(name, outputs[name], shape)
-        question = Question(chosen, resolved, steps_taken)
-        VisibleJudge(standard, tally, 1).judge([(question, Sample(0, shape, inputs, outputs))])
+        question = Question(chosen, resolved, steps_taken, previous=running)
+        VisibleJudge(standard, tally, 1).judge([(question, Sample(0, shape, seen, outputs))])
         if chosen.uses_step(resolved) and count != steps_taken + 1:
             raise Failure("count", f"the step count is {count}, not {steps_taken + 1}")
 
@@ -212,9 +218,8 @@ def _report(
             causes=causes,
             looser_profile=looser,
         )
-    result = result_of(
-        tally, assumptions, counterexample, subject=subject, variant=variant, cases=1
-    )
+    names = {"subject": subject, "dialect": rule.dialect if rule else "", "variant": variant}
+    result = result_of(tally, assumptions, counterexample, cases=1, **names)
     return Report(results=[result], environment=environment())
 
 

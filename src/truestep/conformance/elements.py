@@ -41,8 +41,8 @@ def judge_elements(
     table, weights, owners, positions = _gather(samples, period)
     for start in range(0, len(table), _CHUNK):
         rows, counts = table[start : start + _CHUNK], weights[start : start + _CHUNK]
-        distinct, inverse = _distinct(rows[:, : len(inputs)])
-        expected = expectation(dict(zip(inputs, distinct.T, strict=True)))
+        first, inverse = _distinct(rows[:, : len(inputs)])
+        expected = expectation(dict(zip(inputs, rows[first].T, strict=False)))
         violations = []
         for name, got in zip(outputs, rows.T[len(inputs) :], strict=True):
             if name in expected:
@@ -56,6 +56,20 @@ def judge_elements(
             raise _failure(violation, samples[owners[row]], positions[row], values)
 
 
+def judge_in_place(
+    sample: Sample, expected: Mapping[str, Expected], tally: Tally, initial: Mapping[str, Any]
+) -> None:
+    """With bounds for the first elements of the tensor, which the others repeat."""
+    period = len(next(iter(expected.values())).true.low)
+    places = np.arange(period, dtype=np.min_scalar_type(period))
+    placed = replace(sample, inputs={**sample.inputs, "": np.resize(places, sample.shape)})
+
+    def expectation(inputs: Mapping[str, Floats]) -> Mapping[str, Expected]:
+        return {name: each.take(inputs[""].astype(int)) for name, each in expected.items()}
+
+    judge_elements([placed], expectation, tally, period, initial)
+
+
 def _gather(samples: Sequence[Sample], period: int) -> tuple[Array, ...]:
     """One row of values for each element that needs judging, its weight, and where it came from."""
     parts = []
@@ -64,7 +78,14 @@ def _gather(samples: Sequence[Sample], period: int) -> tuple[Array, ...]:
         positions, weights = _representatives(columns, period)
         rows = np.stack([floats(each[positions]) for each in columns], axis=1)
         parts.append((rows, weights, np.full(len(positions), owner), positions))
-    return tuple(np.concatenate(each) for each in zip(*parts, strict=True))
+    table, weights, owners, positions = (np.concatenate(each) for each in zip(*parts, strict=True))
+    if len(table) <= _CHUNK:
+        return table, weights, owners, positions
+    # Results that are drawn at random repeat too, but with no period.
+    first, inverse = _distinct(table)
+    order = np.argsort(first)
+    kept, added = first[order], np.bincount(inverse, weights).astype(np.int64)[order]
+    return table[kept], added, owners[kept], positions[kept]
 
 
 def _representatives(columns: Sequence[Array], period: int) -> tuple[Array, Array]:
@@ -88,9 +109,10 @@ def _representatives(columns: Sequence[Array], period: int) -> tuple[Array, Arra
 
 
 def _distinct(rows: Array) -> tuple[Array, Array]:
+    """Where each distinct row first is, and which of them each row equals."""
     keys = np.ascontiguousarray(rows).view(f"V{rows.itemsize * rows.shape[1]}").ravel()
     _, first, inverse = np.unique(keys, return_index=True, return_inverse=True)
-    return rows[first], inverse
+    return first, inverse
 
 
 def _failure(found: Violation, sample: Sample, position: int, inputs: dict[str, float]) -> Failure:

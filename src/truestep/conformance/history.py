@@ -6,14 +6,22 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from truestep.bounds.verdict import Tally
-from truestep.conformance.arrays import Array, same_values
+from truestep.conformance.arrays import Array, floats, same_values
 from truestep.conformance.elements import Sample
 from truestep.conformance.failure import Failure, require_form, require_state
 from truestep.conformance.inputs import actions
 from truestep.conformance.inputs.cases import StepCase
 from truestep.conformance.inputs.layouts import Placed
 from truestep.conformance.inputs.space import Space
-from truestep.conformance.step_judge import CarriedJudge, Question, Running, Standard, VisibleJudge
+from truestep.conformance.rounded_stores import LEAST_FOR_BIAS, NEW_PARAM, judge_bias
+from truestep.conformance.step_judge import (
+    CarriedJudge,
+    Observed,
+    Question,
+    Running,
+    Standard,
+    VisibleJudge,
+)
 from truestep.conformance.targets.base import OptimizerTarget, Run, State
 from truestep.spec.arithmetic.expression import constant
 
@@ -41,6 +49,7 @@ class History:
         self._rule, self._format = space.rule, standard.assumptions.storage
         self._judge_type = VisibleJudge if target.shows_state else CarriedJudge
         self._standard, self._tally = standard, tally
+        self._rounding = standard.assumptions.parameter_rounding
 
     def play(self, case: StepCase) -> None:
         """Raises Failure, or Refusal if the target does not take the case."""
@@ -143,11 +152,14 @@ class History:
         for index, (old, new) in enumerate(zip(before, self._known, strict=True)):
             if index in given and old.param.size:
                 inputs = {"param": old.param, "grad": given[index], **old.buffers}
+                inputs |= {NEW_PARAM: new.param} if self._rounding == "kahan" else {}
                 outputs = {"param": new.param, **new.buffers}
                 observed.append((questions[index], Sample(index, old.param.shape, inputs, outputs)))
             elif changed := _difference(old, new):
                 raise Failure("absent", f"{changed} changed though it had no gradient", index)
         self._judge.judge(observed)
+        if self._rounding == "stochastic" and self._calls == 1:
+            self._judge_bias(observed)
         placed = [("grad", index, each) for index, each in enumerate(grads) if each is not None]
         for name, index, each in (*self._guarded, *placed):
             if not each.is_intact():
@@ -155,6 +167,14 @@ class History:
         if any(not same_values(each.array, given[index]) for _, index, each in placed):
             self._hazards.add("the step overwrites the gradient")
         self._check_source()
+
+    def _judge_bias(self, observed: Observed) -> None:
+        """Before the first step, the elements of a tensor still repeat."""
+        for question, sample in observed:
+            if sample.outputs["param"].size >= LEAST_FOR_BIAS and self._rule.is_elementwise:
+                inputs = {x: floats(y.flat[: self._judge.period]) for x, y in sample.inputs.items()}
+                traced = self._standard.trace(question, inputs)[1]
+                judge_bias(traced, inputs, sample.outputs["param"], self._standard.assumptions)
 
     def _observe(self, counts: list[int]) -> list[_Known]:
         """Copies of what the target holds now, which should be the result of `counts` steps."""

@@ -14,7 +14,8 @@ from truestep.conformance.results import Result
 from truestep.conformance.row import RowTarget, Setup
 from truestep.conformance.step_row import StepRow
 from truestep.conformance.targets.base import OpTarget, OptimizerTarget
-from truestep.conformance.targets.catalog import NotOffered, Request, Target, find_targets
+from truestep.conformance.targets.catalog import find_targets
+from truestep.conformance.targets.request import Request, Target
 from truestep.core.formats import Format
 
 
@@ -45,12 +46,14 @@ class PlannedRow:
         return replace(result, notes=[*result.notes, *notes])
 
     def _skipped(self, reason: str) -> Result:
-        subject, variant, dtype = self.subject, self.variant, self.format.name
-        return Result(subject=subject, variant=variant, dtype=dtype, verdict="skip", reason=reason)
+        names: dict[str, Any] = {
+            "subject": self.subject,
+            "dialect": _dialect(self.target),
+            "variant": self.variant,
+        }
+        return Result(dtype=self.format.name, verdict="skip", reason=reason, **names)
 
     def _result(self, setup: Setup) -> Result:
-        if isinstance(self.target, NotOffered):
-            raise Refusal(self.target.reason)
         if not self.format.has_dtype:
             raise Refusal(f"no array dtype stores {self.format}")
         if isinstance(self.target, RowTarget):
@@ -67,12 +70,25 @@ class Plan:
     target: Any
     request: Request
     setups: Sequence[Setup]
+    are_formats_named: bool = True
 
     def rows(self) -> tuple[str, list[PlannedRow]]:
         """The target's name, and its rows."""
         name, targets = find_targets(self.target, self.request)
         parts = [(target, *part) for target in targets for part in _parts(target)]
-        return name, [PlannedRow(*part, setup) for part in parts for setup in self.setups]
+        rows = (PlannedRow(*part, setup) for part in parts for setup in self.setups)
+        return name, [row for row in rows if self.are_formats_named or _has_format(row)]
+
+
+def _has_format(row: PlannedRow) -> bool:
+    formats = row.target.formats if isinstance(row.target, RowTarget) else None
+    return formats is None or row.format in formats
+
+
+def _dialect(target: Target) -> str:
+    if isinstance(target, OptimizerTarget):
+        return target.binding.rule.dialect
+    return target.dialect if isinstance(target, RowTarget) else ""
 
 
 def _parts(target: Target) -> Iterator[tuple[str, str]]:
@@ -82,7 +98,5 @@ def _parts(target: Target) -> Iterator[tuple[str, str]]:
     elif isinstance(target, OptimizerTarget):
         starting_options(target.binding)  # settings that conflict are an error before any row
         yield target.binding.rule.name, target.variant
-    elif isinstance(target, RowTarget):
-        yield target.subject, target.variant
     else:
-        yield target.rule.name, target.variant
+        yield target.subject, target.variant

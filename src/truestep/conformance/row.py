@@ -15,6 +15,7 @@ from truestep.conformance.findings import result_of
 from truestep.conformance.inputs.shrinking import shrink
 from truestep.conformance.results import Counterexample, Result
 from truestep.conformance.step_judge import Standard
+from truestep.core.formats import Format
 from truestep.core.profiles import Assumptions
 
 Case = TypeVar("Case")
@@ -38,7 +39,9 @@ class RowTarget(ABC):
     """A target that brings its own kind of row, since it is no op and no elementwise rule."""
 
     subject: str
+    dialect: str = ""
     variant: str = ""
+    formats: tuple[Format, ...] | None = None  # the only ones that it has rows in by default
 
     @abstractmethod
     def run(self, setup: Setup) -> Result:

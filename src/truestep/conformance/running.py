@@ -1,10 +1,12 @@
 """Runs planned rows, in this process or in several. The results are the same, and in order."""
 
+import gc
 import multiprocessing
 import signal
 import time
 from collections.abc import Generator, Sequence
 from concurrent.futures import BrokenExecutor, ProcessPoolExecutor
+from itertools import groupby
 
 from truestep.conformance.plan import Plan, PlannedRow
 from truestep.conformance.results import Result
@@ -21,13 +23,18 @@ def run_here(rows: Sequence[PlannedRow], budget: float | None) -> Generator[Resu
         yield row.run(None if budget is None else now + (began + budget - now) / (len(rows) - done))
 
 
-def run_in_processes(plan: Plan, count: int, jobs: int) -> Generator[Result, None, None]:
+def run_in_processes(
+    plan: Plan, rows: Sequence[PlannedRow], jobs: int
+) -> Generator[Result, None, None]:
     # A fork would inherit the target's threads and their locks.
     pool = ProcessPoolExecutor(jobs, multiprocessing.get_context("spawn"), _prepare, (plan,))
+    # The rows of one subject stay together, since they share their generated cases.
+    shares = [list(each) for _, each in groupby(range(len(rows)), lambda at: rows[at].subject)]
+    if len(shares) < 4 * jobs:
+        shares = [[at] for at in range(len(rows))]
     try:
-        # The formats of one subject stay together, since they share their generated cases.
-        together = len(plan.setups) if count > jobs * len(plan.setups) else 1
-        yield from pool.map(_run_row, range(count), chunksize=together)
+        for results in pool.map(_run_rows, shares):
+            yield from results
     except BrokenExecutor:
         raise TruestepError("a worker process died; --jobs 1 shows where") from None
     finally:
@@ -39,5 +46,9 @@ def _prepare(plan: Plan) -> None:
     _worker_rows.extend(plan.rows()[1])
 
 
-def _run_row(index: int) -> Result:
-    return _worker_rows[index].run()
+def _run_rows(indices: Sequence[int]) -> list[Result]:
+    # What is loaded by now lives on, and each full collection would walk all of it again.
+    gc.freeze()
+    results = [_worker_rows[each].run() for each in indices]
+    gc.collect()
+    return results

@@ -9,13 +9,15 @@ import numpy as np
 from gmpy2 import mpq
 
 from truestep.bounds.verdict import Expected, Floats, Tally, expect
-from truestep.conformance.arrays import Array, floats
-from truestep.conformance.elements import Sample, judge_elements
+from truestep.conformance.arrays import floats
+from truestep.conformance.elements import Sample, judge_elements, judge_in_place
+from truestep.conformance.rounded_stores import Traced, expect_stored
 from truestep.core.options import Options
 from truestep.core.profiles import Assumptions
 from truestep.spec.arithmetic.enclosure import UNKNOWN, Enclosure
 from truestep.spec.arithmetic.expression import Expression, constant
 from truestep.spec.arithmetic.forms import between
+from truestep.spec.optim.compensation import COMPENSATION
 from truestep.spec.optim.rule import Rule
 
 Running = Mapping[str, Expression]
@@ -54,24 +56,24 @@ class Standard:
             previous.after[self] = {name: _carried(name, x) for name, x in expected.items()}
         return previous.after[self]
 
-    def expect(self, question: Question, inputs: Mapping[str, Any]) -> dict[str, Expected]:
+    def trace(self, question: Question, inputs: Mapping[str, Any]) -> tuple[Question, Traced]:
         """`inputs` are flat, and hold "param", "grad" and each buffer past its initial state."""
-        asked = self.vary(replace(question, inputs=inputs))
+        asked, shape = self.vary(replace(question, inputs=inputs)), inputs["grad"].shape
         running = self._running(asked.previous) if asked.rule.running else None
-        traced = asked.rule.trace(
-            inputs["grad"].shape,
-            asked.options,
-            asked.steps_taken,
-            asked.inputs,
-            running,
-            asked.mode,
-        )
+        arguments = (asked.options, asked.steps_taken, asked.inputs, running, asked.mode)
+        return asked, asked.rule.trace(shape, *arguments)
+
+    def expect(self, question: Question, inputs: Mapping[str, Any]) -> dict[str, Expected]:
+        asked, traced = self.trace(question, inputs)
         # Code may multiply an input by a zero option where the spec leaves the term out.
         known = (
             x.allowed.sure if isinstance(x, Expected) else np.isfinite(x) for x in inputs.values()
         )
         is_finite = np.logical_and.reduce(list(known))
-        expected = expect(traced, asked.inputs, self.assumptions)
+        if self.assumptions.parameter_rounding == "nearest" or asked.mode:
+            expected = expect(traced, asked.inputs, self.assumptions)
+        else:
+            expected = expect_stored(traced, asked.inputs, self.assumptions)
         return {name: each.provided(is_finite) for name, each in expected.items()}
 
 
@@ -107,7 +109,12 @@ class VisibleJudge:
         def expectation(inputs: Mapping[str, Floats]) -> Mapping[str, Expected]:
             return self.standard.expect(question, inputs)
 
-        judge_elements(samples, expectation, self.tally, self.period, initial)
+        if not question.rule.reduces(question.options, question.steps_taken):
+            judge_elements(samples, expectation, self.tally, self.period, initial)
+            return
+        for sample in samples:
+            expected = expectation({name: floats(x).ravel() for name, x in sample.inputs.items()})
+            judge_in_place(sample, expected, self.tally, initial)
 
     def forget_params(self) -> None:
         """Nothing is carried from step to step."""
@@ -135,24 +142,17 @@ class CarriedJudge:
         if question.previous is None and question.rule.running:
             question = replace(question, previous=self._asked.get(sample.tensor))
         self._asked[sample.tensor] = question
-        seen = {name: self._pattern(sample.inputs[name]) for name in ("param", "grad")}
+        is_whole = question.rule.reduces(question.options, question.steps_taken)
+        length = sample.inputs["param"].size if is_whole else self.period
+        seen = {name: floats(each.flat[:length]) for name, each in sample.inputs.items()}
         expected = self.standard.expect(question, seen | self.carried.get(sample.tensor, {}))
         self.carried[sample.tensor] = dict(expected)
+        if COMPENSATION in expected:  # which is what the parameter itself lacks
+            del self.carried[sample.tensor]["param"]
         return expected
 
     def _judge_one(self, question: Question, sample: Sample) -> None:
-        expected = self.advance(question, sample)["param"]
-        size = sample.inputs["param"].size
-        place = np.resize(np.arange(self.period, dtype=np.uint8), size).reshape(sample.shape)
-        placed = replace(sample, inputs={**sample.inputs, "": place})
-
-        def expectation(inputs: Mapping[str, Floats]) -> Mapping[str, Expected]:
-            return {"param": expected.take(inputs[""].astype(int))}
-
-        judge_elements([placed], expectation, self.tally, self.period, {})
-
-    def _pattern(self, array: Array) -> Floats:
-        return floats(array.flat[: self.period])
+        judge_in_place(sample, {"param": self.advance(question, sample)["param"]}, self.tally, {})
 
     def forget_params(self) -> None:
         for each in self.carried.values():

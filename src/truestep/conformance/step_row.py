@@ -1,63 +1,87 @@
 """A row for an update rule."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
 from truestep.bounds.verdict import Tally
 from truestep.conformance.causes import fitting_variants
-from truestep.conformance.failure import Failure
+from truestep.conformance.failure import Failure, Refusal
 from truestep.conformance.findings import counterexample_of
 from truestep.conformance.hazards import Hazards
 from truestep.conformance.history import History
+from truestep.conformance.identification.fitting import Fitting
+from truestep.conformance.identification.search import search
 from truestep.conformance.inputs import edge_cases
 from truestep.conformance.inputs.cases import StepCase
 from truestep.conformance.inputs.shrinking import simpler_step_cases
+from truestep.conformance.inputs.space import MOST_REDUCED
 from truestep.conformance.inputs.strategies import generated_step_cases
 from truestep.conformance.offer import describe_space, find_space
 from truestep.conformance.reproduction import reproduce
 from truestep.conformance.results import Counterexample
 from truestep.conformance.row import Row, Setup
+from truestep.conformance.state_mapping import probe
 from truestep.conformance.step_judge import Standard
 from truestep.conformance.targets.base import OptimizerTarget
+from truestep.conformance.targets.function import FunctionTarget
+from truestep.core.dialects import READINGS
+from truestep.core.errors import UsageError
 from truestep.core.formats import FLOAT32
+from truestep.core.profiles import resolve_profile
+from truestep.spec.optim import rule_of
+from truestep.spec.optim.compensation import compensated
+from truestep.spec.optim.rule import Rule
 
 
 class StepRow(Row[StepCase]):
     def __init__(self, target: OptimizerTarget, setup: Setup) -> None:
         super().__init__(setup)
-        self._target, self._rule = target, target.binding.rule
-        self._space = find_space(target, self._format, setup.without)
-        self._mapping: dict[str, str] | None = None
-        self._extra_cases: list[StepCase] = []
-        self._caveats: list[str] = []  # notes on what a pass leaves out
-        self._notes += filter(None, [target.binding.advice])
-        if not target.shows_state:
-            self._probe()
+        self._given = target
+        rounding, rule = setup.assumptions.parameter_rounding, target.binding.rule
+        target = target.held_to(compensated(rule)) if rounding == "kahan" else target
+        space = find_space(target, self._format, setup.without)
+        found = probe(target, space, self._standard, setup.without)
+        self._target, self._space, self._mapping = found.target, found.space, found.mapping
+        self._rule, self._extra_cases = target.binding.rule, list(found.extra_cases)
+        self._caveats = list(found.caveats)  # notes on what a pass leaves out
+        self._notes += filter(None, [target.binding.advice, *target.notes, *found.notes])
+        if not rule.is_elementwise:
+            self._caveats.append(f"no tensor had more than {MOST_REDUCED:,} elements")
         if setup.huge:
             self._extra_cases.append(edge_cases.huge_case(self._rule))
+        if rounding != "nearest":
+            self._extra_cases.append(edge_cases.small_steps(self._rule, self._format, rounding))
+        elif isinstance(target, FunctionTarget):
+            self._choose_reading()
 
-    def _probe(self) -> None:
-        from truestep.conformance.state_mapping import Unconfirmed, follows_its_params, map_state
-        from truestep.conformance.targets.torch_optimizer import TorchTarget
+    def _choose_reading(self) -> None:
+        """One algorithm may keep a buffer with either sign, or be handed x or y."""
+        own, trial = self._rule, self._space.fit(edge_cases.plain_case(self._rule))
+        for name, values in READINGS.items():
+            if own.choice and own.switches.get(name) in values and not self._passes([trial]):
+                (value,) = set(values) - {own.switches[name]}
+                other = own.choice.changed({name: value})
+                self._hold_to(rule_of(other))
+                if self._passes([trial]):
+                    self._notes.append(other.meaning(name))
+                else:
+                    self._hold_to(own)
 
-        target = self._target
-        assert isinstance(target, TorchTarget)
+    def _hold_to(self, rule: Rule) -> None:
+        self._rule, self._target = rule, self._target.held_to(rule)
+        self._space = replace(self._space, rule=rule)
+
+    def _passes(self, cases: Iterable[StepCase]) -> bool:
+        """Whether none of them fails."""
         try:
-            found = map_state(target, self._space, self._standard)
-        except Unconfirmed as why:
-            self._notes.append(f"no state mapping ({why}): judged from fresh, on parameters alone")
-            if not self._format.contains(FLOAT32):
-                self._caveats.append("late steps were not exercised: the carried bound is too wide")
-            elif "late-states" not in self._setup.without:
-                rezero = follows_its_params(target, self._space, self._format)
-                self._extra_cases.append(edge_cases.long_run(self._rule, rezero))
-                if not rezero:
-                    self._caveats.append("it remembers its parameters, so late bounds are wide")
-        else:
-            self._target, self._mapping = replace(target, state_map=found), found.describe()
-            features = self._target.features - self._setup.without
-            self._space = replace(self._space, features=features)
+            for case in cases:
+                with suppress(Refusal):
+                    self._play(case, self._standard, Tally())
+        except Failure:
+            return False
+        return True
 
     def _fixed_cases(self) -> Iterable[StepCase]:
         return self._fitted(edge_cases.step_cases(self._rule))
@@ -80,7 +104,7 @@ class StepRow(Row[StepCase]):
     def _counterexample(self, case: StepCase, failure: Failure, first: StepCase) -> Counterexample:
         fields: dict[str, Any] = {}
         if failure.violation and case not in self._costly_cases():
-            fields["causes"] = self._variants((case, first))
+            fields["causes"] = self._identified() or self._variants((case, first))
             if not fields["causes"]:
                 fields["looser_profile"] = self._looser_profile(case)
             if not any(fields.values()):
@@ -99,6 +123,32 @@ class StepRow(Row[StepCase]):
             **fields,
         )
 
+    def _identified(self) -> list[str]:
+        """What `identify` finds, if the target ignores an option or is another dialect."""
+        target, setup = self._given, self._setup
+        asked = target.binding.rule.choice
+        if asked is None:
+            return []
+        try:
+            fitting = Fitting(target, resolve_profile(None, FLOAT32), setup.without)
+        except (Failure, Refusal, UsageError):
+            return []
+        ignored = [f"{name} is ignored" for name in fitting.ignored]
+        found = None if fitting.fits(asked) else search(fitting)
+        if found is None:
+            return ["; ".join(ignored)] if ignored else []
+        other, differences = rule_of(found.dialects[0]), found.differences(asked)
+        names = f"{target.binding.rule.title}, conforms to {other.title}"
+        if not ignored and (row := StepRow(target.held_to(other), setup))._passes(
+            row._fixed_cases()
+        ):
+            return [f"it fails {names}: {'; '.join(differences) or 'their defaults differ'}"]
+        return (
+            ["; ".join([*differences, *ignored]) + " (and more is wrong)" * (not ignored)]
+            if differences or ignored
+            else []
+        )
+
     def _variants(self, cases: Sequence[StepCase]) -> list[str]:
         assumptions = self._setup.assumptions
         return fitting_variants(self._rule, assumptions, lambda x: self._conforms(cases, x))
@@ -109,7 +159,7 @@ class StepRow(Row[StepCase]):
             self._hazards |= Hazards(self._target, self._space, self._format).find()
         return {
             "subject": self._rule.name,
-            "dialect": self._rule.dialect,
+            "dialect": self._given.binding.rule.dialect,
             "variant": self._target.variant,
             "options": describe_space(self._space, self._target.binding),
             "state_mapping": self._mapping,

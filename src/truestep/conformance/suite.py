@@ -1,20 +1,25 @@
 """`truestep.check`: the conformance suite."""
 
 from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
 from numbers import Integral, Real
 from typing import Any
 
 from truestep.conformance.environment import environment, usable_cores
+from truestep.conformance.identification.naming import identity_of
 from truestep.conformance.plan import Plan
+from truestep.conformance.programs import Program, connected
 from truestep.conformance.results import Report
 from truestep.conformance.row import Setup
 from truestep.conformance.running import run_here, run_in_processes
-from truestep.conformance.targets.catalog import Request
-from truestep.conformance.targets.op_catalog import OP_LIBRARIES
+from truestep.conformance.targets.catalog import black_box, is_library
 from truestep.conformance.targets.op_request import LIBRARY_NAMES
+from truestep.conformance.targets.request import Request, as_mapping
 from truestep.core.errors import UsageError, unknown
-from truestep.core.formats import HARDWARE_FORMATS, get_format
-from truestep.core.profiles import Profile, resolve_profile
+from truestep.core.formats import FLOAT32, HARDWARE_FORMATS, Format, get_format
+from truestep.core.options import Options
+from truestep.core.profiles import ROUNDINGS, Assumptions, Profile, resolve_profile
+from truestep.spec.optim.rule import Rule
 
 # A process takes as long to start as this many rows take to run.
 _ROWS_PER_JOB = 12
@@ -27,7 +32,7 @@ Progress = Callable[[int, int, str], None]
 def check(
     target: Any = "numpy",
     *,
-    rule: str | Iterable[str] | None = None,
+    rule: str | Rule | Iterable[str | Rule] | None = None,
     op: str | Iterable[str] | None = None,
     dtype: Any = None,
     options: Mapping[str, Any] | None = None,
@@ -45,8 +50,10 @@ def check(
 ) -> Report:
     """Judges a target against the spec on generated inputs.
 
-    target: "numpy", "torch", "jax", "file.py:name", "module:name", a function, a class or a module.
-    rule, op, dtype: one or several. The default is all that the target has, in four formats.
+    target: "numpy", "torch", "jax", "optax", "keras", "file.py:name", "module:name", a function,
+        a class, a module or a `Program`.
+    rule, op, dtype: one or several. The default is all that a library has, or the rule that
+        `identify` finds, in four formats.
     options: arguments to hold fixed, such as {"fused": True} or {"dim": -1}.
     names: the target's own names for arguments and state, such as {"lr": "learning_rate"}.
     rank: the one rank that an op's first input has.
@@ -59,30 +66,56 @@ def check(
     _check_arguments(device, budget, seed)
     _check_op_arguments(rank, library)
     dropped = frozenset(_several(without))
-    formats = dict.fromkeys(map(get_format, _several(dtype))) or HARDWARE_FORMATS
-    setups = [Setup(resolve_profile(profile, each), int(seed), dropped, huge) for each in formats]
-    settings, renames = _mapping(options, "options"), _mapping(names, "names")
+    formats = dict.fromkeys(map(get_format, _several(dtype)))
+    settings, renames = as_mapping(options, "options"), as_mapping(names, "names")
+    assumed = [_assumptions(profile, each, settings) for each in formats or HARDWARE_FORMATS]
+    setups = [Setup(each, int(seed), dropped, huge) for each in assumed]
     request = Request(_several(rule), _several(op), settings, renames, rank, dropped, library)
-    plan = Plan(target, request, setups)
-    name, rows = plan.rows()
-    jobs = _job_count(jobs, target, len(rows), budget is not None or huge)
-    pending = run_in_processes(plan, len(rows), jobs) if jobs > 1 else run_here(rows, budget)
-    results = []
-    for done, row in enumerate(rows):
-        if progress:
-            progress(done, len(rows), row.title)
-        results.append(next(pending))
-    pending.close()
+    with connected(target):
+        request, notes = _identified(target, request)
+        plan = Plan(target, request, setups, bool(formats))
+        name, rows = plan.rows()
+        jobs = _job_count(jobs, plan, len(rows), budget is not None or huge)
+        pending = run_in_processes(plan, rows, jobs) if jobs > 1 else run_here(rows, budget)
+        results = []
+        for done, row in enumerate(rows):
+            if progress:
+                progress(done, len(rows), row.title)
+            result = next(pending)
+            results.append(replace(result, notes=[*notes, *result.notes]))
+        pending.close()
     return Report(results=results, target=name, seed=int(seed), environment=environment())
 
 
-def _job_count(jobs: Any, target: Any, rows: int, is_serial: bool) -> int:
+def _assumptions(profile: Profile | str | None, format: Format, settings: Options) -> Assumptions:
+    """A target that is told to round its parameters in some way is held to that."""
+    assumed, told = resolve_profile(profile, format), settings.get("rounding")
+    return replace(assumed, rounding=str(told)) if told in ROUNDINGS else assumed
+
+
+def _identified(target: Any, request: Request) -> tuple[Request, list[str]]:
+    """With a rule for a user's optimizer that was given none, and a note that says so."""
+    if request.rules or request.ops or is_library(target) or isinstance(target, Program):
+        return request, []
+    box = black_box(target, request)
+    try:
+        identity = identity_of(box, resolve_profile(None, FLOAT32))
+    except UsageError as error:
+        raise UsageError(f"{error}; say what it should be with --rule or --op") from None
+    if identity.rule is None:
+        raise UsageError(f"{identity.headline}; say what it should be with --rule")
+    note = "; ".join([f"no rule was given, and it follows {identity.rule}", *identity.differences])
+    return replace(request, rules=[identity.rule]), [note]
+
+
+def _job_count(jobs: Any, plan: Plan, rows: int, is_serial: bool) -> int:
     if jobs is None:  # a user's own target may not expect to be loaded in other processes
-        may_share = not is_serial and isinstance(target, str) and target in OP_LIBRARIES
+        may_share = not is_serial and is_library(plan.target)
         return min(usable_cores(), rows // _ROWS_PER_JOB) if may_share else 1
     if not isinstance(jobs, Integral) or int(jobs) < 1:
         raise UsageError(f"jobs must be an integer, at least 1, not {jobs!r}")
-    if int(jobs) > 1 and (is_serial or not isinstance(target, str)):
+    is_text = all(isinstance(each, str) for each in (plan.target, *plan.request.rules))
+    if int(jobs) > 1 and (is_serial or not is_text):
         raise UsageError("more than one job needs a target given as text, no budget and no --huge")
     return min(int(jobs), rows)
 
@@ -109,9 +142,3 @@ def _several(value: Any) -> list[Any]:
     if isinstance(value, str | type) or not isinstance(value, Iterable):
         return [value]
     return list(dict.fromkeys(sorted(value, key=str) if isinstance(value, set) else value))
-
-
-def _mapping(value: Any, what: str) -> dict[str, Any]:
-    if not isinstance(value, Mapping | None):
-        raise UsageError(f"{what} must be a dict, not {type(value).__name__}")
-    return dict(value or {})

@@ -10,7 +10,9 @@ from truestep.core.formats import FLOAT32, FLOAT64, Format, get_format
 from truestep.core.options import rational
 
 DEFAULT_ULPS = {"sqrt": 2, "exp": 8, "log": 8, "power": 8, "tanh": 8, "erf": 8, "cos": 8}
+ROUNDINGS = ("nearest", "kahan", "stochastic")
 _ROLES = ("storage", "compute", "accumulator", "coefficient")
+_SETTINGS = (*_ROLES, "flush_to_zero", "rounding")
 
 
 @dataclass(frozen=True)
@@ -25,6 +27,7 @@ class Profile:
         exponent bits.
     ulps: the error allowed to "sqrt", "exp", "log", "power", "tanh", "erf" and "cos", evaluated
         in at least float32.
+    rounding: how an optimizer stores a 16-bit parameter: "nearest", "kahan" or "stochastic".
     """
 
     storage: Format | str | None = None
@@ -33,6 +36,7 @@ class Profile:
     coefficient: Format | str | None = None
     flush_to_zero: bool | None = None
     ulps: Mapping[str, float | str] = field(default_factory=dict)
+    rounding: str | None = None
 
 
 @dataclass(frozen=True)
@@ -45,6 +49,12 @@ class Assumptions:
     coefficient: Format
     flush_to_zero: bool | None
     ulps: Mapping[str, Fraction] = field(hash=False)
+    rounding: str = "nearest"
+
+    @property
+    def parameter_rounding(self) -> str:
+        """Only a format below float32 has wider arithmetic at hand to round from."""
+        return self.rounding if self.storage.precision < FLOAT32.precision else "nearest"
 
     def flushes(self, format: Format) -> bool:
         # In float16 and narrower, a flushed subnormal would leave the bounds vacuous.
@@ -55,6 +65,7 @@ class Assumptions:
             **{role: getattr(self, role).name for role in _ROLES},
             "flush_to_zero": self.flushes(self.storage),
             "ulps": {name: float(count) for name, count in self.ulps.items()},
+            "rounding": self.parameter_rounding,
         }
 
     def changed(self, settings: str) -> "Assumptions":
@@ -77,8 +88,12 @@ class Assumptions:
             if str(value).lower() not in ("true", "false"):
                 raise UsageError(f"flush_to_zero must be true or false, not {value!r}")
             return replace(self, flush_to_zero=str(value).lower() == "true")
+        if key == "rounding":
+            if value not in ROUNDINGS:
+                raise unknown("rounding", value, ROUNDINGS)
+            return replace(self, rounding=value)
         if key not in DEFAULT_ULPS:
-            raise unknown("profile setting", key, [*_ROLES, "flush_to_zero", *DEFAULT_ULPS])
+            raise unknown("profile setting", key, [*_SETTINGS, *DEFAULT_ULPS])
         count = rational(value, f"the ulps of {key}")
         if count < Fraction(1, 2):
             raise UsageError(f"{key} needs at least 0.5 ulp, which is correct rounding")
@@ -95,7 +110,7 @@ def resolve_profile(profile: Profile | str | None, storage: Format) -> Assumptio
     ulps = {name: Fraction(count) for name, count in DEFAULT_ULPS.items()}
     result = Assumptions(storage, storage, wide, wide, None, ulps)
     if isinstance(profile, Profile):
-        given = {key: getattr(profile, key) for key in (*_ROLES, "flush_to_zero")}
+        given = {key: getattr(profile, key) for key in _SETTINGS}
         for key, value in {**given, **profile.ulps}.items():
             result = result if value is None else result._with(key, value)
         return result

@@ -2,9 +2,10 @@
 
 import json
 import os
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
-from truestep.conformance.results import Report
 from truestep.core.errors import UsageError
 
 
@@ -18,8 +19,8 @@ def require_writable(path: Path) -> None:
         raise UsageError(f"cannot write {path}: permission denied")
 
 
-def write_json(report: Report, path: Path) -> None:
-    text = json.dumps(report.as_dict(), indent=2, allow_nan=False)
+def write_json(data: Mapping[str, Any], path: Path) -> None:
+    text = json.dumps(data, indent=2, allow_nan=False)
     try:
         path.write_text(text + "\n", encoding="ascii")
     except OSError as error:

@@ -81,7 +81,7 @@ def _bare_table() -> Table:
 def _subject(result: Result) -> str:
     """A long name of an op gives way to its alias, which `--op` takes too."""
     is_long = len(result.subject) > _LONGEST_SUBJECT and result.subject in OPS
-    return (*OPS[result.subject].aliases, result.subject)[0] if is_long else result.subject
+    return (*OPS[result.subject].aliases, result.subject)[0] if is_long else result.name
 
 
 def _grid(results: Sequence[Result]) -> Table:
@@ -141,9 +141,9 @@ def _name(rows: Sequence[Result], results: Sequence[Result]) -> str:
     """A short name for some of the rows. A path is named only where its siblings differ."""
     dtypes = defaultdict(list)
     for row in rows:
-        siblings = (x for x in results if (x.subject, x.dtype) == (row.subject, row.dtype))
+        siblings = (x for x in results if (x.name, x.dtype) == (row.name, row.dtype))
         is_shared = all(x in rows or (x.verdict == "skip" != row.verdict) for x in siblings)
-        dtypes[row.subject if is_shared else f"{row.subject} {row.variant}"].append(row.dtype)
+        dtypes[row.name if is_shared else f"{row.name} {row.variant}"].append(row.dtype)
     subjects, every = defaultdict(list), {each.dtype for each in results}
     for subject, names in dtypes.items():
         where = "" if set(names) == every else f" in {', '.join(dict.fromkeys(names))}"
@@ -157,5 +157,5 @@ def _failures(results: Sequence[Result], is_long: bool) -> Iterator[tuple[Result
     for result in results:
         if case := result.counterexample:
             where = (case.problem, case.shapes, case.options, case.conditions, case.causes)
-            alike[result.subject, result.variant, "" if is_long else repr(where)].append(result)
+            alike[result.name, result.variant, "" if is_long else repr(where)].append(result)
     yield from ((first, [each.dtype for each in rest]) for first, *rest in alike.values())

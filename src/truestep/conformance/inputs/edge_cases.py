@@ -6,7 +6,8 @@ from dataclasses import replace
 from truestep.conformance.inputs import step_values
 from truestep.conformance.inputs.cases import Step, StepCase, Tensor
 from truestep.conformance.inputs.layouts import LAYOUTS
-from truestep.conformance.inputs.option_values import corners, sharp, zeroed
+from truestep.conformance.inputs.option_values import choices, corners, sharp, zeroed
+from truestep.core.formats import Format
 from truestep.core.options import Options
 from truestep.core.shapes import Shape
 from truestep.spec.optim.rule import Rule
@@ -27,9 +28,7 @@ _TWO_STEPS = FALL_AND_RISE[:2]
 
 
 def step_cases(rule: Rule) -> Iterator[StepCase]:
-    full = fullest(rule)
-    # 67 elements fill whole vectors and leave a tail.
-    plain = StepCase((full,), (Tensor((67,)),), FALL_AND_RISE)
+    full, plain = fullest(rule), plain_case(rule)
     for options in (*corners(rule), *zeroed(rule)):
         yield replace(plain, groups=(options,))
     for kind in step_values.KINDS:
@@ -38,6 +37,11 @@ def step_cases(rule: Rule) -> Iterator[StepCase]:
     yield from _shapes(replace(plain, steps=_TWO_STEPS))
     yield from _histories(rule, replace(plain, tensors=(Tensor((5,)), Tensor((3,), seed=1))))
     yield from _layouts(replace(plain, steps=_TWO_STEPS))
+
+
+def plain_case(rule: Rule) -> StepCase:
+    """67 elements fill whole vectors and leave a tail."""
+    return StepCase((fullest(rule),), (Tensor((67,)),), FALL_AND_RISE)
 
 
 def fullest(rule: Rule) -> Options:
@@ -122,3 +126,15 @@ def long_run(rule: Rule, rezero: bool) -> StepCase:
 def huge_case(rule: Rule) -> StepCase:
     """More elements than a 32-bit length can count, with the fewest buffers."""
     return StepCase((rule.options.defaults | {"lr": sharp(rule)["lr"]},), (Tensor((HUGE,)),))
+
+
+def small_steps(rule: Rule, format: Format, rounding: str) -> StepCase:
+    """Steps below half an ulp, which rounding to nearest loses: many in a row, or side by side."""
+    lr = max(each for each in choices(rule, "lr") if each < format.roundoff / 3)
+    options = {**sharp(rule), "lr": lr, "weight_decay": 0.0}
+    case = StepCase(
+        ({name: options[name] for name in rule.options.options},), (), values="ones", period=1
+    )
+    if rounding == "kahan":
+        return replace(case, tensors=(Tensor((1,)),), rounds=64)
+    return replace(case, tensors=(Tensor((LARGE,)),))

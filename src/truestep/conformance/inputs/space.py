@@ -1,6 +1,7 @@
 """What one target takes, and how a general case is fitted to it."""
 
 import itertools
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
@@ -8,7 +9,11 @@ from typing import Any
 from truestep.conformance.inputs.cases import Step, StepCase
 from truestep.conformance.inputs.option_values import choices
 from truestep.core.options import Options
+from truestep.core.shapes import Shape
 from truestep.spec.optim.rule import Rule
+
+# Where a rule reduces over a tensor, the elements are bounded one by one, and no pattern helps.
+MOST_REDUCED = 4099
 
 
 def fit_layouts(layouts: tuple[str, ...], features: frozenset[str]) -> tuple[str, ...]:
@@ -59,6 +64,7 @@ class Space:
             tensors=tuple(
                 replace(
                     each,
+                    shape=self._shape(each.shape),
                     group=min(used.index(each.group), len(groups) - 1),
                     layouts=fit_layouts(each.layouts, self.features),
                 )
@@ -67,6 +73,11 @@ class Space:
             steps=tuple(self._step(each, moved) for each in case.steps),
             start=case.start if "late-states" in self.features else 0,
         )
+
+    def _shape(self, shape: Shape) -> Shape:
+        if self.rule.is_elementwise or math.prod(shape) <= MOST_REDUCED:
+            return shape
+        return (MOST_REDUCED,) if len(shape) == 1 else (65, 63)
 
     def _groups(self, wanted: list[Options]) -> tuple[Options, ...]:
         first, *others = map(self.options, wanted)

@@ -1,58 +1,44 @@
 """Matches what was asked for with what a program offers."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from truestep.conformance.failure import Refusal
 from truestep.conformance.programs.connection import Connection, connection_to
 from truestep.conformance.programs.ops import ProgramOp, ProgramOpPath
 from truestep.conformance.programs.program import Program, ProgramError
 from truestep.conformance.programs.steps import optimizer_of
-from truestep.conformance.results import Result
-from truestep.conformance.row import RowTarget, Setup
+from truestep.conformance.row import RowTarget
 from truestep.conformance.targets.base import OptimizerTarget
+from truestep.conformance.targets.request import NotOffered, Request, Target
 from truestep.core.errors import UsageError, unknown
 from truestep.core.op_table import get_op
 from truestep.core.signatures import OpSignature
 from truestep.spec.optim import get_rule
 from truestep.spec.optim.rule import Rule
 
-if TYPE_CHECKING:
-    from truestep.conformance.targets.catalog import Request, Target
-
-
-@dataclass
-class _Skipped(RowTarget):
-    reason: str
-    subject: str
-    variant: str = ""
-
-    def run(self, setup: Setup) -> Result:
-        raise Refusal(self.reason)
-
 
 def program_targets(
-    program: Program, rules: Sequence[Rule], ops: Sequence[OpSignature], request: "Request"
-) -> "list[Target]":
+    program: Program, rules: Sequence[Rule], ops: Sequence[OpSignature], request: Request
+) -> list[Target]:
     """With no rule and no op, all that the program offers."""
     connection = _connect(program, request)
     found: list[Target] = []
     if not rules and not ops:
         known = {name: _known(name) for name in connection.hello.rules}
         rules = [each for each in known.values() if isinstance(each, Rule)]
-        found += [_Skipped(why, name) for name, why in known.items() if isinstance(why, str)]
+        found += [NotOffered(why, name) for name, why in known.items() if isinstance(why, str)]
         ops = [get_op(name) for name in connection.hello.ops]
     require_taken(request.settings, rules, ops)
     for rule in rules:
         try:
             found.append(_optimizer(connection, rule, request))
         except Refusal as why:
-            found.append(_Skipped(str(why), rule.name))
+            found.append(NotOffered(str(why), rule.name))
     return [*found, *(each for op in ops for each in _paths(connection, op, request))]
 
 
-def program_optimizer(program: Program, rule: Rule, request: "Request") -> OptimizerTarget:
+def program_optimizer(program: Program, rule: Rule, request: Request) -> OptimizerTarget:
     """Raises Refusal unless the program offers this rule, in any dialect."""
     return _optimizer(_connect(program, request), rule, request)
 
@@ -71,7 +57,7 @@ def settings_of(rule: Rule, settings: Mapping[str, Any]) -> dict[str, Any]:
     return {name: x for name, x in settings.items() if name in rule.options.options}
 
 
-def _connect(program: Program, request: "Request") -> Connection:
+def _connect(program: Program, request: Request) -> Connection:
     if request.renames or request.library:
         raise UsageError("--map and --library do not apply to a program: the protocol names all")
     return connection_to(program)
@@ -85,7 +71,7 @@ def _known(name: str) -> Rule | str:
         return f"{error}{' (a rule of your own needs --rule file.py:name)' * ('@' not in name)}"
 
 
-def _optimizer(connection: Connection, rule: Rule, request: "Request") -> OptimizerTarget:
+def _optimizer(connection: Connection, rule: Rule, request: Request) -> OptimizerTarget:
     offered = connection.hello.rules
     family = [name for name in offered if name.partition("@")[0] == rule.name]
     if not family:
@@ -102,7 +88,7 @@ def _optimizer(connection: Connection, rule: Rule, request: "Request") -> Optimi
     return optimizer_of(connection, name, own, rule, settings_of(rule, request.settings))
 
 
-def _paths(connection: Connection, op: OpSignature, request: "Request") -> Iterator[RowTarget]:
+def _paths(connection: Connection, op: OpSignature, request: Request) -> Iterator[RowTarget]:
     hello = connection.hello
     for variant, offered in (("forward", hello.ops), ("vjp", hello.vjps)):
         if variant in request.without:
@@ -111,4 +97,4 @@ def _paths(connection: Connection, op: OpSignature, request: "Request") -> Itera
             yield ProgramOpPath(ProgramOp(connection, request.of(op)), op.name, variant)
         else:
             what = f"the VJP of {op.name}" if op.name in hello.ops else op.name
-            yield _Skipped(f"the program does not offer {what}", op.name, variant)
+            yield NotOffered(f"the program does not offer {what}", op.name, variant)

@@ -2,8 +2,8 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, Self
 
 from truestep.conformance.arrays import Array, is_discrete
 from truestep.conformance.failure import Failure, Refusal, require_array
@@ -15,6 +15,7 @@ from truestep.conformance.targets.binding import Binding
 from truestep.conformance.targets.scripts import Script
 from truestep.core.formats import HARDWARE_FORMATS, get_format
 from truestep.core.signatures import OpSignature
+from truestep.spec.optim.rule import Rule
 
 Inputs = Sequence[Placed | None]
 Attributes = Mapping[str, Any]
@@ -71,6 +72,18 @@ class OptimizerTarget(ABC):
     @property
     @abstractmethod
     def features(self) -> frozenset[str]: ...
+
+    @property
+    def notes(self) -> Sequence[str]:
+        return ()
+
+    def held_to(self, rule: Rule) -> Self:
+        """The same target, for another dialect of its rule."""
+        return replace(self, binding=replace(self.binding, rule=rule))
+
+    def blind(self) -> Self:
+        """For a caller that looks at nothing but the parameters."""
+        return replace(self, binding=replace(self.binding, is_blind=True))
 
     @property
     def shows_state(self) -> bool:

@@ -52,6 +52,7 @@ class Binding:
     extra: Mapping[str, Any]  # other arguments that the user set
     state_names: Mapping[str, str]  # the user's word on what the state is called
     advice: str | None  # how the options that the signature does not name might be reached
+    is_blind: bool = False  # no one looks at the state, so a function may name it as it likes
 
     @property
     def free(self) -> list[str]:
@@ -101,6 +102,9 @@ def bind(origin: Origin, rule: Rule, settings: Options, renames: Mapping[str, st
     for name in extra:
         if name not in parameters and not takes_any:
             raise unknown(f"option of {origin.name}", name, dict.fromkeys([*declared, *parameters]))
+    for name, theirs in arguments.items():
+        for half in set(theirs) & set(extra):
+            raise UsageError(f"{half} is one half of {name}; give --set {name}=FIRST,SECOND")
     _require_defaults(origin, unbound)
     return Binding(
         origin,

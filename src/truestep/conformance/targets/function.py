@@ -105,7 +105,8 @@ class _FunctionRun(Run):
             key for key, x in result[1].items() if key not in given and hasattr(x, "shape")
         ]
         buffers = [key for key in given if key != _their_name(self._binding, "step")]
-        if strangers and not any(_is_new(result[1].get(key), given[key]) for key in buffers):
+        is_used = any(_is_new(result[1].get(key), given[key]) for key in buffers)
+        if strangers and not is_used and not self._binding.is_blind:
             raise UsageError(
                 f"{name} keeps its state in {', '.join(map(str, strangers))}, but the rule's is "
                 f"{', '.join(buffers)}; name each with --map OURS=THEIRS"

@@ -12,12 +12,22 @@ from truestep.core.errors import UsageError, summarize, unknown
 
 
 def load(text: str) -> Origin:
+    value, (location, _, name) = load_value(text, "target"), text.rpartition(":")
+    if _is_file(location):
+        return from_file(value, name, location)
+    return _origin(value, name, (f"from {location} import {name.partition('.')[0]}",))
+
+
+def _is_file(location: str) -> bool:
+    return location.endswith(".py") or "/" in location or "\\" in location
+
+
+def load_value(text: str, what: str) -> Any:
     location, _, name = text.rpartition(":")
     if not location or not name:
-        raise UsageError(f"the target {text!r} must be written as file.py:name or module:name")
-    is_file = location.endswith(".py") or "/" in location or "\\" in location
-    if is_file and not Path(location).is_file():
-        raise UsageError(f"the target file {location} does not exist")
+        raise UsageError(f"the {what} {text!r} must be written as file.py:name or module:name")
+    if (is_file := _is_file(location)) and not Path(location).is_file():
+        raise UsageError(f"the {what} file {location} does not exist")
     try:
         value: Any = _run_file(Path(location)) if is_file else _import(location)
     except (Exception, SystemExit) as error:
@@ -27,9 +37,7 @@ def load(text: str) -> Origin:
             public = [each for each in dir(value) if not each.startswith("_")]
             raise unknown(f"{location} name", part, public)
         value = getattr(value, part)
-    if is_file:
-        return from_file(value, name, location)
-    return _origin(value, name, (f"from {location} import {name.partition('.')[0]}",))
+    return value
 
 
 def from_file(value: Any, name: str, file: str) -> Origin:

@@ -1,0 +1,104 @@
+"""Makes a rule of a user's equations."""
+
+import inspect
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
+from fractions import Fraction
+from numbers import Real
+from typing import Any
+
+from truestep.core.errors import UsageError, summarize
+from truestep.core.options import Option, Options, RuleOptions, declare
+from truestep.spec.arithmetic.exact import Exact, ends
+from truestep.spec.arithmetic.expression import Expression
+from truestep.spec.arithmetic.tensors import broadcast_to
+from truestep.spec.optim.rule import Buffer, Equations, Rule, Update
+
+Written = Callable[..., Any]
+
+
+def define_rule(*buffers: str, **starting: Any) -> Callable[[Written], Rule]:
+    """Decorates `equations(param, grad, state, *, lr=..., ...)`, which returns `param, buffers`.
+
+    The options are its keywords, with their defaults. `buffers` name the state that starts at 0.
+    A keyword names one that starts at a number, at the option of that name, or as None.
+    """
+    if not all(isinstance(each, str) for each in buffers):
+        raise UsageError('define_rule takes the names of the state: @define_rule("exp_avg")')
+    starts = {**dict.fromkeys(buffers, 0), **starting}
+
+    def decorate(equations: Written) -> Rule:
+        options = _options(equations)
+        for name, start in starts.items():
+            if name in ("param", "grad", "step"):
+                raise UsageError(f"{options.rule}: a buffer cannot be named {name!r}")
+            if not (start is None or isinstance(start, Real) or start in list(options.options)):
+                raise UsageError(f"{name} must start at a number, an option or None, not {start!r}")
+        declared = {name: Buffer(start) for name, start in starts.items()}
+        return _studied(Rule(options, declared, _checked(equations, options.rule, list(starts))))
+
+    return decorate
+
+
+def _options(equations: Written) -> RuleOptions:
+    name, parameters = equations.__name__, list(inspect.signature(equations).parameters.values())
+    defaults = {each.name: each.default for each in parameters[3:]}
+    if "lr" not in defaults:
+        raise UsageError(f"{name} must take (param, grad, state, *, lr=...)")
+    for option, default in defaults.items():
+        if not isinstance(default, Real | tuple):
+            raise UsageError(f"{name}: {option} needs a default that is a number, a flag or a pair")
+        if isinstance(default, Real) and not isinstance(default, bool):
+            defaults[option] = Option("real", float(default), signed=float(default) < 0)
+    options = RuleOptions(name, declare(**defaults))
+    options.resolve({})
+    return options
+
+
+def _checked(equations: Written, name: str, buffers: list[str]) -> Equations:
+    def update(param: Expression, grad: Expression, state: Any, options: Any) -> Update:
+        state.step = Fraction(state.step)  # so that 1/step is exact
+        try:
+            result = equations(param, grad, state, **vars(options))
+            if not (isinstance(result, tuple) and isinstance(result[-1], Mapping)):
+                raise TypeError("it must return (new_param, {name: new_buffer})")
+            new, returned = result
+            if set(returned) != set(buffers):
+                raise TypeError(f"it returns the buffers {[*returned]}, but declares {buffers}")
+            spread = {each: broadcast_to(returned[each], param.shape) for each in buffers}
+            return broadcast_to(new, param.shape), spread
+        except Exception as error:
+            raise UsageError(f"the rule {name} cannot be traced: {summarize(error)}") from error
+
+    return update
+
+
+def _studied(rule: Rule) -> Rule:
+    """With what the inputs of the suite need to know. No verdict's soundness rests on these."""
+    every = list(_flag_settings(rule))
+    up, down = (_after(rule, every[0], 0, grad) for grad in (1.5, -1.5))
+    buffers = {
+        name: replace(each, squared=up[name] == down[name] > 0)
+        for name, each in rule.buffers.items()
+    }
+    uses_step = any(_after(rule, each, 1, 1.5) != _after(rule, each, 50, 1.5) for each in every)
+    is_elementwise = not any(rule.reduces(each, count) for each in every for count in (0, 50))
+    return replace(
+        rule, buffers=buffers, uses_step=lambda _: uses_step, is_elementwise=is_elementwise
+    )
+
+
+def _flag_settings(rule: Rule) -> Iterator[Options]:
+    yield rule.options.resolve({})
+    for name, option in rule.options.options.items():
+        if option.kind == "flag" or option.default == 0:
+            other = not option.default if option.kind == "flag" else 0.5
+            yield rule.options.resolve({name: other})
+
+
+def _after(rule: Rule, options: Options, steps_taken: int, grad: float) -> dict[str, float]:
+    """One step from a parameter of 0 and fresh buffers. What is undefined counts as 0."""
+    traced = rule.trace((1,), options, steps_taken, {})
+    values = Exact().evaluate(list(traced.values()), {"param": [0.0], "grad": [grad]})
+    numbers = (float(ends(each[0])[0]) for each in values)
+    return {name: x if x == x else 0.0 for name, x in zip(traced, numbers, strict=True)}

@@ -1,0 +1,45 @@
+"""`truestep identify`."""
+
+from typing import Annotated
+
+import typer
+
+from truestep.cli import arguments
+from truestep.conformance.identification import naming
+from truestep.core.errors import UsageError
+from truestep.reports.json_file import require_writable, write_json
+from truestep.reports.terminal import printable
+
+
+def identify(
+    target: Annotated[
+        str | None, typer.Argument(metavar="[TARGET]", help="file.py:name or module:name.")
+    ] = None,
+    dtype: Annotated[str, arguments.option("--dtype", "D", "float32 or float64.")] = "float32",
+    settings: arguments.Settings = None,
+    names: arguments.Names = None,
+    profile: arguments.ProfileText = None,
+    command: arguments.Command = None,
+    timeout: arguments.Timeout = None,
+    json: arguments.JsonPath = None,
+) -> None:
+    """Say which rule and dialect an optimizer follows, and which options it ignores.
+
+    The exit status is 0 if a rule fits, 1 if none does, and 2 if the call is wrong.
+    """
+    chosen = arguments.chosen_target(target, command, timeout)
+    if chosen is None:
+        raise UsageError("identify needs a TARGET, such as torch.optim:AdamW, or --exec")
+    if json:
+        require_writable(json)
+    identity = naming.identify(
+        chosen,
+        dtype=dtype,
+        options=arguments.read_settings(settings),
+        names=arguments.pairs(names, "--map"),
+        profile=profile,
+    )
+    print(printable(str(identity)))
+    if json:
+        write_json(identity.as_dict(), json)
+    raise typer.Exit(0 if identity.rule else 1)

@@ -1,0 +1,1 @@
+"""`truestep.identify`: which rule and dialect a black box follows."""

@@ -1,0 +1,43 @@
+"""What `truestep.identify` returns."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+from truestep.conformance.results import SCHEMA
+
+
+@dataclass(frozen=True, kw_only=True)
+class Identity:
+    """Each name of a rule is one that `--rule` takes."""
+
+    target: str
+    dtype: str
+    rule: str | None = None  # None if nothing fits
+    coinciding: Sequence[str] = ()  # other named dialects that fit as well
+    differences: Sequence[str] = ()  # from the plain rule
+    ignored: Sequence[str] = ()  # options that it takes, and that change nothing
+    assumed: Mapping[str, Any] = field(default_factory=dict)  # options that it does not take
+    nearest: str | None = None  # if nothing fits, and something is near
+    distance: float | None = None  # of the nearest, as a share of the step
+
+    def as_dict(self) -> dict[str, Any]:
+        return {"schema": SCHEMA, **asdict(self)}
+
+    @property
+    def headline(self) -> str:
+        if self.rule:
+            return f"{self.target} follows {self.rule}"
+        near = f"the nearest is {self.nearest}, off by {self.distance or 0:.2%} of a step"
+        return f"{self.target} fits no known rule; {near if self.nearest else 'none is near'}"
+
+    def _facts(self) -> Iterator[tuple[str, str]]:
+        yield from (("in it", each) for each in self.differences)
+        yield "ignores", ", ".join(self.ignored)
+        yield "also fits", ", ".join(self.coinciding)
+        yield "taken to have", ", ".join(f"{name}={each}" for name, each in self.assumed.items())
+
+    def __str__(self) -> str:
+        return "\n".join(
+            [self.headline, *(f"  {x:<15}{text}" for x, text in self._facts() if text)]
+        )
