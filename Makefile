@@ -10,8 +10,9 @@ FOLDERS := $(shell find src/truestep spec impl -type d -not -name __pycache__)
 conformance: .venv/installed
 	$(BIN)/truestep check
 
+# torch's idle threads would otherwise spin on the cores that the other workers need.
 test: lint
-	$(BIN)/pytest
+	OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses auto --maxprocesses 4
 
 lint: .venv/installed-test
 	$(BIN)/ruff check .

@@ -55,6 +55,12 @@ def online_logsumexp_in_base_two(x):
     return (top + total.log()).to(x.dtype)
 
 
+def logsumexp_scaled_before_the_shift(x, dim=-1):
+    y = _wide(x)[0] * LOG2_E
+    top = y.detach().amax(dim, keepdim=True)
+    return ((top.squeeze(dim) + (y - top).exp2().sum(dim).log2()) * math.log(2)).to(x.dtype)
+
+
 def two_pass_layer_norm(x, weight, bias, eps=1e-5):
     y, weight, bias = _wide(x, weight, bias)
     centred = y - y.mean(-1, keepdim=True)
@@ -171,6 +177,7 @@ REWRITINGS = [
     (softmax_by_logsumexp, "softmax", {}),
     (log_softmax_by_logsumexp, "log_softmax", {}),
     (online_logsumexp_in_base_two, "logsumexp", {"options": {"dim": -1}}),
+    (logsumexp_scaled_before_the_shift, "logsumexp", {}),
     (two_pass_layer_norm, "layer_norm", {}),
     (welford_layer_norm, "layer_norm", {}),
     (rms_norm_rounded_before_its_weight, "rms_norm", {}),

@@ -203,6 +203,20 @@ def maximum_starts_at_zero(x, dim=-1):
     return e / e.sum(dim, keepdim=True)
 
 
+def maximum_of_the_first_block(x):
+    e = (x - x[..., :64].amax(-1, keepdim=True)).exp()
+    return e / e.sum(-1, keepdim=True)
+
+
+def mask_by_the_row_in_its_block(q, k, v, is_causal=False):
+    visible = torch.arange(q.shape[-2])[:, None] % 32 >= torch.arange(k.shape[-2])
+    return functional.scaled_dot_product_attention(q, k, v, visible if is_causal else None)
+
+
+def eps_has_a_floor(x, eps=1e-5):
+    return functional.layer_norm(x, x.shape[-1:], eps=max(eps, 1e-5))
+
+
 def sum_in_storage(x):
     return np.cumsum(np.append(x, x.dtype.type(0)), dtype=x.dtype)[-1]
 
@@ -250,5 +264,8 @@ FAULTS = [
     (last_block_dropped, "matmul", "vjp", "float32", {}),
     (only_the_first_block, "rms_norm", "forward", "float32", {}),
     (maximum_starts_at_zero, "softmax", "forward", "float64", {}),
+    (maximum_of_the_first_block, "softmax", "forward", "float32", {"options": {"dim": -1}}),
+    (mask_by_the_row_in_its_block, "attention", "forward", "float32", {}),
+    (eps_has_a_floor, "layer_norm", "forward", "bfloat16", {}),
     (sum_in_storage, "sum", "forward", "float16", {}),
 ]

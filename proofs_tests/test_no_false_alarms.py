@@ -73,3 +73,31 @@ def test_each_rounding_of_a_large_parameter_is_counted(step, rule, seed):
             new, returned = step(param.copy(), grad, copy.deepcopy(state), **options)
             truestep.check_step(rule, param, grad, state, new, returned, **options).assert_passed()
             param, state = new, {**returned, "step": state["step"] + 1}
+
+
+def test_a_gradient_that_is_stored_before_its_cotangent_is_applied_passes():
+    """As in a fused cross-entropy, where it underflows in float16."""
+    logits, labels = np.float16([[0, -12]] * 32), np.zeros(32, int)
+    weights = np.exp(np.float32(logits))
+    stored = np.float16((weights / weights.sum(1, keepdims=True) - np.eye(2)[labels]) / 32)
+    u = np.float16(1024)
+    report = truestep.check_vjp("cross_entropy", (logits, labels), u, (stored * u, None))
+    assert report.verdict != "fail"
+    assert report.results[0].undecided == 0
+
+
+@pytest.mark.parametrize(
+    ("target", "op", "seed"),
+    [
+        (op_rewritings.softmax_through_the_shift, "softmax", 1),
+        (op_rewritings.rms_norm_rounded_before_its_weight, "rms_norm", 3),
+    ],
+)
+def test_autograd_may_underflow_or_overflow_between_float16_ops(target, op, seed):
+    assert_every_row_passed(truestep.check(target, op=op, dtype="float16", seed=seed), 2)
+
+
+def test_softplus_has_a_bound_at_any_size():
+    x = np.float32([1e9, 1e38])
+    (row,) = truestep.check_op("softplus", [x], x, threshold=None).results
+    assert (row.verdict, row.undecided) == ("pass", 0)

@@ -22,6 +22,7 @@ _CUBIC = lift(Fraction(44715, 10**6))
 _ROOT = sqrt(2 / PI)
 # At torch's default or above, the threshold is a shortcut that other libraries do without.
 _SHORTCUT = 20
+_PAST_ANY_EXP = 2**14  # e to this power overflows even binary128
 
 
 def relu(x: Expression) -> Expression:
@@ -92,7 +93,8 @@ def softplus_vjp(
 def log_one_plus_exp(x: Expression) -> Expression:
     """Not as log(1 + eˣ), which loses all of a small result."""
     stable = maximum(x, 0) + log1p(exp(-magnitude(x)))
-    return any_of(stable, never_overflowing(log1p(exp(x))))
+    direct = never_overflowing(log1p(exp(x)))
+    return any_of(stable, by_sign(x - _PAST_ANY_EXP, negative=direct, zero=stable, positive=stable))
 
 
 def softplus_slope(x: Expression) -> Expression:

@@ -122,7 +122,10 @@ def cross_entropy_vjp(
     laid = _Classes(x, target, ignore_index, label_smoothing)
     spread = reshape if reduction == "none" else broadcast_to
     u = _per_loss(laid.counted(spread(cotangent, laid.rows.shape)), reduction, laid.count)
-    by_x = in_accumulator_range(laid.rows.through_log_softmax(-u * laid.weights))
+    # A fused kernel stores the gradient for a cotangent of 1, and scales it later.
+    stored = saved(_per_loss(laid.rows.through_log_softmax(-laid.weights), reduction, laid.count))
+    fused = stored * laid.counted(spread(cotangent, laid.rows.shape))
+    by_x = in_accumulator_range(any_of(laid.rows.through_log_softmax(-u * laid.weights), fused))
     if not isinstance(target, Expression):
         return by_x, None
     by_target = -u * saved(laid.rows.log_softmax)

@@ -8,7 +8,15 @@ from truestep.core.shapes import Shape
 from truestep.spec.arithmetic.expression import Expression
 from truestep.spec.arithmetic.forms import any_of, in_accumulator_range, inexact, provided, whole
 from truestep.spec.arithmetic.primitives import magnitude, maximum, rsqrt
-from truestep.spec.arithmetic.tensors import count_of, dot, mean, reshape, squared_deviations, total
+from truestep.spec.arithmetic.tensors import (
+    count_of,
+    dot,
+    greatest,
+    mean,
+    reshape,
+    squared_deviations,
+    total,
+)
 from truestep.spec.ops.types import Gradients
 
 Optional = Expression | None
@@ -46,7 +54,10 @@ class _Norm:
             by_x = self._by_x(self._weighted(u), d)
             if self.weight is not None and self.weight.shape == self.r.shape:
                 by_x = any_of(by_x, self._by_x(u, d) * self.weight)
-        return in_accumulator_range(by_x), by_weight, by_bias
+        by_x = in_accumulator_range(by_x)
+        if self.weight is not None and not self.is_fixed:  # the weight may be applied in storage
+            by_x = provided(by_x, greatest(whole(u * self.weight), self.r.shape))
+        return by_x, by_weight, by_bias
 
     def _by_weight(self, u: Expression, d: Expression, shape: Shape) -> Expression:
         result = total(u * d * self.r, shape)

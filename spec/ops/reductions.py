@@ -31,7 +31,9 @@ def var(x: Expression, *, dim: Any, correction: int, keepdim: bool) -> Expressio
     shape = kept(x, dim)
     squares = tensors.squared_deviations(x, whole(x - tensors.mean(x, shape)), shape)
     count, divisor = count_of(x, shape), _divisor(x, shape, correction)
-    return finished(any_of(squares / divisor, squares / count * count / divisor), x, dim, keepdim)
+    return finished(
+        any_of(squares / divisor, whole(squares / count) * count / divisor), x, dim, keepdim
+    )
 
 
 def var_vjp(

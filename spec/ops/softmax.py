@@ -7,7 +7,15 @@ import numpy as np
 
 from truestep.core.shapes import Shape
 from truestep.spec.arithmetic.expression import Expression, Operand
-from truestep.spec.arithmetic.forms import any_of, between, in_accumulator_range, saved, whole
+from truestep.spec.arithmetic.forms import (
+    any_of,
+    between,
+    in_accumulator_range,
+    inexact,
+    provided,
+    saved,
+    whole,
+)
 from truestep.spec.arithmetic.primitives import by_sign, exp, log
 from truestep.spec.arithmetic.tensors import (
     greatest,
@@ -35,12 +43,15 @@ class Rows:
             (positions,) = positions_of(x)
             x = take([x], np.where(visible, positions, positions[..., :1, :]))
         self._x = x
-        self._greatest = greatest(x, shape)
+        top = greatest(x, shape)
+        self._greatest = provided(top, 3 * top / 2)  # it may be scaled by log₂e before the shift
         self._shifted = whole(x - self._greatest)
         self.weights = self._masked(shifted_exp(self._shifted, x, shape))
         self.sum = total(self.weights, shape)
         self._log_sum = log(self.sum)
-        self.logsumexp = whole(self._greatest + self._log_sum)
+        # In base 2, x is scaled by a rounded log₂e first, and the result by a rounded ln 2 last.
+        in_base_two = inexact(whole(inexact(self._greatest, 0, 2) + self._log_sum), 0, 2)
+        self.logsumexp = any_of(self._greatest + self._log_sum, in_base_two)
         # The second form has its three terms in any order, so it covers x − logsumexp.
         self.log_softmax = any_of(self._shifted - self._log_sum, x - self._greatest - self._log_sum)
 
@@ -100,7 +111,9 @@ def softmax(x: Expression, *, dim: int) -> Expression:
 
 def softmax_vjp(cotangent: Expression, x: Expression, *, dim: int) -> Gradients:
     rows = Rows(x, kept(x, dim))
-    return (in_accumulator_range(rows.through_softmax(cotangent, saved(rows.softmax))),)
+    # The rule for a quotient divides by the sum twice, so each term may underflow.
+    by_sum = total(cotangent * rows.weights / rows.sum / rows.sum, rows.shape) * rows.sum
+    return (in_accumulator_range(rows.through_softmax(cotangent, saved(rows.softmax), by_sum)),)
 
 
 def log_softmax(x: Expression, *, dim: int) -> Expression:

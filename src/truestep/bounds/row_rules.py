@@ -58,17 +58,17 @@ def running_squares(values: Interval, axes: Axes, rounding: Rounding) -> Interva
     """Σ(x − mean)² in one pass, as Welford's update or as merges of parts in any order.
 
     It is a sum of w·δ², where δ is the gap between the means of two parts and w is at most the
-    smaller one's length. Each δ is off by at most twice the error E of a running mean, and the
-    weights add up to at most W = n·max(1, log₂(n)/2). So the root of the sum is off by at most
-    2E√W. Each term then meets six roundings of its own and two additions in each merge.
+    smaller one's length. If E bounds the error of the whole running mean, a δ is off by at most 2E
+    times its parts' share of Σ|x|. The weights of the merges that one value takes part in add up to
+    less than n. So the root of the sum is off by at most 2E√n. Each term then meets six roundings
+    of its own and two additions in each merge.
     """
     terms = values.rearranged(lambda array: rows(array, axes))
     count = terms.low.shape[1]
     centre = _divided(_sum(terms), count).rearranged(lambda array: array[:, None])
     exact = _sum(once_each(lambda x, mean: (x - mean).square(), [terms, centre]))
     size = _add(terms.magnitude())
-    weights = gmpy2.mpfr(count * max(2, count.bit_length())) / 2
-    slip = 2 * _mean_error(size, count, rounding) * gmpy2.sqrt(weights)
+    slip = 2 * _mean_error(size, count, rounding) * gmpy2.sqrt(count)
     root = np.frompyfunc(gmpy2.sqrt, 1, 1)(exact.high)
     growth = rounding.growth(2 * count + 4)
     # An underflow in δ² is scaled by w, and one in δ·w by δ.
@@ -102,13 +102,14 @@ def shares(values: Interval, present: Any) -> Interval:
 
 
 def rescalings(values: Interval, axes: Axes) -> Any:
-    """How often each row's running maximum can change: once for each further distinct value."""
-    terms = values.rearranged(lambda array: rows(array, axes))
-    counts = [
-        len(set(low)) if np.array_equal(low, high) else len(low)
-        for low, high in zip(terms.low, terms.high, strict=True)
-    ]
-    return np.array([max(each - 1, 0) for each in counts], dtype=object)
+    """How often a running maximum can change after each element: once for each greater value."""
+    values = values.rearranged()
+    counts = np.empty(values.low.shape, np.int64)
+    for row in rows(np.arange(counts.size).reshape(counts.shape), axes):
+        low, high = values.low.flat[row].tolist(), values.high.flat[row].tolist()
+        above = {value: count for count, value in enumerate(sorted(set(low), reverse=True))}
+        counts.flat[row] = [above[each] for each in low] if low == high else len(row) - 1
+    return np.arange(counts.max(initial=0) + 1).astype(object)[counts.ravel()].reshape(counts.shape)
 
 
 def rescaled(value: Interval, count: Any, ulps: Any, rounding: Rounding) -> Interval:

@@ -153,6 +153,9 @@ class Tally:
     def total(self, count: str) -> int:
         return sum(getattr(each, count) for each in self.outputs.values())
 
+    def undecided_share(self) -> float:
+        return self.total("undecided") / max(self.total("elements"), 1)
+
     def has_bounds(self) -> bool:
         """Whether each output had an element with a finite bound."""
         return not any(each.lacks_bounds for each in self.outputs.values())

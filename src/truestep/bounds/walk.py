@@ -14,7 +14,6 @@ from truestep.bounds.interval import OUTWARD, ZERO, Interval, image, once_each, 
 from truestep.bounds.stages import Range, Stages
 from truestep.core.formats import Format
 from truestep.core.profiles import Assumptions, at_least
-from truestep.core.shapes import kept_shape
 from truestep.spec.arithmetic.evaluation import taken
 from truestep.spec.arithmetic.expression import Expression
 from truestep.spec.arithmetic.primitives import FUNCTIONS
@@ -214,7 +213,6 @@ class Walk:
             return stages.convert(term, at_least(compute), compute)
 
         counts = row_rules.rescalings(values, node.attribute)
-        counts = counts.reshape(kept_shape(node.shape, node.attribute))
         return once_each(rule, [shifted, Interval(counts, counts)])
 
     def _widened_range(self, node: Expression) -> Interval:

@@ -11,7 +11,7 @@ import numpy as np
 from truestep.conformance.inputs.option_values import sharp, zero
 from truestep.conformance.step_judge import Question, Standard
 from truestep.core.formats import BFLOAT16, FLOAT32, TF32
-from truestep.core.profiles import Assumptions
+from truestep.core.profiles import DEFAULT_ULPS, Assumptions
 from truestep.spec.optim import RULES
 from truestep.spec.optim.rule import Rule
 
@@ -26,7 +26,7 @@ def fitting_variants(rule: Rule, assumptions: Assumptions, conforms: Conforms) -
 def looser_profile(assumptions: Assumptions, conforms: Conforms) -> str | None:
     """The mildest setting of `--profile` under which the target conforms, if there is one."""
     storage = assumptions.storage
-    settings = ["flush_to_zero=true", "sqrt=64,log=64,power=64"]
+    settings = ["flush_to_zero=true", ",".join(f"{name}=64" for name in DEFAULT_ULPS)]
     narrower = {
         "coefficient": (FLOAT32, storage),
         "accumulator": (FLOAT32, storage),

@@ -190,12 +190,13 @@ def _report(
     rule: Rule | None,
 ) -> Report:
     def conforms(standard: Standard) -> bool:
-        tally = Tally()
+        """And not merely for want of a bound on the element at fault."""
+        other = Tally()
         try:
-            judge(standard, tally)
+            judge(standard, other)
         except Failure:
             return False
-        return tally.has_bounds()
+        return other.has_bounds() and other.undecided_share() <= tally.undecided_share()
 
     tally, counterexample = Tally(), None
     try:

@@ -118,7 +118,7 @@ class Row(ABC, Generic[Case]):
 
         return shrink(case, self._simpler, still_fails, self._setup.has_time), failures[-1]
 
-    def _conforms(self, cases: Iterable[Case], standard: Standard) -> bool:
+    def _conforms(self, cases: Iterable[Case], standard: Standard, undecided: float = 1) -> bool:
         """Whether the cases pass under another standard, and not merely for want of a bound."""
         for case in cases:
             tally = Tally()
@@ -126,15 +126,18 @@ class Row(ABC, Generic[Case]):
                 self._play(case, standard, tally)
             except (Failure, Refusal):
                 return False
-            if not tally.has_bounds():
+            if not tally.has_bounds() or tally.undecided_share() > undecided:
                 return False
         return True
 
     def _looser_profile(self, case: Case) -> str | None:
         """A loose bound can hide an unrelated fault in one case, so every fixed case must agree."""
+        own = Tally()
+        with suppress(Failure, Refusal):
+            self._play(case, self._standard, own)
 
         def explains(standard: Standard) -> bool:
-            if not self._conforms([case], standard):
+            if not self._conforms([case], standard, own.undecided_share()):
                 return False
             try:
                 for each in self._fixed_cases():

@@ -54,7 +54,7 @@ def _cases(op: OpSignature, cases: Cases, is_vjp: bool) -> Iterator[OpCase]:
             yield replace(usual, attributes={**usual.attributes, **options})
     for at, case in enumerate(cases.others):
         yield replace(case, attributes={**sharp, **case.attributes}) if at % 2 else case
-    for case, kind in itertools.product(cases.long, ("integers", "rise_and_fall")):
+    for case, kind in itertools.product(cases.long, ("integers", "rise_and_fall", "last_wins")):
         yield replace(case, values=kind)
     yield from (replace(case, values="ends") for case in (*cases.long[:1], *cases.longest))
     usual = cases.usual[0]
@@ -279,6 +279,8 @@ def _norm(op: OpSignature, is_vjp: bool) -> Cases:
         _case((2, 2, 3), normalized_shape=(2, 3)),
         _case((2, 2, 3), (2, 3), (2, 3)),
         replace(_case((4, 2), eps=2.0**-20), values="offset"),
+        replace(_case((3, 4), eps=2.0**-20), values="faint"),
+        replace(_case((1, _LONG)), values="rise_and_fall"),
     ]
     long = [_case((1, 259)), *[_case((259, 1), (1,), (1,))] * is_vjp]
     return Cases([_case((3, 4), (4,), (4,))], others, long, [_case((1, _LONG))])
@@ -309,6 +311,9 @@ def _attention(op: OpSignature, is_vjp: bool) -> Cases:
         of((1, 1), 9, 9, 1, 1),
         of((1, 1), 2, 2, 17, 17),
         of((0, 1), 2, 2, 2, 2),
+        of((1, 1), 131, 2, 1, 1),
+        replace(of((1, 1), 1, 2, 131, 1), values="ends"),
+        of((1, 1), 35, 35, 1, 1, is_causal=True),
     ]
     long, longest = ([of((1, 1), 1, keys, 1, 1)] for keys in (259, _LONG))
     return Cases([of((1, 1), 3, 3, 2, 2)], others, long, longest)

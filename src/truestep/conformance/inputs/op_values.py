@@ -24,6 +24,8 @@ KINDS = (
     "rise_and_fall",  # partial sums far larger than the total, which a narrow accumulator rounds
     "ends",  # zero but for the first and the last few, so that a dropped term is a large one
     "ties",  # operands that are equal or opposite
+    "last_wins",  # all but the last few are far below them
+    "faint",  # a variance no larger than a usual ε
     "tails",  # where an activation levels off
     "large",  # past where an exponential overflows, or a square does in float16
     "low",  # all so far below zero that an exponential underflows, unless it is shifted
@@ -34,7 +36,7 @@ KINDS = (
     "not_finite",  # a few NaNs and infinities, which must not reach their neighbours
 )
 # These shape the first real input alone. The others stay small, which keeps the bound sharp.
-_OF_THE_FIRST = ("tails", "large", "low", "offset")
+_OF_THE_FIRST = ("tails", "large", "low", "offset", "faint")
 # The kinds at which the forms of an op differ most in accuracy.
 PROBES = ("tails", "large")
 PERIOD = 31
@@ -58,6 +60,8 @@ def op_values(op: OpSignature, case: OpCase, format: Format) -> tuple[list[Array
             return tile((rng.random(length) < 0.6) | (case.values == "ones"), shape, case.shift)
         is_first = position == roles.index("real")
         kind = case.values if is_first or case.values not in _OF_THE_FIRST else "small"
+        if kind == "last_wins" and position == len(case.shapes):
+            kind = "small"  # a sum of such cotangents would overflow
         if kind == "rise_and_fall":
             values = _rise_and_fall(shape if is_first or position == len(case.shapes) else ())
         else:
@@ -89,6 +93,11 @@ def _pattern(
         case "ends":
             at = np.arange(length)
             return np.where((at < 1) | (at >= size - 3), draw("small", rng, length, format), 0.0)
+        case "last_wins":
+            small = draw("small", rng, length, format)
+            return np.where(np.arange(length) >= size - 3, abs(small), -1024.0)
+        case "faint":
+            return np.asarray(draw("small", rng, length, format) / 2048)
         case "tails":
             return np.asarray(signs * np.exp2(rng.uniform(1, 5.5, length)))
         case "large":  # some are equal, so that more than one counts in a softmax
@@ -118,6 +127,8 @@ def _indices(op: OpSignature, case: OpCase, input: Input, rng: Generator, length
     limit = input.limit(case.shapes, op.resolve(case.attributes))
     if case.values in ("ones", "rise_and_fall") or not limit:
         return np.zeros(length, np.int64)
+    if case.values == "last_wins":
+        return np.full(length, limit - 1, np.int64)
     indices = np.where(rng.random(length) < 0.25, limit - 1, rng.integers(0, limit, length))
     if "ignore_index" in case.attributes:
         indices[1::3] = case.attributes["ignore_index"]

@@ -1,9 +1,11 @@
-"""Each failure of torch that the docs list: the suite finds it, and its script shows it."""
+"""Failures of torch and jax that the docs list: the suite finds each, and its script shows it."""
 
+import numpy as np
 import pytest
 import torch
 
 import truestep
+from truestep.core.op_table import OPS
 
 
 def failure(**arguments):
@@ -49,7 +51,27 @@ def test_a_threaded_sum_rounds_its_partial_sums():
         torch.set_num_threads(threads)
 
 
-def test_the_other_ops_pass():
-    ops = ["add", "subtract", "multiply", "divide", "negate", "power", "relu", "matmul"]
-    rows = truestep.check("torch", op=ops, dtype=["float32", "bfloat16"]).results
-    assert [each.verdict for each in rows] == ["pass"] * 32
+@pytest.mark.parametrize(
+    ("library", "op", "dtype", "variant"),
+    [
+        ("torch", "batch_norm", "float32", "vjp"),
+        ("torch", "embedding", "bfloat16", "vjp"),
+        ("torch", "layer_norm", "bfloat16", "vjp"),
+        ("torch", "max_pool2d", "bfloat16", "vjp"),
+        ("torch", "mse_loss", "float16", "vjp"),
+        ("jax", "power", "float32", "vjp"),
+        ("jax", "layer_norm", "float32", "forward"),
+        ("jax", "embedding", "bfloat16", "vjp"),
+    ],
+)
+def test_a_finding_in_an_op(library, op, dtype, variant):
+    without = "vjp" if variant == "forward" else None
+    rows = truestep.check(library, op=op, dtype=dtype, without=without).results
+    assert [each.variant for each in rows if each.verdict == "fail"] == [variant]
+    found = rows[-1].counterexample
+    np.testing.assert_equal(printed_by(found.reproduction), [found.got])
+
+
+def test_the_other_ops_of_torch_pass():
+    rows = truestep.check("torch", op=set(OPS) - {"batch_norm"}, dtype="float32", budget=0).results
+    assert [each.verdict for each in rows] == ["pass"] * (2 * len(OPS) - 2)
