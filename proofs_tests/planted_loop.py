@@ -155,7 +155,7 @@ PLANTED = [
     (one_cycle_unclamped, "one_cycle", "float64", "rate is outside"),
     (clip_with_narrow_squares, "clip_grad_norm", "float16", "grad=256.0"),
     (clip_with_a_narrow_sum, "clip_grad_norm", "bfloat16", "--profile accumulator=bfloat16"),
-    (clip_each_tensor, "clip_grad_norm", "bfloat16", "shapes (1,), (1,)"),
+    (clip_each_tensor, "clip_grad_norm", "bfloat16", "clipped by its own norm"),
     (clip_always, "clip_grad_norm", "float32", "grad[0] is outside"),
     (clip_with_epsilon, "clip_grad_norm", "float32", "as in clip_grad_norm@torch"),
     (right.clip_in_place, "clip_grad_norm@torch", "float32", "nothing is added to the norm"),

@@ -10,6 +10,7 @@ from truestep.core.options import Option, Options
 from truestep.spec.arithmetic.expression import Expression, apply, lift
 from truestep.spec.arithmetic.forms import any_of
 from truestep.spec.arithmetic.primitives import PI, by_sign, maximum
+from truestep.spec.arithmetic.tensors import broadcast_to
 
 
 def constant(lr: Expression) -> Expression:
@@ -107,7 +108,8 @@ class Schedule:
         needed = ("lr", *self.follows, *self.options)
         if missing := [name for name in needed if name not in exact]:
             raise UsageError(f"{self.name} needs {', '.join(missing)}")
-        return self.rate(*(exact[x] if x in _COUNTS else lift(exact[x]) for x in needed))
+        rate = self.rate(*(exact[x] if x in _COUNTS else lift(exact[x]) for x in needed))
+        return broadcast_to(rate, ())  # a result, which may be stored as a tensor is
 
 
 SCHEDULES = {

@@ -75,6 +75,14 @@ def test_one_argument_may_be_both_counters_and_an_option_may_be_built_in(min_lr,
     assert row(warm_by_steps, "cosine_annealing_warmup", **given).verdict == verdict
 
 
+def test_a_schedule_may_be_checked_in_a_narrow_format():
+    def warmup(lr, step, warmup_steps):
+        return np.float16(lr * min(step / warmup_steps, 1))
+
+    report = truestep.check(warmup, rule="linear_warmup", dtype=["float16", "float32"])
+    assert [each.verdict for each in report.results] == ["pass", "fail"]
+
+
 def test_a_constructor_may_refuse_a_value():
     result = row(Halving, "step_decay", options={"gamma": 0.5, "lr": 2})
     assert result.verdict == "pass"
@@ -131,7 +139,6 @@ def test_a_format_that_torchs_scaler_refuses_is_skipped():
         (clip_tensors, "clip_grad_norm@keras", {}, "unknown dialect"),
         (clip_tensors, "clip_grad_norm", {"options": {"limit": 1}}, "unknown option"),
         ("numpy", "constant@torch", {}, "has no dialects"),
-        ("torch", "one_cycle", {}, "one_cycle"),
     ],
 )
 def test_a_mistake_in_binding_is_a_usage_error(target, rule, arguments, words):

@@ -31,6 +31,7 @@ class ClipCase:
     grads: Gradients
     max_norm: float = 1.0
     dialect: str = ""
+    is_apart: bool = False  # a misreading, in which each tensor has its own norm
 
 
 PLAIN = ClipCase(Gradients(((1,), (1,)), "counting"))
@@ -52,6 +53,7 @@ _FIXED = (
 
 class ClippingRow(LoopRow[ClipCase]):
     FAULTS: ClassVar = {
+        "each tensor is clipped by its own norm": lambda case: replace(case, is_apart=True),
         "1e-6 is added to the norm, as in clip_grad_norm@torch": lambda case: replace(
             case, dialect="torch"
         ),
@@ -86,6 +88,8 @@ class ClippingRow(LoopRow[ClipCase]):
         inputs = {f"grad{at}": floats(x.reshape(-1)[kept[at]]) for at, x in enumerate(grads)}
         variables = [variable(name, each.shape) for name, each in inputs.items()]
         clipped, norm = clip(variables, Fraction(case.max_norm), asked.dialect)
+        if asked.is_apart:
+            clipped = [clip([x], Fraction(case.max_norm), asked.dialect)[0][0] for x in variables]
         outputs = dict(zip(inputs, clipped, strict=True)) | {"norm": norm}
         expected = expect(outputs, inputs, standard.assumptions)
         self._shown = f"{where}[{{}}]"
@@ -138,4 +142,4 @@ def _worth_judging(grad: Array, result: Array) -> Array:
 @lru_cache(maxsize=8)
 def _drawn(seed: int) -> list[ClipCase]:
     limits = st.sampled_from((1.0, 0.5, 0.1, 5.0, 1e-3, 1000.0))
-    return examples(st.builds(ClipCase, gradients, limits, st.just("")), _GENERATED, seed)
+    return examples(st.builds(ClipCase, gradients, limits), _GENERATED, seed)

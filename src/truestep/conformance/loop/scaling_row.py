@@ -213,4 +213,4 @@ def _drawn(seed: int) -> list[ScalingCase]:
     options = st.fixed_dictionaries({name: st.sampled_from(x) for name, x in _CHOICES.items()})
     step = st.sampled_from((None, None, None, None, _INF, _MINUS_INF, _NAN))
     steps = st.lists(step, min_size=2, max_size=5).map(tuple)
-    return examples(st.builds(ScalingCase, gradients, options, steps, st.just(0)), _GENERATED, seed)
+    return examples(st.builds(ScalingCase, gradients, options, steps), _GENERATED, seed)
