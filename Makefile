@@ -21,7 +21,7 @@ lint: .venv/installed-test
 	$(BIN)/lint-imports
 
 benchmark: .venv/installed-test
-	env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE $(BIN)/python benchmarks/adamw_step.py
+	env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE $(BIN)/python benchmarks/optimizer_step.py
 	env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE $(BIN)/python benchmarks/training_step.py
 
 $(BIN)/python:

@@ -5,6 +5,7 @@ from truestep.spec.arithmetic.exact import Exact
 from truestep.spec.arithmetic.rounded import Nearest, Rounded
 from truestep.spec.compute import forward, step, vjp
 from truestep.spec.loop import accumulate, clip_grad_norm, learning_rate, unscale
+from truestep.spec.optim.lbfgs_call import lbfgs_step
 
 __all__ = [
     "Enclosure",
@@ -14,6 +15,7 @@ __all__ = [
     "accumulate",
     "clip_grad_norm",
     "forward",
+    "lbfgs_step",
     "learning_rate",
     "step",
     "unscale",

@@ -129,8 +129,10 @@ class StepRow(Row[StepCase]):
         asked = target.binding.rule.choice
         if asked is None:
             return []
+        is_wide = self._format.contains(FLOAT32)
+        assumed = setup.assumptions if is_wide else resolve_profile(None, FLOAT32)
         try:
-            fitting = Fitting(target, resolve_profile(None, FLOAT32), setup.without)
+            fitting = Fitting(target, assumed, setup.without)
         except (Failure, Refusal, UsageError):
             return []
         ignored = [f"{name} is ignored" for name in fitting.ignored]

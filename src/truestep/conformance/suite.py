@@ -16,7 +16,7 @@ from truestep.conformance.targets.catalog import black_box, is_library
 from truestep.conformance.targets.op_request import LIBRARY_NAMES
 from truestep.conformance.targets.request import Request, as_mapping
 from truestep.core.errors import UsageError, unknown
-from truestep.core.formats import FLOAT32, HARDWARE_FORMATS, Format, get_format
+from truestep.core.formats import HARDWARE_FORMATS, Format, get_format
 from truestep.core.options import Options
 from truestep.core.profiles import ROUNDINGS, Assumptions, Profile, resolve_profile
 from truestep.spec.optim.rule import Rule
@@ -99,7 +99,7 @@ def _identified(target: Any, request: Request) -> tuple[Request, list[str]]:
         return request, []
     box = black_box(target, request)
     try:
-        identity = identity_of(box, resolve_profile(None, FLOAT32))
+        identity = identity_of(box)
     except UsageError as error:
         raise UsageError(f"{error}; say what it should be with --rule or --op") from None
     if identity.rule is None:

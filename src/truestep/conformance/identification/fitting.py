@@ -38,6 +38,7 @@ class Fitting:
     ) -> None:
         self._target, self._standard = target.blind(), Standard(assumed)
         self._space = find_space(self._target, assumed.storage, without)
+        self.format = assumed.storage
         self.binding, self.family = target.binding, target.binding.rule.name
         self._recordings: dict[tuple[Any, ...], list[Recording]] = {}
         self._fits: dict[str, bool] = {}
@@ -83,7 +84,7 @@ class Fitting:
             }
             space = replace(self._space, base={**self._space.base, **starts})
             target = self._target.held_to(replace(self.binding.rule, buffers=rule.buffers))
-            self._recordings[key] = record_probes(target, space, self._standard.assumptions.storage)
+            self._recordings[key] = record_probes(target, space, self.format)
         return self._recordings[key]
 
     def _conforms(self, rule: Rule, ignored: Options) -> bool:

@@ -32,7 +32,7 @@ class Identity:
         return f"{self.target} fits no known rule; {near if self.nearest else 'none is near'}"
 
     def _facts(self) -> Iterator[tuple[str, str]]:
-        yield from (("in it", each) for each in self.differences)
+        yield from (("difference", each) for each in self.differences)
         yield "ignores", ", ".join(self.ignored)
         yield "also fits", ", ".join(self.coinciding)
         yield "taken to have", ", ".join(f"{name}={each}" for name, each in self.assumed.items())

@@ -1,7 +1,7 @@
 """`truestep.identify`."""
 
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,7 +10,9 @@ from truestep.conformance.failure import Failure, Refusal
 from truestep.conformance.identification.fitting import Fitting
 from truestep.conformance.identification.identity import Identity
 from truestep.conformance.identification.search import Found, nearest, search
+from truestep.conformance.lbfgs import catalog as lbfgs
 from truestep.conformance.programs import connected
+from truestep.conformance.row import Setup
 from truestep.conformance.targets.catalog import BlackBox, black_box
 from truestep.conformance.targets.request import Request, as_mapping
 from truestep.core.dialects import Dialect
@@ -21,68 +23,92 @@ from truestep.spec.optim import RULES, rule_of
 
 # Past this distance, a rule has little in common with the target.
 _FAR = 0.5
+_FORMATS = (FLOAT64, FLOAT32)
 
 
 def identify(
     target: Any,
     *,
-    dtype: Any = "float32",
+    dtype: Any = None,
     options: Mapping[str, Any] | None = None,
     names: Mapping[str, str] | None = None,
     profile: Profile | str | None = None,
 ) -> Identity:
     """Says which rule and dialect an optimizer follows, from its parameters alone.
 
-    The arguments are those of `check`. A fit on these few short runs is no verdict.
+    The arguments are those of `check`. With no `dtype`, it tries float64, which tells dialects
+    apart best, and then float32. A fit on these few short runs is no verdict.
     """
-    format = get_format(dtype)
-    if format not in (FLOAT32, FLOAT64):
-        raise UsageError(f"identify needs float32 or float64; in {format} the dialects blur")
+    formats = _FORMATS if dtype is None else [get_format(dtype)]
+    if formats[0] not in _FORMATS:
+        raise UsageError(f"identify needs float32 or float64; in {formats[0]} the dialects blur")
     request = Request((), (), as_mapping(options, "options"), as_mapping(names, "names"))
     with connected(target):
-        return identity_of(black_box(target, request), resolve_profile(profile, format))
+        return identity_of(black_box(target, request), formats, profile)
 
 
-def identity_of(box: BlackBox, assumed: Assumptions) -> Identity:
-    with warnings.catch_warnings(), np.errstate(all="ignore"):
-        warnings.simplefilter("ignore")
-        fittings = []
-        for fitting in _fittings(box, assumed):
-            if found := search(fitting):
-                return _identity(box.name, assumed.storage, found)
-            fittings.append(fitting)
-        dialect, distance = nearest(fittings)
+def identity_of(
+    box: BlackBox, formats: Sequence[Format] = _FORMATS, profile: Profile | str | None = None
+) -> Identity:
+    fittings: list[Fitting] = []
+    problems: list[str] = []
+    with warnings.catch_warnings(action="ignore"), np.errstate(all="ignore"):
+        for assumed in (resolve_profile(profile, each) for each in formats):
+            if identity := _as_lbfgs(box, assumed):
+                return identity
+            for fitting in _fittings(box, assumed, problems):
+                if found := search(fitting):
+                    return _identity(box.name, found)
+                fittings.append(fitting)
+        if not fittings:
+            raise UsageError(f"{box.name} cannot be run as an optimizer: {problems[0]}")
+        format = fittings[-1].format
+        dialect, distance = nearest([each for each in fittings if each.format == format])
     near: dict[str, Any] = {"nearest": rule_of(dialect).title, "distance": distance}
-    return Identity(
-        target=box.name, dtype=assumed.storage.name, **(near if distance < _FAR else {})
-    )
+    return Identity(target=box.name, dtype=format.name, **(near if distance < _FAR else {}))
 
 
-def _fittings(box: BlackBox, assumed: Assumptions) -> Iterator[Fitting]:
+def _as_lbfgs(box: BlackBox, assumed: Assumptions) -> Identity | None:
+    """It has no switches to search, so its own rows tell, on their ordinary cases."""
+    setup = Setup(assumed, 0, frozenset({*lbfgs.OMISSIONS, "layouts"}), False, deadline=0)
+
+    def fits(name: str) -> bool:
+        try:
+            rows = box.lbfgs_targets(name)
+            return bool(rows) and all(each.run(setup).verdict == "pass" for each in rows)
+        except (Refusal, UsageError):
+            return False
+
+    # The dialects differ in the budget of the search alone, and most classes are torch's.
+    if names := list(filter(fits, reversed(lbfgs.NAMES) if box.is_torch else lbfgs.NAMES)):
+        return Identity(
+            target=box.name, dtype=assumed.storage.name, rule=names[0], coinciding=names[1:]
+        )
+    return None
+
+
+def _fittings(box: BlackBox, assumed: Assumptions, problems: list[str]) -> Iterator[Fitting]:
     """One for each family that the target runs as, from the one that names most of its options."""
-    targets, problems = [], []
+    targets, unbound = [], []
     for rule in (each for name, each in RULES.items() if name != "adamw"):
         try:
             targets.append(box.target(rule))
         except (Refusal, UsageError) as error:
-            problems.append(f"as {rule.name}, {error}")
-    targets.sort(key=lambda each: -len(each.binding.free))
-    failures = []
-    for target in targets:
+            unbound.append(str(error))
+    for target in sorted(targets, key=lambda each: -len(each.binding.free)):
         try:
             yield Fitting(target, assumed, box.without)
         except (Failure, Refusal, UsageError) as error:
             problem = error.problem if isinstance(error, Failure) else error
-            failures.append(f"as {target.binding.rule.name}, {problem}")
-    if len(failures) == len(targets):
-        raise UsageError(f"{box.name} cannot be run as an optimizer: {[*failures, *problems][0]}")
+            problems.append(f"as {target.binding.rule.name}, {problem}")
+    problems += unbound
 
 
-def _identity(name: str, format: Format, found: Found) -> Identity:
+def _identity(name: str, found: Found) -> Identity:
     first, *others = map(rule_of, found.dialects)
     return Identity(
         target=name,
-        dtype=format.name,
+        dtype=found.fitting.format.name,
         rule=first.title,
         coinciding=[each.title for each in others],
         differences=found.differences(Dialect(first.name)),

@@ -182,9 +182,9 @@ def _is_kind(option: Option, parameter: inspect.Parameter) -> bool:
     if isinstance(default, tuple | list):
         return option.kind == "pair" and len(default) == 2
     if isinstance(default, str):
-        return False
+        return option.kind == "choice"
     annotation = str(getattr(parameter.annotation, "__name__", parameter.annotation)).lower()
-    kinds = {"bool": "flag", "float": "real", "tuple": "pair", "str": "text"}
+    kinds = {"bool": "flag", "float": "real", "tuple": "pair", "str": "choice"}
     return annotation not in kinds or kinds[annotation] == option.kind.replace("count", "real")
 
 

@@ -2,13 +2,16 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from truestep.conformance.inputs.cases import FEATURES
+from truestep.conformance.lbfgs import catalog as lbfgs
 from truestep.conformance.programs import Program, program_optimizer, program_targets
+from truestep.conformance.row import RowTarget
 from truestep.conformance.targets import libraries
 from truestep.conformance.targets.base import OptimizerTarget
-from truestep.conformance.targets.binding import Origin, bind
+from truestep.conformance.targets.binding import Origin, argument_names, bind
 from truestep.conformance.targets.built_in import LIBRARIES, Rules, built_in, in_own_dialect
 from truestep.conformance.targets.function import FunctionTarget
 from truestep.conformance.targets.impl_optimizer import ImplTarget
@@ -30,6 +33,8 @@ class BlackBox:
     name: str
     target: Callable[[Rule], OptimizerTarget]
     without: frozenset[str]
+    lbfgs_targets: Callable[[str], Sequence[RowTarget]] = lambda name: ()
+    is_torch: bool = False
 
 
 def is_library(target: Any) -> bool:
@@ -59,14 +64,22 @@ def black_box(target: Any, request: Request) -> BlackBox:
     if is_library(target):
         raise UsageError("name one optimizer, as in torch.optim:AdamW or optax:adam")
     name, origin = _named_origin(target)
-    return BlackBox(name, lambda rule: _users_optimizer(origin, rule, request), request.without)
+
+    def as_lbfgs(dialect: str) -> Sequence[RowTarget]:
+        if not origin.is_class or not set(argument_names(origin)) & {"max_iter", "history_size"}:
+            return ()
+        return lbfgs.lbfgs_targets(origin, dialect, request.settings, request.renames)
+
+    is_torch = is_subclass(origin.unwrapped, "torch.optim", "Optimizer")
+    as_rule = partial(_users_optimizer, origin, request=request)
+    return BlackBox(name, as_rule, request.without, as_lbfgs, is_torch)
 
 
 def _check_request(request: Request, ops: Sequence[OpSignature]) -> None:
     if request.rules and not ops and (request.rank is not None or request.library):
         raise UsageError("--rank and --library apply to ops, and only rules were asked for")
     of_ops = (x for op in ops or OPS.values() for x in omissions(op) if ops or not request.rules)
-    known = dict.fromkeys([*FEATURES, *of_ops])
+    known = dict.fromkeys([*FEATURES, *lbfgs.OMISSIONS, *of_ops])
     for each in sorted(request.without - set(known), key=str):
         raise unknown("kind of input", each, known)
 

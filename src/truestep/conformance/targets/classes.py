@@ -14,7 +14,7 @@ from truestep.conformance.targets.scripts import Script, keywords_source
 from truestep.core.errors import UsageError, summarize
 
 # What a constructor raises to turn down a value. Any other exception is a fault in it.
-_REFUSALS = (AssertionError, RuntimeError, TypeError, ValueError)
+REFUSALS = (AssertionError, RuntimeError, TypeError, ValueError)
 
 
 def _overrides(binding: Binding, groups: Sequence[Group]) -> list[dict[str, Any]]:
@@ -80,7 +80,7 @@ class ClassRun(Run):
         except Failure as failure:
             if isinstance(failure.__cause__, UsageError):  # ours, about what the user set
                 raise failure.__cause__ from None
-            if isinstance(failure.__cause__, _REFUSALS):
+            if isinstance(failure.__cause__, REFUSALS):
                 raise Refusal(summarize(failure.__cause__)) from failure
             raise
 

@@ -4,6 +4,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from truestep.conformance.lbfgs import catalog as lbfgs
 from truestep.conformance.loop import catalog as loop
 from truestep.conformance.row import RowTarget
 from truestep.conformance.targets.binding import Origin
@@ -21,7 +22,15 @@ class _Package:
     targets: Callable[[str | Origin, str, Mapping[str, Any], Mapping[str, str]], list[RowTarget]]
 
 
-_PACKAGES = (_Package(loop.NAMES, loop.offered, loop.option_names, loop.loop_targets),)
+_PACKAGES = (
+    _Package(
+        lbfgs.NAMES,
+        lambda library: ["lbfgs"] if library in ("numpy", "torch") else [],
+        lambda name: lbfgs.OPTION_NAMES,
+        lbfgs.lbfgs_targets,
+    ),
+    _Package(loop.NAMES, loop.offered, loop.option_names, loop.loop_targets),
+)
 
 
 @dataclass(frozen=True)
