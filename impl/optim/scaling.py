@@ -30,6 +30,12 @@ class LossScaler:
     The scale backs off after each overflow, and grows after `growth_interval` good steps in a row.
     """
 
+    _scale: float
+    _growth_factor: float
+    _backoff_factor: float
+    _growth_interval: int
+    _good_steps: int
+
     def __init__(
         self,
         init_scale: float = 65536.0,
@@ -89,6 +95,5 @@ class LossScaler:
             raise UsageError(f"backoff_factor must be below 1, not {backoff!r}")
         interval = read_count(interval, "growth_interval", least=1)
         self._good_steps = read_count(good_steps, "good_steps")
-        self._scale: float = scale
+        self._scale, self._growth_interval = scale, interval
         self._growth_factor, self._backoff_factor = growth, backoff
-        self._growth_interval = interval

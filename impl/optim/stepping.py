@@ -19,7 +19,7 @@ class _Call(NamedTuple):
 
     group: int
     slot: Slot  # the first of them
-    header: bytes
+    form: Hashable
 
 
 class Step:
@@ -50,9 +50,10 @@ class Step:
                 buffers, unset = self._complete(slot, wanted)
             kind = (slot.step, slot.dtype, slot.state_dtype, unset)
             if (call := calls.get(kind)) is None:
-                header, coefficients = self._kernel(options, slot, unset)
+                form, coefficients = self._next_step(options, slot)
+                header = self._header(options, slot, form, unset)
                 call = calls[kind] = self.batch.add_call(header, coefficients)
-                self._calls.append(_Call(group, slot, header))
+                self._calls.append(_Call(group, slot, form))
             self.batch.add(call, slot.param, buffers, slot.index)
         self.slots += slots
 
@@ -63,8 +64,8 @@ class Step:
         if [x.version for x in slots] != self._versions:
             return False
         for number, call in enumerate(self._calls):
-            header, coefficients = self._kernel(settings[call.group], call.slot, ())
-            if header is not call.header:
+            form, coefficients = self._next_step(settings[call.group], call.slot)
+            if form != call.form:
                 return False
             self.batch.set_coefficients(number, coefficients)
         return True
@@ -99,18 +100,23 @@ class Step:
         unset = tuple(name for name in created if wanted[name] is None)
         return [buffers[name] for name in wanted], unset
 
-    def _kernel(
-        self, options: Options, slot: Slot, unset: tuple[str, ...]
-    ) -> tuple[bytes, list[float]]:
-        """The header of the slot's next step, and its coefficients."""
+    def _next_step(self, options: Options, slot: Slot) -> tuple[Hashable, list[float]]:
+        """All in the options that shapes the slot's next kernel, and its coefficients."""
+        values = self._rule.constants(options, slot.step + 1).values()
+        flags = [float if type(value) is float else value for value in values]
+        coefficients = [value for value in values if type(value) is float]
+        return (*self._rule.buffers(options), *flags), coefficients
+
+    def _header(
+        self, options: Options, slot: Slot, form: Hashable, unset: tuple[str, ...]
+    ) -> bytes:
         rule, mode = self._rule, self._rounding.mode_for(slot.dtype)
-        buffers = tuple(self._rounding.buffers(rule.buffers(options), slot.dtype))
-        constants = rule.constants(options, slot.step + 1)
-        flags = [float if type(value) is float else value for value in constants.values()]
-        key = (rule.update, mode, self._wide, slot.dtype, slot.state_dtype, buffers, unset, *flags)
+        grad_dtype = slot.compute_dtype if self._wide else slot.dtype
+        key = (rule.update, form, mode, slot.dtype, grad_dtype, slot.state_dtype, unset)
         if (header := _headers.get(key)) is None:
-            grad_dtype = slot.compute_dtype if self._wide else slot.dtype
-            dtypes = [slot.dtype, grad_dtype] + [slot.state_dtype] * len(buffers)
+            buffers = tuple(self._rounding.buffers(rule.buffers(options), slot.dtype))
+            constants = rule.constants(options, slot.step + 1)
             program = trace(with_store(rule.update, mode), constants, buffers, unset)
+            dtypes = [slot.dtype, grad_dtype] + [slot.state_dtype] * len(buffers)
             header = _headers[key] = kernel_header(program, dtypes)
-        return header, [value for value in constants.values() if type(value) is float]
+        return header
