@@ -31,7 +31,7 @@ from truestep.core.options import Options
 _SHAPE = (2, 3)
 
 
-class Unconfirmed(Exception):
+class _Unconfirmed(Exception):
     """No mapping holds. The message says why."""
 
 
@@ -65,14 +65,14 @@ def probe(
         return Probed(target, space)
     format = standard.assumptions.storage
     try:
-        found = map_state(target, space, standard)
-    except Unconfirmed as why:
+        found = _map_state(target, space, standard)
+    except _Unconfirmed as why:
         note = f"no state mapping ({why}): judged from fresh, on parameters alone"
         hidden = Probed(target, space, notes=[note])
         if not format.contains(FLOAT32):
             hidden.caveats.append("late steps were not exercised: the carried bound is too wide")
         elif "late-states" not in without:
-            rezero = follows_its_params(target, space, format)
+            rezero = _follows_its_params(target, space, format)
             hidden.extra_cases.append(long_run(space.rule, rezero))
             if not rezero:
                 hidden.caveats.append("it remembers its parameters, so late bounds are wide")
@@ -87,8 +87,8 @@ def probe(
     return mapped
 
 
-def map_state(target: ProbedTarget, space: Space, standard: Standard) -> StateMap:
-    """Raises Unconfirmed if no mapping holds."""
+def _map_state(target: ProbedTarget, space: Space, standard: Standard) -> StateMap:
+    """Raises _Unconfirmed if no mapping holds."""
     rule, format = space.rule, standard.assumptions.storage
     wanted = (*corners(rule), *zeroed(rule))
     every = {repr(each): each for each in map(space.options, wanted)}.values()
@@ -99,7 +99,7 @@ def map_state(target: ProbedTarget, space: Space, standard: Standard) -> StateMa
         except Refusal:
             continue
         except Failure as failure:
-            raise Unconfirmed(failure.problem) from None
+            raise _Unconfirmed(failure.problem) from None
     histories = [history for _, history in runs.values()]
     buffers, counts = _find_buffers(target, histories), _find_counts(target, histories)
     running = _running(target).values()
@@ -112,7 +112,7 @@ def map_state(target: ProbedTarget, space: Space, standard: Standard) -> StateMa
         try:
             _require_resumes(replace(target, state_map=found), space, options, format)
         except (Failure, Refusal):
-            raise Unconfirmed("it does not take a state from outside") from None
+            raise _Unconfirmed("it does not take a state from outside") from None
     return found
 
 
@@ -175,7 +175,7 @@ def _find_buffers(target: ProbedTarget, histories: list[list[_Snapshot]]) -> dic
             continue
         fitting = [key for key in keys if all(_fits(each, name, key) for each in uses)]
         if not fitting:
-            raise Unconfirmed(f"no tensor in its state has the values of {name}")
+            raise _Unconfirmed(f"no tensor in its state has the values of {name}")
         found[name] = name if name in fitting else fitting[0]
     return found
 
@@ -210,7 +210,7 @@ def _require_no_other_state(found: StateMap, history: list[_Snapshot]) -> None:
     for old, new in ((first.tensors, own), (first.shared_tensors, last.shared_tensors)):
         for key, each in new.items():
             if key not in old or not same_values(old[key], each):
-                raise Unconfirmed(f"its state {key!r} is no part of the rule")
+                raise _Unconfirmed(f"its state {key!r} is no part of the rule")
 
 
 def _require_resumes(target: ProbedTarget, space: Space, options: Options, format: Format) -> None:
@@ -225,7 +225,7 @@ def _require_resumes(target: ProbedTarget, space: Space, options: Options, forma
     running = {name: _numbers(old)[True, key] for name, key in _running(target).items()}
     new.inject(Inject(len(case.steps), [{name: place(held[name]) for name in in_use}], running))
     if not _go_on_alike(old, new, case, space, format):
-        raise Unconfirmed("its steps depend on more than the state that was found")
+        raise _Unconfirmed("its steps depend on more than the state that was found")
 
 
 def _go_on_alike(a: Run, b: Run, case: StepCase, space: Space, format: Format) -> bool:
@@ -235,7 +235,7 @@ def _go_on_alike(a: Run, b: Run, case: StepCase, space: Space, format: Format) -
     return same_values(a.params()[0], b.params()[0])
 
 
-def follows_its_params(target: ProbedTarget, space: Space, format: Format) -> bool:
+def _follows_its_params(target: ProbedTarget, space: Space, format: Format) -> bool:
     """Whether the target forgets a parameter that is overwritten; a master copy would not."""
     case = _case(space.options({**fullest(space.rule), "weight_decay": 0.0}))
     start = start_of(case, space.rule, format)

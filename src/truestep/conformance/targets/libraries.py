@@ -18,6 +18,7 @@ from truestep.conformance.targets.loading import is_subclass, require_installed
 from truestep.conformance.targets.probed import Count, StateMap
 from truestep.core.errors import UsageError, summarize, unknown
 from truestep.core.options import Options
+from truestep.spec.optim import get_rule
 from truestep.spec.optim.rule import Rule
 
 Renames = Mapping[str, str]
@@ -59,12 +60,12 @@ def library_targets(
     library: str, rule: Rule, settings: Options, renames: Renames
 ) -> list[OptimizerTarget]:
     """The library's own optimizers for a rule. The place of their state is known."""
-    origin = _origin(library, rule.name)
+    origin, known = _origin(library, rule.name), library_arguments(library, rule.name)
     buffers = _OPTIMIZERS[library][rule.name][1]
     if library == "keras":
         from truestep.conformance.targets.keras_optimizer import KerasTarget
 
-        binding = _bind_own(origin, rule, settings, renames)
+        binding = _bind_own(origin, known, rule, settings, renames)
         return [KerasTarget(binding, "", StateMap(buffers, Count("iteration", shared=True)))]
     from truestep.conformance.targets.optax_optimizer import OptaxTarget
 
@@ -76,26 +77,29 @@ def library_targets(
         if wanted or "amsgrad" not in settings:
             paths.append(("amsgrad", _optax_factory("amsgrad"), {**settings, "amsgrad": True}))
     return [
-        OptaxTarget(_bind_own(factory, rule, held, renames), path, found, frozenset({"momentum"}))
+        OptaxTarget(
+            _bind_own(factory, known, rule, held, renames), path, found, is_optax_itself=True
+        )
         for path, factory, held in paths
     ]
 
 
 def library_arguments(library: str, rule_name: str) -> list[str]:
-    """What the library's optimizer takes by name."""
-    names = _arguments(_origin(library, rule_name))
+    """What the library's optimizer takes, under its names and under the rule's."""
+    origin = _origin(library, rule_name)
+    every = signature_of(origin).parameters.values()
+    names = [each.name for each in every if each.kind not in _VARIADIC]
+    names += bind_factory(origin, get_rule(rule_name), {}, {}).arguments
     return [*names, "amsgrad"] if (library, rule_name) == ("optax", "adam") else names
 
 
-def _arguments(origin: Origin) -> list[str]:
-    every = signature_of(origin).parameters.values()
-    return [each.name for each in every if each.kind is not each.VAR_KEYWORD]
-
-
-def _bind_own(origin: Origin, rule: Rule, settings: Options, renames: Renames) -> Binding:
-    binding, known = bind_factory(origin, rule, settings, renames), _arguments(origin)
-    # Keras's `**kwargs` only serve to turn a name down.
-    for name in (*binding.extra, *binding.keywords(binding.fixed)):
+def _bind_own(
+    origin: Origin, known: list[str], rule: Rule, settings: Options, renames: Renames
+) -> Binding:
+    binding = bind_factory(origin, rule, settings, renames)
+    # Keras's `**kwargs` only serve to turn a name down, and a library has no option built in.
+    unpassed = [name for name in binding.fixed if name not in binding.arguments]
+    for name in (*binding.extra, *binding.keywords(binding.fixed), *unpassed):
         if name not in known:
             raise unknown(f"option of {origin.name}", name, known)
     return replace(binding, advice=None)

@@ -34,11 +34,9 @@ _MOST_COMPILED = 64
 
 @dataclass(frozen=True)
 class OptaxTarget(ProbedTarget):
-    # Arguments that are switched off by None, as optax's own `momentum` is, and not by zero.
-    off_by_none: frozenset[str] = frozenset()
-    _built: dict[str, "_Optimizer"] = field(
-        default_factory=dict, init=False, compare=False, repr=False
-    )
+    is_optax_itself: bool = False
+    # Shared with the copies of this target that are held to other rules.
+    _built: dict[str, "_Optimizer"] = field(default_factory=dict, compare=False, repr=False)
 
     @property
     def offers(self) -> frozenset[str]:
@@ -46,7 +44,14 @@ class OptaxTarget(ProbedTarget):
 
     @property
     def notes(self) -> Sequence[str]:
-        return ["optax has no layouts, groups, absent gradients or loading, so none was tried"]
+        notes = ["optax has no layouts, groups, absent gradients or loading, so none was tried"]
+        if most := self.most_generated:
+            notes.append(f"each case compiles, so only {most} generated ones follow the fixed ones")
+        return notes
+
+    @property
+    def most_generated(self) -> int | None:
+        return 8 if self.is_optax_itself else None
 
     def start(self, start: Start) -> ProbedRun:
         require_hardware_format(start.params[0], "jax")
@@ -56,12 +61,14 @@ class OptaxTarget(ProbedTarget):
         return _OptaxScript(self)
 
     def keywords(self, start: Start) -> dict[str, Any]:
-        every = keywords_of(self.binding, start).items()
-        return {name: x for name, x in every if x or name not in self.off_by_none}
+        keywords = keywords_of(self.binding, start)
+        if self.is_optax_itself and keywords.get("momentum") == 0:
+            keywords["momentum"] = None  # as users leave it; a zero would still keep a trace
+        return keywords
 
     def build(self, keywords: Mapping[str, Any], dtype: np.dtype[Any]) -> "_Optimizer":
         """The latest are kept, and with them their compiled steps."""
-        key = repr((keywords, dtype))
+        key = repr((id(self.binding.origin.value), keywords, dtype, _has_x64(dtype)))
         built = self._built.pop(key, None) or _Optimizer(self, keywords, dtype)
         self._built[key] = built
         if len(self._built) > _MOST_COMPILED:

@@ -33,7 +33,7 @@ class StateMap:
     def counts(self) -> tuple[Count, ...]:
         return (self.count, *self.other_counts) if self.count else ()
 
-    def describe(self, sharer: str = "group") -> dict[str, str]:
+    def describe(self, sharer: str) -> dict[str, str]:
         names = {ours: f"state[{theirs!r}]" for ours, theirs in self.buffers.items()}
         if count := self.count:
             place = f"{sharer if count.shared else 'state'}[{count.key!r}]"
