@@ -29,10 +29,11 @@ def compiled(*flags):
     return path
 
 
-def offering(format="float32", **offer):
+def offering(*own_rule, format="float32", **offer):
     """A program that answers from the spec."""
     hello = json.dumps({"protocol": 1, "formats": [format], **offer})
-    return truestep.Program([sys.executable, HERE / "protocol_reader.py", hello], timeout=300)
+    words = [sys.executable, HERE / "protocol_reader.py", hello, *own_rule]
+    return truestep.Program(words, timeout=300)
 
 
 def command(line):

@@ -1,9 +1,11 @@
 """Reads requests as docs/protocol.md describes them, with none of truestep's code for it.
 
-As a script it is a program that answers from the spec. Its argument is its hello.
+As a script it is a program that answers from the spec. Its arguments are its hello, and perhaps
+a rule as file.py:name.
 """
 
 import json
+import runpy
 import sys
 
 import ml_dtypes
@@ -13,6 +15,7 @@ from truestep import spec
 from truestep.core.op_table import get_op
 
 NUMBERS = ("weight_sum", "lr_max")
+OWN_RULES = {}
 
 
 def dtype_of(name):
@@ -76,7 +79,8 @@ def inputs_of(request):
 def answer(request):
     options = {"arithmetic": spec.Rounded("float64"), **options_of(request)}
     if request["kind"] == "step":
-        param, state = spec.step(request["rule"], *step_of(request), **options)
+        rule = OWN_RULES.get(request["rule"], request["rule"])
+        param, state = spec.step(rule, *step_of(request), **options)
         return {"param": param, **{f"state.{x}": y for x, y in state.items() if x != "step"}}
     inputs = inputs_of(request)
     if request["kind"] == "op":
@@ -100,5 +104,7 @@ def reply(line):
 
 
 if __name__ == "__main__":
+    for path, _, name in (each.rpartition(":") for each in sys.argv[2:]):
+        OWN_RULES[name] = runpy.run_path(path)[name]
     for each in sys.stdin:
         print(reply(each), flush=True)

@@ -124,10 +124,11 @@ def witness(tmp_path):
         yield f"exec 3>{path}; sleep 600 & echo up >&3; ", pipe
 
 
-def wait_to_read(pipe, wanted):
+def wait_to_read(pipe, wanted, checker=None):
     deadline = time.monotonic() + LONG
     while pipe.read(3) != wanted:
         assert time.monotonic() < deadline
+        assert checker is None or checker.poll() is None, checker.stderr.read()
         time.sleep(0.02)
 
 
@@ -156,7 +157,7 @@ def test_no_process_outlives_an_interrupted_check(number, status, witness):
     words = [sys.executable, "-c", source, "check", "--exec", program, "--timeout", "600"]
     with subprocess.Popen(words, stderr=subprocess.PIPE) as checker:
         try:
-            wait_to_read(pipe, b"up\n")
+            wait_to_read(pipe, b"up\n", checker)
         finally:
             checker.send_signal(number)
         assert b"Traceback" not in checker.communicate()[1]

@@ -15,6 +15,14 @@ from truestep.conformance.programs.messages import Message
 from truestep.conformance.programs.reproduction import piped
 
 ALL = ["lr", "momentum", "dampening", "weight_decay", "nesterov", "maximize"]
+OWN = """
+from truestep.spec.equations import define_rule
+
+@define_rule("speed")
+def heavy(param, grad, state, *, lr=0.1, speed=0.5):
+    new = speed * state.speed + grad
+    return param - lr * new, {"speed": new}
+"""
 
 
 def check(program, dtype="float32", **arguments):
@@ -65,6 +73,23 @@ def test_a_program_is_judged_by_any_dialect_that_is_asked_for():
     (row,) = check(truestep.Program(compiled()), rule="adamw@keras")
     assert row.verdict == "fail"
     assert "the program offers this as adamw" in row.notes
+    assert "conforms to adamw" in row.counterexample.causes[0]
+
+
+def test_identify_names_the_dialect_of_a_program():
+    right, wrong = (truestep.identify(truestep.Program(compiled(*x))) for x in ((), FAULTS))
+    assert right.rule == "adamw"
+    assert "ε is added inside the root" in wrong.differences
+
+
+def test_a_rule_of_the_users_own(tmp_path):
+    (tmp_path / "own.py").write_text(OWN)
+    rule, out = f"{tmp_path / 'own.py'}:heavy", tmp_path / "cases.jsonl"
+    (row,) = check(offering(rule, rules={"heavy": ["lr", "speed"]}), rule=rule)
+    assert (row.subject, row.verdict, row.options["varied"]) == ("heavy", "pass", ["lr", "speed"])
+    assert command(f"vectors --rule {rule} --dtype float32 --out {out}") == 0
+    case = json.loads(out.read_text().splitlines()[1])
+    assert {"option.speed", "state.speed", "low.state.speed"} <= set(case)
 
 
 @pytest.mark.parametrize(
@@ -83,7 +108,7 @@ def test_wrong_arguments(arguments, words):
 def test_dialects_running_numbers_refusals_and_unknown_rules():
     free = ["lr", "warmup_steps", "r"]
     rules = {"sgd@keras": ALL, "schedule_free_sgd": free, "lion": ["lr"]}
-    lion, sgd, schedule_free = check(offering("bfloat16", rules=rules), "bfloat16")
+    lion, sgd, schedule_free = check(offering(format="bfloat16", rules=rules), "bfloat16")
     assert (lion.verdict, sgd.verdict, schedule_free.verdict) == ("skip", "pass", "pass")
     assert "--rule file.py:name" in lion.reason
     assert sgd.dialect == "keras"
@@ -95,7 +120,7 @@ def test_dialects_running_numbers_refusals_and_unknown_rules():
 
 def test_ops_with_indices_lists_and_unread_attributes():
     ops = {"embedding": ["padding_idx"], "cat": ["dim"], "mse": []}
-    rows = check(offering("float16", ops=ops, vjps=["embedding"]), "float16")
+    rows = check(offering(format="float16", ops=ops, vjps=["embedding"]), "float16")
     assert [each.verdict for each in rows] == ["pass", "pass", "pass", "skip", "pass", "skip"]
     assert rows[3].reason == "the program does not offer the VJP of concatenate"
     assert "not varied: reduction=mean" in rows[4].notes

@@ -165,6 +165,7 @@ def test_one_seed_gives_one_file_and_a_link_is_kept(tmp_path):
         ("--out old --rule sgd --dtype binary128", "no array dtype"),
         ("--out old --rule sgd --seed -1", "the seed must be"),
         ("--out old --rule sgd --profile tight", "tight"),
+        ("--out old --rule sgd --profile rounding=kahan", "cannot judge Kahan"),
         ("--out absent/new --rule sgd", "does not exist"),
         ("--out . --rule sgd", "it is a folder"),
         ("--out pipe --rule sgd", "not a regular file"),

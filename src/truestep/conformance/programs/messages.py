@@ -37,7 +37,10 @@ def step_message(
 ) -> Message:
     """From the arguments of a plain function. `name` is what the program calls the rule."""
     format, resolved = format_of(param, "param"), rule.options.resolve(options)
-    arrays = {"param": param, **{x: state[x] for x in rule.buffers_in_use(resolved)}}
+    # The state may hold more than the rule's buffers, such as Kahan's compensation.
+    unused = set(rule.buffers) - set(rule.buffers_in_use(resolved))
+    buffers = {x: y for x, y in state.items() if x not in unused and not isinstance(y, int | float)}
+    arrays = {"param": param, **buffers}
     running = {each: float(state.get(each, 0)) for each in rule.running}
     fields = {
         "kind": "step",

@@ -44,10 +44,9 @@ class _Step:
         message = step_message(self._name, self._rule, param.copy(), grad, state, options)
         self.sent.append(message)
         reply = self.connection.ask(message)
-        rule = self._rule
-        buffers = {x: reply[step_key(x)] for x in rule.buffers if step_key(x) in reply}
-        running = {x: float(reply[step_key(x)]) for x in rule.running if step_key(x) in reply}
-        return reply["param"], buffers | running
+        running = self._rule.running
+        new = {x: reply[step_key(x)] for x in (*state, *running) if step_key(x) in reply}
+        return reply["param"], {x: float(y) if x in running else y for x, y in new.items()}
 
 
 class _ProgramRun(_FunctionRun):
@@ -99,9 +98,9 @@ class _ProgramRow(StepRow):
     """Its reproduction is the one request whose reply failed."""
 
     def __init__(self, target: ProgramOptimizer, setup: Setup) -> None:
-        super().__init__(target, setup)
         self._function = target.function
         self._requests: dict[Failure, Message] = {}
+        super().__init__(target, setup)  # which may play a case
 
     def _play(self, case: StepCase, standard: Standard, tally: Tally) -> None:
         try:

@@ -17,6 +17,9 @@ from truestep.core.signatures import OpSignature
 from truestep.spec.optim import get_rule
 from truestep.spec.optim.rule import Rule
 
+# These differ in one switch, so either can be judged as the other.
+_TWINS = {"adam": "adamw", "adamw": "adam"}
+
 
 def program_targets(
     program: Program, rules: Sequence[Rule], ops: Sequence[OpSignature], request: Request
@@ -32,15 +35,22 @@ def program_targets(
     require_taken(request.settings, rules, ops)
     for rule in rules:
         try:
-            found.append(_optimizer(connection, rule, request))
+            found.append(_optimizer(connection, rule, request, rule.name))
         except Refusal as why:
             found.append(NotOffered(str(why), rule.name))
     return [*found, *(each for op in ops for each in _paths(connection, op, request))]
 
 
 def program_optimizer(program: Program, rule: Rule, request: Request) -> OptimizerTarget:
-    """Raises Refusal unless the program offers this rule, in any dialect."""
-    return _optimizer(_connect(program, request), rule, request)
+    """Raises Refusal unless the program offers this rule in any dialect, or its twin."""
+    connection = _connect(program, request)
+    require_taken(request.settings, [rule], [])
+    try:
+        return _optimizer(connection, rule, request, rule.name)
+    except Refusal:
+        if rule.name not in _TWINS:
+            raise
+    return _optimizer(connection, rule, request, _TWINS[rule.name])
 
 
 def require_taken(
@@ -71,14 +81,14 @@ def _known(name: str) -> Rule | str:
         return f"{error}{' (a rule of your own needs --rule file.py:name)' * ('@' not in name)}"
 
 
-def _optimizer(connection: Connection, rule: Rule, request: Request) -> OptimizerTarget:
+def _optimizer(connection: Connection, rule: Rule, request: Request, stem: str) -> OptimizerTarget:
     offered = connection.hello.rules
-    family = [name for name in offered if name.partition("@")[0] == rule.name]
+    family = [name for name in offered if name.partition("@")[0] == stem]
     if not family:
-        raise Refusal(f"the program does not offer {rule.name}")
+        raise Refusal(f"the program does not offer {stem}")
     # A rule of the user's own may have the name of one of ours.
     known = {name: _known(name) if rule.choice else rule for name in family}
-    name = min(family, key=lambda each: (known[each] is not rule, each != rule.name))
+    name = min(family, key=lambda each: (known[each] is not rule, each != stem))
     if isinstance(own := known[name], str):
         raise Refusal(own)
     # A misspelt option would silently go unchecked.

@@ -38,6 +38,8 @@ def vector_lines(
         raise UsageError(f"there are no vectors in {format}, since no array dtype stores it")
     require_taken(settings, rules, ops)
     profiles = [resolve_profile(profile, each) for each in formats]
+    if rules and any(each.parameter_rounding != "nearest" for each in profiles):
+        raise UsageError("intervals cannot judge Kahan or stochastic rounding; use check --exec")
     parts = [(*part, each) for part in _subjects(rules, ops, settings) for each in profiles]
     vectors: list[Vector] = []
     for done, (title, make, assumptions) in enumerate(parts):

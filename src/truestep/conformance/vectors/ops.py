@@ -17,7 +17,7 @@ from truestep.core.profiles import Assumptions
 from truestep.core.signatures import OpSignature
 
 # In bit patterns: a line of at most this many is always kept, and longer ones share the rest.
-_SHORT = 2**10
+_SHORT = 1280
 _LONG_IN_ALL = 2**15
 
 
