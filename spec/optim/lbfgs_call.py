@@ -22,6 +22,8 @@ _COUNTS = ("n_iter", "func_evals")
 _VECTORS = ("d", "prev_flat_grad")
 _SCALARS = ("t", "H_diag", "prev_loss")
 _HISTORY = ("old_stps", "old_dirs", "ro")
+# What else the state of the last call, of torch or of `truestep.impl` may hold.
+_UNUSED = ("stop_reason", "al", "prev_flat_params")
 
 
 def lbfgs_step(
@@ -69,13 +71,15 @@ class _Call:
         """The last point, and why it is the last."""
         options = self._options
         if not here.is_finite:
-            return here.point, "non_finite"
+            return here.point, "not_finite"
         if self._machine.holds(lbfgs.is_small, here.grad, tolerance=options["tolerance_grad"]):
             return here.point, "tolerance_grad"
-        for iteration in range(1, options["max_iter"] + 1):
+        iteration, reason = 0, None
+        while reason is None:
+            iteration += 1
             start = self._aim(here)
             if not start.is_finite:
-                return here.point, "non_finite"
+                return here.point, "not_finite"
             if self._machine.holds(
                 lbfgs.is_level, start.slope, tolerance=options["tolerance_change"]
             ):
@@ -86,12 +90,11 @@ class _Call:
                     return here.point, "line_search"
             elif iteration == options["max_iter"]:
                 point = self._moved(start, self._state["t"])
-                return (point, "max_iter") if is_finite(point) else (start.point, "non_finite")
+                return (point, "max_iter") if is_finite(point) else (start.point, "not_finite")
             elif not (here := self._attempt(start, self._state["t"])).is_finite:
-                return start.point, "non_finite"
-            if iteration < options["max_iter"] and (reason := self._reason_to_stop(here)):
-                return here.point, reason
-        return here.point, "max_iter"
+                return start.point, "not_finite"
+            reason = self._reason_to_stop(here, iteration)
+        return here.point, reason
 
     def evaluate(self, point: Objects) -> Trial:
         result = self._closure(point.reshape(self._shape).copy())
@@ -105,7 +108,8 @@ class _Call:
             )
         self._evaluations += 1
         self._state["func_evals"] += 1
-        return Trial(self._zero, point, *map(self._machine.numbers, (loss, grad)), self._zero)
+        loss, grad = map(self._machine.numbers, (loss, grad))
+        return Trial(self._zero, point, loss, grad, self._zero)
 
     def _aim(self, here: Trial) -> Trial:
         """Sets the direction and the first length. `here` becomes the start of a line."""
@@ -160,17 +164,18 @@ class _Call:
         self._state["t"] = accepted.length
         return accepted
 
-    def _reason_to_stop(self, here: Trial) -> str | None:
+    def _reason_to_stop(self, here: Trial, iteration: int) -> str | None:
+        """A tolerance is named before a budget."""
         holds, change = self._machine.holds, self._options["tolerance_change"]
-        if self._evaluations >= lbfgs.evaluation_budget(self._options):
-            return "max_eval"
         if holds(lbfgs.is_small, here.grad, tolerance=self._options["tolerance_grad"]):
             return "tolerance_grad"
         if holds(lbfgs.is_small, self._step(), tolerance=change):
-            return "small_step"
+            return "tolerance_change"
         if holds(lbfgs.is_settled, here.loss, self._state["prev_loss"], tolerance=change):
-            return "small_change"
-        return None
+            return "tolerance_change"
+        if iteration == self._options["max_iter"]:
+            return "max_iter"
+        return "max_eval" if self._evaluations >= lbfgs.evaluation_budget(self._options) else None
 
 
 def _read_state(machine: Machine, state: Mapping[str, Any] | None, size: int) -> dict[str, Any]:
@@ -179,7 +184,7 @@ def _read_state(machine: Machine, state: Mapping[str, Any] | None, size: int) ->
         raise UsageError(f"the state must be a dict, not {type(state).__name__}")
     state, names = state or {}, (*_VECTORS, *_SCALARS, *_HISTORY)
     for name in state:
-        if name not in (*_COUNTS, *names, "stop_reason", "al"):  # "al" is torch's scratch space
+        if name not in (*_COUNTS, *names, *_UNUSED):
             raise unknown("lbfgs state", name, (*_COUNTS, *names))
     read = {name: Option("count", 0).read(name, state.get(name, 0)) for name in _COUNTS}
     if not read["n_iter"]:

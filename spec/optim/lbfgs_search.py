@@ -99,7 +99,7 @@ class Search:
             (length,) = self.machine.evaluate(lbfgs.cubic_minimiser(*known))
             if isinstance(length[0], Enclosure) and abs(length[0].low) < float("inf"):
                 length[0] = mpq(length[0].low)  # the closure is handed rationals
-            if not isinstance(length[0], Enclosure) and is_finite(length):
+            if not isinstance(length[0], Enclosure) and length[0] == length[0]:
                 return least if length[0] < least[0] else most if length[0] > most[0] else length
         return self.machine.value(lambda a, b: (a + b) / 2, least, most)
 

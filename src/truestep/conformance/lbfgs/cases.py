@@ -38,7 +38,7 @@ class Case:
         return [math.prod(each) for each in self.shapes]
 
 
-def _case(objective: str, iterations: int, calls: int = 1, **settings: Any) -> Case:
+def _case(objective: str, iterations: int, calls: int = 1, /, **settings: Any) -> Case:
     options = {name: settings.pop(name) for name in LBFGS.options if name in settings}
     return Case(
         objective, {"max_iter": iterations, "max_eval": _AMPLE, **options}, calls, **settings
@@ -54,7 +54,7 @@ def fixed_cases() -> Iterator[Case]:
     yield _case("valley", 4, shapes=((4,),), lr=0.5)
     yield _case("rosenbrock", 4, shapes=((2,),), start=(-1.25, 1.0), loss_scale=-4)
     yield _case("wells", 3, start_scale=-2, lr=0.5)  # y·s < 0
-    yield _case("wells", 4, start=(6.0, -0.25, 0.125), history_size=2)
+    yield _case("wells", 4, shapes=((2,),), start=(4.25, 0.5))  # between two that are not
     yield _case("ledge", 2, shapes=((1,),), start=(0.5,), lr=16.0)  # level, but no lower
     yield _case("bowl", 2, lr=2.0**-6)  # lower, but no more level
     yield _case("parabola", 1, shapes=((1,),), start=(0.5,), lr=31 / 32)  # past the minimum
@@ -70,6 +70,7 @@ def fixed_cases() -> Iterator[Case]:
     yield _case("bowl", 2, shapes=((2, 2),), layout="transposed")
     for each in NOT_FINITE:
         yield _case(each.__name__, 3, shapes=((2,),), lr=8.0)
+        yield _case(each.__name__, 2, shapes=((2,),), lr=8.0, max_eval=2)
 
 
 def _stopping_cases() -> Iterator[Case]:
@@ -81,9 +82,8 @@ def _stopping_cases() -> Iterator[Case]:
     yield _case("bowl", 2, tolerance_grad=2.0)
     yield _case("bowl", 2, 2, tolerance_change=8.0)  # g·d
     yield _case("bowl", 4, loss_scale=5, tolerance_change=0.75)  # the step
-    yield _case(
-        "bowl", 4, loss_scale=-2, start=(6.0, -3.0, 2.0), tolerance_change=0.6875
-    )  # the loss
+    low = {"shapes": ((1,),), "start": (0.5,), "loss_scale": -5}
+    yield _case("parabola", 3, lr=0.5, tolerance_change=3 / 64, **low)  # the loss
 
 
 _CHOICES: dict[str, tuple[Any, ...]] = {

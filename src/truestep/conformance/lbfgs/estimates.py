@@ -52,6 +52,9 @@ class Estimator:
         self._inputs[name] = value
         return variable(name, _interval(value).low.shape)
 
+    def variables(self, *values: Known) -> list[Expression]:
+        return [self.variable(each) for each in values]
+
     def expect(self, *outputs: Expression) -> list[Expected]:
         inputs, self._inputs = self._inputs, {}
         named = {str(index): each for index, each in enumerate(outputs)}
@@ -65,7 +68,7 @@ class Estimator:
         return list(map(outcome_of, tests, sides[::2], sides[1::2]))
 
     def outcome(self, test: Callable[..., Comparison], *values: Known, **options: Any) -> Outcome:
-        return self.outcomes(test(*map(self.variable, values), **options))[0]
+        return self.outcomes(test(*self.variables(*values), **options))[0]
 
     def stored(self, values: Floats) -> Expected:
         """State as it is shown. It may have been used before it was rounded to storage."""

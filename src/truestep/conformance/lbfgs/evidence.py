@@ -1,7 +1,7 @@
 """The comparisons that one reading of a run rests on. They count only if that reading stands."""
 
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -11,13 +11,14 @@ from truestep.conformance.lbfgs.memory import Line, Memory, direction_in, scale_
 from truestep.conformance.lbfgs.record import HISTORY_NAMES, SCALAR_NAMES, State
 from truestep.spec.optim import lbfgs
 
-POINT = "the point"
+# Counted apart, so that first steps cannot stand in for later ones that have no bound.
+PLAIN_POINT, POINT = "a point along −g", "a point along the two-loop direction"
 WOLFE = "the Wolfe conditions"
 
 
 @dataclass(frozen=True)
 class Check:
-    output: str  # POINT, or a name in the state
+    output: str  # a kind of point, or a name in the state
     expected: Expected
     got: Floats
     before: Floats | float = 0.0
@@ -34,14 +35,19 @@ class Check:
     def names(self, found: Violation | None, state_source: Callable[[str], str]) -> tuple[str, str]:
         """The element at fault, in words and as source text."""
         index = found.index[0] if found else 0
-        if self.output == POINT and self.entry is None:
+        is_point = self.output in (PLAIN_POINT, POINT)
+        if is_point and self.entry is None:
             return f"element {index} of the final point", f"point()[{index}]"
-        if self.output == POINT:
+        if is_point:
             words = f"element {index} of the point of evaluations[{self.entry}]"
             return words, f"evaluations[{self.entry}][0][{index}]"
         entry = "" if self.entry is None else f"[{self.entry}]"
         entry += "" if self.output in SCALAR_NAMES else f"[{index}]"
         return self.output + entry, f"float({state_source(self.output)}{entry})"
+
+
+def point_check(memory: Memory, line: Line, got: Floats, entry: int | None = None) -> Check:
+    return Check(POINT if memory.history else PLAIN_POINT, line.point, got, line.start.point, entry)
 
 
 def history_checks(estimator: Estimator, memory: Memory, state: State) -> Iterator[Check]:
@@ -64,8 +70,8 @@ def last_line_checks(
     yield Check("d", expected, direction)
     if end is not None:
         values = (line.start.point, estimator.stored(length), estimator.stored(direction))
-        (point,) = estimator.expect(lbfgs.moved(*map(estimator.variable, values)))
-        yield Check(POINT, point, end, line.start.point)
+        (point,) = estimator.expect(lbfgs.moved(*estimator.variables(*values)))
+        yield point_check(shown, replace(line, point=point), end)
 
 
 def count(tally: Tally, found: Iterable[Check | Outcome]) -> None:

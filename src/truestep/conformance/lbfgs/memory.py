@@ -46,7 +46,7 @@ def memories(estimator: Estimator, old: Memory, grad: Floats, size: int) -> Iter
     if old.step is None or old.grad is None:  # with no move, the gradient has not changed
         yield skipped
         return
-    pair, scale, test = lbfgs.new_pair(*map(estimator.variable, (old.step, grad, old.grad)))
+    pair, scale, test = lbfgs.new_pair(*estimator.variables(old.step, grad, old.grad))
     change, inverse, new_scale, left, right = estimator.expect(
         pair.change, pair.inverse_curvature, scale, test.left, test.right
     )
@@ -76,7 +76,7 @@ def line_from(
 
 
 def direction_in(estimator: Estimator, grad: Expression, memory: Memory) -> Expression:
-    history = [Pair(*map(estimator.variable, each)) for each in memory.history]
+    history = [Pair(*estimator.variables(*each)) for each in memory.history]
     scale = estimator.variable(memory.scale) if memory.scale else lift(1)
     return lbfgs.direction(grad, history, scale)
 

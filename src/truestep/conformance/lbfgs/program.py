@@ -14,8 +14,6 @@ from truestep.conformance.lbfgs.objectives import OBJECTIVES
 from truestep.conformance.targets.scripts import numpy_imports, numpy_source, torch_source
 from truestep.core.formats import Format
 
-STATE = 'optimizer.state_dict()["state"][0]'
-
 
 @dataclass(frozen=True)
 class Library:
@@ -24,6 +22,7 @@ class Library:
     imports: Callable[[Placed], list[str]]
     param: Callable[[Placed], str]
     module: str
+    state: str  # where `optimizer` keeps its state
     rounded: str  # the list `values`, rounded to the format
     # The end of the closure. Like autograd, it writes each gradient over the last.
     hand_over: tuple[str, ...]
@@ -33,6 +32,7 @@ NUMPY = Library(
     numpy_imports,
     numpy_source,
     "np",
+    'optimizer.state_dict()["state"]',
     "np.array(values).astype(params[0].dtype).astype(float).tolist()",
     (
         "for g, part in zip(grads, parts):",
@@ -44,6 +44,7 @@ TORCH = Library(
     lambda example: ["import torch"],
     lambda placed: f"{torch_source(placed)}.requires_grad_()",
     "torch",
+    "optimizer.state[params[0]]",
     "torch.tensor(values, dtype=torch.float64).to(params[0].dtype).tolist()",
     (
         "for p, g, part in zip(params, grads, parts):",

@@ -6,13 +6,13 @@ reaches its end, and fails only if every reading meets a fault.
 """
 
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from truestep.bounds.verdict import Floats, Tally
 from truestep.conformance.arrays import same_values
 from truestep.conformance.lbfgs import evidence
 from truestep.conformance.lbfgs.estimates import Estimator, Known, Outcome
-from truestep.conformance.lbfgs.evidence import POINT, Check
+from truestep.conformance.lbfgs.evidence import POINT, Check, point_check
 from truestep.conformance.lbfgs.memory import Line, Memory, as_shown, line_from, memories
 from truestep.conformance.lbfgs.record import HISTORY_NAMES, Call, Evaluation, Fault, Run
 from truestep.conformance.lbfgs.search import Ending, Search
@@ -31,7 +31,7 @@ class Place:
     used: int = 0  # of that call's evaluations
     iterations: int = 0  # begun in that call
     here: Evaluation | None = None
-    memory: Memory = Memory()
+    memory: Memory = field(default_factory=Memory)
     found: tuple[Check | Outcome, ...] = ()
     is_lost: bool = False  # the bounds say nothing from here on
 
@@ -120,7 +120,7 @@ class Reader:
             self._die(place, "stop", "the call stopped, though no stopping test holds")
         else:
             first = call.evaluations[place.used]
-            check = Check(POINT, line.point, first.point, line.start.point, place.used)
+            check = point_check(place.memory, line, first.point, place.used)
             if not self._hold(place, [check]):
                 return
             place = place.finding(check)
@@ -135,7 +135,7 @@ class Reader:
     def _move_unseen(self, place: Place, line: Line) -> Iterator[Place]:
         """The last move of a call with no search is not evaluated."""
         end = self._call(place).end
-        check = Check(POINT, line.point, end, line.start.point)
+        check = point_check(place.memory, line, end)
         if self._ends_at(place, end, "max_iter is reached") and self._hold(place, [check]):
             place = self._moved(place.finding(check), line, end, line.length.allowed.high[0])
             yield from self._close(place, line)

@@ -25,6 +25,8 @@ from truestep.spec.optim.lbfgs import NAMES
 OMISSIONS = ("non-finite", "small-budgets")
 # Without "small-budgets", `max_eval` is at least this.
 _AMPLE_BUDGET = 25
+# The kinds of failure that another budget for the search can explain.
+_OF_BUDGETS = ("budget", "go on", "search")
 _HIDDEN = "the state is not under torch's names, so only the evaluations were judged"
 
 
@@ -114,7 +116,7 @@ class LbfgsRow(Row[Case]):
             options=[self._target.keywords(case)],
             step=failure.calls or None,
             conditions=conditions,
-            causes=self._other_dialects(case, first) if failure.kind == "search" else (),
+            causes=self._other_dialects(case, first) if failure.kind in _OF_BUDGETS else (),
             looser_profile=self._looser_profile(case) if failure.violation else None,
             reproduction="\n".join(lines),
         )

@@ -82,7 +82,7 @@ class Search:
         variable, start = self._estimator.variable, self._start
         direction = variable(self.direction)
         first_slope, slope = (lbfgs.inner(variable(x.grad), direction) for x in (start, trial))
-        loss, tau, first_loss = map(variable, (trial.loss, length, start.loss))
+        loss, tau, first_loss = self._estimator.variables(trial.loss, length, start.loss)
         both = self._estimator.outcomes(
             lbfgs.decreases_enough(loss, tau, first_loss, first_slope),
             lbfgs.flattens_enough(slope, first_slope),

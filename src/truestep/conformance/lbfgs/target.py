@@ -8,10 +8,10 @@ import numpy as np
 
 from truestep.bounds.verdict import Floats
 from truestep.conformance.arrays import floats, to_numpy
-from truestep.conformance.failure import Failure, Refusal, target_code
+from truestep.conformance.failure import target_code
 from truestep.conformance.lbfgs.calls import check_count, most_evaluations
 from truestep.conformance.lbfgs.cases import Case
-from truestep.conformance.lbfgs.program import STATE, Library, calls_source, setup_source
+from truestep.conformance.lbfgs.program import Library, calls_source, setup_source
 from truestep.conformance.lbfgs.record import (
     HISTORY_NAMES,
     SCALAR_NAMES,
@@ -21,13 +21,11 @@ from truestep.conformance.lbfgs.record import (
     State,
 )
 from truestep.conformance.targets.binding import Binding, valid_options
+from truestep.conformance.targets.factories import constructing
 from truestep.conformance.targets.scripts import keywords_source
-from truestep.core.errors import summarize
 from truestep.core.formats import Format
 from truestep.core.options import LBFGS, Options
-
-# What a constructor raises to turn down a value. Any other exception is a fault in it.
-_REFUSALS = (AssertionError, RuntimeError, TypeError, ValueError)
+from truestep.spec.optim.lbfgs import evaluation_budget
 
 
 @dataclass(frozen=True)
@@ -41,7 +39,7 @@ class Target:
         """A class whose `max_eval` defaults to a number is not asked to take None."""
         options = {**case.options, **self.binding.fixed}
         if options.get("max_eval", 0) is None and self.binding.own_defaults.get("max_eval"):
-            options["max_eval"] = 5 * options.get("max_iter", LBFGS.defaults["max_iter"]) // 4
+            options["max_eval"] = evaluation_budget(LBFGS.resolve(options))
         return {**self.binding.keywords(options), **self.binding.extra}
 
     def state_key(self, name: str) -> str:
@@ -55,7 +53,7 @@ class Target:
         return [*imports, *setup, *calls_source(construction, calls)]
 
     def state_source(self, name: str) -> str:
-        return f"{STATE}[{self.state_key(name)!r}]"
+        return f"{self.library.state}[{self.state_key(name)!r}]"
 
 
 class Session:
@@ -66,13 +64,8 @@ class Session:
         self._scope: dict[str, Any] = {}
         exec("\n".join(setup_source(case, target.library, format)), self._scope)
         keywords = target.keywords(case)
-        try:
-            with target_code():
-                self._optimizer = target.binding.origin.value(self._scope["params"], **keywords)
-        except Failure as failure:
-            if isinstance(failure.__cause__, _REFUSALS):
-                raise Refusal(summarize(failure.__cause__)) from failure
-            raise
+        with constructing():
+            self._optimizer = target.binding.origin.value(self._scope["params"], **keywords)
         self.options = self._options(keywords)
         self._most = most_evaluations(target.name, self.options)
 
@@ -114,7 +107,7 @@ class Session:
     def _state(self, size: int) -> State | None:
         """None unless it has all of torch's names, with values of the right kinds and sizes."""
         try:
-            held = self._optimizer.state_dict()["state"][0]
+            held = eval(self._target.library.state, self._scope | {"optimizer": self._optimizer})
             values = {name: held[self._target.state_key(name)] for name in STATE_NAMES}
             state = {
                 name: [*map(_flat, x if name in HISTORY_NAMES else [x])]
