@@ -76,13 +76,13 @@ class Averaging(FirstOrder):
             group["running"] = running.copy()
         return saved | {"mode": self._mode}
 
-    def _load(self, saved: Mapping[str, Any]) -> None:
-        all_options = self._saved_options(saved, "running")
-        running = [self._read_running(*each) for each in enumerate(saved["param_groups"])]
-        mode = field(saved, "mode", "the state dict")
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        all_options = self._saved_options(state_dict, "running")
+        running = [self._read_running(*each) for each in enumerate(state_dict["param_groups"])]
+        mode = field(state_dict, "mode", "the state dict")
         if not isinstance(mode, str) or mode not in _MODES:
             raise unknown("mode", mode, _MODES)
-        self._load_with(saved, all_options)
+        self._load_with(state_dict, all_options)
         self._running, self._mode = running, mode
 
     def _read_running(self, number: int, group: object) -> Running:

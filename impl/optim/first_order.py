@@ -46,11 +46,11 @@ class FirstOrder(Optimizer):
             "state": dict(enumerate(states)),
         }
 
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        self._load_with(state_dict, self._saved_options(state_dict))
+
     def __getstate__(self) -> dict[str, Any]:
         return {**self.__dict__, "_last": None}  # a plan holds addresses
-
-    def _load(self, saved: Mapping[str, Any]) -> None:
-        self._load_with(saved, self._saved_options(saved))
 
     def _load_with(self, saved: Mapping[str, Any], all_options: Sequence[Options]) -> None:
         own = self._rounding

@@ -62,9 +62,9 @@ class LBFGS(Optimizer):
     def state_dict(self) -> dict[str, Any]:
         return super().state_dict() | {"state": save_history(self._history)}
 
-    def _load(self, saved: Mapping[str, Any]) -> None:
-        (options,) = self._saved_options(saved)
-        self._history = read_history(field(saved, "state", "the state dict"), self._space)
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        (options,) = self._saved_options(state_dict)
+        self._history = read_history(field(state_dict, "state", "the state dict"), self._space)
         self._groups[0].options, self.stop_reason = options, None
 
     def _step_through(self, evaluate: Evaluate) -> Any:

@@ -1,5 +1,6 @@
 """What every optimizer does, whatever its rule."""
 
+from abc import abstractmethod
 from collections.abc import Callable, Iterable, Mapping, MutableMapping
 from functools import partial
 from itertools import count
@@ -90,9 +91,9 @@ class Optimizer:
         """A copy of the options and the state."""
         return saving.save_groups(self._declared.rule, self._groups, self._members)
 
+    @abstractmethod
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Copies in the options and the state, if all of them fit. No buffer is narrowed."""
-        self._load(state_dict)
 
     def _step_with(self, grads: Gradients) -> None:
         raise UsageError(f"{self.rule} steps through a closure that returns (loss, grads)")
@@ -101,9 +102,6 @@ class Optimizer:
         loss, grads = evaluate()
         self._step_with(grads)
         return loss
-
-    def _load(self, saved: Mapping[str, Any]) -> None:
-        raise NotImplementedError
 
     def _saved_options(self, saved: object, *others: str) -> list[Options]:
         return saving.read_groups(saved, self._declared, self._changed, self._members, others)

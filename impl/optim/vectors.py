@@ -66,7 +66,9 @@ class Space:
 
     def read_number(self, value: Any, what: str) -> Number:
         """A user's number, rounded once. NaN and the infinities stay."""
-        if getattr(value, "size", None) == 1 and isinstance(value, np.ndarray):
+        if isinstance(value, float) and self._numbers == _DOUBLE:
+            return np.float64(value)
+        if isinstance(value, np.ndarray) and value.size == 1:
             value = value.reshape(())[()]
         try:
             return self.number(rational(value, what))
