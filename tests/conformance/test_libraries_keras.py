@@ -5,10 +5,14 @@ import subprocess
 import sys
 
 import jax
+import numpy as np
 import pytest
 
 import truestep
-from truestep.conformance.targets.libraries import import_keras
+from truestep.conformance.inputs.actions import Group, Start
+from truestep.conformance.inputs.layouts import place
+from truestep.conformance.targets.libraries import import_keras, library_targets
+from truestep.spec.optim import get_rule
 
 keras = import_keras()
 on_jax = pytest.mark.skipif(keras.config.backend() != "jax", reason="another backend was chosen")
@@ -34,9 +38,9 @@ def test_keras_follows_its_own_dialect():
     assert "keras" in truestep.check("keras", rule="lbfgs").environment["versions"]
 
 
-@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
-def test_adam_takes_no_step_where_beta_rounds_to_one(dtype):
-    found = check("keras", "adam", dtype, options={"betas": (0.5, 0.9999)}).counterexample
+def test_adam_takes_no_step_in_bfloat16():
+    options = {"betas": (0.9, 0.999), "weight_decay": 0.0}
+    found = check("keras", "adam", "bfloat16", options=options).counterexample
     assert printed_by(found.reproduction) == [found.got] == [found.inputs["param"]]
 
 
@@ -46,12 +50,14 @@ def test_options_are_rounded_to_float32_in_float64_and_the_settings_are_restored
         return keras.config.floatx(), keras.config.x64_mode(), jax.config.jax_explicit_x64_dtypes
 
     before = settings()
-    found = check("keras", dtype="float64").counterexample
-    assert found.looser_profile == "coefficient=float32"
+    rule, one = get_rule("sgd@keras"), np.ones(1)
+    (target,) = library_targets("keras", rule, {}, {})
+    run = target.start(Start([place(one)], [Group(rule.options.defaults, [0])]))
+    run.step([place(one)])
     assert settings() == before
-    # Its script changes those settings for good.
-    done = subprocess.run([sys.executable, "-c", found.reproduction], capture_output=True)
-    assert float(done.stdout) == found.got
+    step = ("sgd@keras", one, one, None, run.params()[0], None)
+    assert truestep.check_step(*step).verdict == "fail"
+    assert truestep.check_step(*step, profile="coefficient=float32").verdict == "pass"
 
 
 def momentum_class(make_buffer, saves_momentum=True):

@@ -71,7 +71,7 @@ def test_state_with_another_meaning_is_hidden_and_a_change_of_rate_shows_the_fau
 def test_a_factory_that_cannot_be_traced_runs_without_jit():
     def make(learning_rate):
         def scaled(grad):
-            return -learning_rate * grad if float(grad.sum()) else 0 * grad + 1
+            return -learning_rate * grad * (2 if float(grad.sum()) else 1)
 
         return optax.stateless(lambda grads, params: jax.tree.map(scaled, grads))
 

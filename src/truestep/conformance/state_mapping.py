@@ -27,6 +27,7 @@ from truestep.conformance.targets.probed import Count, ProbedRun, ProbedTarget, 
 from truestep.core.errors import UsageError, unknown
 from truestep.core.formats import FLOAT32, Format
 from truestep.core.options import Options
+from truestep.spec.optim.compensation import COMPENSATION
 
 _SHAPE = (2, 3)
 
@@ -92,6 +93,8 @@ def _map_state(target: ProbedTarget, space: Space, standard: Standard) -> StateM
     rule, format = space.rule, standard.assumptions.storage
     wanted = (*corners(rule), *zeroed(rule))
     every = {repr(each): each for each in map(space.options, wanted)}.values()
+    if COMPENSATION in rule.buffers:
+        raise _Unconfirmed("each library keeps its compensation in a form of its own")
     runs = {}
     for options in every:
         try:

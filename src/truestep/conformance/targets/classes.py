@@ -1,7 +1,8 @@
 """What optimizer classes in torch's style have in common: groups, a rate and a `state_dict`."""
 
 import copy
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 from truestep.conformance.failure import Failure, Refusal, target_code
@@ -15,6 +16,20 @@ from truestep.core.errors import UsageError, summarize
 
 # What a constructor raises to turn down a value. Any other exception is a fault in it.
 REFUSALS = (AssertionError, RuntimeError, TypeError, ValueError)
+
+
+@contextmanager
+def refusing(*kinds: type[Exception]) -> Iterator[None]:
+    """Wraps the target's own code, which turns a value down by raising one of `kinds`."""
+    try:
+        with target_code():
+            yield
+    except Failure as failure:
+        if isinstance(failure.__cause__, UsageError):  # ours, about what the user set
+            raise failure.__cause__ from None
+        if isinstance(failure.__cause__, kinds):
+            raise Refusal(summarize(failure.__cause__)) from failure
+        raise
 
 
 def _overrides(binding: Binding, groups: Sequence[Group]) -> list[dict[str, Any]]:
@@ -74,15 +89,8 @@ class ClassRun(Run):
                 {"params": [self._params[index] for index in group.members], **overrides}
                 for group, overrides in zip(groups, _overrides(self._binding, groups), strict=True)
             ]
-        try:
-            with target_code():
-                return self._binding.origin.value(argument, **_keywords(self._binding, groups))
-        except Failure as failure:
-            if isinstance(failure.__cause__, UsageError):  # ours, about what the user set
-                raise failure.__cause__ from None
-            if isinstance(failure.__cause__, REFUSALS):
-                raise Refusal(summarize(failure.__cause__)) from failure
-            raise
+        with refusing(*REFUSALS):
+            return self._binding.origin.value(argument, **_keywords(self._binding, groups))
 
     def set_rate(self, rate: float) -> None:
         with target_code():

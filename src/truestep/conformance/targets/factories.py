@@ -2,19 +2,20 @@
 
 import inspect
 from collections import Counter
-from collections.abc import Container, Iterable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Container, Iterable, Mapping
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from truestep.conformance.failure import Failure, Refusal, target_code
+from truestep.conformance.failure import Refusal
 from truestep.conformance.inputs.actions import Inject, Start
 from truestep.conformance.inputs.layouts import Placed
 from truestep.conformance.targets.binding import Binding, Origin, bind
+from truestep.conformance.targets.classes import REFUSALS, refusing
 from truestep.conformance.targets.probed import StateMap
 from truestep.conformance.targets.scripts import call_source, literal
-from truestep.core.errors import UsageError, summarize
+from truestep.core.errors import UsageError
 from truestep.core.options import Options
 from truestep.spec.optim.rule import Rule
 
@@ -40,11 +41,7 @@ def bind_factory(
     first = inspect.Parameter("_params", inspect.Parameter.POSITIONAL_ONLY)
     signature = inspect.Signature([first, *signature_of(origin).parameters.values()])
     as_class = replace(origin, value=type("Factory", (), {"__signature__": signature}))
-    binding = bind(as_class, rule, settings, renames)
-    for option, arguments in binding.arguments.items():
-        for name in (each for each in arguments if each in binding.extra):
-            raise UsageError(f"{name} is one half of {option}; give --set {option}=FIRST,SECOND")
-    return replace(binding, origin=origin)
+    return replace(bind(as_class, rule, settings, renames), origin=origin)
 
 
 def keywords_of(binding: Binding, start: Start) -> dict[str, Any]:
@@ -55,20 +52,8 @@ def construction_source(binding: Binding, keywords: Mapping[str, Any]) -> str:
     return call_source(binding.origin.name, [], {k: literal(x) for k, x in keywords.items()})
 
 
-@contextmanager
-def refusing(*kinds: type[Exception]) -> Iterator[None]:
-    """The target's own code, which turns a value down by raising one of `kinds`."""
-    try:
-        with target_code():
-            yield
-    except Failure as failure:
-        if isinstance(failure.__cause__, kinds):
-            raise Refusal(summarize(failure.__cause__)) from failure
-        raise
-
-
 def constructing() -> AbstractContextManager[None]:
-    return refusing(AssertionError, RuntimeError, TypeError, ValueError)
+    return refusing(*REFUSALS)
 
 
 def numbered(places: Iterable[Place]) -> list[Place]:

@@ -218,7 +218,7 @@ class _KerasScript(Script):
         return [f"optimizer.learning_rate = {rate}"]
 
     def zero_params(self) -> list[str]:
-        return ["for w in weights: w.assign(keras.ops.zeros_like(w))"]
+        return ["for w in weights: w.assign(keras.ops.zeros_like(w.value))"]
 
     def reload(self) -> list[str]:
         from_config = "type(optimizer).from_config(optimizer.get_config())"

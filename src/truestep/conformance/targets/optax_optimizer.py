@@ -16,6 +16,7 @@ from truestep.conformance.inputs.actions import Inject, Start
 from truestep.conformance.inputs.layouts import Placed
 from truestep.conformance.inputs.space import Space
 from truestep.conformance.targets.base import require_hardware_format
+from truestep.conformance.targets.classes import refusing
 from truestep.conformance.targets.factories import (
     Place,
     constructing,
@@ -23,7 +24,6 @@ from truestep.conformance.targets.factories import (
     keywords_of,
     late_values,
     numbered,
-    refusing,
 )
 from truestep.conformance.targets.jax_library import _OPTIONS
 from truestep.conformance.targets.probed import ProbedRun, ProbedTarget, StateMap
