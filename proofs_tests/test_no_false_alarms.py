@@ -13,6 +13,7 @@ import truestep
 from truestep.conformance.inputs.option_values import corners
 from truestep.core.op_table import OPS
 from truestep.spec.optim import RULES
+from truestep.spec.optim.schedules import SCHEDULES
 
 SEEDS = range(int(os.environ.get("TRUESTEP_SEEDS", "1")))
 
@@ -44,13 +45,18 @@ def test_op_rewriting_passes(target, op, arguments, seed):
 
 @pytest.mark.parametrize("seed", SEEDS)
 def test_our_implementation_passes(seed):
-    assert_every_row_passed(truestep.check(seed=seed, jobs=None), 4 * (len(RULES) + 2 * len(OPS)))
+    # Beside the rules: cortex, two of L-BFGS, clipping, accumulation and loss scaling.
+    in_every_format = len(RULES) + 6 + 2 * len(OPS)
+    assert_every_row_passed(
+        truestep.check(seed=seed, jobs=None), 4 * in_every_format + len(SCHEDULES)
+    )
 
 
 @pytest.mark.parametrize("seed", SEEDS)
 def test_torchs_loop_path_passes(seed):
     loop = {"foreach": False, "fused": False}
-    report = truestep.check("torch", options=loop, dtype=["float32", "float64"], seed=seed)
+    rules, formats = ["sgd", "adagrad", "adam", "adamw", "rmsprop"], ["float32", "float64"]
+    report = truestep.check("torch", rule=rules, options=loop, dtype=formats, seed=seed)
     assert_every_row_passed(report, 2 * 5)
 
 

@@ -39,8 +39,8 @@ def step(
             raise UsageError(f"{name} has shape {each.shape}, but param has shape {shape}")
     running = chosen.running_numbers(state)
     traced = chosen.trace(shape, resolved, steps_taken, buffers, running)
-    new = _evaluate(traced, inputs, arithmetic)
-    numbers = _evaluate(chosen.trace_running(resolved, steps_taken, running), {}, arithmetic)
+    new = evaluate_named(traced, inputs, arithmetic)
+    numbers = evaluate_named(chosen.trace_running(resolved, steps_taken, running), {}, arithmetic)
     new |= {name: each[()] for name, each in numbers.items()}
     return new.pop("param"), {"step": steps_taken + 1, **new}
 
@@ -54,7 +54,7 @@ def forward(
 ) -> Objects:
     """The op's output. An optional input may be None, or left off the end."""
     traced = _trace(op, inputs, attributes)
-    return _evaluate(traced.forward(), traced.reals, arithmetic)["output"]
+    return evaluate_named(traced.forward(), traced.reals, arithmetic)["output"]
 
 
 def vjp(
@@ -68,7 +68,7 @@ def vjp(
     """The gradient of each input, or None if it has none, given the gradient of the output."""
     traced, cotangent = _trace(op, inputs, attributes), objects(cotangent)
     values = {**traced.reals, "cotangent": cotangent}
-    gradients = _evaluate(traced.vjp(cotangent.shape), values, arithmetic)
+    gradients = evaluate_named(traced.vjp(cotangent.shape), values, arithmetic)
     return tuple(gradients.get(f"grad_{name}") for name in traced.names[: len(inputs)])
 
 
@@ -90,7 +90,7 @@ def _trace(op: str, inputs: Sequence[Any], attributes: Mapping[str, Any]) -> Tra
     return Traced(signature, arrays, attributes)
 
 
-def _evaluate(
+def evaluate_named(
     traced: Mapping[str, Expression],
     inputs: Mapping[str, Objects],
     arithmetic: Arithmetic | None,

@@ -8,7 +8,7 @@ from truestep.core.options import Option, rational
 from truestep.spec.arithmetic.evaluation import Arithmetic, Objects, objects
 from truestep.spec.arithmetic.exact import is_special
 from truestep.spec.arithmetic.expression import Expression, lift, variable
-from truestep.spec.compute import _evaluate
+from truestep.spec.compute import evaluate_named
 from truestep.spec.optim import clipping, loss_scaling
 from truestep.spec.optim.accumulation import accumulated
 from truestep.spec.optim.schedules import get_schedule
@@ -108,4 +108,4 @@ def _values(
     outputs: Sequence[Expression], inputs: Mapping[str, Objects], arithmetic: Arithmetic | None
 ) -> list[Objects]:
     named = {str(index): each for index, each in enumerate(outputs)}
-    return list(_evaluate(named, inputs, arithmetic).values())
+    return list(evaluate_named(named, inputs, arithmetic).values())

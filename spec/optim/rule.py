@@ -16,6 +16,7 @@ from truestep.spec.arithmetic.tensors import broadcast_to
 # The new parameter, and the new value of each buffer that the options use.
 Update = tuple[Expression, dict[str, Expression]]
 Equations = Callable[[Expression, Expression, Any, Any], Update]
+Move = Callable[[Expression, Any, Any], Expression]
 
 
 @dataclass(frozen=True)
@@ -50,7 +51,8 @@ class Rule:
     running: tuple[str, ...] = ()
     advance: Callable[[Any, Any], dict[str, Expression]] = lambda state, options: {}
     # What each of the methods `train` and `eval` makes of the parameter.
-    modes: Mapping[str, Callable[[Expression, Any, Any], Expression]] = field(default_factory=dict)
+    modes: Mapping[str, Move] = field(default_factory=dict)
+    idle: Move | None = None  # what a step may make of a parameter that has no gradient
     is_elementwise: bool = True  # as far as is known without the options; see `reduces`
     choice: Dialect | None = None  # a user's own rule has none
 
@@ -138,7 +140,8 @@ class Rule:
             else:
                 setattr(state, name, None if start is None else saved(broadcast_to(start, shape)))
         if mode:
-            return {"param": self.modes[mode](param, state, _lifted(options))}
+            move = self.idle if self.idle and mode == "idle" else self.modes[mode]
+            return {"param": move(param, state, _lifted(options))}
         new, buffers = self.update(param, variable("grad", shape), state, _lifted(options))
         return {"param": new, **buffers}
 

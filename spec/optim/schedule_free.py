@@ -63,6 +63,11 @@ def _to_x(y: Expression, z: Expression, beta: Expression) -> Expression:
     return any_of(_between(y, z, 1 - 1 / beta), (y - (1 - beta) * z) / beta)
 
 
+def _there_and_back(x: Expression, state: Any, options: Any) -> Expression:
+    beta = _beta(options)
+    return any_of(x, _to_x(saved(_to_y(x, state.z, beta)), state.z, beta))
+
+
 def _beta(options: Any) -> Expression:
     beta: Expression = options.betas[0] if hasattr(options, "betas") else options.momentum
     return beta
@@ -102,6 +107,7 @@ def _rule(direction: Direction, options: RuleOptions, switches: Any, **buffers: 
         running=("weight_sum", "lr_max") if switches.weights == "rate" else (),
         advance=lambda state, options: _weight(state, options)[1],
         modes=modes if switches.holds == "y" else {},
+        idle=_there_and_back if switches.holds == "x" else None,
     )
 
 

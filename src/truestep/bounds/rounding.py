@@ -48,7 +48,9 @@ class Rounding:
         """Rounding in either direction: from the number below `value` to the one above it."""
 
         def outward(x: Any, direction: Any) -> Any:
-            exponent = gmpy2.get_exp(max(abs(x), self.smallest_normal)) if gmpy2.is_finite(x) else 0
+            if not abs(x) <= self.largest:
+                return x
+            exponent = gmpy2.get_exp(max(abs(x), self.smallest_normal))
             spacing = 2 ** gmpy2.mpfr(exponent - self.precision)
             return direction(x / spacing) * spacing
 

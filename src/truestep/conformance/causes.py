@@ -5,11 +5,15 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from truestep.conformance.identification.search import neighbours
+from truestep.conformance.failure import Failure, Refusal
+from truestep.conformance.identification.fitting import Fitting
+from truestep.conformance.identification.search import neighbours, search
 from truestep.conformance.inputs.option_values import sharp, zero
 from truestep.conformance.step_judge import Question, Standard
+from truestep.conformance.targets.base import OptimizerTarget
+from truestep.core.errors import UsageError
 from truestep.core.formats import BFLOAT16, FLOAT32, TF32
-from truestep.core.profiles import DEFAULT_ULPS, Assumptions
+from truestep.core.profiles import DEFAULT_ULPS, Assumptions, resolve_profile
 from truestep.spec.optim import rule_of
 from truestep.spec.optim.compensation import COMPENSATION
 from truestep.spec.optim.rule import Rule
@@ -20,6 +24,33 @@ Conforms = Callable[[Standard], bool]
 
 def fitting_variants(rule: Rule, assumptions: Assumptions, conforms: Conforms) -> list[str]:
     return [text for text, vary in _variants(rule) if conforms(Standard(assumptions, vary))]
+
+
+def identified_cause(
+    target: OptimizerTarget,
+    assumed: Assumptions,
+    without: frozenset[str],
+    passes: Callable[[Rule], bool],
+) -> list[str]:
+    """What `identify` finds, if the target ignores an option or is another dialect."""
+    asked = target.binding.rule
+    if asked.choice is None:
+        return []
+    try:
+        is_wide = assumed.storage.contains(FLOAT32)
+        fitting = Fitting(target, assumed if is_wide else resolve_profile(None, FLOAT32), without)
+    except (Failure, Refusal, UsageError):
+        return []
+    found = None if fitting.fits(asked.choice) else search(fitting)
+    differences = found.differences(asked.choice) if found else []
+    text = "; ".join([*differences, *(f"{name} is ignored" for name in fitting.ignored)])
+    if found and not fitting.ignored:
+        if passes(other := rule_of(found.dialects[0])):
+            return [
+                f"it fails {asked.title}, conforms to {other.title}: {text or 'a default differs'}"
+            ]
+        text = text and f"{text} (and more is wrong)"
+    return [text] if text else []
 
 
 def looser_profile(assumptions: Assumptions, conforms: Conforms) -> str | None:

@@ -53,13 +53,15 @@ class History:
 
     def play(self, case: StepCase) -> None:
         """Raises Failure, or Refusal if the target does not take the case."""
-        self._calls = 0
+        self._calls, begun, action = 0, 0, None
         try:
             self._begin(case)
             for action in actions.actions_of(case, self._rule, self._format):
+                begun += 1
                 self._perform(action)
         except Failure as failure:
             failure.calls = self._calls
+            failure.actions = begun if isinstance(action, actions.Switch) else None
             raise
 
     def _begin(self, case: StepCase) -> None:
@@ -105,20 +107,27 @@ class History:
         before, counts = self._known, [each.steps_taken for each in self._known]
         self._run.switch(mode)
         self._known = self._observe(counts)
-        observed = []
-        for index, (old, new) in enumerate(zip(before, self._known, strict=True)):
-            if old.buffers:
-                options = self._options[self._groups[index]]
-                inputs = {"param": old.param, "grad": np.zeros_like(old.param), **old.buffers}
-                sample = Sample(index, old.param.shape, inputs, {"param": new.param})
-                observed.append((Question(self._rule, options, counts[index], mode=mode), sample))
-            if changed := _difference(replace(old, param=new.param) if old.buffers else old, new):
+        for index, old in enumerate(before):
+            if changed := self._judge_move(index, old, mode):
                 raise Failure("mode", f"{mode}() changed {changed}", index)
-        self._judge.judge(observed)
         self._run.switch(mode)
         for index, pair in enumerate(zip(self._known, self._observe(counts), strict=True)):
             if changed := _difference(*pair):
                 raise Failure("mode", f"a second {mode}() changed {changed}", index)
+
+    def _judge_move(self, index: int, old: _Known, mode: str) -> str | None:
+        """Only the parameter may move, once it has state. Gives the name of what else did."""
+        new = self._known[index]
+        if not (old.has_stepped and old.param.size):
+            return _difference(old, new)
+        question = Question(
+            self._rule, self._options[self._groups[index]], old.steps_taken, mode=mode
+        )
+        inputs = {"param": old.param, "grad": np.zeros_like(old.param), **old.buffers}
+        self._judge.judge(
+            [(question, Sample(index, old.param.shape, inputs, {"param": new.param}))]
+        )
+        return _difference(replace(old, param=new.param), new)
 
     def _questions(self, counted: Iterable[int]) -> dict[int, Question]:
         """Tensors that have had the same steps share one, so that they are judged together."""
@@ -155,7 +164,9 @@ class History:
                 inputs |= {NEW_PARAM: new.param} if self._rounding == "kahan" else {}
                 outputs = {"param": new.param, **new.buffers}
                 observed.append((questions[index], Sample(index, old.param.shape, inputs, outputs)))
-            elif changed := _difference(old, new):
+            elif changed := (
+                self._judge_move(index, old, "idle") if self._rule.idle else _difference(old, new)
+            ):
                 raise Failure("absent", f"{changed} changed though it had no gradient", index)
         self._judge.judge(observed)
         if self._rounding == "stochastic" and self._calls == 1:

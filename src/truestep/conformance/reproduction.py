@@ -1,6 +1,7 @@
 """A few lines that show an optimizer's failure without truestep."""
 
 from dataclasses import replace
+from itertools import islice
 
 from truestep.conformance.failure import Failure
 from truestep.conformance.findings import element_source, expectation_comment
@@ -13,7 +14,7 @@ from truestep.spec.optim.rule import Rule
 
 def reproduce(script: Script, case: StepCase, rule: Rule, format: Format, failure: Failure) -> str:
     def lines_of(played: StepCase) -> list[str]:
-        every = actions.actions_of(played, rule, format)
+        every = islice(actions.actions_of(played, rule, format), failure.actions)
         return [line for action in every for line in _lines(script, action)]
 
     lines = script.start(actions.start_of(case, rule, format))
@@ -24,7 +25,9 @@ def reproduce(script: Script, case: StepCase, rule: Rule, format: Format, failur
         lines += lines_of(replace(case, rounds=1, steps=case.steps[:rest]))
     else:
         # A failure of loading comes before its step, so that step's actions are all needed.
-        count = failure.calls + (failure.kind == "reload" or not failure.calls)
+        count = failure.calls + (
+            failure.kind == "reload" or bool(failure.actions) or not failure.calls
+        )
         lines += lines_of(replace(case, rounds=1, steps=case.steps[:count]))
     if failure.kind != "raised":
         shown = _shown(script, failure)

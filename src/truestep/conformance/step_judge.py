@@ -146,7 +146,7 @@ class CarriedJudge:
         length = sample.inputs["param"].size if is_whole else self.period
         seen = {name: floats(each.flat[:length]) for name, each in sample.inputs.items()}
         expected = self.standard.expect(question, seen | self.carried.get(sample.tensor, {}))
-        self.carried[sample.tensor] = dict(expected)
+        self.carried.setdefault(sample.tensor, {}).update(expected)
         if COMPENSATION in expected:  # which is what the parameter itself lacks
             del self.carried[sample.tensor]["param"]
         return expected

@@ -6,13 +6,11 @@ from dataclasses import replace
 from typing import Any
 
 from truestep.bounds.verdict import Tally
-from truestep.conformance.causes import fitting_variants
+from truestep.conformance.causes import fitting_variants, identified_cause
 from truestep.conformance.failure import Failure, Refusal
 from truestep.conformance.findings import counterexample_of
 from truestep.conformance.hazards import Hazards
 from truestep.conformance.history import History
-from truestep.conformance.identification.fitting import Fitting
-from truestep.conformance.identification.search import search
 from truestep.conformance.inputs import edge_cases
 from truestep.conformance.inputs.cases import StepCase
 from truestep.conformance.inputs.shrinking import simpler_step_cases
@@ -27,9 +25,6 @@ from truestep.conformance.step_judge import Standard
 from truestep.conformance.targets.base import OptimizerTarget
 from truestep.conformance.targets.function import FunctionTarget
 from truestep.core.dialects import READINGS
-from truestep.core.errors import UsageError
-from truestep.core.formats import FLOAT32
-from truestep.core.profiles import resolve_profile
 from truestep.spec.optim import rule_of
 from truestep.spec.optim.compensation import compensated
 from truestep.spec.optim.rule import Rule
@@ -90,7 +85,8 @@ class StepRow(Row[StepCase]):
         return self._fitted(self._extra_cases)
 
     def _generated_cases(self) -> Iterable[StepCase]:
-        return self._fitted(generated_step_cases(self._rule, self._setup.seed))
+        cases = generated_step_cases(self._rule, self._setup.seed)
+        return self._fitted(cases[: self._target.most_generated])
 
     def _fitted(self, cases: Iterable[StepCase]) -> Iterator[StepCase]:
         return (replace(self._space.fit(each), seed=self._setup.seed) for each in cases)
@@ -124,32 +120,11 @@ class StepRow(Row[StepCase]):
         )
 
     def _identified(self) -> list[str]:
-        """What `identify` finds, if the target ignores an option or is another dialect."""
-        target, setup = self._given, self._setup
-        asked = target.binding.rule.choice
-        if asked is None:
-            return []
-        is_wide = self._format.contains(FLOAT32)
-        assumed = setup.assumptions if is_wide else resolve_profile(None, FLOAT32)
-        try:
-            fitting = Fitting(target, assumed, setup.without)
-        except (Failure, Refusal, UsageError):
-            return []
-        ignored = [f"{name} is ignored" for name in fitting.ignored]
-        found = None if fitting.fits(asked) else search(fitting)
-        if found is None:
-            return ["; ".join(ignored)] if ignored else []
-        other, differences = rule_of(found.dialects[0]), found.differences(asked)
-        names = f"{target.binding.rule.title}, conforms to {other.title}"
-        if not ignored and (row := StepRow(target.held_to(other), setup))._passes(
-            row._fixed_cases()
-        ):
-            return [f"it fails {names}: {'; '.join(differences) or 'their defaults differ'}"]
-        return (
-            ["; ".join([*differences, *ignored]) + " (and more is wrong)" * (not ignored)]
-            if differences or ignored
-            else []
-        )
+        def passes(rule: Rule) -> bool:
+            row = StepRow(self._given.held_to(rule), self._setup)
+            return row._passes(row._fixed_cases())
+
+        return identified_cause(self._given, self._setup.assumptions, self._setup.without, passes)
 
     def _variants(self, cases: Sequence[StepCase]) -> list[str]:
         assumptions = self._setup.assumptions

@@ -26,7 +26,7 @@ _RATE = {
     "inside": "the rate is inside the momentum",
     "inside_negated": "the rate is inside the momentum, whose buffer is negated",
 }
-_ADAM = {
+_ADAM: dict[str, Switch] = {
     "eps": {
         "after_correction": "ε is added after the bias correction",
         "before_correction": "ε is added before the bias correction",
@@ -44,7 +44,7 @@ _ADAM = {
     "decay": _DECAY,
     "count": _COUNT,
 }
-_SCHEDULE_FREE = {
+_SCHEDULE_FREE: dict[str, Switch] = {
     "weights": {
         "rate": "the average is weighted by the rate",
         "uniform": "the averaging weight is 1/t",

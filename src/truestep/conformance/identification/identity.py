@@ -1,6 +1,6 @@
 """What `truestep.identify` returns."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
@@ -14,9 +14,9 @@ class Identity:
     target: str
     dtype: str
     rule: str | None = None  # None if nothing fits
-    coinciding: Sequence[str] = ()  # other named dialects that fit as well
-    differences: Sequence[str] = ()  # from the plain rule
-    ignored: Sequence[str] = ()  # options that it takes, and that change nothing
+    coinciding: list[str] = field(default_factory=list)  # other named dialects that fit as well
+    differences: list[str] = field(default_factory=list)  # from the plain rule
+    ignored: list[str] = field(default_factory=list)  # options that it takes to no effect
     assumed: Mapping[str, Any] = field(default_factory=dict)  # options that it does not take
     nearest: str | None = None  # if nothing fits, and something is near
     distance: float | None = None  # of the nearest, as a share of the step

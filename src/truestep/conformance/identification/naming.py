@@ -63,7 +63,10 @@ def identity_of(
         if not fittings:
             raise UsageError(f"{box.name} cannot be run as an optimizer: {problems[0]}")
         format = fittings[-1].format
-        dialect, distance = nearest([each for each in fittings if each.format == format])
+        # Any rule runs as any family on the options that they share, which says little.
+        most = max(len(each.binding.free) for each in fittings)
+        likely = [x for x in fittings if x.format == format and len(x.binding.free) >= most - 1]
+        dialect, distance = nearest(likely or fittings)
     near: dict[str, Any] = {"nearest": rule_of(dialect).title, "distance": distance}
     return Identity(target=box.name, dtype=format.name, **(near if distance < _FAR else {}))
 

@@ -41,16 +41,23 @@ def search(fitting: Fitting) -> Found | None:
 
 
 def nearest(fittings: Sequence[Fitting]) -> tuple[Dialect, float]:
-    """From the nearest named dialect, one switch at a time while that clearly helps."""
-    scored = ((x.distance(row), row, x) for x in fittings for row in _named(x))
-    distance, best, fitting = min(scored, key=lambda each: round(each[0], 4))
+    """From the nearest family's nearest row, one switch at a time while that clearly helps."""
+    fitting = min(fittings, key=lambda each: each.distance(Dialect(each.family)))
+    scored = ((fitting.distance(row), row) for row in _named(fitting))
+    distance, best = min(scored, key=lambda each: round(each[0], 4))
     while True:
         closer, other = min(
             ((fitting.distance(x), x) for x in neighbours(best, 1)), key=lambda x: x[0]
         )
         if closer >= distance / 2:
-            return best, distance
+            return _shortest(best, fitting, distance), distance
         distance, best = closer, other
+
+
+def _shortest(dialect: Dialect, fitting: Fitting, distance: float) -> Dialect:
+    """The plain rule with the same changes, if the row adds nothing."""
+    plain = (x.changed(dict(dialect.changes)) for x in _named(fitting) if not x.row)
+    return next((each for each in plain if fitting.distance(each) <= distance), dialect)
 
 
 def _named(fitting: Fitting) -> list[Dialect]:

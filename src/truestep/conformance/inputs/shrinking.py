@@ -8,12 +8,19 @@ import math
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from functools import partial
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from truestep.conformance.inputs import op_values, step_values
 from truestep.conformance.inputs.cases import OpCase, Step, StepCase, Tensor
 from truestep.conformance.inputs.op_edge_cases import for_op
 from truestep.conformance.inputs.option_values import choices, zero
+from truestep.conformance.inputs.smaller import (
+    plainer_layouts,
+    smaller_numbers,
+    smaller_shapes,
+    subsets,
+    with_item,
+)
 from truestep.conformance.inputs.space import Space
 from truestep.core.shapes import Shape
 from truestep.core.signatures import OpSignature
@@ -21,7 +28,6 @@ from truestep.core.signatures import OpSignature
 MAX_ATTEMPTS = 400
 
 Case = TypeVar("Case")
-Item = TypeVar("Item")
 
 
 def shrink(
@@ -55,7 +61,7 @@ def simpler_step_cases(case: StepCase, space: Space) -> Iterator[StepCase]:
 
 
 def _fewer_tensors(case: StepCase) -> Iterator[StepCase]:
-    for kept in _subsets(len(case.tensors)):
+    for kept in subsets(len(case.tensors)):
         steps = tuple(
             replace(
                 step, absent=frozenset(new for new, old in enumerate(kept) if old in step.absent)
@@ -68,20 +74,20 @@ def _fewer_tensors(case: StepCase) -> Iterator[StepCase]:
 
 
 def _shorter_history(case: StepCase) -> Iterator[StepCase]:
-    for kept in _subsets(len(case.steps)):
+    for kept in subsets(len(case.steps)):
         yield replace(case, steps=tuple(case.steps[index] for index in kept))
-    yield from (replace(case, start=start) for start in _smaller(case.start))
+    yield from (replace(case, start=start) for start in smaller_numbers(case.start))
     for index, step in enumerate(case.steps):
         for field in ("absent", "rate", "reload", "scale", "evaluate"):
             plain = replace(step, **{field: getattr(Step(), field)})
-            yield replace(case, steps=_with(case.steps, index, plain))
+            yield replace(case, steps=with_item(case.steps, index, plain))
 
 
 def _smaller_tensors(case: StepCase) -> Iterator[StepCase]:
     for index, tensor in enumerate(case.tensors):
-        changed = [replace(tensor, layouts=each) for each in _plainer_layouts(tensor.layouts)]
-        changed += [replace(tensor, shape=shape) for shape in _smaller_shapes(tensor.shape)]
-        yield from (replace(case, tensors=_with(case.tensors, index, each)) for each in changed)
+        changed = [replace(tensor, layouts=each) for each in plainer_layouts(tensor.layouts)]
+        changed += [replace(tensor, shape=shape) for shape in smaller_shapes(tensor.shape)]
+        yield from (replace(case, tensors=with_item(case.tensors, index, each)) for each in changed)
     if len(case.tensors) == 1 and math.prod(case.tensors[0].shape) > 1:
         single: tuple[Tensor, ...] = (replace(case.tensors[0], shape=(1,)),)
         yield from (replace(case, tensors=single, shift=shift) for shift in range(case.period))
@@ -93,11 +99,11 @@ def _plainer_options(case: StepCase, space: Space) -> Iterator[StepCase]:
             order = [1.0] if name == "lr" else [zero(space.rule, name)]
             order.append(choices(space.rule, name)[0])
             for value in order[: order.index(options[name])] if options[name] in order else order:
-                yield replace(case, groups=_with(case.groups, index, {**options, name: value}))
+                yield replace(case, groups=with_item(case.groups, index, {**options, name: value}))
 
 
 def simpler_op_cases(case: OpCase, op: OpSignature) -> Iterator[OpCase]:
-    yield from (replace(case, layouts=each) for each in _plainer_layouts(case.layouts))
+    yield from (replace(case, layouts=each) for each in plainer_layouts(case.layouts))
     yield from filter(None, (for_op(each, op) for each in _smaller_operands(case)))
     kinds = op_values.KINDS[: min(op_values.KINDS.index(case.values), 3)]
     yield from (replace(case, values=kind, shift=0) for kind in kinds)
@@ -112,16 +118,18 @@ def _smaller_operands(case: OpCase) -> Iterator[OpCase]:
     present = {at: shape for at, shape in enumerate(case.shapes) if shape is not None}
     for name in case.attributes:
         yield replace(case, attributes={k: x for k, x in case.attributes.items() if k != name})
-    yield from (replace(case, shapes=_with(case.shapes, at, None)) for at in present)
+    yield from (replace(case, shapes=with_item(case.shapes, at, None)) for at in present)
     if any(math.prod(shape) > 1 for shape in present.values()):
         single = reshaped(lambda shape: (1,))
         yield from (replace(single, shift=shift) for shift in range(op_values.PERIOD))
     yield reshaped(lambda shape: shape[1:] or shape)
     for size in sorted({size for shape in present.values() for size in shape}, reverse=True):
-        for smaller in _smaller(size)[1:]:
+        for smaller in smaller_numbers(size)[1:]:
             yield reshaped(partial(_resized, old=size, new=smaller))
     for at, shape in present.items():
-        yield from (replace(case, shapes=_with(case.shapes, at, x)) for x in _smaller_shapes(shape))
+        yield from (
+            replace(case, shapes=with_item(case.shapes, at, x)) for x in smaller_shapes(shape)
+        )
     # The values at fault may lie past what a smaller tensor holds.
     if len(first := present[0]) > 1 and first[0] > 1:
         one_row = reshaped(partial(_resized, old=first[0], new=1))
@@ -130,33 +138,3 @@ def _smaller_operands(case: OpCase) -> Iterator[OpCase]:
 
 def _resized(shape: Shape, old: int, new: int) -> Shape:
     return tuple(new if size == old else size for size in shape)
-
-
-def _subsets(count: int) -> Iterator[list[int]]:
-    """Shorter runs of indices, none empty: halves first, then all but one."""
-    every = list(range(count))
-    if count > 1:
-        yield from (every[: count // 2], every[count // 2 :])
-        yield from (every[:index] + every[index + 1 :] for index in reversed(every))
-
-
-def _smaller(number: int) -> list[int]:
-    """0, 1, and then numbers that close in on `number` from below."""
-    closing = (number - (number >> shift) for shift in range(1, number.bit_length()))
-    return [each for each in dict.fromkeys((0, 1, *closing)) if each < number]
-
-
-def _smaller_shapes(shape: Shape) -> Iterator[Shape]:
-    if len(shape) > 1:
-        yield (math.prod(shape),)
-    for axis, size in enumerate(shape):
-        yield from (_with(shape, axis, smaller) for smaller in _smaller(size)[1:])
-
-
-def _plainer_layouts(layouts: tuple[str, ...]) -> Iterator[tuple[str, ...]]:
-    yield ("contiguous",) * len(layouts)
-    yield from (_with(layouts, index, "contiguous") for index in range(len(layouts)))
-
-
-def _with(items: tuple[Item, ...], index: int, item: Any) -> tuple[Item, ...]:
-    return (*items[:index], item, *items[index + 1 :])

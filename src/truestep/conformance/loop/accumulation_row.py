@@ -12,7 +12,7 @@ from truestep.conformance.arrays import Array, same_values
 from truestep.conformance.elements import Sample, judge_elements
 from truestep.conformance.failure import require_state
 from truestep.conformance.inputs.edge_cases import LARGE
-from truestep.conformance.inputs.shrinking import _smaller, _subsets, _with
+from truestep.conformance.inputs.smaller import smaller_numbers, subsets, with_item
 from truestep.conformance.inputs.strategies import examples
 from truestep.conformance.loop.base import LoopRow
 from truestep.conformance.loop.gradients import ASSORTED, PERIOD, Gradients, gradients
@@ -104,13 +104,13 @@ class AccumulationRow(LoopRow[AccumulationCase]):
 
     def _simpler(self, case: AccumulationCase) -> Iterator[AccumulationCase]:
         windows = case.windows
-        for kept in _subsets(len(windows)):
+        for kept in subsets(len(windows)):
             fewer = tuple(windows[at] for at in kept)
             yield replace(case, windows=fewer, spare=case.window - max(map(len, fewer)))
         yield replace(case, spare=0)
         yield from (replace(case, grads=each) for each in case.grads.simpler())
         for at, counts in enumerate(windows):
-            yield from (replace(case, windows=_with(windows, at, x)) for x in _plainer(counts))
+            yield from (replace(case, windows=with_item(windows, at, x)) for x in _plainer(counts))
 
     def _described(self, case: AccumulationCase) -> tuple[Sequence[Shape], Options]:
         window = {"window": case.window} if "window" in self._callee.arguments else {}
@@ -118,9 +118,9 @@ class AccumulationRow(LoopRow[AccumulationCase]):
 
 
 def _plainer(counts: Counts) -> Iterator[Counts]:
-    yield from (counts[:length] for length in _smaller(len(counts))[1:3])
+    yield from (counts[:length] for length in smaller_numbers(len(counts))[1:3])
     for at, count in enumerate(counts):
-        yield from (_with(counts, at, each) for each in _smaller(count)[1:3])
+        yield from (with_item(counts, at, each) for each in smaller_numbers(count)[1:3])
 
 
 def _samples(batches: Sequence[Sequence[Array]], results: Sequence[Array]) -> Iterator[Sample]:

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from truestep.conformance.arrays import Array
 from truestep.conformance.inputs.layouts import LAYOUTS
-from truestep.conformance.inputs.shrinking import _plainer_layouts, _smaller_shapes, _subsets, _with
+from truestep.conformance.inputs.smaller import plainer_layouts, smaller_shapes, subsets, with_item
 from truestep.conformance.inputs.strategies import any_shapes, seeds
 from truestep.conformance.inputs.values import draw, stored, tile
 from truestep.core.formats import Format
@@ -47,13 +47,13 @@ class Gradients:
         return arrays
 
     def simpler(self) -> Iterator["Gradients"]:
-        for kept in _subsets(len(self.shapes)):
+        for kept in subsets(len(self.shapes)):
             shapes = tuple(self.shapes[each] for each in kept)
             yield replace(self, shapes=shapes, layouts=tuple(map(self.layout, kept)))
-        yield from (replace(self, layouts=each) for each in _plainer_layouts(self.layouts))
+        yield from (replace(self, layouts=each) for each in plainer_layouts(self.layouts))
         for at, shape in enumerate(self.shapes):
-            for smaller in _smaller_shapes(shape):
-                yield replace(self, shapes=_with(self.shapes, at, smaller))
+            for smaller in smaller_shapes(shape):
+                yield replace(self, shapes=with_item(self.shapes, at, smaller))
         if self.values != "sparse" or sum(map(math.prod, self.shapes)) < _COSTLY:
             yield from (replace(self, values=x) for x in KINDS[: min(KINDS.index(self.values), 3)])
         yield replace(self, size=1.0)

@@ -14,7 +14,7 @@ from truestep.bounds.verdict import Expected, Floats, Tally, expect
 from truestep.conformance.arrays import Array, floats, same_values
 from truestep.conformance.elements import Expectation, Sample, judge_elements
 from truestep.conformance.failure import Failure, require_array
-from truestep.conformance.inputs.shrinking import _subsets
+from truestep.conformance.inputs.smaller import subsets
 from truestep.conformance.inputs.strategies import examples
 from truestep.conformance.loop.base import LoopRow
 from truestep.conformance.loop.gradients import ASSORTED, PERIOD, Gradients, gradients
@@ -179,7 +179,7 @@ class ScalingRow(LoopRow[ScalingCase]):
             judge_elements(alike, expectation, tally, PERIOD, {})
 
     def _simpler(self, case: ScalingCase) -> Iterator[ScalingCase]:
-        for kept in _subsets(len(case.steps)):
+        for kept in subsets(len(case.steps)):
             yield replace(case, steps=tuple(case.steps[at] for at in kept))
         yield replace(case, idle=0)
         yield from (replace(case, grads=each) for each in case.grads.simpler())

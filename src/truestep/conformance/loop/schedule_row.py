@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 from hypothesis import strategies as st
 
 from truestep.bounds.verdict import Tally, expect
-from truestep.conformance.inputs.shrinking import _smaller
+from truestep.conformance.inputs.smaller import smaller_numbers
 from truestep.conformance.inputs.strategies import examples
 from truestep.conformance.loop.base import LoopRow
 from truestep.conformance.step_judge import Standard
@@ -115,7 +115,7 @@ class ScheduleRow(LoopRow[ScheduleCase]):
 
 def _earlier(count: int) -> list[int]:
     """A fault in a cycle comes and goes, so each of the first few counts is tried."""
-    return [*range(min(count, 10)), *_smaller(count)]
+    return [*range(min(count, 10)), *smaller_numbers(count)]
 
 
 def _lengths(options: Options) -> list[int]:

@@ -21,7 +21,7 @@ from truestep.conformance.step_judge import Standard
 from truestep.conformance.step_row import StepRow
 from truestep.conformance.targets.base import Run
 from truestep.conformance.targets.binding import Origin, bind
-from truestep.conformance.targets.function import FunctionTarget, _FunctionRun
+from truestep.conformance.targets.function import FunctionRun, FunctionTarget
 from truestep.core.formats import format_of
 from truestep.core.options import Options
 from truestep.spec.optim.rule import Rule
@@ -49,7 +49,7 @@ class _Step:
         return reply["param"], {x: float(y) if x in running else y for x, y in new.items()}
 
 
-class _ProgramRun(_FunctionRun):
+class _ProgramRun(FunctionRun):
     def step(self, grads: Sequence[Placed | None]) -> None:
         cast(_Step, self._binding.origin.value).sent.clear()
         try:

@@ -77,6 +77,11 @@ class OptimizerTarget(ABC):
     def notes(self) -> Sequence[str]:
         return ()
 
+    @property
+    def most_generated(self) -> int | None:
+        """A cap on the generated cases, for a target that compiles each one. Its notes say so."""
+        return None
+
     def held_to(self, rule: Rule) -> Self:
         """The same target, for another dialect of its rule."""
         return replace(self, binding=replace(self.binding, rule=rule))

@@ -114,7 +114,7 @@ def _arguments(library: str, rule: Rule | Subject) -> Collection[str]:
     if isinstance(rule, Subject):
         return rule.package.option_names(rule.name)
     if library in LIBRARY_RULES:
-        return [*library_arguments(library, rule.name), *rule.options.options]
+        return library_arguments(library, rule.name)
     return argument_names(_class_of(library, rule))
 
 
@@ -138,7 +138,7 @@ def _paths(library: str, rule: Rule | Subject, request: Request) -> Sequence[Tar
     origin = _class_of(library, rule)
     if library == "torch":
         return _torch_paths(origin, rule, request)
-    return [ImplTarget(bind(origin, rule, settings, renames))]
+    return [ImplTarget(replace(bind(origin, rule, settings, renames), advice=None))]
 
 
 def _torch_paths(origin: Origin, rule: Rule, request: Request) -> list[Target]:

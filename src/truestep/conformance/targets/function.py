@@ -29,7 +29,7 @@ class FunctionTarget(OptimizerTarget):
         )
 
     def start(self, start: Start) -> Run:
-        return _FunctionRun(self.binding, start)
+        return FunctionRun(self.binding, start)
 
     def script(self, space: Space) -> Script:
         return _FunctionScript(self.binding)
@@ -55,7 +55,7 @@ def _keywords(binding: Binding, start: Start) -> dict[str, Any]:
     return {**binding.keywords(start.groups[0].options), **binding.extra}
 
 
-class _FunctionRun(Run):
+class FunctionRun(Run):
     def __init__(self, binding: Binding, start: Start) -> None:
         self._binding = binding
         self._keywords = _keywords(binding, start)

@@ -1,0 +1,114 @@
+"""Kahan's compensation and stochastic rounding: right ones pass, and each fault is caught."""
+
+import os
+
+import ml_dtypes
+import numpy as np
+import pytest
+import torch
+
+import truestep
+
+SEEDS = range(int(os.environ.get("TRUESTEP_SEEDS", "1")))
+
+
+def row_of(target, rounding, **arguments):
+    arguments = {"rule": "sgd", "dtype": "bfloat16", "budget": 0, **arguments}
+    (row,) = truestep.check(target, profile=f"rounding={rounding}", **arguments).results
+    return row
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.parametrize("rounding", ["kahan", "stochastic"])
+@pytest.mark.parametrize(("rule", "dtype"), [("adamw", "bfloat16"), ("sgd", "float16")])
+def test_ours_pass_in_float32_arithmetic(rule, dtype, rounding, seed):
+    arguments = {"options": {"rounding": rounding}, "profile": "compute=float32", "seed": seed}
+    (row,) = truestep.check(rule=rule, dtype=dtype, **arguments).results
+    assert (row.verdict, row.profile["rounding"]) == ("pass", rounding)
+
+
+def kahan(p, g, state, *, lr):
+    owed = state["compensation"] - p.dtype.type(lr) * g
+    new = p + owed
+    return new, {"compensation": owed + (p - new)}
+
+
+def compensation_dropped(p, g, state, *, lr):
+    return kahan(p, g, {"compensation": np.zeros_like(p)}, lr=lr)
+
+
+def compensation_negated(p, g, state, *, lr):
+    new, state = kahan(p, g, state, lr=lr)
+    return new, {"compensation": -state["compensation"]}
+
+
+class HiddenKahan(torch.optim.Optimizer):
+    keeps = True
+
+    def __init__(self, params, lr=1e-3):
+        super().__init__(params, {"lr": lr})
+
+    @torch.no_grad()
+    def step(self):
+        for group in self.param_groups:
+            for p in (each for each in group["params"] if each.grad is not None):
+                owed = self.state[p].get("owed", 0) - group["lr"] * p.grad
+                old = p.clone()
+                self.state[p]["owed"] = (owed + (old - p.add_(owed))) * self.keeps
+
+
+class HiddenAndLost(HiddenKahan):
+    keeps = False
+
+
+@pytest.mark.parametrize(
+    ("target", "verdict"),
+    [
+        (kahan, "pass"),
+        (HiddenKahan, "pass"),
+        (compensation_dropped, "fail"),
+        (compensation_negated, "fail"),
+        (HiddenAndLost, "fail"),
+    ],
+)
+def test_kahan(target, verdict):
+    assert row_of(target, "kahan").verdict == verdict
+
+
+def with_noise(low, high):
+    """Adds a number from `low` to `high` to the low half of a float32, and cuts that half off."""
+    rng = np.random.default_rng(0)
+
+    def step(p, g, state, *, lr):
+        wide = np.asarray(p.astype(np.float32) - np.float32(lr) * g.astype(np.float32))
+        bits = (wide.view(np.uint32) + rng.integers(low, high, p.shape, np.uint32)) & 0xFFFF0000
+        return np.asarray(bits).view(np.float32).astype(ml_dtypes.bfloat16), state
+
+    return step
+
+
+@pytest.mark.parametrize(
+    ("low", "high", "problem"),
+    [
+        (0, 1 << 16, None),
+        (0, 1, "biased"),  # it truncates
+        (1 << 15, (1 << 15) + 1, "biased"),  # it rounds to nearest
+        (0, 15 << 12, "biased"),
+        (0, 3 << 16, "outside its bound"),
+    ],
+)
+def test_stochastic(low, high, problem):
+    row = row_of(with_noise(low, high), "stochastic")
+    assert row.verdict == ("fail" if problem else "pass")
+    assert (problem or "") in row.reason
+
+
+def test_only_the_two_neighbours_are_permitted():
+    p, g = np.ones(4, ml_dtypes.bfloat16), np.full(4, -1, ml_dtypes.bfloat16)
+    verdicts = [
+        truestep.check_step(
+            "sgd", p, g, None, p * p.dtype.type(new), None, lr=2**-9, profile="rounding=stochastic"
+        ).verdict
+        for new in (1 - 2**-8, 1, 1 + 2**-7, 1 + 2**-6)
+    ]
+    assert [each == "fail" for each in verdicts] == [True, False, False, True]

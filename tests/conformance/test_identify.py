@@ -1,0 +1,142 @@
+"""`identify` on real optimizers and on strangers, and what `check` makes of it."""
+
+import json
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import schedulefree
+import torch
+
+import truestep
+
+
+@pytest.mark.parametrize(
+    ("target", "rule"),
+    [
+        ("torch.optim:SGD", "sgd"),
+        ("torch.optim:Adagrad", "adagrad"),
+        ("torch.optim:Adam", "adam"),
+        ("torch.optim:AdamW", "adamw"),
+        ("torch.optim:RMSprop", "rmsprop"),
+        ("torch.optim:LBFGS", "lbfgs@torch"),
+        ("schedulefree:SGDScheduleFree", "schedule_free_sgd"),
+        ("schedulefree:AdamWScheduleFree", "schedule_free_adamw"),
+        ("truestep.impl.optim:CortexScheduleFreeSGD", "schedule_free_sgd@cortex"),
+        ("optax:amsgrad", "adam@optax"),
+        ("keras.optimizers:Adam", "adam@keras"),
+    ],
+)
+def test_a_real_optimizer_is_named(target, rule):
+    found = truestep.identify(target, options={"amsgrad": True} if "amsgrad" in target else None)
+    assert (found.rule, found.ignored) == (rule, [])
+
+
+def adam(eps_of, shrink=lambda lr, weight_decay: 1):
+    """It keeps its state under names of its own."""
+
+    def step(p, g, state, *, lr, betas, eps, weight_decay):
+        t = state["step"] + 1
+        m = betas[0] * state.get("m", 0) + (1 - betas[0]) * g
+        v = betas[1] * state.get("v", 0) + (1 - betas[1]) * g * g
+        root = np.sqrt(v / (1 - betas[1] ** t) + eps_of(eps))
+        return (p - lr * m / (1 - betas[0] ** t) / root) * shrink(lr, weight_decay), {
+            "m": m,
+            "v": v,
+        }
+
+    return step
+
+
+def test_a_mix_of_switches_that_no_library_has_is_named_as_rule_takes_it():
+    target = adam(lambda eps: eps, lambda lr, weight_decay: 1 - lr * weight_decay)
+    found = truestep.identify(target)
+    assert found.rule == "adam@eps=inside_root+decay=after"
+    assert found.differences == [
+        "ε is added inside the root",
+        "the decay is applied after the step",
+    ]
+    names = {"exp_avg": "m", "exp_avg_sq": "v"}
+    (row,) = truestep.check(target, dtype="float32", names=names, budget=0).results
+    assert (row.name, row.verdict) == (found.rule, "pass")
+    assert f"it follows {found.rule}" in row.notes[0]
+
+
+def test_where_nothing_fits_the_nearest_is_named():
+    target = adam(lambda eps: 1.1 * eps)
+    found = truestep.identify(target, dtype="float32")
+    assert (found.rule, found.nearest) == (None, "adam@eps=inside_root")
+    assert 0 < found.distance < 0.05
+
+
+def test_an_unknown_rule_is_no_failure():
+    with pytest.raises(truestep.UsageError, match="fits no known rule"):
+        truestep.check(lambda p, g, state, lr: (p - lr * np.sign(g), state))
+
+
+class EvalIsNotSafeToRepeat(schedulefree.SGDScheduleFree):
+    def eval(self):
+        self.param_groups[0]["train_mode"] = True
+        super().eval()
+
+
+class EvalStopsShort(schedulefree.SGDScheduleFree):
+    @torch.no_grad()
+    def eval(self):
+        for group in self.param_groups:
+            for p in (x for x in group["params"] if group["train_mode"] and "z" in self.state[x]):
+                p.lerp_(self.state[p]["z"], group["momentum"] - 1)
+            group["train_mode"] = False
+
+
+@pytest.mark.parametrize(
+    ("target", "problem"),
+    [(EvalIsNotSafeToRepeat, "a second eval()"), (EvalStopsShort, "outside its bound")],
+)
+def test_the_modes_of_schedule_free_are_judged(target, problem):
+    (row,) = truestep.check(target, rule="schedule_free_sgd", dtype="float32").results
+    assert problem in row.reason
+    assert "eval() and train()" in row.counterexample.conditions
+    printed = []
+    exec(
+        row.counterexample.reproduction.replace("from test_identify", "#"),
+        {target.__name__: target, "print": lambda *x: printed.append(x[0])},
+    )
+    assert row.counterexample.got in (None, *printed)
+
+
+@pytest.mark.parametrize(
+    ("rule", "message"),
+    [
+        ("adam@kera", "did you mean 'keras'"),
+        ("adam@", "unknown dialect of adam"),
+        ("adamw@tf1", "unknown dialect of adamw"),
+        ("adam@keras+tf1", "SWITCH=VALUE"),
+        ("adam@epsilon=inside_root", "unknown adam switch"),
+        ("adam@eps=inside", "did you mean 'inside_root'"),
+        ("adamm@keras", "unknown rule 'adamm'"),
+    ],
+)
+def test_a_bad_dialect_is_refused(rule, message):
+    with pytest.raises(truestep.UsageError, match=message):
+        truestep.check(rule=rule)
+
+
+def command(*arguments):
+    full = [sys.executable, "-m", "truestep", "identify", *arguments]
+    return subprocess.run(full, capture_output=True, encoding="utf-8")
+
+
+def test_the_command(tmp_path):
+    done = command("truestep.impl.optim:AdamW", "--json", str(tmp_path / "out.json"))
+    assert (done.returncode, done.stdout.split()[1:3]) == (0, ["follows", "adamw"])
+    assert json.loads((tmp_path / "out.json").read_text())["rule"] == "adamw"
+    (tmp_path / "odd.py").write_text("def step(p, g, state, lr): return p * 0, state")
+    assert command(f"{tmp_path / 'odd.py'}:step").returncode == 1
+
+
+@pytest.mark.parametrize("arguments", [(), ("torch",), ("math:sqrt",), ("a:b", "--dtype", "bf16")])
+def test_a_wrong_call_is_one_line(arguments):
+    done = command(*arguments)
+    assert (done.returncode, done.stdout, len(done.stderr.splitlines())) == (2, "", 1)
