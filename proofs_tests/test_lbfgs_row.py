@@ -57,6 +57,10 @@ def test_a_rewriting_passes(target, dtype, seed):
     assert all(hides_state(each) == (target is classes.Plain) for each in report.results)
 
 
+def test_trials_that_overflow_need_not_be_evaluated():
+    assert one_row("numpy", {**WOLFE, "lr": 1e30}).verdict != "fail"
+
+
 def test_the_rounded_spec_passes():
     assert_passes(truestep.check(classes.OnTheSpec, rule="lbfgs", dtype="float32", budget=0))
 

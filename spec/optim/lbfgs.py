@@ -128,6 +128,11 @@ def is_narrow(one: Expression, other: Expression, direction: Expression) -> Comp
     return _at_most(magnitude(one - other) * largest(direction), LEAST_BRACKET, is_strict=True)
 
 
+def furthest(length: Expression) -> Expression:
+    """The most that the next trial's length can be while a search looks for a bracket."""
+    return 10 * length
+
+
 def cubic_minimiser(near: Sequence[Expression], far: Sequence[Expression]) -> Expression:
     """Of the cubic through two (τ, φ, φ′), the lesser τ first. Undefined if it has no minimum."""
     (near_length, near_loss, near_slope), (far_length, far_loss, far_slope) = near, far

@@ -56,7 +56,7 @@ class Search:
             least = self.machine.value(
                 lambda a, b: b + (b - a) / 100, previous.length, trial.length
             )
-            most = self.machine.value(lambda length: 10 * length, trial.length)
+            most = self.machine.value(lbfgs.furthest, trial.length)
             previous, trial = trial, self._try(self._cubic(previous, trial, least, most))
             count += 1
         return min(self.start, trial, key=lambda each: each.height)

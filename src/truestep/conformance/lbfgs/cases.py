@@ -51,6 +51,9 @@ def fixed_cases() -> Iterator[Case]:
     yield _case("bowl", 5, history_size=2)
     yield _case("bowl", 2, 2, lr=0.25, loss_scale=-2, shapes=((2, 1), (), (0,), (2,)))
     yield _case("bowl", 3, shapes=((2,), (2,), (1,)), unused=1, history_size=1)
+    # Long steps near 0 leave two pairs a telling bound even in 16 bits.
+    for objective, lr in (("bowl", 1.0), ("bowl", 2.0), ("valley", 2.0)):
+        yield _case(objective, 1, 3, shapes=((2,),), start=(0.25, 0.5), lr=lr)
     yield _case("valley", 4, shapes=((4,),), lr=0.5)
     yield _case("rosenbrock", 4, shapes=((2,),), start=(-1.25, 1.0), loss_scale=-4)
     yield _case("wells", 3, start_scale=-2, lr=0.5)  # y·s < 0

@@ -46,7 +46,7 @@ class Estimator:
         self._inputs: dict[str, Any] = {}
 
     def variable(self, value: Known) -> Expression:
-        """An input of the next `expect` or `outcomes`. Only the second takes a bare interval."""
+        """An input of the next evaluation. `expect` takes no bare interval: it needs the truth."""
         value = np.array([value]) if isinstance(value, float) else value
         name = str(len(self._inputs))
         self._inputs[name] = value
@@ -60,11 +60,12 @@ class Estimator:
         named = {str(index): each for index, each in enumerate(outputs)}
         return list(expect(named, inputs, self._assumptions).values())
 
-    def outcomes(self, *tests: Comparison) -> list[Outcome]:
+    def bounds(self, *outputs: Expression) -> list[Interval]:
         inputs, self._inputs = {name: _interval(x) for name, x in self._inputs.items()}, {}
-        sides = bound(
-            [x for each in tests for x in (each.left, each.right)], inputs, self._assumptions
-        )
+        return bound(outputs, inputs, self._assumptions)
+
+    def outcomes(self, *tests: Comparison) -> list[Outcome]:
+        sides = self.bounds(*(x for each in tests for x in (each.left, each.right)))
         return list(map(outcome_of, tests, sides[::2], sides[1::2]))
 
     def outcome(self, test: Callable[..., Comparison], *values: Known, **options: Any) -> Outcome:

@@ -44,7 +44,8 @@ class LbfgsRow(Row[Case]):
 
     def _probe_state(self) -> None:
         """A class may give torch's names other meanings. Its evaluations then show it right."""
-        case = next(iter(self._fixed_cases()))
+        # One pair is enough to show the meanings, and too few to hide a fault of the history.
+        case = replace(next(iter(self._fixed_cases())), calls=2)
         if not self._conforms([case], self._standard):
             self._reads_state = False
             self._reads_state = not self._conforms([case], self._standard)

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from truestep.bounds.interval import Interval, points
-from truestep.conformance.lbfgs.estimates import Estimator, Outcome
+from truestep.conformance.lbfgs.estimates import Estimator, Outcome, is_sure
 from truestep.conformance.lbfgs.memory import Line
 from truestep.conformance.lbfgs.record import Evaluation
 from truestep.spec.optim import lbfgs
@@ -93,12 +93,18 @@ class Search:
         """Out of trials or out of room, it may take any finite point that is no worse."""
         trials = self._trials[: count + 1]
         has_collapsed = self._has_collapsed(trials)
-        if not has_collapsed and count < self._budget:
+        if not (has_collapsed or count == self._budget or self._can_overflow(trials)):
             return
         usable = [x for x in trials if x.evaluation.is_finite]
         for each in sorted(usable, key=lambda each: each.evaluation.loss):
             if each.length and each.evaluation.loss <= self._start.loss:
                 yield Ending(count, each.evaluation, each.length.high[0], None, has_collapsed)
+
+    def _can_overflow(self, trials: Sequence[Trial]) -> bool:
+        """A trial that overflows need not be evaluated, so it may have been spent unseen."""
+        longest = max((x.length for x in trials if x.length), key=lambda each: each.high[0])
+        point, length, d = self._estimator.variables(self._start.point, longest, self.direction)
+        return not is_sure(*self._estimator.bounds(lbfgs.moved(point, lbfgs.furthest(length), d)))
 
     def _has_collapsed(self, trials: Sequence[Trial]) -> bool:
         """The last trial is one end of the bracket, and the other is no nearer than this."""
