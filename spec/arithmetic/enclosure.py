@@ -38,7 +38,8 @@ class Outward:
         self.up = gmpy2.context(precision=precision, round=gmpy2.RoundUp)
 
     def around(self, rational: Any) -> Enclosure:
-        return Enclosure(gmpy2.mpfr(rational, 0, self.down), gmpy2.mpfr(rational, 0, self.up))
+        low = gmpy2.mpfr(rational, 0, self.down)
+        return Enclosure(low, low if low == rational else self.up.next_above(low))
 
     def negate(self, value: Enclosure) -> Enclosure:
         return Enclosure(self.down.minus(value.high), self.up.minus(value.low))

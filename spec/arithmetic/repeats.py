@@ -16,6 +16,7 @@ from truestep.core.shapes import Shape
 
 # Below this size, looking for repeats costs more than it saves.
 LEAST_SIZE = 96
+_ODD = np.uint64(0x9E3779B97F4A7C15)
 
 
 @dataclass(frozen=True)
@@ -36,18 +37,20 @@ def find_repeats(arrays: Sequence[Any], shape: Shape) -> Repeats | None:
     size = math.prod(shape)
     if size < LEAST_SIZE:
         return None
-    found, combined = None, np.zeros(shape, np.intp)
-    for array in filter(np.ndim, arrays):
-        labels = np.unique(_identities(array), return_inverse=True)[1].reshape(array.shape)
-        keys = (combined * array.size + labels).ravel()
-        _, first, inverse = np.unique(keys, return_index=True, return_inverse=True)
-        if 2 * len(first) > size:
-            return None
-        found, combined = Repeats(shape, first, inverse), inverse.reshape(shape)
-    return found
+    distinct = {id(each): each for each in arrays if np.ndim(each)}.values()
+    columns = [np.broadcast_to(_identities(each), shape).ravel() for each in distinct]
+    digest = np.zeros(size, np.uint64)
+    for column in columns:
+        digest = digest * _ODD + column
+        digest ^= digest >> 29
+    _, first, inverse = np.unique(digest, return_index=True, return_inverse=True)
+    is_worth_it = 2 * len(first) <= size
+    # The digests only propose: two that collide would make different elements one.
+    if is_worth_it and all(np.array_equal(each[first][inverse], each) for each in columns):
+        return Repeats(shape, first, inverse)
+    return None
 
 
 def _identities(array: NDArray[Any]) -> NDArray[Any]:
-    if array.dtype == object:
-        return np.fromiter(map(id, array.flat), np.uint64, array.size)
-    return array.ravel().view(f"u{array.itemsize}")
+    """The bytes of an array of objects are their addresses."""
+    return np.frombuffer(array.tobytes(), f"u{array.itemsize}").reshape(array.shape)

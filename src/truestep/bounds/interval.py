@@ -7,7 +7,7 @@ worked out as the negation of an upper one. Here they are MPFR numbers, inside `
 import operator
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from fractions import Fraction
 from functools import reduce
 from typing import Any
@@ -52,9 +52,17 @@ class Interval:
     low: Any
     high: Any
     sure: Any = True
+    _magnitude: Any = field(default=None, init=False, repr=False)
+    _least: Any = field(default=None, init=False, repr=False)
+
+    @property
+    def is_point(self) -> bool:
+        """True only where that is known with no look at the elements."""
+        return self.low is self.high
 
     def __neg__(self) -> "Interval":
-        return Interval(-self.high, -self.low, self.sure)
+        low = -self.high
+        return Interval(low, low if self.is_point else -self.low, self.sure)
 
     def __add__(self, other: "Interval") -> "Interval":
         return Interval(-(-self.low - other.low), self.high + other.high, self.sure & other.sure)
@@ -69,9 +77,13 @@ class Interval:
         sure = self.sure & other.sure
         if type(c) is mpfr and c >= 0:  # the usual coefficient: half the products will do
             return Interval(-greater(a * -c, a * -d), greater(b * c, b * d), sure)
-        minus_c, minus_d = -c, -d
-        low = -reduce(greater, (a * minus_c, a * minus_d, b * minus_c, b * minus_d))
-        return Interval(low, reduce(greater, (a * c, a * d, b * c, b * d)), sure)
+        mine, its = self._ends, other._ends
+        low = -reduce(greater, (x * y for y in (-other)._ends for x in mine))
+        return Interval(low, reduce(greater, (x * y for y in its for x in mine)), sure)
+
+    @property
+    def _ends(self) -> tuple[Any, ...]:
+        return (self.low,) if self.is_point else (self.low, self.high)
 
     def square(self) -> "Interval":
         """Unlike `x * x`, this knows that both factors are the same number."""
@@ -84,11 +96,16 @@ class Interval:
 
     def magnitude(self) -> Any:
         """The greatest absolute value."""
-        return greater(-self.low, self.high)
+        if self._magnitude is None:
+            self._magnitude = abs(self.low) if self.is_point else greater(-self.low, self.high)
+        return self._magnitude
 
     def least(self) -> Any:
         """The least absolute value. It is never −0, whose reciprocal would be −∞."""
-        return abs(greater(greater(self.low, -self.high), ZERO))
+        if self._least is None:
+            nearest = self.low if self.is_point else greater(greater(self.low, -self.high), ZERO)
+            self._least = abs(nearest)
+        return self._least
 
     def hull(self, other: "Interval") -> "Interval":
         low, high = lesser(self.low, other.low), greater(self.high, other.high)
@@ -102,9 +119,11 @@ class Interval:
 
     def perturbed(self, relative: Any, absolute: Any) -> "Interval":
         """All of x·(1+δ)+e for |δ| ≤ relative and |e| ≤ absolute that keep the sign of x."""
-        low = -(abs(self.low) * relative + absolute - self.low)
-        high = abs(self.high) * relative + absolute + self.high
-        return Interval(low, high, self.sure).with_signs(self.low >= ZERO, self.high <= ZERO)
+        never_negative, never_positive = self.low >= ZERO, self.high <= ZERO
+        more, minus_less = ONE + relative, relative - ONE
+        low = -(self.low * where(never_negative, minus_less, -more) + absolute)
+        high = self.high * where(never_positive, -minus_less, more) + absolute
+        return Interval(low, high, self.sure).with_signs(never_negative, never_positive)
 
     def with_signs(self, never_negative: Any, never_positive: Any) -> "Interval":
         low = where(never_negative, greater(self.low, ZERO), self.low)
@@ -114,7 +133,8 @@ class Interval:
     def rearranged(self, move: Callable[[Any], Any] = np.asarray) -> "Interval":
         """The ends and `sure` as arrays of one shape, with their elements moved by `move`."""
         low, high = np.asarray(self.low, dtype=object), np.asarray(self.high, dtype=object)
-        return Interval(move(low), move(high), move(np.ones(low.shape, bool) & self.sure))
+        moved, sure = move(low), move(np.ones(low.shape, bool) & self.sure)
+        return Interval(moved, moved if self.is_point else move(high), sure)
 
 
 def once_each(rule: Callable[..., Interval], operands: Sequence[Interval]) -> Interval:

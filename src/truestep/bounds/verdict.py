@@ -1,8 +1,9 @@
 """Compares results with their bounds, element by element, and adds up the evidence."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import Any, Literal
 
 import numpy as np
@@ -21,6 +22,7 @@ Verdict = Literal["pass", "fail", "undecided", "skip"]
 Floats = NDArray[np.float64]
 
 _TRUTH = Exact(PRECISION, rational_bits=4 * PRECISION)
+_MOST_KEPT = 5000
 
 
 @dataclass(frozen=True)
@@ -56,8 +58,27 @@ def expect(
             intervals[name], values[name] = _input(each, assumptions)
     nodes = list(outputs.values())
     allowed = bound(nodes, intervals, assumptions, first_forms)
-    pairs = zip(_TRUTH.evaluate(nodes, values), allowed, strict=True)
+    pairs = zip(_truth(tuple(nodes), inputs, values), allowed, strict=True)
     return {name: _pair(*pair) for name, pair in zip(outputs, pairs, strict=True)}
+
+
+def _truth(
+    nodes: tuple[Expression, ...], inputs: Mapping[str, Any], values: Mapping[str, Any]
+) -> list[Interval]:
+    """Small cases come again in each format, often with the very same numbers."""
+    is_small = all(isinstance(x, np.ndarray) and x.size <= _MOST_KEPT for x in inputs.values())
+    key = (nodes, *((name, each.tobytes()) for name, each in inputs.items())) if is_small else None
+    kept = _kept_for(key) if key else []
+    if not kept:
+        results = _TRUTH.evaluate(nodes, values)
+        with upward():
+            kept += [once_each(lambda x: enclosing(x.low), [Interval(x, x)]) for x in results]
+    return kept
+
+
+@lru_cache(maxsize=512)
+def _kept_for(key: Hashable) -> list[Interval]:
+    return []
 
 
 def _input(values: Floats, assumptions: Assumptions) -> tuple[Interval, Any]:
@@ -71,9 +92,8 @@ def _input(values: Floats, assumptions: Assumptions) -> tuple[Interval, Any]:
     return interval.rearranged(repeats.spread), repeats.spread(distinct.astype(object))
 
 
-def _pair(values: Any, allowed: Interval) -> Expected:
+def _pair(true: Interval, allowed: Interval) -> Expected:
     with upward():
-        true = once_each(lambda each: enclosing(each.low), [Interval(values, values)])
         agree = (true.high >= allowed.low) & (true.low <= allowed.high)
     # The two arithmetics share no step, so this catches a fault in either before it is a verdict.
     if np.any(allowed.sure & ~agree):

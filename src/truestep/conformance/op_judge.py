@@ -1,12 +1,12 @@
 """Judges one call of an op or of its VJP."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any
 
 from truestep.bounds.verdict import Expected, Floats, Tally, expect
-from truestep.conformance.arrays import Array, floats
+from truestep.conformance.arrays import Array, floats, is_discrete
 from truestep.conformance.elements import Sample, judge_elements, outside_bound
 from truestep.conformance.failure import Failure, require_form
 from truestep.conformance.ties import judge_ties
@@ -21,6 +21,7 @@ Results = Sequence[Array | None]
 
 # A result is a hazard if its error is this many times what the most accurate form allows.
 FAR = 8
+_MOST_KEPT = 5000
 
 
 @dataclass(eq=False)
@@ -39,7 +40,7 @@ class OpCall:
 
     @cached_property
     def outputs(self) -> dict[str, Expression]:
-        return self._outputs(self.traced, self.cotangent)
+        return self._outputs(self.inputs, self.cotangent)
 
     @property
     def shapes(self) -> list[Shape | None]:
@@ -76,22 +77,29 @@ class OpCall:
     ) -> dict[str, Expected]:
         """For an elementwise call: at these elements of each array, instead of its own."""
         if self._last[0] != (key := (assumptions, [x.tobytes() for x in elements.values()])):
-            own = self.arrays
-            traced = Traced(
-                self.op,
-                [
-                    elements[x] != 0 if own[x].dtype == bool else elements[x]
-                    for x in self.traced.names
-                ],
-                self.attributes,
-            )
-            outputs = self._outputs(traced, elements.get("cotangent"))
+            own, names = self.arrays, self.traced.names
+            inputs = [elements[x] != 0 if own[x].dtype == bool else elements[x] for x in names]
+            outputs = self._outputs(inputs, elements.get("cotangent"))
             self._last = key, expect(outputs, {x: elements[x] for x in self.reals}, assumptions)
         return self._last[1]
 
-    @staticmethod
-    def _outputs(traced: Traced, cotangent: Array | None) -> dict[str, Expression]:
-        return traced.forward() if cotangent is None else traced.vjp(cotangent.shape)
+    def _outputs(self, inputs: Results, cotangent: Array | None) -> dict[str, Expression]:
+        """Calls that differ only in their real values share one trace, if they are small."""
+        arrays = [each for each in (*inputs, cotangent) if each is not None]
+        kept: dict[str, Expression] = {}
+        if all(each.size <= _MOST_KEPT for each in arrays):
+            shapes = [None if each is None else each.shape for each in (*inputs, cotangent)]
+            known = [(each.dtype, each.tobytes()) for each in arrays if is_discrete(each)]
+            kept = _kept_for((self.op, *self.op.resolve(self.attributes).values(), *shapes, *known))
+        if not kept:
+            traced = Traced(self.op, inputs, self.attributes)
+            kept |= traced.forward() if cotangent is None else traced.vjp(cotangent.shape)
+        return kept
+
+
+@lru_cache(maxsize=128)
+def _kept_for(key: Hashable) -> dict[str, Expression]:
+    return {}
 
 
 def judge_op(
