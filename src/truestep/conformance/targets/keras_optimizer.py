@@ -113,7 +113,6 @@ class _KerasRun(ProbedRun):
     def _build(self) -> None:
         with target_code():
             self._optimizer.build(self._params)
-        self._optimizer.built = True  # as `apply` does, for a class that does not call its base
         self._find_variables()
 
     def _find_variables(self) -> None:

@@ -51,7 +51,7 @@ _OPTIMIZERS = {
 }
 LIBRARY_RULES = {library: tuple(rules) for library, rules in _OPTIMIZERS.items()}
 _VARIADIC = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
-_BACKENDS = ("jax", "torch", "tensorflow")
+_BACKENDS = ("tensorflow", "jax", "torch")  # Keras's own default comes first
 # A step function's first three arguments have none of these names, and a factory's are likely to.
 _OPTION_WORDS = ("lr", "rate", "step_size", "beta", "b1", "b2", "eps", "decay", "momentum")
 
@@ -122,8 +122,7 @@ def _optax_factory(name: str) -> Origin:
 
 def import_keras() -> Any:
     """Keras, on the backend that the user chose, or else on one that is installed."""
-    is_chosen = "keras" in sys.modules or bool(os.environ.get("KERAS_BACKEND"))
-    before = os.environ.get("KERAS_BACKEND")
+    is_chosen = "keras" in sys.modules or os.environ.get("KERAS_BACKEND")
     if not is_chosen:
         os.environ["KERAS_BACKEND"] = _installed_backend()
     try:
@@ -133,15 +132,15 @@ def import_keras() -> Any:
     except ValueError as error:  # what Keras raises for a backend that it does not know
         raise UsageError(f"Keras failed to import: {summarize(error)}") from None
     finally:
-        if before is None:
-            os.environ.pop("KERAS_BACKEND", None)
+        if not is_chosen:
+            del os.environ["KERAS_BACKEND"]
 
 
 def _installed_backend() -> str:
     names = list(_BACKENDS)
-    with suppress(AttributeError, KeyError, OSError, RuntimeError, TypeError, ValueError):
+    with suppress(KeyError, OSError, RuntimeError, TypeError, ValueError):
         home = Path(os.environ.get("KERAS_HOME") or Path.home() / ".keras")
-        names.insert(0, json.loads((home / "keras.json").read_bytes())["backend"].strip("."))
+        names.insert(0, str(json.loads((home / "keras.json").read_bytes())["backend"]))
     for name in names:
         if name.isidentifier() and find_spec(name):
             return name
