@@ -82,7 +82,7 @@ def _lines_for_64_bits() -> list[str]:
     if _HAS_X64_MODE:
         return [*lines, 'keras.config.set_x64_mode("explicit_x64")']
     on_jax = ["import jax", 'jax.config.update("jax_enable_x64", True)']
-    return lines + on_jax * (keras.config.backend() == "jax")
+    return [*lines, *on_jax] if keras.config.backend() == "jax" else lines
 
 
 def _has_config(binding: Binding) -> bool:
@@ -141,8 +141,8 @@ class _KerasRun(ProbedRun):
     def inject(self, late: Inject) -> None:
         for place, value in late_values(self._map, late, self.variables).items():
             with _scope(self._dtype):
-                is_array = isinstance(value, Placed)
-                self.variables[place].assign(self._tensor(value.array) if is_array else value)
+                new = self._tensor(value.array) if isinstance(value, Placed) else value
+                self.variables[place].assign(new)
 
     def set_rate(self, rate: float) -> None:
         with _scope(self._dtype), target_code():
@@ -154,7 +154,7 @@ class _KerasRun(ProbedRun):
                 each.assign(self._tensor(np.zeros(each.shape, each.dtype)))
 
     def group_settings(self) -> Mapping[str, Any]:
-        return vars(self._optimizer) | self._keywords
+        return {**vars(self._optimizer), **self._keywords}
 
     def reloaded(self, space: Space) -> Run:
         """By the calls that Keras makes to save a model and to load it."""

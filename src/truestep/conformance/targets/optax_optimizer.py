@@ -134,7 +134,7 @@ def _paths(structure: Any, tensors: int) -> dict[Place, str]:
 
 
 def _as_numpy(leaf: Any) -> Array:
-    is_key = isinstance(leaf, jax.Array) and jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+    is_key = isinstance(leaf, jax.Array) and jax.numpy.issubdtype(leaf.dtype, jax.dtypes.prng_key)
     return np.asarray(jax.random.key_data(leaf) if is_key else leaf)
 
 
@@ -154,7 +154,8 @@ class _OptaxRun(ProbedRun):
 
     def _keep(self, state: Any) -> None:
         self._state_tree = state
-        leaves, self._structure = jax.tree.flatten(state)
+        self._structure: Any = jax.tree.structure(state)
+        leaves = jax.tree.leaves(state)
         self._leaves = dict(zip(_paths(self._structure, len(self._params)), leaves, strict=True))
 
     def _step(self, grads: Sequence[Placed | None]) -> None:
