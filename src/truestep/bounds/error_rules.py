@@ -93,15 +93,15 @@ def _before_last(
     """
     growth = rounding.growth(count)
     value = term.exact()
-    spread = math.prod(greater(ONE, ONE / each.least()) for each in term.divisors)
+    spread = _product([greater(ONE, ONE / each.least()) for each in term.divisors])
     if len(term.divisors) > 1 or (term.scales and term.tensor_divisors):
         in_range, lost = _joined_divisor(term, rounding, growth, spread)
         value = value.provided(in_range & (lost < 1))
         growth = growth * (ONE / -(lost - ONE))
-    reach = growth * spread * _at_least_one(term.factors)
+    reach = _product([growth, spread, _at_least_one(term.factors)])
     underflow = count * rounding.absolute * reach
     if is_alone:  # with no sum to cancel, only a small product of factors can underflow
-        shrink = math.prod(greater(ONE, ONE / each.least()) for each in term.factors)
+        shrink = _product([greater(ONE, ONE / each.least()) for each in term.factors])
         shrink = shrink * _at_least_one(term.divisors) * growth
         underflow = where(shrink * rounding.smallest_normal <= 1, ZERO, underflow)
     return value.perturbed(growth - ONE, underflow), reach
@@ -125,7 +125,13 @@ def _joined_divisor(term: Product, rounding: Rounding, growth: Any, spread: Any)
 
 def _at_least_one(values: Sequence[Interval]) -> Any:
     """A bound on the product of any of `values`."""
-    return math.prod(greater(ONE, each.magnitude()) for each in values)
+    return _product([greater(ONE, each.magnitude()) for each in values])
+
+
+def _product(numbers: Sequence[Any]) -> Any:
+    """Single numbers first, so that as few arrays as may be are multiplied."""
+    ordered = sorted(numbers, key=lambda each: isinstance(each, np.ndarray))
+    return reduce(operator.mul, ordered) if ordered else ONE
 
 
 def multiply(factors: Sequence[Interval]) -> Interval:

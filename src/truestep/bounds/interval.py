@@ -45,6 +45,11 @@ def where(condition: Any, when_true: Any, when_false: Any) -> Any:
     return np.where(condition, when_true, when_false)
 
 
+def _zero_where(condition: Any, numbers: Any) -> Any:
+    is_needed = condition if type(condition) is bool else np.count_nonzero(condition)
+    return where(condition, ZERO, numbers) if is_needed else numbers
+
+
 @dataclass(slots=True, eq=False)
 class Interval:
     """Each element lies from `low` to `high`. Where `sure` is false no bound is claimed."""
@@ -126,8 +131,8 @@ class Interval:
         return Interval(low, high, self.sure).with_signs(never_negative, never_positive)
 
     def with_signs(self, never_negative: Any, never_positive: Any) -> "Interval":
-        low = where(never_negative, greater(self.low, ZERO), self.low)
-        high = where(never_positive, lesser(self.high, ZERO), self.high)
+        low = _zero_where(never_negative & (self.low < ZERO), self.low)
+        high = _zero_where(never_positive & (self.high > ZERO), self.high)
         return Interval(low, high, self.sure)
 
     def rearranged(self, move: Callable[[Any], Any] = np.asarray) -> "Interval":

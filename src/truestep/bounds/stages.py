@@ -1,6 +1,6 @@
 """How a value may be rounded at each stage of an implementation, and on its way between stages."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from typing import Any, Literal
 
@@ -19,9 +19,12 @@ Range = Literal["own", "accumulator", "unlimited"]
 class Stages:
     assumed: Assumptions
     range: Range = "own"
+    _roundings: dict[str, Rounding] = field(default_factory=dict, init=False, compare=False)
 
     def rounding(self, format: Format) -> Rounding:
-        return _rounding(self, format)
+        if (found := self._roundings.get(format.name)) is None:
+            found = self._roundings[format.name] = _rounding(self, format)
+        return found
 
     def ulps(self, function: str) -> Any:
         return point(self.assumed.ulps[function]).high

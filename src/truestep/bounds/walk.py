@@ -157,7 +157,9 @@ class Walk:
         value: Mapping[Expression, Interval],
         format: Format,
     ) -> error_rules.Product:
-        can_be_factored_out = any(term.divides(other) for other in terms if other is not term)
+        can_be_factored_out = len(terms) > 1 and any(
+            term.divides(other) for other in terms if other is not term
+        )
         rounding, coefficient = None, self._assumed.coefficient
         may_fold = can_be_factored_out or any(
             x.is_coefficient for x in term.factors + term.divisors

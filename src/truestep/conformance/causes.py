@@ -56,7 +56,9 @@ def identified_cause(
 def looser_profile(assumptions: Assumptions, conforms: Conforms) -> str | None:
     """The mildest setting of `--profile` under which the target conforms, if there is one."""
     storage = assumptions.storage
-    settings = ["flush_to_zero=true", ",".join(f"{name}=64" for name in DEFAULT_ULPS)]
+    # In float16, flushing makes bounds so wide that it would seem to explain other faults.
+    settings = ["flush_to_zero=true"] * (storage.exponent_bits >= 8)
+    settings.append(",".join(f"{name}=64" for name in DEFAULT_ULPS))
     narrower = {
         "coefficient": (FLOAT32, storage),
         "accumulator": (FLOAT32, storage),

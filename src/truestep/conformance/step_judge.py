@@ -1,8 +1,9 @@
 """What one optimizer step should give, and two ways to hold a target to it."""
 
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -21,6 +22,8 @@ from truestep.spec.optim.compensation import COMPENSATION
 from truestep.spec.optim.rule import Rule
 
 Running = Mapping[str, Expression]
+
+_MOST_KEPT = 256
 
 
 @dataclass(frozen=True, eq=False)
@@ -64,6 +67,19 @@ class Standard:
         return asked, asked.rule.trace(shape, *arguments)
 
     def expect(self, question: Question, inputs: Mapping[str, Any]) -> dict[str, Expected]:
+        """Cases that differ in shape or layout alone ask the very same, so answers are kept."""
+        if not all(isinstance(x, np.ndarray) and x.size <= _MOST_KEPT for x in inputs.values()):
+            return self._expect(question, inputs)
+        has_running = self.vary(question).rule.running
+        running = self._running(question.previous) if has_running else None
+        numbers = (*question.options.values(), question.steps_taken, *(running or {}).values())
+        arrays = ((name, each.tobytes()) for name, each in inputs.items())
+        kept = _kept_for((self, question.rule, question.mode, *numbers, *arrays))
+        if not kept:
+            kept |= self._expect(question, inputs)
+        return dict(kept)
+
+    def _expect(self, question: Question, inputs: Mapping[str, Any]) -> dict[str, Expected]:
         asked, traced = self.trace(question, inputs)
         # Code may multiply an input by a zero option where the spec leaves the term out.
         known = (
@@ -77,11 +93,20 @@ class Standard:
         return {name: each.provided(is_finite) for name, each in expected.items()}
 
 
+@lru_cache(maxsize=512)
+def _kept_for(key: Hashable) -> dict[str, Expected]:
+    return {}
+
+
 def _carried(name: str, number: Expected) -> Expression:
-    true, allowed = (Enclosure(x.low[()], x.high[()]) for x in (number.true, number.allowed))
-    return between(
-        constant(true, name), constant(allowed if number.allowed.sure else UNKNOWN, name)
-    )
+    true, allowed = ((x.low[()], x.high[()]) for x in (number.true, number.allowed))
+    return _within(name, true, allowed if number.allowed.sure else (UNKNOWN.low, UNKNOWN.high))
+
+
+@lru_cache(maxsize=512)
+def _within(name: str, true: tuple[Any, Any], allowed: tuple[Any, Any]) -> Expression:
+    """Equal numbers are one expression, so that their bounds are worked out once."""
+    return between(*(constant(Enclosure(*each), name) for each in (true, allowed)))
 
 
 Observed = Sequence[tuple[Question, Sample]]

@@ -12,7 +12,7 @@ from truestep.conformance.targets.scripts import jax_source
 from truestep.conformance.targets.written_op import Call, Library, Scope, Site
 
 # Splitting the code of so small a program among threads only costs time.
-_OPTIONS = {"xla_cpu_parallel_codegen_split_count": 1}
+COMPILER_OPTIONS = {"xla_cpu_parallel_codegen_split_count": 1}
 
 
 class JaxLibrary(Library):
@@ -71,4 +71,4 @@ def _body(call: Call) -> str:
 def _function(scope: Scope, names: tuple[str, ...], body: str, jit: bool) -> Callable[..., Any]:
     scope.hold("jax", jax, ())
     function = scope.function(names, body)
-    return jax.jit(function, compiler_options=_OPTIONS) if jit else function
+    return jax.jit(function, compiler_options=COMPILER_OPTIONS) if jit else function

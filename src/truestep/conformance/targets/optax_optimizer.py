@@ -25,7 +25,7 @@ from truestep.conformance.targets.factories import (
     late_values,
     numbered,
 )
-from truestep.conformance.targets.jax_library import _OPTIONS
+from truestep.conformance.targets.jax_library import COMPILER_OPTIONS
 from truestep.conformance.targets.probed import ProbedRun, ProbedTarget, StateMap
 from truestep.conformance.targets.scripts import Script, jax_source
 
@@ -86,7 +86,9 @@ class _Optimizer:
             # optax turns an ε down only when it sees the state's dtype, in the update.
             with refusing(AssertionError, ValueError):
                 self.is_jitted = self._can_be_traced(_tree([np.ones((2, 3), dtype)]))
-        self.step = jax.jit(self._step, compiler_options=_OPTIONS) if self.is_jitted else self._step
+        self.step = (
+            jax.jit(self._step, compiler_options=COMPILER_OPTIONS) if self.is_jitted else self._step
+        )
 
     def init(self, params: Mapping[str, Any]) -> Any:
         return self._transformation.init(params)
