@@ -4,7 +4,6 @@ from collections.abc import Callable, Mapping, Sequence
 from fractions import Fraction
 from typing import Any
 
-
 from truestep.core.shapes import Shape
 from truestep.core.signatures import OpSignature
 from truestep.spec.arithmetic.expression import Expression, lift, variable
