@@ -211,12 +211,12 @@ def test_float32_state_removes_the_hazards_of_16_bit_state():
 
 
 def test_arguments_that_may_be_options_are_pointed_out():
-    def step(param, grad, state, learning_rate=0.1):
-        return param - learning_rate * grad, state
+    def step(param, grad, state, pace=0.1):
+        return param - pace * grad, state
 
     row = check(step)
     assert row.verdict == "fail"
-    assert "also takes learning_rate" in str(row)
+    assert "also takes pace" in str(row)
     assert row.counterexample.looser_profile is None
 
 

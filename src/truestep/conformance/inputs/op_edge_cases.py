@@ -281,6 +281,7 @@ def _norm(op: OpSignature, is_vjp: bool) -> Cases:
         replace(_case((4, 2), eps=2.0**-20), values="offset"),
         replace(_case((3, 4), eps=2.0**-20), values="faint"),
         replace(_case((1, _LONG)), values="rise_and_fall"),
+        *[replace(_case((_LONG, 1), (1,), (1,)), values="rise_and_fall")] * is_vjp,
     ]
     long = [_case((1, 259)), *[_case((259, 1), (1,), (1,))] * is_vjp]
     return Cases([_case((3, 4), (4,), (4,))], others, long, [_case((1, _LONG))])
