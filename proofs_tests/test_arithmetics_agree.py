@@ -37,7 +37,9 @@ def test_a_rounded_run_stays_within_narrow_bounds(rule, format):
             for got, interval in zip(param, allowed, strict=True):
                 assert interval.low <= got <= interval.high
             widths = sorted(each.high - each.low for each in allowed)
-            assert widths[3] < 128 * mpq(get_format(format).roundoff)
+            # Schedule-Free's weight is a quotient of powers, and each may be 8 ulp off.
+            most = 2048 if RULES[rule].running else 128
+            assert widths[3] < most * mpq(get_format(format).roundoff)
 
 
 @pytest.mark.parametrize("format", ["e8m23", "binary128"])

@@ -108,7 +108,7 @@ def test_a_setting_with_no_rule_picks_the_rules_that_have_it(run):
     status, out, _ = run("check --set betas=0.5,0.75 --dtype float32 --budget 0")
     assert status == 0
     assert [line.split()[0] for line in out.splitlines()[2:4]] == ["adam", "adamw"]
-    assert "2 pass" in out
+    assert "3 pass" in out  # and Schedule-Free AdamW
 
 
 @pytest.mark.parametrize("count", [2, len(OPS)], ids=["short", "long"])
@@ -168,7 +168,7 @@ def test_a_report_fits_80_columns(count):
         ("--bogus", "--bogus"),
         ("tourch", "did you mean 'torch'"),
         ("mine.py --rule sgd", "file.py:name"),
-        ("mine.py:right", "--rule"),
+        ("mine.py:wrong", "--rule"),
         ("mine.py:rihgt --rule sgd", "did you mean 'right'"),
         ("mine.py:number --rule sgd", "a class or a function"),
         ("mine.py:single --rule sgd", "must return (new_param, new_state)"),

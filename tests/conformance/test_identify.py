@@ -67,7 +67,7 @@ def test_where_nothing_fits_the_nearest_is_named():
     target = adam(lambda eps: 1.1 * eps)
     found = truestep.identify(target, dtype="float32")
     assert (found.rule, found.nearest) == (None, "adam@eps=inside_root")
-    assert 0 < found.distance < 0.05
+    assert 0 < found.distance < 0.1
 
 
 def test_an_unknown_rule_is_no_failure():

@@ -114,13 +114,15 @@ def test_undefined_values():
     assert [repr(each) for each in results] == ["undefined"] * 4
 
 
-def test_defaults_are_torchs():
+def test_defaults_are_those_of_the_real_libraries():
+    import schedulefree
     import torch
 
+    classes = {x.lower(): getattr(torch.optim, x) for x in dir(torch.optim) if not x.islower()}
+    classes["schedule_free_sgd"] = schedulefree.SGDScheduleFree
+    classes["schedule_free_adamw"] = schedulefree.AdamWScheduleFree
     for name, rule in RULES.items():
-        theirs = next(
-            getattr(torch.optim, x) for x in dir(torch.optim) if x.lower() == name and x != name
-        )
+        theirs = classes[name]
         defaults = theirs([torch.zeros(1)]).defaults
         assert rule.options.defaults == {key: defaults[key] for key in rule.options.defaults}
 
