@@ -107,3 +107,10 @@ def test_softplus_has_a_bound_at_any_size():
     x = np.float32([1e9, 1e38])
     (row,) = truestep.check_op("softplus", [x], x, threshold=None).results
     assert (row.verdict, row.undecided) == ("pass", 0)
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.parametrize(("name", "dtype"), [("SGD", "bfloat16"), ("AdamW", "float32")])
+def test_the_schedulefree_package_passes(name, dtype, seed):
+    target, rule = f"schedulefree:{name}ScheduleFree", f"schedule_free_{name.lower()}"
+    assert_every_row_passed(truestep.check(target, rule=rule, dtype=dtype, seed=seed), 1)

@@ -75,7 +75,9 @@ def test_links_lead_somewhere(page):
     for path, anchor in re.findall(r"\]\(([\w./]*)(?:#([\w-]+))?\)", prose):
         text = (page.parent / path if path else page).read_text("utf-8")
         headings = re.findall(r"^#+ (.*)", text, re.M)
-        assert not anchor or anchor in (re.sub(r"\W+", "-", each.lower()).strip("-") for each in headings)
+        assert not anchor or anchor in (
+            re.sub(r"\W+", "-", each.lower()).strip("-") for each in headings
+        )
 
 
 def test_the_example_fools_allclose_and_not_truestep():

@@ -52,15 +52,22 @@ def adam(eps_of, shrink=lambda lr, weight_decay: 1):
 def test_a_mix_of_switches_that_no_library_has_is_named_as_rule_takes_it():
     target = adam(lambda eps: eps, lambda lr, weight_decay: 1 - lr * weight_decay)
     found = truestep.identify(target)
-    assert found.rule == "adam@eps=inside_root+decay=after"
+    assert found.rule == "adamw@eps=inside_root+decay=after"
     assert found.differences == [
         "ε is added inside the root",
         "the decay is applied after the step",
     ]
     names = {"exp_avg": "m", "exp_avg_sq": "v"}
-    (row,) = truestep.check(target, dtype="float32", names=names, budget=0).results
+    (row,) = truestep.check(target, rule=found.rule, dtype="float32", names=names, budget=0).results
     assert (row.name, row.verdict) == (found.rule, "pass")
-    assert f"it follows {found.rule}" in row.notes[0]
+    with pytest.raises(truestep.UsageError, match="no library's dialect"):
+        truestep.check(target, names=names)
+
+
+def test_with_no_rule_the_one_that_fits_is_checked():
+    (row,) = truestep.check("torch.optim:Adagrad", dtype="float32", budget=0).results
+    assert (row.name, row.verdict) == ("adagrad", "pass")
+    assert "no rule was given, and it follows adagrad" in row.notes
 
 
 def test_where_nothing_fits_the_nearest_is_named():

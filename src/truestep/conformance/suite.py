@@ -104,6 +104,12 @@ def _identified(target: Any, request: Request) -> tuple[Request, list[str]]:
         raise UsageError(f"{error}; say what it should be with --rule or --op") from None
     if identity.rule is None:
         raise UsageError(f"{identity.headline}; say what it should be with --rule")
+    if "=" in identity.rule:  # such a mix is more often a slip than a choice, so it gets no pass
+        differences = "; ".join(identity.differences)
+        raise UsageError(
+            f"{identity.headline}, which is no library's dialect ({differences}); "
+            "say what it should be with --rule"
+        )
     note = "; ".join([f"no rule was given, and it follows {identity.rule}", *identity.differences])
     return replace(request, rules=[identity.rule]), [note]
 

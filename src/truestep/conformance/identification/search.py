@@ -34,10 +34,15 @@ def search(fitting: Fitting) -> Found | None:
     if fitting_rows := list(filter(fitting.fits, named)):
         return Found(fitting_rows, fitting)
     for count in range(1, len(SWITCHES[fitting.family]) + 1):
-        changed = (each for row in named for each in neighbours(row, count))
+        changed = (each for row in named for each in neighbours(row, count) if not _is_adamw(each))
         if found := next(filter(fitting.fits, changed), None):
             return Found([found], fitting)
     return None
+
+
+def _is_adamw(dialect: Dialect) -> bool:
+    """Adam with a decay of any other kind is named as AdamW."""
+    return dialect.rule == "adam" and not dialect.row and "decay" in dict(dialect.changes)
 
 
 def nearest(fittings: Sequence[Fitting]) -> tuple[Dialect, float]:
