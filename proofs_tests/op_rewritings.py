@@ -91,8 +91,10 @@ class _Standardize(torch.autograd.Function):
 
 
 def rms_norm_rounded_before_its_weight(x, weight, eps):
-    (y,) = _wide(x)
-    return weight * (y * torch.rsqrt(y.pow(2).mean(-1, keepdim=True) + eps)).to(x.dtype)
+    """The gradient goes round the rounding, where cotangent·weight could overflow float16."""
+    y, weight = _wide(x, weight)
+    y = y * torch.rsqrt(y.pow(2).mean(-1, keepdim=True) + eps)
+    return (weight * (y + (y.to(x.dtype) - y).detach())).to(x.dtype)
 
 
 def batch_norm_as_scale_and_shift(x, weight, bias, eps=1e-5):

@@ -107,3 +107,14 @@ def test_a_vjp_from_the_rounded_output_conforms_with_a_hazard():
     assert [each.verdict for each in rows] == ["pass", "pass"]
     assert [len(each.hazards) for each in rows] == [1, 0]
     assert truestep.check("torch", op="logsumexp", dtype="bfloat16").results[1].hazards
+
+
+def test_a_norm_whose_vjp_overflows_on_the_weight_fails():
+    """As in Llama's, which applies the weight in storage: 32 × −3704 is past float16."""
+    x, weight, u = torch.tensor([[-0.0625], [-3704], [32]], dtype=torch.float16)
+    y = x.requires_grad_().float()
+    output = weight * (y * (y.square().mean() + 1e-6).rsqrt()).half()
+    (gradient,) = torch.autograd.grad(output, x, u)
+    assert (
+        truestep.check_vjp("rms_norm", (x, weight), u, (gradient, None), eps=1e-6).verdict == "fail"
+    )

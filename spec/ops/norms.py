@@ -11,7 +11,6 @@ from truestep.spec.arithmetic.primitives import magnitude, maximum, rsqrt
 from truestep.spec.arithmetic.tensors import (
     count_of,
     dot,
-    greatest,
     mean,
     reshape,
     squared_deviations,
@@ -54,10 +53,7 @@ class _Norm:
             by_x = self._by_x(self._weighted(u), d)
             if self.weight is not None and self.weight.shape == self.r.shape:
                 by_x = any_of(by_x, self._by_x(u, d) * self.weight)
-        by_x = in_accumulator_range(by_x)
-        if self.weight is not None and not self.is_fixed:  # the weight may be applied in storage
-            by_x = provided(by_x, greatest(whole(u * self.weight), self.r.shape))
-        return by_x, by_weight, by_bias
+        return in_accumulator_range(by_x), by_weight, by_bias
 
     def _by_weight(self, u: Expression, d: Expression, shape: Shape) -> Expression:
         result = total(u * d * self.r, shape)

@@ -75,3 +75,9 @@ def test_a_finding_in_an_op(library, op, dtype, variant):
 def test_the_other_ops_of_torch_pass():
     rows = truestep.check("torch", op=set(OPS) - {"batch_norm"}, dtype="float32", budget=0).results
     assert [each.verdict for each in rows] == ["pass"] * (2 * len(OPS) - 2)
+
+
+def test_the_simple_ops_pass_on_generated_cases_too():
+    ops = ["add", "subtract", "multiply", "divide", "negate", "power", "relu", "matmul"]
+    rows = truestep.check("torch", op=ops, dtype=["float32", "bfloat16"]).results
+    assert [each.verdict for each in rows] == ["pass"] * 32
