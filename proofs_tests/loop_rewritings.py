@@ -14,7 +14,7 @@ def constant(lr):
 
 
 def warmup_clamped(lr, step, warmup_steps):
-    return lr / warmup_steps * min(step, warmup_steps)
+    return lr / warmup_steps * min(step, warmup_steps) if warmup_steps else lr
 
 
 def step_decay_by_floor(lr, epoch, step_size, gamma):
@@ -59,7 +59,7 @@ def one_cycle(lr, step, max_lr, pct_start, total_steps):
     u = min(step / total_steps, 1.0)
     if u < pct_start:
         return lr + (max_lr - lr) * u / pct_start
-    q = (u - pct_start) / (1 - pct_start)
+    q = (u - pct_start) / (1 - pct_start) if u < 1 else 1
     return max_lr * (1 - q) + 0.01 * lr * q
 
 

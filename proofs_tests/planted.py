@@ -158,6 +158,70 @@ class OptionsLostOnLoad(torch.optim.SGD):
         super().load_state_dict({**state_dict, "param_groups": self.state_dict()["param_groups"]})
 
 
+class DecaysOncePerDtype(torch.optim.AdamW):
+    """The kernel for each dtype's tensors decays the whole group."""
+
+    @torch.no_grad()
+    def step(self):
+        for group in self.param_groups:
+            params = [each for each in group["params"] if each.grad is not None]
+            for _ in list({each.dtype for each in params})[1:]:
+                torch._foreach_mul_(params, 1 - group["lr"] * group["weight_decay"])
+        super().step()
+
+
+class RateInTheFirstDtype(torch.optim.Optimizer):
+    def __init__(self, params, lr=1e-3):
+        super().__init__(params, {"lr": lr})
+
+    @torch.no_grad()
+    def step(self):
+        for group in self.param_groups:
+            rate = torch.tensor(group["lr"], dtype=group["params"][0].dtype).item()
+            for param in (each for each in group["params"] if each.grad is not None):
+                param -= rate * param.grad
+
+
+class Accumulating(torch.optim.Optimizer):
+    """Right, until a subclass changes what a call does before its window is full, or after."""
+
+    def __init__(self, params, lr=1e-3, weight_decay=0.0, accumulation_steps=1):
+        super().__init__(params, {"lr": lr, "weight_decay": weight_decay})
+        self.window, self.calls, self.sums = accumulation_steps, 0, {}
+
+    def wait(self, param, group):
+        pass
+
+    def mean(self, param):
+        return self.sums.pop(param) / self.window
+
+    @torch.no_grad()
+    def step(self):
+        self.calls += 1
+        for group in self.param_groups:
+            for param in (each for each in group["params"] if each.grad is not None):
+                self.sums[param] = self.sums.get(param, 0) + param.grad
+                if self.calls % self.window:
+                    self.wait(param, group)
+                else:
+                    param -= group["lr"] * (self.mean(param) + group["weight_decay"] * param)
+
+
+class DecaysOnEachCall(Accumulating):
+    def wait(self, param, group):
+        param *= 1 - group["lr"] * group["weight_decay"]
+
+
+class KeepsTheLastWindow(Accumulating):
+    def mean(self, param):
+        return (self.sums[param] if self.window > 1 else self.sums.pop(param)) / self.window
+
+
+class SumsItsWindow(Accumulating):
+    def mean(self, param):
+        return self.sums.pop(param)
+
+
 class _Adam(torch.optim.Optimizer):
     """Right, until a subclass changes how it counts or corrects."""
 
@@ -261,6 +325,11 @@ FAULTS = [
     (FrozenGroupEndsTheStep, "sgd", "float32", {"budget": 0}, "an absent gradient"),
     (RateReadOnce, "sgd", "float32", {}, "a change of rate"),
     (OptionsLostOnLoad, "sgd", "float32", {}, "lost on load"),
+    (DecaysOncePerDtype, "adamw", "float32", {}, "mixed dtypes (float64, float32)"),
+    (RateInTheFirstDtype, "sgd", "float32", {}, "mixed dtypes (bfloat16, float32)"),
+    (DecaysOnEachCall, "sgd", "float32", {}, "moved in call 1 of a window of 2"),
+    (KeepsTheLastWindow, "sgd", "float32", {}, "step 4"),
+    (SumsItsWindow, "sgd", "bfloat16", {}, "it sums the gradients of a window"),
     (OneCountForAll, "adam", "float32", {}, "one step count serves all tensors"),
     (CountInBfloat16, "adam", "bfloat16", {}, "the step count is 256, not 257"),
     (CorrectionDroppedLate, "adam", "float32", {}, "a state set to step"),

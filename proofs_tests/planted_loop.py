@@ -11,6 +11,20 @@ def warmup_from_one(lr, step, warmup_steps):
     return right.warmup_clamped(lr, step + 1, warmup_steps)
 
 
+def no_warmup_starts_at_zero(lr, step, warmup_steps):
+    return lr * min(step / max(warmup_steps, 1), 1)
+
+
+def no_rise_starts_low(lr, step, max_lr, pct_start, total_steps):
+    return right.one_cycle(lr, step, max_lr, pct_start, total_steps) if step else lr
+
+
+def no_descent_stays_high(lr, step, max_lr, pct_start, total_steps):
+    if min(step, total_steps) <= pct_start * total_steps > 0:
+        return lr + (max_lr - lr) * min(step, total_steps) / (pct_start * total_steps)
+    return right.one_cycle(lr, step, max_lr, pct_start, total_steps)
+
+
 def decay_by_steps(lr, step, epoch, step_size, gamma):
     return right.step_decay_by_floor(lr, step, step_size, gamma)
 
@@ -147,6 +161,9 @@ class GrowsLate(right.Scaler):
 # The target, its subject, a format that shows the fault, and words of the report.
 PLANTED = [
     (warmup_from_one, "linear_warmup", "float64", "the count is one too high"),
+    (no_warmup_starts_at_zero, "linear_warmup", "float64", "lr=1.0, warmup_steps=0, step=0"),
+    (no_rise_starts_low, "one_cycle", "float64", "pct_start=0.0"),
+    (no_descent_stays_high, "one_cycle", "float64", "pct_start=1.0"),
     (CountsItsOwnCalls, "linear_warmup", "float64", "rate is outside"),
     (decay_by_steps, "step_decay", "float64", "the step and the epoch are exchanged"),
     (decay_in_float32, "exponential_decay", "float64", "--profile coefficient=float32"),

@@ -6,6 +6,7 @@ from functools import partial
 import numpy as np
 import planted
 import pytest
+import torch
 from extent import IS_QUICK, SEEDS
 from power.judging import unexplained
 
@@ -100,3 +101,29 @@ def test_fault_gives_its_known_wrong_value(target, param, grads, options, wrong)
     for grad in grads:
         param, state = target(np.float64(param), np.float64(grad), state, **{"lr": 1, **options})
     assert param == pytest.approx(wrong)
+
+
+@pytest.mark.parametrize(
+    ("kind", "wanted"), [(torch.optim.AdamW, 1 / 2), (planted.DecaysOncePerDtype, 1 / 4)]
+)
+def test_a_mixed_group_gives_its_known_value(kind, wanted):
+    params = [torch.ones(1, dtype=each) for each in (torch.float32, torch.float64)]
+    for each in params:
+        each.grad = torch.zeros_like(each)
+    kind(params, lr=1, weight_decay=0.5).step()
+    assert [each.item() for each in params] == [wanted, wanted]
+
+
+@pytest.mark.parametrize(
+    ("kind", "wanted"), [(planted.Accumulating, 1 / 2), (planted.DecaysOnEachCall, 1 / 4)]
+)
+def test_a_window_gives_its_known_value_and_only_the_right_one_passes(kind, wanted):
+    param = torch.ones(1)
+    param.grad, optimizer = torch.zeros(1), kind([param], 1, 0.5, accumulation_steps=2)
+    optimizer.step()
+    optimizer.step()
+    assert param.item() == wanted
+    for options in ({}, {"accumulation_steps": 2}):
+        with unexplained():
+            report = truestep.check(kind, rule="sgd", dtype="float32", options=options, budget=0)
+        assert report.verdict == ("pass" if wanted == 1 / 2 else "fail")

@@ -35,15 +35,16 @@ _MPFR = SimpleNamespace(sin=gmpy2.sin, pi=gmpy2.const_pi(2 * MAX_FRACTION_BITS))
 
 @dataclass(frozen=True)
 class Schedule(ABC):
-    """The base of the schedules. Their counts are at least 1, and only `min_lr` may be 0."""
+    """The base of the schedules. Only `min_lr` and the length of a phase may be 0."""
 
     def __post_init__(self) -> None:
         for each in fields(self):
             name, value = each.name, getattr(self, each.name)
+            may_be_zero = name in ("min_lr", "warmup_steps", "pct_start")
             if each.type is int:
-                value = read_count(value, name, least=1)
+                value = read_count(value, name, least=0 if may_be_zero else 1)
             else:
-                (read_real if name == "min_lr" else read_positive)(value, name)
+                (read_real if may_be_zero else read_positive)(value, name)
                 value = read_exact(value, name)
             object.__setattr__(self, name, value)
 
@@ -105,12 +106,14 @@ class Constant(Schedule):
 
 @dataclass(frozen=True)
 class LinearWarmup(Schedule):
-    """η·min(1, step/warmup_steps), which is 0 at step 0."""
+    """η·min(1, step/warmup_steps), which is 0 at step 0 unless there is no warm-up."""
 
     warmup_steps: int
 
     def _rate(self, lr: Real, step: int, epoch: int) -> Real:
-        return _between(0, lr, Fraction(min(step, self.warmup_steps), self.warmup_steps))
+        if step < self.warmup_steps:
+            return _between(0, lr, Fraction(step, self.warmup_steps))
+        return lr
 
 
 @dataclass(frozen=True)
@@ -169,12 +172,12 @@ class OneCycle(Schedule):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.pct_start >= 1:
-            raise UsageError(f"pct_start must be below 1, not {self.pct_start!r}")
+        if self.pct_start > 1:
+            raise UsageError(f"pct_start must be at most 1, not {self.pct_start!r}")
 
     def _rate(self, lr: Real, step: int, epoch: int) -> Real:
         done = Fraction(min(step, self.total_steps), self.total_steps)
         peak = Fraction(self.pct_start)
         if done < peak:
             return _between(lr, self.max_lr, done / peak)
-        return _between(self.max_lr, lr / 100, (done - peak) / (1 - peak))
+        return _between(self.max_lr, lr / 100, (done - peak) / (1 - peak) if done < 1 else done)

@@ -78,6 +78,8 @@ def unexplained() -> Iterator[None]:
         mock.patch.object(Row, "_looser_profile", return_value=None),
         mock.patch.object(StepRow, "_identified", return_value=[]),
         mock.patch.object(StepRow, "_variants", return_value=[]),
+        mock.patch.object(StepRow, "_compensation", return_value=None),
+        mock.patch.object(StepRow, "_symptoms", return_value=[]),
     ):
         yield
 

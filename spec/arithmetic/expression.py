@@ -32,6 +32,10 @@ class Expression:
     shape: Shape
     is_coefficient: bool
 
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
     def __bool__(self) -> bool:
         if self.primitive != "constant":
             raise TypeError(_NO_BRANCH)

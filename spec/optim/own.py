@@ -4,18 +4,25 @@ import inspect
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from fractions import Fraction
+from itertools import product
 from numbers import Real
 from typing import Any
+
+import numpy as np
 
 from truestep.core.errors import UsageError, summarize
 from truestep.core.keeping import Kept
 from truestep.core.options import Option, Options, RuleOptions, declare
+from truestep.core.shapes import Shape
 from truestep.spec.arithmetic.exact import Exact, ends
 from truestep.spec.arithmetic.expression import Expression
 from truestep.spec.arithmetic.tensors import broadcast_to
-from truestep.spec.optim.rule import Buffer, Equations, Rule, Update
+from truestep.spec.optim.rule import RANKED_SHAPES, Buffer, Equations, Rule, Update
 
 Written = Callable[..., Any]
+
+# What `p.shape[1]`, `rows, columns = p.shape` or a check of the rank raises on another rank.
+_WRONG_RANK = (AssertionError, IndexError, NotImplementedError, ValueError)
 
 
 def define_rule(*buffers: str, **starting: Any) -> Callable[[Written], Rule]:
@@ -70,7 +77,8 @@ def _checked(equations: Written, name: str, buffers: list[str]) -> Equations:
             spread = {each: broadcast_to(returned[each], param.shape) for each in buffers}
             return broadcast_to(new, param.shape), spread
         except Exception as error:
-            raise UsageError(f"the rule {name} cannot be traced: {summarize(error)}") from error
+            problem = f"cannot be traced for the shape {param.shape}: {summarize(error)}"
+            raise UsageError(f"the rule {name} {problem}") from error
 
     return update
 
@@ -78,9 +86,11 @@ def _checked(equations: Written, name: str, buffers: list[str]) -> Equations:
 def _studied(rule: Rule, equations: Written) -> Rule:
     """With what the inputs of the suite need to know, and whether the step count is judged."""
     every = list(_flag_settings(rule))
-    up, down = (_after(rule, every[0], grad) for grad in (1.5, -1.5))
+    rule = replace(rule, ranks=_ranks(rule, every))
+    shapes = [RANKED_SHAPES[each] for each in rule.ranks]
+    signs = [[_after(rule, shape, every[0], grad) for grad in (1.5, -1.5)] for shape in shapes]
     buffers = {
-        name: replace(each, squared=up[name] == down[name] > 0)
+        name: replace(each, squared=any(up[name] == down[name] > 0 for up, down in signs))
         for name, each in rule.buffers.items()
     }
     usually = any(_reads_step(rule, equations, each) for each in every)
@@ -92,8 +102,21 @@ def _studied(rule: Rule, equations: Written) -> Rule:
             lambda: _reads_step(rule, equations, rule.options.resolve(options)),
         )
 
-    is_elementwise = not any(rule.reduces(each, count) for each in every for count in (0, 50))
+    is_elementwise = not any(rule.reduces(*each) for each in product(shapes, every, (0, 50)))
     return replace(rule, buffers=buffers, uses_step=uses_step, is_elementwise=is_elementwise)
+
+
+def _ranks(rule: Rule, every: list[Options]) -> tuple[int, ...]:
+    """A rule may be written for some ranks only, such as matrices."""
+    problems: dict[int, UsageError] = {}
+    for shape, options in product(RANKED_SHAPES, every):
+        try:
+            rule.trace(shape, options, 0, {})
+        except UsageError as error:
+            problems[len(shape)] = error
+            if not isinstance(error.__cause__, _WRONG_RANK) or len(problems) == len(rule.ranks):
+                raise
+    return tuple(each for each in rule.ranks if each not in problems)
 
 
 def _flag_settings(rule: Rule) -> Iterator[Options]:
@@ -112,17 +135,18 @@ def _reads_step(rule: Rule, equations: Written, options: Options) -> bool:
         return equations(param, grad, state, **given)
 
     blind = replace(rule, update=_checked(without_step, rule.name, list(rule.buffers)))
-    for buffers in ({}, rule.buffers):
+    for rank, buffers in product(rule.ranks, ({}, rule.buffers)):
         try:
-            blind.trace((1,), options, 0, buffers)
+            blind.trace(RANKED_SHAPES[rank], options, 0, buffers)
         except UsageError:
             return True
     return False
 
 
-def _after(rule: Rule, options: Options, grad: float) -> dict[str, float]:
+def _after(rule: Rule, shape: Shape, options: Options, grad: float) -> dict[str, float]:
     """One step from a parameter of 0 and fresh buffers. What is undefined counts as 0."""
-    traced = rule.trace((1,), options, 0, {})
-    values = Exact().evaluate(list(traced.values()), {"param": [0.0], "grad": [grad]})
-    numbers = (float(ends(each[0])[0]) for each in values)
+    traced = rule.trace(shape, options, 0, {})
+    inputs = {"param": np.zeros(shape).tolist(), "grad": np.full(shape, grad).tolist()}
+    values = Exact().evaluate(list(traced.values()), inputs)
+    numbers = (float(ends(np.ravel(each)[0])[0]) for each in values)
     return {name: x if x == x else 0.0 for name, x in zip(traced, numbers, strict=True)}

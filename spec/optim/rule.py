@@ -1,7 +1,7 @@
 """An update rule, and how one step of it is traced."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from types import SimpleNamespace
 from typing import Any
 
@@ -18,6 +18,10 @@ from truestep.spec.optim.states import COUNT, checked_state
 Update = tuple[Expression, dict[str, Expression]]
 Equations = Callable[[Expression, Expression, Any, Any], Update]
 Move = Callable[[Expression, Any, Any], Expression]
+
+# A small shape of each rank. A rule of the user's is studied and probed on these.
+RANKED_SHAPES: tuple[Shape, ...] = ((), (6,), (2, 3), (3, 1, 2), (1, 3, 2, 1))
+_REDUCTIONS = ("total", "dot", "greatest")
 
 
 @dataclass(frozen=True)
@@ -55,6 +59,8 @@ class Rule:
     modes: Mapping[str, Move] = field(default_factory=dict)
     idle: Move | None = None  # what a step may make of a parameter that has no gradient
     is_elementwise: bool = True  # as far as is known without the options; see `reduces`
+    ranks: tuple[int, ...] = tuple(range(len(RANKED_SHAPES)))  # those that it is defined for
+    has_one_count: bool = False  # as the switch count=shared, for a rule that has no switches
     choice: Dialect | None = None  # a user's own rule has none
 
     def __repr__(self) -> str:
@@ -77,9 +83,13 @@ class Rule:
         return self.choice.switches if self.choice else {}
 
     @property
+    def may_read_shape(self) -> bool:
+        return self.choice is None
+
+    @property
     def shares_count(self) -> bool:
         """Whether the count rises for a tensor that has no gradient too."""
-        return self.switches.get("count") == "shared"
+        return self.has_one_count or self.switches.get("count") == "shared"
 
     def buffers_in_use(self, options: Options) -> list[str]:
         return [
@@ -139,17 +149,17 @@ class Rule:
         new, buffers = self.update(param, variable("grad", shape), state, _lifted(options))
         return {"param": new, **buffers}
 
-    def reduces(self, options: Options, steps_taken: int) -> bool:
+    def reduces(self, shape: Shape, options: Options, steps_taken: int) -> bool:
         """Whether, in this step, an element depends on others of its tensor."""
         if self.choice:
             return False
-        traces = (self.trace((2,), options, steps_taken, x) for x in ({}, self.buffers))
+        traces = (self.trace(shape, options, steps_taken, x) for x in ({}, self.buffers))
         waiting, seen = [node for each in traces for node in each.values()], set()
         while waiting:
             if (node := waiting.pop()) not in seen:
                 seen.add(node)
                 waiting += node.arguments
-        return any(not node.is_coefficient and not node.shape for node in seen)
+        return any(node.primitive in _REDUCTIONS for node in seen)
 
     def trace_running(
         self, options: Options, steps_taken: int, running: Mapping[str, Expression] | None
@@ -161,6 +171,33 @@ class Rule:
     def _numbers(self, steps_taken: int, running: Mapping[str, Expression] | None) -> Any:
         known = {name: (running or {}).get(name, lift(0)) for name in self.running}
         return SimpleNamespace(step=steps_taken + 1, **known)
+
+
+def flattened(traced: Mapping[str, Expression], held: Shape) -> dict[str, Expression]:
+    """The same step over vectors of the shape `held`, with the branches that its own shape chose.
+
+    A step that does not reduce takes any number of elements, such as a sample of the tensor.
+    """
+    shape, done = traced["param"].shape, dict[Expression, Expression]()
+
+    def flat(node: Expression) -> Expression:
+        if node.is_coefficient:
+            return node
+        if node not in done:
+            attribute = node.attribute
+            if node.primitive in _REDUCTIONS:
+                attribute = (0,) if attribute else ()
+            elif node.primitive == "running_mean":
+                attribute = ((0,), attribute[1])
+            done[node] = replace(
+                node,
+                arguments=tuple(map(flat, node.arguments)),
+                attribute=attribute,
+                shape={(): (), shape: held}[node.shape],
+            )
+        return done[node]
+
+    return {name: flat(each) for name, each in traced.items()}
 
 
 def _lifted(options: Options) -> Any:

@@ -18,6 +18,8 @@ def constant(lr: Expression) -> Expression:
 
 
 def linear_warmup(lr: Expression, step: int, warmup_steps: int) -> Expression:
+    if not warmup_steps:
+        return lr
     ramp = lr * min(step, warmup_steps) / warmup_steps
     return ramp if step < warmup_steps else any_of(lr, ramp)
 
@@ -32,8 +34,7 @@ def exponential_decay(lr: Expression, epoch: int, gamma: Expression) -> Expressi
 
 def cosine_annealing(lr: Expression, epoch: int, min_lr: Expression, t_max: int) -> Expression:
     """It starts again from `lr` every `t_max` epochs."""
-    half = _cos_pi(epoch % t_max, 2 * t_max)
-    return _blend(min_lr, lr, any_of((1 + _cos_pi(epoch % t_max, t_max)) / 2, half * half))
+    return _cosine(lr, min_lr, epoch % t_max, t_max)
 
 
 def cosine_annealing_warmup(
@@ -45,16 +46,34 @@ def cosine_annealing_warmup(
     return cosine_annealing(lr, epoch, min_lr, t_max)
 
 
+def cosine_after_warmup(
+    lr: Expression, step: int, warmup_steps: int, min_lr: Expression, t_max: int
+) -> Expression:
+    """transformers' cosine starts as the warm-up ends, is lowest at step `t_max`, then climbs."""
+    if step < warmup_steps:
+        return linear_warmup(lr, step, warmup_steps)
+    return _cosine(lr, min_lr, step - warmup_steps, max(t_max - warmup_steps, 1))
+
+
 def one_cycle(
     lr: Expression, step: int, max_lr: Expression, pct_start: Expression, total_steps: int
 ) -> Expression:
     """Straight up to `max_lr`, straight down to a hundredth of `lr`, and there it stays."""
     taken, peak = lift(min(step, total_steps)), pct_start * total_steps
+    if pct_start == 1:  # there is no descent
+        return _blend(lr, max_lr, taken / peak) if step < total_steps else lr / 100
     past = taken / total_steps - pct_start
-    rise = _blend(lr, max_lr, taken / peak)
     descent = any_of(past / (1 - pct_start), (taken - peak) / (total_steps - peak))
     fall = _blend(max_lr, lr / 100, descent)
+    if pct_start == 0:
+        return fall
+    rise = _blend(lr, max_lr, taken / peak)
     return by_sign(any_of(past, taken - peak), negative=rise, zero=fall, positive=fall)
+
+
+def _cosine(lr: Expression, min_lr: Expression, done: int, length: int) -> Expression:
+    half = _cos_pi(done, 2 * length)
+    return _blend(min_lr, lr, any_of((1 + _cos_pi(done, length)) / 2, half * half))
 
 
 def _blend(start: Expression, end: Expression, weight: Expression) -> Expression:
@@ -74,7 +93,7 @@ def _cos_pi(numerator: int, denominator: int) -> Expression:
 
 
 _COUNTS = ("step", "epoch", "warmup_steps", "step_size", "t_max", "total_steps")
-_MAY_BE_ZERO = ("lr", "step", "epoch", "min_lr")
+_MAY_BE_ZERO = ("lr", "step", "epoch", "min_lr", "warmup_steps", "pct_start")
 
 
 def read_argument(name: str, value: Any) -> Any:
@@ -82,8 +101,8 @@ def read_argument(name: str, value: Any) -> Any:
     number = Option("count" if name in _COUNTS else "real", None).read(name, value)
     if not number and name not in _MAY_BE_ZERO:
         raise UsageError(f"{name} must be above 0")
-    if name == "pct_start" and number >= 1:
-        raise UsageError(f"pct_start must be below 1, not {value!r}")
+    if name == "pct_start" and number > 1:
+        raise UsageError(f"pct_start must be at most 1, not {value!r}")
     return number
 
 
@@ -124,9 +143,16 @@ SCHEDULES = {
         Schedule(one_cycle, ("step",), ("max_lr", "pct_start", "total_steps")),
     )
 }
+# Each has the options of its plain schedule.
+DIALECTS = {
+    "cosine_annealing_warmup@transformers": Schedule(
+        cosine_after_warmup, ("step",), SCHEDULES["cosine_annealing_warmup"].options
+    )
+}
 
 
 def get_schedule(name: str) -> Schedule:
-    if not isinstance(name, str) or name not in SCHEDULES:
-        raise unknown("schedule", name, SCHEDULES)
-    return SCHEDULES[name]
+    known = SCHEDULES | DIALECTS
+    if not isinstance(name, str) or name not in known:
+        raise unknown("schedule", name, known)
+    return known[name]

@@ -137,7 +137,7 @@ def test_one_moved_element_is_found_in_a_transposed_tensor(dtype):
 def test_the_cause_of_a_fault_is_named():
     param, grad = draw((2, 400, 400), torch.float32)
     report = check_step("sgd", param, grad, None, param - grad, None, lr=1, weight_decay=0.5)
-    assert "weight_decay is ignored" in report.results[0].counterexample.causes
+    assert "it steps as if weight_decay were 0" in report.results[0].counterexample.causes
 
 
 def test_one_moved_element_of_a_product_is_found():

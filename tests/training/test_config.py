@@ -173,7 +173,7 @@ def test_a_file_from_windows_on_a_preset(tmp_path, encoding):
         ({"lr_schedule": {"gamma": 1}}, "cosine_annealing_warmup takes no gamma"),
         ({"lr_schedule": {"kind": "step_decay", "gamma": 1}}, "needs step_size"),
         ({"lr_schedule": {"kind": "exponential_decay", "gamma": 0}}, "gamma must be above 0"),
-        ({"lr_schedule": {"kind": "one_cycle", "pct_start": 1}}, "pct_start must be below 1"),
+        ({"lr_schedule": {"kind": "one_cycle", "pct_start": 2}}, "pct_start must be at most 1"),
         ({"regularization": {"dropout": 2}}, "dropout must be from 0 to 1"),
         ({"regularization": {"label_smoothing": -1}}, "label_smoothing must be from 0 to 1"),
         ({"regularization": {"gradient_clip": 0}}, "gradient_clip must be above 0"),

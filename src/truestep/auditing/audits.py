@@ -179,7 +179,7 @@ class Audit:
                 self._hazards.note_non_finite(each, self._steps)
                 if not rows.has_bounds(each, question, tally):
                     self._skip(each.name, "none of its elements has a finite bound")
-        if not first.rule.reduces(first.options, first.steps_taken):
+        if not first.reduces:
             self._follow(batch, question, [old[each.name] for each in batch])
 
     def _row(self, seen: Seen, tally: Tally) -> rows.Row:

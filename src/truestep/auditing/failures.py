@@ -23,11 +23,11 @@ def explain(
 ) -> tuple[BadStep, Counterexample]:
     """`number` is the step's. The case is saved in `folder`."""
     start = failure.violation.index[0] // _WINDOW * _WINDOW if failure.violation else 0
-    is_whole = seen.step.rule.reduces(seen.step.options, seen.step.steps_taken)
-    start, end = (0, None) if is_whole else (start, start + _WINDOW)
+    start, end = (0, None) if seen.step.reduces else (start, start + _WINDOW)
     small = seen.step.take(slice(start, end))
     if (found := small.result().counterexample) is None:
         raise TruestepError(f"{failure.problem} in {seen.name}, but conforms when judged alone")
+    found = seen.step.confirmed(found)
     if found.index:
         index = seen.index(start + found.index[0])
         problem = found.problem.replace(str(list(found.index)), str(list(index) or ""), 1)
@@ -43,9 +43,16 @@ def explain(
         rank=rank,
     )
     if folder:
-        bad = replace(bad, case=_save(SavedCase(small, str(bad)), bad, folder))
+        bad = replace(
+            bad, case=_save(SavedCase(small, str(bad), _offset(seen, start)), bad, folder)
+        )
     whole = {"shapes": [seen.shape], "elements": math.prod(seen.shape)}
     return bad, replace(found, problem=str(bad), step=number, **whole)  # type: ignore[arg-type]
+
+
+def _offset(seen: Seen, start: int) -> int:
+    """Where a case begins in its parameter. A sample, or a shard, has no such place."""
+    return start if seen.step.size == math.prod(seen.step.param_shape) else 0
 
 
 def _save(case: SavedCase, bad: BadStep, folder: Path) -> str | None:

@@ -78,7 +78,9 @@ class Recorder:
             if key != "grad"
         }
         after = Moment(arrays, {} if is_idle and view.shares_count else view.numbers)
-        step = RecordedStep(rule, assumed, terms.options, begun.before, after)
+        step = RecordedStep(
+            rule, assumed, terms.options, begun.before, after, begun.view.param_shape
+        )
         return Seen(name, shape, begun.positions, step)
 
     def _assumptions(self, view: View) -> Assumptions:

@@ -23,7 +23,8 @@ def batches(tensors: Iterable[Seen]) -> list[list[Seen]]:
             (*moment.numbers.items(), *((name, x.dtype) for name, x in moment.arrays.items()))
             for moment in (step.before, step.after)
         )
-        alike[step.rule, step.assumptions, *step.options.values(), *forms].append(each)
+        shape = step.param_shape if step.rule.may_read_shape else None
+        alike[step.rule, step.assumptions, shape, *step.options.values(), *forms].append(each)
     return list(alike.values())
 
 

@@ -4,6 +4,7 @@ import inspect
 import sys
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -171,6 +172,7 @@ class TorchAudit(Audit):
             grad_scale=None if scale is None else float(scale),
             shares_count=is_shared,
         )
+        view = replace(view, unsharded=tuple(param.shape))
         # A view with no gradient is of an idle step, or holds the count of the next one.
         if hasattr(param, "placements") and grad is not None and view.reduces:
             raise Unjudged(f"it is sharded, and {terms.rule.name} needs the whole tensor")

@@ -9,7 +9,8 @@ from typing import Any, TypeVar
 from truestep.core.errors import UsageError
 from truestep.core.formats import HARDWARE_FORMATS, Format, get_format
 from truestep.core.options import Options, rational
-from truestep.spec.optim.rule import Rule
+from truestep.core.shapes import Shape
+from truestep.spec.optim.rule import RANKED_SHAPES, Rule
 
 T = TypeVar("T")
 
@@ -39,11 +40,17 @@ class View:
     numbers: Mapping[str, Fraction]
     grad_scale: float | None = None  # what the step is to divide the gradient by
     shares_count: bool = False  # with other tensors, so that it rises without a gradient too
+    unsharded: Shape | None = None  # the whole parameter's shape, if the arrays are a shard
+
+    @property
+    def param_shape(self) -> Shape:
+        return tuple(self.arrays["param"].shape) if self.unsharded is None else self.unsharded
 
     @property
     def reduces(self) -> bool:
         """Whether this step needs the whole tensor. A user's rule may in some steps only."""
-        return self.terms.rule.reduces(self.terms.options, int(self.numbers.get("step", 0)))
+        steps_taken = int(self.numbers.get("step", 0))
+        return self.terms.rule.reduces(self.param_shape, self.terms.options, steps_taken)
 
 
 # Each tensor by its name, with the reason in place of a view if it cannot be judged.
@@ -69,6 +76,8 @@ def checked_view(
 ) -> View:
     """Raises Unjudged unless the bounds hold for such arrays. Buffers not in use are dropped."""
     rule, format = terms.rule, _format(param, "it")
+    if (rank := len(param.shape)) not in rule.ranks and rank < len(RANKED_SHAPES):
+        raise Unjudged(f"{rule.name} is not defined for a rank of {rank}")
     arrays = {"param": param} if grad is None else {"param": param, "grad": grad}
     unused = set(rule.buffers) - set(rule.buffers_in_use(terms.options))
     arrays |= {name: x for name, x in buffers.items() if name not in unused and x is not None}

@@ -1,5 +1,6 @@
 """A recorded step in a file. It holds numbers and names, and loading it runs no code."""
 
+import math
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -9,6 +10,7 @@ import numpy as np
 
 from truestep.conformance.recorded_step import Moment, RecordedStep
 from truestep.conformance.rounded_stores import rule_under
+from truestep.core.attributes import at_least
 from truestep.core.errors import UsageError
 from truestep.core.files import PathLike
 from truestep.core.formats import format_of
@@ -25,6 +27,7 @@ _KIND, _VERSION = "case", 1
 class SavedCase:
     step: RecordedStep
     source: str  # where in which run it was seen
+    offset: int = 0  # of its first element in the parameter
 
 
 def is_case_file(target: Any) -> bool:
@@ -42,6 +45,8 @@ def save_case(path: PathLike, case: SavedCase) -> None:
         "rule": step.rule.title,
         "is_own_rule": step.rule.choice is None,
         "options": step.options,
+        "shape": list(step.param_shape),
+        "offset": case.offset,
         "profile": {
             **assumed.describe(),
             "flush_to_zero": assumed.flush_to_zero,
@@ -65,9 +70,12 @@ def load_case(path: PathLike, rule: Rule | None, profile: Profile | str | None) 
         format = format_of(before.arrays["param"], "param")
         assumed = resolve_profile(profile or Profile(**tree["profile"]), format)
         rule = rule_under(rule or get_rule(str(tree["rule"])), assumed)
-        step = RecordedStep(rule, assumed, rule.options.resolve(tree["options"]), before, after)
-        _require_fit(step)
-        return SavedCase(step, str(tree["source"]))
+        options, shape = rule.options.resolve(tree["options"]), tree.get("shape")
+        whole = None if shape is None else tuple(at_least("a size", x, 0) for x in shape)
+        step = RecordedStep(rule, assumed, options, before, after, whole)
+        case = SavedCase(step, str(tree["source"]), at_least("offset", tree.get("offset", 0), 0))
+        _require_fit(step, case.offset)
+        return case
     except UsageError as error:
         raise UsageError(f"cannot load {path}: {error}") from None
     except (AttributeError, LookupError, TypeError):
@@ -82,10 +90,15 @@ def _moment(tree: Mapping[str, Any]) -> Moment:
     return Moment(tree["arrays"], {name: rational(x, name) for name, x in tree["numbers"].items()})
 
 
-def _require_fit(step: RecordedStep) -> None:
+def _require_fit(step: RecordedStep, offset: int) -> None:
     for moment in (step.before, step.after):
         buffers = {name: x for name, x in moment.arrays.items() if name not in ("param", "grad")}
         step.rule.known_state({**buffers, **moment.numbers})
     sizes = {each.size for each in step.before.arrays.values()}
     if len(sizes) > 1 or "param" not in step.after.arrays or step.steps_taken < 0:
         raise TypeError(sizes)
+    elements = math.prod(step.param_shape)
+    if offset + step.size > elements:
+        raise TypeError(elements)
+    if step.size < elements and step.reduces:
+        raise UsageError(f"it holds a part of its tensor, and {step.rule.name} needs the whole")

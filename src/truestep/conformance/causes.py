@@ -1,9 +1,9 @@
 """Known variants and looser profiles that would explain a failure."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from truestep.conformance.failure import Failure, Refusal
 from truestep.conformance.identification.fitting import Fitting
@@ -22,8 +22,34 @@ Vary = Callable[[Question], Question]
 Conforms = Callable[[Standard], bool]
 
 
-def fitting_variants(rule: Rule, assumptions: Assumptions, conforms: Conforms) -> list[str]:
-    return [text for text, vary in _variants(rule) if conforms(Standard(assumptions, vary))]
+class _Variant(NamedTuple):
+    """The rule itself, asked a changed question."""
+
+    text: str
+    vary: Vary
+    option: str | None = None  # the one that it leaves out
+
+
+def fitting_variants(
+    rule: Rule,
+    assumptions: Assumptions,
+    conforms: Conforms,
+    ignores: Callable[[str], bool] = lambda option: False,
+) -> list[str]:
+    """`ignores` runs the target with an option changed. Results alone cannot show that."""
+    return [
+        f"{option} is ignored" if option and ignores(option) else text
+        for text, vary, option in _variants(rule)
+        if conforms(Standard(assumptions, vary))
+    ]
+
+
+def without_refuted(
+    causes: Iterable[str], rule: Rule, assumptions: Assumptions, conforms: Conforms
+) -> list[str]:
+    """Drops the variants that fitted a part of the results, and do not fit the whole."""
+    known = {text: Standard(assumptions, vary) for text, vary, _ in _variants(rule)}
+    return [each for each in causes if each not in known or conforms(known[each])]
 
 
 def identified_cause(
@@ -31,8 +57,12 @@ def identified_cause(
     assumed: Assumptions,
     without: frozenset[str],
     passes: Callable[[Rule], bool],
+    explains: Callable[[Rule], bool],
 ) -> list[str]:
-    """What `identify` finds, if the target ignores an option or is another dialect."""
+    """What `identify` finds, if the target ignores an option or is another dialect.
+
+    Under a dialect, `passes` plays every fixed case, and `explains` the one that failed.
+    """
     asked = target.binding.rule
     if asked.choice is None:
         return []
@@ -45,7 +75,9 @@ def identified_cause(
     differences = found.differences(asked.choice) if found else []
     text = "; ".join([*differences, *(f"{name} is ignored" for name in fitting.ignored)])
     if found and not fitting.ignored:
-        if passes(other := rule_of(found.dialects[0])):
+        if not explains(other := rule_of(found.dialects[0])):
+            return []
+        if passes(other):
             return [
                 f"it fails {asked.title}, conforms to {other.title}: {text or 'a default differs'}"
             ]
@@ -72,20 +104,24 @@ def looser_profile(assumptions: Assumptions, conforms: Conforms) -> str | None:
     return next((each for each in settings if conforms(Standard(assumptions.changed(each)))), None)
 
 
-def _variants(rule: Rule) -> Iterator[tuple[str, Vary]]:
-    """Each is the rule itself, asked a changed question."""
+def _variants(rule: Rule) -> Iterator[_Variant]:
     for name in rule.options.options:
         option = rule.options.options[name]
         if name not in ("lr", "alpha") and option.kind != "pair":
-            yield f"{name} is ignored", _setting(name, option.read(name, zero(rule, name)))
+            text = f"it steps as if {name} were {'off' if option.kind == 'flag' else 0}"
+            yield _Variant(text, _setting(name, option.read(name, zero(rule, name))), name)
     if "maximize" in rule.options.options and "weight_decay" in rule.options.options:
-        yield "maximize negates the weight decay too", _negated_decay
+        yield _Variant("maximize negates the weight decay too", _negated_decay)
     if rule.uses_step(sharp(rule)):
-        yield "the step count is one too high", lambda q: replace(q, steps_taken=q.steps_taken + 1)
+        yield _Variant(
+            "the step count is one too high", lambda q: replace(q, steps_taken=q.steps_taken + 1)
+        )
+    summed = "it sums the gradients of a window, and the rule takes their mean"
+    yield _Variant(summed, partial(replace, sums_window=True))
     if rule.choice and COMPENSATION not in rule.buffers:
         for other in neighbours(rule.choice, 1):
             (name,) = (name for name, x in other.switches.items() if x != rule.switches[name])
-            yield other.meaning(name), partial(replace, rule=rule_of(other))
+            yield _Variant(other.meaning(name), partial(replace, rule=rule_of(other)))
 
 
 def _changed(question: Question, **options: Any) -> Question:

@@ -11,7 +11,7 @@ from truestep.conformance.arrays import Array, floats
 from truestep.conformance.failure import Failure, Refusal
 from truestep.conformance.inputs.actions import Group, Inject, Start
 from truestep.conformance.inputs.layouts import place
-from truestep.conformance.inputs.space import Space
+from truestep.conformance.inputs.space import Space, fit_shape
 from truestep.conformance.targets.base import OptimizerTarget, Run
 from truestep.core.formats import Format
 from truestep.core.options import Options
@@ -23,7 +23,7 @@ _STEPS = 32
 class Hazards:
     def __init__(self, target: OptimizerTarget, space: Space, format: Format) -> None:
         self._target, self._space, self._format = target, space, format
-        self._rule = space.rule
+        self._rule, self._shows_state = space.rule, target.shows_state and space.window == 1
 
     def find(self) -> set[str]:
         found: set[str] = set()
@@ -56,7 +56,7 @@ class Hazards:
     def _stuck_squares(self) -> Iterator[str]:
         options = self._options(weight_decay=0.0)
         name = next((name for name, each in self._rule.buffers.items() if each.squared), None)
-        if name is None or not self._target.shows_state:
+        if name is None or not self._shows_state:
             return
         if _value(self._play(options, [1e-3]).states()[0].buffers[name]) == 0:
             yield f"g² underflows: a gradient of 0.001 leaves {name} at 0"
@@ -77,7 +77,8 @@ class Hazards:
 
     def _stuck_count(self) -> Iterator[str]:
         options = self._options(lr_decay=1e-3)
-        if self._rule.uses_step(options) and "late-states" in self._space.features:
+        can_be_set = self._shows_state and "late-states" in self._space.features
+        if self._rule.uses_step(options) and can_be_set:
             run = self._play(options, [])
             buffers = {name: place(self._full(1.0)) for name in self._rule.buffers_in_use(options)}
             run.inject(Inject(2**24, [buffers], dict.fromkeys(self._rule.running, 1.0)))
@@ -87,7 +88,7 @@ class Hazards:
 
     def _shared_gradient(self) -> Iterator[str]:
         # A function's caller owns the arrays, and may keep the gradient as state on purpose.
-        if self._target.shows_state and "reloads" in self._target.features:
+        if self._shows_state and "reloads" in self._target.features:
             run, grad = self._play(self._options(momentum=0.9), []), place(self._full(1.0))
             run.step([grad])
             if any(np.shares_memory(grad.array, x) for x in run.states()[0].buffers.values()):
@@ -110,7 +111,7 @@ class Hazards:
         return self._space.options({**self._rule.options.defaults, **changes})
 
     def _full(self, value: float) -> Array:
-        return np.full(1, value, self._format.dtype)
+        return np.full(fit_shape(self._rule, (1,)), value, self._format.dtype)
 
     def _play(self, options: Options, grads: list[float]) -> Run:
         run = self._target.start(Start([place(self._full(1.0))], [Group(options, [0])]))
@@ -118,14 +119,15 @@ class Hazards:
         return run
 
     def _advance(self, run: Run, grads: list[float]) -> None:
-        for grad in grads:
+        for grad in np.repeat(grads, self._space.window):
             run.step([place(self._full(grad))])
 
     def _truth(self, options: Options, grad: float, state: Any) -> tuple[Any, dict[str, Any]]:
         """The ends of the true parameter and buffers, one step on from p = 1."""
-        param, new = spec.step(self._rule, [1.0], [grad], state, **options)
-        return ends(param[0]), {name: ends(x[0]) for name, x in new.items() if np.ndim(x)}
+        param, new = spec.step(self._rule, self._full(1.0), self._full(grad), state, **options)
+        buffers = {name: ends(x.item()) for name, x in new.items() if name in self._rule.buffers}
+        return ends(param.item()), buffers
 
 
 def _value(array: Array) -> float:
-    return float(floats(array)[0])
+    return float(floats(array).item())

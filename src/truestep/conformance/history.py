@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from truestep.bounds.verdict import Tally
+from truestep.bounds.verdict import Tally, Violation
 from truestep.conformance.arrays import Array, floats, same_values
 from truestep.conformance.elements import Sample
 from truestep.conformance.failure import Failure, require_form, require_state
@@ -15,6 +15,7 @@ from truestep.conformance.inputs.layouts import Placed
 from truestep.conformance.inputs.space import Space
 from truestep.conformance.rounded_stores import LEAST_FOR_BIAS, NEW_PARAM, judge_bias
 from truestep.conformance.step_judge import (
+    EARLIER_GRAD,
     CarriedJudge,
     Observed,
     Question,
@@ -23,6 +24,7 @@ from truestep.conformance.step_judge import (
     VisibleJudge,
 )
 from truestep.conformance.targets.base import OptimizerTarget, Run, State
+from truestep.core.formats import Format
 from truestep.spec.arithmetic.expression import constant
 
 
@@ -47,7 +49,6 @@ class History:
     ) -> None:
         self._target, self._space, self._hazards = target, space, hazards
         self._rule, self._format = space.rule, standard.assumptions.storage
-        self._judge_type = VisibleJudge if target.shows_state else CarriedJudge
         self._standard, self._tally = standard, tally
         self._rounding = standard.assumptions.parameter_rounding
 
@@ -61,12 +62,16 @@ class History:
                 self._perform(action)
         except Failure as failure:
             failure.calls = self._calls
-            failure.actions = begun if isinstance(action, actions.Switch) else None
+            is_between = isinstance(action, actions.Switch) or case.window > 1
+            failure.actions = begun if is_between else None
             raise
 
     def _begin(self, case: StepCase) -> None:
         start = actions.start_of(case, self._rule, self._format)
-        self._judge = self._judge_type(self._standard, self._tally, case.period)
+        self._shows_state, self._period = self._target.shows_state and case.window == 1, case.period
+        self._formats = [each.format(self._format) for each in case.tensors]
+        self._judges = {each: self._judge_for(each) for each in self._formats}
+        self._window, self._earlier = case.window, list[dict[int, Array]]()
         self._groups = [each.group for each in case.tensors]
         self._options = [self._rule.options.resolve(each) for each in case.groups]
         self._guarded = [("param", index, each) for index, each in enumerate(start.params)]
@@ -75,8 +80,21 @@ class History:
         self._source: tuple[Run, list[_Known]] | None = None
         self._run = self._target.start(start)
 
+    def _judge_for(self, format: Format) -> VisibleJudge | CarriedJudge:
+        """A tensor of another dtype can fail the row, but is no evidence for its pass."""
+        kind = VisibleJudge if self._shows_state else CarriedJudge
+        if format == self._format:
+            return kind(self._standard, self._tally, self._period)
+        return kind(self._standard.in_format(format), Tally(), self._period)
+
+    def _judge(self, observed: Observed) -> None:
+        for format, judge in self._judges.items():
+            judge.judge([each for each in observed if self._formats[each[1].tensor] == format])
+
     def _perform(self, action: actions.Action) -> None:
         match action:
+            case actions.TakeStep(grads, only_accumulates=True):
+                self._accumulate(grads)
             case actions.TakeStep(grads):
                 self._step(grads)
             case actions.Inject():
@@ -90,7 +108,8 @@ class History:
                 self._options[0] = self._rule.options.resolve({**self._options[0], "lr": rate})
             case actions.ZeroParams():
                 self._run.zero_params()
-                self._judge.forget_params()
+                for judge in self._judges.values():
+                    judge.forget_params()
                 self._known = [replace(x, param=np.zeros_like(x.param)) for x in self._known]
 
     def _inject(self, action: actions.Inject) -> None:
@@ -124,9 +143,7 @@ class History:
             self._rule, self._options[self._groups[index]], old.steps_taken, mode=mode
         )
         inputs = {"param": old.param, "grad": np.zeros_like(old.param), **old.buffers}
-        self._judge.judge(
-            [(question, Sample(index, old.param.shape, inputs, {"param": new.param}))]
-        )
+        self._judge([(question, Sample(index, old.param.shape, inputs, {"param": new.param}))])
         return _difference(replace(old, param=new.param), new)
 
     def _questions(self, counted: Iterable[int]) -> dict[int, Question]:
@@ -145,11 +162,34 @@ class History:
         self._previous = [questions.get(at, each) for at, each in enumerate(self._previous)]
         return questions
 
-    def _step(self, grads: list[Placed | None]) -> None:
+    def _call(self, grads: list[Placed | None]) -> dict[int, Array]:
+        """Gives copies of the gradients as they were before it."""
         self._calls += 1
         given = {i: each.array.copy() for i, each in enumerate(grads) if each is not None}
         self._run.step(grads)
-        before = self._known
+        return given
+
+    def _accumulate(self, grads: list[Placed | None]) -> None:
+        """No parameter may move before the window ends."""
+        self._earlier.append(self._call(grads))
+        seen = self._observe([each.steps_taken for each in self._known])
+        for index, (old, new) in enumerate(zip(self._known, seen, strict=True)):
+            was, now, format = floats(old.param), floats(new.param), self._formats[index]
+            # What is not finite stays so. It is judged at the end, as the rule may be undefined.
+            has_moved = np.isfinite(now) & (now != was)
+            if self._standard.assumptions.flushes(format):
+                has_moved &= (now != 0) | (abs(was) >= float(format.smallest_normal))
+            for at in map(tuple, np.argwhere(has_moved)[:1].tolist()):
+                found = Violation("param", at, was[at], was[at], was[at], float(now[at]))
+                call = f"call {len(self._earlier)} of a window of {self._window}"
+                inputs = {"param": float(was[at]), "grad": float(self._earlier[-1][index][at])}
+                raise Failure(
+                    "early", f"param{list(at) or ''} moved in {call}", index, found, inputs
+                )
+
+    def _step(self, grads: list[Placed | None]) -> None:
+        given, before = self._call(grads), self._known
+        earlier, self._earlier = self._earlier, []
         questions = self._questions(range(len(grads)) if self._rule.shares_count else given)
         self._known = [
             replace(x, has_stepped=True) if i in given else x for i, x in enumerate(before)
@@ -161,6 +201,7 @@ class History:
         for index, (old, new) in enumerate(zip(before, self._known, strict=True)):
             if index in given and old.param.size:
                 inputs = {"param": old.param, "grad": given[index], **old.buffers}
+                inputs |= {f"{EARLIER_GRAD}{n}": x[index] for n, x in enumerate(earlier, 1)}
                 inputs |= {NEW_PARAM: new.param} if self._rounding == "kahan" else {}
                 outputs = {"param": new.param, **new.buffers}
                 observed.append((questions[index], Sample(index, old.param.shape, inputs, outputs)))
@@ -168,7 +209,7 @@ class History:
                 self._judge_move(index, old, "idle") if self._rule.idle else _difference(old, new)
             ):
                 raise Failure("absent", f"{changed} changed though it had no gradient", index)
-        self._judge.judge(observed)
+        self._judge(observed)
         if self._rounding == "stochastic" and self._calls == 1:
             self._judge_bias(observed)
         placed = [("grad", index, each) for index, each in enumerate(grads) if each is not None]
@@ -182,14 +223,15 @@ class History:
     def _judge_bias(self, observed: Observed) -> None:
         """Before the first step, the elements of a tensor still repeat."""
         for question, sample in observed:
-            if sample.outputs["param"].size >= LEAST_FOR_BIAS and self._rule.is_elementwise:
-                inputs = {x: floats(y.flat[: self._judge.period]) for x, y in sample.inputs.items()}
-                traced = self._standard.trace(question, inputs)[1]
+            asked = question.about(sample.shape)
+            if sample.outputs["param"].size >= LEAST_FOR_BIAS and not asked.reduces:
+                inputs = {x: floats(y.flat[: self._period]) for x, y in sample.inputs.items()}
+                traced = self._standard.trace(asked, inputs)[1]
                 judge_bias(traced, inputs, sample.outputs["param"], self._standard.assumptions)
 
     def _observe(self, counts: list[int]) -> list[_Known]:
         """Copies of what the target holds now, which should be the result of `counts` steps."""
-        states = self._run.states() if self._target.shows_state else [None] * len(counts)
+        states = self._run.states() if self._shows_state else [None] * len(counts)
         observed = []
         for index, (param, state) in enumerate(zip(self._run.params(), states, strict=True)):
             try:

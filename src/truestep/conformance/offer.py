@@ -1,19 +1,27 @@
 """Finds out which options and values a target takes."""
 
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import replace
+from itertools import islice
 from typing import Any
 
 import numpy as np
 
+from truestep.conformance.arrays import floats
 from truestep.conformance.failure import Failure, Refusal
 from truestep.conformance.inputs.actions import Group, Start
+from truestep.conformance.inputs.edge_cases import window_cases
 from truestep.conformance.inputs.layouts import place
 from truestep.conformance.inputs.option_values import choices, sharp
-from truestep.conformance.inputs.space import Space, accepted_values, without_conflict
+from truestep.conformance.inputs.space import Space, accepted_values, fit_shape, without_conflict
 from truestep.conformance.targets.base import OptimizerTarget, Run
 from truestep.conformance.targets.binding import Binding, valid_options
 from truestep.core.errors import UsageError
 from truestep.core.formats import Format
 from truestep.core.options import Options
+
+_LONGEST_WINDOW = 128  # that is found where no argument gives it
 
 
 def find_space(target: OptimizerTarget, format: Format, without: frozenset[str]) -> Space:
@@ -23,7 +31,7 @@ def find_space(target: OptimizerTarget, format: Format, without: frozenset[str])
     runs: list[Run] = []
 
     def accepts(options: Options) -> bool:
-        start = Start([place(np.ones(2, format.dtype))], [Group(options, [0])])
+        start = Start([place(np.ones(fit_shape(rule, (2,)), format.dtype))], [Group(options, [0])])
         try:
             runs.append(target.start(start))
         except Refusal as refusal:
@@ -52,6 +60,36 @@ def find_space(target: OptimizerTarget, format: Format, without: frozenset[str])
         x for x in varied if set(binding.arguments[x]) <= set(settings) and x not in at_start
     )
     return Space(rule, bases[0], varied, frozenset(per_group), target.features - without)
+
+
+def find_window(target: OptimizerTarget, space: Space, format: Format) -> Space:
+    """With the calls that the target takes for a step, and whether it can be told another number.
+
+    A name proves nothing, so an argument counts only if it makes the target wait in some call.
+    """
+    case = space.fit(next(window_cases(space.rule)))
+
+    def moves(tried: OptimizerTarget, calls: int) -> Iterator[bool]:
+        """Whether each call moves a parameter of 0, which no decay can."""
+        zeros = np.zeros(case.tensors[0].shape, format.dtype)
+        with suppress(Failure, Refusal):
+            run = tried.blind().start(Start([place(zeros)], [Group(case.groups[0], [0])]))
+            for _ in range(calls):
+                run.zero_params()
+                run.step([place(np.ones_like(zeros))])
+                yield bool(floats(run.params()[0]).any())
+
+    window = target.binding.window
+    if window > 1 and all(moves(target, 2)):
+        window = 1
+    elif window == 1 and space.rule.choice and not target.shows_state:  # it may have one built in
+        seen = moves(target, 2 * _LONGEST_WINDOW)
+        first = next((call for call, has_moved in enumerate(seen, 1) if has_moved), 1)
+        if first > 1 and list(islice(seen, first)) == [False] * (first - 1) + [True]:
+            window = first
+    told = target.accumulating(2) if "accumulation" in space.features else None
+    lacking = {"accumulation"} if told is None or all(moves(told, 2)) else set()
+    return replace(space, window=window, features=space.features - lacking)
 
 
 def starting_options(binding: Binding) -> list[Options]:

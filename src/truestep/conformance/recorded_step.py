@@ -3,17 +3,19 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from fractions import Fraction
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from truestep.bounds.verdict import Evidence, Tally, Violation, expect
 from truestep.conformance.arrays import Array, bits, floats
+from truestep.conformance.causes import without_refuted
 from truestep.conformance.elements import Sample
 from truestep.conformance.failure import Failure, require_form, require_state
 from truestep.conformance.one_report import report_on
-from truestep.conformance.results import Report, Result
-from truestep.conformance.retrial import Judge, tally_under
+from truestep.conformance.results import Counterexample, Report, Result
+from truestep.conformance.retrial import Judge, conforms, tally_under
 from truestep.conformance.rounded_stores import NEW_PARAM
 from truestep.conformance.step_judge import Question, Standard, VisibleJudge
 from truestep.core.options import Options, as_floats
@@ -47,6 +49,7 @@ class RecordedStep:
     options: Options
     before: Moment
     after: Moment
+    whole: Shape | None = None  # the parameter's shape, where the arrays are flat or a sample
 
     @property
     def is_idle(self) -> bool:
@@ -57,6 +60,14 @@ class RecordedStep:
         return tuple(self.before.arrays["param"].shape)
 
     @property
+    def param_shape(self) -> Shape:
+        return self.shape if self.whole is None else self.whole
+
+    @property
+    def reduces(self) -> bool:
+        return self.rule.reduces(self.param_shape, self.options, self.steps_taken)
+
+    @property
     def size(self) -> int:
         return self.before.arrays["param"].size
 
@@ -65,11 +76,13 @@ class RecordedStep:
         return int(self.before.numbers.get("step", 0))
 
     def take(self, indices: Any) -> "RecordedStep":
-        return replace(self, before=self.before.take(indices), after=self.after.take(indices))
+        before, after = self.before.take(indices), self.after.take(indices)
+        return replace(self, before=before, after=after, whole=self.param_shape)
 
     def question(self) -> Question:
         running = self.rule.running_numbers(self.before.numbers)
-        return Question(self.rule, self.options, self.steps_taken, previous=running)
+        question = Question(self.rule, self.options, self.steps_taken, previous=running)
+        return question.about(self.param_shape)
 
     def sample(self, tensor: int) -> Sample:
         inputs = dict(self.before.arrays)
@@ -133,11 +146,23 @@ class RecordedStep:
 
     def report(self) -> Report:
         names = (self.rule.name, "", [self.shape], as_floats(self.options))
-        return report_on(self.judge, self.assumptions, *names, self.rule, self._near)
+        report = report_on(self.judge, self.assumptions, *names, self.rule, self._near)
+        (result,) = report.results
+        if not result.counterexample or self.size <= _NEIGHBOURS:
+            return report
+        found = self.confirmed(result.counterexample)
+        return replace(report, results=[replace(result, counterexample=found)])
+
+    def confirmed(self, found: Counterexample) -> Counterexample:
+        """With only those causes, found on some of the elements, that hold for all of them."""
+        fits = partial(conforms, self.judge)
+        return replace(
+            found, causes=without_refuted(found.causes, self.rule, self.assumptions, fits)
+        )
 
     def _near(self, index: Shape) -> Judge:
         """Of one element, and of others from all over the tensor."""
-        if self.size <= _NEIGHBOURS or self.rule.reduces(self.options, self.steps_taken):
+        if self.size <= _NEIGHBOURS or self.reduces:
             return self.judge
         spread = np.unravel_index(
             np.linspace(0, self.size - 1, _NEIGHBOURS).astype(int), self.shape
@@ -168,7 +193,7 @@ class RecordedStep:
         return old is not None and np.mean(old == self.after.arrays[name]) > 0.9
 
     def _is_alone(self, position: int) -> bool:
-        if self.size <= _LEAST_NEIGHBOURS or not self.rule.is_elementwise:
+        if self.size <= _LEAST_NEIGHBOURS or self.reduces:
             return False
         others = self.take(np.arange(self.size) != position)
         tally, is_clean = tally_under(others.judge, Standard(self.assumptions))

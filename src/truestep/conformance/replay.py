@@ -1,16 +1,20 @@
 """Judges a saved case again: as it was recorded, or as a target steps it now."""
 
+import math
+from collections.abc import Mapping
 from dataclasses import replace
 from fractions import Fraction
 from typing import Any
 
 import numpy as np
 
+from truestep.conformance.arrays import Array
 from truestep.conformance.case_files import load_case
 from truestep.conformance.environment import environment
-from truestep.conformance.failure import Failure, Refusal
+from truestep.conformance.failure import Failure, Refusal, require_form
 from truestep.conformance.inputs.actions import Group, Inject, Start
 from truestep.conformance.inputs.layouts import place
+from truestep.conformance.inputs.values import tile
 from truestep.conformance.offer import find_space
 from truestep.conformance.programs import connected
 from truestep.conformance.recorded_step import Moment, RecordedStep
@@ -23,8 +27,10 @@ from truestep.conformance.targets.request import Request
 from truestep.conformance.targets.rule_catalog import find_rule
 from truestep.core.errors import UsageError
 from truestep.core.files import PathLike
-from truestep.core.options import as_floats
+from truestep.core.options import Options, as_floats
 from truestep.core.profiles import Profile
+
+_MOST_ELEMENTS = 2**31
 
 
 def replay(path: PathLike, target: Any, request: Request, profile: Profile | str | None) -> Report:
@@ -39,7 +45,8 @@ def replay(path: PathLike, target: Any, request: Request, profile: Profile | str
         with connected(target):
             box = black_box(target, request)
             try:
-                step, name = replace(step, after=_stepped(box.target(step.rule), step)), box.name
+                after = _stepped(box.target(step.rule), step, case.offset)
+                step, name = replace(step, after=after), box.name
             except (Failure, Refusal) as error:
                 why = error.problem if isinstance(error, Failure) else error
                 raise UsageError(f"{box.name} cannot take the step in {path}: {why}") from None
@@ -48,9 +55,22 @@ def replay(path: PathLike, target: Any, request: Request, profile: Profile | str
     return Report(results=[result], target=name, seed=0, environment=environment())
 
 
-def _stepped(target: OptimizerTarget, step: RecordedStep) -> Moment:
-    """What the target makes of the step's inputs."""
-    options, arrays = as_floats(step.options), step.before.arrays
+def _stepped(target: OptimizerTarget, step: RecordedStep, offset: int) -> Moment:
+    """What the target makes of the step's inputs, in their place in a parameter of its shape."""
+    if (elements := math.prod(step.param_shape)) > _MOST_ELEMENTS:
+        raise Refusal(f"its parameter has {elements:,} elements, past the limit of 2³¹")
+    shift, options = -offset % max(step.size, 1), as_floats(step.options)
+    arrays = {name: tile(x, step.param_shape, shift) for name, x in step.before.arrays.items()}
+    whole = _taken(target, step, options, arrays)
+    for name, each in whole.arrays.items():
+        require_form(name, each, step.param_shape, None)
+    window = slice(offset, offset + step.size)
+    return replace(whole, arrays={x: y.reshape(-1)[window] for x, y in whole.arrays.items()})
+
+
+def _taken(
+    target: OptimizerTarget, step: RecordedStep, options: Options, arrays: Mapping[str, Array]
+) -> Moment:
     space = find_space(target, step.assumptions.storage, frozenset())
     for name in (each for each in options if each not in space.varied):
         if space.base[name] != options[name]:

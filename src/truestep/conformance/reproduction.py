@@ -19,7 +19,9 @@ def reproduce(script: Script, case: StepCase, rule: Rule, format: Format, failur
 
     lines = script.start(actions.start_of(case, rule, format))
     rounds, rest = divmod(failure.calls, len(case.steps))
-    if case.rounds > 1 and rounds:
+    if case.window > 1:
+        lines += lines_of(case)
+    elif case.rounds > 1 and rounds:
         lines.append(f"for _ in range({rounds}):")
         lines += [f"    {each}" for each in lines_of(replace(case, rounds=1))]
         lines += lines_of(replace(case, rounds=1, steps=case.steps[:rest]))
@@ -31,7 +33,8 @@ def reproduce(script: Script, case: StepCase, rule: Rule, format: Format, failur
         lines += lines_of(replace(case, rounds=1, steps=case.steps[:count]))
     if failure.kind != "raised":
         shown = _shown(script, failure)
-        lines.append(f"print({shown})  # {expectation_comment(failure, format)}")
+        own = case.tensors[failure.tensor or 0].format(format)
+        lines.append(f"print({shown})  # {expectation_comment(failure, own)}")
     return "\n".join(lines)
 
 

@@ -138,6 +138,16 @@ class Row(ABC, Generic[Case]):
 
         return shrink(case, self._simpler, still_fails, self._setup.has_time), failures[-1]
 
+    def _passes(self, cases: Iterable[Case], standard: Standard | None = None) -> bool:
+        """Whether none of them fails."""
+        try:
+            for case in cases:
+                with suppress(Refusal):
+                    self._play(case, standard or self._standard, Tally())
+        except Failure:
+            return False
+        return True
+
     def _conforms(self, cases: Iterable[Case], standard: Standard, undecided: float = 1) -> bool:
         return all(conforms(partial(self._play, each), standard, undecided) for each in cases)
 

@@ -28,6 +28,9 @@ def probe(
     target: OptimizerTarget, space: Space, standard: Standard, without: frozenset[str]
 ) -> Probed:
     """Maps the target's state if it is not shown. Failing that, a long run reaches late steps."""
+    if space.window > 1:
+        note = f"it steps once in {space.window} calls: judged on their mean gradient, from fresh"
+        return Probed(target, space, notes=[note], caveats=["late steps were not exercised"])
     if target.shows_state or not isinstance(target, ProbedTarget):
         return Probed(target, space)
     format = standard.assumptions.storage
@@ -38,7 +41,7 @@ def probe(
         hidden = Probed(target, space, notes=[note])
         if not format.contains(FLOAT32):
             if standard.assumptions.parameter_rounding == "nearest":
-                hidden.notes.append("if it uses Kahan's summation, give --profile rounding=kahan")
+                hidden.caveats.append("if it uses Kahan's summation, give --profile rounding=kahan")
             hidden.caveats.append("late steps were not exercised: the carried bound is too wide")
         elif "late-states" not in without:
             rezero = follows_its_params(target, space, format)
@@ -46,10 +49,9 @@ def probe(
             if not rezero:
                 hidden.caveats.append("it remembers its parameters, so late bounds are wide")
         return hidden
-    target = replace(target, state_map=found)
-    mapped = Probed(
-        target, replace(space, features=target.features - without), found.describe(target.sharer)
-    )
+    hidden_features, target = target.features, replace(target, state_map=found)
+    features = space.features | (target.features - hidden_features - without)
+    mapped = Probed(target, replace(space, features=features), found.describe(target.sharer))
     if not found.can_be_set and "late-states" not in without:
         mapped.notes.append("its running sums were not found, so a long run reached late steps")
         mapped.extra_cases.append(long_run(space.rule, rezero=False))

@@ -20,16 +20,19 @@ from truestep.conformance.inputs.cases import StepCase, Tensor
 from truestep.conformance.inputs.edge_cases import FALL_AND_RISE, fullest
 from truestep.conformance.inputs.layouts import Placed, place
 from truestep.conformance.inputs.option_values import corners, zeroed
-from truestep.conformance.inputs.space import Space
+from truestep.conformance.inputs.space import Space, fit_shape
 from truestep.conformance.step_judge import CarriedJudge, Question, Standard
 from truestep.conformance.targets.base import Run
 from truestep.conformance.targets.probed import Count, ProbedRun, ProbedTarget, StateMap
 from truestep.core.errors import UsageError, unknown
 from truestep.core.formats import Format
 from truestep.core.options import Options
+from truestep.core.shapes import Shape
 from truestep.spec.optim.compensation import COMPENSATION
+from truestep.spec.optim.rule import RANKED_SHAPES
 
 _SHAPE = (2, 3)
+_RANDOM = "its results do not repeat"
 
 
 class Unconfirmed(Exception):
@@ -40,6 +43,7 @@ class Unconfirmed(Exception):
 class _Snapshot:
     """After one step: what the rule says, and the tensors and numbers that the target holds."""
 
+    shape: Shape
     expected: dict[str, Expected]
     tensors: dict[Any, Array]
     shared_tensors: dict[Any, Array]
@@ -52,17 +56,43 @@ def find_state(target: ProbedTarget, space: Space, standard: Standard) -> StateM
     if COMPENSATION in rule.buffers:
         raise Unconfirmed("each library keeps its compensation in a form of its own")
     runs = list(_runs(target, space, standard))
+    try:
+        return _mapping(target, space, format, runs)
+    except Unconfirmed:
+        if not all(_repeats(target, space, standard, *each) for each in runs):
+            raise Unconfirmed(_RANDOM) from None
+        raise
+
+
+def _repeats(
+    target: ProbedTarget, space: Space, standard: Standard, case: StepCase, history: list[_Snapshot]
+) -> bool:
+    """Whether a second run of the case holds the same tensors after each step."""
+    try:
+        again = list(_watch(target, space, case, standard))
+    except (Failure, Refusal):
+        return False
+    return all(
+        key in new.tensors and same_values(each, new.tensors[key])
+        for old, new in zip(history, again, strict=True)
+        for key, each in old.tensors.items()
+    )
+
+
+def _mapping(
+    target: ProbedTarget, space: Space, format: Format, runs: list[tuple[StepCase, list[_Snapshot]]]
+) -> StateMap:
     histories = [history for _, history in runs]
     buffers, counts = _find_buffers(target, histories), _find_counts(target, histories)
     running = _running(target).values()
     can_be_set = all((True, key) in each[-1].numbers for each in histories for key in running)
     found = StateMap(buffers, next(iter(counts), None), tuple(counts[1:]), can_be_set)
-    for options, history in runs:
+    for case, history in runs:
         _require_no_other_state(found, history)
         if not can_be_set:
             continue
         try:
-            _require_resumes(replace(target, state_map=found), space, options, format)
+            _require_resumes(replace(target, state_map=found), space, case, format)
         except (Failure, Refusal):
             raise Unconfirmed("it does not take a state from outside") from None
     return found
@@ -70,7 +100,7 @@ def find_state(target: ProbedTarget, space: Space, standard: Standard) -> StateM
 
 def _runs(
     target: ProbedTarget, space: Space, standard: Standard
-) -> Iterator[tuple[Options, list[_Snapshot]]]:
+) -> Iterator[tuple[StepCase, list[_Snapshot]]]:
     """At each kind of options, and at any other value that brings a further buffer into use."""
     rule, unseen = space.rule, set(space.rule.buffers)
     usual = {repr(x): x for x in map(space.options, (*corners(rule), *zeroed(rule)))}
@@ -79,18 +109,22 @@ def _runs(
         in_use = rule.buffers_in_use(options)
         if key not in usual and unseen.isdisjoint(in_use):
             continue
-        try:
-            history = list(_watch(target, space, options, standard))
-        except Refusal:
-            continue
-        except Failure as failure:
-            raise Unconfirmed(failure.problem) from None
-        unseen -= set(in_use)
-        yield options, history
+        # A rule may keep other state for another rank. A scalar's cannot be told from a count.
+        shapes = RANKED_SHAPES[1:] if rule.may_read_shape and key == next(iter(usual)) else [_SHAPE]
+        for shape in dict.fromkeys(fit_shape(rule, each) for each in shapes):
+            case = _case(options, shape)
+            try:
+                history = list(_watch(target, space, case, standard))
+            except Refusal:
+                continue
+            except Failure as failure:
+                raise Unconfirmed(failure.problem) from None
+            unseen -= set(in_use)
+            yield case, history
 
 
-def _case(options: Options) -> StepCase:
-    return StepCase((options,), (Tensor(_SHAPE),), FALL_AND_RISE, "normal")
+def _case(options: Options, shape: Shape) -> StepCase:
+    return StepCase((options,), (Tensor(shape),), FALL_AND_RISE, "normal")
 
 
 def _gradients(case: StepCase, space: Space, format: Format) -> list[Placed]:
@@ -99,9 +133,9 @@ def _gradients(case: StepCase, space: Space, format: Format) -> list[Placed]:
 
 
 def _watch(
-    target: ProbedTarget, space: Space, options: Options, standard: Standard
+    target: ProbedTarget, space: Space, case: StepCase, standard: Standard
 ) -> Iterator[_Snapshot]:
-    case, format = _case(options), standard.assumptions.storage
+    (options,), shape, format = case.groups, case.tensors[0].shape, standard.assumptions.storage
     run = target.start(start_of(case, space.rule, format))
     judge = CarriedJudge(standard, Tally(), case.period)
     for steps_taken, grad in enumerate(_gradients(case, space, format)):
@@ -109,10 +143,10 @@ def _watch(
         # From the target's own parameter, so that a wrong update does not hide a right state.
         judge.forget_params()
         inputs = {"param": run.params()[0], "grad": grad.array}
-        expected = judge.advance(question, Sample(0, _SHAPE, inputs, {}))
+        expected = judge.advance(question, Sample(0, shape, inputs, {}))
         run.step([grad])
         del expected["param"]
-        yield _Snapshot(expected, _tensors(run, False), _tensors(run, True), _numbers(run))
+        yield _Snapshot(shape, expected, _tensors(run, False), _tensors(run, True), _numbers(run))
 
 
 def _running(target: ProbedTarget) -> dict[str, str]:
@@ -155,7 +189,7 @@ def _find_buffers(target: ProbedTarget, histories: list[list[_Snapshot]]) -> dic
 
 def _fits(snapshot: _Snapshot, name: str, key: Any) -> bool:
     held = snapshot.tensors.get(key)
-    if held is None or held.shape != _SHAPE or held.dtype.kind in "biuc":
+    if held is None or held.shape != snapshot.shape or held.dtype.kind in "biuc":
         return False
     return Tally().judge(name, snapshot.expected[name], floats(held).ravel(), 0.0) is None
 
@@ -186,19 +220,25 @@ def _require_no_other_state(found: StateMap, history: list[_Snapshot]) -> None:
                 raise Unconfirmed(f"its state {key!r} is no part of the rule")
 
 
-def _require_resumes(target: ProbedTarget, space: Space, options: Options, format: Format) -> None:
-    case = _case(options)
+def _require_resumes(target: ProbedTarget, space: Space, case: StepCase, format: Format) -> None:
+    if not _resumes(target, space, case, format):
+        is_random = _resumes(target, space, case, format)
+        raise Unconfirmed(
+            _RANDOM if is_random else "its steps depend on more than the state that was found"
+        )
+
+
+def _resumes(target: ProbedTarget, space: Space, case: StepCase, format: Format) -> bool:
     start = start_of(case, space.rule, format)
     old = target.start(start)
     for grad in _gradients(case, space, format):
         old.step([grad])
     new = target.start(Start([place(old.params()[0])], start.groups))
     held = old.states()[0].buffers
-    in_use = space.rule.buffers_in_use(options)
+    in_use = space.rule.buffers_in_use(case.groups[0])
     running = {name: _numbers(old)[True, key] for name, key in _running(target).items()}
     new.inject(Inject(len(case.steps), [{name: place(held[name]) for name in in_use}], running))
-    if not _go_on_alike(old, new, case, space, format):
-        raise Unconfirmed("its steps depend on more than the state that was found")
+    return _go_on_alike(old, new, case, space, format)
 
 
 def _go_on_alike(a: Run, b: Run, case: StepCase, space: Space, format: Format) -> bool:
@@ -210,9 +250,10 @@ def _go_on_alike(a: Run, b: Run, case: StepCase, space: Space, format: Format) -
 
 def follows_its_params(target: ProbedTarget, space: Space, format: Format) -> bool:
     """Whether the target forgets a parameter that is overwritten; a master copy would not."""
-    case = _case(space.options({**fullest(space.rule), "weight_decay": 0.0}))
+    shape = fit_shape(space.rule, _SHAPE)
+    case = _case(space.options({**fullest(space.rule), "weight_decay": 0.0}), shape)
     start = start_of(case, space.rule, format)
-    zeros = Start([place(np.zeros(_SHAPE, format.dtype))], start.groups)
+    zeros = Start([place(np.zeros(shape, format.dtype))], start.groups)
     try:
         runs = [target.start(start), target.start(zeros)]
         for run in runs:

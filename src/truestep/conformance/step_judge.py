@@ -19,17 +19,23 @@ from truestep.conformance.elements import Alike, Sample, judge_elements, judge_i
 from truestep.conformance.large_elements import judge_large
 from truestep.conformance.large_tensors import judge_tensors
 from truestep.conformance.rounded_stores import Traced, expect_stored
+from truestep.core.formats import Format
 from truestep.core.keeping import Kept
 from truestep.core.options import Options
-from truestep.core.profiles import Assumptions
+from truestep.core.profiles import Assumptions, resolve_profile
+from truestep.core.shapes import Shape
 from truestep.core.subnormals import keeping_subnormals
 from truestep.spec.arithmetic.enclosure import UNKNOWN, Enclosure
-from truestep.spec.arithmetic.expression import Expression, constant
+from truestep.spec.arithmetic.expression import Expression, constant, variable
 from truestep.spec.arithmetic.forms import between
+from truestep.spec.optim.accumulation import accumulated
 from truestep.spec.optim.compensation import COMPENSATION
-from truestep.spec.optim.rule import Rule
+from truestep.spec.optim.rule import Rule, flattened
 
 Running = Mapping[str, Expression]
+
+# How the inputs begin that hold the gradients of a window's earlier calls.
+EARLIER_GRAD = "earlier_grad"
 
 _MOST_EXACT = 1024  # elements; the compiled arithmetic takes as long to start as these take
 
@@ -48,8 +54,22 @@ class Question:
     # What the rule's running numbers follow from: the step before, or their very values.
     previous: "Question | Running | None" = None
     mode: str | None = None
+    # The parameter's own shape, which `inputs` do not have. None if the rule cannot depend on it.
+    shape: Shape | None = None
+    sums_window: bool = False  # a known fault: the gradients of a window are not averaged
     # The running numbers after this step, under each standard that has asked.
     after: dict["Standard", Running] = field(default_factory=dict, init=False)
+
+    def about(self, shape: Shape) -> "Question":
+        """For a tensor of this shape, unless it is known to be part of a parameter of another."""
+        is_open = self.shape is None and self.rule.may_read_shape
+        return replace(self, shape=shape) if is_open else self
+
+    @property
+    def reduces(self) -> bool:
+        return self.shape is not None and self.rule.reduces(
+            self.shape, self.options, self.steps_taken
+        )
 
 
 @dataclass(frozen=True)
@@ -58,6 +78,17 @@ class Standard:
 
     assumptions: Assumptions
     vary: Callable[[Question], Question] = lambda question: question
+
+    def in_format(self, format: Format) -> "Standard":
+        """For a tensor of another dtype: that format's defaults, but for what the user loosened."""
+        own = self.assumptions
+        usual, wanted = resolve_profile(None, own.storage), resolve_profile(None, format)
+        roles: dict[str, Any] = {"storage": format}
+        for role in ("compute", "accumulator", "coefficient"):
+            chosen, default = getattr(own, role), getattr(wanted, role)
+            is_looser = not chosen.contains(getattr(usual, role)) and default.contains(chosen)
+            roles[role] = chosen if is_looser else default
+        return replace(self, assumptions=replace(own, **roles))
 
     def _running(self, previous: Question | Running | None) -> Running | None:
         """A target may hide them, so they are carried: each as its truth and its bound."""
@@ -72,10 +103,13 @@ class Standard:
 
     def trace(self, question: Question, inputs: Mapping[str, Any]) -> tuple[Question, Traced]:
         """`inputs` are flat, and hold "param", "grad" and each buffer past its initial state."""
-        asked, shape = self.vary(replace(question, inputs=inputs)), inputs["grad"].shape
+        asked, shape = self.vary(replace(question, inputs=inputs)), _shape_of(inputs["grad"])
         running = self._running(asked.previous) if asked.rule.running else None
         arguments = (asked.options, asked.steps_taken, asked.inputs, running, asked.mode)
-        return asked, asked.rule.trace(shape, *arguments)
+        if not asked.rule.may_read_shape:
+            return asked, asked.rule.trace(shape, *arguments)
+        assert asked.shape is not None
+        return asked, flattened(asked.rule.trace(asked.shape, *arguments), shape)
 
     def expect(self, question: Question, inputs: Mapping[str, Any]) -> dict[str, Expected]:
         """Cases that differ in shape or layout alone ask the very same, so answers are kept."""
@@ -88,10 +122,11 @@ class Standard:
         numbers = (*question.options.values(), question.steps_taken, *(running or {}).values())
         # A carried bound is an earlier answer, and so the same object if that was kept.
         arrays = ((k, x if isinstance(x, Expected) else x.tobytes()) for k, x in inputs.items())
-        key = (self, question.rule, question.mode, *numbers, *arrays)
+        key = (self, question.rule, question.mode, question.shape, *numbers, *arrays)
         return dict(kept.get(key, lambda: self._expect(question, inputs)))
 
     def _expect(self, question: Question, inputs: Mapping[str, Any]) -> dict[str, Expected]:
+        inputs = self._accumulated(question, inputs)
         asked, traced = self.trace(question, inputs)
         # Code may multiply an input by a zero option where the spec leaves the term out.
         is_finite = reduce(operator.and_, map(_is_known, inputs.values()))
@@ -101,11 +136,27 @@ class Standard:
             expected = expect_stored(traced, asked.inputs, self.assumptions)
         return {name: each.provided(is_finite) for name, each in expected.items()}
 
+    def _accumulated(self, question: Question, inputs: Mapping[str, Any]) -> Mapping[str, Any]:
+        """With the bound of a window's mean as the gradient. Its sum may be stored, as state."""
+        window = {x: y for x, y in inputs.items() if x == "grad" or x.startswith(EARLIER_GRAD)}
+        if len(window) == 1:
+            return inputs
+        grads, assumed = [variable(x, y.shape) for x, y in window.items()], self.assumptions
+        mean = accumulated(grads, [1] * len(grads))
+        grad = {"grad": mean * len(grads) if self.vary(question).sums_window else mean}
+        narrowest = min(assumed.storage, assumed.compute, key=lambda each: each.precision)
+        others = {name: each for name, each in inputs.items() if name not in window}
+        return others | expect(grad, window, replace(assumed, accumulator=narrowest))
+
 
 def _is_known(values: Any) -> Any:
     if isinstance(values, Expected):
         return values.allowed.sure
     return np.isfinite(values) if isinstance(values, np.ndarray) else points(values).sure
+
+
+def _shape_of(values: Any) -> Shape:
+    return tuple((values.true.low if isinstance(values, Expected) else values).shape)
 
 
 def _carried(name: str, number: Expected) -> Expression:
@@ -134,7 +185,8 @@ class VisibleJudge:
     def judge(self, observed: Observed) -> None:
         batches = defaultdict(list)
         for question, sample in observed:
-            batches[question, tuple(sample.inputs)].append((question, sample))
+            own = question.about(sample.shape)
+            batches[question, own.shape, tuple(sample.inputs)].append((own, sample))
         for batch in batches.values():
             self._judge_batch(batch[0][0], [sample for _, sample in batch])
 
@@ -152,7 +204,7 @@ class VisibleJudge:
         assumed, size = self.standard.assumptions, sum(math.prod(x.shape) for x in samples)
         # The suite's large tensors repeat a short pattern, which the exact arithmetic sees.
         is_large = self.period == 1 and size > _MOST_EXACT
-        if not question.rule.reduces(question.options, question.steps_taken):
+        if not question.reduces:
             if is_large:
                 quick = (
                     partial(self._screen, question)
@@ -211,6 +263,7 @@ class CarriedJudge:
 
     def advance(self, question: Question, sample: Sample) -> dict[str, Expected]:
         """The next step's bounds, for each kind of element. At first those are one period."""
+        question = question.about(sample.shape)
         if question.previous is None and question.rule.running:
             question = replace(question, previous=self._asked.get(sample.tensor))
         self._asked[sample.tensor] = question
@@ -229,8 +282,7 @@ class CarriedJudge:
         size, carried = sample.inputs["param"].size, self.carried.setdefault(sample.tensor, {})
         seen = {name: each for name, each in sample.inputs.items() if name not in carried}
         old = self._alike.get(sample.tensor) or Alike.repeating(size, self.period)
-        is_whole = question.rule.reduces(question.options, question.steps_taken)
-        new = Alike.repeating(size, size) if is_whole else old.split_by(seen.values())
+        new = Alike.repeating(size, size) if question.reduces else old.split_by(seen.values())
         self._alike[sample.tensor] = new
         if not np.array_equal(new.firsts, old.firsts):
             carried.update({name: x.take(old.kinds[new.firsts]) for name, x in carried.items()})

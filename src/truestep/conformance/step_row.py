@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 from truestep.bounds.verdict import Tally
@@ -12,12 +12,13 @@ from truestep.conformance.failure import Failure, Refusal
 from truestep.conformance.findings import counterexample_of
 from truestep.conformance.hazards import Hazards
 from truestep.conformance.history import History
+from truestep.conformance.identification.recording import ignored_options
 from truestep.conformance.inputs import edge_cases
 from truestep.conformance.inputs.cases import StepCase
 from truestep.conformance.inputs.shrinking import simpler_step_cases
 from truestep.conformance.inputs.space import MOST_REDUCED
 from truestep.conformance.inputs.strategies import generated_step_cases
-from truestep.conformance.offer import describe_space, find_space
+from truestep.conformance.offer import describe_space, find_space, find_window
 from truestep.conformance.quantised_state import refuse_quantised
 from truestep.conformance.reproduction import reproduce
 from truestep.conformance.results import Counterexample
@@ -25,12 +26,14 @@ from truestep.conformance.row import Row, Setup
 from truestep.conformance.state_mapping import probe
 from truestep.conformance.step_judge import Standard
 from truestep.conformance.targets.base import OptimizerTarget
+from truestep.conformance.targets.classes import REFUSALS
 from truestep.conformance.targets.function import FunctionTarget
 from truestep.conformance.targets.probed import ProbedTarget
 from truestep.core.dialects import READINGS
+from truestep.core.formats import FLOAT32, HARDWARE_FORMATS, Format
 from truestep.spec.optim import rule_of
 from truestep.spec.optim.compensation import compensated
-from truestep.spec.optim.rule import Rule
+from truestep.spec.optim.rule import RANKED_SHAPES, Rule
 
 
 class StepRow(Row[StepCase]):
@@ -39,8 +42,12 @@ class StepRow(Row[StepCase]):
         self._given = target
         rounding, rule = setup.assumptions.parameter_rounding, target.binding.rule
         target = target.held_to(compensated(rule)) if rounding == "kahan" else target
-        space = find_space(target, self._format, setup.without)
-        found = probe(target, space, self._standard, setup.without)
+        without = setup.without
+        # A compensation belongs to 16-bit tensors alone, so one rule cannot serve such a mix.
+        if setup.assumptions.rounding == "kahan" or self._format not in HARDWARE_FORMATS:
+            without |= {"mixed-dtypes"}
+        space = find_window(target, find_space(target, self._format, without), self._format)
+        found = probe(target, space, self._standard, without)
         if isinstance(found.target, ProbedTarget) and not target.shows_state:
             refuse_quantised(found.target, space, self._format)
         self._target, self._space, self._mapping = found.target, found.space, found.mapping
@@ -49,6 +56,8 @@ class StepRow(Row[StepCase]):
         self._notes += filter(None, [target.binding.advice, *target.notes, *found.notes])
         if not rule.is_elementwise:
             self._caveats.append(f"no tensor had more than {MOST_REDUCED:,} elements")
+        if missing := [str(x) for x in range(len(RANKED_SHAPES)) if x not in rule.ranks]:
+            self._notes.append(f"the rule is not defined for a rank of {', '.join(missing)}")
         if setup.huge:
             self._extra_cases.append(edge_cases.huge_case(self._rule))
         if rounding != "nearest":
@@ -75,18 +84,13 @@ class StepRow(Row[StepCase]):
         self._rule, self._target = rule, self._target.held_to(rule)
         self._space = replace(self._space, rule=rule)
 
-    def _passes(self, cases: Iterable[StepCase]) -> bool:
-        """Whether none of them fails."""
-        try:
-            for case in cases:
-                with suppress(Refusal):
-                    self._play(case, self._standard, Tally())
-        except Failure:
-            return False
-        return True
-
     def _fixed_cases(self) -> Iterable[StepCase]:
-        return self._fitted(edge_cases.step_cases(self._rule))
+        cases = list(edge_cases.step_cases(self._rule))
+        if "mixed-dtypes" in self._space.features:
+            cases += edge_cases.mixed_cases(self._rule, self._format)
+        if "accumulation" in self._space.features:
+            cases += edge_cases.window_cases(self._rule)
+        return self._fitted(cases)
 
     def _costly_cases(self) -> Iterable[StepCase]:
         return self._fitted(self._extra_cases)
@@ -99,46 +103,116 @@ class StepRow(Row[StepCase]):
         return (replace(self._space.fit(each), seed=self._setup.seed) for each in cases)
 
     def _play(self, case: StepCase, standard: Standard, tally: Tally) -> None:
-        History(self._target, self._space, standard, tally, self._hazards).play(case)
+        try:
+            self._history(case, standard, tally)
+        except Failure as failure:
+            if other := next((each.dtype for each in case.tensors if each.dtype), None):
+                self._excuse_mix(case, other, standard, failure)
+            raise
+
+    def _history(self, case: StepCase, standard: Standard, tally: Tally) -> None:
+        History(self._target_for(case), self._space, standard, tally, self._hazards).play(case)
+
+    def _target_for(self, case: StepCase) -> OptimizerTarget:
+        is_own = case.window == self._space.window
+        return self._target if is_own else self._target.accumulating(case.window) or self._target
+
+    def _excuse_mix(self, case: StepCase, other: str, standard: Standard, failure: Failure) -> None:
+        """Raises Refusal if the mix is turned down, or if the fault is one of the other dtype."""
+        if failure.kind == "raised" and isinstance(failure.__cause__, REFUSALS):
+            raise Refusal(f"with {other} in the same group, {failure.problem}")
+        alone = replace(case, tensors=tuple(replace(each, dtype=other) for each in case.tensors))
+        try:
+            self._history(alone, standard, Tally())
+        except Failure:
+            raise Refusal(f"a mix with {other} does not pass in {other} alone either") from None
 
     def _simpler(self, case: StepCase) -> Iterable[StepCase]:
         return () if case in self._costly_cases() else simpler_step_cases(case, self._space)
 
     def _counterexample(self, case: StepCase, failure: Failure, first: StepCase) -> Counterexample:
         fields: dict[str, Any] = {}
-        if failure.violation and case not in self._costly_cases():
-            fields["causes"] = self._identified() or self._variants((case, first))
+        # Every variant fits a case that failed only by chance.
+        if (
+            failure.kind == "value"
+            and case not in self._costly_cases()
+            and not self._passes([case])
+        ):
+            fields["causes"] = self._identified(case) or self._variants((case, first))
             if not fields["causes"]:
-                fields["looser_profile"] = self._looser_profile(case)
+                fields["looser_profile"] = self._looser_profile(case) or self._compensation()
             if not any(fields.values()):
-                symptoms = list(_symptoms(case, failure, self._rule.uses_step(case.groups[0])))
-                partly = (f"{each} (and more is wrong)" for each in self._variants([case]))
-                fields["causes"] = symptoms or list(partly)
-        script = self._target.script(self._space)
+                fields["causes"] = list(self._symptoms(case, failure))
+        script = self._target_for(case).script(self._space)
         return counterexample_of(
             failure,
-            self._format,
+            case.tensors[failure.tensor or 0].format(self._format),
             [each.shape for each in case.tensors],
             options=case.groups,
             step=failure.calls or None,
-            conditions=list(_conditions(case)),
+            conditions=list(_conditions(case, self._format)),
             reproduction=reproduce(script, case, self._rule, self._format, failure),
             **fields,
         )
 
-    def _identified(self) -> list[str]:
-        def passes(rule: Rule) -> bool:
-            try:
-                row = StepRow(self._given.held_to(rule), self._setup)
-            except (Failure, Refusal):  # which says nothing of the row that has failed
-                return False
-            return row._passes(row._fixed_cases())
+    def _row_under(self, rule: Rule, setup: Setup) -> "StepRow | None":
+        try:
+            return StepRow(self._given.held_to(rule), setup)
+        except (Failure, Refusal):  # which says nothing of the row that has failed
+            return None
 
-        return identified_cause(self._given, self._setup.assumptions, self._setup.without, passes)
+    def _identified(self, case: StepCase) -> list[str]:
+        if case.window > 1:  # the probes of `identify` take each call for a step
+            return []
+        row_of = cache(partial(self._row_under, setup=self._setup))
+
+        def passes(rule: Rule) -> bool:
+            return (row := row_of(rule)) is not None and row._passes(row._fixed_cases())
+
+        def explains(rule: Rule) -> bool:
+            return (row := row_of(rule)) is not None and row._passes(row._fitted([case]))
+
+        assumed, without = self._setup.assumptions, self._setup.without
+        return identified_cause(self._given, assumed, without, passes, explains)
 
     def _variants(self, cases: Sequence[StepCase]) -> list[str]:
-        assumptions = self._setup.assumptions
-        return fitting_variants(self._rule, assumptions, lambda x: self._conforms(cases, x))
+        def fits(standard: Standard) -> bool:
+            return self._conforms(cases, standard) and self._passes(self._fixed_cases(), standard)
+
+        def ignores(name: str) -> bool:
+            with suppress(Failure):
+                return bool(ignored_options(self._target, self._space, self._format, [name]))
+            return False
+
+        return fitting_variants(self._rule, self._setup.assumptions, fits, ignores)
+
+    def _compensation(self) -> str | None:
+        """The profile for Kahan's summation, if that is what the hidden state holds."""
+        assumed = self._setup.assumptions
+        if (
+            self._target.shows_state
+            or self._format.contains(FLOAT32)
+            or assumed.rounding != "nearest"
+        ):
+            return None
+        setup = replace(self._setup, assumptions=assumed.changed(setting := "rounding=kahan"))
+        row = self._row_under(self._rule, setup)
+        return setting if row and row._passes([*row._fixed_cases(), *row._costly_cases()]) else None
+
+    def _symptoms(self, case: StepCase, failure: Failure) -> Iterator[str]:
+        """Causes that the form of a shrunk case points to, each put to a test."""
+        assert failure.violation
+        if failure.violation.got == failure.inputs.get(failure.violation.output):
+            yield "this element is not updated"
+        elif any(each.absent for each in case.steps) and self._rule.uses_step(case.groups[0]):
+            row = self._row_under(replace(self._rule, has_one_count=True), self._setup)
+            if row and row._passes([*row._fitted([case]), *row._fixed_cases()]):
+                rest = "--without absent-gradients checks the rest"
+                yield f"one step count serves all tensors ({rest})"
+        elif any(each.reload for each in case.steps):
+            steps = tuple(replace(each, reload=False) for each in case.steps)
+            if self._conforms([replace(case, steps=steps)], self._standard):
+                yield "options or state are lost on load"
 
     def _fields(self, has_failed: bool) -> dict[str, Any]:
         if not has_failed:
@@ -153,13 +227,17 @@ class StepRow(Row[StepCase]):
         }
 
 
-def _conditions(case: StepCase) -> Iterator[str]:
+def _conditions(case: StepCase, format: Format) -> Iterator[str]:
     """What is left in a shrunk case beside options and values."""
     for position, role in enumerate(("parameter", "gradient", "state")):
         layouts = {each.layouts[position] for each in case.tensors} - {"contiguous"}
         yield from (f"{layout} {role}" for layout in sorted(layouts))
     if case.start:
         yield f"a state set to step {case.start}"
+    if any(each.dtype for each in case.tensors):
+        yield f"mixed dtypes ({', '.join(each.format(format).name for each in case.tensors)})"
+    if case.window > 1:
+        yield f"accumulation over {case.window} calls"
     if len(case.groups) > 1:
         yield "two groups"
     if any(each.absent for each in case.steps):
@@ -170,14 +248,3 @@ def _conditions(case: StepCase) -> Iterator[str]:
         yield "eval() and train()"
     if any(each.reload for each in case.steps):
         yield "a save and load"
-
-
-def _symptoms(case: StepCase, failure: Failure, uses_step: bool) -> Iterator[str]:
-    """Causes that the form of a shrunk case points to."""
-    assert failure.violation
-    if failure.violation.got == failure.inputs.get(failure.violation.output):
-        yield "this element is not updated"
-    elif any(each.absent for each in case.steps) and uses_step:
-        yield "one step count serves all tensors (--without absent-gradients checks the rest)"
-    elif any(each.reload for each in case.steps):
-        yield "options or state are lost on load"

@@ -12,7 +12,7 @@ from truestep.conformance.arrays import Array, to_numpy
 from truestep.conformance.inputs import cases, step_values
 from truestep.conformance.inputs.edge_cases import LATE_STARTS
 from truestep.conformance.inputs.option_values import choices
-from truestep.conformance.inputs.space import without_conflict
+from truestep.conformance.inputs.space import fit_shape, without_conflict
 from truestep.conformance.inputs.strategies import seeds
 from truestep.conformance.targets.request import as_mapping
 from truestep.conformance.targets.rule_catalog import find_rule
@@ -93,6 +93,8 @@ def steps(
     """
     chosen = find_rule(rule)
     formats, shapes = arguments.formats(dtype), arguments.shapes(shape)
+    if shape is None:
+        shapes = shapes.map(partial(fit_shape, chosen))
     histories, layouts = _histories(steps_taken, values), arguments.layouts(layout)
     valid = _options(chosen, only, given)
 

@@ -23,7 +23,7 @@ class LRSchedule(Settings):
     """A kind needs its own settings, and takes no others."""
 
     kind: str = setting("constant", choice("schedule", *SCHEDULES))
-    warmup_steps: int | None = setting(None, _COUNT)
+    warmup_steps: int | None = setting(None, optional(whole(0)))
     min_lr: Fraction | None = setting(None, _REAL)
     t_max: int | None = setting(None, _COUNT)
     step_size: int | None = setting(None, _COUNT)

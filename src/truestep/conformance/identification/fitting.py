@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from truestep.bounds.verdict import Expected, Tally
+from truestep.bounds.verdict import Expected, Floats, Tally
 from truestep.conformance.arrays import floats
 from truestep.conformance.elements import Sample
 from truestep.conformance.failure import Failure, Refusal
@@ -15,6 +15,7 @@ from truestep.conformance.identification.recording import (
     Recording,
     ignored_options,
     record_probes,
+    same_results,
 )
 from truestep.conformance.inputs.option_values import zero
 from truestep.conformance.offer import find_space
@@ -49,7 +50,16 @@ class Fitting:
         self.assumed = [name for name in defaults if name not in self._known]
         firsts = [each[0].after[0] for each in self._recorded(target.binding.rule)]
         self._is_finite = any(np.isfinite(each).any() for each in firsts)  # or no search can help
-        self.ignored = ignored_options(self._target, self._space, assumed.storage)
+        self.ignored = ignored_options(self._target, self._space, self.format, self._space.varied)
+
+    def repeats(self) -> bool:
+        """Whether the target gives the same results when it is run on the probes again."""
+        first, self._recordings = self._recorded(self.binding.rule), {}
+        try:
+            again = self._recorded(self.binding.rule)
+        except (Failure, Refusal):
+            return False
+        return len(first) == len(again) and all(map(same_results, first, again))
 
     def fits(self, dialect: Dialect) -> bool:
         if not self._is_finite:
@@ -97,8 +107,7 @@ class Fitting:
         try:
             for recording in self._recorded(rule):
                 for expected, sample in self._judged(rule, ignored, recording):
-                    got, before = floats(sample.outputs["param"]), floats(sample.inputs["param"])
-                    if tally.judge("param", expected, got, before):
+                    if tally.judge("param", expected, *_new_and_old(sample)):
                         return False
         except (Failure, Refusal, UsageError):
             return False
@@ -131,9 +140,13 @@ class Fitting:
                     yield judge.advance(question, sample)["param"], sample
 
 
+def _new_and_old(sample: Sample) -> tuple[Floats, Floats]:
+    return floats(sample.outputs["param"]).ravel(), floats(sample.inputs["param"]).ravel()
+
+
 def _error(judged: Judged) -> float:
     expected, sample = judged
-    got, before = floats(sample.outputs["param"]), floats(sample.inputs["param"])
+    got, before = _new_and_old(sample)
     true, low, high = (
         x.astype(float) for x in (expected.true.low, expected.allowed.low, expected.allowed.high)
     )

@@ -20,6 +20,7 @@ class Identity:
     assumed: Mapping[str, Any] = field(default_factory=dict)  # options that it does not take
     nearest: str | None = None  # if nothing fits, and something is near
     distance: float | None = None  # of the nearest, as a share of the step
+    repeats: bool = True  # false if nothing fits, and the same inputs gave other results
 
     def as_dict(self) -> dict[str, Any]:
         return {"schema": SCHEMA, **asdict(self)}
@@ -28,6 +29,8 @@ class Identity:
     def headline(self) -> str:
         if self.rule:
             return f"{self.target} follows {self.rule}"
+        if not self.repeats:
+            return f"{self.target} fits no known rule; its results do not repeat"
         near = f"the nearest is {self.nearest}, off by {self.distance or 0:.2%} of a step"
         return f"{self.target} fits no known rule; {near if self.nearest else 'none is near'}"
 

@@ -63,6 +63,8 @@ def identity_of(
         if not fittings:
             raise UsageError(f"{box.name} cannot be run as an optimizer: {problems[0]}")
         format = fittings[-1].format
+        if not all(each.repeats() for each in fittings):
+            return Identity(target=box.name, dtype=format.name, repeats=False)
         # Any rule runs as any family on the options that they share, which says little.
         most = max(len(each.binding.free) for each in fittings)
         likely = [x for x in fittings if x.format == format and len(x.binding.free) >= most - 1]

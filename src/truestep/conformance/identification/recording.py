@@ -1,6 +1,6 @@
 """Runs a target on a few short cases and keeps its parameters, for any rule to be held against."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 
 from truestep.conformance.arrays import Array, same_values
@@ -13,6 +13,7 @@ from truestep.conformance.inputs.space import Space
 from truestep.conformance.targets.base import OptimizerTarget
 from truestep.core.formats import Format
 from truestep.core.options import Options
+from truestep.spec.optim.rule import RANKED_SHAPES
 
 PERIOD = 5
 _STEPS = (*FALL_AND_RISE[:2], replace(FALL_AND_RISE[2], rate=1.0), Step(seed=3, rate=0.1))
@@ -86,32 +87,42 @@ def _probes(space: Space) -> Iterator[StepCase]:
     yield _case({**defaults, "lr": first["lr"]}, "normal")
     late = (replace(_STEPS[0], absent=frozenset({1})), *_STEPS[1:3])
     yield replace(_case(first), tensors=(Tensor((1,)), Tensor((PERIOD,), seed=1)), steps=late)
+    # Some optimizers treat matrices or kernels apart, and no rule here does.
+    yield replace(_case(first), tensors=(Tensor((2, 2)), Tensor((2, 1, 2, 1))), steps=_STEPS[:2])
 
 
-def ignored_options(target: OptimizerTarget, space: Space, format: Format) -> list[str]:
-    """Those that it takes, and whose value changes no bit of any result."""
-    known: dict[str, Array | None] = {}
+def same_results(first: Recording, second: Recording) -> bool:
+    pairs = zip(first, second, strict=True)
+    return all(all(map(same_values, old.after, new.after)) for old, new in pairs)
 
-    def result(options: Options) -> Array | None:
-        if (key := repr(options)) not in known:
+
+def ignored_options(
+    target: OptimizerTarget, space: Space, format: Format, names: Iterable[str]
+) -> list[str]:
+    """Those of `names` that it takes, and whose value changes no bit of any result."""
+    known: dict[str, Recording | None] = {}
+
+    def result(case: StepCase, options: Options) -> Recording | None:
+        if (key := repr(fitted := space.fit(replace(case, groups=(options,))))) not in known:
             try:
-                known[key] = record(target, space.fit(_case(options)), format)[-1].after[0]
+                known[key] = record(target, fitted, format)
             except Refusal:
                 known[key] = None
         return known[key]
 
-    def comparisons(name: str) -> Iterator[bool]:
+    def comparisons(name: str, case: StepCase) -> Iterator[bool]:
         for base in _settings(space):
-            for other in (
-                {**base, name: each} for each in space.varied[name] if each != base[name]
-            ):
+            for other in ({**base, name: x} for x in space.varied.get(name, ()) if x != base[name]):
                 if not space.rule.options.conflict(other):
-                    first, second = result(base), result(other)
+                    first, second = result(case, base), result(case, other)
                     if first is not None and second is not None:
-                        yield same_values(first, second)
+                        yield same_results(first, second)
 
     def is_ignored(name: str) -> bool:
-        alike = comparisons(name)
+        # An option may act on some ranks only, or only now and then, as inside a sign.
+        tensors = tuple(Tensor(x, seed=len(x)) for x in (*RANKED_SHAPES, (67,)))
+        varied = replace(_case({}, "normal"), tensors=tensors, period=67)
+        alike = (each for case in (_case({}), varied) for each in comparisons(name, case))
         return next(alike, False) and all(alike)
 
-    return list(filter(is_ignored, space.varied))
+    return list(filter(is_ignored, names))

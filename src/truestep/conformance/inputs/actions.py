@@ -1,7 +1,7 @@
 """An optimizer case as concrete actions. The runner performs them; a reproduction prints them."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from truestep.conformance.inputs.cases import StepCase
 from truestep.conformance.inputs.layouts import Placed, place
@@ -53,6 +53,7 @@ class ZeroParams:
 @dataclass(frozen=True)
 class TakeStep:
     grads: list[Placed | None]
+    only_accumulates: bool = False  # a call before the last of its window
 
 
 Action = Inject | Reload | SetRate | Switch | ZeroParams | TakeStep
@@ -85,9 +86,10 @@ def actions_of(case: StepCase, rule: Rule, format: Format) -> Iterator[Action]:
             yield SetRate(step.rate)
         if case.rezero:
             yield ZeroParams()
-        yield TakeStep(
-            [
-                None if index in step.absent else place(values.grad(each, step), each.layouts[1])
+        for left in reversed(range(case.window)):
+            call = replace(step, seed=step.seed + 100 * left)  # a step's own seed is below 100
+            grads = [
+                None if index in step.absent else place(values.grad(each, call), each.layouts[1])
                 for index, each in enumerate(case.tensors)
             ]
-        )
+            yield TakeStep(grads, only_accumulates=left > 0)

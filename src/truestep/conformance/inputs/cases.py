@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from truestep.core.formats import Format, get_format
 from truestep.core.options import Options
 from truestep.core.shapes import Shape
 
@@ -16,6 +17,8 @@ FEATURES = (
     "late-states",
     "reloads",
     "modes",
+    "mixed-dtypes",
+    "accumulation",
 )
 
 
@@ -27,11 +30,15 @@ class Tensor:
     group: int = 0
     layouts: tuple[str, ...] = ("contiguous",) * 3
     seed: int = 0
+    dtype: str | None = None  # where it is not the row's
+
+    def format(self, usual: Format) -> Format:
+        return get_format(self.dtype) if self.dtype else usual
 
 
 @dataclass(frozen=True)
 class Step:
-    """One call of the optimizer, and what happens just before it."""
+    """One step of the optimizer, and what happens just before it."""
 
     scale: float = 1.0  # of the gradients
     absent: frozenset[int] = frozenset()  # tensors with no gradient
@@ -55,6 +62,7 @@ class StepCase:
     rounds: int = 1  # how often `steps` is played
     rezero: bool = False  # parameters are zeroed before each step, so that they hide no error
     seed: int = 0
+    window: int = 1  # the calls that make one step, of an optimizer that accumulates by itself
 
 
 @dataclass(frozen=True)

@@ -7,10 +7,10 @@ from truestep.conformance.inputs import step_values
 from truestep.conformance.inputs.cases import Step, StepCase, Tensor
 from truestep.conformance.inputs.layouts import LAYOUTS
 from truestep.conformance.inputs.option_values import blunted, choices, corners, sharp, zeroed
-from truestep.core.formats import Format
+from truestep.core.formats import BFLOAT16, FLOAT32, FLOAT64, Format
 from truestep.core.options import Options
 from truestep.core.shapes import Shape
-from truestep.spec.optim.rule import Rule
+from truestep.spec.optim.rule import RANKED_SHAPES, Rule
 
 # Around each vector width.
 LENGTHS = (0, 1, 2, 3, *(2**power + side for power in range(2, 9) for side in (-1, 0, 1)))
@@ -37,8 +37,31 @@ def step_cases(rule: Rule) -> Iterator[StepCase]:
     # After the defaults: a fault that shows at both is best told at the options that people use.
     yield replace(plain, groups=(blunted(rule, full),), values="zero_param")
     yield from _shapes(replace(plain, steps=_TWO_STEPS))
+    if rule.may_read_shape:
+        yield from rank_cases(rule)
     yield from _histories(rule, replace(plain, tensors=(Tensor((5,)), Tensor((3,), seed=1))))
     yield from _layouts(replace(plain, steps=_TWO_STEPS))
+
+
+def mixed_cases(rule: Rule, format: Format) -> Iterator[StepCase]:
+    """Two dtypes in one group, with each of them first."""
+    full, (first, second) = fullest(rule), _TWO_STEPS
+    for other in (FLOAT64, BFLOAT16) if format == FLOAT32 else (FLOAT32,):
+        own, foreign = Tensor((5,)), Tensor((2, 3), seed=1, dtype=other.name)
+        yield StepCase((full,), (own, foreign, replace(own, seed=2)), _TWO_STEPS)
+        # With values that round, an option or a buffer in the other tensor's dtype shows.
+        steps = (first, replace(second, reload=True))
+        yield StepCase((blunted(rule, full),), (foreign, own), steps, "zero_param")
+
+
+def window_cases(rule: Rule) -> Iterator[StepCase]:
+    """For an optimizer that accumulates by itself. The second window shows what the first left."""
+    case = StepCase((fullest(rule),), (Tensor((5,)),), _TWO_STEPS, window=2)
+    yield case
+    tensors = (*case.tensors, Tensor((2, 3), seed=1))
+    yield replace(
+        case, groups=(rule.options.defaults,), tensors=tensors, values="zero_param", window=3
+    )
 
 
 def plain_case(rule: Rule) -> StepCase:
@@ -64,6 +87,16 @@ def _shapes(case: StepCase) -> Iterator[StepCase]:
     yield replace(of((3,), (2**15 + 1,), (257, 515), (1,)), steps=(Step(),))
     many = tuple(Tensor((1 + index % 3,), seed=index % 2) for index in range(130))
     yield replace(case, tensors=many, steps=(Step(),))
+
+
+def rank_cases(rule: Rule) -> Iterator[StepCase]:
+    """So that a branch for one rank, or for tall matrices, meets each term and a late step."""
+    tensors = tuple(map(Tensor, (*RANKED_SHAPES, (3, 2))))
+    case = replace(plain_case(rule), tensors=tensors)
+    yield from (replace(case, groups=(each,)) for each in corners(rule))
+    yield replace(case, groups=(blunted(rule, fullest(rule)),), values="zero_param")
+    yield replace(case, values="near_eps")
+    yield replace(case, values="normal", start=LATE_STARTS[-2])
 
 
 def _histories(rule: Rule, case: StepCase) -> Iterator[StepCase]:

@@ -80,6 +80,7 @@ def _fewer_tensors(case: StepCase) -> Iterator[StepCase]:
 def _shorter_history(case: StepCase) -> Iterator[StepCase]:
     for kept in subsets(len(case.steps)):
         yield replace(case, steps=tuple(case.steps[index] for index in kept))
+    yield from (replace(case, window=each) for each in (1, 2) if each < case.window)
     yield from (replace(case, start=start) for start in smaller_numbers(case.start))
     for index, step in enumerate(case.steps):
         for field in ("absent", "rate", "reload", "scale", "evaluate"):
@@ -90,6 +91,7 @@ def _shorter_history(case: StepCase) -> Iterator[StepCase]:
 def _smaller_tensors(case: StepCase) -> Iterator[StepCase]:
     for index, tensor in enumerate(case.tensors):
         changed = [replace(tensor, layouts=each) for each in plainer_layouts(tensor.layouts)]
+        changed.append(replace(tensor, dtype=None))
         changed += [replace(tensor, shape=shape) for shape in smaller_shapes(tensor.shape)]
         yield from (replace(case, tensors=with_item(case.tensors, index, each)) for each in changed)
     if len(case.tensors) == 1 and math.prod(case.tensors[0].shape) > 1:

@@ -14,6 +14,8 @@ from truestep.spec.optim.rule import Rule
 
 # Where a rule reduces over a tensor, the elements are bounded one by one, and no pattern helps.
 MOST_REDUCED = 4099
+# An accumulator is no part of the rule's state, and libraries differ on a gradient that it misses.
+_NOT_IN_A_WINDOW = {"absent-gradients", "late-states", "reloads", "modes"}
 
 
 def fit_layouts(layouts: tuple[str, ...], features: frozenset[str]) -> tuple[str, ...]:
@@ -22,6 +24,14 @@ def fit_layouts(layouts: tuple[str, ...], features: frozenset[str]) -> tuple[str
     if "negative-strides" in features:
         return layouts
     return tuple("strided" if each == "reversed" else each for each in layouts)
+
+
+def fit_shape(rule: Rule, shape: Shape) -> Shape:
+    """With the nearest rank that the rule is defined for: axes are merged, or gain sizes of 1."""
+    rank = min(rule.ranks, key=lambda each: abs(each - len(shape)))
+    if rank >= len(shape):
+        return (1,) * (rank - len(shape)) + shape
+    return (*shape[: rank - 1], math.prod(shape[rank - 1 :])) if rank else ()
 
 
 def without_conflict(rule: Rule, options: Options, free: Mapping[str, Any]) -> Options | None:
@@ -44,6 +54,7 @@ class Space:
     varied: Mapping[str, tuple[Any, ...]]
     per_group: frozenset[str]
     features: frozenset[str]
+    window: int = 1  # the calls that the target takes for a step, unless it is given another
 
     def options(self, wanted: Options) -> Options:
         """`wanted`, with the base's value wherever the target does not take the wanted one."""
@@ -58,26 +69,31 @@ class Space:
         used = sorted({each.group for each in case.tensors})
         groups = self._groups([case.groups[index] for index in used])
         moved = {old: new for new, (old, _) in enumerate(tensors)}
+        is_varied = case.window > 1 and "accumulation" in self.features
+        window = case.window if is_varied else self.window
+        features = self.features - (_NOT_IN_A_WINDOW if window > 1 else set())
         return replace(
             case,
+            window=window,
             groups=groups,
             tensors=tuple(
                 replace(
                     each,
                     shape=self._shape(each.shape),
                     group=min(used.index(each.group), len(groups) - 1),
-                    layouts=fit_layouts(each.layouts, self.features),
+                    layouts=fit_layouts(each.layouts, features),
+                    dtype=each.dtype if "mixed-dtypes" in features else None,
                 )
                 for _, each in tensors
             ),
-            steps=tuple(self._step(each, moved) for each in case.steps),
-            start=case.start if "late-states" in self.features else 0,
+            steps=tuple(self._step(each, moved, features) for each in case.steps),
+            start=case.start if "late-states" in features else 0,
         )
 
     def _shape(self, shape: Shape) -> Shape:
-        if self.rule.is_elementwise or math.prod(shape) <= MOST_REDUCED:
-            return shape
-        return (MOST_REDUCED,) if len(shape) == 1 else (65, 63)
+        if not self.rule.is_elementwise and math.prod(shape) > MOST_REDUCED:
+            shape = (MOST_REDUCED,) if len(shape) == 1 else (65, 63)
+        return fit_shape(self.rule, shape)
 
     def _groups(self, wanted: list[Options]) -> tuple[Options, ...]:
         first, *others = map(self.options, wanted)
@@ -86,15 +102,15 @@ class Space:
         mixed = ({**first, **{name: each[name] for name in self.per_group}} for each in others)
         return (first, *(first if self.rule.options.conflict(each) else each for each in mixed))
 
-    def _step(self, step: Step, moved: Mapping[int, int]) -> Step:
+    def _step(self, step: Step, moved: Mapping[int, int], features: frozenset[str]) -> Step:
         absent = frozenset(moved[each] for each in step.absent if each in moved)
-        sets_rate = "rate-changes" in self.features and "lr" in self.per_group
+        sets_rate = "rate-changes" in features and "lr" in self.per_group
         return replace(
             step,
-            absent=absent if "absent-gradients" in self.features else frozenset(),
+            absent=absent if "absent-gradients" in features else frozenset(),
             rate=step.rate if sets_rate and step.rate in self.varied["lr"] else None,
-            reload=step.reload and "reloads" in self.features,
-            evaluate=step.evaluate and "modes" in self.features and bool(self.rule.modes),
+            reload=step.reload and "reloads" in features,
+            evaluate=step.evaluate and "modes" in features and bool(self.rule.modes),
         )
 
 

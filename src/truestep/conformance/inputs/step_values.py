@@ -73,7 +73,7 @@ class StepValues:
         if kind in ("zero_param", "near_eps"):
             return np.zeros(self._case.period)
         if kind == "tiny_param":
-            return np.ldexp(self._draw("normal", tensor, _PARAM), -self._format.precision)
+            return np.ldexp(self._draw("normal", tensor, _PARAM), -self._own(tensor).precision)
         if kind in ("steady", "cancelling"):
             return self._draw("normal", tensor, _PARAM)
         values = self._draw(kind, tensor, _PARAM)
@@ -93,7 +93,7 @@ class StepValues:
         if kind == "cancelling":
             decay = (options.get("weight_decay") or 1.0) * (1 if options.get("maximize") else -1)
             return np.asarray(
-                decay * self._param(tensor) * (1 + noise * float(self._format.roundoff))
+                decay * self._param(tensor) * (1 + noise * float(self._own(tensor).roundoff))
             )
         if kind in ("spread", "whole_range") and seed % 4 != 3:
             # An element mostly keeps its scale from step to step, so that the state matters.
@@ -102,10 +102,14 @@ class StepValues:
         return self._draw(kind, tensor, role, seed)
 
     def _draw(self, kind: str, tensor: Tensor, role: int, seed: int = 0) -> Array:
-        return _drawn(kind, self._seeds(tensor, role, seed), self._case.period, self._format).copy()
+        seeds = self._seeds(tensor, role, seed)
+        return _drawn(kind, seeds, self._case.period, self._own(tensor)).copy()
+
+    def _own(self, tensor: Tensor) -> Format:
+        return tensor.format(self._format)
 
     def _seeds(self, tensor: Tensor, role: int, seed: int) -> tuple[int, ...]:
         return role, seed, tensor.seed, self._case.seed
 
     def _fill(self, tensor: Tensor, pattern: Array) -> Array:
-        return tile(stored(pattern, self._format), tensor.shape, self._case.shift)
+        return tile(stored(pattern, self._own(tensor)), tensor.shape, self._case.shift)

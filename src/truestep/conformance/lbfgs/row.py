@@ -48,7 +48,9 @@ class LbfgsRow(Row[Case]):
         case = replace(next(iter(self._fixed_cases())), calls=2)
         if not self._conforms([case], self._standard):
             self._reads_state = False
-            self._reads_state = not self._conforms([case], self._standard)
+            passes_unread = self._conforms([case], self._standard)
+            self._reads_state = True  # a failure that does not repeat was not one of meanings
+            self._reads_state = not passes_unread or self._conforms([case], self._standard)
         self._has_read_state = False
 
     def _fixed_cases(self) -> Iterable[Case]:
@@ -123,10 +125,13 @@ class LbfgsRow(Row[Case]):
         )
 
     def _other_dialects(self, *cases: Case) -> list[str]:
-        own, causes = self._target, []
+        """Those that fit these cases and every fixed one, if the first case fails again."""
+        own, causes = self._target, list[str]()
+        if self._conforms(cases[:1], self._standard):
+            return causes
         for name in (each for each in NAMES if each != own.name):
             self._target = replace(own, name=name)
-            if self._conforms(cases, self._standard):
+            if self._conforms(cases, self._standard) and self._passes(self._fixed_cases()):
                 causes.append(f"its search has the budget of {name}")
         self._target = own
         return causes

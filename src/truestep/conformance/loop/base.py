@@ -2,7 +2,6 @@
 
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, TypeVar
 
@@ -105,8 +104,8 @@ class LoopRow(Row[Case]):
             raise replace(outside_bound(violation, None, {}), kind="number")
 
     def _counterexample(self, case: Case, failure: Failure, first: Case) -> Counterexample:
-        with suppress(Failure, Refusal):
-            self.try_out(case)  # which leaves its transcript
+        # This leaves its transcript. Every known fault fits a case that failed only by chance.
+        has_cause = not self._passes([case]) and failure.violation is not None
         lines = self._transcript.source()
         if failure.kind != "raised":
             shown = self._shown if failure.tensor is None else self._shown.format(failure.tensor)
@@ -121,8 +120,8 @@ class LoopRow(Row[Case]):
             options=[options],
             step=failure.calls or None,
             conditions=list(dict.fromkeys(conditions)),
-            causes=list(self._causes(case)) if failure.violation else [],
-            looser_profile=self._looser_profile(case) if failure.violation else None,
+            causes=list(self._causes(case)) if has_cause else [],
+            looser_profile=self._looser_profile(case) if has_cause else None,
             reproduction="\n".join(lines),
         )
 
@@ -130,9 +129,7 @@ class LoopRow(Row[Case]):
         """The known faults that account for this case and for every fixed one."""
         for text, misread in self.FAULTS.items():
             standard = Misreading(self._setup.assumptions, misread=misread)
-            with suppress(Failure, Refusal):
-                for each in (case, *self._fixed_cases()):
-                    self._play(each, standard, Tally())
+            if self._conforms([case], standard) and self._passes(self._fixed_cases(), standard):
                 yield text
 
     def _fields(self, has_failed: bool) -> dict[str, Any]:

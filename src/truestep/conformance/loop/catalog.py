@@ -12,6 +12,7 @@ from truestep.conformance.loop.callee import Interface, bind, require_methods
 from truestep.conformance.loop.library_choice import with_library
 from truestep.conformance.loop.scaling_row import ScalingRow
 from truestep.conformance.loop.schedule_row import ScheduleRow
+from truestep.conformance.results import with_dialect
 from truestep.conformance.row import RowTarget
 from truestep.conformance.targets.loading import is_subclass, require_installed
 from truestep.conformance.targets.origin import Origin
@@ -21,7 +22,7 @@ from truestep.core.errors import UsageError, unknown
 from truestep.core.formats import FLOAT64
 from truestep.core.options import Options
 from truestep.spec.optim import clipping, loss_scaling
-from truestep.spec.optim.schedules import SCHEDULES, read_argument
+from truestep.spec.optim.schedules import DIALECTS, SCHEDULES, get_schedule, read_argument
 
 NAMES = (*SCHEDULES, "clip_grad_norm", "accumulation", "loss_scaling")
 
@@ -69,6 +70,9 @@ def _split(name: str) -> tuple[str, str]:
     subject, at, dialect = name.partition("@")
     if subject not in NAMES:
         raise unknown("rule", subject, NAMES)
+    if any(each.startswith(f"{subject}@") for each in DIALECTS):
+        get_schedule(name)
+        return subject, dialect
     if at and subject != "clip_grad_norm":
         raise UsageError(f"{subject} has no dialects")
     return subject, clipping.read_dialect(dialect if at else None)
@@ -106,7 +110,7 @@ def _target(
     origin: Origin, subject: str, dialect: str, settings: Options, renames: Renames
 ) -> LoopTarget:
     if subject in SCHEDULES:
-        return _schedule(origin, subject, settings, renames)
+        return _schedule(origin, subject, dialect, settings, renames)
     if subject == "loss_scaling":
         return _scaler(origin, settings, renames)
     if subject == "accumulation":
@@ -122,10 +126,12 @@ def _target(
     return LoopTarget(subject, clipping_row.ClippingRow, callee, dialect=dialect)
 
 
-def _schedule(origin: Origin, subject: str, settings: Options, renames: Renames) -> LoopTarget:
+def _schedule(
+    origin: Origin, subject: str, dialect: str, settings: Options, renames: Renames
+) -> LoopTarget:
     require_cpu("a schedule")
     require_methods(origin, "rate")
-    schedule = SCHEDULES[subject]
+    schedule = get_schedule(with_dialect(subject, dialect))
     if origin.is_class:  # `lr` goes to its method, not to its constructor
         own = {name: x for name, x in settings.items() if name != "lr"}
         callee = bind(origin, Interface(subject, (), schedule.options, read_argument), own, renames)
@@ -137,7 +143,7 @@ def _schedule(origin: Origin, subject: str, settings: Options, renames: Renames)
         callee = bind(origin, interface, settings, renames)
         for name in (each for each in schedule.follows if each not in callee.arguments):
             raise UsageError(f"{origin.name} has no argument {name!r}; give --map {name}=NAME")
-    return LoopTarget(subject, ScheduleRow, callee, formats=(FLOAT64,))
+    return LoopTarget(subject, ScheduleRow, callee, dialect=dialect, formats=(FLOAT64,))
 
 
 def _scaler(origin: Origin, settings: Options, renames: Renames) -> LoopTarget:

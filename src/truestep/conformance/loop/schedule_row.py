@@ -8,13 +8,15 @@ from typing import Any, ClassVar
 from hypothesis import strategies as st
 
 from truestep.bounds.verdict import Tally, expect
+from truestep.conformance.failure import Failure, Refusal
 from truestep.conformance.inputs.smaller import smaller_numbers
 from truestep.conformance.inputs.strategies import examples
 from truestep.conformance.loop.base import LoopRow
+from truestep.conformance.results import with_dialect
 from truestep.conformance.step_judge import Standard
 from truestep.core.options import Options
 from truestep.core.shapes import Shape
-from truestep.spec.optim.schedules import SCHEDULES
+from truestep.spec.optim.schedules import DIALECTS, SCHEDULES
 
 # The first of each rounds nowhere, and the second is usual.
 _CHOICES: dict[str, tuple[Any, ...]] = {
@@ -28,6 +30,13 @@ _CHOICES: dict[str, tuple[Any, ...]] = {
     "pct_start": (0.25, 0.3, 0.5, 0.999, 0.01),
     "total_steps": (8, 1000, 1, 7, 100000),
 }
+# Laid over the first choices: phases of length zero, and a warm-up shorter than the cosine.
+_PHASES: tuple[Options, ...] = (
+    {"warmup_steps": 0},
+    {"pct_start": 0.0},
+    {"pct_start": 1.0},
+    {"warmup_steps": 2, "t_max": 10},
+)
 _LATE = 2**24 + 1  # float32 cannot count this far
 _GENERATED = 30
 
@@ -36,6 +45,7 @@ _GENERATED = 30
 class ScheduleCase:
     options: Options  # and `lr`
     points: tuple[tuple[int, int], ...]  # (step, epoch), asked in this order
+    dialect: str | None = None  # a misreading, in which another dialect answers
 
 
 def _moved(case: ScheduleCase, by: int) -> ScheduleCase:
@@ -49,11 +59,18 @@ class ScheduleRow(LoopRow[ScheduleCase]):
         "the step and the epoch are exchanged": lambda case: replace(
             case, points=tuple(each[::-1] for each in case.points)
         ),
+        "the cosine starts as the warm-up ends, as in cosine_annealing_warmup@transformers": (
+            lambda case: replace(case, dialect="transformers")
+        ),
+        "the warm-up does not shift the cosine, as in cosine_annealing_warmup": (
+            lambda case: replace(case, dialect="")
+        ),
     }
 
     def _fixed_cases(self) -> Iterable[ScheduleCase]:
-        for index in range(5):
-            options = self._options({name: each[index] for name, each in _CHOICES.items()})
+        every = [{name: each[index] for name, each in _CHOICES.items()} for index in range(5)]
+        every += [{**every[0], **each} for each in _PHASES]
+        for options in map(self._options, every):
             counts = _turning_points(options)
             # Neither counter tells the other, and neither rises from call to call.
             yield ScheduleCase(options, tuple(zip(counts, counts[::-1], strict=True)))
@@ -73,7 +90,25 @@ class ScheduleRow(LoopRow[ScheduleCase]):
     def _drive(
         self, case: ScheduleCase, asked: ScheduleCase, standard: Standard, tally: Tally
     ) -> None:
-        schedule, is_class = SCHEDULES[self._target.subject], self._callee.origin.is_class
+        try:
+            self._ask(case, asked, standard, tally)
+        except Failure as failure:
+            # No run is misled by an exception, so it turns a phase of length zero down.
+            if failure.kind == "raised" and (phase := self._empty_phase(case.options)):
+                raise Refusal(f"with {phase}, {failure.problem}") from None
+            raise
+
+    def _empty_phase(self, options: Options) -> str | None:
+        ends = (("warmup_steps", 0), ("pct_start", 0), ("pct_start", 1))
+        varied = (each for each in ends if each[0] not in self._callee.held)
+        return next((f"{name}={x}" for name, x in varied if options.get(name) == x), None)
+
+    def _ask(
+        self, case: ScheduleCase, asked: ScheduleCase, standard: Standard, tally: Tally
+    ) -> None:
+        subject, is_class = self._target.subject, self._callee.origin.is_class
+        dialect = self._target.dialect if asked.dialect is None else asked.dialect
+        schedule = DIALECTS.get(with_dialect(subject, dialect), SCHEDULES[subject])
         if is_class:
             self._transcript.construct("schedule", case.options)
         for point, meant in zip(case.points, asked.points, strict=True):
@@ -82,6 +117,8 @@ class ScheduleRow(LoopRow[ScheduleCase]):
             expected = expect({"rate": rate}, {}, standard.assumptions)["rate"]
             if not expected.allowed.sure:  # Python raises where an array would hold infinity
                 continue
+            if given.get("pct_start") == 1 and given["step"] == given["total_steps"]:
+                continue  # both the peak and the floor belong to this step
             if is_class:
                 self._transcript.run(
                     "rate = schedule.rate({lr!r}, {step}, {epoch})".format(**given)
@@ -123,7 +160,7 @@ def _lengths(options: Options) -> list[int]:
     lengths = [each for each in options.values() if isinstance(each, int)]
     if "pct_start" in options:
         lengths.append(int(options["pct_start"] * options["total_steps"]))
-    return lengths or [50]
+    return lengths if any(lengths) else [*lengths, 50]
 
 
 def _turning_points(options: Options) -> list[int]:

@@ -91,6 +91,17 @@ class OptimizerTarget(ABC):
         return replace(self, binding=replace(self.binding, is_blind=True))
 
     @property
+    def window_argument(self) -> str | None:
+        return self.binding.window_argument
+
+    def accumulating(self, window: int) -> Self | None:
+        """The same target, told to step once in so many calls. None if it cannot be told."""
+        name, extra = self.window_argument, self.binding.extra
+        if name is None or name in extra:
+            return None
+        return replace(self, binding=replace(self.binding, extra={**extra, name: window}))
+
+    @property
     def shows_state(self) -> bool:
         return True
 

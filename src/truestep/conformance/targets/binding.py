@@ -1,6 +1,7 @@
 """Binds a rule's options to the arguments of a user's class or function, by name."""
 
 import inspect
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Real
@@ -20,6 +21,7 @@ _SYNONYMS = {
     "alpha": ("rho", "decay"),
     "momentum": ("beta",),
 }
+_WINDOW = re.compile(r"\w*accum\w*(steps?|batches|iters?)|every_k(_schedule)?|window")
 
 
 @dataclass(frozen=True)
@@ -56,12 +58,27 @@ class OptionBinding:
 class Binding(OptionBinding):
     rule: Rule
     is_blind: bool = False  # no one looks at the state, so a function may name it as it likes
+    # The argument, if any, by which it accumulates the gradients of so many calls for one step.
+    window_argument: str | None = None
+    window: int = 1  # that argument's value, or its default
 
 
 def bind(origin: Origin, rule: Rule, settings: Options, renames: Mapping[str, str]) -> Binding:
     """Binds a class, called as `(params, ...)`, or a function of `(param, grad, state, ...)`."""
-    state = [*rule.buffers, *rule.running, "step"]
-    return Binding(**vars(bind_options(origin, rule.options, state, settings, renames)), rule=rule)
+    state = [*rule.buffers, *rule.running, "step", "window"]
+    bound = bind_options(origin, rule.options, state, settings, renames)
+    parameters, takes_any = _parameters(origin)
+    taken = {each for names in bound.arguments.values() for each in names}
+    others = (each for each in (*parameters, *bound.extra) if each not in taken)
+    name = bound.state_names.get("window") or next(filter(_WINDOW.fullmatch, others), None)
+    if name is None:
+        return Binding(**vars(bound), rule=rule)
+    if name not in parameters and not takes_any:
+        raise unknown(f"argument of {origin.name}", name, parameters)
+    value = bound.extra.get(name, parameters[name].default if name in parameters else None)
+    window = max(value, 1) if isinstance(value, int) else 1
+    # A function keeps its accumulator in the state, under any name.
+    return Binding(**vars(bound), rule=rule, is_blind=True, window_argument=name, window=window)
 
 
 def bind_options(
@@ -205,6 +222,7 @@ def _require_defaults(origin: Origin, unbound: list[inspect.Parameter]) -> None:
 
 def _advice(unbound: list[inspect.Parameter], takes_any: bool) -> str | None:
     numbers = [each.name for each in unbound if type(each.default) in (int, float, tuple)]
+    numbers = [each for each in numbers if not _WINDOW.fullmatch(each)]
     if numbers:
         listed = ", ".join(numbers)
         return f"the target also takes {listed}; if that is an option, give --map OPTION=NAME"

@@ -7,8 +7,10 @@ from contextlib import AbstractContextManager
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
+
 from truestep.conformance.failure import Refusal
-from truestep.conformance.inputs.actions import Inject
+from truestep.conformance.inputs.actions import Inject, Start
 from truestep.conformance.inputs.layouts import Placed
 from truestep.conformance.targets.binding import Binding, bind
 from truestep.conformance.targets.classes import REFUSALS, refusing
@@ -38,6 +40,11 @@ def bind_factory(
     signature = inspect.Signature([first, *factory_signature(origin)])
     as_class = replace(origin, value=type("Factory", (), {"__signature__": signature}))
     return replace(bind(as_class, rule, settings, renames), origin=origin)
+
+
+def widest_dtype(start: Start) -> np.dtype[Any]:
+    """Which decides whether the library is run with 64-bit numbers."""
+    return max((each.array.dtype for each in start.params), key=lambda each: each.itemsize)
 
 
 def construction_source(binding: Binding, keywords: Mapping[str, Any]) -> str:

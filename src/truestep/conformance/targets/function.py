@@ -25,9 +25,8 @@ class FunctionTarget(OptimizerTarget):
     @property
     def features(self) -> frozenset[str]:
         # The function sees one tensor at a time, and the caller keeps its state.
-        return frozenset(
-            {*FEATURES, "negative-strides"} - {"groups", "absent-gradients", "reloads", "modes"}
-        )
+        lacking = {"groups", "mixed-dtypes", "absent-gradients", "reloads", "modes"}
+        return frozenset({*FEATURES, "negative-strides"} - lacking)
 
     def start(self, start: Start) -> Run:
         return FunctionRun(self.binding, start)
@@ -166,6 +165,9 @@ class _FunctionScript(Script):
             f", {name!r}: {x if x is None else moved_source(f'np.full(p.shape, {x}, p.dtype)')}"
             for name, x in _starting_values(self._binding, start).items()
         ) + "".join(f", {name!r}: 0.0" for name in _running(self._binding, {}))
+        counted = [f"{self._step!r}: count + 1", "**state"]
+        # An accumulating function is given the count of its calls, whatever it returns.
+        new = ", ".join(counted[::-1] if self._binding.window_argument else counted)
         return [
             *numpy_imports(start.params[0]),
             *self._binding.origin.imports,
@@ -175,7 +177,7 @@ class _FunctionScript(Script):
             "def take_step(i, grad):",
             f"    count = states[i][{self._step!r}]",
             f"    new, state = {self._binding.origin.name}(params[i], grad, states[i], **options)",
-            f"    states[i] = {{**states[i], {self._step!r}: count + 1, **state}}",
+            f"    states[i] = {{**states[i], {new}}}",
             "    params[i] = new",
         ]
 

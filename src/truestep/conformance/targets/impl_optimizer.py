@@ -68,7 +68,7 @@ class _ImplRun(ClassRun):
 class _ImplScript(ClassScript):
     def start(self, start: Start) -> list[str]:
         params = [numpy_source(each) for each in start.params]
-        return self._begin(start, numpy_imports(start.params[0]), params)
+        return self._begin(start, numpy_imports(*start.params), params)
 
     def step(self, grads: Sequence[Placed | None]) -> list[str]:
         texts = ("None" if each is None else numpy_source(each) for each in grads)

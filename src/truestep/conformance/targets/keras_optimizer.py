@@ -13,6 +13,7 @@ import numpy as np
 from truestep.conformance.arrays import Array, to_numpy
 from truestep.conformance.failure import Failure, Refusal, target_code
 from truestep.conformance.inputs.actions import Inject, Start
+from truestep.conformance.inputs.cases import FEATURES
 from truestep.conformance.inputs.layouts import Placed
 from truestep.conformance.inputs.space import Space
 from truestep.conformance.targets.base import Run, require_hardware_format
@@ -23,6 +24,7 @@ from truestep.conformance.targets.factories import (
     construction_source,
     late_values,
     numbered,
+    widest_dtype,
 )
 from truestep.conformance.targets.probed import ProbedRun, ProbedTarget, StateMap
 from truestep.conformance.targets.scripts import Script, numpy_imports, numpy_source
@@ -34,7 +36,12 @@ _HAS_X64_MODE = hasattr(keras.config, "set_x64_mode")
 class KerasTarget(ProbedTarget):
     @property
     def offers(self) -> frozenset[str]:
-        return frozenset({"absent-gradients", "rate-changes", "late-states", "reloads"})
+        return frozenset(FEATURES) - {"layouts", "groups", "modes"}
+
+    @property
+    def window_argument(self) -> str | None:
+        """A class that does not name the base's argument may still hand it on."""
+        return self.binding.window_argument or "gradient_accumulation_steps"
 
     @property
     def notes(self) -> Sequence[str]:
@@ -102,10 +109,12 @@ class _KerasRun(ProbedRun):
             target.binding,
             target.binding.all_keywords(start.groups[0].options),
         )
-        self._dtype = str(start.params[0].array.dtype)
+        self._dtype = str(widest_dtype(start))
         with _scope(self._dtype):
             self._params = [
-                keras.Variable(self._tensor(each.array), dtype=self._dtype, name=f"w{index}")
+                keras.Variable(
+                    self._tensor(each.array), dtype=str(each.array.dtype), name=f"w{index}"
+                )
                 for index, each in enumerate(start.params)
             ]
             with constructing():
@@ -122,7 +131,7 @@ class _KerasRun(ProbedRun):
         self.variables = dict(zip(numbered(_place(x.name) for x in every), every, strict=True))
 
     def _tensor(self, array: Array) -> Any:
-        return keras.ops.convert_to_tensor(array.copy(), self._dtype)
+        return keras.ops.convert_to_tensor(array.copy(), str(array.dtype))
 
     def _step(self, grads: Sequence[Placed | None]) -> None:
         if all(each is None for each in grads):
@@ -180,7 +189,7 @@ class _KerasScript(Script):
         self._target, self._map = target, target.state_map or StateMap({}, None)
 
     def start(self, start: Start) -> list[str]:
-        binding, dtype = self._target.binding, str(start.params[0].array.dtype)
+        binding, dtype = self._target.binding, str(widest_dtype(start))
         self._construction = construction_source(
             binding, binding.all_keywords(start.groups[0].options)
         )
@@ -188,9 +197,10 @@ class _KerasScript(Script):
             self._places = list(_KerasRun(self._target, start).variables)
         except Failure:
             self._places = []  # the script raises at the same place
-        imports = [*numpy_imports(start.params[0]), "import keras", *binding.origin.imports]
+        imports = [*numpy_imports(*start.params), "import keras", *binding.origin.imports]
         params = (
-            f"keras.Variable(tensor({numpy_source(each)}), dtype={dtype!r}, name='w{index}')"
+            f"keras.Variable(tensor({numpy_source(each)}), "
+            f"dtype='{each.array.dtype}', name='w{index}')"
             for index, each in enumerate(start.params)
         )
         return [
@@ -198,7 +208,7 @@ class _KerasScript(Script):
             f'os.environ.setdefault("KERAS_BACKEND", "{keras.config.backend()}")',
             *dict.fromkeys(imports),
             *(_lines_for_64_bits() if dtype == "float64" else []),
-            f"def tensor(array): return keras.ops.convert_to_tensor(array, {dtype!r})",
+            "def tensor(array): return keras.ops.convert_to_tensor(array, str(array.dtype))",
             f"weights = [{', '.join(params)}]",
             "params = [w.value for w in weights]",
             f"optimizer = {self._construction}",

@@ -1,9 +1,9 @@
 """Functions that return an optax `GradientTransformation`, run on the CPU under `jax.jit`."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
-from typing import Any
+from typing import Any, Self
 
 import jax
 import numpy as np
@@ -22,6 +22,7 @@ from truestep.conformance.targets.factories import (
     construction_source,
     late_values,
     numbered,
+    widest_dtype,
 )
 from truestep.conformance.targets.jax_library import has_x64, jitted, on_cpu, x64_lines
 from truestep.conformance.targets.probed import ProbedRun, ProbedTarget, StateMap
@@ -33,12 +34,13 @@ _MOST_COMPILED = 64
 @dataclass(frozen=True)
 class OptaxTarget(ProbedTarget):
     is_optax_itself: bool = False
+    multi_steps: int = 1  # above 1, it is wrapped in optax.MultiSteps
     # Shared with the copies of this target that are held to other rules.
     _built: dict[str, "_Optimizer"] = field(default_factory=dict, compare=False, repr=False)
 
     @property
     def offers(self) -> frozenset[str]:
-        return frozenset({"rate-changes", "late-states"})
+        return frozenset({"rate-changes", "late-states", "mixed-dtypes", "accumulation"})
 
     @property
     def notes(self) -> Sequence[str]:
@@ -50,6 +52,11 @@ class OptaxTarget(ProbedTarget):
     @property
     def most_generated(self) -> int | None:
         return 8 if self.is_optax_itself else None
+
+    def accumulating(self, window: int) -> Self | None:
+        if self.is_optax_itself:
+            return replace(self, multi_steps=window)
+        return super().accumulating(window)
 
     def start(self, start: Start) -> ProbedRun:
         require_hardware_format(start.params[0], "jax")
@@ -66,7 +73,9 @@ class OptaxTarget(ProbedTarget):
 
     def build(self, keywords: Mapping[str, Any], dtype: np.dtype[Any]) -> "_Optimizer":
         """The latest are kept, and with them their compiled steps."""
-        key = repr((id(self.binding.origin.value), keywords, dtype, has_x64(dtype)))
+        key = repr(
+            (id(self.binding.origin.value), keywords, dtype, has_x64(dtype), self.multi_steps)
+        )
         built = self._built.pop(key, None) or _Optimizer(self, keywords, dtype)
         self._built[key] = built
         if len(self._built) > _MOST_COMPILED:
@@ -81,6 +90,8 @@ class _Optimizer:
         with on_cpu(dtype):
             with constructing():
                 self._transformation = target.binding.origin.value(**keywords)
+            if target.multi_steps > 1:
+                self._transformation = optax.MultiSteps(self._transformation, target.multi_steps)
             # optax turns an ε down only when it sees the state's dtype, in the update.
             with refusing(AssertionError, ValueError):
                 self.is_jitted = self._can_be_traced(_tree([np.ones((2, 3), dtype)]))
@@ -130,7 +141,7 @@ class _OptaxRun(ProbedRun):
     def __init__(self, target: OptaxTarget, start: Start) -> None:
         super().__init__(target.state_map)
         self._target, self._keywords = target, target.keywords(start)
-        self._dtype = start.params[0].array.dtype
+        self._dtype = widest_dtype(start)
         self._optimizer = target.build(self._keywords, self._dtype)
         with on_cpu(self._dtype):
             self._params = self._on_device([each.array for each in start.params])
@@ -197,7 +208,7 @@ class _OptaxScript(Script):
         self._target, self._map = target, target.state_map or StateMap({}, None)
 
     def start(self, start: Start) -> list[str]:
-        self._keywords, dtype = self._target.keywords(start), start.params[0].array.dtype
+        self._keywords, dtype = self._target.keywords(start), widest_dtype(start)
         self._jit, self._paths = "jax.jit", {}
         try:
             built = self._target.build(self._keywords, dtype)
@@ -216,9 +227,16 @@ class _OptaxScript(Script):
             "    updates, state = optimizer.update(tree(grads), state, tree(params))",
             "    return optax.apply_updates(params, [updates[w] for w in tree(params)]), state",
             f"params = [{', '.join(map(jax_source, start.params))}]",
-            f"optimizer = {construction_source(self._target.binding, self._keywords)}",
+            self._construction(),
             "state = optimizer.init(tree(params))",
         ]
+
+    def _construction(self) -> str:
+        made, window = (
+            construction_source(self._target.binding, self._keywords),
+            self._target.multi_steps,
+        )
+        return f"optimizer = {f'optax.MultiSteps({made}, {window})' if window > 1 else made}"
 
     def step(self, grads: Sequence[Placed | None]) -> list[str]:
         texts = ", ".join(jax_source(each) for each in grads if each is not None)
@@ -242,7 +260,7 @@ class _OptaxScript(Script):
         self._keywords |= self._target.binding.keywords({"lr": rate})
         return [
             "old = optimizer.init(tree(params))",
-            f"optimizer = {construction_source(self._target.binding, self._keywords)}",
+            self._construction(),
             "def kept(now, old, new): return now if jnp.all(old == new) else new",
             "state = jax.tree.map(kept, state, old, optimizer.init(tree(params)))",
         ]

@@ -63,8 +63,8 @@ def call_source(function: str, positional: Sequence[str], named: Mapping[str, st
     return f"{function}({', '.join([*positional, *map('='.join, named.items())])})"
 
 
-def numpy_imports(example: Placed) -> list[str]:
-    dtypes = ["import ml_dtypes"] * (_dtype_module(example.array) == "ml_dtypes")
+def numpy_imports(*examples: Placed) -> list[str]:
+    dtypes = ["import ml_dtypes"] * any(_dtype_module(x.array) == "ml_dtypes" for x in examples)
     return [*dtypes, "import numpy as np", *_CUPY_IMPORTS[current_device()]]
 
 

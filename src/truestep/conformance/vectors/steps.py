@@ -8,7 +8,7 @@ from truestep.bounds.verdict import expect
 from truestep.conformance.arrays import Array, floats
 from truestep.conformance.inputs import actions
 from truestep.conformance.inputs.cases import StepCase, Tensor
-from truestep.conformance.inputs.edge_cases import step_cases
+from truestep.conformance.inputs.edge_cases import rank_cases, step_cases
 from truestep.conformance.inputs.strategies import generated_step_cases
 from truestep.conformance.offer import find_space
 from truestep.conformance.programs.messages import step_key, step_message
@@ -54,7 +54,7 @@ class _TrueStep:
             x: floats(y).ravel() for x, y in {"param": param, "grad": grad, **buffers}.items()
         }
         running = rule.running_numbers(state)
-        question = Question(rule, options, count, previous=running)
+        question = Question(rule, options, count, previous=running).about(param.shape)
         # No later step follows from this one's reply, so the running numbers are judged here.
         numbers = expect(rule.trace_running(options, count, running), {}, self._assumptions)
         return Standard(self._assumptions).expect(question, inputs) | numbers
@@ -84,5 +84,8 @@ def _small_cases(rule: Rule, seed: int) -> Iterator[StepCase]:
     fixed = list(step_cases(rule))
     for case in (*fixed, *generated_step_cases(rule, seed)):
         yield replace(case, tensors=(Tensor((case.period,), seed=case.tensors[0].seed),))
-    for shape in _SHAPES:
+    if rule.may_read_shape:
+        for case in rank_cases(rule):
+            yield from (replace(case, tensors=(each,)) for each in case.tensors)
+    for shape in (each for each in _SHAPES if all(each) or not rule.may_read_shape):
         yield replace(fixed[0], tensors=(Tensor(shape),), steps=fixed[0].steps[:2])
