@@ -81,6 +81,11 @@ def clip_each_tensor(grads, max_norm):
     return [_clip_to([g], max_norm, _norm([g]))[0] for g in grads]
 
 
+def clip_each_dtype(grads, max_norm):
+    norms = {g.dtype: _norm([x for x in grads if x.dtype == g.dtype]) for g in grads}
+    return [_clip_to([g], max_norm, norms[g.dtype])[0] for g in grads]
+
+
 def clip_always(grads, max_norm):
     return [(wide(g) * (max_norm / (_norm(grads) or 1))).astype(g.dtype) for g in grads]
 
@@ -173,6 +178,7 @@ PLANTED = [
     (clip_with_narrow_squares, "clip_grad_norm", "float16", "grad=256.0"),
     (clip_with_a_narrow_sum, "clip_grad_norm", "bfloat16", "--profile accumulator=bfloat16"),
     (clip_each_tensor, "clip_grad_norm", "bfloat16", "clipped by its own norm"),
+    (clip_each_dtype, "clip_grad_norm", "bfloat16", "mixed dtypes (float32, bfloat16)"),
     (clip_always, "clip_grad_norm", "float32", "grad[0] is outside"),
     (clip_with_epsilon, "clip_grad_norm", "float32", "as in clip_grad_norm@torch"),
     (right.clip_in_place, "clip_grad_norm@torch", "float32", "nothing is added to the norm"),

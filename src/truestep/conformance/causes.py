@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from truestep.conformance.failure import Failure, Refusal
 from truestep.conformance.identification.fitting import Fitting
-from truestep.conformance.identification.search import neighbours, search
+from truestep.conformance.identification.search import is_random, neighbours, search
 from truestep.conformance.inputs.option_values import sharp, zero
 from truestep.conformance.step_judge import Question, Standard
 from truestep.conformance.targets.base import OptimizerTarget
@@ -70,6 +70,8 @@ def identified_cause(
         is_wide = assumed.storage.contains(FLOAT32)
         fitting = Fitting(target, assumed if is_wide else resolve_profile(None, FLOAT32), without)
     except (Failure, Refusal, UsageError):
+        return []
+    if is_random(fitting):
         return []
     found = None if fitting.fits(asked.choice) else search(fitting)
     differences = found.differences(asked.choice) if found else []

@@ -1,6 +1,6 @@
 """What stops a case."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
@@ -21,6 +21,8 @@ _NAMED_KINDS = {
 }
 _OTHER_KIND = "wrong behaviour"
 PUBLIC_KINDS = (*_NAMED_KINDS, _OTHER_KIND)
+# What a constructor raises to turn down a value. Any other exception is a fault in it.
+REFUSALS = (AssertionError, RuntimeError, TypeError, ValueError)
 
 
 @dataclass(eq=False)
@@ -55,6 +57,16 @@ def target_code() -> Iterator[None]:
         raise Refusal(summarize(error)) from error
     except (Exception, SystemExit) as error:
         raise Failure("raised", f"the target raised {summarize(error)}") from error
+
+
+def excuse_mix(failure: Failure, other: str, play_alone: Callable[[], None]) -> None:
+    """Raises Refusal if a mix of dtypes is turned down, or if the fault is the `other` dtype's."""
+    if failure.kind == "raised" and isinstance(failure.__cause__, REFUSALS):
+        raise Refusal(f"beside a tensor of {other}, {failure.problem}")
+    try:
+        play_alone()
+    except Failure:
+        raise Refusal(f"a mix with {other} does not pass in {other} alone either") from None
 
 
 def require_form(name: str, got: Array, shape: Shape, like: Array | None) -> None:

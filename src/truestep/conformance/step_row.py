@@ -8,7 +8,7 @@ from typing import Any
 
 from truestep.bounds.verdict import Tally
 from truestep.conformance.causes import fitting_variants, identified_cause
-from truestep.conformance.failure import Failure, Refusal
+from truestep.conformance.failure import Failure, Refusal, excuse_mix
 from truestep.conformance.findings import counterexample_of
 from truestep.conformance.hazards import Hazards
 from truestep.conformance.history import History
@@ -26,7 +26,6 @@ from truestep.conformance.row import Row, Setup
 from truestep.conformance.state_mapping import probe
 from truestep.conformance.step_judge import Standard
 from truestep.conformance.targets.base import OptimizerTarget
-from truestep.conformance.targets.classes import REFUSALS
 from truestep.conformance.targets.function import FunctionTarget
 from truestep.conformance.targets.probed import ProbedTarget
 from truestep.core.dialects import READINGS
@@ -107,7 +106,8 @@ class StepRow(Row[StepCase]):
             self._history(case, standard, tally)
         except Failure as failure:
             if other := next((each.dtype for each in case.tensors if each.dtype), None):
-                self._excuse_mix(case, other, standard, failure)
+                alone = replace(case, tensors=tuple(replace(x, dtype=other) for x in case.tensors))
+                excuse_mix(failure, other, partial(self._history, alone, standard, Tally()))
             raise
 
     def _history(self, case: StepCase, standard: Standard, tally: Tally) -> None:
@@ -116,16 +116,6 @@ class StepRow(Row[StepCase]):
     def _target_for(self, case: StepCase) -> OptimizerTarget:
         is_own = case.window == self._space.window
         return self._target if is_own else self._target.accumulating(case.window) or self._target
-
-    def _excuse_mix(self, case: StepCase, other: str, standard: Standard, failure: Failure) -> None:
-        """Raises Refusal if the mix is turned down, or if the fault is one of the other dtype."""
-        if failure.kind == "raised" and isinstance(failure.__cause__, REFUSALS):
-            raise Refusal(f"with {other} in the same group, {failure.problem}")
-        alone = replace(case, tensors=tuple(replace(each, dtype=other) for each in case.tensors))
-        try:
-            self._history(alone, standard, Tally())
-        except Failure:
-            raise Refusal(f"a mix with {other} does not pass in {other} alone either") from None
 
     def _simpler(self, case: StepCase) -> Iterable[StepCase]:
         return () if case in self._costly_cases() else simpler_step_cases(case, self._space)

@@ -9,7 +9,7 @@ import numpy as np
 from truestep.conformance.failure import Failure, Refusal
 from truestep.conformance.identification.fitting import Fitting
 from truestep.conformance.identification.identity import Identity
-from truestep.conformance.identification.search import Found, nearest, search
+from truestep.conformance.identification.search import Found, is_random, nearest, search
 from truestep.conformance.programs import connected
 from truestep.conformance.row import Setup
 from truestep.conformance.targets.catalog import BlackBox, black_box
@@ -57,14 +57,14 @@ def identity_of(
             if identity := _by_own_rows(box, assumed):
                 return identity
             for fitting in _fittings(box, assumed, problems):
+                if is_random(fitting):
+                    return Identity(target=box.name, dtype=fitting.format.name, repeats=False)
                 if found := search(fitting):
                     return _identity(box.name, found)
                 fittings.append(fitting)
         if not fittings:
             raise UsageError(f"{box.name} cannot be run as an optimizer: {problems[0]}")
         format = fittings[-1].format
-        if not all(each.repeats() for each in fittings):
-            return Identity(target=box.name, dtype=format.name, repeats=False)
         # Any rule runs as any family on the options that they share, which says little.
         most = max(len(each.binding.free) for each in fittings)
         likely = [x for x in fittings if x.format == format and len(x.binding.free) >= most - 1]

@@ -29,6 +29,11 @@ class Found:
         return list(map(own.meaning, seen))
 
 
+def is_random(fitting: Fitting) -> bool:
+    """A search of the switches could fit such a target only by chance."""
+    return not any(map(fitting.fits, _named(fitting))) and not fitting.repeats()
+
+
 def search(fitting: Fitting) -> Found | None:
     named = _named(fitting)
     if fitting_rows := list(filter(fitting.fits, named)):

@@ -112,6 +112,8 @@ class LoopRow(Row[Case]):
             shown = element_source(shown, failure) if failure.kind == "value" else shown
             lines.append(f"print({shown})  # {expectation_comment(failure, self._format)}")
         conditions = [f"{x.layout} {name}" for name, x in self._given if x.layout != "contiguous"]
+        if len(dtypes := dict.fromkeys(str(x.array.dtype) for _, x in self._given)) > 1:
+            conditions.append(f"mixed dtypes ({', '.join(dtypes)})")
         shapes, options = self._described(case)
         return counterexample_of(
             failure,

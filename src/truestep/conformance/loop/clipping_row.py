@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from fractions import Fraction
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import ClassVar
 
 import numpy as np
@@ -12,12 +12,14 @@ from hypothesis import strategies as st
 from truestep.bounds.verdict import Tally, expect
 from truestep.conformance.arrays import Array, floats
 from truestep.conformance.elements import outside_bound
-from truestep.conformance.failure import Failure, require_form
+from truestep.conformance.failure import Failure, excuse_mix, require_form
 from truestep.conformance.inputs.edge_cases import LARGE
 from truestep.conformance.inputs.strategies import examples
+from truestep.conformance.inputs.values import stored
 from truestep.conformance.loop.base import LoopRow
 from truestep.conformance.loop.gradients import ASSORTED, Gradients, gradients
 from truestep.conformance.step_judge import Standard
+from truestep.core.formats import FLOAT32, FLOAT64, Format
 from truestep.core.options import Options
 from truestep.core.shapes import Shape
 from truestep.spec.arithmetic.expression import variable
@@ -32,6 +34,7 @@ class ClipCase:
     max_norm: float = 1.0
     dialect: str = ""
     is_apart: bool = False  # a misreading, in which each tensor has its own norm
+    widened: frozenset[int] = frozenset()  # the tensors that hold their values in a wider dtype
 
 
 PLAIN = ClipCase(Gradients(((1,), (1,)), "counting"))
@@ -63,7 +66,9 @@ class ClippingRow(LoopRow[ClipCase]):
     }
 
     def _fixed_cases(self) -> Iterable[ClipCase]:
-        return map(self._fitted, _FIXED)
+        can_mix = self._format != FLOAT64 and "mixed-dtypes" not in self._setup.without
+        mixed = (replace(PLAIN, widened=frozenset({at})) for at in range(2) if can_mix)
+        return map(self._fitted, (*_FIXED, *mixed))
 
     def _costly_cases(self) -> Iterable[ClipCase]:
         return [self._fitted(ClipCase(Gradients(((3,), (LARGE,)), "sparse")))]
@@ -75,15 +80,39 @@ class ClippingRow(LoopRow[ClipCase]):
         """If the limit is held, the gradients are scaled to meet it instead."""
         limit = self._callee.held.get("max_norm", case.max_norm)
         grads = replace(case.grads, size=case.grads.size * (limit / case.max_norm))
-        return ClipCase(grads, limit, self._target.dialect)
+        return replace(case, grads=grads, max_norm=limit, dialect=self._target.dialect)
+
+    def _play(self, case: ClipCase, standard: Standard, tally: Tally) -> None:
+        try:
+            super()._play(case, standard, tally)
+        except Failure as failure:
+            every = frozenset(range(len(case.grads.shapes)))
+            if case.widened & every:
+                alone = partial(super()._play, replace(case, widened=every), standard, Tally())
+                played = self._transcript, self._given, self._shown
+                excuse_mix(failure, self._wider.name, alone)
+                self._transcript, self._given, self._shown = played
+            raise
+
+    @property
+    def _wider(self) -> Format:
+        return FLOAT64 if self._format == FLOAT32 else FLOAT32
 
     def _drive(self, case: ClipCase, asked: ClipCase, standard: Standard, tally: Tally) -> None:
         grads = case.grads.arrays(self._format, self._setup.seed, 0)
+        grads = [
+            x.astype(self._wider.dtype) if i in case.widened else x for i, x in enumerate(grads)
+        ]
         self._give("grads", grads, case.grads)
         where, norm_source = self._call(case.max_norm)
         results = self._transcript.arrays(where, len(grads))
         for at, (grad, result) in enumerate(zip(grads, results, strict=True)):
             require_form(f"{where}[{at}]", result, grad.shape, grad)
+        # A wider result is held to this format's bound, whose ends are numbers of this format.
+        results = [
+            stored(floats(x), self._format) if i in case.widened else x
+            for i, x in enumerate(results)
+        ]
         kept = list(map(_worth_judging, grads, results))
         inputs = {f"grad{at}": floats(x.reshape(-1)[kept[at]]) for at, x in enumerate(grads)}
         variables = [variable(name, each.shape) for name, each in inputs.items()]

@@ -45,7 +45,7 @@ class Transcript:
             self._names[name] = list(map(as_tensor, copies))
         else:
             self._names[name] = list(map(as_array, copies))
-            self._imports |= dict.fromkeys(numpy_imports(placed[0]))
+            self._imports |= dict.fromkeys(numpy_imports(*placed))
         self._given[name] = copies
         source = torch_source if self._is_torch else numpy_source
         self._lines.append(lambda: f"{name} = [{', '.join(map(source, placed))}]")

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from truestep.conformance.failure import Failure, Refusal, target_code
+from truestep.conformance.failure import REFUSALS, Failure, Refusal, target_code
 from truestep.conformance.inputs.actions import Group, Start
 from truestep.conformance.inputs.cases import FEATURES
 from truestep.conformance.inputs.space import Space
@@ -13,9 +13,6 @@ from truestep.conformance.targets.base import Run
 from truestep.conformance.targets.binding import Binding
 from truestep.conformance.targets.scripts import Script, keywords_source
 from truestep.core.errors import UsageError, summarize
-
-# What a constructor raises to turn down a value. Any other exception is a fault in it.
-REFUSALS = (AssertionError, RuntimeError, TypeError, ValueError)
 
 
 @contextmanager

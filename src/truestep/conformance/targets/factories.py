@@ -9,11 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from truestep.conformance.failure import Refusal
+from truestep.conformance.failure import REFUSALS, Refusal
 from truestep.conformance.inputs.actions import Inject, Start
 from truestep.conformance.inputs.layouts import Placed
 from truestep.conformance.targets.binding import Binding, bind
-from truestep.conformance.targets.classes import REFUSALS, refusing
+from truestep.conformance.targets.classes import refusing
 from truestep.conformance.targets.origin import Origin
 from truestep.conformance.targets.probed import StateMap
 from truestep.conformance.targets.scripts import call_source, literal
