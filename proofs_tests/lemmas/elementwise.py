@@ -125,7 +125,7 @@ def two_more(z, y, w, x, growth, u, a, g):
 @lemma(
     Twin(shared, "(ONE + lost) * growth", "growth", **SOME, parts=64, x=4096),
     Twin(shared, "growth(4)", "growth(3)", **SOME, parts=2, x=4096),
-    Twin(shared, "result.provided(count <= rounding.largest)", "result", **SOME, parts=2, x=1),
+    Twin(shared, "result.provided(count <= most)", "result", **SOME, parts=2, x=1),
 )
 def sum_of_shares(x, total, parts, u, a):
     """A reciprocal of at least the smallest normal number has no underflow."""
@@ -134,7 +134,7 @@ def sum_of_shares(x, total, parts, u, a):
     lost = pick(count * rounding.smallest_normal <= 1, 0, parts * a)
     assume(parts >= 1, all_shares(total, x, parts, a, rounding.growth(4), lost))
     members.pick(total)
-    result = shared(members.around(x), parts, rounding)
+    result = shared(members.around(x), parts, rounding, rounding.largest)
     return inside(total, result) & implies(result.sure, count <= rounding.largest)
 
 

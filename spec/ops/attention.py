@@ -1,4 +1,7 @@
-"""Scaled dot-product attention. Every tensor is laid along (batch..., query, key, feature)."""
+"""Scaled dot-product attention. Every tensor is laid along (batch..., query, key, feature).
+
+The operands of each matrix product are `saved`, since a tensor core takes them in storage.
+"""
 
 import numpy as np
 
@@ -31,14 +34,19 @@ class _Attention:
         rows = self.rows = Rows(self.scores, (*batch, queries, 1, 1), visible)
         shape = (*batch, queries, 1, width)
         self.output = any_of(
-            dot(rows.softmax, self.value, shape), dot(rows.weights, self.value, shape) / rows.sum
+            dot(saved(rows.softmax), self.value, shape),
+            dot(saved(rows.weights), self.value, shape) / rows.sum,
         )
 
     def scaled_dot(self, left: Expression, right: Expression, shape: Shape) -> Expression:
         """The scale may be applied to the sum, to either factor, or as its root to both."""
-        root = sqrt(self._scale)
+        scale, root = self._scale, sqrt(self._scale)
         return any_of(
-            dot(left, right, shape) * self._scale, total(left * right * root * root, shape)
+            dot(saved(left), right, shape) * scale,
+            total(left * right * root * root, shape),
+            dot(saved(left * scale), right, shape),
+            dot(saved(left), saved(right * scale), shape),
+            dot(saved(left * root), saved(right * root), shape),
         )
 
 
@@ -65,7 +73,8 @@ def scaled_dot_product_attention_vjp(
 ) -> Gradients:
     laid = _Attention(query, key, value, is_causal, scale)
     u, weights = reshape(cotangent, laid.output.shape), saved(laid.rows.softmax)
-    by_weights = total(u * laid.value, laid.scores.shape)
+    shape = laid.scores.shape
+    by_weights = any_of(dot(u, laid.value, shape), total(u * laid.value, shape))
     # A kernel that never holds a whole row takes the row's sum from the output.
     from_output = total(u * saved(laid.output), laid.rows.shape)
     by_scores = laid.rows.through_softmax(by_weights, weights, from_output)

@@ -5,7 +5,7 @@ from typing import Any
 from truestep.core.shapes import Shape, kept_shape, reduced_axes
 from truestep.spec.arithmetic import tensors
 from truestep.spec.arithmetic.expression import Expression
-from truestep.spec.arithmetic.forms import any_of, whole
+from truestep.spec.arithmetic.forms import any_of, in_accumulator_range, whole
 from truestep.spec.arithmetic.tensors import broadcast_to, count_of, reshape, total
 from truestep.spec.ops.types import Gradients
 
@@ -24,7 +24,8 @@ def mean(x: Expression, *, dim: Any, keepdim: bool) -> Expression:
 
 def mean_vjp(cotangent: Expression, x: Expression, *, dim: Any, keepdim: bool) -> Gradients:
     shape = kept(x, dim)
-    return (broadcast_to(reshape(cotangent, shape) / count_of(x, shape), x.shape),)
+    share = in_accumulator_range(reshape(cotangent, shape) / count_of(x, shape))
+    return (broadcast_to(share, x.shape),)
 
 
 def var(x: Expression, *, dim: Any, correction: int, keepdim: bool) -> Expression:

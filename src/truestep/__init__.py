@@ -7,13 +7,14 @@ from truestep.auditing.report import AuditReport
 from truestep.autodiff import grad, rationals, trace, value_and_grad
 from truestep.bounds.bounded import Bounded
 from truestep.comparing import compare
+from truestep.conformance import suite as _suite
 from truestep.conformance.direct_op import check_op, check_vjp
 from truestep.conformance.direct_step import check_step
+from truestep.conformance.identification import naming as _naming
 from truestep.conformance.identification.identity import Identity
-from truestep.conformance.identification.naming import identify
+from truestep.conformance.phrasing import for_python as _for_python
 from truestep.conformance.programs import Program
 from truestep.conformance.results import Counterexample, Report, Result
-from truestep.conformance.suite import check
 from truestep.core.errors import TruestepError, UsageError, WorkLimitError
 from truestep.core.formats import Format, get_format
 from truestep.core.profiles import Profile
@@ -26,6 +27,9 @@ from truestep.graph.tensor_types import TensorType
 from truestep.graph.values import Value
 from truestep.reports.comparison_report import ComparisonReport
 from truestep.training import TrainingConfig, load_model, train
+
+check = _for_python(_suite.check)
+identify = _for_python(_naming.identify)
 
 __all__ = [
     "Audit",

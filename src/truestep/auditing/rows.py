@@ -2,10 +2,10 @@
 
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Sequence
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field
 
 from truestep.auditing.recorder import Seen
-from truestep.bounds.verdict import Evidence, Tally
+from truestep.bounds.verdict import Tally
 from truestep.conformance.failure import Failure
 from truestep.conformance.findings import result_of
 from truestep.conformance.results import Counterexample, Result
@@ -65,11 +65,7 @@ class Row:
 
     def add(self, tally: Tally, step: int) -> None:
         self.steps, self.last_step = self.steps + (step != self.last_step), step
-        self.tally.worst_ratio = max(self.tally.worst_ratio, tally.worst_ratio)
-        for name, new in tally.outputs.items():
-            old = self.tally.outputs.get(name, Evidence())
-            sums = (getattr(old, x.name) + getattr(new, x.name) for x in fields(Evidence))
-            self.tally.outputs[name] = Evidence(*sums)
+        self.tally.add(tally)
 
     def result(self, rank: int | None) -> Result:
         return result_of(

@@ -46,11 +46,12 @@ class Product:
     tensor_divisors: Sequence[Interval] = ()
     # For its inner operations, if they may round more coarsely than the sum does.
     rounding: Rounding | None = None
+    # The roundings of a divisor. It may become a reciprocal first, which makes at least two.
+    division: int = 2
 
     @property
     def operations(self) -> int:
-        """A divisor costs two: it may be turned into a reciprocal first."""
-        return len(self.factors) - 1 + 2 * len(self.divisors) + self.can_be_factored_out
+        return len(self.factors) - 1 + self.division * len(self.divisors) + self.can_be_factored_out
 
     def exact(self) -> Interval:
         value = multiply(self.factors)
@@ -188,17 +189,18 @@ def inexact(value: Interval, roundings: Sequence[tuple[Rounding, int]]) -> Inter
     return value.perturbed(growth - ONE, underflow * growth)
 
 
-def shared(value: Interval, parts: int, rounding: Rounding) -> Interval:
+def shared(value: Interval, parts: int, rounding: Rounding, most: Any) -> Interval:
     """The sum of up to `parts` shares of a value, all of its sign.
 
     A share is the value divided by a count that was rounded itself, or times its reciprocal, and
     is then stored: four roundings. Each may underflow, and so may the addition that takes it in.
-    The value scales an underflow of the reciprocal, which makes that a relative error.
+    The value scales an underflow of the reciprocal, which makes that a relative error. The count
+    may be held in a format that reaches as far as `most`.
     """
     growth, count = rounding.growth(4), parts * rounding.growth(1)
     lost = where(count * rounding.smallest_normal <= 1, ZERO, parts * rounding.absolute)
     result = value.perturbed((ONE + lost) * growth - ONE, 5 * parts * rounding.absolute * growth)
-    return result.provided(count <= rounding.largest)
+    return result.provided(count <= most)
 
 
 def function_result(exact: Interval, ulps: Any, rounding: Rounding) -> Interval:

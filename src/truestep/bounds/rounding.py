@@ -1,7 +1,7 @@
 """The model of one rounding: fl(x) = x·(1+δ) + e, which never changes the sign of x."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any
 
@@ -85,6 +85,10 @@ class Rounding:
         if not np.count_nonzero(lost):
             return value
         return choose(lost, value.hull(Interval(ZERO, ZERO)), value)
+
+    def scaled(self, factor: Any) -> "Rounding":
+        """With errors that are so many times as large."""
+        return replace(self, relative=self.relative * factor, absolute=self.absolute * factor)
 
     def or_coarser(self, other: "Rounding") -> "Rounding":
         """A model that covers both."""

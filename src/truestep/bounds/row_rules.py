@@ -27,15 +27,21 @@ class Terms(NamedTuple):
 
 
 def accumulate(
-    factors: Sequence[Interval], axes: Axes, rounding: Rounding, start: Interval | None = None
+    factors: Sequence[Interval],
+    axes: Axes,
+    rounding: Rounding,
+    start: Interval | None = None,
+    size: Any = None,
 ) -> Interval:
     """The sum over `axes` of one array, or of the products of two, in any order, fused or not.
 
     Each of n terms meets at most n−1 additions, and adding a zero rounds nothing. If the terms are
     integers and the sum of their magnitudes fits the precision, every partial sum is a number of
-    the format: nothing rounds. `start` is one more term of each sum.
+    the format: nothing rounds. `start` is one more term of each sum. A `size` that is larger than
+    that sum of magnitudes takes its place.
     """
     terms = terms_of(list(factors), axes, start)
+    terms = terms if size is None else terms._replace(size=size)
     count = greater(terms.nonzero + (len(factors) - 2), 0)
     growth = raised(rounding.growth(1), count)
     error = (growth - ONE) * terms.size + 2 * count * rounding.absolute * growth
@@ -43,6 +49,23 @@ def accumulate(
     result = terms.total.widened(where(is_exact, ZERO, error))
     result = result.with_signs(terms.never_negative, terms.never_positive)
     return result.provided(terms.size + error <= rounding.largest)
+
+
+def aligned_size(
+    factors: Sequence[Interval], axes: Axes, start: Interval | None, least_normal: Any
+) -> Any:
+    """A tensor core aligns products by exponent fields, so a subnormal counts as normal."""
+    sizes = (each.magnitude() for each in factors)
+    fields = [where(each > 0, greater(each, least_normal), ZERO) for each in sizes]
+    pairs = zip(fields, factors, strict=True)
+    return terms_of([Interval(x, x, each.sure) for x, each in pairs], axes, start).size
+
+
+def in_parts(whole: Interval, size: Any, parts: int, rounding: Rounding) -> Interval:
+    """A sum of parts that are rounded and added in this way. Their magnitudes add to `size`."""
+    growth = rounding.growth(parts)
+    error = (growth - ONE) * size + 2 * parts * rounding.absolute * growth
+    return whole.widened(error).provided(size + error <= rounding.largest)
 
 
 @overridable

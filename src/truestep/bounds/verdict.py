@@ -2,15 +2,17 @@
 
 import math
 from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
 
 from truestep.bounds.bounded import bound, given
+from truestep.bounds.evidence import Evidence, Measures
 from truestep.bounds.interval import PRECISION, ZERO, Interval, enclosing, once_each, points, upward
 from truestep.bounds.overriding import overridable
+from truestep.bounds.rounding import rounding_to
 from truestep.core.errors import TruestepError
 from truestep.core.keeping import Kept
 from truestep.core.profiles import Assumptions
@@ -33,12 +35,31 @@ class Expected:
 
     true: Interval
     allowed: Interval
+    underflow: float = 0.0  # a true value up to this size may be stored as zero
 
     def provided(self, condition: Any) -> "Expected":
-        return Expected(self.true, self.allowed.provided(condition))
+        return replace(self, allowed=self.allowed.provided(condition))
 
     def take(self, indices: Any) -> "Expected":
-        return Expected(*(x.rearranged(lambda a: a[indices]) for x in (self.true, self.allowed)))
+        true, allowed = (x.rearranged(lambda a: a[indices]) for x in (self.true, self.allowed))
+        return Expected(true, allowed, self.underflow)
+
+    def measure(self, got: Floats, before: Any) -> Measures:
+        sure = np.broadcast_to(self.allowed.sure, got.shape)
+        numbers = (got, before, self.true.low, self.allowed.low, self.allowed.high)
+        with upward():
+            lengths = np.frompyfunc(_lengths, 5, 3)(*numbers)
+        error, room, size = (np.where(sure, each, 0).astype(float) for each in lengths)
+        return Measures(error, room, np.where(size > self.underflow, size, 0))
+
+
+def _lengths(got: float, before: Any, true: Any, low: Any, high: Any) -> tuple[Any, Any, Any]:
+    return abs(got - true), max(high - true, true - low), max(abs(true), abs(true - before))
+
+
+def underflow_of(assumptions: Assumptions) -> float:
+    format = assumptions.result_format
+    return 2 * float(rounding_to(format, assumptions.flushes(format)).absolute)
 
 
 _Inputs = Mapping[str, "Floats | Expected"]
@@ -65,7 +86,8 @@ def expect(
         intervals, values = ({name: x[part] for name, x in read.items()} for part in (0, 1))
         allowed = bound(nodes, intervals, assumptions, first_forms)
         truths = _truths.get(case, lambda: _truth(nodes, values))
-        return {name: _pair(*pair) for name, *pair in zip(outputs, truths, allowed, strict=True)}
+        found = zip(outputs, truths, allowed, strict=True)
+        return {name: _pair(true, x, underflow_of(assumptions)) for name, true, x in found}
 
     return dict(_expectations.get(case and (case, assumptions, first_forms), work_out))
 
@@ -101,13 +123,13 @@ def _input(values: Floats | Expected, assumptions: Assumptions) -> tuple[Interva
     return interval.rearranged(repeats.spread), repeats.spread(distinct.astype(object))
 
 
-def _pair(true: Interval, allowed: Interval) -> Expected:
+def _pair(true: Interval, allowed: Interval, underflow: float) -> Expected:
     with upward():
         agree = (true.high >= allowed.low) & (true.low <= allowed.high)
     # The two arithmetics share no step, so this catches a fault in either before it is a verdict.
     if np.any(allowed.sure & ~agree):
         raise TruestepError(MISSED_TRUTH)
-    return Expected(true, allowed)
+    return Expected(true, allowed, underflow)
 
 
 @dataclass(frozen=True)
@@ -123,37 +145,27 @@ class Violation:
 
 
 @dataclass
-class Evidence:
-    """Counts of one output's elements."""
-
-    elements: int = 0
-    undecided: int = 0
-    # Those whose true value differs from the one before, and those whose bound excludes it.
-    changing: int = 0
-    telling: int = 0
-
-    @property
-    def lacks_bounds(self) -> bool:
-        return self.undecided == self.elements > 0
-
-    def note_telling_sum(self) -> None:
-        """Some elements may each be unchanged, but not all at once. That counts as one."""
-        self.telling = max(self.telling, min(self.changing, 1))
-
-
-@dataclass
 class Tally:
     """The evidence so far. `worst_ratio` is the largest error over the error allowed."""
 
     outputs: dict[str, Evidence] = field(default_factory=dict)
     worst_ratio: float = 0.0
+    latest: dict[str, Measures] = field(default_factory=dict)  # of what was judged last
+    result_bits: int = 0  # every bit that is set in some result, as a double
 
     def judge(
-        self, output: str, expected: Expected, got: Floats, before: Any, weights: Any = 1
+        self,
+        output: str,
+        expected: Expected,
+        got: Floats,
+        before: Any,
+        weights: Any = 1,
+        rows: Any = None,
     ) -> Violation | None:
         """Counts `got`, where each element stands for `weights` equal ones; gives the first fault.
 
-        `before` is what "no change" would leave: the previous value, or zero for an op.
+        `before` is what "no change" would leave: the previous value, or zero for an op. `rows`
+        numbers the row of each element, which is otherwise a row of its own.
         """
         true, allowed = expected.true, expected.allowed
         sure = np.broadcast_to(allowed.sure, got.shape)
@@ -161,23 +173,42 @@ class Tally:
             inside = (allowed.low <= got) & (got <= allowed.high)
             changing = (before < true.low) | (before > true.high)
             telling = sure & changing & ((before < allowed.low) | (before > allowed.high))
-            ratios = np.frompyfunc(_ratio, 4, 1)(
-                got[sure], true.low[sure], allowed.low[sure], allowed.high[sure]
-            )
-        self.worst_ratio = max([self.worst_ratio, *ratios])
+        measures = self.latest[output] = expected.measure(got, before)
+        self.note_ratios(measures, inside)
+        self.note_bits(got)
         evidence = self.outputs.setdefault(output, Evidence())
         counts = np.broadcast_to(weights, got.shape)
         evidence.elements += int(counts.sum())
         evidence.undecided += int(counts[~sure].sum())
         evidence.changing += int(counts[changing].sum())
         evidence.telling += int(counts[telling].sum())
-        outside = np.argwhere(sure & ~inside)
-        if not len(outside):
-            return None
-        at = tuple(map(int, outside[0]))
-        # Where the truth is 0, its enclosure may still have a width.
-        shown = ZERO if true.low[at] < 0 < true.high[at] else true.low[at]
-        return Violation(output, at, shown, allowed.low[at], allowed.high[at], float(got[at]))
+        evidence.count_rows(measures, rows, counts)
+        found = None
+        for at in map(tuple, np.argwhere(sure & ~inside).tolist()):
+            # Where the truth is 0, its enclosure may still have a width.
+            shown = ZERO if true.low[at] < 0 < true.high[at] else true.low[at]
+            each = Violation(output, at, shown, allowed.low[at], allowed.high[at], float(got[at]))
+            with upward():
+                self.worst_ratio = max(self.worst_ratio, _excess(got[at], each))
+            found = found or each
+        return found
+
+    def note_ratios(self, measures: Measures, is_inside: Any) -> None:
+        """Against the wider side: a result that underflows to 0 sits on the narrow side's end."""
+        with np.errstate(all="ignore"):
+            ratios = measures.error / measures.room
+        worst = np.fmax.reduce(np.where(is_inside, ratios, 0), axis=None, initial=0)
+        self.worst_ratio = max(self.worst_ratio, min(float(worst), 1.0))
+
+    def note_bits(self, results: Any) -> None:
+        patterns = np.asarray(results, np.float64).view(np.uint64)
+        self.result_bits |= int(np.bitwise_or.reduce(patterns, axis=None))
+
+    def add(self, other: "Tally") -> None:
+        self.worst_ratio = max(self.worst_ratio, other.worst_ratio)
+        self.result_bits |= other.result_bits
+        for name, evidence in other.outputs.items():
+            self.outputs.setdefault(name, Evidence()).add(evidence)
 
     def total(self, count: str) -> int:
         return sum(getattr(each, count) for each in self.outputs.values())
@@ -189,24 +220,23 @@ class Tally:
         """Whether each output had an element with a finite bound."""
         return not any(each.lacks_bounds for each in self.outputs.values())
 
+    def is_telling(self) -> bool:
+        """Whether each output has bounds, and would not conform unchanged. A pass takes more."""
+        moved = all(each.telling or not each.changing for each in self.outputs.values())
+        return bool(self.total("elements")) and self.has_bounds() and moved
+
     def shortfall(self) -> str | None:
-        """Why this is not enough for a pass, if it is not."""
+        """Why this is not enough for a pass, if it is not. Each output must earn it alone."""
         if not self.total("elements"):
             return "there were no elements to judge"
-        for name, evidence in self.outputs.items():
-            if evidence.lacks_bounds:
-                return f"no element of {name} has a finite bound"
-            if evidence.changing and not evidence.telling:
-                return f"{name} should change, but would also conform unchanged"
-        return None
+        return next(filter(None, (x.shortfall(name) for name, x in self.outputs.items())), None)
+
+    def resolutions(self) -> dict[str, float]:
+        found = {name: each.resolution for name, each in self.outputs.items()}
+        return {name: each for name, each in found.items() if each is not None}
 
 
-def _ratio(got: float, true: Any, low: Any, high: Any) -> float:
-    error = got - true
-    if not error:
-        return 0.0
-    if low <= got <= high:
-        # Against the wider side: a result that underflows to zero sits on the narrow side's end.
-        return abs(float(error / max(high - true, true - low)))
-    room = high - true if error > 0 else low - true
+def _excess(got: Any, outside: Violation) -> float:
+    error = got - outside.true
+    room = (outside.high if error > 0 else outside.low) - outside.true
     return abs(float(error / room)) if room and math.isfinite(got) else math.inf

@@ -1,5 +1,6 @@
 """The walk over an expression that chooses each node's error rule and the format it rounds in."""
 
+import math
 import operator
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
@@ -11,8 +12,9 @@ import numpy as np
 from truestep.bounds import error_rules, row_rules
 from truestep.bounds.expansion import ALGEBRAIC, Monomial, expand
 from truestep.bounds.interval import OUTWARD, ZERO, Interval, image, once_each, point
+from truestep.bounds.rounding import Rounding
 from truestep.bounds.stages import Range, Stages
-from truestep.core.formats import Format
+from truestep.core.formats import TF32, Format
 from truestep.core.profiles import Assumptions, at_least
 from truestep.spec.arithmetic.arrays import taken
 from truestep.spec.arithmetic.expression import Expression
@@ -20,6 +22,7 @@ from truestep.spec.arithmetic.primitives import FUNCTIONS
 
 # The annotations that only add forms, which the most accurate form does without.
 _FURTHER_FORMS = ("any_of", "saved", "inexact", "provided")
+_SHORTEST_PART = 32  # of a split matrix product: the depth of one tile
 
 
 class Walk:
@@ -43,7 +46,7 @@ class Walk:
         if node not in self._known:
             result = self.compute(node)
             if node in self._stored:
-                result = once_each(self._stages.store, [result])
+                result = once_each(self._stages.output, [result])
             self._known[node] = self._kept(node, result)
         return self._known[node]
 
@@ -90,7 +93,8 @@ class Walk:
                 return error_rules.inexact(arguments[0], [*zip(kinds, node.attribute, strict=True)])
             case "shared":
                 coarser = rounding.or_coarser(stages.rounding(assumed.storage))
-                return error_rules.shared(arguments[0], node.attribute, coarser)
+                most = coarser.largest, stages.rounding(assumed.accumulator).largest
+                return error_rules.shared(arguments[0], node.attribute, coarser, max(most))
             case "maximum":
                 return error_rules.maximum(*arguments)
             case "by_sign":
@@ -131,15 +135,42 @@ class Walk:
         # A factor that is given twice stays one interval, whose square is never negative.
         inside = {x: self._stages.convert(x, compute, accumulator) for x in set(arguments)}
         terms = [inside[each] for each in arguments]
+        # Two of the five roundings of a merge are its division's.
+        merging = rounding.scaled((3 + self._stages.division(accumulator)) / 5)
         if node.primitive == "running_mean":
             axes, count = node.attribute
-            result = row_rules.running_mean(terms[1], axes, count, rounding)
+            result = row_rules.running_mean(terms[1], axes, count, merging)
         elif node.primitive == "running_squares":
-            result = row_rules.running_squares(terms[1], node.attribute, rounding)
+            result = row_rules.running_squares(terms[1], node.attribute, merging)
         else:
-            result = row_rules.accumulate(terms[:2], node.attribute, rounding, *terms[2:])
+            result = self._sum(node, terms[:2], next(iter(terms[2:]), None), rounding)
         result = result.rearranged(lambda array: array.reshape(node.shape))
         return self._stages.convert(result, accumulator, compute)
+
+    def _sum(
+        self, node: Expression, factors: list[Interval], start: Interval | None, rounding: Rounding
+    ) -> Interval:
+        stages, axes, size = self._stages, node.attribute, None
+        length = math.prod(node.arguments[0].shape[axis] for axis in axes)
+        is_product = len(set(node.arguments[:2])) == 2
+        if is_product and (core := stages.tensor_core()):
+            operands, rounding = core
+            if operands == TF32:  # the instruction truncates, which errs as two roundings do
+                factors = [stages.rounding(TF32).apply_to_exact(each) for each in factors]
+            size = row_rules.aligned_size(
+                factors, axes, start, stages.rounding(operands).smallest_normal
+            )
+        if self._first_forms and length > 3:  # added in pairs, a term meets far fewer roundings
+            rounding = rounding.scaled((length.bit_length() + 1) / length)
+        result = row_rules.accumulate(factors, axes, rounding, start, size)
+        narrow = self._assumed.partial_sums
+        if not (is_product and narrow and 2 * length > _SHORTEST_PART) or self._first_forms:
+            return result
+        # The parts have errors of their own, which the width of the result covers.
+        size = row_rules.terms_of(factors, axes, start).size + (result.high - result.low)
+        return row_rules.in_parts(
+            result, size, length // _SHORTEST_PART + 2, stages.rounding(narrow)
+        )
 
     def _sum_of_products(self, node: Expression) -> Interval:
         terms = expand(node, self._stored)
@@ -178,6 +209,7 @@ class Walk:
             [each for each in scales if each.magnitude() > 0],
             [value[each] for each in term.divisors if not each.is_coefficient],
             rounding,
+            self._stages.division(format),
         )
 
     def _interpolate(self, arguments: Sequence[Interval], node: Expression) -> Interval:

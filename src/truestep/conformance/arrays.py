@@ -47,6 +47,19 @@ def common_format(arrays: Mapping[str, Array]) -> Format:
     return format
 
 
+def is_on_gpu(*arrays: Any) -> bool:
+    """For arrays of any library, or None."""
+    # jax says "gpu" of its device, torch "cuda", and CuPy "<CUDA Device 0>".
+    devices = [getattr(each, "device", "") for each in arrays]
+    return any(
+        getattr(x, "platform", "") == "gpu" or str(x).startswith(("cuda", "<CUDA")) for x in devices
+    )
+
+
+def is_real(array: Array) -> bool:
+    return array.dtype.name in NAMED_FORMATS
+
+
 def is_discrete(array: Array) -> bool:
     """Whether it is an index or a mask."""
     return array.dtype.kind in "iub"

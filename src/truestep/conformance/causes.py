@@ -1,4 +1,4 @@
-"""Known variants and looser profiles that would explain a failure."""
+"""Known variants of a rule that would explain a failure."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -12,8 +12,8 @@ from truestep.conformance.inputs.option_values import sharp, zero
 from truestep.conformance.step_judge import Question, Standard
 from truestep.conformance.targets.base import OptimizerTarget
 from truestep.core.errors import UsageError
-from truestep.core.formats import BFLOAT16, FLOAT32, TF32
-from truestep.core.profiles import DEFAULT_ULPS, Assumptions, resolve_profile
+from truestep.core.formats import FLOAT32
+from truestep.core.profiles import Assumptions, resolve_profile
 from truestep.spec.optim import rule_of
 from truestep.spec.optim.compensation import COMPENSATION
 from truestep.spec.optim.rule import Rule
@@ -53,23 +53,6 @@ def identified_cause(
         if found.dialects[0].switches.get("count") == "shared" != asked.switches["count"]:
             text += "; --without absent-gradients checks the rest"
     return [text] if text else []
-
-
-def looser_profile(assumptions: Assumptions, conforms: Conforms) -> str | None:
-    """The mildest setting of `--profile` under which the target conforms, if there is one."""
-    storage = assumptions.storage
-    # In float16, flushing makes bounds so wide that it would seem to explain other faults.
-    settings = ["flush_to_zero=true"] * (storage.exponent_bits >= 8)
-    settings.append(",".join(f"{name}=64" for name in DEFAULT_ULPS))
-    narrower = {
-        "coefficient": (FLOAT32, storage),
-        "accumulator": (FLOAT32, storage),
-        "compute": dict.fromkeys((storage, FLOAT32, TF32, BFLOAT16)),
-    }
-    for role, formats in narrower.items():
-        now = getattr(assumptions, role)
-        settings += [f"{role}={each}" for each in formats if each != now and now.contains(each)]
-    return next((each for each in settings if conforms(Standard(assumptions.changed(each)))), None)
 
 
 def _variants(rule: Rule) -> Iterator[tuple[str, Vary]]:

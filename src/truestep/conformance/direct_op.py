@@ -6,15 +6,27 @@ from dataclasses import replace
 from typing import Any
 
 from truestep.bounds.verdict import Tally
-from truestep.conformance.arrays import Array, common_format, to_numpy
+from truestep.conformance.accuracy import (
+    FAR,
+    accuracy_hazards,
+    coarsest_roundoff,
+    hidden_errors,
+    relative_error,
+)
+from truestep.conformance.arrays import Array, is_on_gpu, is_real, to_numpy
+from truestep.conformance.environment import environment
+from truestep.conformance.failure import Failure
+from truestep.conformance.findings import counterexample_of, result_of
 from truestep.conformance.long_sums import long_sum_hazards
-from truestep.conformance.one_report import report_on
-from truestep.conformance.op_judge import MOST_EXACT, OpCall, accuracy_hazards, judge_op
-from truestep.conformance.results import Report
+from truestep.conformance.op_judge import MOST_EXACT, OpCall, Results, judge_op
+from truestep.conformance.results import Report, Result
+from truestep.conformance.retrial import conforming, looser_profile
 from truestep.conformance.step_judge import Standard
+from truestep.conformance.torch_flags import causes_of, flag_for
 from truestep.core.errors import UsageError, WorkLimitError
+from truestep.core.formats import get_format
 from truestep.core.op_table import get_op
-from truestep.core.profiles import Profile, resolve_profile
+from truestep.core.profiles import Assumptions, Profile, resolve_profile, storage_for
 from truestep.core.subnormals import keeping_subnormals
 
 # For an op that is not elementwise, whose bound holds all of its intermediates at once.
@@ -73,19 +85,71 @@ def _check_call(
     else:
         signature.check_cotangent(cotangent.shape, call.shapes, attributes)
         got = _gradients(results, call, len(inputs))
-    assumptions = resolve_profile(profile, common_format(call.reals))
+    by_name = zip(call.result_names, got, strict=True)
+    outputs = {name: x for name, x in by_name if x is not None and name in call.outputs}
+    formats = call.formats | {
+        name: get_format(x.dtype) for name, x in outputs.items() if is_real(x)
+    }
+    assumptions = resolve_profile(profile, storage_for(formats.values()), is_on_gpu(*inputs))
+    result = _judged(call, got, assumptions)
+    flag = flag_for(signature, assumptions.storage)
+    is_cuda_tensor = any(getattr(each, "is_cuda", False) for each in inputs)
+    if result.verdict != "pass" and is_cuda_tensor and flag and flag.is_on():
+        allowed = _judged(call, got, assumptions.changed(flag.setting))
+        if result.verdict == "fail" != allowed.verdict or allowed.verdict == "pass":
+            result = replace(allowed, hazards=[*allowed.hazards, str(flag)])
+    notes = [
+        f"not judged: {name}, which was left out" for name in call.outputs if name not in outputs
+    ]
+    if len(set(formats.values())) > 1:
+        notes.append(f"formats: {', '.join(f'{name} in {x}' for name, x in formats.items())}")
+    return Report(results=[replace(result, notes=notes)], environment=environment())
+
+
+def _judged(call: OpCall, got: Results, assumptions: Assumptions) -> Result:
+    tally, variant = Tally(), "forward" if call.cotangent is None else "vjp"
+    names: dict[str, Any] = {"subject": call.op.name, "variant": variant, "cases": 1}
+    try:
+        judge_op(call, got, assumptions, tally, 1)
+    except Failure as failure:
+        looser = _looser_profile(call, got, assumptions, tally) if failure.violation else None
+        found = counterexample_of(
+            replace(failure, tensor=None),
+            assumptions.storage,
+            [each for each in call.shapes if each is not None],
+            options=[call.attributes],
+            causes=causes_of(call.op, assumptions.storage, looser),
+            looser_profile=looser,
+        )
+        return result_of(tally, assumptions, found, **names)
+    is_small = call.op.work(call.shapes, call.attributes) <= MOST_EXACT
+    hazards = accuracy_hazards(call, got, assumptions) if is_small else []
+    hazards += long_sum_hazards(call, got, assumptions)
+    result = result_of(tally, assumptions, None, hazards=hazards, **names)
+    if result.verdict == "pass" and (reason := hidden_errors(call, got, assumptions, tally)):
+        return replace(result, verdict="undecided", reason=reason)
+    return result
+
+
+def _looser_profile(call: OpCall, got: Results, assumed: Assumptions, first: Tally) -> str | None:
+    """A narrower format is named only for errors of the size that its roundings have."""
 
     def judge(standard: Standard, tally: Tally) -> None:
         judge_op(call, got, standard.assumptions, tally, 1)
 
-    variant = "forward" if cotangent is None else "vjp"
-    shapes = [each for each in call.shapes if each is not None]
-    report = report_on(judge, assumptions, signature.name, variant, shapes, attributes, None)
-    if report.verdict == "fail":
-        return report
-    hazards = accuracy_hazards(call, got, assumptions) if work <= MOST_EXACT else []
-    hazards += long_sum_hazards(call, got, assumptions)
-    return replace(report, results=[replace(report.results[0], hazards=hazards)])
+    def retry(standard: Standard) -> Tally | None:
+        if (tally := conforming(judge, standard, first.undecided_share())) is None:
+            return None
+        for each in (x for x in got if x is not None):
+            tally.note_bits(each)
+        looser = standard.assumptions
+        is_narrower = replace(looser, flush_to_zero=None, tensor_cores=False, ulps={}) != usual
+        most = FAR * coarsest_roundoff(looser)
+        is_far = is_narrower and max(map(relative_error, tally.latest.values())) > most
+        return None if is_far else tally
+
+    usual = replace(assumed, flush_to_zero=None, tensor_cores=False, ulps={})
+    return looser_profile(assumed, retry, call.op.has_products)
 
 
 def _gradients(given: Any, call: OpCall, inputs_given: int) -> list[Array | None]:

@@ -24,6 +24,10 @@ class Sample:
     shape: Shape
     inputs: Mapping[str, Array]
     outputs: Mapping[str, Array]
+    row_length: int = 1  # at 1, each element must tell for itself
+
+    def rows_at(self, positions: Array) -> Array | None:
+        return positions // self.row_length if self.row_length > 1 else None
 
 
 def judge_elements(
@@ -43,13 +47,12 @@ def judge_elements(
         rows, counts = table[start : start + _CHUNK], weights[start : start + _CHUNK]
         first, inverse = _distinct(rows[:, : len(inputs)])
         expected = expectation(dict(zip(inputs, rows[first].T, strict=False)))
-        violations = []
+        violations, numbers = [], samples[0].rows_at(positions[start : start + _CHUNK])
         for name, got in zip(outputs, rows.T[len(inputs) :], strict=True):
             if name in expected:
                 before = rows[:, inputs.index(name)] if name in inputs else initial.get(name, 0.0)
-                violations.append(
-                    tally.judge(name, expected[name].take(inverse), got, before, counts)
-                )
+                own = expected[name].take(inverse)
+                violations.append(tally.judge(name, own, got, before, counts, numbers))
         for violation in filter(None, violations):
             row = start + violation.index[0]
             values = dict(zip(inputs, table[row].tolist(), strict=False))

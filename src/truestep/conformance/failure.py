@@ -9,14 +9,14 @@ from truestep.bounds.verdict import Violation
 from truestep.conformance.arrays import Array, to_numpy
 from truestep.conformance.devices import wait_for_gpu
 from truestep.core.errors import UsageError, summarize
-from truestep.core.formats import format_of
+from truestep.core.formats import Format, format_of
 from truestep.core.shapes import Shape
 
 # As a report names them. Users keep these words in their files of expected failures.
 _NAMED_KINDS = {
     "wrong value": ("value", "tie", "bias"),
     "wrong form": ("form", "type"),
-    "stray write": ("stray",),
+    "stray write": ("stray", "overwritten"),
     "exception": ("raised",),
 }
 _OTHER_KIND = "wrong behaviour"
@@ -35,6 +35,7 @@ class Failure(Exception):
     calls: int = 0  # how many steps the case had begun
     actions: int | None = None  # how many actions, where it failed between two steps
     summed: Sequence[tuple[str, Shape]] = ()  # the elements, if it is their sum that is at fault
+    shown: str = ""  # source text for what is at fault, if that is no result
 
     @property
     def public_kind(self) -> str:
@@ -65,11 +66,11 @@ def require_form(name: str, got: Array, shape: Shape, like: Array | None) -> Non
         raise Failure("form", f"{name} has dtype {got.dtype}, not {like.dtype}")
 
 
-def require_state(name: str, got: Array, shape: Shape) -> None:
-    """State may be kept in any floating-point format; its values are held to the bound."""
+def require_real(name: str, got: Array, shape: Shape) -> Format:
+    """For state or an op's result, which may be in any floating-point format."""
     require_form(name, got, shape, None)
     with _as_failure():
-        format_of(got, name)
+        return format_of(got, name)
 
 
 def require_array(name: str, got: Any) -> Array:

@@ -13,9 +13,15 @@ from truestep.core.shapes import Shape
 
 
 def result_of(
-    tally: Tally, assumptions: Assumptions, counterexample: Counterexample | None, **fields: Any
+    tally: Tally,
+    assumptions: Assumptions,
+    counterexample: Counterexample | None,
+    earning: Tally | None = None,
+    **fields: Any,
 ) -> Result:
-    shortfall = tally.shortfall()
+    """`earning` holds the evidence that a pass rests on, if that is not all of it."""
+    earning = earning or tally
+    shortfall = earning.shortfall()
     return Result(
         dtype=assumptions.storage.name,
         verdict="fail" if counterexample else "undecided" if shortfall else "pass",
@@ -24,6 +30,7 @@ def result_of(
         undecided=tally.total("undecided"),
         worst_ratio=tally.worst_ratio,
         telling_share=tally.total("telling") / max(tally.total("changing"), 1),
+        resolution={} if counterexample else earning.resolutions(),
         profile=assumptions.describe(),
         counterexample=counterexample,
         **fields,

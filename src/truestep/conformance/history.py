@@ -8,7 +8,7 @@ import numpy as np
 from truestep.bounds.verdict import Tally
 from truestep.conformance.arrays import Array, floats, same_values
 from truestep.conformance.elements import Sample
-from truestep.conformance.failure import Failure, require_form, require_state
+from truestep.conformance.failure import Failure, require_form, require_real
 from truestep.conformance.inputs import actions
 from truestep.conformance.inputs.cases import StepCase
 from truestep.conformance.inputs.layouts import Placed
@@ -215,7 +215,7 @@ class History:
         for name in self._rule.buffers_in_use(options) if self._known[index].has_stepped else ():
             if name not in state.buffers:
                 raise Failure("form", f"the state has no {name}")
-            require_state(name, state.buffers[name], param.shape)
+            require_real(name, state.buffers[name], param.shape)
             buffers[name] = state.buffers[name].copy()
         return buffers
 

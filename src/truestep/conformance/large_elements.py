@@ -26,8 +26,9 @@ from truestep.bounds.compiled.programs import (
     is_paired,
     working_at,
 )
+from truestep.bounds.evidence import Evidence
 from truestep.bounds.interval import points
-from truestep.bounds.verdict import Evidence, Tally
+from truestep.bounds.verdict import Tally
 from truestep.conformance.arrays import Array
 from truestep.conformance.elements import Expectation, Sample, judge_elements, outside_bound
 from truestep.conformance.failure import Failure
@@ -72,7 +73,7 @@ def judge_large(
         alike[tuple(x.dtype for x in (*sample.inputs.values(), *sample.outputs.values()))].append(
             sample
         )
-    with working_at(assumptions.storage.precision):
+    with working_at(assumptions.result_format.precision):
         for each in alike.values():
             _Judge(each, expectation, initial).judge(tally, screen)
 
@@ -192,8 +193,9 @@ class _Judge:
         is_open = np.zeros(len(picked.positions), bool)
         for name, each in found.items():
             is_open |= each.open(tally.outputs.get(name, Evidence()))
+        rows = self._samples[0].rows_at(picked.positions)
         for name, each in found.items():
-            each.add_to(tally, name, ~is_open, picked.weights)
+            each.add_to(tally, name, ~is_open, picked.weights, rows)
         failed = np.flatnonzero(np.logical_or.reduce([each.failed for each in found.values()]))
         rest = picked.take(np.flatnonzero(is_open[: failed[0] + 1 if len(failed) else None]))
         if len(rest.positions) > _FEW and not is_paired():
@@ -217,7 +219,9 @@ class _Judge:
         inputs = {name: picked.vectors[name] for name in first.inputs}
         outputs = {name: picked.vectors[_NEW + name] for name in first.outputs}
         try:
-            sample = Sample(0, picked.positions.shape, inputs, outputs)
+            # These lie all over the tensor, and their rows were counted without them.
+            length = 1 if first.row_length == 1 else max(first.row_length, len(picked.positions))
+            sample = Sample(0, picked.positions.shape, inputs, outputs, length)
             judge_elements([sample], self._expectation, tally, 1, self._initial)
         except Failure as failure:
             assert failure.violation

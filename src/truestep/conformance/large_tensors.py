@@ -10,10 +10,11 @@ import numpy as np
 from truestep.bounds.compiled.leaves import ends_at, raw
 from truestep.bounds.compiled.narrowing import Narrowing
 from truestep.bounds.compiled.nodes import Unsupported
-from truestep.bounds.compiled.outcomes import DISAGREEMENT, Outcomes, outcome_nodes
+from truestep.bounds.compiled.outcomes import DISAGREEMENT, Outcomes, outcome_nodes, room_of
 from truestep.bounds.compiled.programs import Program, is_paired, working_at
+from truestep.bounds.evidence import Evidence, row_numbers
 from truestep.bounds.interval import Interval, points
-from truestep.bounds.verdict import Evidence, Expected, Tally, expect
+from truestep.bounds.verdict import Expected, Tally, expect
 from truestep.conformance.arrays import Array, floats
 from truestep.conformance.elements import Expectation, Sample, outside_bound
 from truestep.core.errors import TruestepError, WorkLimitError
@@ -49,7 +50,7 @@ def judge_tensors(
     judge = _Judge(traced, sample, assumptions, initial)
     leaves: dict[str, Any] = {name: raw(each) for name, each in sample.inputs.items()}
     why = "so much of this result"
-    for precision in (assumptions.storage.precision, FLOAT64.precision):
+    for precision in (assumptions.result_format.precision, FLOAT64.precision):
         with working_at(precision):
             is_last = is_paired()
             try:
@@ -65,6 +66,20 @@ def judge_tensors(
     if held > _MOST_EXACT:
         raise WorkLimitError(f"{why} needs the exact arithmetic; check a slice")
     exactly()
+
+
+def rooms_of(
+    traced: Mapping[str, Expression], inputs: Mapping[str, Array], assumptions: Assumptions
+) -> dict[str, Array] | None:
+    """How far the bound of each most accurate form reaches. None if that cannot be compiled."""
+    with working_at(assumptions.result_format.precision):
+        leaves: dict[str, Any] = {name: raw(each) for name, each in inputs.items()}
+        try:
+            expected = expect(traced, leaves, assumptions, True)
+        except Unsupported:
+            return None
+        programs = {name: Program([room_of(x)], brief=True) for name, x in expected.items()}
+        return {name: each.evaluate()[0][0] for name, each in programs.items()}
 
 
 def _held(outputs: Iterable[Expression]) -> int:
@@ -100,7 +115,7 @@ class _Judge:
         if not failing and sum(self._work(*each, most_work) for each in left.items()) > most_work:
             return False
         for name, each in found.items():
-            each.add_to(tally, name, ~left[name])
+            each.add_to(tally, name, ~left[name], rows=row_numbers(left[name].shape))
         for name in failing:
             index = _first(found[name].failed)
             # A failure is sure already, so its own figures will do where the exact ones cost much.
@@ -151,7 +166,10 @@ class _Judge:
         before = self.initial.get(name, 0) if old is None else floats(old[index]).reshape(1)
         if got.shape != shape:  # a step's bounds are flat
             index = tuple(map(int, np.unravel_index(index[0], got.shape)))
-        if violation := tally.judge(name, own, floats(got[index]).reshape(1), before):
+        violation = (alone := Tally()).judge(name, own, floats(got[index]).reshape(1), before)
+        alone.outputs[name].rows[:] = 0  # its row is counted already
+        tally.add(alone)
+        if violation:
             raise outside_bound(replace(violation, index=index), self.sample.tensor, {})
 
 

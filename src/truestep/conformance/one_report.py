@@ -4,12 +4,12 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 from truestep.bounds.verdict import Tally
-from truestep.conformance.causes import fitting_variants, looser_profile
+from truestep.conformance.causes import fitting_variants
 from truestep.conformance.environment import environment
 from truestep.conformance.failure import Failure
 from truestep.conformance.findings import counterexample_of, result_of
 from truestep.conformance.results import Report
-from truestep.conformance.retrial import Judge, conforms, tally_under
+from truestep.conformance.retrial import Judge, conforming, conforms, looser_profile, tally_under
 from truestep.conformance.step_judge import Standard
 from truestep.core.options import Options
 from truestep.core.profiles import Assumptions
@@ -37,14 +37,15 @@ def report_on(
         usual = tally if part == judge else tally_under(part, Standard(assumptions))[0]
         fits = partial(conforms, part, undecided=usual.undecided_share())
         causes = fitting_variants(rule, assumptions, fits) if rule and failure.violation else []
-        looser = looser_profile(assumptions, fits) if failure.violation and not causes else None
+        retry = partial(conforming, part, undecided=usual.undecided_share())
+        is_open = failure.violation and not causes
         counterexample = counterexample_of(
             failure,
             assumptions.storage,
             shapes,
             options=[options],
             causes=causes,
-            looser_profile=looser,
+            looser_profile=looser_profile(assumptions, retry, False) if is_open else None,
         )
     names = {"subject": subject, "dialect": rule.dialect if rule else "", "variant": variant}
     result = result_of(tally, assumptions, counterexample, cases=1, **names)

@@ -1,5 +1,6 @@
 """Judges one call of an op or of its VJP."""
 
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, partial
@@ -7,27 +8,29 @@ from typing import Any
 
 import numpy as np
 
+from truestep.bounds.evidence import row_length, row_numbers
 from truestep.bounds.overriding import is_lazy
 from truestep.bounds.verdict import Expected, Floats, Tally, expect
 from truestep.conformance.arrays import Array, floats, is_discrete
 from truestep.conformance.elements import Sample, judge_elements, outside_bound
-from truestep.conformance.failure import Failure, require_form
+from truestep.conformance.failure import Failure, require_real
 from truestep.conformance.large_elements import judge_large
 from truestep.conformance.large_tensors import judge_tensors
+from truestep.conformance.masks import Masks, find_masks
 from truestep.conformance.ties import judge_ties
 from truestep.core.families import ELEMENTWISE, MASKED
+from truestep.core.formats import Format, format_of, get_format
 from truestep.core.keeping import Kept
-from truestep.core.profiles import Assumptions
+from truestep.core.profiles import Assumptions, narrowest
 from truestep.core.shapes import Shape
 from truestep.core.signatures import OpSignature
 from truestep.core.subnormals import keeping_subnormals
 from truestep.spec.arithmetic.expression import Expression
+from truestep.spec.arithmetic.tensors import select
 from truestep.spec.ops import Traced
 
 Results = Sequence[Array | None]
 
-# A result is a hazard if its error is this many times what the most accurate form allows.
-FAR = 8
 _MOST_KEPT = 5000
 MOST_EXACT = 2**14  # terms; past so many, the compiled arithmetic is sooner done
 
@@ -42,6 +45,7 @@ class OpCall:
     inputs: Sequence[Array | None]
     attributes: Mapping[str, Any]
     cotangent: Array | None = None
+    apart: Mapping[str, Array] = field(default_factory=dict)  # where an output is taken for 0
     _last: Kept[dict[str, Expected]] = field(default_factory=lambda: Kept(1), init=False)
 
     @cached_property
@@ -50,7 +54,29 @@ class OpCall:
 
     @cached_property
     def outputs(self) -> dict[str, Expression]:
-        return self._outputs(self.inputs, self.cotangent)
+        whole = self._outputs(self.inputs, self.cotangent)
+        return whole | {name: select(x, 0, whole[name]) for name, x in self.apart.items()}
+
+    @cached_property
+    def masks(self) -> Masks | None:
+        return find_masks(self.op, self.inputs, self.attributes, self.cotangent is not None)
+
+    @property
+    def unmasked(self) -> "OpCall":
+        """The call that the bounds are worked out for."""
+        return self._with_stand_ins or self
+
+    @cached_property
+    def _with_stand_ins(self) -> "OpCall | None":
+        masks = self.masks
+        return masks and OpCall(self.op, masks.inputs, self.attributes, self.cotangent, masks.apart)
+
+    @cached_property
+    def formats(self) -> dict[str, Format]:
+        return {name: format_of(each, name) for name, each in self.reals.items()}
+
+    def assumed(self, assumptions: Assumptions, result: Format) -> Assumptions:
+        return assumptions.for_tensors(self.formats.values(), result)
 
     @property
     def shapes(self) -> list[Shape | None]:
@@ -67,6 +93,10 @@ class OpCall:
         return named if self.cotangent is None else {**named, "cotangent": self.cotangent}
 
     @property
+    def first_real(self) -> Array:
+        return next(iter(self.reals.values()))
+
+    @property
     def result_names(self) -> list[str]:
         """Of what a target returns, in order. Not each is an output: an index has no gradient."""
         return ["output"] if self.cotangent is None else [f"grad_{x}" for x in self.traced.names]
@@ -74,7 +104,7 @@ class OpCall:
     @property
     def is_elementwise(self) -> bool:
         shapes = {each.shape for each in self.arrays.values()}
-        return self.op.family in (ELEMENTWISE, MASKED) and len(shapes) == 1
+        return self.op.family in (ELEMENTWISE, MASKED) and len(shapes) == 1 and not self.apart
 
     def expected(self, assumptions: Assumptions, first_forms: bool = False) -> dict[str, Expected]:
         def work_out() -> dict[str, Expected]:
@@ -119,55 +149,60 @@ def judge_op(
     call: OpCall, results: Results, assumptions: Assumptions, tally: Tally, period: int
 ) -> None:
     """Raises at the first result of the wrong form or outside its bound."""
-    if not (outputs := _named(call, results)):
-        return
-    for name, got in outputs.items():
-        require_form(name, got, call.outputs[name].shape, next(iter(call.reals.values())))
+    masks, plain, judged = call.masks, call.unmasked, {}
+    for assumed, outputs in by_format(call, results, assumptions):
+        _judge_bounds(plain, masks.results(outputs) if masks else outputs, assumed, tally, period)
+        if masks:
+            masks.judge(outputs, assumed, tally)
+        judged |= outputs
+    if judged and call.cotangent is not None and (table := plain.traced.contenders()) is not None:
+        assumed = call.assumed(assumptions, narrowest(get_format(x.dtype) for x in judged.values()))
+        judge_ties(plain.traced.reals, call.cotangent, table, judged, assumed, tally)
+
+
+def by_format(
+    call: OpCall, results: Results, assumptions: Assumptions
+) -> list[tuple[Assumptions, dict[str, Array]]]:
+    """The outputs in each format, with the assumptions for that format."""
+    names, groups = call.result_names, defaultdict[Format, dict[str, Array]](dict)
+    if len(results) != len(names):
+        raise Failure("form", f"there are {len(results)} result(s), not {len(names)}")
+    for name, got in zip(names, results, strict=True):
+        if got is not None and name in call.outputs:
+            groups[require_real(name, got, call.outputs[name].shape)][name] = got
+    return [(call.assumed(assumptions, format), each) for format, each in groups.items()]
+
+
+def _judge_bounds(
+    call: OpCall, outputs: Mapping[str, Array], assumptions: Assumptions, tally: Tally, period: int
+) -> None:
     # The suite's large tensors repeat a short pattern, which the exact arithmetic sees.
     is_large = period == 1 and call.op.work(call.shapes, call.attributes) > MOST_EXACT
     exactly = partial(_judge_exactly, call, outputs, assumptions, tally)
     if call.is_elementwise:
-        samples = [Sample(0, next(iter(call.arrays.values())).shape, call.arrays, outputs)]
+        shape = next(iter(call.arrays.values())).shape
+        samples = [Sample(0, shape, call.arrays, outputs, row_length(shape))]
         expectation = partial(call.expected_of, assumptions=assumptions)
         if is_large:
             judge_large(samples, expectation, tally, {}, assumptions)
         else:
             judge_elements(samples, expectation, tally, period, {})
     elif is_large:
-        whole, sample = (
-            partial(expect, call.outputs, assumptions=assumptions),
-            Sample(0, (), call.reals, outputs),
-        )
-        judge_tensors(call.outputs, whole, sample, assumptions, tally, exactly, {})
+        traced = {name: call.outputs[name] for name in outputs}
+        whole = partial(expect, traced, assumptions=assumptions)
+        sample = Sample(0, (), call.reals, outputs)
+        judge_tensors(traced, whole, sample, assumptions, tally, exactly, {})
     else:
         exactly()
-    if call.cotangent is not None and (contenders := call.traced.contenders()) is not None:
-        judge_ties(call.traced.reals, call.cotangent, contenders, outputs, assumptions, tally)
 
 
 def _judge_exactly(
     call: OpCall, outputs: Mapping[str, Array], assumptions: Assumptions, tally: Tally
 ) -> None:
     expected = call.expected(assumptions)
-    found = [tally.judge(name, expected[name], floats(x), 0.0) for name, x in outputs.items()]
+    found = [
+        tally.judge(name, expected[name], floats(got), 0.0, rows=row_numbers(got.shape))
+        for name, got in outputs.items()
+    ]
     for violation in filter(None, found):
         raise outside_bound(violation, None, {})
-
-
-def accuracy_hazards(call: OpCall, results: Results, assumptions: Assumptions) -> list[str]:
-    """For results that conform: those that are far outside the most accurate form's bound."""
-    expected, hazards = call.expected(assumptions, first_forms=True), []
-    for name, got in _named(call, results).items():
-        tally = Tally()
-        tally.judge(name, expected[name], floats(got), 0.0)
-        if tally.worst_ratio > FAR:
-            hazards.append(f"{name} is far less accurate than in the op's most accurate form")
-    return hazards
-
-
-def _named(call: OpCall, results: Results) -> dict[str, Array]:
-    names = call.result_names
-    if len(results) != len(names):
-        raise Failure("form", f"there are {len(results)} result(s), not {len(names)}")
-    pairs = zip(names, results, strict=True)
-    return {name: each for name, each in pairs if each is not None and name in call.outputs}

@@ -1,13 +1,26 @@
 """A row for an op or its VJP."""
 
+import math
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
+import numpy as np
+
 from truestep.bounds.verdict import Tally
-from truestep.conformance.arrays import same_values
-from truestep.conformance.failure import Failure, Refusal
+from truestep.conformance.accuracy import accuracy_hazards
+from truestep.conformance.arrays import floats, same_values
+from truestep.conformance.elements import outside_bound
+from truestep.conformance.failure import Failure, Refusal, require_form, require_real
 from truestep.conformance.findings import counterexample_of, expectation_comment
+from truestep.conformance.huge_ops import (
+    batched,
+    distinct_repeats,
+    huge_case,
+    repeated,
+    whole_shapes,
+)
 from truestep.conformance.inputs.cases import OpCase
 from truestep.conformance.inputs.layouts import Placed, place
 from truestep.conformance.inputs.op_edge_cases import op_cases
@@ -17,11 +30,13 @@ from truestep.conformance.inputs.shrinking import simpler_op_cases
 from truestep.conformance.inputs.space import fit_layouts
 from truestep.conformance.long_sums import long_sum_hazards
 from truestep.conformance.long_sums.probe import PROBE_CASES
-from truestep.conformance.op_judge import OpCall, accuracy_hazards, judge_op
+from truestep.conformance.op_judge import OpCall, Results, judge_op
 from truestep.conformance.results import Counterexample, Result
 from truestep.conformance.row import Row, Setup
 from truestep.conformance.step_judge import Standard
 from truestep.conformance.targets.base import OpTarget
+from truestep.conformance.torch_flags import causes_of, flag_for
+from truestep.core.formats import Format
 
 # The largest case in which accuracy is probed, which takes a second bound.
 _PROBED_WORK = 1024
@@ -31,6 +46,7 @@ class OpRow(Row[OpCase]):
     def __init__(self, target: OpTarget, is_vjp: bool, setup: Setup) -> None:
         super().__init__(setup)
         self._target, self._op, self._is_vjp = target, target.op, is_vjp
+        self._has_products = self._op.has_products
         self._notes += target.notes
         self._last: tuple[OpCase, OpCall] | None = None
         every = list(op_cases(self._op, is_vjp))
@@ -39,6 +55,13 @@ class OpRow(Row[OpCase]):
             raise Refusal("no case fits what the target takes")
         if dropped := len(every) - len(self._fixed):
             self._notes.append(f"{dropped} of {len(every)} fixed cases do not fit the target")
+        self._huge = huge_case(target, self._format, is_vjp) if setup.huge else None
+        if self._huge:
+            self._notes.append(f"the huge case has shape {whole_shapes(self._huge)[0]}")
+        elif setup.huge:
+            self._notes.append("no huge case was run: the op has no batch axis to repeat")
+        flag, is_on_cuda = flag_for(self._op, self._format), setup.device == "cuda"
+        self._flag = flag if flag and is_on_cuda and target.is_torch and flag.is_on() else None
 
     def run(self) -> Result:
         result = super().run()
@@ -61,37 +84,63 @@ class OpRow(Row[OpCase]):
     def _fixed_cases(self) -> Iterable[OpCase]:
         return self._fixed
 
+    def _costly_cases(self) -> Iterable[OpCase]:
+        return [replace(self._huge, seed=self._setup.seed)] if self._huge else []
+
     def _generated_cases(self) -> Iterable[OpCase]:
         return self._fitted(generated_op_cases(self._op, self._setup.seed))
 
     def _fitted(self, cases: Iterable[OpCase]) -> Iterator[OpCase]:
         features = self._target.features - self._setup.without
         for case in filter(None, map(self._target.fit, cases)):
-            yield replace(case, layouts=fit_layouts(case.layouts, features), seed=self._setup.seed)
+            frozen = case.frozen if "frozen-inputs" in features else ()
+            layouts = fit_layouts(case.layouts, features)
+            yield replace(case, layouts=layouts, frozen=frozen, seed=self._setup.seed)
+
+    @cached_property
+    def _output_format(self) -> Format:
+        """That of a cotangent, which may not be the inputs': a loss is often in float32."""
+        if self._target.keeps_format:
+            return self._format
+        case = self._fixed[0]
+        inputs = self._target.fit_values(op_values(self._op, case, self._format)[0])
+        try:
+            placed = [None if each is None else place(each) for each in inputs]
+            (output,) = self._target.call(placed, None, case.attributes)
+            return self._format if output is None else require_real("output", output, output.shape)
+        except (Failure, Refusal):
+            return self._format
 
     def _call(self, case: OpCase) -> OpCall:
-        """Cases that differ only in layout come together, and share one call and its bounds."""
-        plain = replace(case, layouts=())
+        """Cases that differ only in how they are passed share one call and its bounds."""
+        is_expanded = case.layout(len(case.shapes)) == "expanded"
+        plain = replace(case, layouts=("expanded",) * is_expanded, frozen=())
         if self._last is None or self._last[0] != plain:
-            inputs, cotangent = op_values(self._op, case, self._format)
+            inputs, drawn = op_values(self._op, case, self._format)
+            cotangent = None
+            if self._is_vjp:
+                cotangent = np.ones_like(drawn) if is_expanded else drawn
+                if self._output_format != self._format:
+                    cotangent = floats(cotangent).astype(self._output_format.dtype)
             given = self._target.fit_values(inputs)
-            call = OpCall(self._op, given, case.attributes, cotangent if self._is_vjp else None)
-            self._last = plain, call
+            self._last = plain, OpCall(self._op, given, case.attributes, cotangent)
         return self._last[1]
 
     def _prepare(self, case: OpCase) -> tuple[OpCall, list[Placed | None], Placed | None]:
         """The call as the judge sees it, and the copies of its arrays that the target gets."""
         call = self._call(case)
         *inputs, cotangent = (
-            None if each is None else place(each, case.layout(position))
-            for position, each in enumerate([*call.inputs, call.cotangent])
+            None if each is None else place(each, case.layout(at), at in case.frozen)
+            for at, each in enumerate([*call.inputs, call.cotangent])
         )
         return call, inputs, cotangent
 
     def _play(self, case: OpCase, standard: Standard, tally: Tally) -> None:
+        if case.repeats > 1:
+            return self._play_huge(case, standard, tally)
         call, inputs, cotangent = self._prepare(case)
         results = self._target.call(inputs, cotangent, case.attributes)
-        judge_op(call, results, standard.assumptions, tally, PERIOD)
+        self._judge(call, results, standard, tally)
         given = filter(None, (*inputs, cotangent))
         for (name, values), placed in zip(call.arrays.items(), given, strict=True):
             if not placed.is_intact():
@@ -102,26 +151,87 @@ class OpRow(Row[OpCase]):
         if is_probe and self._op.work(case.shapes, case.attributes) <= _PROBED_WORK:
             self._hazards.update(accuracy_hazards(call, results, standard.assumptions))
 
+    def _judge(self, call: OpCall, results: Results, standard: Standard, tally: Tally) -> None:
+        for name, got in zip(call.result_names, results, strict=False):
+            if got is not None and name in call.outputs and got.dtype != self._format.dtype:
+                self._note_format(name, got, call)
+        if self._flag is None:
+            return judge_op(call, results, standard.assumptions, tally, PERIOD)
+        try:
+            judge_op(call, results, standard.assumptions, strict := Tally(), PERIOD)
+        except Failure:
+            judge_op(call, results, standard.assumptions.changed(self._flag.setting), tally, PERIOD)
+            self._hazards.add(str(self._flag))
+        else:
+            tally.add(strict)
+
+    def _note_format(self, name: str, got: Any, call: OpCall) -> None:
+        shape = call.outputs[name].shape
+        require_form(name, got, shape, call.first_real if self._target.keeps_format else None)
+        format = require_real(name, got, shape)
+        if not format.contains(self._format):
+            self._hazards.add(f"{name} is in {format}, and so was held only to that precision")
+        elif (note := f"{name} is in {format}") not in self._notes:
+            self._notes.append(note)
+
+    def _play_huge(self, case: OpCase, standard: Standard, tally: Tally) -> None:
+        """A gradient that is summed over the batch is not the small call's, and is left out."""
+        call, has_batch = self._call(case), batched(case)
+        inputs = [
+            None
+            if x is None
+            else repeated(x, case.repeats)
+            if is_batch
+            else place(x, is_frozen=True)
+            for x, is_batch in zip(call.inputs, has_batch, strict=True)
+        ]
+        cotangent = None if call.cotangent is None else repeated(call.cotangent, case.repeats)
+        results = self._target.call(inputs, cotangent, case.attributes)
+        for at, (name, got) in enumerate(zip(call.result_names, results, strict=False)):
+            if got is None or name not in call.outputs or not has_batch[at]:
+                continue
+            length, *others = call.outputs[name].shape
+            require_form(name, got, (length * case.repeats, *others), None)
+            for repeat, part in distinct_repeats(got, case.repeats):
+                alone = [part if each == at else None for each in range(len(results))]
+                try:
+                    self._judge(call, alone, standard, tally)
+                except Failure as failure:
+                    if (found := failure.violation) is None or not found.index:
+                        raise
+                    index = (found.index[0] + repeat * length, *found.index[1:])
+                    raise outside_bound(replace(found, index=index), None, failure.inputs) from None
+
     def _simpler(self, case: OpCase) -> Iterable[OpCase]:
-        return self._fitted(simpler_op_cases(case, self._op))
+        return () if case.repeats > 1 else self._fitted(simpler_op_cases(case, self._op))
 
     def _counterexample(self, case: OpCase, failure: Failure, first: OpCase) -> Counterexample:
+        failure, shapes = (
+            replace(failure, tensor=None),
+            [x for x in whole_shapes(case) if x is not None],
+        )
+        if case.repeats > 1:
+            conditions = [f"{max(map(math.prod, shapes)):,} elements, as --huge gives"]
+            fields = {"options": [case.attributes], "conditions": conditions}
+            return counterexample_of(failure, self._format, shapes, **fields)
         call, inputs, cotangent = self._prepare(case)
         lines = self._target.source(inputs, cotangent, case.attributes)
         if failure.kind != "raised":
             comment = expectation_comment(failure, self._format)
             lines.append(f"print({_shown(failure, call)})  # {comment}")
         causes = self._target.causes if failure.violation else ()
-        is_unexplained = failure.violation and not causes
-        layouts = zip(call.arrays, filter(None, (*inputs, cotangent)), strict=True)
+        looser = self._looser_profile(case) if failure.violation and not causes else None
+        given = list(zip(call.arrays, filter(None, (*inputs, cotangent)), strict=True))
+        conditions = [f"{x.layout} {name}" for name, x in given if x.layout != "contiguous"]
+        conditions += [f"no gradient wanted of {name}" for name, x in given if x.is_frozen]
         return counterexample_of(
-            replace(failure, tensor=None),
+            failure,
             self._format,
-            [each for each in case.shapes if each is not None],
+            shapes,
             options=[case.attributes],
-            conditions=[f"{x.layout} {name}" for name, x in layouts if x.layout != "contiguous"],
-            causes=causes,
-            looser_profile=self._looser_profile(case) if is_unexplained else None,
+            conditions=conditions,
+            causes=[*causes, *causes_of(self._op, self._format, looser)],
+            looser_profile=looser,
             reproduction="\n".join(lines),
         )
 
@@ -132,7 +242,7 @@ class OpRow(Row[OpCase]):
 def _shown(failure: Failure, call: OpCall) -> str:
     """Source text for the value at fault, or for all results if no one value is."""
     if failure.violation is None:
-        return "results"
+        return failure.shown or "results"
     elements = failure.summed or [(failure.violation.output, failure.violation.index)]
     return " + ".join(
         f"results[{call.result_names.index(name)}]{list(index) or ''}.item()"

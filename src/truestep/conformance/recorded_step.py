@@ -10,7 +10,7 @@ import numpy as np
 from truestep.bounds.verdict import Evidence, Tally, Violation, expect
 from truestep.conformance.arrays import Array, bits, floats
 from truestep.conformance.elements import Sample
-from truestep.conformance.failure import Failure, require_form, require_state
+from truestep.conformance.failure import Failure, require_form, require_real
 from truestep.conformance.one_report import report_on
 from truestep.conformance.results import Report, Result
 from truestep.conformance.retrial import Judge, tally_under
@@ -92,7 +92,7 @@ class RecordedStep:
             if name == "param":
                 require_form(name, got, self.shape, self.before.arrays[name])
             else:
-                require_state(name, got, self.shape)
+                require_real(name, got, self.shape)
 
     def require_numbers(self, assumptions: Assumptions) -> None:
         taken, numbers = self.steps_taken, self.after.numbers
@@ -172,4 +172,4 @@ class RecordedStep:
             return False
         others = self.take(np.arange(self.size) != position)
         tally, is_clean = tally_under(others.judge, Standard(self.assumptions))
-        return is_clean and tally.shortfall() is None
+        return is_clean and tally.is_telling()

@@ -2,11 +2,12 @@
 
 import math
 import sys
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import asdict, dataclass, field
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 from truestep.bounds.verdict import Verdict
+from truestep.conformance.phrasing import as_python
 from truestep.core.errors import escaped
 
 SCHEMA = 1
@@ -56,7 +57,11 @@ class Counterexample:
         return facts
 
     def __str__(self) -> str:
-        lines = [self.problem, *(f"  {label:<14}{text}" for label, text in self.facts())]
+        return self.text(as_python)
+
+    def text(self, reword: Callable[[str], str] = str) -> str:
+        """As the command prints it, unless `reword` changes its flags."""
+        lines = [reword(self.problem), *(f"  {x:<14}{reword(text)}" for x, text in self.facts())]
         if self.reproduction:
             lines += ["  to reproduce", *(f"    {each}" for each in self.reproduction.splitlines())]
         return "\n".join(map(escaped, lines))
@@ -80,6 +85,8 @@ class Result:
     worst_ratio: float = 0.0
     # Of the elements that should change, the share whose bound excludes "no change".
     telling_share: float = 0.0
+    # For each output, about the smallest relative error that would fail in any eighth of its rows.
+    resolution: Mapping[str, float] = field(default_factory=dict)
     hazards: Sequence[str] = ()
     notes: Sequence[str] = ()
     options: Mapping[str, Any] = field(default_factory=dict)
@@ -96,6 +103,21 @@ class Result:
     def title(self) -> str:
         return row_title(self.name, self.variant, self.dtype)
 
+    @property
+    def resolutions(self) -> str:
+        return ", ".join(f"{name} {_percent(each)}" for name, each in self.resolution.items())
+
+    def reworded(self, reword: Callable[[str], str]) -> "Result":
+        found = self.counterexample
+        if found:
+            causes, conditions = (list(map(reword, x)) for x in (found.causes, found.conditions))
+            found = replace(
+                found, problem=reword(found.problem), causes=causes, conditions=conditions
+            )
+        notes, hazards = (list(map(reword, each)) for each in (self.notes, self.hazards))
+        reason = reword(self.reason)
+        return replace(self, reason=reason, notes=notes, hazards=hazards, counterexample=found)
+
     def remarks(self) -> Iterator[str]:
         """What a reader should know of how the row was checked."""
         if self.state_mapping:
@@ -110,7 +132,9 @@ class Result:
         detail = self.counterexample or escaped(self.reason)
         mark = "" if self.expected is None else f", as expected ({escaped(self.expected)})"
         lines = [f"{self.title}: {self.verdict}{mark}" + (f": {detail}" if detail else "")]
-        return "\n  ".join([*lines, *map(escaped, self.remarks())])
+        remarks = [f"resolution: {self.resolutions}"] * bool(self.resolution) + [*self.remarks()]
+        remarks += [f"hazard: {each}" for each in self.hazards]
+        return "\n  ".join([*lines, *map(escaped, remarks)])
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -174,6 +198,19 @@ def with_dialect(subject: str, dialect: str) -> str:
 
 def row_title(name: str, variant: str, dtype: str) -> str:
     return " ".join(filter(None, (name, variant, dtype)))
+
+
+def _percent(share: float) -> str:
+    """Small shares are clearer with an exponent."""
+    if share > 1:
+        return "over 100%"
+    return (
+        "exact"
+        if not share
+        else f"{share:.0e}"
+        if share < 1e-4
+        else f"{float(f'{100 * share:.2g}'):g}%"
+    )
 
 
 def _pairs(values: Mapping[str, Any]) -> str:

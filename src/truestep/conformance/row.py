@@ -3,24 +3,27 @@
 import time
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Generic, TypeVar
 
+from truestep.bounds.evidence import Evidence
 from truestep.bounds.verdict import Tally
-from truestep.conformance.causes import looser_profile
 from truestep.conformance.failure import Failure, Refusal
 from truestep.conformance.findings import result_of
 from truestep.conformance.inputs.shrinking import shrink
 from truestep.conformance.results import Counterexample, Result
-from truestep.conformance.retrial import conforms, tally_under
+from truestep.conformance.retrial import conforms, looser_profile, tally_under
 from truestep.conformance.step_judge import Standard
 from truestep.core.formats import Format
 from truestep.core.profiles import Assumptions
 
 Case = TypeVar("Case")
+
+_REPLAYS = 4  # of a failing case, to see that it repeats
+_FEWEST_ELEMENTS = 8  # of an output in a case that earns its pass, if any case has so many
 
 
 @dataclass(frozen=True)
@@ -52,6 +55,8 @@ class RowTarget(ABC):
 
 
 class Row(ABC, Generic[Case]):
+    _has_products = False
+
     def __init__(self, setup: Setup) -> None:
         self._setup = setup
         self._format = setup.assumptions.storage
@@ -86,28 +91,51 @@ class Row(ABC, Generic[Case]):
 
     def run(self) -> Result:
         """Raises Refusal if the target takes no case that has an element to judge."""
-        tally, played, counterexample = Tally(), 0, None
+        tally, counterexample = Tally(), None
+        played: list[Tally] = []
         refusals: Counter[str] = Counter()
-        has_evidence = False  # what was judged before a refusal is not enough
         for case in self._cases():
-            before = tally.total("elements")
             try:
-                self._play(case, self._standard, tally)
+                self._play(case, self._standard, own := Tally())
             except Refusal as refusal:
                 refusals[str(refusal)] += 1
                 continue
             except Failure as failure:
-                counterexample = self._counterexample(*self._shrink(case, failure), case)
-            played += 1
-            has_evidence |= tally.total("elements") > before
+                counterexample = self._explained(case, failure)
+            played.append(own)
+            tally.add(own)
             if counterexample:
                 break
-        if refusals and not (has_evidence or counterexample):
+        if refusals and not (tally.total("elements") or counterexample):
             raise Refusal(next(iter(refusals)))
         self._notes += [f"{count} case(s) refused: {why}" for why, count in refusals.items()]
         fields = self._fields(counterexample is not None)
-        fields |= {"cases": played, "notes": self._notes, "hazards": sorted(self._hazards)}
-        return result_of(tally, self._setup.assumptions, counterexample, **fields)
+        fields |= {"cases": len(played), "notes": self._notes, "hazards": sorted(self._hazards)}
+        return result_of(tally, self._setup.assumptions, counterexample, _earning(played), **fields)
+
+    def _explained(self, case: Case, failure: Failure) -> Counterexample:
+        """Any cause may seem to fit a target that errs by chance, so that is ruled out first."""
+        outcomes = (
+            [] if case in self._costly_cases() else [self._outcome(case) for _ in range(_REPLAYS)]
+        )
+        if all(each == _outcome_of(failure) for each in outcomes):
+            return self._counterexample(*self._shrink(case, failure), case)
+        found = self._counterexample(
+            *(self._shrink(case, failure) if all(outcomes) else (case, failure)), case
+        )
+        times = f"the same case failed in {sum(map(bool, outcomes))} of {_REPLAYS} more tries"
+        cause = f"its results do not repeat: {times}{', with other values' * all(outcomes)}"
+        conditions = found.conditions if all(outcomes) else ()
+        return replace(found, causes=[cause], looser_profile=None, conditions=conditions)
+
+    def _outcome(self, case: Case) -> str:
+        try:
+            self._play(case, self._standard, Tally())
+        except Refusal:
+            pass
+        except Failure as failure:
+            return _outcome_of(failure)
+        return ""
 
     def _cases(self) -> Iterator[Case]:
         # Fitting to a target can make two cases one.
@@ -145,15 +173,39 @@ class Row(ABC, Generic[Case]):
         """A loose bound can hide an unrelated fault in one case, so every fixed case must agree."""
         own = tally_under(partial(self._play, case), self._standard)[0]
 
-        def explains(standard: Standard) -> bool:
+        def retry(standard: Standard) -> Tally | None:
             if not self._conforms([case], standard, own.undecided_share()):
-                return False
+                return None
+            tally = Tally()
             try:
                 for each in self._fixed_cases():
                     with suppress(Refusal):
-                        self._play(each, standard, Tally())
+                        self._play(each, standard, tally)
             except Failure:
-                return False
-            return True
+                return None
+            return tally
 
-        return looser_profile(self._setup.assumptions, explains)
+        return looser_profile(self._setup.assumptions, retry, self._has_products)
+
+
+def _outcome_of(failure: Failure) -> str:
+    """The text of an exception may hold an address, so only values are told apart."""
+    found = failure.violation
+    return f"{failure.kind} {found and (found.output, found.index, found.got)}"
+
+
+def _earning(cases: Sequence[Tally]) -> Tally:
+    """For each output, the cases in which it earns a pass; or all of them, if there is none.
+
+    The suite also tries values that no bound covers, on purpose, so its cases are taken one by one.
+    """
+    result = Tally()
+    for name in dict.fromkeys(name for case in cases for name in case.outputs):
+        every = [case.outputs[name] for case in cases if name in case.outputs]
+        moving = [each for each in every if each.changing] or every
+        fewest = min(max(each.elements for each in moving), _FEWEST_ELEMENTS)
+        large = [each for each in moving if each.elements >= fewest]
+        result.outputs[name] = Evidence()
+        for each in [x for x in large if x.shortfall(name) is None] or large:
+            result.outputs[name].add(each)
+    return result

@@ -85,7 +85,7 @@ def check(
     dropped = frozenset(_several(without))
     formats = dict.fromkeys(map(get_format, _several(dtype)))
     settings, renames = as_mapping(options, "options"), as_mapping(names, "names")
-    assumed = [_assumptions(profile, each, settings) for each in formats or HARDWARE_FORMATS]
+    assumed = [_assumptions(profile, each, settings, place) for each in formats or HARDWARE_FORMATS]
     setups = [Setup(each, seed, dropped, huge, place) for each in assumed]
     request = Request(_several(rule), _several(op), settings, renames, rank, dropped, library)
     if case is not None or is_case_file(target):
@@ -107,9 +107,11 @@ def check(
     return gate.judged(report) if gate else report
 
 
-def _assumptions(profile: Profile | str | None, format: Format, settings: Options) -> Assumptions:
+def _assumptions(
+    profile: Profile | str | None, format: Format, settings: Options, place: str
+) -> Assumptions:
     """A target that is told to round its parameters in some way is held to that."""
-    assumed, told = resolve_profile(profile, format), settings.get("rounding")
+    assumed, told = resolve_profile(profile, format, place == "cuda"), settings.get("rounding")
     return replace(assumed, rounding=str(told)) if told in ROUNDINGS else assumed
 
 

@@ -15,6 +15,7 @@ from truestep.bounds.interval import upward
 from truestep.bounds.verdict import Tally, Violation, expect
 from truestep.conformance.arrays import Array, floats
 from truestep.conformance.failure import Failure
+from truestep.core.formats import get_format
 from truestep.core.profiles import Assumptions
 from truestep.core.shapes import Shape
 from truestep.spec.arithmetic.expression import variable
@@ -37,7 +38,8 @@ def judge_ties(
     # A gradient that was left out is unknown, like one that is not finite.
     got = _flat(gradients.get(f"grad_{x}", np.full(y.shape, np.nan)) for x, y in inputs.items())
     cotangents, table = floats(cotangent).ravel(), contenders.reshape(cotangent.size, -1)
-    may_win = _may_win(values[table], table != NOWHERE, assumptions)
+    is_held = all(assumptions.storage.contains(get_format(x.dtype)) for x in inputs.values())
+    may_win = _may_win(values[table], table != NOWHERE, assumptions, is_held)
     seen, told = set(), set[str]()
     for rows, members in _groups(table, may_win):
         given, received = cotangents[rows], got[members]
@@ -67,11 +69,11 @@ def _flat(arrays: Iterable[Array]) -> Array:
     return np.concatenate([floats(each).ravel() for each in arrays])
 
 
-def _may_win(values: Array, present: Array, assumptions: Assumptions) -> Array:
+def _may_win(values: Array, present: Array, assumptions: Assumptions, is_held: bool) -> Array:
     """Generous, since the sums of a larger group must agree too. NaN lets all of its row win."""
     formats = (assumptions.storage, assumptions.compute)
-    is_rounded = not assumptions.compute.contains(assumptions.storage)
-    relative = 4 * float(assumptions.compute.roundoff) if is_rounded else 0.0
+    is_rounded = not (is_held and assumptions.compute.contains(assumptions.storage))
+    relative = 4 * float(max(each.roundoff for each in formats)) if is_rounded else 0.0
     absolute = 2 * float(max(each.smallest_normal for each in formats))
     with np.errstate(all="ignore"):
         top = np.where(present, values, -np.inf).max(axis=1, keepdims=True)

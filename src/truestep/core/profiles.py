@@ -1,6 +1,6 @@
 """What a verdict assumes about an implementation's arithmetic."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from fractions import Fraction
 from typing import Any
@@ -26,8 +26,12 @@ _CUDA_ULPS = {
     "erf": (4, 5),
     "cos": (2, 2),
 }
+# What a GPU does whoever wrote the kernel. Triton and Inductor divide with `div.full`, which is
+# within 2 ulps.
+_ON_A_GPU = "divide=2.5,tensor_cores=true"
 _ROLES = ("storage", "compute", "accumulator", "coefficient")
-_SETTINGS = (*_ROLES, "flush_to_zero", "rounding")
+_FLAGS = ("flush_to_zero", "tensor_cores")
+_SETTINGS = (*_ROLES, "partial_sums", *_FLAGS, "rounding")
 
 
 @dataclass(frozen=True)
@@ -41,8 +45,10 @@ class Profile:
     flush_to_zero: whether a subnormal may be read as zero. Default: in formats with at least 8
         exponent bits.
     ulps: the error allowed to "sqrt", "exp", "log", "power", "tanh", "erf" and "cos", evaluated
-        in at least float32.
+        in at least float32, and to "divide" in float32, which is otherwise rounded correctly.
     rounding: how an optimizer stores a 16-bit parameter: "nearest", "kahan" or "stochastic".
+    tensor_cores: whether a matrix product of narrow operands may truncate its terms.
+    partial_sums: the format of the parts of a matrix product that is split along its sum.
     """
 
     storage: Format | str | None = None
@@ -52,6 +58,8 @@ class Profile:
     flush_to_zero: bool | None = None
     ulps: Mapping[str, float | str] = field(default_factory=dict)
     rounding: str | None = None
+    tensor_cores: bool | None = None
+    partial_sums: Format | str | None = None
 
 
 @dataclass(frozen=True)
@@ -65,6 +73,31 @@ class Assumptions:
     flush_to_zero: bool | None
     ulps: Mapping[str, Fraction] = field(hash=False)
     rounding: str = "nearest"
+    tensor_cores: bool = False
+    partial_sums: Format | None = None
+    # Where an op's tensors are not all in storage: that of its narrowest input, and of its result.
+    operands: Format | None = None
+    result: Format | None = None
+
+    @property
+    def result_format(self) -> Format:
+        return self.result or self.storage
+
+    def for_tensors(self, inputs: Iterable[Format], result: Format) -> "Assumptions":
+        """For a result of inputs in any formats. Each role that had its default follows storage."""
+        formats = [self.storage, *inputs]
+        if all(each == result for each in formats):
+            return self
+        old, new = self.storage, storage_for([*formats, result])
+        defaults = {"compute": (old, new)} | dict.fromkeys(
+            _ROLES[2:], (at_least(old), at_least(new))
+        )
+        moved: dict[str, Any] = {
+            x: now for x, (was, now) in defaults.items() if getattr(self, x) == was
+        }
+        return replace(
+            self, storage=new, operands=narrowest([*formats, new]), result=result, **moved
+        )
 
     @property
     def parameter_rounding(self) -> str:
@@ -81,6 +114,8 @@ class Assumptions:
             "flush_to_zero": self.flushes(self.storage),
             "ulps": {name: float(count) for name, count in self.ulps.items()},
             "rounding": self.parameter_rounding,
+            **({"tensor_cores": True} if self.tensor_cores else {}),
+            **({"partial_sums": self.partial_sums.name} if self.partial_sums else {}),
         }
 
     def changed(self, settings: str) -> "Assumptions":
@@ -96,19 +131,20 @@ class Assumptions:
             if get_format(value) != self.storage:
                 raise UsageError(f"the profile is for {value}, but the dtype is {self.storage}")
             return self
-        if key in _ROLES:
+        if key in (*_ROLES, "partial_sums"):
             formats: dict[str, Any] = {key: get_format(value)}
             return replace(self, **formats)
-        if key == "flush_to_zero":
+        if key in _FLAGS:
             if str(value).lower() not in ("true", "false"):
-                raise UsageError(f"flush_to_zero must be true or false, not {value!r}")
-            return replace(self, flush_to_zero=str(value).lower() == "true")
+                raise UsageError(f"{key} must be true or false, not {value!r}")
+            flags: dict[str, Any] = {key: str(value).lower() == "true"}
+            return replace(self, **flags)
         if key == "rounding":
             if value not in ROUNDINGS:
                 raise unknown("rounding", value, ROUNDINGS)
             return replace(self, rounding=value)
-        if key not in DEFAULT_ULPS:
-            raise unknown("profile setting", key, [*_SETTINGS, *DEFAULT_ULPS])
+        if key not in (*DEFAULT_ULPS, "divide"):
+            raise unknown("profile setting", key, [*_SETTINGS, *DEFAULT_ULPS, "divide"])
         count = rational(value, f"the ulps of {key}")
         if count < Fraction(1, 2):
             raise UsageError(f"{key} needs at least 0.5 ulp, which is correct rounding")
@@ -119,10 +155,29 @@ def at_least(format: Format, floor: Format = FLOAT32) -> Format:
     return floor if floor.contains(format) else format
 
 
-def resolve_profile(profile: Profile | str | None, storage: Format) -> Assumptions:
+def narrowest(formats: Iterable[Format]) -> Format:
+    """One whose rounding covers that of each: float16 beside bfloat16 gives e5m7."""
+    listed = list(formats)
+    for each in listed:
+        if all(other.contains(each) for other in listed):
+            return each
+    exponent = min(each.exponent_bits for each in listed)
+    return get_format(f"e{exponent}m{min(each.fraction_bits for each in listed)}")
+
+
+def storage_for(formats: Iterable[Format]) -> Format:
+    """What a call's intermediates may be kept in. Beside a wider tensor, none is kept in 8 bits."""
+    listed = list(formats)
+    return narrowest([x for x in listed if x.exponent_bits + x.precision > 8] or listed)
+
+
+def resolve_profile(
+    profile: Profile | str | None, storage: Format, is_on_gpu: bool = False
+) -> Assumptions:
     """`profile` is a Profile, or text: a name, KEY=VALUE settings, or both, with commas between."""
     wide = at_least(storage)
     result = Assumptions(storage, storage, wide, wide, None, DEFAULT_ULPS)
+    result = result.changed(_ON_A_GPU) if is_on_gpu else result
     if isinstance(profile, Profile):
         given = {key: getattr(profile, key) for key in _SETTINGS}
         for key, value in {**given, **profile.ulps}.items():
@@ -130,11 +185,12 @@ def resolve_profile(profile: Profile | str | None, storage: Format) -> Assumptio
         return result
     if not isinstance(profile, str | None):
         raise UsageError(f"a profile is a Profile or its text, not {profile!r}")
+    functions = (f"{name}={x[wide != FLOAT32]}.5" for name, x in _CUDA_ULPS.items())
     named = {
         "default": f"storage={storage}",
         "strict": f"compute={wide},coefficient={at_least(storage, FLOAT64)},flush_to_zero=false",
         "loose": f"accumulator={storage},coefficient={storage},flush_to_zero=true",
-        "cuda": ",".join(f"{name}={x[wide != FLOAT32]}.5" for name, x in _CUDA_ULPS.items()),
+        "cuda": ",".join([*functions, _ON_A_GPU]),
     }
     for part in (each.strip() for each in (profile or "default").split(",")):
         if "=" not in part and part not in named:

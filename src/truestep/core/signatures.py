@@ -70,6 +70,11 @@ class OpSignature:
     def attributes(self) -> dict[str, Attribute]:
         return {each.name: each for each in self.parameters if isinstance(each, Attribute)}
 
+    @property
+    def has_products(self) -> bool:
+        """Whether it has matrix products, which tensor cores may work out."""
+        return self.family.name in ("matmul", "linear", "convolution", "attention")
+
     @cached_property
     def signature(self) -> inspect.Signature:
         return inspect.Signature(list(map(_parameter, self.parameters)))

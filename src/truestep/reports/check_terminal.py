@@ -33,9 +33,13 @@ def show(report: Report, console: Console) -> None:
 def _below_the_table(report: Report, is_long: bool, width: int) -> Iterator[Line]:
     if is_long:
         yield (
-            "Each figure is the worst error over the error allowed. --json has every count.",
+            "Each figure is the worst error over the error allowed. --json has each resolution.",
             "dim",
         )
+    else:
+        heading = "Resolution: about the smallest relative error that would have failed"
+        lines = (f"  {x.title}: {x.resolutions}" for x in report.results if x.resolution)
+        yield from _section(heading, lines)
     file = report.expectations.file if report.expectations else ""
     sections = (
         (f"* Expected in {file}", _expected),
@@ -46,7 +50,8 @@ def _below_the_table(report: Report, is_long: bool, width: int) -> Iterator[Line
     for heading, lines_of in sections:
         yield from _section(heading, _grouped(report.results, lines_of, width))
     for result, twins in _failures(report.results, is_long):
-        problem, _, details = str(result.counterexample).partition("\n")
+        assert result.counterexample
+        problem, _, details = result.counterexample.text().partition("\n")
         yield f"\nFAIL {result.title}: {problem}", _STYLES["fail"]
         yield details, ""
         if twins:

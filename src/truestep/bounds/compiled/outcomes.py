@@ -8,11 +8,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from truestep.bounds.compiled.leaves import restricted, within
-from truestep.bounds.compiled.nodes import Node, Real, Test, both, condition, greater, real
+from truestep.bounds.compiled.nodes import Node, Real, Test, both, condition, greater, real, where
 from truestep.bounds.compiled.walks import FusedWalk, entering
+from truestep.bounds.evidence import Evidence, Measures
 from truestep.bounds.interval import Interval
 from truestep.bounds.stages import Stages
-from truestep.bounds.verdict import MISSED_TRUTH, Evidence, Expected, Tally
+from truestep.bounds.verdict import MISSED_TRUTH, Expected, Tally
 from truestep.core.errors import TruestepError
 from truestep.core.profiles import Assumptions
 from truestep.spec.arithmetic.expression import Expression
@@ -30,7 +31,9 @@ class Outcomes(NamedTuple):
     unchanged: Any
     telling: Any
     misses_truth: Any
-    less_ratio: Any  # the error over the error allowed, negated
+    less_error: Any  # negated, so that its upper end overstates no error
+    room: Any
+    less_size: Any
 
     def open(self, evidence: Evidence) -> Any:
         """The elements for the exact arithmetic, which also sees changes too small to show here."""
@@ -41,15 +44,22 @@ class Outcomes(NamedTuple):
             is_open.flat[np.flatnonzero(~(self.unchanged | self.undecided))[:4]] = True
         return is_open
 
-    def add_to(self, tally: Tally, name: str, is_decided: Any, weights: Any = 1) -> None:
-        """An element's weight is how many it stands for in the share that is telling."""
+    def measures(self) -> Measures:
+        lengths = (-self.less_error, self.room, -self.less_size)
+        return Measures(*(np.where(self.undecided, 0, np.maximum(x, 0)) for x in lengths))
+
+    def add_to(
+        self, tally: Tally, name: str, is_decided: Any, weights: Any = 1, rows: Any = None
+    ) -> None:
+        """As `Tally.judge`. Weights count in the shares, and not in the number of elements."""
         evidence = tally.outputs.setdefault(name, Evidence())
         evidence.elements += int(np.count_nonzero(is_decided))
         evidence.undecided += int(np.count_nonzero(is_decided & self.undecided))
         evidence.changing += int(np.sum((is_decided & self.changing) * weights))
         evidence.telling += int(np.sum((is_decided & self.telling) * weights))
-        worst = -np.min(self.less_ratio, where=is_decided & self.passed, initial=0)
-        tally.worst_ratio = max(tally.worst_ratio, min(float(worst), 1.0))
+        measures = tally.latest[name] = self.measures()
+        tally.note_ratios(measures, is_decided & self.passed)
+        evidence.count_rows(measures._replace(size=measures.size * is_decided), rows, weights)
 
 
 def outcome_nodes(expected: Expected, got: Real, before: Any) -> Sequence[Node]:
@@ -58,7 +68,7 @@ def outcome_nodes(expected: Expected, got: Real, before: Any) -> Sequence[Node]:
     sure = condition(allowed.sure)
     inside = within(got, -sys.float_info.max, sys.float_info.max) & _inside(got, allowed)
     changing = (before < true.low) | (before > true.high)
-    room = greater(real(allowed.high) - true.low, real(true.low) - allowed.low)
+    size = greater(abs(real(true.low)), abs(real(true.low) - before))
     return Outcomes(
         passed=sure & inside,
         undecided=~sure,
@@ -67,8 +77,15 @@ def outcome_nodes(expected: Expected, got: Real, before: Any) -> Sequence[Node]:
         unchanged=~changing,
         telling=sure & changing & ((before < allowed.low) | (before > allowed.high)),
         misses_truth=sure & ((real(true.high) < allowed.low) | (real(true.low) > allowed.high)),
-        less_ratio=real(-(abs(got - true.low) / abs(room))),
+        less_error=real(-abs(got - true.low)),
+        room=room_of(expected),
+        less_size=real(-where(size > expected.underflow, size, 0)),
     )
+
+
+def room_of(expected: Expected) -> Real:
+    true, allowed = real(expected.true.low), expected.allowed
+    return real(greater(real(allowed.high) - true, true - allowed.low))
 
 
 def _inside(got: Real, allowed: Interval) -> Test:

@@ -40,7 +40,11 @@ def summed(terms: Real, axes: Axes) -> Any:
     shape, count = kept_shape(terms.shape, axes), math.prod(terms.shape[x] for x in axes)
     if terms.operation == "constant":
         return constant(terms.data, shape) * count
-    parts = spread(terms)
+    # Along the other axes it stays as short as it is held, since a factor may be broadcast far.
+    held = arrays_of(terms)
+    own = np.broadcast_shapes(*(each.shape for each in held))
+    lengths = [terms.shape[at] if at in axes else length for at, length in enumerate(own)]
+    parts = [np.broadcast_to(each, lengths) for each in held]
     sums = [_sum(parts[at::2], axes, count) for at in range(min(len(parts), 2))]
     if len(sums) == 1:
         sums.append((-sums[0][0], -sums[0][1], sums[0][2]))

@@ -34,7 +34,7 @@ from truestep.bounds.compiled.sums import dot, greatest_along, summed
 from truestep.bounds.interval import ZERO, Interval, points
 from truestep.bounds.overriding import overrides
 from truestep.bounds.stages import Stages
-from truestep.bounds.verdict import Expected, expect, true_value
+from truestep.bounds.verdict import Expected, expect, true_value, underflow_of
 from truestep.bounds.walk import Walk
 from truestep.core.formats import get_format
 from truestep.core.profiles import Assumptions
@@ -97,8 +97,9 @@ def _expect(
     walk = kind(set(outputs.values()), entered, Stages(assumptions), first_forms)
     known = {name: _provided(x.sure, x.low) for name, x in exact.items()}
     truths = true_values(list(outputs.values()), known)
+    underflow = underflow_of(assumptions)
     return {
-        name: Expected(Interval(true, true), lifted(walk.value(node), node.shape))
+        name: Expected(Interval(true, true), lifted(walk.value(node), node.shape), underflow)
         for (name, node), true in zip(outputs.items(), truths, strict=True)
     }
 

@@ -102,7 +102,7 @@ class Fitting:
                         return False
         except (Failure, Refusal, UsageError):
             return False
-        return tally.shortfall() is None and tally.undecided_share() < 1 / 4
+        return tally.is_telling() and tally.undecided_share() < 1 / 4
 
     def _distance(self, rule: Rule, ignored: Options) -> float:
         try:

@@ -16,6 +16,7 @@ FEATURES = (
     "late-states",
     "reloads",
     "modes",
+    "frozen-inputs",
 )
 
 
@@ -68,6 +69,8 @@ class OpCase:
     shift: int = 0
     variation: int = 0
     seed: int = 0
+    frozen: tuple[int, ...] = ()  # the inputs that need no gradient
+    repeats: int = 1  # of the whole call, along its batch axis
 
     def layout(self, position: int) -> str:
         return self.layouts[position] if position < len(self.layouts) else "contiguous"

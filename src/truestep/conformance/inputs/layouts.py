@@ -10,6 +10,7 @@ from truestep.conformance.arrays import Array, bits, to_numpy
 from truestep.core.shapes import Shape
 
 LAYOUTS = ("contiguous", "offset", "strided", "transposed", "reversed")
+# A cotangent may also be "expanded": one value with strides of 0, as the backward of a sum gives.
 SENTINEL = 1.5  # a number of every format, and small enough that an update would move it
 _MARGIN = 64  # elements on either side: at least one vector
 
@@ -23,7 +24,13 @@ class Placed:
     strides: tuple[int, ...]
     offset: int
     layout: str
+    is_frozen: bool = False  # no gradient is wanted of it
     _copies: list[Any] = field(default_factory=list, repr=False)
+
+    @property
+    def cell(self) -> "Placed":
+        """The one element of an expanded array."""
+        return Placed(self.buffer[self.offset, ...], self.buffer, (), self.offset, "offset")
 
     def follow(self, copy: Any) -> None:
         """The target works on `copy`, which is the whole buffer on a GPU."""
@@ -37,11 +44,12 @@ class Placed:
         """Whether every cell outside the array still holds the sentinel. It refreshes first."""
         self.refresh()
         mark = bits(np.array(SENTINEL, self.buffer.dtype))
-        changed = [np.count_nonzero(bits(each) != mark) for each in (self.buffer, self.array)]
+        own = self.cell.array if self.layout == "expanded" else self.array
+        changed = [np.count_nonzero(bits(each) != mark) for each in (self.buffer, own)]
         return bool(changed[0] == changed[1])
 
 
-def place(values: Array, layout: str = "contiguous") -> Placed:
+def place(values: Array, layout: str = "contiguous", is_frozen: bool = False) -> Placed:
     """A copy of `values` in the given layout."""
     shape = values.shape
     if layout == "transposed":
@@ -57,10 +65,12 @@ def place(values: Array, layout: str = "contiguous") -> Placed:
     buffer = _aligned(offset + span * (1 + (layout == "reversed")) + _MARGIN, values)
     if layout == "reversed":
         strides, offset = tuple(-each for each in strides), offset + span - 1
+    if layout == "expanded":  # in a buffer of full length, for code that ignores the strides
+        strides = (0,) * len(shape)
     in_bytes = [each * values.itemsize for each in strides]
     array = np.ndarray(shape, values.dtype, buffer, offset * values.itemsize, in_bytes)
     array[...] = values
-    return Placed(array, buffer, strides, offset, layout)
+    return Placed(array, buffer, strides, offset, layout, is_frozen)
 
 
 def _row_major(shape: Shape) -> tuple[int, ...]:

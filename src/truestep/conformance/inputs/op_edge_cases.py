@@ -8,7 +8,7 @@ from truestep.conformance.inputs.cases import OpCase
 from truestep.conformance.inputs.families import FAMILIES
 from truestep.conformance.inputs.families.parts import Cases
 from truestep.conformance.inputs.layouts import LAYOUTS
-from truestep.conformance.inputs.op_values import KINDS
+from truestep.conformance.inputs.op_values import KINDS, MASKS
 from truestep.core.errors import UsageError
 from truestep.core.signatures import REQUIRED, OpSignature
 
@@ -48,7 +48,19 @@ def _cases(op: OpSignature, cases: Cases, is_vjp: bool) -> Iterator[OpCase]:
     for case, kind in itertools.product(cases.long, ("integers", "rise_and_fall", "last_wins")):
         yield replace(case, values=kind)
     yield from (replace(case, values="ends") for case in (*cases.long[:1], *cases.longest))
+    yield from (replace(x, values=kind) for x, kind in itertools.product(cases.masked, MASKS))
     usual = cases.usual[0]
     count = len(usual.shapes) if op.takes_list else len(op.inputs)
     for layout, position in itertools.product(LAYOUTS[1:], range(count + is_vjp)):
         yield replace(usual, layouts=(*["contiguous"] * position, layout))
+    if is_vjp:
+        yield from (x for each in cases.usual for x in _as_autograd_calls(op, each, count))
+
+
+def _as_autograd_calls(op: OpSignature, usual: OpCase, count: int) -> Iterator[OpCase]:
+    """With the cotangent that a sum gives, and with each choice of inputs that need a gradient."""
+    unreduced = {**usual.attributes, "reduction": "none"}
+    yield replace(usual, attributes=unreduced, layouts=(*["contiguous"] * count, "expanded"))
+    reals = [at for at, role in enumerate(op.roles(usual.shapes[:count])) if role == "real"]
+    for size in range(1, len(reals)):
+        yield from (replace(usual, frozen=x) for x in itertools.combinations(reals, size))

@@ -35,8 +35,10 @@ KINDS = (
     "whole_range",
     "not_finite",  # a few NaNs and infinities, which must not reach their neighbours
 )
+# −∞, or the format's lowest number, over the first half of each row and at random after it.
+MASKS = ("masked", "masked_lowest")
 # These shape the first real input alone. The others stay small, which keeps the bound sharp.
-_OF_THE_FIRST = ("tails", "large", "low", "offset", "faint")
+_OF_THE_FIRST = ("tails", "large", "low", "offset", "faint", *MASKS)
 # The kinds at which the forms of an op differ most in accuracy.
 PROBES = ("tails", "large")
 PERIOD = 31
@@ -64,6 +66,12 @@ def op_values(op: OpSignature, case: OpCase, format: Format) -> tuple[list[Array
             kind = "small"  # a sum of such cotangents would overflow
         if kind == "rise_and_fall":
             values = _rise_and_fall(shape if is_first or position == len(case.shapes) else ())
+        elif kind == "opposed":  # attention's scores are near 0, and its keys and values far apart
+            values = (
+                rng.uniform(0.5, 1, length) * np.resize((1, -1), length) / (16 if is_first else 1)
+            )
+        elif kind in MASKS:
+            return _masked(kind, shape, rng, format)
         elif kind == "large_factors":  # cotangent·weight overflows float16, and then cancels
             signs = (1.0, -1.0) if is_first or position == len(case.shapes) else (1.0,)
             values = np.resize(signs, length) * (1 if is_first else 256)
@@ -119,6 +127,15 @@ def _pattern(
     return draw("normal" if kind == "not_finite" else kind, rng, length, format)
 
 
+def _masked(kind: str, shape: Shape, rng: Generator, format: Format) -> Array:
+    """The last of each row stays, and is the class that a label names."""
+    length = shape[-1] if shape else 1
+    column = np.arange(math.prod(shape)).reshape(shape) % max(length, 1)
+    hidden = ((column < length // 2) | (rng.random(shape) < 0.25)) & (column < length - 1)
+    mask = -math.inf if kind == "masked" and format.specials == "ieee" else -float(format.largest)
+    return np.asarray(np.where(hidden, mask, rng.standard_normal(shape)).astype(format.dtype))
+
+
 def _rise_and_fall(shape: Shape) -> Array:
     """Ones along the first half of the longest axis, and minus ones along the second."""
     if not math.prod(shape) or not shape:
@@ -133,7 +150,7 @@ def _indices(op: OpSignature, case: OpCase, input: Input, rng: Generator, length
     limit = input.limit(case.shapes, op.resolve(case.attributes))
     if case.values in ("ones", "rise_and_fall") or not limit:
         return np.zeros(length, np.int64)
-    if case.values == "last_wins":
+    if case.values in ("last_wins", *MASKS):
         return np.full(length, limit - 1, np.int64)
     indices = np.where(rng.random(length) < 0.25, limit - 1, rng.integers(0, limit, length))
     if "ignore_index" in case.attributes:

@@ -108,6 +108,10 @@ def _plainer_options(case: StepCase, space: Space) -> Iterator[StepCase]:
 
 def simpler_op_cases(case: OpCase, op: OpSignature) -> Iterator[OpCase]:
     yield from (replace(case, layouts=each) for each in plainer_layouts(case.layouts))
+    yield from (
+        replace(case, frozen=case.frozen[:at] + case.frozen[at + 1 :])
+        for at in range(len(case.frozen))
+    )
     yield from filter(None, (for_op(each, op) for each in _smaller_operands(case)))
     yield from (replace(case, values=x, shift=0) for x in _plainer(case.values, op_values.KINDS))
 

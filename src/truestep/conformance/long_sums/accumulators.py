@@ -20,7 +20,8 @@ def describe_accumulator(model: Model, errors: Array, assumptions: Assumptions) 
     suspects = _suspects(model, _bits_kept(model, errors, model.norm), bits, assumptions)
     kept = f"sums kept about {max(round(bits), 0)} fraction bits"
     names = " or ".join(each.name for each in suspects)
-    return f"{kept}, as with a {names} accumulator" if names else kept
+    # A size of error does not tell a narrow accumulator from a few terms that are missing.
+    return f"{kept}, as with terms left out{f' or a {names} accumulator' * bool(names)}"
 
 
 def _bits_kept(model: Model, errors: Array, sizes: Array) -> float:

@@ -4,11 +4,13 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from truestep.conformance.arrays import is_real
 from truestep.conformance.long_sums.accumulators import describe_accumulator
 from truestep.conformance.long_sums.inputs import find_narrowing
 from truestep.conformance.long_sums.model import Model, model_of, narrowest_store, stored_floor
 from truestep.conformance.long_sums.sampling import draw_sample, find_long_sum
 from truestep.conformance.op_judge import OpCall, Results
+from truestep.core.formats import get_format
 from truestep.core.profiles import Assumptions
 
 
@@ -18,13 +20,20 @@ def long_sum_hazards(call: OpCall, results: Results, assumptions: Assumptions) -
     for name, got in zip(call.result_names, results, strict=False):
         if got is None or (output := call.outputs.get(name)) is None:
             continue
-        has_form = got.shape == output.shape and got.dtype == assumptions.storage.dtype
-        if not has_form or (found := find_long_sum(output)) is None:
+        if got.shape != output.shape or not is_real(got) or not (found := find_long_sum(output)):
+            continue
+        formats = [get_format(got.dtype), *call.formats.values()]
+        assumed = assumptions.for_tensors(formats, formats[0])
+        # The model has inputs and a result that storage holds, and sums that keep float32's bits.
+        if (
+            not all(map(assumed.storage.contains, formats))
+            or min(x.dtype.itemsize for x in formats) < 2
+        ):
             continue
         with np.errstate(all="ignore"):  # sums that are not finite are left out
-            sample = draw_sample(found, call.reals, got, stored_floor(assumptions))
-            if model := model_of(sample, assumptions):
-                hazards += [f"in {name}, {each}" for each in _losses(model, assumptions)]
+            sample = draw_sample(found, call.reals, got, stored_floor(assumed))
+            if model := model_of(sample, assumed):
+                hazards += [f"in {name}, {each}" for each in _losses(model, assumed)]
     return hazards
 
 

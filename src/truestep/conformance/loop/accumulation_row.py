@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from truestep.bounds.verdict import Expected, Floats, Tally, expect
 from truestep.conformance.arrays import Array, same_values
 from truestep.conformance.elements import Sample, judge_elements
-from truestep.conformance.failure import require_state
+from truestep.conformance.failure import require_real
 from truestep.conformance.inputs.edge_cases import LARGE
 from truestep.conformance.inputs.smaller import smaller_numbers, subsets, with_item
 from truestep.conformance.inputs.strategies import examples
@@ -126,7 +126,7 @@ def _plainer(counts: Counts) -> Iterator[Counts]:
 def _samples(batches: Sequence[Sequence[Array]], results: Sequence[Array]) -> Iterator[Sample]:
     """The result may be kept in any format, as an optimizer's state may."""
     for tensor, result in enumerate(results):
-        require_state(f"result[{tensor}]", result, batches[0][tensor].shape)
+        require_real(f"result[{tensor}]", result, batches[0][tensor].shape)
         inputs = {f"grads{at}": batch[tensor] for at, batch in enumerate(batches)}
         yield Sample(tensor, result.shape, inputs, {"result": result})
 

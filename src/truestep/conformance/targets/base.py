@@ -113,6 +113,8 @@ class OpTarget(ABC):
 
     features: frozenset[str] = frozenset({"layouts", "negative-strides"})
     has_vjp = True
+    is_torch = False
+    keeps_format = True  # it promises results in the format of its inputs
     notes: Sequence[str] = ()  # how it was bound, and what was not varied
     causes: Sequence[str] = ()  # of a wrong value, where probing has shown them
 

@@ -28,4 +28,7 @@ def as_array(placed: Placed) -> Any:
         return placed.array
     buffer = moved(placed.buffer)
     placed.follow(buffer)
+    if placed.layout == "expanded":
+        cell = buffer[placed.offset : placed.offset + 1].reshape(())
+        return get_device(current_device()).xp.broadcast_to(cell, placed.array.shape)
     return eval(f"buffer{view_source(placed)}", {"buffer": buffer})

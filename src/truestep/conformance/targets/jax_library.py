@@ -16,7 +16,7 @@ from truestep.conformance.targets.written_op import Call, Library, Scope, Site
 
 class JaxLibrary(Library):
     name = "jax"
-    features: frozenset[str] = frozenset()  # its arrays have no strides
+    features = frozenset({"frozen-inputs"})  # its arrays have no strides
 
     def __init__(self, jit: bool = True) -> None:
         self._jit = jit

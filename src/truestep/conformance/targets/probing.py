@@ -62,6 +62,8 @@ def probe(op: OpSignature, call: Caller, case: OpCase, dtype: Any, is_vjp: bool 
     inputs, cotangent = plain_arrays(op, case, dtype)
     with warnings.catch_warnings(), np.errstate(all="ignore"):
         warnings.simplefilter("ignore")
+        if is_vjp and (output := call(inputs, None, case.attributes)[0]) is not None:
+            cotangent = place(cotangent.array.astype(output.dtype))
         results = call(inputs, cotangent if is_vjp else None, case.attributes)
     if not is_vjp and results[0] is not None:
         require_form("the result", results[0], cotangent.array.shape, None)

@@ -75,6 +75,9 @@ def _dtype_module(array: Array) -> str:
 
 def numpy_source(placed: Placed) -> str:
     """An expression for the same values in the same layout. On a GPU it is a CuPy array."""
+    if placed.layout == "expanded":
+        library = "np" if current_device() == "cpu" else "cupy"
+        return f"{library}.broadcast_to({numpy_source(placed.cell)}, {placed.array.shape})"
     dtype, module = placed.array.dtype, _dtype_module(placed.array)
     values = f"np.array({_flat(placed.array)}, {module}.{dtype}){_reshaped(placed.array)}"
     if placed.layout == "contiguous" or not placed.array.size:
@@ -120,6 +123,8 @@ def jax_source(placed: Placed) -> str:
 
 
 def torch_source(placed: Placed) -> str:
+    if placed.layout == "expanded":
+        return f"{torch_source(placed.cell)}.expand({placed.array.shape})"
     dtype = f"dtype=torch.{placed.array.dtype}{torch_device()}"
     values = f"torch.tensor({_flat(placed.array)}, {dtype}){_reshaped(placed.array)}"
     if placed.layout == "contiguous" or not placed.array.size:

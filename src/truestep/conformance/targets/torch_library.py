@@ -1,8 +1,11 @@
 """Calls on torch tensors, with their gradients by autograd."""
 
+import zlib
+
 import torch
 
-from truestep.conformance.failure import require_array, require_form, target_code
+from truestep.conformance.failure import Failure, require_array, require_form, target_code
+from truestep.conformance.inputs.layouts import Placed
 from truestep.conformance.targets.base import Results, require_own
 from truestep.conformance.targets.scripts import torch_source
 from truestep.conformance.targets.torch_arrays import as_tensor
@@ -11,7 +14,7 @@ from truestep.conformance.targets.written_op import Call, Library, Scope, Site
 
 class TorchLibrary(Library):
     name = "torch"
-    features = frozenset({"layouts"})
+    features = frozenset({"layouts", "frozen-inputs"})
 
     def run(self, call: Call, scope: Scope) -> Results:
         # A module that is built for the call would draw its weights from the user's generator.
@@ -39,6 +42,8 @@ def _run(call: Call, scope: Scope) -> Results:
     cotangent = call.site.cotangent
     tensors = {name: as_tensor(each) for name, each in call.site.present.items()}
     wanted = [tensors[name].requires_grad_() for name in call.wanted if cotangent]
+    reals = call.site.real if cotangent else []
+    before = {x: (tensors[x]._version, _checksum(call.site.present[x])) for x in reals}
     function = scope.function(list(tensors), call.expression)
     with target_code():
         output = function(*tensors.values())
@@ -49,4 +54,20 @@ def _run(call: Call, scope: Scope) -> Results:
     seed = as_tensor(cotangent)
     with target_code():
         grads = torch.autograd.grad(output, wanted, seed, materialize_grads=True)
+    # Whatever made an input may have saved it for its own backward, which then reads other values.
+    for name, (version, checksum) in before.items():
+        placed = call.site.present[name]
+        if (
+            _checksum(placed) != checksum
+            and tensors[name]._version == version
+            and placed.is_intact()
+        ):
+            problem = f"{name} is overwritten without autograd's knowledge"
+            raise Failure("overwritten", problem, shown=name)
     return call.spread([require_array("a gradient", each) for each in grads])
+
+
+def _checksum(placed: Placed) -> int:
+    """In place of a copy, which a huge tensor leaves no room for."""
+    placed.refresh()
+    return zlib.crc32(placed.buffer.view("u1").data)

@@ -144,6 +144,7 @@ class WrittenOp(OpTarget):
     def __init__(self, op: OpSignature, library: Library, scope: Scope, limits: Limits) -> None:
         super().__init__(op)
         self.features, self.limits = library.features, limits
+        self.is_torch = library.name == "torch"
         self.has_vjp = "vjp" not in limits.without
         self.notes = limits.describe(op)
         self._library, self._scope = library, scope
@@ -174,7 +175,9 @@ class WrittenOp(OpTarget):
         wanted = self.limits.wanted(site.real)
         if cotangent is not None and not wanted:
             raise Refusal("every gradient was left out")
-        return Call(site, self._expression(site), wanted)
+        needed = [name for name in wanted if not site.present[name].is_frozen]
+        is_chosen = needed and "frozen-inputs" in self.features
+        return Call(site, self._expression(site), needed if is_chosen else wanted)
 
 
 def site_of(op: OpSignature, inputs: Inputs, cotangent: Placed | None, given: Attributes) -> Site:

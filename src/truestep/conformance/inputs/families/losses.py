@@ -1,6 +1,6 @@
 """The cases of the losses."""
 
-from truestep.conformance.inputs.families.parts import LONG, Cases, Draw, Structure, case_of
+from truestep.conformance.inputs.families.parts import LONG, MASKED, Cases, Draw, Structure, case_of
 from truestep.conformance.inputs.strategies import short_shapes
 from truestep.core.signatures import OpSignature
 
@@ -37,7 +37,8 @@ def fixed_cross_entropy(op: OpSignature, is_vjp: bool) -> Cases:
     ]
     long = [case_of((1, 259), (1,)), *[case_of((259, 2), (259,))] * (not is_vjp)]
     usual = [case_of((3, 4), (3,)), case_of((2, 3), (2, 3))]
-    return Cases(usual, others, long, [case_of((1, LONG), (1,))])
+    masked = [case_of(shape, shape[:1]) for shape in MASKED]
+    return Cases(usual, others, long, [case_of((1, LONG), (1,))], masked)
 
 
 def draw_cross_entropy(draw: Draw, op: OpSignature) -> Structure:

@@ -12,6 +12,7 @@ from truestep.core.shapes import Shape
 # Longer than the block of a kernel, and half of it is more than float16 can count to.
 LONG = 4099
 ROWS = ((2, 1), (3, 2), (2, 8), (2, 17), (1, 33), (0, 3), (2, 2, 3), (5,))
+MASKED = ((4, 5), (1, 259))  # the second begins with whole blocks of masks
 
 Structure = tuple[list[Shape | None], dict[str, Any]]
 
@@ -22,6 +23,7 @@ class Cases:
     others: Sequence[OpCase] = ()
     long: Sequence[OpCase] = ()  # with long sums, for the kinds of value that test those
     longest: Sequence[OpCase] = ()  # past a kernel's block, with values at the ends alone
+    masked: Sequence[OpCase] = ()  # each is run with both kinds of mask
 
 
 def case_of(*shapes: Shape | None, **attributes: Any) -> OpCase:

@@ -1,9 +1,19 @@
 """The cases of ops along axes."""
 
+from dataclasses import replace
+
 from hypothesis import strategies as st
 
 from truestep.conformance.inputs.edge_cases import LENGTHS, SHAPES
-from truestep.conformance.inputs.families.parts import LONG, ROWS, Cases, Draw, Structure, case_of
+from truestep.conformance.inputs.families.parts import (
+    LONG,
+    MASKED,
+    ROWS,
+    Cases,
+    Draw,
+    Structure,
+    case_of,
+)
 from truestep.conformance.inputs.strategies import any_shapes, short_shapes
 from truestep.core.signatures import OpSignature
 
@@ -23,7 +33,10 @@ def fixed_reduction(op: OpSignature, is_vjp: bool) -> Cases:
         long = [] if is_vjp else [case_of((LONG, 2), dim=0), case_of((2**16 + 5,))]
     else:
         long = [case_of((515,))]
-    return Cases([case_of((4, 5), dim=1)], others, long, [case_of((1, LONG), dim=1)])
+    if is_vjp and op.name in ("max", "mean"):  # a count of ties or of terms that float16 lacks
+        others.append(replace(case_of((2**16,)), values="ones"))
+    masked = [case_of(x, dim=1) for x in MASKED] if op.name in ("max", "logsumexp") else []
+    return Cases([case_of((4, 5), dim=1)], others, long, [case_of((1, LONG), dim=1)], masked)
 
 
 def draw_reduction(draw: Draw, op: OpSignature) -> Structure:
@@ -36,7 +49,8 @@ def draw_reduction(draw: Draw, op: OpSignature) -> Structure:
 def fixed_rowwise(op: OpSignature, is_vjp: bool) -> Cases:
     others = [case_of(shape) for shape in ((), (3, 0), *ROWS)]
     others += [case_of((3, 3), dim=0), case_of((2, 3, 2), dim=1), case_of((2, 2, 17), dim=-3)]
-    return Cases([case_of((4, 5))], others, [case_of((1, 515))], [case_of((1, LONG))])
+    masked = list(map(case_of, MASKED))
+    return Cases([case_of((4, 5))], others, [case_of((1, 515))], [case_of((1, LONG))], masked)
 
 
 def draw_rowwise(draw: Draw, op: OpSignature) -> Structure:

@@ -14,6 +14,8 @@ from truestep.conformance.targets.written_op import Call, Library, Site, Written
 
 
 class BoundOp(WrittenOp):
+    keeps_format = False
+
     def __init__(self, callee: Callee, library: Library, limits: Limits) -> None:
         super().__init__(callee.op, library, callee.scope, limits)
         self.has_vjp &= library.name != "numpy" or callee.vjp is not None

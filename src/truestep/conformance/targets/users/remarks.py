@@ -33,9 +33,13 @@ def _binding_note(taken: PlainCall) -> str:
 def _advice(callee: Callee) -> list[str]:
     unbound = [x for each in callee.bound for x in each.unbound]
     numbers = [each.name for each in unbound if type(each.default) in (int, float, tuple)]
-    if not numbers or not callee.limits.defaulted:
-        return []
-    return [f"it also takes {', '.join(numbers)}; if that is an attribute, give --map OURS=THEIRS"]
+    never = ", ".join(f"{each.name}={each.default!r}" for each in unbound)
+    notes = [f"not judged, since {callee.op.name} has no such argument: any but {never}"] * bool(
+        never
+    )
+    if numbers and callee.limits.defaulted:
+        notes.append(f"if {' or '.join(numbers)} is an attribute, give --map OURS=THEIRS")
+    return notes
 
 
 def _gradient_notes(taken: PlainCall) -> list[str]:

@@ -2,13 +2,14 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 
 from truestep.conformance.failure import Failure, Refusal, require_form
 from truestep.conformance.inputs.cases import OpCase
 from truestep.conformance.inputs.layouts import Placed, place
 from truestep.conformance.targets.base import Attributes, Inputs, Results
 from truestep.conformance.targets.limits import Limits
-from truestep.conformance.targets.probing import refusing_unsupported_formats
+from truestep.conformance.targets.probing import probe, problem_of, refusing_unsupported_formats
 from truestep.conformance.targets.users.bound_op import BoundOp
 from truestep.conformance.targets.users.callee import Callee
 from truestep.conformance.targets.written_op import Library, Site, site_of
@@ -65,13 +66,22 @@ class UsersOp(BoundOp):
         return True
 
     def _hint(self, site: Site) -> str:
+        """Each limit is named only if the same call then gets through."""
         plain, hints = self._plain, []
         if len(site.shapes[0]) != (rank := len(plain.shapes[0] or ())):
-            hints.append(f"one rank, give --rank {rank}")
+            limits = replace(self.limits, ranks=(rank,))
+            hints += [f"one rank, give --rank {rank}"] * self._works(site, limits)
         usual = {name: x.default for name, x in self.op.attributes.items()} | dict(plain.attributes)
         if "dim" in usual and site.attributes["dim"] != usual["dim"]:
-            hints.append(f"one axis, give --set dim={usual['dim']}")
+            limits = replace(self.limits, held={**self.limits.held, "dim": usual["dim"]})
+            hints += [f"one axis, give --set dim={usual['dim']}"] * self._works(site, limits)
         return f" (if it takes only {'; if only '.join(hints)})" if hints else ""
+
+    def _works(self, site: Site, limits: Limits) -> bool:
+        case = limits.fit(self.op, OpCase(tuple(site.shapes), attributes=site.given))
+        dtype, is_vjp = site.example.array.dtype, site.cotangent is not None
+        again = case and partial(probe, self.op, super().call, case, dtype, is_vjp)
+        return again is not None and problem_of(again) is None
 
 
 def _edge(site: Site) -> str | None:

@@ -1,0 +1,65 @@
+"""Advice is written in the command's flags. A Python caller gets it as keyword arguments."""
+
+import ast
+import re
+from collections.abc import Callable
+from dataclasses import replace
+from functools import wraps
+from typing import Any, ParamSpec, TypeVar
+
+from truestep.core.errors import UsageError
+
+Arguments = ParamSpec("Arguments")
+Returned = TypeVar("Returned")
+
+_PAIRS = {"set": "options", "map": "names"}
+_SWITCHES = ("huge", "update-expected")
+_VALUED = "rule|op|dtype|rank|library|without|profile|device|jobs|budget|seed|case|expected|timeout"
+# What may follow a flag that is only named, as in "--rank and --library apply to ops".
+_PROSE = "and|or|apply|applies|are|is|names|fixes|needs?|shows|changes|sets|gives|for|to|with"
+_VALUE = rf"(?: (?!(?:{_PROSE})\b|--)((?:\([^()]*\)|[^\s;()])*(?:\([^()]*\)|[^\s;,.:()])))?"
+_FLAG = re.compile(rf"(?<![\w-])--({'|'.join([*_PAIRS, _VALUED])})\b(?!-){_VALUE}")
+_SWITCH = re.compile(rf"(?<![\w-])--({'|'.join(_SWITCHES)})\b")
+_REPEATED = re.compile(r"(options|names)=\{([^{}]*)\} \1=\{")
+
+
+def as_python(text: str) -> str:
+    """`--set dim=-1` becomes `options={'dim': -1}`. A whole command stays one."""
+    if "truestep check" in text:
+        return text
+    text = _SWITCH.sub(lambda found: f"{found[1].replace('-', '_')}=True", text)
+    return _REPEATED.sub(r"\1={\2, ", _FLAG.sub(_keyword, text))
+
+
+def _keyword(found: re.Match[str]) -> str:
+    flag, value = found.groups()
+    name, _, setting = (value or "").partition("=")
+    if flag in _PAIRS and setting:
+        shown = _literal(setting) if flag == "set" else repr(setting)
+        return f"{_PAIRS[flag]}={{{name!r}: {shown}}}"
+    return f"{_PAIRS.get(flag, flag)}={_literal(value) if value else ''}"
+
+
+def _literal(text: str) -> str:
+    """A word in capitals stands for the user's own value."""
+    try:
+        return repr(ast.literal_eval(text.title() if text in ("true", "false") else text))
+    except (SyntaxError, ValueError):
+        return (f"({text})" if "," in text else text) if text.isupper() else repr(text)
+
+
+def for_python(function: Callable[Arguments, Returned]) -> Callable[Arguments, Returned]:
+    """The public form of a function that the command calls too. It returns a report, or not."""
+
+    @wraps(function)
+    def call(*arguments: Arguments.args, **keywords: Arguments.kwargs) -> Returned:
+        try:
+            found: Any = function(*arguments, **keywords)
+        except UsageError as error:
+            error.args = (as_python(str(error)),)
+            raise
+        if hasattr(found, "results"):
+            found = replace(found, results=[each.reworded(as_python) for each in found.results])
+        return found  # type: ignore[no-any-return]
+
+    return call
