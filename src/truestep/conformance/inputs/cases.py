@@ -19,6 +19,7 @@ FEATURES = (
     "modes",
     "mixed-dtypes",
     "accumulation",
+    "frozen-inputs",
 )
 
 
@@ -76,6 +77,8 @@ class OpCase:
     shift: int = 0
     variation: int = 0
     seed: int = 0
+    frozen: tuple[int, ...] = ()  # the inputs that need no gradient
+    repeats: int = 1  # of the whole call, along its batch axis
 
     def layout(self, position: int) -> str:
         return self.layouts[position] if position < len(self.layouts) else "contiguous"
