@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import jax
 import numpy as np
@@ -107,6 +108,13 @@ def test_a_late_fault_fails_and_its_script_shows_it():
     found = check(Tired, "sgd@keras").counterexample
     assert found.conditions == ["a state set to step 1000"]
     assert printed_by(found.reproduction, Tired=Tired) == [found.got]
+
+
+def test_the_finding_on_torch_holds():
+    page = (Path(__file__).parents[2] / "docs" / "findings.md").read_text("utf-8")
+    block = page.partition("test_the_finding_on_torch_holds -->\n```python")[2].partition("```")[0]
+    assert "assert" in block
+    subprocess.run([sys.executable, "-c", block], check=True)
 
 
 def test_a_name_that_keras_does_not_take_is_an_error():

@@ -1,5 +1,6 @@
 """Functions that return an optax `GradientTransformation`, run on the CPU under `jax.jit`."""
 
+import inspect
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
@@ -26,7 +27,7 @@ from truestep.conformance.targets.factories import (
 )
 from truestep.conformance.targets.jax_library import has_x64, jitted, on_cpu, x64_lines
 from truestep.conformance.targets.probed import ProbedRun, ProbedTarget, StateMap
-from truestep.conformance.targets.scripts import Script, jax_source
+from truestep.conformance.targets.scripts import Script, jax_source, keywords_source
 
 _MOST_COMPILED = 64
 
@@ -91,7 +92,9 @@ class _Optimizer:
             with constructing():
                 self._transformation = target.binding.origin.value(**keywords)
             if target.multi_steps > 1:
-                self._transformation = optax.MultiSteps(self._transformation, target.multi_steps)
+                self._transformation = optax.MultiSteps(
+                    self._transformation, target.multi_steps, **_accumulator(dtype)
+                )
             # optax turns an ε down only when it sees the state's dtype, in the update.
             with refusing(AssertionError, ValueError):
                 self.is_jitted = self._can_be_traced(_tree([np.ones((2, 3), dtype)]))
@@ -110,6 +113,12 @@ class _Optimizer:
         except (jax.errors.JAXTypeError, jax.errors.JAXIndexError):
             return False
         return True
+
+
+def _accumulator(dtype: Any) -> dict[str, str]:
+    """What a user of float64 tells MultiSteps, which otherwise keeps its mean in float32."""
+    can_be_told = "accumulator_dtype" in inspect.signature(optax.MultiSteps).parameters
+    return {"accumulator_dtype": "float64"} if can_be_told and dtype.itemsize == 8 else {}
 
 
 def _tree(arrays: Sequence[Any]) -> dict[str, Any]:
@@ -209,7 +218,7 @@ class _OptaxScript(Script):
 
     def start(self, start: Start) -> list[str]:
         self._keywords, dtype = self._target.keywords(start), widest_dtype(start)
-        self._jit, self._paths = "jax.jit", {}
+        self._jit, self._paths, self._accumulator = "jax.jit", {}, _accumulator(dtype)
         try:
             built = self._target.build(self._keywords, dtype)
             with on_cpu(dtype), target_code():
@@ -232,11 +241,10 @@ class _OptaxScript(Script):
         ]
 
     def _construction(self) -> str:
-        made, window = (
-            construction_source(self._target.binding, self._keywords),
-            self._target.multi_steps,
-        )
-        return f"optimizer = {f'optax.MultiSteps({made}, {window})' if window > 1 else made}"
+        made = construction_source(self._target.binding, self._keywords)
+        if (window := self._target.multi_steps) > 1:
+            made = f"optax.MultiSteps({made}, {window}{keywords_source(self._accumulator)})"
+        return f"optimizer = {made}"
 
     def step(self, grads: Sequence[Placed | None]) -> list[str]:
         texts = ", ".join(jax_source(each) for each in grads if each is not None)
