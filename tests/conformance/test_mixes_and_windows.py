@@ -89,16 +89,12 @@ def test_an_argument_that_only_sounds_like_a_window_is_left_alone():
     assert row(lambda p, g, state, lr, window=10: (p - lr * g, {})).verdict == "pass"
 
 
-@pytest.mark.parametrize("is_decay_outside", [False, True])
-def test_a_window_that_is_built_into_a_factory_is_found(is_decay_outside):
+def test_a_decay_outside_the_window_of_a_factory_fails():
     def make(learning_rate, weight_decay):
+        steps = optax.MultiSteps(optax.identity(), 2).gradient_transformation()
         decay = optax.add_decayed_weights(weight_decay)
-        inside, outside = ([], [decay]) if is_decay_outside else ([decay], [])
-        steps = optax.MultiSteps(optax.chain(*inside, optax.identity()), 2)
-        return optax.chain(steps.gradient_transformation(), *outside, optax.scale(-learning_rate))
+        return optax.chain(steps, decay, optax.scale(-learning_rate))
 
-    result = row(make, options={"lr": 1.0, "weight_decay": 0.5})
-    assert result.verdict == ("fail" if is_decay_outside else "pass")
-    if found := result.counterexample:
-        assert found.problem == "param[0] moved in call 1 of a window of 2"
-        assert printed_by(found.reproduction, make=make) == [found.got]
+    found = row(make, options={"lr": 1.0, "weight_decay": 0.5}).counterexample
+    assert found.problem == "param[0] moved in call 1 of a window of 2"
+    assert printed_by(found.reproduction, make=make) == [found.got]

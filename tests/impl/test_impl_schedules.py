@@ -45,14 +45,15 @@ def test_no_rate_is_negative(schedule, lr):
 
 
 BAD = {
-    "warmup_steps must be an integer from 1": lambda: s.LinearWarmup(0),
+    "warmup_steps must be an integer from 0": lambda: s.LinearWarmup(-1),
+    "t_max must be an integer from 1": lambda: s.CosineAnnealing(0, 0),
     "step_size must be an integer": lambda: s.StepDecay(1.5, 1),
     "gamma must be above 0": lambda: s.StepDecay(1, 0),
     "gamma must be a finite number": lambda: s.ExponentialDecay(math.nan),
     "min_lr must be at least 0": lambda: s.CosineAnnealing(-1, 1),
     "t_max must be an integer": lambda: s.CosineAnnealingWarmup(1, 0, True),
-    "pct_start must be below 1": lambda: s.OneCycle(1, 1, 1),
-    "pct_start must be above 0": lambda: s.OneCycle(1, 0, 1),
+    "pct_start must be at most 1": lambda: s.OneCycle(1, 1.5, 1),
+    "pct_start must be at least 0": lambda: s.OneCycle(1, -1, 1),
     "lr must be at least 0": lambda: s.Constant().rate(-1, 0, 0),
     "step must be an integer": lambda: s.Constant().rate(1, -1, 0),
     "overflows": lambda: s.ExponentialDecay(2).rate(1, 0, 2000),

@@ -44,7 +44,8 @@ def bind_factory(
 
 def widest_dtype(start: Start) -> np.dtype[Any]:
     """Which decides whether the library is run with 64-bit numbers."""
-    return max((each.array.dtype for each in start.params), key=lambda each: each.itemsize)
+    dtypes: list[np.dtype[Any]] = [each.array.dtype for each in start.params]
+    return max(dtypes, key=lambda each: each.itemsize)
 
 
 def construction_source(binding: Binding, keywords: Mapping[str, Any]) -> str:
