@@ -86,7 +86,16 @@ def test_a_decay_on_each_call_is_shrunk_and_reproduced():
 
 
 def test_an_argument_that_only_sounds_like_a_window_is_left_alone():
-    assert row(lambda p, g, state, lr, window=10: (p - lr * g, {})).verdict == "pass"
+    result = row(lambda p, g, state, lr, window=10: (p - lr * g, {}))
+    assert result.verdict == "pass"
+    assert "no accumulation was seen with window, so none was judged" in result.notes
+
+
+def test_a_window_that_was_asked_for_must_be_kept():
+    def step(p, g, state, lr, accumulation_steps=1):
+        return p - lr * g, {}
+
+    assert row(step, options={"accumulation_steps": 2}).verdict == "fail"
 
 
 def test_a_decay_outside_the_window_of_a_factory_fails():

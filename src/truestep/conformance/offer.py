@@ -65,7 +65,7 @@ def find_space(target: OptimizerTarget, format: Format, without: frozenset[str])
 def find_window(target: OptimizerTarget, space: Space, format: Format) -> Space:
     """With the calls that the target takes for a step, and whether it can be told another number.
 
-    A name proves nothing, so an argument counts only if it makes the target wait in some call.
+    A name proves little, so an argument that the user did not set must make the target wait.
     """
     case = space.fit(next(window_cases(space.rule)))
 
@@ -79,8 +79,9 @@ def find_window(target: OptimizerTarget, space: Space, format: Format) -> Space:
                 run.step([place(np.ones_like(zeros))])
                 yield bool(floats(run.params()[0]).any())
 
-    window = target.binding.window
-    if window > 1 and all(moves(target, 2)):
+    window, name = target.binding.window, target.binding.window_argument
+    is_asked_for = name in target.binding.extra and name != "window"
+    if window > 1 and not is_asked_for and all(moves(target, 2)):
         window = 1
     elif window == 1 and space.rule.choice and not target.shows_state:  # it may have one built in
         seen = moves(target, 2 * _LONGEST_WINDOW)

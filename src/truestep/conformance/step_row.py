@@ -55,6 +55,9 @@ class StepRow(Row[StepCase]):
         self._notes += filter(None, [target.binding.advice, *target.notes, *found.notes])
         if not rule.is_elementwise:
             self._caveats.append(f"no tensor had more than {MOST_REDUCED:,} elements")
+        name, may_vary = target.binding.window_argument, "accumulation" not in without
+        if name and may_vary and space.window == 1 and "accumulation" not in space.features:
+            self._caveats.append(f"no accumulation was seen with {name}, so none was judged")
         if missing := [str(x) for x in range(len(RANKED_SHAPES)) if x not in rule.ranks]:
             self._notes.append(f"the rule is not defined for a rank of {', '.join(missing)}")
         if setup.huge:
