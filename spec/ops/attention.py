@@ -46,7 +46,6 @@ class _Attention:
             total(left * right * root * root, shape),
             dot(saved(left * scale), right, shape),
             dot(saved(left), saved(right * scale), shape),
-            dot(saved(left * root), saved(right * root), shape),
         )
 
 

@@ -1,12 +1,13 @@
 """Judges one step that the caller has already run."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from fractions import Fraction
 from typing import Any
 
 import numpy as np
 
-from truestep.conformance.arrays import Array, common_format, to_numpy
+from truestep.conformance.arrays import Array, common_format, is_on_gpu, to_numpy
 from truestep.conformance.recorded_step import Moment, RecordedStep
 from truestep.conformance.results import Report
 from truestep.conformance.rounded_stores import rule_under
@@ -48,7 +49,7 @@ def check_step(
     `new_state` is None, only the parameter is judged. Options left out take the rule's defaults.
     """
     given = _arrays({"param": param, "grad": grad})
-    assumptions = resolve_profile(profile, common_format(given))
+    assumptions = resolve_profile(profile, common_format(given), is_on_gpu(param))
     chosen = rule_under(find_rule(rule), assumptions)
     resolved = chosen.options.resolve(_rule_options(chosen, options))
     before = _before(chosen, resolved, given, state)
@@ -60,6 +61,9 @@ def check_step(
                 raise UsageError(
                     f"the old and the new {name} are one array; copy it before the step"
                 )
+    if new_state is None and chosen.buffers_in_use(resolved):
+        notes = [*report.results[0].notes, "not judged: the new state, which was left out"]
+        return replace(report, results=[replace(report.results[0], notes=notes)])
     return report
 
 

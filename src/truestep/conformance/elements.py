@@ -101,11 +101,13 @@ def _gather(samples: Sequence[Sample], period: int) -> tuple[Array, ...]:
     parts = []
     for owner, sample in enumerate(samples):
         columns = [each.reshape(-1) for each in (*sample.inputs.values(), *sample.outputs.values())]
-        positions, weights = _representatives(columns, period)
+        # Where rows are counted, equal neighbours count too.
+        is_whole = period == 1 and sample.row_length > 1
+        positions, weights = _representatives(columns, len(columns[0]) if is_whole else period)
         rows = np.stack([floats(each[positions]) for each in columns], axis=1)
         parts.append((rows, weights, np.full(len(positions), owner), positions))
     table, weights, owners, positions = (np.concatenate(each) for each in zip(*parts, strict=True))
-    if len(table) <= _CHUNK:
+    if len(table) <= _CHUNK or samples[0].row_length > 1:
         return table, weights, owners, positions
     # Results that are drawn at random repeat too, but with no period.
     first, inverse = _distinct(table)

@@ -1,5 +1,6 @@
 """The course of one row: fixed cases, generated cases, and the shrinking of a failure."""
 
+import math
 import time
 from abc import ABC, abstractmethod
 from collections import Counter
@@ -195,7 +196,7 @@ def _outcome_of(failure: Failure) -> str:
 
 
 def _earning(cases: Sequence[Tally]) -> Tally:
-    """For each output, the cases in which it earns a pass; or all of them, if there is none.
+    """For each output, the sharpest case in which it earns a pass; or all, if there is none.
 
     The suite also tries values that no bound covers, on purpose, so its cases are taken one by one.
     """
@@ -205,7 +206,9 @@ def _earning(cases: Sequence[Tally]) -> Tally:
         moving = [each for each in every if each.changing] or every
         fewest = min(max(each.elements for each in moving), _FEWEST_ELEMENTS)
         large = [each for each in moving if each.elements >= fewest]
+        earned = [each for each in large if each.shortfall(name) is None]
+        earned.sort(key=lambda each: math.inf if each.resolution is None else each.resolution)
         result.outputs[name] = Evidence()
-        for each in [x for x in large if x.shortfall(name) is None] or large:
+        for each in earned[:1] or large:
             result.outputs[name].add(each)
     return result
