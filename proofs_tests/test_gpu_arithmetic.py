@@ -1,4 +1,4 @@
-"""The cuda profile admits what NVIDIA's hardware gives. mmasim's bit-exact models are the oracle."""
+"""The cuda profile admits what NVIDIA's hardware gives. mmasim's models are the oracle."""
 
 import numpy as np
 import pytest

@@ -131,3 +131,12 @@ def changes_of_a_running_maximum(is_wide):
         last = pick(z > larger(x, y), 1, 0)
         claims += [pick(y > x, 1, 0) + last <= counts[first], last <= counts[second]]
     return all_of(*claims)
+
+
+@lemma(Twin(row_rules.aligned_size, "greater(each, least_normal)", "each", normal=1 / 4))
+def size_by_exponent_fields(normal):
+    with_symbolic_functions()
+    assume(normal > 0)
+    (xs, left), (ys, right) = row(1), row(1, is_wide=False)
+    x, y = (pick(each[0] != 0, larger(abs(each[0]), normal), 0) for each in (xs, ys))
+    return x * y <= row_rules.aligned_size([left, right], (1,), None, normal)[0]

@@ -11,7 +11,7 @@ from lemmas.product_steps import is_rounding
 from lemmas.prover import Twin, assume, have, lemma, replace, use
 from lemmas.symbolic import Real, all_of, fresh, implies, larger
 from truestep.bounds import row_rules
-from truestep.bounds.row_rules import Terms, accumulate
+from truestep.bounds.row_rules import Terms, accumulate, in_parts
 
 
 def is_sum(y, total, size, growth, underflow):
@@ -156,3 +156,37 @@ def accumulation(y, total, size, terms, nonzero, precision, u, a, products):
     result = accumulate([None] * (1 + products), (), rounding)
     fits = growth * (size + underflow) <= rounding.largest  # and so does every partial sum
     return inside(y, result) & implies(result.sure & (terms >= 1), fits)
+
+
+@lemma(
+    Twin(in_parts, "rounding.growth(parts)", "rounding.growth(parts - 1)", u=1 / 8, a=0, parts=2),
+    Twin(in_parts, "2 * parts", "parts", u=0, a=1 / 64, parts=2),
+    Twin(in_parts, "size + error <=", "size <=", u=1 / 8, a=0, parts=2),
+)
+def sum_of_parts(y, total, size, parts, u, a):
+    """Each part is rounded, as a product that is not fused is. They add up to `total`."""
+    rounding, members = any_format(u, a), Members()
+    growth, underflow = rounding.growth(depth(parts, 1)), underflows(parts, 1) * a
+    assume(parts >= 1, is_sum(y, total, size, growth, underflow))
+    use(rising, underflow, 2 * parts * a, growth, growth)
+    members.pick(y)
+    result = in_parts(members.around(total), size, parts, rounding)
+    fits = growth * (size + underflow) <= rounding.largest
+    return inside(y, result) & implies(result.sure, fits)
+
+
+def per_term(cut, last):
+    """The roundoff of `Stages.tensor_core`, for 2^−F and 2^−f."""
+    return 2 * cut + last
+
+
+@lemma(Twin(per_term, "2 * cut", "cut", terms=1, cut=1 / 8, last=1 / 8, size=1))
+def adding_a_block(error, terms, size, cut, last):
+    """A tensor core cuts each of its terms and the running sum, and then their total.
+
+    Cutting enlarges nothing, so none of those is above `size`, and the errors of blocks add up.
+    """
+    assume(terms >= 1, size >= 0, cut >= 0, last >= 0)
+    assume(off_by(error, ((terms + 1) * cut + last) * size))
+    use(rising, 1, terms, (cut + last) * size, (cut + last) * size)
+    return off_by(error, terms * per_term(cut, last) * size)

@@ -109,8 +109,8 @@ def test_flags_become_keywords(flags, keywords):
 
 
 def test_an_argument_that_the_op_lacks_is_named_as_not_judged():
-    def attention(query, key, value, attn_mask=None, enable_gqa=False):
+    def attention(query, key, value, window=None, softcap=None):
         return functional.scaled_dot_product_attention(query, key, value)
 
     report = truestep.check(attention, op="attention", dtype="float32", without="vjp", budget=0)
-    assert "not judged" in str(report) and "attn_mask=None, enable_gqa=False" in str(report)
+    assert "not judged: any value of window, softcap but the default" in str(report)

@@ -105,8 +105,10 @@ def test_the_suite_takes_autocast_and_says_what_precision_was_checked():
 def test_attention_in_float32_may_store_the_operands_of_its_products():
     inputs = [normal(1, 2, 256, 64, dtype=BF16, seed=seed) for seed in range(3)]
     output = functional.scaled_dot_product_attention(*inputs, is_causal=True)
-    found = verdicts("attention", inputs, output, 1.1, is_causal=True, profile="compute=float32")
-    assert found == ["pass", "fail"]
+    settings = {"is_causal": True, "profile": "compute=float32"}
+    truestep.check_op("attention", inputs, output, **settings).assert_passed()
+    first = [each[..., :24, :] for each in (*inputs, output)]
+    assert truestep.check_op("attention", first[:3], first[3] * 1.1, **settings).verdict == "fail"
 
 
 @pytest.mark.parametrize("dtype", [BF16, F16], ids=str)

@@ -1,5 +1,8 @@
 """Faults that show only in how autograd calls a backward, or at a count past 16 or 32 bits."""
 
+import functools
+import math
+
 import numpy as np
 import pytest
 import torch
@@ -204,3 +207,96 @@ def test_a_huge_case_that_no_memory_holds_is_skipped(monkeypatch):
     monkeypatch.setattr(huge_ops, "LIMITS", (2**50,))
     (row,) = truestep.check("numpy", op="relu", dtype="float32", huge=True, without="vjp").results
     assert row.verdict == "skip" and "GiB of memory" in row.reason
+
+
+def spoiled(function, is_large):
+    """Right, until its tensors are large."""
+
+    @functools.wraps(function)
+    def call(*inputs, **attributes):
+        output = function(*inputs, **attributes)
+        return output * math.nan if is_large(*(x.shape for x in inputs)) else output
+
+    return call
+
+
+def attention(query, key, value):
+    return functional.scaled_dot_product_attention(query, key, value)
+
+
+def matmul(input, other):
+    return input @ other
+
+
+def layer_norm(input, eps=1e-5):
+    return functional.layer_norm(input, input.shape[-1:], eps=eps)
+
+
+def log_softmax(input):
+    return input.log_softmax(-1)
+
+
+@pytest.mark.parametrize(
+    ("function", "is_large", "shapes"),
+    [
+        (attention, lambda q, k, v: min(q[-2], k[-2]) >= 36, [(36, 1)] * 3),
+        (
+            matmul,
+            lambda a, b: min(len(a), len(b)) > 1 and min(a[-2], b[-1]) >= 65,
+            [(65, 1), (1, 65)],
+        ),
+        (layer_norm, lambda x: len(x) > 1 and x[-2] >= 4 and x[-1] >= 32, [(4, 32)]),
+        (log_softmax, lambda x: len(x) > 1 and min(x[-2:]) > 128, [(129, 129)]),
+    ],
+)
+def test_a_fault_that_needs_two_long_axes_fails(function, is_large, shapes):
+    settings = {"op": function.__name__, "dtype": "float32", "without": "vjp", "library": "torch"}
+    (row,) = truestep.check(spoiled(function, is_large), **settings).results
+    assert [each[-2:] for each in row.counterexample.shapes] == shapes
+
+
+def test_a_wrong_tile_that_the_bound_hides_is_undecided():
+    def kernel(query, key, value, is_causal=False):
+        output = functional.scaled_dot_product_attention(query, key, value, is_causal=is_causal)
+        if key.shape[-2] > 128:
+            output[..., 128:, :] *= 1.5
+        return output
+
+    (row,) = truestep.check(
+        kernel, op="attention", dtype="bfloat16", without="vjp", budget=0
+    ).results
+    assert row.verdict == "undecided" and "from [0, 0, 12" in row.reason.replace("[0, 1", "[0, 0")
+
+
+def with_arguments(uses):
+    def call(query, key, value, attn_mask=None, enable_gqa=False):
+        given = {"attn_mask": attn_mask, "enable_gqa": enable_gqa}
+        if uses == "tiled heads" and enable_gqa:
+            key, value = (x.repeat(1, query.shape[1] // x.shape[1], 1, 1) for x in (key, value))
+        elif uses == "inverted mask" and attn_mask is not None:
+            given["attn_mask"] = ~attn_mask
+        kept = {name: x for name, x in given.items() if uses != f"no {name}"}
+        return functional.scaled_dot_product_attention(query, key, value, **kept)
+
+    return call
+
+
+@pytest.mark.parametrize(
+    ("uses", "at_fault"),
+    [
+        ("both", None),
+        ("inverted mask", None),  # as in `torch.nn.MultiheadAttention`
+        ("no attn_mask", "attn_mask"),
+        ("no enable_gqa", "enable_gqa"),
+        ("tiled heads", "enable_gqa"),
+    ],
+)
+def test_attention_is_held_to_the_mask_and_the_groups_that_it_names(uses, at_fault):
+    without = None if uses == "both" else "vjp"
+    report = truestep.check(
+        with_arguments(uses), op="attention", dtype="float32", without=without, budget=0
+    )
+    if at_fault is None:
+        report.assert_passed()
+    else:
+        assert f"{at_fault} given" in report.results[0].counterexample.conditions

@@ -11,7 +11,7 @@ import numpy as np
 
 from truestep.bounds.evidence import Measures, row_length
 from truestep.bounds.verdict import Floats, Tally
-from truestep.conformance.arrays import Array, floats
+from truestep.conformance.arrays import Array, floats, is_discrete
 from truestep.conformance.large_tensors import rooms_of
 from truestep.conformance.op_judge import MOST_EXACT, OpCall, Results, by_format
 from truestep.core.errors import WorkLimitError
@@ -19,6 +19,7 @@ from truestep.core.profiles import Assumptions, at_least
 
 # How many times its own bound the error of the most accurate form must be, to be far from it.
 FAR = 8
+_NEAR = 2.0**-16  # two correct evaluations in float32 are nearer than this, on moderate data
 
 
 def accuracy_hazards(call: OpCall, results: Results, assumptions: Assumptions) -> list[str]:
@@ -56,6 +57,26 @@ def hidden_errors(
                     f"but {times:.3g} times what an accurate evaluation can have"
                 ).replace(" from [] on", "")
     return None
+
+
+def looks_right(call: OpCall, results: Results, assumptions: Assumptions) -> bool:
+    """Whether the results are near `truestep.impl`'s in float64. That is quick, and no verdict."""
+    from truestep.impl import ops
+
+    inputs = [x if x is None or is_discrete(x) else floats(x) for x in call.inputs]
+    given = call.op.keywords(inputs, call.attributes)
+    if call.cotangent is None:
+        values = [getattr(ops, call.op.name)(**given)]
+    else:
+        values = getattr(ops, f"{call.op.name}_vjp")(floats(call.cotangent), **given)
+    ours = dict(zip(call.result_names, values, strict=True))
+    for assumed, outputs in by_format(call, results, assumptions):
+        most = max(FAR * coarsest_roundoff(assumed), _NEAR)
+        for name, got in outputs.items():
+            errors = np.asarray(abs(floats(got) - ours[name]))
+            if not np.isfinite(errors).all() or _worst_row(errors, abs(ours[name]))[0] > most:
+                return False
+    return True
 
 
 def coarsest_roundoff(assumed: Assumptions) -> float:

@@ -138,16 +138,16 @@ def _looser_profile(call: OpCall, got: Results, assumed: Assumptions, first: Tal
         judge_op(call, got, standard.assumptions, tally, 1)
 
     def retry(standard: Standard) -> Tally | None:
-        if (tally := conforming(judge, standard, first.undecided_share())) is None:
-            return None
-        for each in (x for x in got if x is not None):
-            tally.note_bits(each)
         looser = standard.assumptions
         is_narrower = replace(looser, flush_to_zero=None, tensor_cores=False, ulps={}) != usual
-        most = FAR * coarsest_roundoff(looser)
-        is_far = is_narrower and max(map(relative_error, tally.latest.values())) > most
-        return None if is_far else tally
+        if is_narrower and error > FAR * coarsest_roundoff(looser):
+            return None
+        if tally := conforming(judge, standard, first.undecided_share()):
+            for each in (x for x in got if x is not None):
+                tally.note_bits(each)
+        return tally
 
+    error = max(map(relative_error, first.latest.values()))
     usual = replace(assumed, flush_to_zero=None, tensor_cores=False, ulps={})
     return looser_profile(assumed, retry, call.op.has_products)
 

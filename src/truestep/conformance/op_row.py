@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from truestep.bounds.verdict import Tally
-from truestep.conformance.accuracy import accuracy_hazards
+from truestep.conformance.accuracy import accuracy_hazards, hidden_errors, looks_right
 from truestep.conformance.arrays import floats, same_values
 from truestep.conformance.elements import outside_bound
 from truestep.conformance.failure import Failure, Refusal, require_form, require_real
@@ -23,14 +23,14 @@ from truestep.conformance.huge_ops import (
 )
 from truestep.conformance.inputs.cases import OpCase
 from truestep.conformance.inputs.layouts import Placed, place
-from truestep.conformance.inputs.op_edge_cases import op_cases
+from truestep.conformance.inputs.op_edge_cases import op_cases, tiled_case
 from truestep.conformance.inputs.op_strategies import generated_op_cases
 from truestep.conformance.inputs.op_values import PERIOD, PROBES, op_values
 from truestep.conformance.inputs.shrinking import simpler_op_cases
 from truestep.conformance.inputs.space import fit_layouts
 from truestep.conformance.long_sums import long_sum_hazards
 from truestep.conformance.long_sums.probe import PROBE_CASES
-from truestep.conformance.op_judge import OpCall, Results, judge_op
+from truestep.conformance.op_judge import MOST_EXACT, OpCall, Results, judge_op
 from truestep.conformance.results import Counterexample, Result
 from truestep.conformance.row import Row, Setup
 from truestep.conformance.step_judge import Standard
@@ -49,6 +49,7 @@ class OpRow(Row[OpCase]):
         self._has_products = self._op.has_products
         self._notes += target.notes
         self._last: tuple[OpCase, OpCall] | None = None
+        self._doubt: str | None = None  # why a large case that conforms may be wrong
         every = list(op_cases(self._op, is_vjp))
         self._fixed = list(self._fitted(every))
         if not self._fixed:
@@ -65,7 +66,23 @@ class OpRow(Row[OpCase]):
 
     def run(self) -> Result:
         result = super().run()
-        if result.verdict == "fail" or not self._setup.has_time():
+        if result.verdict == "fail":
+            return result
+        for argument, target in self._target.rewritten.items():
+            if self._is_vjp and not target.has_vjp:
+                result = replace(result, notes=[*result.notes, f"not judged: {argument}"])
+            elif found := OpRow(target, self._is_vjp, self._setup).run().counterexample:
+                found = replace(found, conditions=[*found.conditions, f"{argument} given"])
+                return replace(
+                    result,
+                    verdict="fail",
+                    reason=found.problem,
+                    counterexample=found,
+                    resolution={},
+                )
+        if result.verdict == "pass" and self._doubt:
+            result = replace(result, verdict="undecided", reason=self._doubt)
+        if not self._setup.has_time():
             return result
         return replace(result, hazards=sorted({*result.hazards, *self._probe_long_sums()}))
 
@@ -85,7 +102,7 @@ class OpRow(Row[OpCase]):
         return self._fixed
 
     def _costly_cases(self) -> Iterable[OpCase]:
-        return [replace(self._huge, seed=self._setup.seed)] if self._huge else []
+        return self._fitted(filter(None, (tiled_case(self._op), self._huge)))
 
     def _generated_cases(self) -> Iterable[OpCase]:
         return self._fitted(generated_op_cases(self._op, self._setup.seed))
@@ -140,7 +157,13 @@ class OpRow(Row[OpCase]):
             return self._play_huge(case, standard, tally)
         call, inputs, cotangent = self._prepare(case)
         results = self._target.call(inputs, cotangent, case.attributes)
-        self._judge(call, results, standard, tally)
+        if not case.is_screened or self._op.work(case.shapes, case.attributes) <= MOST_EXACT:
+            self._judge(call, results, standard, tally, PERIOD)
+        elif not looks_right(call, results, standard.assumptions):
+            self._judge(call, results, standard, own := Tally(), 1)
+            tally.add(own)
+            if standard is self._standard and self._flag is None:
+                self._doubt = hidden_errors(call, results, standard.assumptions, own)
         given = filter(None, (*inputs, cotangent))
         for (name, values), placed in zip(call.arrays.items(), given, strict=True):
             if not placed.is_intact():
@@ -151,16 +174,18 @@ class OpRow(Row[OpCase]):
         if is_probe and self._op.work(case.shapes, case.attributes) <= _PROBED_WORK:
             self._hazards.update(accuracy_hazards(call, results, standard.assumptions))
 
-    def _judge(self, call: OpCall, results: Results, standard: Standard, tally: Tally) -> None:
+    def _judge(
+        self, call: OpCall, results: Results, standard: Standard, tally: Tally, period: int
+    ) -> None:
         for name, got in zip(call.result_names, results, strict=False):
             if got is not None and name in call.outputs and got.dtype != self._format.dtype:
                 self._note_format(name, got, call)
         if self._flag is None:
-            return judge_op(call, results, standard.assumptions, tally, PERIOD)
+            return judge_op(call, results, standard.assumptions, tally, period)
         try:
-            judge_op(call, results, standard.assumptions, strict := Tally(), PERIOD)
+            judge_op(call, results, standard.assumptions, strict := Tally(), period)
         except Failure:
-            judge_op(call, results, standard.assumptions.changed(self._flag.setting), tally, PERIOD)
+            judge_op(call, results, standard.assumptions.changed(self._flag.setting), tally, period)
             self._hazards.add(str(self._flag))
         else:
             tally.add(strict)
@@ -195,7 +220,7 @@ class OpRow(Row[OpCase]):
             for repeat, part in distinct_repeats(got, case.repeats):
                 alone = [part if each == at else None for each in range(len(results))]
                 try:
-                    self._judge(call, alone, standard, tally)
+                    self._judge(call, alone, standard, tally, PERIOD)
                 except Failure as failure:
                     if (found := failure.violation) is None or not found.index:
                         raise

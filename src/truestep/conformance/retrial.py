@@ -58,7 +58,9 @@ def looser_profile(
 def _looser_settings(assumptions: Assumptions, has_products: bool) -> Iterator[str]:
     storage = assumptions.storage
     # In float16, flushing makes bounds so wide that it would seem to explain other faults.
-    yield from ["flush_to_zero=true"] * (storage.exponent_bits >= 8)
+    yield from ["flush_to_zero=true"] * (
+        storage.exponent_bits >= 8 and not assumptions.flushes(storage)
+    )
     yield from ["divide=2.5"] * (assumptions.compute == FLOAT32)
     yield ",".join(f"{name}=64" for name in DEFAULT_ULPS)
     if has_products and storage.precision < FLOAT32.precision:

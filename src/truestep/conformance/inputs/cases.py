@@ -70,6 +70,7 @@ class OpCase:
     variation: int = 0
     seed: int = 0
     frozen: tuple[int, ...] = ()  # the inputs that need no gradient
+    is_screened: bool = False  # while it is large, only a result that looks wrong gets its bound
     repeats: int = 1  # of the whole call, along its batch axis
 
     def layout(self, position: int) -> str:

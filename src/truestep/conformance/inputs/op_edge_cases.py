@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import Any
 
 from truestep.conformance.inputs.cases import OpCase
 from truestep.conformance.inputs.families import FAMILIES
@@ -10,7 +11,26 @@ from truestep.conformance.inputs.families.parts import Cases
 from truestep.conformance.inputs.layouts import LAYOUTS
 from truestep.conformance.inputs.op_values import KINDS, MASKS
 from truestep.core.errors import UsageError
+from truestep.core.shapes import Shape
 from truestep.core.signatures import REQUIRED, OpSignature
+
+# By family. Each tiled axis passes two tiles of 64, or of 16 for channels and features.
+_TILED: dict[str, tuple[tuple[Shape, ...], dict[str, Any]]] = {
+    **dict.fromkeys(("reduction", "selection", "rowwise"), (((131, 133),), {"dim": 1})),
+    "matmul": (((131, 133), (133, 135)), {}),
+    "linear": (((131, 133), (135, 133), (135,)), {}),
+    "attention": (((1, 2, 131, 35), (1, 2, 133, 35), (1, 2, 133, 35)), {"is_causal": True}),
+    "convolution": (((2, 35, 11, 13), (37, 35, 3, 3), (37,)), {}),
+    "norm": (((131, 133), (133,), (133,)), {}),
+    "batch_norm": (((131, 133), *[(133,)] * 4), {"training": True}),
+    "cross_entropy": (((131, 133), (131,)), {}),
+}
+
+
+def tiled_case(op: OpSignature) -> OpCase | None:
+    """The one case that is long on every axis at once, and ends in a partial tile on each."""
+    shapes, attributes = _TILED.get(op.family.name, ((), {}))
+    return for_op(OpCase(shapes, "normal", attributes, is_screened=True), op) if shapes else None
 
 
 def op_cases(op: OpSignature, is_vjp: bool) -> Iterator[OpCase]:

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from types import MappingProxyType
 from typing import Any, Self
 
 from truestep.conformance.arrays import Array, is_discrete
@@ -114,6 +115,8 @@ class OpTarget(ABC):
     features: frozenset[str] = frozenset({"layouts", "negative-strides"})
     has_vjp = True
     is_torch = False
+    # By an argument that the op lacks: the target with some of the op's calls written through it.
+    rewritten: Mapping[str, "OpTarget"] = MappingProxyType({})
     keeps_format = True  # it promises results in the format of its inputs
     notes: Sequence[str] = ()  # how it was bound, and what was not varied
     causes: Sequence[str] = ()  # of a wrong value, where probing has shown them

@@ -7,6 +7,7 @@ from functools import partial
 from truestep.conformance.targets.forms import TUPLE
 from truestep.conformance.targets.op_request import OpRequest
 from truestep.conformance.targets.origin import Origin
+from truestep.conformance.targets.users.attention_arguments import rewritten_calls
 from truestep.conformance.targets.users.callee import Callee, FunctionCallee, first_bound
 from truestep.conformance.targets.users.conventions import (
     TORCH,
@@ -76,7 +77,10 @@ def _target(found: Survey) -> UsersOp:
     taken, case = found.taken, found.taken.case
     assert case is not None
     causes = check_reading(found.calls)
-    notes = remarks_on(taken)
+    rewritten = dict(rewritten_calls(taken, found.limits))
+    notes = remarks_on(taken, rewritten)
     if TUPLE in found.limits.forms.get("normalized_shape", ()) and is_for_one_axis(taken):
         notes.append("if it is meant for the last axis alone, annotate normalized_shape: int")
-    return UsersOp(taken.callee, taken.library, found.limits, case, notes, causes)
+    target = UsersOp(taken.callee, taken.library, found.limits, case, notes, causes)
+    target.rewritten = rewritten
+    return target

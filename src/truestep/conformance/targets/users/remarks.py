@@ -1,5 +1,7 @@
 """What a report says of how a user's op was bound."""
 
+from collections.abc import Collection, Iterator
+
 import numpy as np
 
 from truestep.conformance.arrays import floats
@@ -10,10 +12,14 @@ from truestep.conformance.targets.users.plain_call import PlainCall
 from truestep.core.errors import UsageError
 
 
-def remarks_on(taken: PlainCall) -> list[str]:
-    """Raises UsageError if a hand-written VJP cannot be called."""
+def remarks_on(taken: PlainCall, judged: Collection[str]) -> list[str]:
+    """Raises UsageError if a hand-written VJP cannot be called.
+
+    `judged` names the arguments that are varied although the op lacks them.
+    """
     callee = taken.callee
-    return [_binding_note(taken), *_convention(callee), *_advice(callee), *_gradient_notes(taken)]
+    unvaried = _unvaried(callee, judged)
+    return [_binding_note(taken), *_convention(callee), *unvaried, *_gradient_notes(taken)]
 
 
 def _convention(callee: Callee) -> list[str]:
@@ -30,16 +36,13 @@ def _binding_note(taken: PlainCall) -> str:
     return "; ".join([f"called on {taken.library}", *[", ".join(renamed)] * bool(renamed)])
 
 
-def _advice(callee: Callee) -> list[str]:
-    unbound = [x for each in callee.bound for x in each.unbound]
+def _unvaried(callee: Callee, judged: Collection[str]) -> Iterator[str]:
+    unbound = [x for each in callee.bound for x in each.unbound if x.name not in judged]
+    if unbound:
+        yield f"not judged: any value of {', '.join(x.name for x in unbound)} but the default"
     numbers = [each.name for each in unbound if type(each.default) in (int, float, tuple)]
-    never = ", ".join(f"{each.name}={each.default!r}" for each in unbound)
-    notes = [f"not judged, since {callee.op.name} has no such argument: any but {never}"] * bool(
-        never
-    )
     if numbers and callee.limits.defaulted:
-        notes.append(f"if {' or '.join(numbers)} is an attribute, give --map OURS=THEIRS")
-    return notes
+        yield f"it also takes {', '.join(numbers)}; if that is an attribute, give --map OURS=THEIRS"
 
 
 def _gradient_notes(taken: PlainCall) -> list[str]:
