@@ -1,5 +1,7 @@
 """The cuda profile admits what NVIDIA's hardware gives. mmasim's models are the oracle."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 import torch
@@ -101,9 +103,8 @@ class OnCuda(torch.Tensor):
 
 @pytest.mark.parametrize("is_allowed", [True, False])
 def test_cuda_tensors_are_held_to_torchs_flag(is_allowed, monkeypatch):
-    monkeypatch.setattr(
-        torch.backends.cuda.matmul, "allow_bf16_reduced_precision_reduction", is_allowed
-    )
+    flags = SimpleNamespace(allow_bf16_reduced_precision_reduction=is_allowed)
+    monkeypatch.setattr(torch.backends.cuda, "matmul", flags)
     rng = np.random.default_rng(0)
     a, b = (operand("normal", shape, BF16, rng) for shape in ((32, 128), (128, 32)))
     inputs = [each.as_subclass(OnCuda) for each in (a, b)]

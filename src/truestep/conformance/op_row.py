@@ -30,7 +30,7 @@ from truestep.conformance.inputs.shrinking import simpler_op_cases
 from truestep.conformance.inputs.space import fit_layouts
 from truestep.conformance.long_sums import long_sum_hazards
 from truestep.conformance.long_sums.probe import PROBE_CASES
-from truestep.conformance.op_judge import MOST_EXACT, OpCall, Results, judge_op
+from truestep.conformance.op_judge import OpCall, Results, judge_op
 from truestep.conformance.results import Counterexample, Result
 from truestep.conformance.row import Row, Setup
 from truestep.conformance.step_judge import Standard
@@ -38,8 +38,8 @@ from truestep.conformance.targets.base import OpTarget
 from truestep.conformance.torch_flags import causes_of, flag_for
 from truestep.core.formats import Format
 
-# The largest case in which accuracy is probed, which takes a second bound.
-_PROBED_WORK = 1024
+# Up to so many terms, a case is cheap enough for a second bound, and needs no screen.
+_SMALL = 1024
 
 
 class OpRow(Row[OpCase]):
@@ -157,7 +157,7 @@ class OpRow(Row[OpCase]):
             return self._play_huge(case, standard, tally)
         call, inputs, cotangent = self._prepare(case)
         results = self._target.call(inputs, cotangent, case.attributes)
-        if not case.is_screened or self._op.work(case.shapes, case.attributes) <= MOST_EXACT:
+        if not case.is_screened or self._op.work(case.shapes, case.attributes) <= _SMALL:
             self._judge(call, results, standard, tally, PERIOD)
         elif not looks_right(call, results, standard.assumptions):
             self._judge(call, results, standard, own := Tally(), 1)
@@ -171,7 +171,7 @@ class OpRow(Row[OpCase]):
             if not same_values(placed.array, values):
                 self._hazards.add(f"the call overwrites {name}")
         is_probe = case.values in PROBES and standard is self._standard
-        if is_probe and self._op.work(case.shapes, case.attributes) <= _PROBED_WORK:
+        if is_probe and self._op.work(case.shapes, case.attributes) <= _SMALL:
             self._hazards.update(accuracy_hazards(call, results, standard.assumptions))
 
     def _judge(
