@@ -115,7 +115,8 @@ def test_what_the_inputs_leave_measures_the_accumulator():
     )
     assert trial(kernel, *operands("normal", np.float32, 256, 0)) == [
         "in output, inputs were rounded to 7 fraction bits, as in bfloat16",
-        "in output, sums kept about 9 fraction bits, as with a float16 accumulator",
+        "in output, sums kept about 9 fraction bits, "
+        "as with terms left out or a float16 accumulator",
     ]
 
 
@@ -250,8 +251,16 @@ def small_only(input, other):
 
 def test_the_suite_probes_with_a_large_call():
     forward, vjp = truestep.check(tf32_when_large, op="matmul", dtype="float32").results
-    assert (forward.verdict, forward.hazards) == ("pass", [f"in output, {TF32}"])
-    assert (vjp.verdict, len(vjp.hazards)) == ("pass", 2)
+    assert (forward.verdict, vjp.verdict) == ("fail", "fail")
+    assert "allow_tf32" in forward.counterexample.causes[0]
+
+
+def test_what_only_the_probe_meets_is_judged_too():
+    def product(input, other):
+        return (tf32_when_large if other.numel() >= 2**17 else torch.matmul)(input, other)
+
+    (row,) = truestep.check(product, op="matmul", dtype="float32", without="vjp").results
+    assert (row.verdict, row.hazards) == ("undecided", [f"in output, {TF32}"])
 
 
 def test_a_target_that_fails_on_the_probe_is_not_probed():
@@ -260,7 +269,7 @@ def test_a_target_that_fails_on_the_probe_is_not_probed():
 
 
 def test_our_own_kernels_get_no_hazard(monkeypatch):
-    monkeypatch.setattr(OpRow, "_cases", lambda row: [])  # other tests play those
+    monkeypatch.setattr(OpRow, "_cases", lambda row: row._probes)  # other tests play the rest
     rows = truestep.check(op=list(CALLS)).results
     assert [each.hazards for each in rows] == [[]] * 2 * len(CALLS) * len(DTYPES)
     assert "skip" not in {each.verdict for each in rows}

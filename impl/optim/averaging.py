@@ -21,6 +21,7 @@ from truestep.impl.optim.first_order import FirstOrder
 from truestep.impl.optim.groups import Params
 from truestep.impl.optim.optimizer import Evaluate, Gradients
 from truestep.impl.optim.slots import Slot
+from truestep.impl.optim.stepping import Step
 from truestep.impl.tracing import Scalar, State, trace
 
 Running = dict[str, Any]
@@ -105,6 +106,9 @@ class Averaging(FirstOrder):
     def _step_through(self, evaluate: Evaluate) -> Any:
         self._require_train_mode()
         return super()._step_through(evaluate)
+
+    def _repeats(self, step: Step, settings: Sequence[Options]) -> bool:
+        return False  # the weight of the average moves on
 
     def _step_with(self, grads: Gradients) -> None:
         self._require_train_mode()

@@ -96,11 +96,19 @@ class FirstOrder(Optimizer):
                 present = [slot for slot in members if given[slot.index] is not None]
                 step.add_group(number, settings[number], present)
             step.batch.seal()
+        if self._device.is_capturing() and not self._repeats(step, settings):
+            raise UsageError(
+                "this step cannot be captured in a CUDA graph: its coefficients are worked out on "
+                "the host, and a replay would need those of the next step"
+            )
         step.batch.set_gradients(checked)
         for at in step.batch.gradients_inside(self._footprint.edges):
             check_unaliased(self._slots, self._footprint, slots[at].param, checked[at])
         step.gradients, self._last = checked, step
         return step
+
+    def _repeats(self, step: Step, settings: Sequence[Options]) -> bool:
+        return step.repeats(settings)
 
     def _can_compile(self, rounding: Rounding, state_formats: Sequence[Format]) -> bool:
         for slot, state_format in zip(self._slots, state_formats, strict=True):

@@ -80,6 +80,15 @@ class Step:
             self.batch.set_coefficients(number, coefficients)
         return True
 
+    def repeats(self, settings: Sequence[Options]) -> bool:
+        """Whether the step after this one is the very same launch."""
+        return not self._created and all(
+            self._rounding.mode_for(slot) != "stochastic"
+            and self._constants(settings[group], slot.step + 1)
+            == self._constants(settings[group], slot.step + 2)
+            for group, slot, _ in self._calls
+        )
+
     def take(self) -> None:
         if self._rounding.mode == "stochastic":
             self._set_keys()

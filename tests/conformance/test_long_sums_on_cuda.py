@@ -13,9 +13,8 @@ def test_tf32_on_real_tensor_cores_is_named(gpu, monkeypatch, allow_tf32):
     a, b = torch.randn(256, 4096, device="cuda"), torch.randn(4096, 256, device="cuda")
     (direct,) = truestep.check_op("matmul", (a, b), a @ b).results
     rows = truestep.check("torch", op="matmul", dtype="float32", device="cuda").results
-    assert direct.verdict == "pass"
     for row, outputs in zip([direct, *rows], (1, 1, 2), strict=True):
-        # With TF32, a row may fail outright on a small case, and is then not probed.
-        expected = outputs if allow_tf32 and row.verdict != "fail" else 0
-        assert [each.endswith("as in TF32") for each in row.hazards] == [True] * expected
-        assert allow_tf32 or row.verdict == "pass"
+        assert row.verdict == "pass"
+        assert any("allow_tf32" in each for each in row.hazards) == allow_tf32
+        named = sum(each.endswith("as in TF32") for each in row.hazards)
+        assert row is direct or named == outputs * allow_tf32

@@ -2,6 +2,7 @@
 
 import copy
 import os
+from contextlib import nullcontext
 
 import ml_dtypes
 import numpy as np
@@ -146,6 +147,29 @@ def test_a_step_is_captured_from_the_current_stream(gpu):
         assert set(param.get()) == {-3}
         captured.launch(stream)
         assert set(param.get()) == {-6}
+
+
+@pytest.mark.parametrize(
+    ("kind", "options", "is_refused"),
+    [
+        (optim.RMSprop, {}, False),
+        (optim.AdamW, {}, True),
+        (optim.Adagrad, {"lr_decay": 0.5}, True),
+        (optim.ScheduleFreeAdamW, {}, True),
+    ],
+)
+def test_a_step_that_a_replay_would_get_wrong_is_not_captured(
+    device, monkeypatch, kind, options, is_refused
+):
+    param, grad = device.put(np.zeros(8, np.float32)), device.put(np.ones(8, np.float32))
+    optimizer = kind([param], **options)
+    getattr(optimizer, "train", bool)()
+    optimizer.step([grad])
+    before = to_host(param).copy()
+    monkeypatch.setattr(device, "is_capturing", lambda: True)
+    with pytest.raises(UsageError, match="CUDA graph") if is_refused else nullcontext():
+        optimizer.step([grad])
+    assert np.array_equal(to_host(param), before) == is_refused
 
 
 def test_more_than_2_to_the_32_elements(device):

@@ -34,7 +34,7 @@ from truestep.conformance.op_judge import OpCall, Results, judge_op
 from truestep.conformance.results import Counterexample, Result
 from truestep.conformance.row import Row, Setup
 from truestep.conformance.step_judge import Standard
-from truestep.conformance.targets.base import OpTarget
+from truestep.conformance.targets.base import Inputs, OpTarget
 from truestep.conformance.torch_flags import causes_of, flag_for
 from truestep.core.formats import Format
 
@@ -56,6 +56,7 @@ class OpRow(Row[OpCase]):
             raise Refusal("no case fits what the target takes")
         if dropped := len(every) - len(self._fixed):
             self._notes.append(f"{dropped} of {len(every)} fixed cases do not fit the target")
+        self._probes = list(self._fitted(filter(None, [PROBE_CASES.get((self._op.name, is_vjp))])))
         self._huge = huge_case(target, self._format, is_vjp) if setup.huge else None
         if self._huge:
             self._notes.append(f"the huge case has shape {whole_shapes(self._huge)[0]}")
@@ -81,28 +82,19 @@ class OpRow(Row[OpCase]):
                     resolution={},
                 )
         if result.verdict == "pass" and self._doubt:
-            result = replace(result, verdict="undecided", reason=self._doubt)
-        if not self._setup.has_time():
-            return result
-        return replace(result, hazards=sorted({*result.hazards, *self._probe_long_sums()}))
-
-    def _probe_long_sums(self) -> list[str]:
-        """A target that does not take so large a call is not probed."""
-        wanted = PROBE_CASES.get((self._op.name, self._is_vjp))
-        if wanted is None or (case := next(self._fitted([wanted]), None)) is None:
-            return []
-        call, inputs, cotangent = self._prepare(case)
-        try:
-            results = self._target.call(inputs, cotangent, case.attributes)
-            return long_sum_hazards(call, results, self._setup.assumptions)
-        except (Failure, Refusal):
-            return []
+            return replace(result, verdict="undecided", reason=self._doubt)
+        return result
 
     def _fixed_cases(self) -> Iterable[OpCase]:
         return self._fixed
 
     def _costly_cases(self) -> Iterable[OpCase]:
-        return self._fitted(filter(None, (tiled_case(self._op), self._huge)))
+        tiled = self._fitted(filter(None, [tiled_case(self._op)]))
+        return [
+            *tiled,
+            *self._probes * self._setup.has_time(),
+            *self._fitted(filter(None, [self._huge])),
+        ]
 
     def _generated_cases(self) -> Iterable[OpCase]:
         return self._fitted(generated_op_cases(self._op, self._setup.seed))
@@ -156,14 +148,18 @@ class OpRow(Row[OpCase]):
         if case.repeats > 1:
             return self._play_huge(case, standard, tally)
         call, inputs, cotangent = self._prepare(case)
-        results = self._target.call(inputs, cotangent, case.attributes)
+        if case in self._probes:
+            results = self._probed(inputs, cotangent, case)
+            self._hazards.update(long_sum_hazards(call, results, self._setup.assumptions))
+        else:
+            results = self._target.call(inputs, cotangent, case.attributes)
         if not case.is_screened or self._op.work(case.shapes, case.attributes) <= _SMALL:
             self._judge(call, results, standard, tally, PERIOD)
         elif not looks_right(call, results, standard.assumptions):
             self._judge(call, results, standard, own := Tally(), 1)
             tally.add(own)
-            if standard is self._standard and self._flag is None:
-                self._doubt = hidden_errors(call, results, standard.assumptions, own)
+            if standard is self._standard:
+                self._doubt = self._doubt or self._hidden_errors(call, results, own)
         given = filter(None, (*inputs, cotangent))
         for (name, values), placed in zip(call.arrays.items(), given, strict=True):
             if not placed.is_intact():
@@ -173,6 +169,15 @@ class OpRow(Row[OpCase]):
         is_probe = case.values in PROBES and standard is self._standard
         if is_probe and self._op.work(case.shapes, case.attributes) <= _SMALL:
             self._hazards.update(accuracy_hazards(call, results, standard.assumptions))
+
+    def _probed(self, inputs: Inputs, cotangent: Placed | None, case: OpCase) -> Results:
+        """A target need not take so large a call. What it returns is judged."""
+        try:
+            return self._target.call(inputs, cotangent, case.attributes)
+        except Failure as failure:
+            if failure.kind != "raised":
+                raise
+            raise Refusal(f"it raises on an input of shape {case.shapes[0]}") from None
 
     def _judge(
         self, call: OpCall, results: Results, standard: Standard, tally: Tally, period: int
@@ -189,6 +194,15 @@ class OpRow(Row[OpCase]):
             self._hazards.add(str(self._flag))
         else:
             tally.add(strict)
+
+    def _hidden_errors(self, call: OpCall, results: Results, tally: Tally) -> str | None:
+        reason = hidden_errors(call, results, self._setup.assumptions, tally)
+        if reason is None or self._flag is None:
+            return reason
+        self._hazards.add(str(self._flag))
+        return hidden_errors(
+            call, results, self._setup.assumptions.changed(self._flag.setting), tally
+        )
 
     def _note_format(self, name: str, got: Any, call: OpCall) -> None:
         shape = call.outputs[name].shape

@@ -63,12 +63,12 @@ class ProgramOpPath(RowTarget):
 class _ProgramRow(OpRow):
     _target: ProgramOp
 
-    def _probe_long_sums(self) -> list[str]:
+    def _probed(self, inputs: Inputs, cotangent: Placed | None, case: OpCase) -> Results:
         try:
-            return super()._probe_long_sums()
+            return super()._probed(inputs, cotangent, case)
         except ProgramError:
             self._target.connection.forgive()
-            return []
+            raise Refusal(f"it ends on an input of shape {case.shapes[0]}") from None
 
     def _counterexample(self, case: OpCase, failure: Failure, first: OpCase) -> Counterexample:
         call = self._call(case)
