@@ -76,9 +76,9 @@ def maximum(left: Scalar, right: Scalar) -> Scalar:
     return left.apply("maximum", right)
 
 
-def positive_part(value: Scalar) -> Scalar:
-    """0 in place of a negative value; NaN stays."""
-    return value.apply("positive_part")
+def excess(left: Scalar, right: Scalar) -> Scalar:
+    """left − right, or 0 if that is negative. A `left` that has overflowed stays infinite."""
+    return left.apply("excess", right)
 
 
 def nearest(value: Scalar) -> Scalar:

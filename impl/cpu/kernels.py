@@ -6,6 +6,7 @@ its position, on the vector width or on the CPU. Two words follow the operands, 
 rounding: the tensor's key, and the index of the first element.
 """
 
+import math
 from functools import cache
 from typing import Any
 
@@ -90,9 +91,11 @@ class _Loop:
         if operation == "nearest":
             dtype = self._dtypes[0]
             return self._converter.widen(self._converter.narrow(values[0], dtype), dtype)
-        if operation == "positive_part":
-            zero = ir.Constant(self._vector, None)
-            return b.select(b.fcmp_ordered("<", values[0], zero), zero, values[0])
+        if operation == "excess":
+            left, right = values
+            zero, infinity = ir.Constant(self._vector, None), self._splat(_DOUBLE(math.inf))
+            rest = b.select(b.fcmp_ordered("<", left, right), zero, b.fsub(left, right))
+            return b.select(b.fcmp_ordered("==", left, infinity), left, rest)
         if operation == "maximum":
             left, right = values
             larger = b.select(b.fcmp_ordered(">", left, right), left, right)

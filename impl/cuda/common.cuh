@@ -66,3 +66,9 @@ template <typename T, int N> __device__ inline Pack<T, N>& pack_at(uint64 base, 
 template <typename Real> __device__ inline Real maximum(Real left, Real right) {
     return left != left || left > right ? left : right;
 }
+
+// The difference of two squares, or 0 if that is negative. A `left` that has overflowed stays
+// infinite. Only infinity and 0 equal their own double.
+template <typename Real> __device__ inline Real excess(Real left, Real right) {
+    return left == left + left ? left : left < right ? Real(0) : left - right;
+}

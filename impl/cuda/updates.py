@@ -24,7 +24,7 @@ _EXPRESSIONS = {
     "negate": "-v{0}",
     "sqrt": "sqrt(v{0})",
     "maximum": "maximum(v{0}, v{1})",
-    "positive_part": "v{0} < 0 ? 0 : v{0}",
+    "excess": "excess(v{0}, v{1})",
     "nearest": "widen(narrow<T0>(v{0}))",
     "random_neighbour": "random_neighbour(T0(), v{0}, random_bits(a.key + t.index, first + lane))",
 }

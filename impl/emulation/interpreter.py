@@ -59,8 +59,9 @@ class Kernel:
             return converted(converted(values[0], self._formats[0]), self._arithmetic)
         if operation == "random_neighbour":
             return random_neighbours(values[0], self._formats[0], key)
-        if operation == "positive_part":
-            return np.where(values[0] < 0, self._zero, values[0])
+        if operation == "excess":
+            left, right = values
+            return np.where(left == np.inf, left, np.where(left < right, self._zero, left - right))
         return _OPERATIONS[operation](*values)
 
 

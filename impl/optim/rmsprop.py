@@ -16,7 +16,7 @@ from truestep.impl.optim.rule import (
     descent_gradient,
     gradient_constants,
 )
-from truestep.impl.tracing import Constants, Scalar, State, positive_part, sqrt
+from truestep.impl.tracing import Constants, Scalar, State, excess, sqrt
 
 _BUFFER_NAMES = ("square_avg", "grad_avg", "momentum_buffer")
 
@@ -56,7 +56,7 @@ def update(
     square = state["square_avg"] = alpha * state["square_avg"] + gain * grad * grad
     if centered:
         mean = state["grad_avg"] = alpha * state["grad_avg"] + gain * grad
-        square = positive_part(square - mean * mean)
+        square = excess(square, mean * mean)
     direction = grad / (sqrt(square) + eps)
     if momentum is not None:
         direction = state["momentum_buffer"] = momentum * state["momentum_buffer"] + direction

@@ -133,6 +133,12 @@ def test_a_list_is_one_launch_and_no_step_waits(monkeypatch):
     assert (len(launches), device.xp.synchronizations()) == (2, before)
 
 
+def test_centered_rmsprop_stands_still_once_its_mean_square_overflows(device):
+    param, grad = (device.put(np.full(9, each, np.float32)) for each in (1, 1e38))
+    optim.RMSprop([param], centered=True).step([grad])
+    assert set(to_host(param)) == {1}
+
+
 def test_a_step_is_captured_from_the_current_stream(gpu):
     """Capture refuses any wait for the GPU, and misses work on any other stream."""
     param, grad = gpu.put(np.zeros(5000, np.float32)), gpu.put(np.ones(5000, np.float32))

@@ -8,6 +8,7 @@ import pytest
 import torch
 from impl_support import BFLOAT16, DTYPES, FULL_RULES, build, normal
 
+from truestep.backends import get_backend
 from truestep.impl import optim
 from truestep.impl.tracing import trace
 
@@ -85,6 +86,24 @@ def test_centered_rmsprop_stays_finite():
         went_below_zero |= (state["square_avg"] < state["grad_avg"] ** 2).any()
     assert went_below_zero
     assert np.isfinite(param).all()
+
+
+@pytest.mark.parametrize("rule", FULL_RULES)
+@pytest.mark.parametrize(("dtype", "huge"), [("float32", 1e38), ("float64", 1e300)])
+def test_a_gradient_whose_square_overflows_leaves_the_parameter_finite(rule, dtype, huge):
+    kind, options = FULL_RULES[rule]
+    param, _ = run(kind, [huge, -huge, 1], 1.0, dtype, 19, **options | {"lr": 1e-3})
+    assert np.isfinite(param).all()
+
+
+@pytest.mark.parametrize(
+    ("format", "huge"), [("float32", 1e38), ("bfloat16", 1e38), ("binary128", "1e4000")]
+)
+def test_centered_rmsprop_stands_still_once_its_mean_square_overflows(format, huge):
+    param, grad = (get_backend(format).tensor([each]) for each in (1, huge))
+    opt = optim.RMSprop([param], centered=True)
+    opt.step([grad])
+    assert (param[0], opt.state_dict()["state"][0]["square_avg"][0]) == (1, math.inf)
 
 
 @pytest.mark.parametrize("rule", FULL_RULES)
