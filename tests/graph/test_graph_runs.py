@@ -173,11 +173,27 @@ def test_grad_takes_its_format_from_the_arguments():
     refused("inside a trace", truestep.grad(cube), 1)
 
 
-def test_value_and_grad_takes_a_state_and_traces_each_shape_once():
-    calls, state = [], LOSS.init("float32")
+def test_a_gradient_follows_what_its_function_closes_over():
+    data, w = np.array([1.0, 2.0]), np.zeros(2)
+    slope = truestep.grad(lambda w: (w * data).sum())
+    assert slope(w).tolist() == [1, 2]
+    data = np.array([10.0, 20.0])
+    assert slope(w).tolist() == [10, 20]
+    data[0] = 5
+    assert slope(w).tolist() == [5, 20]
+    options = {"power": 2, "is_negated": False}
+    both = truestep.value_and_grad(
+        lambda x: (-x if options["is_negated"] else x) ** options["power"]
+    )
+    assert rationals(both(2)) == (4, 4)
+    options.update(power=3, is_negated=True)
+    assert rationals(both(2)) == (-8, -12)
+
+
+def test_value_and_grad_takes_a_state_and_any_shape():
+    state = LOSS.init("float32")
 
     def loss(x, y):
-        calls.append(x.shape)
         return ops.cross_entropy(MODEL(x), y)
 
     both, run = truestep.value_and_grad(loss, (0, 1)), LOSS.vjp(state, X, Y)
@@ -185,8 +201,7 @@ def test_value_and_grad_takes_a_state_and_traces_each_shape_once():
         assert rationals(both(state, X, Y)) == rationals(
             (run.output, (run.grads, run.input_grads[0]))
         )
-        both(state, X[:2], Y[:2])
-    assert calls == [(5, 3), (2, 3)]
+        assert both(state, X[:2], Y[:2])[1][1].shape == (2, 3)
     refused("its first argument must be a State", truestep.grad(loss), X, Y)
     refused("the state is in float32", truestep.grad(loss, format="fp16"), state, X, Y)
     norm = nn.BatchNorm(3)

@@ -1,7 +1,6 @@
-"""A function together with its gradient, traced once for each set of input types."""
+"""A function together with its gradient."""
 
 from collections.abc import Callable, Iterable, Sequence
-from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -18,7 +17,6 @@ from truestep.graph.tensor_types import TensorType, type_of
 from truestep.graph.tracing import record
 from truestep.graph.values import Value
 
-MAX_GRAPHS = 32
 # Gives the one device of some named values.
 FindDevice = Callable[[Iterable[tuple[str, object]]], object]
 
@@ -34,17 +32,11 @@ class Differentiated:
     ) -> None:
         if not callable(function):
             raise UsageError(f"only a function or a module has a gradient, not {function!r}")
-        self._positions = read.integers("argnums", argnums)
+        self._function, self._positions = function, read.integers("argnums", argnums)
         self._gives_tuple = isinstance(argnums, tuple | list)
         self._format, self._backends, self._find_device = format, backends, find_device
         if format is not None:
             backends(format)
-
-        @lru_cache(MAX_GRAPHS)
-        def graph(*types: TensorType) -> Graph:
-            return Graph(record(function, types), backends)
-
-        self._graph = graph
 
     def __call__(
         self, *arguments: Any, training: bool | None = None, seed: Seed | None = None
@@ -58,7 +50,8 @@ class Differentiated:
         first = int(bool(arguments) and isinstance(arguments[0], State))
         inputs = arguments[first:]
         varied = tuple(at - first for at in self._positions if at >= first)
-        graph = self._graph(*_types(inputs, varied))
+        # Each call traces again, because what the function closes over may have changed.
+        graph = Graph(record(self._function, _types(inputs, varied)), self._backends)
         state = self._fitting(arguments[0]) if first else self._empty_state(graph, inputs)
         if training and graph._program.updates:
             raise UsageError("the new running statistics would be lost; use trace and Graph.grad")
