@@ -1,5 +1,8 @@
 """optax transformations under an audit."""
 
+import sys
+from types import SimpleNamespace
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -7,6 +10,7 @@ import optax
 import pytest
 
 import truestep
+from truestep.core import subnormals
 
 
 def train(transformation, jit=jax.jit, steps=2):
@@ -41,6 +45,15 @@ def test_they_pass_under_jit_and_the_run_is_bit_identical(factory, arguments):
     assert train(audit) == train(factory(**arguments))
     audit.report.assert_passed()
     assert audit.report.audited_steps == 2
+
+
+@pytest.mark.parametrize("platform", ["darwin", "win32"])
+def test_xlas_flushing_of_subnormals_is_put_aside_outside_linux_too(platform, monkeypatch):
+    audit = truestep.audit_optax(optax.sgd, learning_rate=0.1, cases=None)
+    elsewhere = SimpleNamespace(platform=platform, float_info=sys.float_info)
+    monkeypatch.setattr(subnormals, "sys", elsewhere)
+    train(audit)
+    audit.report.assert_passed()
 
 
 def test_injected_options_in_a_chain_without_jit():

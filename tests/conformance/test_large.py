@@ -205,7 +205,6 @@ def test_too_much_for_the_exact_arithmetic_is_refused_before_it_starts(monkeypat
         check_op("bce_with_logits", (logits, targets), loss, reduction="none")
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="the mode is put aside on Linux alone")
 @pytest.mark.parametrize("dtype", [torch.float64, torch.float32], ids=str)
 def test_a_caller_that_flushes_subnormals_gets_no_false_alarm(dtype):
     small, large = draw((10, 12), dtype) * torch.finfo(dtype).tiny, draw((10, 12), dtype) * 1024

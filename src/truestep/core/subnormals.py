@@ -4,28 +4,42 @@ import ctypes
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 from truestep.core.errors import UsageError
 
-_DEFAULT_ENVIRONMENT = ctypes.c_void_p(-1)  # FE_DFL_ENV, in glibc and in musl
+_C_LIBRARY = ctypes.CDLL("ucrtbase" if sys.platform == "win32" else None)
 
 
 def _flushes() -> bool:
     return sys.float_info.min / 2 * 2 == 0
 
 
+def _environment() -> Any:
+    """This thread's floating-point environment. No C library's `fenv_t` is larger."""
+    saved = (ctypes.c_uint64 * 32)()
+    _C_LIBRARY.fegetenv(saved)
+    return saved
+
+
+# C's FE_DFL_ENV is a macro that differs between libraries, so the importing thread's environment
+# stands in for it. If that flushes already, only Linux has a known value, in glibc and in musl.
+_LINUX_DEFAULT = ctypes.c_void_p(-1) if sys.platform == "linux" else None
+_KEEPING = _LINUX_DEFAULT if _flushes() else _environment()
+
+
 @contextmanager
 def keeping_subnormals() -> Iterator[None]:
-    """After `torch.set_flush_denormal(True)`, NumPy and Python would read them as zero too."""
+    """In an XLA callback, or after `torch.set_flush_denormal(True)`, NumPy reads them as zero."""
     if not _flushes():
         yield
         return
-    if sys.platform != "linux":
-        raise UsageError("this thread flushes subnormals to zero; turn that off for the check")
-    library, callers = ctypes.CDLL(None), ctypes.create_string_buffer(256)
-    library.fegetenv(callers)
-    library.fesetenv(_DEFAULT_ENVIRONMENT)
+    callers = _environment()
     try:
+        if _KEEPING is not None:
+            _C_LIBRARY.fesetenv(_KEEPING)
+        if _flushes():
+            raise UsageError("this thread flushes subnormals to zero; turn that off for the check")
         yield
     finally:
-        library.fesetenv(callers)
+        _C_LIBRARY.fesetenv(callers)
