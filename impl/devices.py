@@ -32,6 +32,10 @@ class Device:
         """While it is entered, `xp` allocates and computes on this device."""
         return nullcontext()
 
+    def is_capturing(self) -> bool:
+        """Whether work on the current stream is recorded in a CUDA graph, and not run."""
+        return False
+
     def __reduce__(self) -> tuple[Any, ...]:
         return get_device, (self.name,)
 

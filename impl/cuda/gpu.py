@@ -25,6 +25,10 @@ class Gpu(CudaDevice):
         scope: AbstractContextManager[Any] = self.xp.cuda.Device(self.index)
         return scope
 
+    def is_capturing(self) -> bool:
+        with self.current():
+            return bool(self.xp.cuda.get_current_stream().is_capturing())
+
     def _load(self, source: str, name: str) -> Launch:
         from truestep.impl.cuda.compiler import cached_cubin
 

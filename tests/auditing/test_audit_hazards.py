@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from audit_support import NAMED, audited, parameters
+from audit_support import audited, parameters
 
 optim = torch.optim
 
@@ -72,41 +72,6 @@ def test_the_count_sticks():
     optimizer = optim.Adam([p])
     report = audited(optimizer, 2, lambda step: step and optimizer.state[p]["step"].fill_(2**24))
     assert kinds(report) == [("param 0", "step count sticks")]
-
-
-class Storing(optim.Optimizer):
-    """SGD in float32, whose result gets `carry(its bits)` and is then cut to bfloat16."""
-
-    def __init__(self, params, lr):
-        super().__init__(params, {"lr": lr})
-
-    @torch.no_grad()
-    def step(self):
-        for p in self.param_groups[0]["params"]:
-            bits = (p.float() - self.defaults["lr"] * p.grad.float()).view(torch.int32)
-            p.copy_(((bits + self.carry(bits)) & -65536).view(torch.float32))
-
-
-def _random(most):
-    generator = torch.Generator().manual_seed(0)
-    return lambda bits: torch.randint(most, bits.shape, generator=generator, dtype=torch.int32)
-
-
-@pytest.mark.parametrize(
-    ("carry", "leaning"),
-    [
-        (lambda bits: 0, "toward zero"),
-        (lambda bits: (bits > 0).int() * 65535, "upward"),
-        (_random(256), "toward zero"),
-        (_random(65536), None),
-    ],
-)
-def test_a_biased_store(carry, leaning):
-    optimizer = Storing(parameters(512, dtype=torch.bfloat16), 0.05)
-    optimizer.carry = carry
-    report = audited(optimizer, 5, rule="sgd", names=NAMED, profile="rounding=stochastic")
-    assert kinds(report) == [("param 0", "biased error")] * bool(leaning)
-    assert not leaning or f"ulp {leaning} in each step" in report.hazards[0].effect
 
 
 def test_a_rounded_factor_of_decay_is_no_bias():

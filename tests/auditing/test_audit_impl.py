@@ -10,11 +10,12 @@ import truestep
 from truestep.impl import optim
 
 BF16 = ml_dtypes.bfloat16
+SHAPES = [(2, 3), (4,)]
 
 
-def draw(seed, dtype=np.float32):
+def draw(seed, dtype=np.float32, shapes=SHAPES):
     generator = np.random.default_rng(seed)
-    return [generator.normal(size=each).astype(dtype) for each in ((2, 3), (4,))]
+    return [generator.normal(size=each).astype(dtype) for each in shapes]
 
 
 @pytest.mark.parametrize(
@@ -22,19 +23,21 @@ def draw(seed, dtype=np.float32):
     [
         (optim.AdamW, np.float32, {}),
         (optim.AdamW, BF16, {"rounding": "kahan", "lr": 0.01}),
-        (optim.AdamW, BF16, {"rounding": "stochastic", "state_dtype": "float32"}),
+        (optim.AdamW, BF16, {"rounding": "stochastic", "state_dtype": "float32", "lr": 0.002}),
         (optim.ScheduleFreeSGD, np.float32, {}),
         (optim.CortexScheduleFreeSGD, np.float32, {}),
     ],
 )
 def test_they_pass_and_are_not_changed(kind, dtype, options):
-    runs = [draw(0, dtype), draw(0, dtype)]
+    # Only many stores, of updates that do not dwarf an ulp, show stochastic rounding to be fair.
+    shapes = [(20, 30), (400,)] if options.get("rounding") == "stochastic" else SHAPES
+    runs = [draw(0, dtype, shapes), draw(0, dtype, shapes)]
     optimizers = [kind(each, **{"lr": 0.25, **options}) for each in runs]
     with truestep.audit(optimizers[0], cases=None) as audit:
         for optimizer in optimizers:
             for step in (1, 2, 3):
                 getattr(optimizer, "train", lambda: None)()
-                a, b = draw(step, dtype)
+                a, b = draw(step, dtype, shapes)
                 optimizer.step(iter([a, None]) if step == 2 else lambda a=a, b=b: (0, [a, b]))
     audit.report.assert_passed()
     assert audit.report.audited_steps == 3 and "_step_with" not in vars(optimizers[0])

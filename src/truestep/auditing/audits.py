@@ -2,7 +2,7 @@
 
 import math
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -12,7 +12,7 @@ import numpy as np
 
 from truestep.auditing import rows
 from truestep.auditing.coverage import Coverage
-from truestep.auditing.failures import LOG, explain
+from truestep.auditing.failures import LOG, explain, explain_bias
 from truestep.auditing.hazards import Hazards
 from truestep.auditing.recorder import Begun, Recorder, Seen
 from truestep.auditing.report import AuditReport, BadStep, Skipped
@@ -23,10 +23,13 @@ from truestep.auditing.views import Unjudged, View, Views
 from truestep.bounds.verdict import Tally
 from truestep.conformance.environment import environment
 from truestep.conformance.failure import Failure
+from truestep.conformance.results import Counterexample
 from truestep.conformance.step_judge import Question
 from truestep.core.errors import summarize
 from truestep.core.profiles import Assumptions
 from truestep.spec.optim.rule import Rule
+
+_CAPTURED = "its step was captured in a CUDA graph, whose replays no audit can see"
 
 
 class Audit:
@@ -66,7 +69,7 @@ class Audit:
             skipped=list(self._skipped.values()),
             hazards=self._hazards.found(self._rank),
             errors=list(self._errors),
-            notes=list(self._notes),
+            notes=[*self._notes, *(x for each in self._rows.values() for x in each.notes())],
             ranks=[] if self._rank is None else [self._rank],
             world_size=self._world_size,
         )
@@ -110,6 +113,12 @@ class Audit:
             self._errors.append(f"it stopped in step {self._steps}{where}: {summarize(error)}")
             self._stop()
             LOG.exception("truestep: the audit stopped on an error; the run goes on unaudited")
+
+    def _skip_captured(self, names: Iterable[str]) -> None:
+        """Call it in place of `_begin`, whatever `every` is. To read a tensor ends a capture."""
+        self._begun = None
+        for name in names if self._recorder else ():
+            self._skip(name, _CAPTURED, self._steps + 1)
 
     def _begin(self, views: Callable[[], Views]) -> None:
         """Call it once the gradients are known. It may be called again for the same step."""
@@ -165,14 +174,16 @@ class Audit:
         except Failure as failure:
             place = (self._steps, self._rank, self._folder)
             bad, found = explain(batch[failure.tensor or 0], failure, *place)
-            self._row(batch[0], tally).counterexample = found
-            self._failures.append(bad)
-            self._stop()
-            LOG.error("truestep: the audit failed, and ends, at %r", str(bad))
-            return
+            return self._fail(self._row(batch[0], tally), bad, found)
         if first.is_idle:
             return
-        self._row(batch[0], tally)
+        row = self._row(batch[0], tally)
+        if first.assumptions.parameter_rounding == "stochastic":
+            try:
+                row.fairness.judge(batch, question)
+            except Failure as failure:
+                seen = batch[failure.tensor or 0]
+                return self._fail(row, *explain_bias(seen, failure, self._steps, self._rank))
         for each in batch:
             self._hazards.note_count(each, self._steps)
             if tally.total("undecided"):
@@ -181,6 +192,12 @@ class Audit:
                     self._skip(each.name, "none of its elements has a finite bound")
         if not first.rule.reduces(first.options, first.steps_taken):
             self._follow(batch, question, [old[each.name] for each in batch])
+
+    def _fail(self, row: rows.Row, bad: BadStep, found: Counterexample) -> None:
+        row.counterexample = found
+        self._failures.append(bad)
+        self._stop()
+        LOG.error("truestep: the audit failed, and ends, at %r", str(bad))
 
     def _row(self, seen: Seen, tally: Tally) -> rows.Row:
         key = (seen.step.rule, seen.step.assumptions)

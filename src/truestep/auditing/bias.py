@@ -35,17 +35,14 @@ class Bias:
         # For each kind of leaning and each sign of the update, the sums of every element.
         self._counts, self._errors, self._allowed = np.zeros((3, 2, 2, size))
 
-    def add(
-        self, old: Array, new: Array, change: Array, decay: Array, format: Format, is_random: bool
-    ) -> None:
+    def add(self, old: Array, new: Array, change: Array, decay: Array, format: Format) -> None:
         """`change` is the true one, of which `decay` is a part."""
         ulp = ulps(old, format)
         is_plain = (ulps(old + change, format) == ulp) & (abs(change) < abs(old) / 2)
         is_plain &= (
             np.isfinite(new) & np.isfinite(decay) & (abs(old) >= float(format.smallest_normal))
         )
-        due = change / ulp
-        error = np.clip((new - old) / ulp - (due if is_random else np.rint(due)), -1, 1)
+        error = np.clip((new - old) / ulp - np.rint(change / ulp), -1, 1)
         allowed = np.minimum(2 * abs(decay) / ulp, 1)
         for kind, sign in enumerate((np.sign(old), 1)):
             for side, is_here in enumerate((sign * change > 0, sign * change < 0)):

@@ -48,6 +48,26 @@ def explain(
     return bad, replace(found, problem=str(bad), step=number, **whole)  # type: ignore[arg-type]
 
 
+def explain_bias(
+    seen: Seen, failure: Failure, number: int, rank: int | None
+) -> tuple[BadStep, Counterexample]:
+    """It is a fault of many steps together, so no case could replay it."""
+    bad = BadStep(
+        step=number,
+        tensor=seen.name,
+        output="param",
+        index=None,
+        problem=failure.problem,
+        causes=(),
+        case=None,
+        rank=rank,
+    )
+    size, kind = math.prod(seen.shape), failure.public_kind
+    return bad, Counterexample(
+        problem=str(bad), kind=kind, shapes=[seen.shape], elements=size, step=number, output="param"
+    )
+
+
 def _save(case: SavedCase, bad: BadStep, folder: Path) -> str | None:
     """Under a name that is free. A full disk does not cost the verdict."""
     stem = f"truestep-case-step{bad.step}" + ("" if bad.rank is None else f"-rank{bad.rank}")

@@ -19,7 +19,7 @@ _REMEDIES = {
     "updates lost": _WIDER,
     "decay lost": "keep it in a wider format, or apply the decay in one rounding with the update",
     "second moment never decays": "keep the state in float32, or lower its factor of decay",
-    "biased error": "round the stored result to nearest, or stochastically with uniform bits",
+    "biased error": "round the stored result to nearest",
     "not finite": "raise ε, or compute and keep the state in a wider format",
     "gradient not finite": "skip such steps, as a gradient scaler does",
     "gradient overwritten": "copy a gradient before the step if you read it afterwards",
@@ -66,8 +66,8 @@ class _Track:
             self._updates.add(changes["param"] - decay, new == old)
             is_too_small = abs(decay) < ulps(old + decay, format) / 2
             self._decay.add(decay, (new == old) | (is_too_small & decays_apart))
-        if rounding != "kahan" and "decay" in step.rule.switches:
-            self._bias.add(old, new, changes["param"], decay, format, rounding == "stochastic")
+        if rounding == "nearest" and "decay" in step.rule.switches:
+            self._bias.add(old, new, changes["param"], decay, format)
             self._paths += np.nan_to_num(changes["param"] / ulps(old, format))
         for name, buffer in step.rule.buffers.items():
             if buffer.squared and name in changes and rounding != "stochastic":

@@ -37,18 +37,25 @@ class ImplAudit(Audit):
         self._detach.append(watch(optimizer, self._watch))
 
     def _watch(self, grads: Any) -> Callable[[], None]:
-        self._begin(lambda: self._views(list(grads)))
+        params = [each.param for each in slot_views(self._optimizer)]
+        if any(each.is_capturing() for each in set(map(device_of, params)) if each):
+            self._skip_captured(self._names())
+        else:
+            self._begin(lambda: self._views(list(grads)))
         return self._after
 
     def _after(self) -> None:
         self._end(lambda: self._views([None for _ in slot_views(self._optimizer)]))
 
+    def _names(self) -> list[str]:
+        given = {id(array): str(name) for name, array in self._model.items()}
+        slots = enumerate(slot_views(self._optimizer))
+        return [given.get(id(slot.param), f"param {at}") for at, slot in slots]
+
     def _views(self, grads: list[Any]) -> Views:
-        names = {id(array): str(name) for name, array in self._model.items()}
-        pairs = enumerate(zip(slot_views(self._optimizer), grads, strict=True))
         views: dict[str, View | str] = {}
-        for at, (slot, grad) in pairs:
-            if (name := names.get(id(slot.param), f"param {at}")) in views:
+        for name, slot, grad in zip(self._names(), slot_views(self._optimizer), grads, strict=True):
+            if name in views:
                 views[name] = "two tensors have this name"
             else:
                 views[name] = or_reason(self._view, slot, grad)

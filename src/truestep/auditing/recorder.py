@@ -14,6 +14,7 @@ from truestep.conformance.rounded_stores import rule_under
 from truestep.core.formats import FLOAT32, get_format
 from truestep.core.profiles import Assumptions, Profile, at_least, resolve_profile
 from truestep.core.shapes import Shape
+from truestep.spec.optim.compensation import COMPENSATION
 
 
 @dataclass(frozen=True)
@@ -68,15 +69,17 @@ class Recorder:
         assumed = self._assumptions(begun.view)
         rule = rule_under(terms.rule, assumed)
         is_idle = "grad" not in begun.before.arrays
-        counts = ["step"] * rule.uses_step(terms.options)
-        for key in () if is_idle else (*rule.buffers_in_use(terms.options), *counts, *rule.running):
-            if key not in view.arrays and key not in view.numbers:
-                raise Unjudged(f"its state has no {key}; say where that is in names=")
         arrays = {
             key: self._snapshots.look((name, key, "new"), each, begun.positions)
             for key, each in view.arrays.items()
             if key != "grad"
         }
+        if COMPENSATION in rule.buffers and terms.rounding == "nearest" and not is_idle:
+            arrays[COMPENSATION] = np.zeros_like(arrays["param"])  # it is known to keep none
+        counts = ["step"] * rule.uses_step(terms.options)
+        for key in () if is_idle else (*rule.buffers_in_use(terms.options), *counts, *rule.running):
+            if key not in arrays and key not in view.numbers:
+                raise Unjudged(f"its state has no {key}; say where that is in names=")
         after = Moment(arrays, {} if is_idle and view.shares_count else view.numbers)
         step = RecordedStep(rule, assumed, terms.options, begun.before, after)
         return Seen(name, shape, begun.positions, step)

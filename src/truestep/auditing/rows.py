@@ -2,9 +2,10 @@
 
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Sequence
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 
 from truestep.auditing.recorder import Seen
+from truestep.auditing.stochastic import Fairness
 from truestep.bounds.verdict import Evidence, Tally
 from truestep.conformance.failure import Failure
 from truestep.conformance.findings import result_of
@@ -12,6 +13,8 @@ from truestep.conformance.results import Counterexample, Result
 from truestep.conformance.step_judge import Question, Standard, VisibleJudge
 from truestep.core.profiles import Assumptions
 from truestep.spec.optim.rule import Rule
+
+_MOST_NAMED = 8
 
 
 def batches(tensors: Iterable[Seen]) -> list[list[Seen]]:
@@ -59,6 +62,7 @@ class Row:
     rule: Rule
     assumptions: Assumptions
     tally: Tally = field(default_factory=Tally)
+    fairness: Fairness = field(default_factory=Fairness)
     steps: int = 0
     last_step: int = 0
     counterexample: Counterexample | None = None
@@ -72,7 +76,7 @@ class Row:
             self.tally.outputs[name] = Evidence(*sums)
 
     def result(self, rank: int | None) -> Result:
-        return result_of(
+        result = result_of(
             self.tally,
             self.assumptions,
             self.counterexample,
@@ -81,3 +85,15 @@ class Row:
             variant="" if rank is None else f"rank {rank}",
             cases=self.steps,
         )
+        if result.verdict == "pass" and (reason := self.fairness.shortfall()):
+            return replace(result, verdict="undecided", reason=reason)
+        return result
+
+    def notes(self) -> list[str]:
+        """What a pass of this row leaves out."""
+        untested = self.fairness.untested()
+        if not untested or self.counterexample or self.fairness.shortfall():
+            return []
+        more = f" and {len(untested) - _MOST_NAMED:,} more" * (len(untested) > _MOST_NAMED)
+        names = ", ".join(untested[:_MOST_NAMED]) + more
+        return [f"stochastic rounding is not tested in {names}, which had too few stores"]

@@ -15,8 +15,18 @@ from truestep.auditing.reading import Names
 from truestep.auditing.settings import Settings
 from truestep.auditing.torch_reading import TorchReading
 from truestep.auditing.torch_tensors import holds_elements, local
-from truestep.auditing.views import Terms, Unjudged, View, Views, checked_view, or_reason
+from truestep.auditing.views import (
+    Terms,
+    Unjudged,
+    View,
+    Views,
+    checked_view,
+    hardware_format,
+    or_reason,
+)
 from truestep.core.errors import UsageError
+from truestep.core.profiles import resolve_profile
+from truestep.spec.optim.compensation import COMPENSATION
 from truestep.spec.optim.rule import Rule
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
@@ -38,6 +48,11 @@ class TorchAudit(Audit):
             raise UsageError(f"model must be a torch module, not {type(model).__name__}")
         self._whole, self._optimizer, self._model = optimizer, _stepping(optimizer), model
         super().__init__(type(self._optimizer).__name__, settings)
+        if _is_capturing():  # probing takes steps of its own
+            raise UsageError("attach the audit before the capture of a CUDA graph begins")
+        # Probing is in float32, where there is no compensation to find.
+        names = dict(names)
+        self._compensation = names.pop(COMPENSATION, COMPENSATION)
         self._reading = or_reason(TorchReading, self._optimizer, rule, names, ignored)
         self._coverage = (
             None if model is None else Coverage(partial(self._parameters, model), self._sampler)
@@ -73,6 +88,10 @@ class TorchAudit(Audit):
         closure = args[1] if args[1:] else kwargs.get("closure")
         others = [*args[2:], *(x for name, x in kwargs.items() if name != "closure")]
         self._closure_calls, self._objection = None, None
+        if _is_capturing():
+            names, groups = self._names(), self._optimizer.param_groups
+            self._skip_captured(names[id(x)] for each in groups for x in each["params"])
+            return args, kwargs
         if any(each is not None for each in others) or not (closure is None or callable(closure)):
             self._objection = "its step was given arguments that no rule models"
         elif closure is not None and self._recorder:
@@ -144,6 +163,9 @@ class TorchAudit(Audit):
         assert not isinstance(self._reading, str)
         reading, state = self._reading.reading, self._optimizer.state.get(param, {})
         keys = reading.state.buffers
+        format, profile = hardware_format(param), self._settings.profile
+        if format and resolve_profile(profile, format).parameter_rounding == "kahan":
+            keys = {**keys, COMPENSATION: self._compensation}
         if not isinstance(state, Mapping):
             raise Unjudged("its state is no dict")
         # Beside a parameter of one element, a buffer looks like a count. Larger ones tell.
@@ -205,6 +227,12 @@ class TorchAudit(Audit):
             elif id(param) in mine or id(param) not in anyones:
                 with suppress(Unjudged):
                     yield name, local(param, "it", param), "held" if id(param) in mine else "frozen"
+
+
+def _is_capturing() -> bool:
+    """Whether this thread's CUDA stream is recording its kernels, and not running them."""
+    cuda: Any = torch.cuda
+    return bool(cuda.is_initialized() and cuda.is_current_stream_capturing())
 
 
 def _stepping(optimizer: Any) -> Any:

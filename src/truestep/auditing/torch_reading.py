@@ -69,7 +69,11 @@ class TorchReading:
             # These paths work their coefficients out in the count's format.
             terms = replace(terms, option_formats=(*terms.option_formats, FLOAT32))
         is_decoupled = terms.rule.switches.get("decay") == "decoupled"
-        return replace(terms, decays_apart=self._is_own and is_decoupled and not group.get("fused"))
+        if not self._is_own:
+            return terms
+        return replace(
+            terms, rounding="nearest", decays_apart=is_decoupled and not group.get("fused")
+        )
 
 
 def _arguments(kind: type) -> tuple[dict[str, Any], list[str]]:

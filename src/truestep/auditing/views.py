@@ -26,7 +26,7 @@ class Terms:
     options: Options
     # The formats of the arrays that hold options. Coefficients may be worked out in any of them.
     option_formats: tuple[Format, ...] = ()
-    rounding: str | None = None
+    rounding: str | None = None  # how the parameter is stored, where that is known
     decays_apart: bool = False  # the parameter is known to be rounded once for the decay alone
 
 

@@ -1,14 +1,19 @@
 """How far a step should have moved each element."""
 
 from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any
 
 import numpy as np
 
 from truestep.bounds.compiled.leaves import raw
-from truestep.bounds.compiled.programs import Program, working_at
+from truestep.bounds.compiled.nodes import Unsupported, condition, real
+from truestep.bounds.compiled.programs import Named, Program, working_at
 from truestep.bounds.compiled.walks import true_values
 from truestep.bounds.interval import points
 from truestep.bounds.verdict import Floats
+from truestep.conformance.arrays import Array
+from truestep.conformance.rounded_stores import expect_unstored
 from truestep.conformance.step_judge import Question, Standard
 from truestep.core.formats import FLOAT64
 from truestep.core.subnormals import keeping_subnormals
@@ -30,3 +35,25 @@ def true_changes(
             name: np.where(is_finite & np.isfinite(up + down), up / 2 - down / 2, np.nan)
             for name, (up,), (down,) in zip(traced, ends, ends[len(traced) :], strict=False)
         }
+
+
+@keeping_subnormals()
+def unstored_range(standard: Standard, question: Question, inputs: Mapping[str, Array]) -> Floats:
+    """Two rows: the least and the greatest new parameter before its store. NaN if unbounded."""
+
+    def program(vectors: Mapping[str, Any]) -> Program:
+        leaves = {name: raw(each) for name, each in vectors.items()}
+        asked, traced = standard.trace(question, leaves)
+        allowed = expect_unstored(traced, asked.inputs, standard.assumptions)[0]["param"].allowed
+        return Program([-real(allowed.low), real(allowed.high), condition(allowed.sure)], True)
+
+    with working_at(standard.assumptions.storage.precision):
+        fused = None
+        if not question.rule.reduces(question.options, question.steps_taken):
+            with suppress(Unsupported):  # on names, plain arithmetic is one loop
+                fused = program({name: Named(name, each.dtype) for name, each in inputs.items()})
+        (less_low,), (high,), (is_bounded,) = (fused or program(inputs)).evaluate(inputs)
+    is_finite = np.logical_and.reduce([np.isfinite(each) for each in inputs.values()])
+    return np.where(
+        is_bounded & is_finite & np.isfinite(high + less_low), [-less_low, high], np.nan
+    )

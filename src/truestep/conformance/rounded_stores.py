@@ -20,7 +20,8 @@ from truestep.spec.optim.rule import Rule
 
 # The input that holds the target's own new parameter, which its compensation must make up.
 NEW_PARAM = "new_param"
-# Of one mean. No row tests a thousand, so its rate of false alarms is below 10⁻⁹.
+# Of one mean, or of one tensor in an audit. No row tests a thousand means, so its rate of false
+# alarms is below 10⁻⁹.
 FALSE_ALARM_RATE = 1e-12
 LEAST_FOR_BIAS = 2**15
 
@@ -35,7 +36,7 @@ def rule_under(rule: Rule, assumptions: Assumptions) -> Rule:
 def expect_stored(
     traced: Traced, inputs: Mapping[str, Any], assumed: Assumptions
 ) -> dict[str, Expected]:
-    expected, step = _unstored(traced, inputs, assumed)
+    expected, step = expect_unstored(traced, inputs, assumed)
     stages = Stages(assumed)
     with upward():
         if assumed.rounding == "kahan":
@@ -44,7 +45,7 @@ def expect_stored(
         return {name: Expected(x.true, neighbours(x.allowed)) for name, x in expected.items()}
 
 
-def _unstored(
+def expect_unstored(
     traced: Traced, inputs: Mapping[str, Any], assumed: Assumptions
 ) -> tuple[dict[str, Expected], Interval]:
     """The outputs, with the parameter as it is before its store, and the step's change.
@@ -104,7 +105,7 @@ def judge_bias(traced: Traced, inputs: Mapping[str, Any], got: Array, assumed: A
     By Hoeffding's inequality, the mean of n independent draws from a span w is within
     w·√(ln(2/α)/2n) of their expectation, but for a chance of α.
     """
-    unstored = _unstored(traced, inputs, assumed)[0]["param"]
+    unstored = expect_unstored(traced, inputs, assumed)[0]["param"]
     period = len(inputs["param"])
     draws = floats(got).ravel()[: got.size // period * period].reshape(-1, period)
     share = math.sqrt(math.log(2 / FALSE_ALARM_RATE) / (2 * len(draws)))
