@@ -2,6 +2,7 @@
 
 import json
 import shlex
+import sys
 
 import pytest
 
@@ -36,6 +37,21 @@ def test_a_regression_from_a_file_replaces_earlier_reports(command, tmp_path):
     assert status == 0
     assert "'[bold]y'" in out
     assert "float8_e5m2" in out
+
+
+@pytest.mark.parametrize("flag", ["--html", "--json"])
+def test_a_file_is_whole_before_the_report_is_printed(command, tmp_path, monkeypatch, flag):
+    """The reader of a pipe may close it after any line."""
+    write, sizes = sys.stdout.write, []
+
+    def watched(text):
+        sizes.extend([(tmp_path / "out").stat().st_size] if "verdict" in text else [])
+        return write(text)
+
+    monkeypatch.setattr(sys.stdout, "write", watched)
+    options = "--hidden", "2", "--steps", "2", "--formats", "float32"
+    assert command("data.csv", "--label", "a", *options, flag, "out")[0] == 0
+    assert set(sizes) == {(tmp_path / "out").stat().st_size}
 
 
 @pytest.mark.parametrize(

@@ -47,6 +47,9 @@ class Scripted:
             self.values["a.w"] = np.array([np.inf])
         return Outcome((1 + self.loss_error) * 0.75**step, gradients, events, accident == "skip")
 
+    def losses(self, steps):
+        return [float(self.values["b.w"][0])] * len(steps)
+
     def twin(self):
         return Copy(self.values) if self.has_twin else None
 
@@ -195,7 +198,9 @@ def test_the_cheapest_recipe_that_clearly_meets_the_tolerance_is_chosen():
 
 
 def test_a_run_too_short_to_tell_says_so():
-    (caution,) = compared(Scripted("x"), steps=1).recommendation.cautions
+    advice = compared(Scripted("x"), steps=1).recommendation
+    assert advice.recipe is None and "too short to tell" in advice.reason
+    (caution,) = compared(Scripted("x"), steps=2).recommendation.cautions
     assert "more steps" in caution
 
 

@@ -22,6 +22,7 @@ from truestep.comparison.results import (
     LostUpdates,
     Memory,
     Point,
+    Progress,
     RecipeResult,
     Reference,
     StepError,
@@ -60,6 +61,7 @@ def result(name, size, gap, error=None, **changes):
         {"first": error, "last": error},
         (),
         Memory(size, size, 2 * size, 0),
+        progress=Progress(1 - gap, gap / 10),
     )
     return dataclasses.replace(made, **changes)
 
@@ -71,7 +73,7 @@ def report(*recipes, losses=TRUE, subject="an MLP on digits", notes=()):
     return ComparisonReport(subject, STEPS, reference, recipes, advice, notes)
 
 
-ENDED = {"metrics": {}, "loss_gap": LossGap(math.inf, 0.0), "points": ()}
+ENDED = {"metrics": {}, "loss_gap": LossGap(math.inf, 0.0), "points": (), "progress": None}
 NAN = (Event("overflow", 2, "backward", "exp", "last"), Event("nan", 2, "update", "adamw", ""))
 USUAL = report(
     result("float32", 4096, 1e-6, StepError(Bits(math.inf), Bits(20.0, True), None)),
@@ -123,12 +125,12 @@ def words(lines):
 
 def test_the_table_gives_each_recipe_its_verdict_and_figures_cheapest_first():
     assert words(USUAL)[4:11] == words(
-        """bfloat16 misses 25% 8.0 KiB 0.9750
-        float16 diverged – 8.0 KiB –
-        e8m9 too close 1% 9.0 KiB 0.9750
-        bfloat16+kahan use 0.2% 10.0 KiB 0.9750
-        float32 meets 0.0001% 16.0 KiB 0.9750
-        e5m5 failed – – –
+        """bfloat16 misses 25% 75% 8.0 KiB 0.9750
+        float16 diverged – – 8.0 KiB –
+        e8m9 too close 1% 99% 9.0 KiB 0.9750
+        bfloat16+kahan use 0.2% 100% 10.0 KiB 0.9750
+        float32 meets 0.0001% 100% 16.0 KiB 0.9750
+        e5m5 failed – – – –
         binary128 reference 0.9800"""
     )
     for line in (
@@ -156,7 +158,9 @@ def test_nothing_is_cut_short_at_80_columns(made):
     assert max(map(len, shown.splitlines())) <= 80
     assert "…" not in shown
     for row in text.summary_rows(made):
-        assert re.search(rf"{row.verdict} +{re.escape(row.gap)} +{row.memory}", shown)
+        assert re.search(
+            rf"{row.verdict} +{re.escape(row.gap)} +{row.progress} +{row.memory}", shown
+        )
 
 
 def test_many_metrics_are_all_shown():
@@ -219,7 +223,7 @@ def test_the_page_has_the_advice_the_figures_and_a_plot_of_each_run(page):
     advice = USUAL.recommendation
     assert shown.index("Use bfloat16+kahan") < shown.index("recipe, cheapest first")
     assert all(x in shown for x in (advice.reason, *advice.rejected.values(), "is good."))
-    assert ["bfloat16", "✗ misses", "25%", "", "8.0 KiB", "60%", "0.9750"] in page.rows
+    assert ["bfloat16", "✗ misses", "25%", "", "75%", "8.0 KiB", "60%", "0.9750"] in page.rows
     assert ["float16", "✗ diverged", "–", "", "8.0 KiB", "–", "–"] in page.rows
     assert ["last", "60%", "3%"] in page.rows
     plots = [each.partition(" of ")[0] for each in page.values("aria-label")]

@@ -148,7 +148,7 @@ def test_frozen_unused_and_sparse_parameters():
 
 def test_a_copy_that_raises_is_reported_and_the_rest_go_on():
     module = mlp(Apply(lambda x: torch.fft.fft(x).real))
-    report = compare(module, pairs(), "bfloat16,float32")
+    report = compare(module, pairs(1), "bfloat16,float32")
     broken, single = report.recipes
     assert broken.failure.startswith("the forward pass of step 1 raised in '1': ")
     assert (single.failure, report.recommendation.recipe) == (None, "float32")

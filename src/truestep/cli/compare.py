@@ -79,8 +79,10 @@ def compare(
             tolerance=tolerance,
             progress=progress,
         )
-    report.show()
-    if json:
-        report.write_json(json)
-    if html:
-        report.write_html(html)
+    try:  # the files come first, since the reader of the output may close it at any line
+        if json:
+            report.write_json(json)
+        if html:
+            report.write_html(html)
+    finally:
+        report.show()

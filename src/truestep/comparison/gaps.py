@@ -1,4 +1,4 @@
-"""How far one loss curve is from another."""
+"""How far one run's loss is from another's, in its curve and in its fall."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from truestep.comparison.numbers import Array, difference, doubles
-from truestep.comparison.results import LossGap
+from truestep.comparison.results import LossGap, Progress
 
 _LEAST_STEPS = 4
 
@@ -20,6 +20,25 @@ def loss_gap(losses: Sequence[Any], true: Sequence[Any], steps: int) -> LossGap:
     sizes = np.abs([doubles(each) for each in true])
     gaps = map(_gap, quarters(distances), quarters(sizes))
     return max(gaps, key=lambda gap: gap.value)
+
+
+@np.errstate(all="ignore")  # a loss may be near the end of the range
+def mean_fall(falls: Array) -> Progress:
+    return Progress(float(falls.mean()), two_standard_errors(falls))
+
+
+@np.errstate(all="ignore")
+def progress(falls: Array | None, true: Array | None) -> Progress | None:
+    """One run's fall in the loss over the reference's, if that is clear of its own noise."""
+    if falls is None or true is None:
+        return None
+    whole = mean_fall(true)
+    if not whole.noise < abs(whole.value) < math.inf:
+        return None
+    share = float(falls.mean()) / whole.value
+    if not math.isfinite(share):
+        return Progress(-math.inf, 0.0)
+    return Progress(share, two_standard_errors((falls - share * true) / whole.value))
 
 
 def final_loss(metrics: Mapping[str, float]) -> float | None:

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from truestep.comparison.errors import lost_updates, pooled
-from truestep.comparison.gaps import final_distance, loss_gap
+from truestep.comparison.gaps import final_distance, loss_gap, mean_fall, progress
 from truestep.comparison.numbers import doubles
 from truestep.comparison.recommending import recommend
 from truestep.comparison.results import (
@@ -20,6 +20,11 @@ from truestep.comparison.results import (
 from truestep.comparison.tracks import Probe, Track, follow
 from truestep.comparison.trials import Trial
 from truestep.core.errors import UsageError
+
+_SHARED_CODE = (
+    "The reference shares the model's code, so correct bits count rounding only: a wrong formula "
+    "or custom backward is as wrong in the reference, and does not show."
+)
 
 
 def compare_trials(
@@ -75,6 +80,7 @@ class _Known:
             track.skipped,
             track.diverged_at,
             track.failure,
+            progress(track.falls, self._true.falls),
         )
 
     def reference(self) -> Reference:
@@ -97,7 +103,9 @@ class _Known:
                 f"{update:.1f} in the update. No figure claims more."
             )
         known = witness, drift, step_witness, gradient, update
-        return Reference(true.name, _floats(true.losses), true.metrics, *known, statement)
+        fall = None if true.falls is None else mean_fall(true.falls)
+        statement = f"{statement} {_SHARED_CODE}"
+        return Reference(true.name, _floats(true.losses), true.metrics, *known, statement, fall)
 
     def _point(self, track: Track, step: int, drift: float) -> Point:
         is_probed = any(each.step == step for each in track.probes)

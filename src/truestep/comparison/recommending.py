@@ -1,4 +1,4 @@
-"""Picks the cheapest recipe whose loss stays within a tolerance of the reference's."""
+"""Picks the cheapest recipe that keeps to the reference's loss and makes its progress."""
 
 import math
 from collections.abc import Sequence
@@ -10,10 +10,14 @@ from truestep.comparison.events import words
 from truestep.comparison.gaps import final_distance, final_loss, quarters, two_standard_errors
 from truestep.comparison.results import Event, RecipeResult, Recommendation, Reference
 
-Verdict = Literal["meets", "too close", "misses", "diverged", "failed"]
+Verdict = Literal["meets", "too close", "misses", "unknown", "diverged", "failed"]
 
+_WORST_FIRST: tuple[Verdict, ...] = ("misses", "unknown", "too close", "meets")
 # A smaller share of lost updates is not worth a sentence.
 _NOTABLE_LOSS = 0.05
+# A recipe's progress may be this far from the reference's, or as far as the tolerance if that is
+# more. Progress is a difference of losses, so it is far less steady than their level.
+_PROGRESS_TOLERANCE = 0.05
 
 
 def recommend(
@@ -35,12 +39,21 @@ def recommend(
         if (against := objection(each, tolerance)) is None:
             reason = (
                 f"{each.name} is the cheapest recipe whose loss stays within {percent(tolerance)} "
-                f"of the reference's: it is {_gap_text(each)} away, in {each.memory.total:,} bytes."
+                f"of the reference's and makes its progress: it is {_gap_text(each)} away and "
+                f"makes {_progress_text(each)}, in {each.memory.total:,} bytes."
             )
             cautions = _cautions(each, reference, tolerance)
             return Recommendation(tolerance, each.name, reason, rejected, cautions)
         rejected[each.name] = against
-    reason = f"No recipe's loss is shown to stay within {percent(tolerance)} of the reference's."
+    reason = (
+        f"No recipe's loss is shown to stay within {percent(tolerance)} of the reference's and to "
+        "make its progress."
+    )
+    if (fall := reference.progress) and any(verdict(x, tolerance) == "unknown" for x in recipes):
+        reason = (
+            f"The run is too short to tell: the reference's loss fell by {fall.value:.2g} ± "
+            f"{fall.noise:.2g}, which is no clear progress to hold a recipe to. Run more steps."
+        )
     return Recommendation(tolerance, None, reason, rejected, ())
 
 
@@ -58,9 +71,24 @@ def verdict(result: RecipeResult, tolerance: float) -> Verdict:
         return "diverged"
     if _never_stepped(result):
         return "misses"
-    if gap.value + gap.noise <= tolerance:
+    found = _on_level(result, tolerance), _on_progress(result, tolerance)
+    return next(each for each in _WORST_FIRST if each in found)
+
+
+def _on_level(result: RecipeResult, tolerance: float) -> Verdict:
+    return _within(result.loss_gap.value, result.loss_gap.noise, tolerance)
+
+
+def _on_progress(result: RecipeResult, tolerance: float) -> Verdict:
+    if (made := result.progress) is None:
+        return "unknown"
+    return _within(abs(made.value - 1), made.noise, max(tolerance, _PROGRESS_TOLERANCE))
+
+
+def _within(distance: float, noise: float, limit: float) -> Verdict:
+    if distance + noise <= limit:
         return "meets"
-    return "too close" if gap.value - gap.noise <= tolerance else "misses"
+    return "too close" if distance - noise <= limit else "misses"
 
 
 def objection(result: RecipeResult, tolerance: float) -> str | None:
@@ -77,12 +105,22 @@ def objection(result: RecipeResult, tolerance: float) -> str | None:
         case "diverged":
             step = next(at for at, loss in enumerate(result.losses, 1) if not math.isfinite(loss))
             return f"Its loss was not finite in step {step}{_origin(result.events)}."
-        case "too close":
+        case "unknown":
+            return "The run is too short to tell whether it makes the reference's progress."
+        case "too close" if _on_level(result, tolerance) == "too close":
             return f"Its loss is {_gap_text(result)} away: too close to the tolerance to call."
+        case "too close":
+            made = _progress_text(result)
+            return f"It makes {made} of the reference's progress: too close to call."
         case "misses" if _never_stepped(result):
             return "Loss scaling skipped all of its steps. Run more."
-        case "misses":
+        case "misses" if _on_progress(result, tolerance) != "misses":
             return f"Its loss is {_gap_text(result)} away{_symptoms(result)}."
+        case "misses":
+            made = f"makes {_progress_text(result)} of the reference's progress{_symptoms(result)}."
+            if _on_level(result, tolerance) == "misses":
+                return f"Its loss is {_gap_text(result)} away, and it {made}"
+            return f"It {made}"
 
 
 def _never_stepped(result: RecipeResult) -> bool:
@@ -92,6 +130,11 @@ def _never_stepped(result: RecipeResult) -> bool:
 
 def _gap_text(result: RecipeResult) -> str:
     return f"{percent(result.loss_gap.value)} ± {percent(result.loss_gap.noise)}"
+
+
+def _progress_text(result: RecipeResult) -> str:
+    assert result.progress is not None
+    return f"{result.progress.value:.1%} ± {result.progress.noise:.1%}"
 
 
 def _origin(events: Sequence[Event]) -> str:
@@ -126,8 +169,8 @@ def _cautions(chosen: RecipeResult, reference: Reference, tolerance: float) -> t
     found = []
     if not _has_moved(reference.losses, tolerance):
         found.append(
-            "The reference's loss did not clearly move by more than the tolerance, so a run that "
-            "learned nothing might meet it too. Run more steps."
+            "The run is too short to tell much: the reference's loss curve did not clearly move by "
+            "more than the tolerance, so the verdict rests on that little progress. Run more steps."
         )
     distance = final_distance(chosen.metrics, reference.metrics)
     size = final_loss(reference.metrics)

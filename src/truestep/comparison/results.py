@@ -92,6 +92,17 @@ class LossGap:
 
 
 @dataclass(frozen=True)
+class Progress:
+    """A fall in the loss from the first weights to the last, on the same batches and draws.
+
+    `noise` is two standard errors, over those batches.
+    """
+
+    value: float
+    noise: float
+
+
+@dataclass(frozen=True)
 class RecipeResult:
     """One run.
 
@@ -103,6 +114,8 @@ class RecipeResult:
     skipped      How many steps loss scaling skipped.
     diverged_at  The step that left a weight not finite, and so ended the run.
     failure      Why the run ended, if its library could not go on.
+    progress     As a share of the reference's. None if the run ended early, or if the reference's
+                 own is within its noise.
     """
 
     name: str
@@ -118,6 +131,7 @@ class RecipeResult:
     skipped: int = 0
     diverged_at: int | None = None
     failure: str | None = None
+    progress: Progress | None = None
 
     @property
     def drift(self) -> Bits | None:
@@ -133,6 +147,7 @@ class Reference:
     witness       The run of another width that checks it. None if it is exact.
     drift_bits    How far the two agree on the last weights.
     step_witness  What one of its steps was checked against: "exact", or the witness.
+    progress      In units of the loss. None if it diverged.
     """
 
     name: str
@@ -144,6 +159,7 @@ class Reference:
     gradient_bits: float
     update_bits: float
     statement: str
+    progress: Progress | None = None
 
 
 @dataclass(frozen=True)

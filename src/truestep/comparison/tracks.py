@@ -4,13 +4,17 @@ import math
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from truestep.comparison.errors import Error, Updates, count_updates, error_of, pooled
-from truestep.comparison.numbers import difference, is_finite
+from truestep.comparison.numbers import Array, difference, doubles, is_finite
 from truestep.comparison.results import KINDS, Event, Kind, Memory
 from truestep.comparison.trials import Arrays, Trial, TrialError, Twin, layer_of
 from truestep.core.errors import WorkLimitError
 
 MEASURED_STEPS = 10
+# Progress is measured on the batches of so many steps, or of one in `_ONE_IN` if that is more.
+_PROGRESS_STEPS, _ONE_IN = 32, 10
 
 
 class Probe(NamedTuple):
@@ -25,7 +29,10 @@ class Probe(NamedTuple):
 
 @dataclass
 class Track:
-    """`weights` are kept for the reference only, and `drifts` for the others."""
+    """`weights` are kept for the reference only, and `drifts` for the others.
+
+    `falls` are those of some batches' losses over the whole run, if it came to its end.
+    """
 
     name: str
     description: str
@@ -36,6 +43,7 @@ class Track:
     probes: list[Probe] = field(default_factory=list)
     events: dict[Kind, Event] = field(default_factory=dict)
     metrics: dict[str, float] = field(default_factory=dict)
+    falls: Array | None = None
     memory: Memory = field(init=False)
     skipped: int = 0
     diverged_at: int | None = None
@@ -47,7 +55,9 @@ def follow(trial: Trial, steps: int, reference: Track | None) -> Track:
     track = Track(trial.name, trial.description)
     track.measured = [] if reference is None else reference.measured or _spread(1, steps)
     probed, start = track.measured or [steps], trial.weights()
+    sampled = _sampled(steps)
     try:
+        initial = trial.losses(sampled)
         for step in range(1, steps + 1):
             weights = _take_step(trial, track, step, step in probed)
             if not all(map(is_finite, weights.values())):
@@ -61,6 +71,8 @@ def follow(trial: Trial, steps: int, reference: Track | None) -> Track:
             elif step in track.measured and reference is not None:
                 track.drifts[step] = _bits(weights, reference.weights.get(step))
         else:
+            pairs = zip(initial, trial.losses(sampled), strict=True)
+            track.falls = np.array([doubles(difference(*each)) for each in pairs])
             track.metrics = trial.metrics()
     except TrialError as error:
         track.failure = str(error)
@@ -71,6 +83,12 @@ def follow(trial: Trial, steps: int, reference: Track | None) -> Track:
 def _spread(first: int, last: int) -> list[int]:
     gaps = MEASURED_STEPS - 1
     return sorted({first + (last - first) * each // gaps for each in range(MEASURED_STEPS)})
+
+
+def _sampled(steps: int) -> list[int]:
+    """The same for every run. Evenly spread steps could all meet one batch of a short epoch."""
+    count = min(steps, max(_PROGRESS_STEPS, steps // _ONE_IN))
+    return sorted(1 + int(x) for x in np.random.default_rng(0).choice(steps, count, replace=False))
 
 
 def _take_step(trial: Trial, track: Track, step: int, is_probed: bool) -> Arrays:

@@ -67,6 +67,12 @@ class Trial(Protocol):
     def step(self, step: int, watch: Set[Kind], keep: bool) -> Outcome:
         """Takes the next step, from 1, and looks for the events in `watch`."""
 
+    def losses(self, steps: Sequence[int]) -> list[Any]:
+        """Of its present `weights`, on the batches and draws of these steps, in at least float64.
+
+        It leaves the run as it is.
+        """
+
     def twin(self) -> Twin | None:
         """In the reference's arithmetic. The reference's own twin is exact, or None."""
 

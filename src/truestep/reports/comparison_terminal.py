@@ -16,7 +16,7 @@ _MOST_LAYERS = 3  # of one recipe
 _WIDEST_NAME = 24  # beside sentences
 _KEY = (
     "Drift is the correct bits in the last weights; gradient and update are those in one step from "
-    "the run's own state. Rounding to nearest drops a small update."
+    "the run's own state. They count rounding only. Rounding to nearest drops a small update."
 )
 _IN_ASCII = str.maketrans({text.ABSENT: "-", "≥": ">=", "±": "+/-"})
 
@@ -47,7 +47,11 @@ class _Layout:
             yield from ("", tables[start])
             is_first = False
         reference = comparison.reference.name
-        yield self._plain(f"The loss gap is the distance from the {reference} run's curve.", "dim")
+        key = (
+            f"The loss gap is the distance from the {reference} run's curve. Progress is the fall "
+            "in the loss, as a share of that run's."
+        )
+        yield self._plain(key, "dim")
 
     def steps(self) -> Iterator[RenderableType]:
         shares = ["small", "recovered", "lost"]
@@ -91,18 +95,18 @@ class _Layout:
 
     def _results(self, start: int, end: int, has_verdicts: bool) -> Table:
         """With the metrics from `start` to `end`."""
-        figures = ["loss gap", "memory"] * has_verdicts + self._metrics[start:end]
+        figures = ["loss gap", "progress", "memory"] * has_verdicts + self._metrics[start:end]
         table = self._table(["recipe", *["verdict"] * has_verdicts], figures)
         for row in self._rows:
             style = _STYLES.get(row.verdict, "red")
             name = self._plain(row.result.name, style if row.verdict == "use" else "")
-            cells = [row.gap, row.memory] * has_verdicts
+            cells = [row.gap, row.progress, row.memory] * has_verdicts
             verdict = [self._plain(row.verdict, style)] * has_verdicts
             table.add_row(name, *verdict, *map(self._plain, cells + row.metrics[start:end]))
         if start < end and not text.lists_the_reference(self._comparison):
             reference = self._comparison.reference
             true = text.metrics(self._comparison, reference.metrics)[start:end]
-            cells = [f"{reference.name} reference", *[""] * 3 * has_verdicts, *true]
+            cells = [f"{reference.name} reference", *[""] * 4 * has_verdicts, *true]
             table.add_row(*map(self._plain, cells), style="dim")
         return table
 

@@ -29,6 +29,7 @@ class Row:
     result: RecipeResult
     verdict: str  # "use" for the recommended recipe
     gap: str
+    progress: str
     metrics: list[str]
     memory: str
     lost: str
@@ -43,7 +44,11 @@ def _row(comparison: Comparison, result: RecipeResult) -> Row:
     word = "use" if result.name == advice.recipe else verdict_under(advice, result)
     memory = size(result.memory.total) if result.failure is None else ABSENT
     missed = lost(result.error.lost) if result.error and result.drift else ABSENT
-    return Row(result, word, gap(result), metrics(comparison, result.metrics), memory, missed)
+    made = result.progress.value if result.progress else math.nan
+    progress = f"{made:z,.0%}" if math.isfinite(made) else ABSENT
+    return Row(
+        result, word, gap(result), progress, metrics(comparison, result.metrics), memory, missed
+    )
 
 
 def verdict_under(advice: Recommendation, result: RecipeResult) -> str:

@@ -1,6 +1,6 @@
 """Training steps in the spec's exact arithmetic: the twin of a run, or a whole reference."""
 
-from collections.abc import Mapping, Set
+from collections.abc import Mapping, Sequence, Set
 from typing import Any
 
 import numpy as np
@@ -8,7 +8,7 @@ import numpy as np
 from truestep import spec
 from truestep.autodiff import rationals
 from truestep.comparison.errors import error_of, pooled
-from truestep.comparison.graphs.workloads import Workload
+from truestep.comparison.graphs.workloads import Workload, loss_at
 from truestep.comparison.numbers import Array
 from truestep.comparison.results import Kind, Memory
 from truestep.comparison.trials import Arrays, Outcome
@@ -100,16 +100,23 @@ class ExactTrial:
         self._now = ExactTwin(self._now.workload, state.replace(weights), states)
         return Outcome(loss, gradients)
 
+    def losses(self, steps: Sequence[int]) -> list[Any]:
+        state = self._rounded()
+        return [loss_at(self._now.workload, state, each) for each in steps]
+
     def twin(self) -> None:
         return None
 
     def metrics(self) -> dict[str, float]:
-        state = self._now.state
-        ends = {name: _lower_ends(each) for name, each in state.items()}
-        return self._now.workload.metrics(state.replace(ends).to(self._metrics_format))
+        return self._now.workload.metrics(self._rounded())
 
     def memory(self) -> Memory:
         return Memory(0, 0, 0, 0)
+
+    def _rounded(self) -> State:
+        state = self._now.state
+        ends = {name: _lower_ends(each) for name, each in state.items()}
+        return state.replace(ends).to(self._metrics_format)
 
 
 def _lower_ends(values: Array) -> Any:

@@ -1,7 +1,7 @@
 """A run of the trainer's learner under one recipe, watched and measured."""
 
 import math
-from collections.abc import Set
+from collections.abc import Sequence, Set
 from fractions import Fraction
 from typing import Any
 
@@ -17,7 +17,7 @@ from truestep.comparison.graphs.update_events import (
     mean_findings,
     optimizer_findings,
 )
-from truestep.comparison.graphs.workloads import Workload
+from truestep.comparison.graphs.workloads import Workload, loss_at
 from truestep.comparison.numbers import Array, is_finite
 from truestep.comparison.results import Kind, Memory
 from truestep.comparison.trials import Arrays, Outcome, Twin
@@ -75,6 +75,12 @@ class GraphTrial:
             log.add(optimizer_findings(before, gradients.arrays, self._now, recipe, log.watch))
         return Outcome(loss, unclipped, log.events, not has_stepped)
 
+    def losses(self, steps: Sequence[int]) -> list[Any]:
+        state = self._learner.state.to(FLOAT64 if FLOAT64.contains(self.storage) else self.storage)
+        if self._recipe.rounding == "kahan":
+            state = state.replace(self.weights())
+        return [loss_at(self._workload, state, each) for each in steps]
+
     def twin(self) -> Twin | None:
         if not self._has_twin:
             return None
@@ -95,11 +101,7 @@ class GraphTrial:
         own = gradients.exact_loss
         if self._recipe.compute.precision >= FLOAT32.precision or not is_finite(own):
             return own
-        state, runs = self._learner.state.to(FLOAT64), []
-        for batch in self._workload.batches(step, FLOAT64):
-            runs.append(batch.graph.forward(state, *batch.inputs, training=True, seed=batch.seed))
-            state = runs[-1].state
-        return gradients._replace(runs=runs).exact_loss
+        return loss_at(self._workload, self._learner.state.to(FLOAT64), step)
 
     def _snapshot(self) -> Snapshot:
         weights = {name: np.array(each) for name, each in self._learner.state.trainable.items()}

@@ -19,7 +19,7 @@ from truestep.graph.tensor_types import TensorType
 from truestep.training.config import TrainingConfig
 from truestep.training.evaluation import evaluate
 from truestep.training.feed import Batch, Feed
-from truestep.training.learner import loss_of
+from truestep.training.learner import Gradients, loss_of
 from truestep.training.prepared import Prepared
 from truestep.training.problem import Problem, seed_of
 
@@ -119,6 +119,15 @@ class GraphWorkload:
             raise UsageError(f"batch {number} must be a tuple of the graph's {len(types)} input(s)")
         pairs = enumerate(zip(inputs, types, strict=True))
         return tuple(_copied(*pair, f"input {at} of batch {number}") for at, pair in pairs)
+
+
+def loss_at(workload: Workload, state: State, step: int) -> Any:
+    """On a step's batches and draws, in the state's format. A Fraction, unless it is not finite."""
+    runs, batches = [], workload.batches(step, state.format)
+    for batch in batches:
+        runs.append(batch.graph.forward(state, *batch.inputs, training=True, seed=batch.seed))
+        state = runs[-1].state
+    return Gradients({}, runs, [each.count for each in batches]).exact_loss
 
 
 def _copied(given: Any, declared: TensorType, what: str) -> Array:

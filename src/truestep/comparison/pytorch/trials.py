@@ -1,6 +1,6 @@
 """A run of a torch module under one recipe, as the measuring loop sees it."""
 
-from collections.abc import Iterable, Iterator, Mapping, Set
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
 from contextlib import contextmanager
 from typing import Any
 
@@ -53,6 +53,10 @@ class ModuleTrial:
         is_skipped = taken.update(self._scaler)
         self.narrowed_by = self.narrowed_by or taken.kernels.narrowed_by
         return Outcome(loss.item(), gradients, events + taken.kernels.log.events, is_skipped)
+
+    def losses(self, steps: Sequence[int]) -> list[Any]:
+        job, setup = self._job, copy_for(self._job, self._setup, REFERENCE)
+        return [Step(job, setup, REFERENCE, x).forward(job.batches[x - 1])[0].item() for x in steps]
 
     def twin(self) -> "_Twin | None":
         return None if self._recipe == REFERENCE else _Twin(self._job, self._setup)
