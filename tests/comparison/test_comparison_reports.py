@@ -224,7 +224,7 @@ def test_the_page_has_the_advice_the_figures_and_a_plot_of_each_run(page):
     assert shown.index("Use bfloat16+kahan") < shown.index("recipe, cheapest first")
     assert all(x in shown for x in (advice.reason, *advice.rejected.values(), "is good."))
     assert ["bfloat16", "✗ misses", "25%", "", "75%", "8.0 KiB", "60%", "0.9750"] in page.rows
-    assert ["float16", "✗ diverged", "–", "", "8.0 KiB", "–", "–"] in page.rows
+    assert ["float16", "✗ diverged", "–", "", "–", "8.0 KiB", "–", "–"] in page.rows
     assert ["last", "60%", "3%"] in page.rows
     plots = [each.partition(" of ")[0] for each in page.values("aria-label")]
     counts = {"Lost updates": 2, "The loss": 5, "The distance": 4, "The correct bits": 4}

@@ -121,7 +121,8 @@ class Fairness:
             return None
         return (
             f"{max(untested, key=sizes.__getitem__)} has had too few stores that tell stochastic "
-            "rounding from truncation and from rounding to nearest; audit more steps"
+            "rounding from truncation and from rounding to nearest; audit more steps, or add "
+            "compute=float32 to the profile if the step computes in that"
         )
 
 
