@@ -140,7 +140,7 @@ def test_uncovered_parameters(every):
 def test_a_run_that_has_diverged_is_no_pass():
     a, b = parameters(2, 2)
     report = audited(optim.SGD([a, b], lr=0.1), 2, lambda step: b.grad.fill_(torch.nan))
-    assert reasons(report) == {"param 1": "none of its elements has a finite bound"}
+    assert reasons(report) == {"param 1": "over 1% of its elements have no finite bound"}
     assert [(x.tensor, x.kind) for x in report.hazards] == [("param 1", "gradient not finite")]
 
 
@@ -148,7 +148,18 @@ def test_a_finite_tensor_with_no_bound_is_not_hidden_by_its_neighbour():
     a, b = parameters(2, 2)
     report = audited(optim.Adam([a, b]), 1, lambda step: b.grad.fill_(1e30))
     assert b.isfinite().all() and report.verdict == "undecided"
-    assert reasons(report) == {"param 1": "none of its elements has a finite bound"}
+    assert reasons(report) == {"param 1": "over 1% of its elements have no finite bound"}
+
+
+def test_one_decided_element_does_not_vouch_for_its_tensor():
+    a, b = parameters(10_000, 50)
+    report = audited(optim.Adam([a, b]), 1, lambda step: b.grad[1:].fill_(1e30))
+    assert report.verdict == "undecided" and list(reasons(report)) == ["param 1"]
+
+
+def test_a_printed_audit_says_what_it_judged():
+    text = str(audited(optim.SGD(parameters(4), lr=0.1), 1, lambda step: None))
+    assert "the optimizer's step only" in text and "resolution: param " in text
 
 
 @pytest.mark.parametrize("by_name", [False, True])

@@ -2,9 +2,11 @@
 
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from truestep.auditing.recorder import Seen
+from truestep.auditing.stochastic import Fairness
+from truestep.bounds.evidence import MOST_UNDECIDED
 from truestep.bounds.verdict import Tally
 from truestep.conformance.failure import Failure
 from truestep.conformance.findings import result_of
@@ -12,6 +14,8 @@ from truestep.conformance.results import Counterexample, Result
 from truestep.conformance.step_judge import Question, Standard, VisibleJudge
 from truestep.core.profiles import Assumptions
 from truestep.spec.optim.rule import Rule
+
+_MOST_NAMED = 8
 
 
 def batches(tensors: Iterable[Seen]) -> list[list[Seen]]:
@@ -44,14 +48,16 @@ def judge(batch: Sequence[Seen], question: Question, tally: Tally) -> None:
         first.require_numbers(first.assumptions)
 
 
-def has_bounds(seen: Seen, question: Question, batch: Tally) -> bool:
-    """Whether each output of one tensor in a batch had an element with a finite bound."""
-    if all(each.undecided < seen.step.size for each in batch.outputs.values()):
-        return True
-    if all(each.elements == seen.step.size for each in batch.outputs.values()):  # it was alone
-        return batch.has_bounds()
+def is_decided(seen: Seen, question: Question, batch: Tally) -> bool:
+    """Whether nearly all of each output of one tensor in a batch had a finite bound."""
+
+    def has_few(tally: Tally) -> bool:
+        return all(x.undecided <= MOST_UNDECIDED * seen.step.size for x in tally.outputs.values())
+
+    if has_few(batch) or all(x.elements == seen.step.size for x in batch.outputs.values()):
+        return has_few(batch)
     judge([seen], question, own := Tally())
-    return own.has_bounds()
+    return has_few(own)
 
 
 @dataclass
@@ -59,6 +65,7 @@ class Row:
     rule: Rule
     assumptions: Assumptions
     tally: Tally = field(default_factory=Tally)
+    fairness: Fairness = field(default_factory=Fairness)
     steps: int = 0
     last_step: int = 0
     counterexample: Counterexample | None = None
@@ -68,7 +75,7 @@ class Row:
         self.tally.add(tally)
 
     def result(self, rank: int | None) -> Result:
-        return result_of(
+        result = result_of(
             self.tally,
             self.assumptions,
             self.counterexample,
@@ -77,3 +84,15 @@ class Row:
             variant="" if rank is None else f"rank {rank}",
             cases=self.steps,
         )
+        if result.verdict == "pass" and (reason := self.fairness.shortfall()):
+            return replace(result, verdict="undecided", reason=reason)
+        return result
+
+    def notes(self) -> list[str]:
+        """What a pass of this row leaves out."""
+        untested = self.fairness.untested()
+        if not untested or self.counterexample or self.fairness.shortfall():
+            return []
+        more = f" and {len(untested) - _MOST_NAMED:,} more" * (len(untested) > _MOST_NAMED)
+        names = ", ".join(untested[:_MOST_NAMED]) + more
+        return [f"stochastic rounding is not tested in {names}, which had too few stores"]
