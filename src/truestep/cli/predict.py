@@ -1,8 +1,7 @@
 """`truestep predict`."""
 
-import csv
-import io
 import os
+import re
 import sys
 from pathlib import Path
 from typing import Annotated
@@ -14,9 +13,13 @@ from truestep.cli.arguments import option
 from truestep.core.errors import UsageError
 from truestep.core.files import require_writable, write_atomically
 from truestep.reports.terminal import printable
-from truestep.training.data import load_features
 from truestep.training.folders import MODEL
 from truestep.training.models import load_model
+
+# A spreadsheet runs a cell that starts so, unless it is a number or a lone sign.
+_FORMULA = re.compile(r"[=@＝＠]|[-+－＋](?!$|[.,]?[0-9][0-9.,]*([eE][-+]?[0-9]+)?$)")
+# Some spreadsheets split at a semicolon or a tab, and a formula could follow it.
+_NEEDS_QUOTES = re.compile(r'[,;\t"\r\n]')
 
 
 def predict(
@@ -37,13 +40,17 @@ def predict(
     trained = load_model(model / MODEL if os.path.isdir(model) else model, device=device)
     if trained.feature_names is None:
         raise UsageError(f"{model} was trained on arrays, so its features have no names")
-    table = load_features(data, trained.feature_names, decimal=decimal, encoding=encoding)
+    table = trained.read(data, decimal=decimal, encoding=encoding)
+    text = "".join(f"{_cell(str(x))}\n" for x in (trained.label_name, *trained.predict(table)))
+    if out is not None:
+        write_atomically(out, text.encode())
     for note in table.notes:
         print(printable(note), file=sys.stderr)
-    text = io.StringIO()
-    rows = [trained.label_name, *map(str, trained.predict(table))]
-    csv.writer(text, lineterminator="\n").writerows([each] for each in rows)
-    if out is not None:
-        write_atomically(out, text.getvalue().encode())
-    else:
-        print(printable(text.getvalue()) if sys.stdout.isatty() else text.getvalue(), end="")
+    if out is None:
+        print(printable(text) if sys.stdout.isatty() else text, end="")
+
+
+def _cell(text: str) -> str:
+    """As CSV that a spreadsheet shows, and does not run."""
+    text = f"'{text}" if _FORMULA.match(text) else text
+    return '"{}"'.format(text.replace('"', '""')) if _NEEDS_QUOTES.search(text) else text

@@ -60,7 +60,9 @@ def train(
     is_in_out = json and os.path.realpath(json.parent) == os.path.realpath(out)
     if json and (os.path.lexists(json) or not is_in_out):  # `out` may not exist yet
         require_replaceable(json, "JSON")
-    rows = shared.chosen_data(data, label, task, ignore, decimal, encoding)
+    # A pipe may close and end the process, so it gets nothing until the files are written.
+    is_quiet = not sys.stdout.isatty()
+    rows = shared.chosen_data(data, label, task, ignore, decimal, encoding, quiet=is_quiet)
     try:
         with progress_bar() as progress:
             result = training.train(
@@ -76,10 +78,11 @@ def train(
     except KeyboardInterrupt:
         print("truestep: interrupted; add --resume to the command to go on", file=sys.stderr)
         raise typer.Exit(130) from None
-    for line in (*result.notes, *_summary(result), f"wrote {files.model} and {files.metrics}"):
-        print(printable(line))
     if json:
         result.write_json(json)
+    notes = (*(rows.notes if is_quiet else ()), *result.notes)
+    for line in (*notes, *_summary(result), f"wrote {files.model} and {files.metrics}"):
+        print(printable(line))
     raise typer.Exit(1 if result.stop_reason == "diverged" else 0)
 
 

@@ -53,14 +53,16 @@ def chosen_data(
     ignore: Several,
     decimal: str | None,
     encoding: str | None,
+    *,
+    quiet: bool = False,
 ) -> Dataset:
-    """Prints what the reader skipped or assumed."""
+    """Prints what the reader skipped or assumed, unless it is `quiet`."""
     if label is None:
         raise UsageError("name the column to predict, with --label COLUMN")
     rows = load_data(
         path, label, task=cast(Any, task), ignore=ignore or (), decimal=decimal, encoding=encoding
     )
-    for note in rows.notes:
+    for note in () if quiet else rows.notes:
         print(printable(note))
     return rows
 

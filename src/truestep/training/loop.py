@@ -15,12 +15,17 @@ from truestep.training import checkpoints
 from truestep.training.evaluation import evaluate, metric_names
 from truestep.training.feed import Feed
 from truestep.training.learner import Learner, Outcome
+from truestep.training.records import Records
 from truestep.training.results import Row, StopReason, row_text
 from truestep.training.signals import HeldSignals
 from truestep.training.states import computing, restored
 from truestep.training.stopping import Stopper
 
 Progress = Callable[[int, int, str], None]
+
+# Each checkpoint holds the whole history and log. It waits until a step has passed for so many of
+# their rows, or the time of a long run would grow as the square of its length.
+RECORDS_A_STEP = 1000
 
 _LOG = logging.getLogger("truestep.training")
 
@@ -32,8 +37,9 @@ class Loop:
         if checkpoint:
             checkpoints.require_storable(self.identity)
         self.learner = Learner(state, self._config, recipe, feed.problem.seed)
-        self.history: list[Row] = []
-        self.log: list[Row] = []
+        self._history, self._log = Records(), Records()
+        self.history, self.log = self._history.rows, self._log.rows
+        self._saved_step = 0
         self.notes: list[str] = []
         self.skipped_steps = 0
         self._stopper = self._make_stopper()
@@ -67,7 +73,8 @@ class Loop:
             raise UsageError(f"it has reached epoch {begun}, but epochs is {self._config.epochs}")
         if self._stopper:
             self._stopper.load_state_dict(saved["early_stopping"], old.state)
-        self.history, self.log = saved["history"], saved["log"]
+        self._history.load_state_dict(saved["history"])
+        self._log.load_state_dict(saved["log"])
         self.skipped_steps, self._stopped = saved["skipped_steps"], saved["stopped"]
         self.notes.append(f"resumed from {self._checkpoint} after step {self.learner.steps}")
 
@@ -78,7 +85,7 @@ class Loop:
         outcome = learner.step(self._feed.batches(learner.steps), epoch)
         self.skipped_steps += not outcome.stepped
         if learner.steps % self._config.log_interval == 0:
-            self._record(self.log, self._step_row(outcome, epoch))
+            self._record(self._log, self._step_row(outcome, epoch))
         if place + 1 == self._feed.steps_per_epoch:
             row = self._end_epoch(epoch + 1)
             shown = [name for name in row if name.startswith("val")] or list(row)[2:]
@@ -100,17 +107,19 @@ class Loop:
         row: Row = {"epoch": epoch, "step": self.learner.steps}
         for split in ("train", "val"):
             row |= {f"{split}_{x}": y for x, y in evaluate(self._feed, running, split).items()}
-        self._record(self.history, row)
+        self._record(self._history, row)
         if not math.isfinite(row["train_loss"]):
             self._stopped = "diverged"
         elif self._stopper and self._stopper.observe(row, state):
             self._stopped = "early_stopping"
         is_last = self._stopped or epoch == self._config.epochs
-        if is_last or epoch % self._config.checkpoint_interval == 0:
+        records, steps = len(self.history) + len(self.log), self.learner.steps - self._saved_step
+        is_due = epoch % self._config.checkpoint_interval == 0
+        if is_last or (is_due and records <= RECORDS_A_STEP * steps):
             self._save()
         return row
 
-    def _record(self, rows: list[Row], row: Row) -> None:
+    def _record(self, rows: Records, row: Row) -> None:
         rows.append(row)
         _LOG.info("%s", row_text(row))
 
@@ -121,12 +130,13 @@ class Loop:
                 "state": dict(self.learner.state),
                 "learner": self.learner.state_dict(),
                 "early_stopping": self._stopper and self._stopper.state_dict(),
-                "history": self.history,
-                "log": self.log,
+                "history": self._history.state_dict(),
+                "log": self._log.state_dict(),
                 "skipped_steps": self.skipped_steps,
                 "stopped": self._stopped,
             }
             checkpoints.write_checkpoint(self._checkpoint, contents)
+            self._saved_step = self.learner.steps
 
     def _make_stopper(self) -> Stopper | None:
         if (settings := self._config.early_stopping) is None:

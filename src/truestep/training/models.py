@@ -21,17 +21,30 @@ from truestep.graph.reading import read_discrete
 from truestep.graph.state import State
 from truestep.graph.tensor_types import TensorType
 from truestep.training.arrays import converted, doubles
-from truestep.training.checkpoints import reading
-from truestep.training.data import Table, load_features
+from truestep.training.checkpoints import OPS, reading
+from truestep.training.config import TrainingConfig
+from truestep.training.data import Table
+from truestep.training.data.datasets import Style
+from truestep.training.data.loading import load
+from truestep.training.data.names import option, shown
+from truestep.training.data.requests import Request
 from truestep.training.examples import read_reals, read_rows
 from truestep.training.mlp import MLP
 from truestep.training.objective import Model, trace_model
 from truestep.training.prepared import require_finite
+from truestep.training.problem import training_rows
 from truestep.training.scaling import Scaling, wide_format
 from truestep.training.states import computing, restored
+from truestep.training.structure import (
+    op_names,
+    require_same_ops,
+    require_same_structure,
+    structure,
+)
 
-KIND, VERSION = "model", 1
+KIND, VERSION = "model", 2
 _NAMES = ("task", "classes", "feature_names", "label_name")
+_USUAL_LOSSES = (["reshape", "mse_loss"], ["mse_loss"], ["cross_entropy"])
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,6 +64,7 @@ class TrainedModel:
     _target_shape: Shape | None = field(repr=False)  # of one row, where outputs are in its terms
     _batch_size: int = field(repr=False)
     _run: Mapping[str, Any] = field(repr=False)  # the identity of the run that made it
+    _styles: tuple[Style, ...] | None = field(repr=False)  # of the training file's columns
 
     def predict(self, inputs: Any) -> Tensor:
         """Each row's class, or its value in the targets' units.
@@ -90,6 +104,16 @@ class TrainedModel:
         with device.current():
             return np.asarray(on_host(device.xp.concatenate([run.output for run in runs])))
 
+    def read(
+        self, path: PathLike, *, decimal: str | None = None, encoding: str | None = None
+    ) -> Table:
+        """The model's columns in a data file. A cell such as 1.234 is read as it was in training."""
+        if (names := self.feature_names) is None:
+            raise UsageError("the model has no names for its features, so give it an array")
+        trained = self._styles or (Style(),) * len(names)
+        request = Request(features=names, decimal=decimal, encoding=encoding, trained=trained)
+        return load(path, request)
+
     def save(self, path: PathLike) -> None:
         """It replaces a model file, and no other."""
         from truestep.impl import files
@@ -105,15 +129,14 @@ class TrainedModel:
             "target_shape": self._target_shape,
             "batch_size": self._batch_size,
             "run": self._run,
+            "styles": self._styles and [each._asdict() for each in self._styles],
         }
         files.save(path, contents, KIND, VERSION)
 
     def _prepared(self, inputs: Any) -> Tensor:
         wide = wide_format(self.recipe.compute)
         if isinstance(inputs, str | os.PathLike):
-            if self.feature_names is None:
-                raise UsageError("the model has no names for its features, so give it an array")
-            inputs = load_features(inputs, self.feature_names)
+            inputs = self.read(inputs)
         is_table = isinstance(inputs, Table)
         rows = self._columns(inputs) if is_table else read_rows(inputs, "inputs")
         if rows.shape[1:] != self._row.shape:
@@ -133,7 +156,15 @@ class TrainedModel:
         places = {name: at for at, name in enumerate(names)}
         if missing := [name for name in self.feature_names if name not in places]:
             raise unknown("column", missing[0], names)
-        return rows[:, [places[name] for name in self.feature_names]]
+        picked = [places[name] for name in self.feature_names]
+        for at, then in zip(picked, self._styles or (), strict=False):
+            if table._styles and table._styles[at].is_assumed and then.mark == ",":
+                raise UsageError(
+                    f"the column {shown(names[at])} was taken to have decimal points, but had "
+                    f"commas in training; give the file's path, or load it with "
+                    f"{option('decimal', ',')}"
+                )
+        return rows[:, picked]
 
 
 def load_model(path: PathLike, model: Model | None = None, *, device: str = "cpu") -> TrainedModel:
@@ -150,9 +181,11 @@ def load_model(path: PathLike, model: Model | None = None, *, device: str = "cpu
         recipe, row = get_recipe(saved["recipe"]), TensorType(**saved["row"])
         graph = Graph(trace_model(model, row, saved["batch_size"]), get_backend)
         blank = graph.init(recipe.storage, fill=0, device=device)
+        state, styles = restored(blank, saved["state"]), saved.get("styles")
+        _require_trained_model(model, row, saved)
         return TrainedModel(
             model,
-            restored(blank, saved["state"]),
+            state,
             recipe,
             **{name: saved[name] for name in _NAMES},
             input_scaling=_loaded(saved["input_scaling"]),
@@ -161,7 +194,24 @@ def load_model(path: PathLike, model: Model | None = None, *, device: str = "cpu
             _target_shape=saved["target_shape"],
             _batch_size=saved["batch_size"],
             _run=saved["run"],
+            _styles=styles and tuple(Style(**each) for each in styles),
         )
+
+
+def _require_trained_model(model: Model, row: TensorType, saved: Mapping[str, Any]) -> None:
+    """Weights fit many models, but were trained for one."""
+    run = saved["run"]
+    rows = training_rows(run["data"]["the number of rows"], TrainingConfig.from_dict(run["config"]))
+    program = trace_model(model, row, min(rows, saved["batch_size"]))
+    if "structure" in run:
+        require_same_structure(run["structure"]["model"], structure(program))
+        return
+    # Version 1 has only the names of the model's ops, followed by those of the loss.
+    was, now = run["model"][OPS], op_names(program)
+    has_own_loss = saved["target_shape"] is None
+    require_same_ops(was[: len(now)], now)
+    if not has_own_loss and was[len(now) :] not in _USUAL_LOSSES:
+        require_same_ops(was[:-1], now)
 
 
 def read_model_file(path: PathLike) -> Any:

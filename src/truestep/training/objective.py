@@ -83,11 +83,6 @@ class Objective:
         self.training = cache(self._training)
         self.evaluation = cache(self._evaluation)
 
-    def ops(self, count: int) -> list[str]:
-        """The ops of the model and the loss, in order."""
-        nodes = self._judging(count).nodes
-        return [node.name for node in nodes if node.op]
-
     def _training(self, count: int) -> Graph:
         """(input, target) -> loss. Under mixup, a second pair and the first one's share follow."""
         function: Callable[..., Value] = self._unmixed
@@ -99,9 +94,10 @@ class Objective:
 
     def _evaluation(self, count: int) -> Graph:
         """(input, target) -> (loss, prediction), with no regularisation."""
-        return Graph(self._judging(count), get_backend)
+        return Graph(self.judging(count), get_backend)
 
-    def _judging(self, count: int) -> Program:
+    def judging(self, count: int) -> Program:
+        """The inputs, the model's nodes, and then those of the loss."""
         return record(self._judged, [batched(row, count) for row in self._rows])
 
     def _unmixed(self, input: Value, target: Value) -> Value:

@@ -47,6 +47,10 @@ def seed_of(config: TrainingConfig) -> int:
     return secrets.randbits(63) if config.seed is None else config.seed
 
 
+def training_rows(count: int, config: TrainingConfig) -> int:
+    return math.floor(count * (1 - config.val_split))
+
+
 def default_model(data: Dataset, hidden: Sequence[int] = HIDDEN) -> MLP:
     return MLP(len(data.feature_names), len(data.classes or "1"), hidden)
 
@@ -118,7 +122,7 @@ class Problem:
         return spans
 
     def _split(self, count: int) -> None:
-        kept = math.floor(count * (1 - self.config.val_split))
+        kept = training_rows(count, self.config)
         if not kept:
             raise UsageError(
                 f"val_split={float(self.config.val_split)} leaves no row of {count} to train on"

@@ -129,6 +129,7 @@ def _result(loop: "Loop", feed: Feed, reason: StopReason, memory_mb: int) -> Tra
         None if problem.has_own_loss else () if is_table else prepared.targets.shape[1:],
         problem.config.batch_size,
         loop.identity,
+        data._styles if isinstance(data, Dataset) else None,
     )
     return TrainingResult(
         model,

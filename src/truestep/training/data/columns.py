@@ -4,12 +4,15 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import numpy as np
+import pyarrow as pa
+
 from truestep.core.errors import UsageError
-from truestep.training.data.decimals import BAD, MAX_EXPONENT, MAX_NUMBER_BYTES, parse
 from truestep.training.data.grids import Grid
+from truestep.training.data.limits import MAX_EXPONENT, MAX_NUMBER_BYTES
 from truestep.training.data.names import MISSING, option, shown
 from truestep.training.data.numbers import Indices, Mask
-from truestep.training.data.requests import MARKS
+from truestep.training.data.spellings import BAD, parse
 
 Cell = tuple[int, int]  # a row, and a place among the picked columns
 
@@ -20,6 +23,19 @@ class Columns:
     names: Sequence[str]  # of all of the file's columns
     picked: Indices
     optional: range = range(0)  # those that the caller could leave out
+
+    @property
+    def separator(self) -> str | None:
+        """A file of one column shows none."""
+        return self.grid.separator if len(self.names) > 1 else None
+
+    def strings(self, rows: Indices | slice, across: Indices | int) -> pa.StringArray:
+        return self.grid.strings(rows, self.picked[across])
+
+    def spellings(self, across: int) -> tuple[list[str], Indices]:
+        """A column's different texts in order of appearance, and each row's place among them."""
+        encoded = self.strings(slice(None), across).dictionary_encode()
+        return encoded.dictionary.to_pylist(), np.asarray(encoded.indices, np.int64)
 
     def texts(self, rows: Indices | slice | int, across: Indices | slice | int) -> list[str]:
         return self.grid.cells(rows, self.picked[across])
@@ -39,9 +55,8 @@ class Columns:
 
     def are_numbers(self, rows: slice = slice(None)) -> Mask:
         """Under either decimal mark."""
-        spans = self.grid.spans((rows, None), self.picked)
-        point, comma = (parse(self.grid.bytes, *spans, mark)[1] for mark in MARKS)
-        is_number: Mask = point & comma & BAD == 0
+        _, flags = parse(self.grid.strings((rows, None), self.picked))
+        is_number: Mask = flags.reshape(-1, len(self.picked)) & BAD == 0
         return is_number
 
     def not_a_number(self, cell: Cell) -> UsageError:

@@ -1,7 +1,7 @@
 """What a data file holds, once it is read."""
 
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -13,6 +13,15 @@ from truestep.training.data.numbers import Indices, Numbers
 Task = Literal["classification", "regression"]
 
 
+class Style(NamedTuple):
+    """How a column of text was written. None is what it did not show. A model's file holds it."""
+
+    separator: str | None = None
+    mark: str | None = None  # the decimal mark
+    is_assumed: bool = False  # whether cells such as 1.234 were only taken to have decimals
+    currency: str | None = None
+
+
 @dataclass(frozen=True, eq=False)
 class Table:
     """Rows of features. `notes` says, a line each, what the reader left out or had to choose."""
@@ -20,6 +29,8 @@ class Table:
     feature_names: tuple[str, ...]
     notes: tuple[str, ...]
     _features: Numbers = field(repr=False)
+    # Of each feature, where the file is text.
+    _styles: tuple[Style, ...] | None = field(default=None, repr=False, kw_only=True)
 
     def __len__(self) -> int:
         return len(self._features.doubles)

@@ -1,140 +1,181 @@
-"""Splits UTF-8 text into rows and cells. A cell is only an offset until its text is asked for."""
+"""Splits UTF-8 text into rows and cells.
 
+The `csv` module reads any file, with its titles, comments and padding. Where each line is a row
+of one width, pyarrow gives the same cells several times as fast.
+"""
+
+import csv
+import io
+import re
+from array import array
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from typing import Any, cast
+from typing import Any, NamedTuple
 
-import numba
 import numpy as np
-from numpy.typing import NDArray
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.csv
 
-from truestep.impl.cpu.compiler import Function, entry_point
-from truestep.training.data.decoding import line_at
-from truestep.training.data.limits import MAX_CELLS, check_limit
+from truestep.core.errors import UsageError
+from truestep.training.data.decoding import count_lines
+from truestep.training.data.limits import MAX_CELLS, MAX_COLUMNS, MAX_ROW_BYTES, check_limit
+from truestep.training.data.numbers import BLOCK, Indices
 
-TAB, FEED, RETURN, SPACE, QUOTE = b'\t\n\r "'
-Bytes = NDArray[np.uint8]
-Offsets = NDArray[np.uint32]
+LINE_END = re.compile(r"\r\n?|\n")
+_MOST_ARROW_COLUMNS = 2000  # beyond that, its cost for each column outweighs its speed
+
+
+class Row(NamedTuple):
+    line: int  # its first, as an editor counts
+    last_line: int
+    cells: list[str]
 
 
 @dataclass(frozen=True, eq=False)
 class Grid:
-    """The rows that are not blank."""
+    """Rows of cells, with no blanks around them."""
 
-    text: bytearray
     separator: str
-    starts: Offsets  # of every cell; one byte parts a cell from the next
-    firsts: Offsets  # each row's first cell
-    counts: Offsets  # its cells
-    widths: Offsets  # its cells up to the last that is not blank
+    store: pa.StringArray  # every cell
+    stride: int  # in `store`, from a cell to the next in its row
+    firsts: Indices  # each row's first cell
+    counts: Indices  # its cells
+    widths: Indices  # its cells up to the last that is not empty
+    lines: Indices
+    last_lines: Indices
 
     def __len__(self) -> int:
         return len(self.firsts)
 
-    @property
-    def bytes(self) -> Bytes:
-        return np.frombuffer(self.text, np.uint8)
-
     def take(self, rows: Any) -> "Grid":
-        firsts, counts, widths = self.firsts[rows], self.counts[rows], self.widths[rows]
-        return replace(self, firsts=firsts, counts=counts, widths=widths)
+        parts = ("firsts", "counts", "widths", "lines", "last_lines")
+        return replace(self, **{name: getattr(self, name)[rows] for name in parts})
 
-    def spans(self, rows: Any, columns: Any) -> tuple[Offsets, Offsets]:
-        """Where cells start and end. `rows` and `columns` broadcast."""
-        cells = self.firsts[rows] + columns
-        return self.starts[cells], self.starts[cells + 1] - 1
-
-    def row_spans(self, rows: Any) -> tuple[Offsets, Offsets]:
-        firsts = self.firsts[rows]
-        return self.starts[firsts], self.starts[firsts + self.counts[rows]] - 1
+    def strings(self, rows: Any, columns: Any) -> pa.StringArray:
+        """`rows` and `columns` broadcast, and the result is flat."""
+        return self.store.take(np.ravel(self.firsts[rows] + columns * self.stride))
 
     def cells(self, rows: Any, columns: Any) -> list[str]:
-        starts, ends = (np.ravel(each).tolist() for each in self.spans(rows, columns))
-        return [_unquoted(self.text[a:b].decode()) for a, b in zip(starts, ends, strict=True)]
+        return list(self.strings(rows, columns).to_pylist())
 
     def row(self, row: int) -> list[str]:
-        return self.cells(row, np.arange(self.widths[row]))
+        return self.cells(row, np.arange(self.counts[row]))
 
     def line(self, row: int, column: int = 0) -> int:
-        return line_at(self.text, int(self.spans(row, column)[0]))
+        before = " ".join(self.cells(row, np.arange(column)))
+        return int(self.lines[row]) + len(LINE_END.findall(before))
 
 
-def split(text: bytearray, separator: str, start: int = 0, most_rows: int | None = None) -> Grid:
-    data = np.frombuffer(text, np.uint8)
-    cells, rows = _room()(data, ord(separator))
-    check_limit(cells - rows, MAX_CELLS, "cells")
-    check_limit(rows // 2, MAX_CELLS, "lines")
-    starts = np.empty(cells + 1, np.uint32)
-    table = np.empty((3, most_rows or rows), np.uint32)
-    found = _split()(data, ord(separator), start, starts, table)
-    return Grid(text, separator, starts, *table[:, :found])
+def split(text: bytes, separator: str, start: int, line: int) -> Grid:
+    """The rows from the offset `start`, which is on `line`."""
+    end = len(text)
+    while end > start and text[end - 1] in b"\r\n":
+        end -= 1
+    height = count_lines(text, start, end)
+    check_limit(height, MAX_CELLS, "lines")
+    check_limit(text.count(separator.encode(), start), MAX_CELLS, "cells")
+    stream = io.BytesIO(text)
+    stream.seek(start)
+    rows = read_rows(io.TextIOWrapper(stream, "utf-8", newline=""), separator, line)
+    with long_cells():
+        if (first := next(rows, None)) is None:
+            return _gathered([], separator)
+        width = len(first.cells)
+        if width <= _MOST_ARROW_COLUMNS and not (b'"' in text and b' "' in text):
+            store = _columns(pa.py_buffer(text)[start:end], separator, width, height)
+            if store is not None:
+                places, counts = np.arange(height), np.full(height, width)
+                return _grid(separator, store, height, places, counts, *[places + line] * 2)
+        return _gathered((row for part in ([first], rows) for row in part), separator)
 
 
-def inlined(function: Function) -> Function:
-    """Marks a helper of compiled code. Counting references to the text would triple its time."""
-    options = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True, "forceinline": True}
-    return cast(Function, numba.njit(_nrt=False, **options)(function))
+def read_rows(
+    lines: Iterable[str], separator: str, line: int, strict: bool = False
+) -> Iterator[Row]:
+    """A blank line is a row of one empty cell. `strict` raises `csv.Error` at a stray quote."""
+    reader = csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=strict)
+    before = line - 1
+    try:
+        for cells in reader:
+            if len(cells) > MAX_COLUMNS:
+                raise _too_long(line, f"{MAX_COLUMNS:,} columns in a row")
+            if len("".join(cells)) + len(cells) > MAX_ROW_BYTES:
+                raise _too_long(line, f"{MAX_ROW_BYTES:,} bytes in a row")
+            yield Row(line, before + reader.line_num, cells or [""])
+            line = before + reader.line_num + 1
+    except csv.Error:
+        if strict:
+            raise
+        raise _too_long(line, f"{MAX_ROW_BYTES:,} bytes in a row; check its quotes") from None
 
 
-def _unquoted(cell: str) -> str:
-    cell = cell.strip()
-    if len(cell) > 1 and cell[0] == '"' == cell[-1]:
-        return cell[1:-1].replace('""', '"').strip()
-    return cell
+@contextmanager
+def long_cells() -> Iterator[None]:
+    """Lifts the limit of `csv`, which is one for the whole process."""
+    usual = csv.field_size_limit(MAX_ROW_BYTES)
+    try:
+        yield
+    finally:
+        csv.field_size_limit(usual)
 
 
-@entry_point("UniTuple(int64, 2)(uint8[::1], uint8)")
-def _room(text: Bytes, separator: int) -> tuple[int, int]:
-    """The most cells and rows that there can be."""
-    separators, rows = 0, 1
-    for at in range(len(text)):
-        separators += text[at] == separator
-        rows += (text[at] == FEED) | (text[at] == RETURN)
-    return separators + rows, rows
+def _too_long(line: int, limit: str) -> UsageError:
+    return UsageError(f"line {line} is past the limit of {limit}")
 
 
-@entry_point("int64(uint8[::1], uint8, int64, uint32[::1], uint32[:, ::1])")
-def _split(text: Bytes, separator: int, at: int, starts: Offsets, table: Offsets) -> int:
-    """Fills `starts`, and `table` with firsts, counts and widths. CRLF makes a blank row."""
-    rows = cells = first = width = 0
-    while at <= len(text) and rows < table.shape[1]:
-        starts[cells] = at
-        cells += 1
-        while at < len(text) and (text[at] == SPACE or TAB == text[at] != separator):
-            at += 1
-        begin = at
-        if at < len(text) and text[at] == QUOTE:
-            at = _past_quotes(text, at, separator)
-        while at < len(text) and not _ends_cell(text[at], separator):
-            at += 1
-        if at > begin and not (at == begin + 2 and text[begin] == QUOTE == text[begin + 1]):
-            width = cells - first
-        if at == len(text) or text[at] != separator:
-            if width:
-                table[0, rows], table[1, rows], table[2, rows] = first, cells - first, width
-                rows += 1
-            first, width = cells, 0
-        at += 1
-    starts[cells] = at
-    return rows
+def _columns(text: pa.Buffer, separator: str, width: int, height: int) -> pa.StringArray | None:
+    """One column after another, or None unless each of `height` lines is a row of `width` cells."""
+    names = list(map(str, range(width)))
+    try:
+        table = pa.csv.read_csv(
+            text,
+            # It refuses a row that covers a whole block. Threads would not survive a fork.
+            pa.csv.ReadOptions(
+                column_names=names, block_size=MAX_ROW_BYTES // 2, use_threads=False
+            ),
+            pa.csv.ParseOptions(delimiter=separator, newlines_in_values=True),
+            pa.csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string())),
+        )
+    except pa.ArrowInvalid:
+        return None
+    if table.num_rows != height:
+        return None
+    chunks = [chunk for column in table.columns for chunk in column.chunks]
+    del table
+    for at, chunk in enumerate(chunks):
+        chunks[at] = pc.utf8_trim_whitespace(chunk)
+    store = pa.concat_arrays(chunks)
+    is_padded = separator == " " and pc.min(pc.binary_length(store)).as_py() == 0
+    return None if is_padded else store
 
 
-@inlined
-def _ends_cell(byte: int, separator: int) -> bool:
-    return (byte == separator) | (byte == FEED) | (byte == RETURN)
+def _gathered(rows: Iterable[Row], separator: str) -> Grid:
+    chunks, cells, sizes = [], list[str](), array("q")
+    for row in rows:
+        cells += row.cells
+        sizes.extend((len(row.cells), row.line, row.last_line))
+        if len(cells) >= BLOCK:
+            chunks.append(pc.utf8_trim_whitespace(pa.array(cells, pa.string())))
+            cells = []
+    chunks.append(pc.utf8_trim_whitespace(pa.array(cells, pa.string())))
+    counts, lines, last_lines = np.array(sizes, np.int64).reshape(-1, 3).T
+    firsts = np.cumsum(counts) - counts
+    return _grid(separator, pa.concat_arrays(chunks), 1, firsts, counts, lines, last_lines)
 
 
-@inlined
-def _past_quotes(text: Bytes, opening: int, separator: int) -> int:
-    """The end of a quoted cell. A quote that does not close at the end of a cell is only text."""
-    at = opening + 1
-    while at < len(text):
-        if text[at] != QUOTE:
-            at += 1
-        elif at + 1 < len(text) and text[at + 1] == QUOTE:
-            at += 2
-        else:
-            at += 1
-            while at < len(text) and SPACE == text[at] != separator:
-                at += 1
-            return at if at == len(text) or _ends_cell(text[at], separator) else opening
-    return opening
+def _grid(
+    separator: str,
+    store: pa.StringArray,
+    stride: int,
+    firsts: Indices,
+    counts: Indices,
+    *lines: Indices,
+) -> Grid:
+    is_empty = pc.binary_length(store).to_numpy() == 0
+    widths, rows = counts.copy(), np.arange(len(counts))
+    while len(rows := rows[is_empty[firsts[rows] + (widths[rows] - 1) * stride]]):
+        widths[rows] -= 1
+        rows = rows[widths[rows] > 0]
+    return Grid(separator, store, stride, firsts, counts, widths, *lines)

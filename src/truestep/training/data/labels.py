@@ -1,8 +1,10 @@
 """Makes a column of labels into classes or regression targets."""
 
+import re
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fractions import Fraction
+from typing import Any, NamedTuple
 from unicodedata import normalize
 
 import numpy as np
@@ -11,12 +13,13 @@ from truestep.core.errors import UsageError
 from truestep.graph.number_text import number_text
 from truestep.training.data.datasets import Task
 from truestep.training.data.limits import MAX_CLASSES
-from truestep.training.data.names import MISSING, listing, option, shown, tidy
+from truestep.training.data.names import MISSING, listing, option, shown, tidy, visible
 from truestep.training.data.numbers import Indices, Item, Numbers, distinct
 
 FEW_CLASSES = 20
 AS_CLASSES = option("task", "classification")
 AS_QUANTITIES = option("task", "regression")
+_PADDED = re.compile(r"[-+]?0\d")
 
 
 @dataclass(frozen=True)
@@ -26,18 +29,37 @@ class Labels:
     notes: tuple[str, ...] = ()
 
 
-def numeric_labels(name: str, column: Numbers, task: Task | None) -> Labels:
-    if task is not None:
-        return Labels(None, column) if task == "regression" else _numeric_classes(name, column)
-    if (column.doubles != np.rint(column.doubles)).any():
+class Typed(NamedTuple):
+    """A column of text."""
+
+    spellings: Sequence[str]  # the different texts, in order of appearance
+    codes: Indices  # each row's place among them
+    place: Callable[[int], str]  # where a row is in the file
+
+    def error(self, code: int, cause: str) -> UsageError:
+        return UsageError(f"{self.place(int(np.argmax(self.codes == code)))}: {cause}")
+
+
+def numeric_labels(
+    name: str, column: Numbers, task: Task | None, read_typed: Callable[[], Typed] | None = None
+) -> Labels:
+    """`read_typed` gives the labels' text, where the file has any."""
+    if task == "regression" or (not task and (column.doubles != np.rint(column.doubles)).any()):
         return Labels(None, column)
-    values, counts = np.unique(column.doubles, return_counts=True)
-    found = f"{shown(name)} holds {len(values):,} different whole numbers"
-    if not _are_codes(values.tolist(), counts.tolist()):
-        return Labels(None, column, (f"{found}, read as quantities; for classes use {AS_CLASSES}",))
-    labels = _numeric_classes(name, column)
-    note = f"{found}, read as classes; for quantities use {AS_QUANTITIES}"
-    return Labels(labels.classes, labels.targets, (note,) if len(values) > 2 else ())
+    typed = read_typed() if read_typed else None
+    notes: tuple[str, ...] = ()
+    if task is None:
+        values, counts = np.unique(column.doubles, return_counts=True)
+        found = f"{shown(name)} holds {len(values):,} different whole numbers"
+        if typed and any(map(_PADDED.match, typed.spellings)):  # as a postcode is
+            _check_repeats(name, typed.spellings, len(typed.codes))
+        elif not _are_codes(values.tolist(), counts.tolist()):
+            note = f"{found}, read as quantities; for classes use {AS_CLASSES}"
+            return Labels(None, column, (note,))
+        if len(values) > 2:
+            notes = (f"{found}, read as classes; for quantities use {AS_QUANTITIES}",)
+    labels = _typed_classes(name, column, typed, task) if typed else _numeric_classes(name, column)
+    return replace(labels, notes=notes)
 
 
 def _are_codes(values: Sequence[float], counts: Sequence[int]) -> bool:
@@ -50,7 +72,7 @@ def _are_codes(values: Sequence[float], counts: Sequence[int]) -> bool:
 
 
 def _numeric_classes(name: str, column: Numbers) -> Labels:
-    """1, 1.0 and 1e0 are one class. Two numbers that share a double are not."""
+    """By value. Two numbers that share a double are two classes."""
     doubles, codes = np.unique(column.doubles[:, 0], return_inverse=True)
     _check_count(name, len(doubles), least=1)
     rows = np.flatnonzero(~column.is_exact[:, 0])
@@ -69,25 +91,56 @@ def _class_names(values: Sequence[Fraction]) -> tuple[str, ...]:
     return tuple(short if len(set(short)) == len(short) else [number_text(x, None) for x in values])
 
 
-def text_labels(
-    name: str, texts: Sequence[str], task: Task | None, place: Callable[[int], str]
-) -> Labels:
-    """`place` says where a row is in the file."""
-    spellings, codes = distinct(texts)
+def _typed_classes(name: str, column: Numbers, typed: Typed, task: Task | None) -> Labels:
+    """In order of value. 1 and 1.0 are one class, but 3.1 and 3.10 are two, as are 1 and 01."""
+    _check_count(name, len(typed.spellings), least=1)
+    rows = np.unique(typed.codes, return_index=True)[1]
+    values = map(Fraction, column.true_values(rows, np.zeros_like(rows)))
+    keys = [
+        (value, text if value.denominator > 1 or _PADDED.match(text) else "")
+        for value, text in zip(values, typed.spellings, strict=True)
+    ]
+    firsts: dict[Fraction, int] = {}
+    for code, (value, _) in enumerate(keys if task is None else ()):
+        if keys[first := firsts.setdefault(value, code)] != keys[code]:
+            raise typed.error(code, _alike(typed.spellings[code], typed.spellings[first]))
+    return _classes(name, typed, keys)
+
+
+def text_labels(name: str, typed: Typed, task: Task | None) -> Labels:
+    spellings = typed.spellings
     if task == "regression":
         raise UsageError(f"regression needs numbers, but {shown(name)} holds {listing(spellings)}")
     _check_count(name, len(spellings), least=1)
-    names = [tidy(each) for each in spellings]
-    for code, fault in _faults(names, task):
-        raise UsageError(f"{place(int(np.argmax(codes == code)))}: {fault}")
-    classes = sorted(set(names))
-    _check_count(name, len(classes))
-    if task is None and len(classes) > max(FEW_CLASSES, len(texts) / 2):
+    keys = [tidy(each) for each in spellings]
+    for code, fault in _faults(keys, task):
+        raise typed.error(code, fault)
+    if task is None:
+        _check_repeats(name, list(dict.fromkeys(keys)), len(typed.codes))
+    return _classes(name, typed, keys)
+
+
+def _classes(name: str, typed: Typed, keys: Sequence[Any]) -> Labels:
+    """Spellings with one key are one class, named by the commonest of them."""
+    names: dict[Any, str] = {}
+    for code in np.argsort(-np.bincount(typed.codes), kind="stable").tolist():
+        names.setdefault(keys[code], re.sub(r"\r\n?", "\n", visible(typed.spellings[code])))
+    _check_count(name, len(names))
+    ordered = sorted(names)
+    return Labels(tuple(names[each] for each in ordered), _ranks(keys, ordered)[typed.codes])
+
+
+def _check_repeats(name: str, texts: Sequence[str], rows: int) -> None:
+    if len(texts) > max(FEW_CLASSES, rows / 2):
         raise UsageError(
-            f"most rows have a text of their own in {shown(name)}, such as {shown(names[0])}; "
+            f"most rows have a text of their own in {shown(name)}, such as {shown(texts[0])}; "
             f"choose another label, or use {AS_CLASSES} or {AS_QUANTITIES}"
         )
-    return Labels(tuple(classes), _ranks(names, classes)[codes])
+
+
+def _alike(label: str, other: str) -> str:
+    fix = f"spell them alike, or keep them apart with {AS_CLASSES}"
+    return f"{shown(label)} and {shown(other)} may be one class; {fix}"
 
 
 def _faults(labels: Sequence[str], task: Task | None) -> Iterator[tuple[int, str]]:
@@ -103,8 +156,7 @@ def _faults(labels: Sequence[str], task: Task | None) -> Iterator[tuple[int, str
             fix = f"fill it in, delete the row, or make it a class with {AS_CLASSES}"
             yield at, f"the label {shown(label)} marks a missing value; {fix}"
         elif task is None and other != label:
-            fix = f"spell them alike, or keep them apart with {AS_CLASSES}"
-            yield at, f"{shown(label)} and {shown(other)} may be one class; {fix}"
+            yield at, _alike(label, other)
 
 
 def _check_count(name: str, count: int, least: int = 2) -> None:

@@ -2,6 +2,7 @@
 
 import gzip
 import os
+import re
 from collections.abc import Iterable
 from dataclasses import replace
 from importlib.resources import files
@@ -15,10 +16,13 @@ from truestep.training.data.arrays import side_by_side
 from truestep.training.data.datasets import Dataset, Table, Task
 from truestep.training.data.labels import numeric_labels
 from truestep.training.data.limits import MAX_BYTES, check_limit
+from truestep.training.data.names import option, shown
 from truestep.training.data.npz import read_npz
 from truestep.training.data.requests import Request, column_names
 
 _ZIP = (b"PK\x03\x04", b"PK\x05\x06")
+_ID = re.compile(r"(?i:(.*[ _.-])?id|index|idx|row|#|no\.?)|.*[a-z]I[dD]")
+_FEW_ROWS = 10  # fewer may count up by chance
 
 
 def load_data(
@@ -36,7 +40,7 @@ def load_data(
     """
     (label,) = column_names([label], "label")
     request = Request(label, (), column_names(ignore, "each of ignore"), task, decimal, encoding)
-    return cast(Dataset, _load(path, request))
+    return cast(Dataset, load(path, request))
 
 
 def load_features(
@@ -48,7 +52,7 @@ def load_features(
 ) -> Table:
     """The columns with these names, in this order, for prediction. The others are not read."""
     features = column_names(names, "each of names")
-    return _load(path, Request(features=features, decimal=decimal, encoding=encoding))
+    return load(path, Request(features=features, decimal=decimal, encoding=encoding))
 
 
 def load_digits() -> Dataset:
@@ -56,14 +60,14 @@ def load_digits() -> Dataset:
     stored = files(__package__).joinpath("digits.csv.gz").read_bytes()
     header, *lines = gzip.decompress(stored).decode().splitlines()
     *names, label = header.split(",")
-    # The file is clean, and NumPy's reader needs no compiling.
+    # The file is clean, so it needs no more than NumPy's reader.
     table = side_by_side([np.loadtxt(lines, np.uint8, delimiter=",")])
     labels = numeric_labels(label, table.columns(slice(-1, None)), "classification")
     pixels = table.columns(slice(-1))
     return Dataset(tuple(names), (), pixels, label, labels.classes, labels.targets)
 
 
-def _load(path: str | os.PathLike[str], request: Request) -> Table:
+def load(path: str | os.PathLike[str], request: Request) -> Table:
     if not isinstance(path, str | os.PathLike):
         raise UsageError(f"a data file must be a path, not {type(path).__name__}")
     name = repr(os.fspath(path))
@@ -76,13 +80,26 @@ def _load(path: str | os.PathLike[str], request: Request) -> Table:
         raise UsageError(f"{name}: {error}") from None
     except OSError as error:
         raise UsageError(f"cannot read {name}: {error.strerror or error}") from None
-    return replace(table, notes=tuple(f"{name}: {each}" for each in table.notes))
+    notes = table.notes + (_id_notes(table) if request.label else ())
+    return replace(table, notes=tuple(f"{name}: {each}" for each in notes))
+
+
+def _id_notes(table: Table) -> tuple[str, ...]:
+    """A model can learn the order of the rows from a feature that numbers them."""
+    notes, doubles = [], table._features.doubles
+    steps = np.diff(doubles[:_FEW_ROWS], axis=0)
+    may_count = (steps == 1).all(axis=0) & (len(doubles) >= _FEW_ROWS)
+    for name, column, counts in zip(table.feature_names, doubles.T, may_count, strict=True):
+        if _ID.fullmatch(name) or (counts and (np.diff(column) == 1).all()):
+            fix = f"if it numbers the rows, use {option('ignore', name)}"
+            notes.append(f"{shown(name)} is a feature; {fix}")
+    return tuple(notes)
 
 
 def _read(file: BufferedReader, request: Request) -> Table:
     check_limit(os.fstat(file.fileno()).st_size, MAX_BYTES, "bytes")
     if file.peek(4).startswith(_ZIP):
         return read_npz(file, request)
-    from truestep.training.data.delimited import read_delimited  # it loads numba
+    from truestep.training.data.delimited import read_delimited  # it loads pyarrow
 
     return read_delimited(file, request)

@@ -18,8 +18,11 @@ MISSING = re.compile(r"#?n/?a|<na>|[-+]?(nan|inf|infinity)|null|[-?.–—]|#[a-
 
 def tidy(text: str) -> str:
     """Without the differences that a reader cannot see."""
-    visible = _INVISIBLE.sub("", text)
-    return " ".join(unicodedata.normalize("NFC", visible).split())
+    return " ".join(visible(text).split())
+
+
+def visible(text: str) -> str:
+    return unicodedata.normalize("NFC", _INVISIBLE.sub("", text)).strip()
 
 
 def key(name: str) -> str:

@@ -12,10 +12,10 @@ from truestep.core.errors import UsageError, summarize
 from truestep.training.data.archives import Archive, Entry
 from truestep.training.data.arrays import side_by_side
 from truestep.training.data.datasets import Dataset, Table
-from truestep.training.data.labels import Labels, numeric_labels, text_labels
+from truestep.training.data.labels import Labels, Typed, numeric_labels, text_labels
 from truestep.training.data.limits import MAX_COLUMNS, check_limit
 from truestep.training.data.names import find, key, listing, missing, option, shown, tidy
-from truestep.training.data.numbers import Numbers, first_cell
+from truestep.training.data.numbers import Numbers, distinct, first_cell
 from truestep.training.data.requests import Request, check_features
 
 NAMES = "feature_names"  # scikit-learn's name for the names of a matrix's columns
@@ -130,8 +130,8 @@ def _finite(numbers: Numbers, names: Sequence[str]) -> Numbers:
 
 def _labels(archive: Archive, label: Entry, request: Request) -> Labels:
     if label.dtype.kind in "bSU" and (label.dtype.kind, request.task) != ("b", "regression"):
-        texts = archive.texts(label)
-        return text_labels(label.name, texts, request.task, lambda row: _place(label.name, row))
+        typed = Typed(*distinct(archive.texts(label)), lambda row: _place(label.name, row))
+        return text_labels(label.name, typed, request.task)
     column = _finite(_numbers(archive, [label], label), [label.name])
     return numeric_labels(label.name, column, request.task)
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import get_args
 
 from truestep.core.errors import UsageError, unknown
-from truestep.training.data.datasets import Task
+from truestep.training.data.datasets import Style, Task
 from truestep.training.data.names import find, shown, tidy
 
 MARKS = {".": "point", ",": "comma"}
@@ -22,6 +22,7 @@ class Request:
     task: Task | None = None
     decimal: str | None = None
     encoding: str | None = None
+    trained: tuple[Style, ...] | None = None  # of each feature, in a model's training file
 
     def __post_init__(self) -> None:
         if self.label is None and not self.features:
