@@ -5,6 +5,8 @@ import shutil
 import signal
 import subprocess
 import sys
+from fractions import Fraction
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -12,13 +14,14 @@ import pytest
 import safetensors.numpy
 
 import truestep
-from truestep import UsageError, nn
+from truestep import UsageError, nn, ops
 from truestep.impl import files
-from truestep.training import MLP, TrainingConfig
+from truestep.training import MLP, TrainingConfig, checkpoints, loop
 from truestep.training.data import load_data
 from truestep.training.optimizer_config import KINDS
 
 VERSION_1 = Path(__file__).parent / "version1"
+VERSION_2 = VERSION_1.with_name("version2")
 CHECKPOINT, MODEL_FILE = "checkpoint.safetensors", "model.safetensors"
 _rng = np.random.default_rng(1)
 X = _rng.normal(size=(24, 2))
@@ -175,6 +178,66 @@ def test_another_run_is_refused_by_name(tmp_path, change, message):
     assert contents(tmp_path) == before
 
 
+def layers(middle):
+    return nn.Sequential(nn.Linear(2, 3), middle, nn.Linear(3, 2))
+
+
+TABLE = np.sin([1.0, 2, 3])
+
+
+@pytest.mark.parametrize(
+    ("was", "now", "message"),
+    [
+        (nn.ReLU(), nn.Sigmoid(), "was relu.*sigmoid|sigmoid in layer '1'.* was relu"),
+        (nn.Dropout(0.1), nn.Dropout(0.9), "p of .* in layer '1'.* was 0.1, but is now 0.9"),
+        (nn.LayerNorm(3), nn.LayerNorm(3, eps=0.5), "eps of .*layer_norm.* is now 0.5"),
+        (nn.GELU(), nn.GELU("tanh"), "approximate of .*gelu.* is now tanh"),
+        (lambda x: x * 2, lambda x: x * 3, "the value of .* was 2.0, but is now 3.0"),
+        (lambda x: x + TABLE, lambda x: x + TABLE[::-1], "constant.* has other values"),
+        (lambda x: x - ops.tanh(x), lambda x: ops.tanh(x) - x, "has other inputs"),
+    ],
+    ids=range(7),
+)
+def test_another_model_is_refused_by_name(tmp_path, was, now, message):
+    trained = train(tmp_path, model=layers(was)).model
+    with pytest.raises(UsageError, match=f"cannot resume .*({message})"):
+        train(tmp_path, model=layers(now), resume=True)
+    with pytest.raises(UsageError, match=f"cannot load .*({message})"):
+        truestep.load_model(tmp_path / MODEL_FILE, layers(now))
+    assert truestep.load_model(tmp_path / MODEL_FILE, layers(was)).state == trained.state
+
+
+def test_the_same_model_may_be_written_in_another_way(tmp_path):
+    train(tmp_path, model=layers(lambda x: x * 0.5 + TABLE))
+    same = layers(lambda x: x * Fraction(1, 2) + np.nextafter(TABLE, 9).tolist())
+    assert train(tmp_path, model=same, resume=True).notes[0].startswith("resumed")
+    truestep.load_model(tmp_path / MODEL_FILE, same)
+
+
+def test_a_changed_setting_of_the_loss_is_refused(tmp_path):
+    train(tmp_path, loss=ops.cross_entropy)
+    with pytest.raises(UsageError, match=r"label_smoothing of .* is now 0.5"):
+        train(tmp_path, loss=partial(ops.cross_entropy, label_smoothing=0.5), resume=True)
+
+
+def test_checkpoints_cost_no_more_than_the_steps_between_them(tmp_path, monkeypatch):
+    sizes, write = [], checkpoints.write_checkpoint
+
+    def measured(path, saved):
+        write(path, saved)
+        header = int.from_bytes(path.read_bytes()[:8], "little")
+        sizes.append((header, len(saved["history"]["values"]) + len(saved["log"]["values"])))
+
+    monkeypatch.setattr(checkpoints, "write_checkpoint", measured)
+    monkeypatch.setattr(loop, "RECORDS_A_STEP", 10)
+    settings = {"epochs": 200, "checkpoint_interval": 1, "log_interval": 1, "early_stopping": None}
+    result = train(tmp_path, settings)
+    headers, records = zip(*sizes, strict=True)
+    assert max(headers) < min(headers) + 200  # no record is written as JSON, which is slow
+    assert records[:5] == (2, 4, 6, 8, 10) and records[-1] == 400
+    assert sum(records[:-1]) <= 10 * result.history[-1]["step"]
+
+
 @pytest.mark.parametrize("name", [CHECKPOINT, MODEL_FILE, "metrics.json"])
 def test_a_fresh_run_takes_no_file_of_an_earlier_one(tmp_path, name):
     (tmp_path / name).write_text("mine")
@@ -216,7 +279,7 @@ def _replace(tree, kind, version):
         (lambda path: path.write_bytes(path.read_bytes()[:-9]), "cut short"),
         (lambda path: safetensors.numpy.save_file({"x": X}, path), "not a truestep"),
         (_replace({}, "optimizer", 1), "of the kind 'optimizer'"),
-        (_replace({}, None, 2), "newer truestep"),
+        (_replace({}, None, 3), "newer truestep"),
         (_replace({}, None, 1), "lacks a part"),
     ],
 )
@@ -250,3 +313,31 @@ def test_files_of_version_1_are_still_read(tmp_path):
     longer = truestep.train(MLP(2, 2, [3]), data, config=config.with_epochs(4), **options)
     assert longer.history[:2] == same.history
     assert longer.history[3]["train_loss"] < same.history[1]["train_loss"]
+
+
+@pytest.mark.parametrize(
+    ("model", "message"),
+    [
+        (nn.Sequential(MODEL[0], nn.Sigmoid(), MODEL[2]), "op 2 was relu, but is now sigmoid"),
+        (nn.Sequential(*MODEL, nn.Tanh()), "op 4 was cross_entropy, but is now tanh"),
+    ],
+)
+def test_a_model_file_of_version_1_knows_its_ops(model, message):
+    truestep.load_model(VERSION_1 / MODEL_FILE, nn.Sequential(*MODEL))
+    with pytest.raises(UsageError, match=message):
+        truestep.load_model(VERSION_1 / MODEL_FILE, model)
+
+
+def test_files_of_version_2_are_still_read(tmp_path):
+    """Never write these files again: they stand for those that users have."""
+    shutil.copytree(VERSION_2, tmp_path, dirs_exist_ok=True)
+    middle = nn.LayerNorm(3, eps=0.01), nn.GELU(), nn.Dropout(0.2), lambda x: 2 * x + TABLE
+    model = nn.Sequential(nn.Linear(2, 3), *middle, nn.Linear(3, 2))
+    (tmp_path / "new.tsv").write_text("km\tage\n190.000\t9\n5.000\t1\n")
+    loaded = truestep.load_model(tmp_path / MODEL_FILE, model)
+    assert list(loaded.predict(tmp_path / "new.tsv")) == ["02", "01"]
+    data, config = load_data(tmp_path / "cars.tsv", "group"), CONFIG.with_epochs(12)
+    longer = truestep.train(model, data, config=config, out=tmp_path, resume=True)
+    assert longer.notes[0].endswith("after step 20")
+    assert [row["epoch"] for row in longer.history] == list(range(1, 13))
+    assert [row["step"] for row in longer.log] == list(range(2, 25, 2))

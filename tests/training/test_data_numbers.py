@@ -6,6 +6,7 @@ from decimal import Context, Decimal
 from fractions import Fraction
 
 import numpy as np
+import pyarrow as pa
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -75,12 +76,10 @@ def test_no_format_gives_the_ratios(tmp_path):
 
 
 def parsed(texts, mark="."):
-    edges = np.cumsum([0, *(len(each.encode()) for each in texts)]).astype(np.uint32)
-    text = np.frombuffer(bytearray("".join(texts).encode()), np.uint8)
-    return parse(text, edges[:-1], edges[1:], mark)
+    return parse(pa.array(texts, pa.string()), mark)
 
 
-def test_the_compiled_reader_agrees_with_float():
+def test_the_reader_agrees_with_float():
     draw = random.Random(1)
     doubles = [draw.gauss(0, 1) * 10.0 ** draw.randint(-280, 280) for _ in range(4000)]
     doubles += [draw.randrange(2**53) / 2 ** draw.randrange(60) for _ in range(2000)]
@@ -91,25 +90,28 @@ def test_the_compiled_reader_agrees_with_float():
         for x in doubles[::2]
         for digits in (20, 27, 28, 29, 30, 60)
     ]
+    texts += [f"{x:.{digits}f}" for x in doubles[-4000:] for digits in (0, 2)]
     values, flags = parsed(texts)
     assert not (flags & BAD).any()
-    assert 0 < np.count_nonzero(flags & UNDECIDED) < len(texts) / 2
     assert np.count_nonzero(flags & EXACT) > 1000
     for text, value, flag in zip(texts, values.tolist(), flags.tolist(), strict=True):
-        assert flag & UNDECIDED or value == float(text), text
+        assert value == float(text), text
         assert not flag & EXACT or Decimal(value) == Decimal(text), text
 
 
 @settings(max_examples=300, derandomize=True, database=None, deadline=None)
 @given(st.lists(st.text("0015.,-+e ", max_size=9), min_size=20, max_size=20))
 def test_the_flags_say_how_the_two_marks_read_a_cell(texts):
-    (points, point_flags), (commas, comma_flags) = parsed(texts), parsed(texts, ",")
+    (points, flags), (commas, _) = parsed(texts), parsed(texts, ",")
     for at, text in enumerate(texts):
-        if not point_flags[at] & (BAD | UNDECIDED):
-            assert points[at] == float(text.replace(",", "").replace(" ", ""))
-            assert bool(point_flags[at] & MARKED) == bool(comma_flags[at] & BAD)
-            differ = not comma_flags[at] & BAD and points[at] != commas[at]
-            assert bool(point_flags[at] & AMBIGUOUS) == differ
+        alone = parsed([text])  # plain cells are read in a quicker way than mixed ones
+        assert alone[1][0] == flags[at]
+        if not flags[at] & BAD:
+            other, mark = ".," if flags[at] & COMMA else ",."
+            plain = text.replace(other, "").replace(" ", "").replace(mark, ".")
+            assert points[at] == alone[0][0] == float(plain)
+            assert bool(flags[at] & AMBIGUOUS) == (points[at] != commas[at])
+            assert bool(flags[at] & (POINT | COMMA | AMBIGUOUS)) == bool(set(text) & set(".,"))
 
 
 @pytest.mark.parametrize(
@@ -123,6 +125,7 @@ def test_the_flags_say_how_the_two_marks_read_a_cell(texts):
         ("0.123", "0.123"),
         ("1234,567", "1234.567"),
         ("0e9999", "0"),
+        ("1,234e2", "123.4"),
     ],
 )
 def test_a_spelling_gives_its_number(tmp_path, text, value):

@@ -1,8 +1,14 @@
 """A table of text gives the clean file's result, or a message with the line and the cause."""
 
+import bz2
 import gzip
+import lzma
+import pickle
+import random
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet
 import pytest
 
 from truestep import UsageError
@@ -51,6 +57,9 @@ SAME = {
     "dos end": f"{CLEAN}\x1a",
     "gzip": gzip.compress(CLEAN.encode()),
     "blank rows": "\n\n" + each_line('{}\n \n,,\n"","",""'),
+    "blank lines": "\n\n" + each_line("{}\n \n") + ',,\n"","",""',
+    "two encodings": f"{HEADER}\n{ROWS[0]}\n".encode() + "\n".join(ROWS[1:]).encode("cp1252"),
+    "quotes after spaces": each_line('"{}"').replace(",", '", "'),
     "comments": each_line("{}\n# so far, so good"),
     "title": f"Drinks of each kind in the year 2024\n\n{CLEAN}",
     "padded title": f"kind,,\nSource:,a survey,\n{CLEAN}",
@@ -82,7 +91,8 @@ def test_a_variant_gives_the_clean_result(saved, name):
     assert (data.feature_names, data.classes) == (("width", "top speed"), ("café", "tea"))
     assert data.features("float64").tolist() == [[1.5, 1200], [-0.25, 3], [2.125, 45000]]
     assert data.targets("float32").tolist() == [0, 1, 0]
-    table = load_features(saved(SAME[name]), ["Top_Speed", "width"])
+    content = SAME["blank lines" if name == "blank rows" else name]  # those are gaps here
+    table = load_features(saved(content), ["Top_Speed", "width"])
     assert table.features("exact").tolist() == [[1200, 1.5], [3, -0.25], [45000, 2.125]]
 
 
@@ -150,7 +160,12 @@ REFUSED = [
     (CLEAN.replace("tea", "t\0a"), "line 3 holds a zero byte"),
     (CLEAN.encode().replace(b"tea", b"\x81"), "line 3 is not .* text.*--encoding"),
     (CLEAN.encode("utf-8-sig").replace(b"tea", b"\xe9"), "line 3 is not utf-8"),
-    (CLEAN.encode() + BODY.encode("cp1252"), "line 5 is not utf-8"),
+    (CLEAN.replace("café", "кофе").encode("cp1251"), "line 2 is not utf-8"),
+    (CLEAN.replace("café", "咖啡").encode("gbk"), "line 2 is not utf-8"),
+    (lzma.compress(CLEAN.encode()), "it is compressed with xz.*unpack"),
+    (bz2.compress(CLEAN.encode()), "it is compressed with bzip2"),
+    (gzip.compress(pickle.dumps([1])), "it is a pickle"),
+    ("a,kind\n1,1\n2,01\n", "line 3, .*'01' and '1' may be one class"),
     (CLEAN.encode("utf-16")[:-1], "line 4 is not utf-16"),
     (gzip.compress(CLEAN.encode())[:-9], "it is damaged"),
 ]
@@ -196,6 +211,71 @@ def test_a_class_may_have_the_labels_name(saved):
     assert "--ignore id" in data.notes[0]
 
 
+@pytest.mark.parametrize(
+    ("name", "first", "step", "is_noted"),
+    [("id", 1, 1, True), ("n", 500, 1, True), ("PassengerId", 9, 7, True), ("acid", 0, 2, False)],
+)
+def test_a_feature_that_numbers_the_rows_is_noted(saved, name, first, step, is_noted):
+    rows = "".join(f"{at % 7},{at % 2},{first + at * step}\n" for at in range(20))
+    notes = load_data(saved(f"a,y,{name}\n{rows}"), "y").notes
+    assert [f"numbers the rows, use ignore='{name}'" in x for x in notes] == [True] * is_noted
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"item10,": '"item10,', "item20,": 'item20",'},
+        {"item10,": '"item10,'},
+        {",note10": ',"note10'},
+        {",note10": ',"note10', "note11": 'note11"'},
+    ],
+)
+def test_a_stray_quote_loses_no_rows(saved, changes):
+    text = "o,a,y,n\n" + "".join(f"item{at},{at % 7},{at % 2},note{at}\n" for at in range(60))
+    for old, new in changes.items():
+        text = text.replace(old, new)
+    with pytest.raises(UsageError, match="line 12, a stray quote has taken in the next rows"):
+        load_data(saved(text), "y", ignore=["o", "n"])
+    with pytest.raises(UsageError, match="line 12, a stray quote"):
+        load_features(saved(text), ["a"])
+
+
+@pytest.mark.parametrize("label", ["red,\nround", "red\nround,ripe", "size 1,\n2, or 3"])
+@pytest.mark.parametrize("form", ["{0},{1}\n", "{1},{0}\r\n"])
+def test_a_quoted_label_holds_lines_and_separators(saved, form, label):
+    rows = [("x", "y"), (1, f'"{label}"'), (2, "z"), (3, f'"{label}"')]
+    data = load_data(saved("".join(form.format(*each) for each in rows)), "y")
+    assert (data.classes, data.targets("float32").tolist()) == ((label, "z"), [0, 1, 0])
+
+
+def test_a_parquet_file_is_named(tmp_path):
+    pa.parquet.write_table(pa.table({"x": [1, 2], "y": [0, 1]}), tmp_path / "data.csv")
+    with pytest.raises(UsageError, match=r"it is a Parquet file.*save the table as CSV"):
+        load_data(tmp_path / "data.csv", "y")
+
+
+def test_padding_is_no_separator(saved):
+    data = load_data(saved("a, b （m）, y\n1, 2, old car\n3, 4, new car\n"), "y", ignore="b (m)")
+    assert (data.feature_names, data.classes) == (("a",), ("new car", "old car"))
+
+
+def test_both_readers_give_the_same_cells(monkeypatch):
+    draw, quick = random.Random(0), 0
+    pieces = ["1", "é", "", "", " ", "\t", '"', '"a"', '"a""b"', '"a,b"', '"a\nb"']
+    for _ in range(600):
+        separator, end = draw.choice(", \t"), draw.choice(["\n", "\r\n", "\r"])
+        cells = [["".join(draw.choices(pieces, k=draw.randint(1, 2))) for _ in "ab"] for _ in "ab"]
+        text = end.join(map(separator.join, cells)).encode()
+        usual = grids.split(text, separator, 0, 1)
+        with monkeypatch.context() as patch:
+            patch.setattr(grids, "_MOST_ARROW_COLUMNS", 0)
+            slow = grids.split(text, separator, 0, 1)
+        quick += usual.stride > 1
+        rows = [[(x.line(at), x.row(at)) for at in range(len(x))] for x in (usual, slow)]
+        assert rows[0] == rows[1], text
+    assert quick > 100
+
+
 def test_indicators_and_numbers_as_names(saved):
     data = load_data(saved("0,1,2\nTrue,2,0\nFALSE,1,1\n"), "2")
     assert data.features("exact").tolist() == [[1, 2], [0, 1]]
@@ -222,7 +302,9 @@ def test_prediction_reads_only_its_columns(saved):
         ([0.5, 1, 1, 0.5], None, None),
         ([0, 1, 1, 0], "regression", None),
         (["$5", "$7"], "regression", None),
-        (["0.1", "0.10", "2"], "classification", ("0.1", "2")),
+        (["0.1", "0.10", "2"], "classification", ("0.1", "0.10", "2")),
+        (["1", "1.0", "1", "0"], "classification", ("0", "1")),
+        ([f"0{at}7" for at in range(10, 40)] * 2, None, tuple(f"0{at}7" for at in range(10, 40))),
         ([2**53, 2**53 + 1], None, (str(2**53), str(2**53 + 1))),
         (["1", "2", "3+"], "classification", ("1", "2", "3+")),
     ],

@@ -107,7 +107,7 @@ class TrainedModel:
     def read(
         self, path: PathLike, *, decimal: str | None = None, encoding: str | None = None
     ) -> Table:
-        """The model's columns in a data file. A cell such as 1.234 is read as it was in training."""
+        """The model's columns in a data file, with a cell such as 1.234 read as in training."""
         if (names := self.feature_names) is None:
             raise UsageError("the model has no names for its features, so give it an array")
         trained = self._styles or (Style(),) * len(names)

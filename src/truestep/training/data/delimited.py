@@ -107,8 +107,8 @@ def _check_quotes(grid: Grid, width: int) -> None:
     for row in np.flatnonzero(grid.last_lines > grid.lines).tolist():
         lines = LINE_END.split(grid.separator.join(grid.row(row)))
         rows = ([x.strip(' "') for x in line.split(grid.separator)] for line in lines)
-        looks = [tuple(which_are_numbers(cells)) for cells in rows if len(cells) >= width]
-        if any(count > 1 and any(look) for look, count in Counter(looks).items()):
+        looks = Counter((len(cells), *which_are_numbers(cells)) for cells in rows)
+        if any(count > 1 and size >= width and any(x) for (size, *x), count in looks.items()):
             raise UsageError(
                 f"line {grid.lines[row]}, a stray quote has taken in the next rows, up to line "
                 f"{grid.last_lines[row]}; delete the quote, or close it on its own line"

@@ -17,7 +17,7 @@ SEPARATORS = ",;\t| :"
 _DECLARED = re.compile(r'"?sep=([\t -!#-~])"?[,;\t ]*[\r\n]', re.I)  # Excel's first line
 _COMMENT = re.compile(r"# (?!of )")  # np.savetxt puts it before a header
 _NUMERIC = re.compile(r"[-+−]?[.,]?\d[\d.,]*(e[-+]?\d+)?", re.I)
-_HEAD_LINES = 500  # that are not blank
+_HEAD_LINES = 5000
 _DATA_ROWS = 15  # that the usual width is taken from
 
 
@@ -80,7 +80,7 @@ def which_are_numbers(cells: Sequence[str]) -> list[bool]:
 
 
 def _head(text: bytes) -> list[bytes]:
-    ends = islice(re.compile(rb"[\r\n]+").finditer(text, 0, 2 * MAX_ROW_BYTES), _HEAD_LINES, None)
+    ends = islice(re.compile(rb"\r\n?|\n").finditer(text, 0, 2 * MAX_ROW_BYTES), _HEAD_LINES, None)
     return text[: next((each.end() for each in ends), 2 * MAX_ROW_BYTES)].splitlines(keepends=True)
 
 
@@ -111,7 +111,8 @@ def _guess(separator: str, rows: list[Row], request: Request, comments: set[int]
     named = next((row for row in order if _has_name(rows, row, request.known_name)), None)
     row, has_name = order[0] if named is None else named, named is not None
     is_wide_enough = usual > 1 or (has_name and len(request.features) == 1)
-    fits = widths[row] == usual and is_wide_enough
+    is_padding = separator == " " and any(x[-1:] in (",", ";", "|") for x in rows[row].cells)
+    fits = widths[row] == usual and is_wide_enough and not is_padding
     is_wordy = fits and rows[row].cells[usual - 1][:1].isalpha()
     # Without the name, the other terms pick the header that the message lists.
     score = (fits and has_name, is_wordy, has_name, fits, has_name * usual, widths.count(usual))

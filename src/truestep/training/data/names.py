@@ -26,7 +26,8 @@ def visible(text: str) -> str:
 
 
 def key(name: str) -> str:
-    return tidy(name.replace("_", " ").replace("-", " ")).casefold() or tidy(name)
+    narrow = unicodedata.normalize("NFKC", name)
+    return tidy(narrow.replace("_", " ").replace("-", " ")).casefold() or tidy(name)
 
 
 def find(wanted: Sequence[str], names: Sequence[str], kind: str = "column") -> list[int]:

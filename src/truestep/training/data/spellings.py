@@ -47,7 +47,7 @@ def parse(cells: pa.StringArray, first_mark: str = ".") -> tuple[Doubles, Flags]
 
 
 def _read_plain(cells: pa.StringArray, first_mark: str) -> tuple[Doubles, Flags] | None:
-    """For cells such as -1.5e3 with one mark among them, in half the time that the grammar takes."""
+    """Cells such as -1.5e3, with one mark among them, need no slow match of the grammar."""
     marks = _text(cells).translate(None, b"0123456789+-eE")
     mark = chr(marks[0]) if marks else first_mark
     if mark not in _OTHER or marks.count(mark.encode()) < len(marks):
