@@ -18,10 +18,12 @@ COLUMNS = 20
 PATTERN = 10_000  # different rows; the reader does the same work on a row that it has seen
 
 # The form of a number, the separator, the decimal mark, and whether the labels are text.
+# A comment among the rows leaves the whole file to the `csv` module.
 STYLES = {
     "6 decimals": ("{:.6f}", ",", ".", False),
     "17 digits": ("{:.17g}", ",", ".", False),
     "17 digits, decimal commas, text labels": ("{:.17g}", ";", ",", True),
+    "6 decimals, with comments": ("{:.6f}", ",", ".", False),
 }
 
 
@@ -38,10 +40,12 @@ def write(path: Path, rows: int, style: str) -> None:
         print(*(f"x{at}" for at in range(COLUMNS - 1)), "label", sep=separator, file=file)
         for start in range(0, rows, PATTERN):
             print("\n".join(lines[: rows - start]), file=file)
+            if "comments" in style:
+                print("# so far, so good", file=file)
 
 
 def measure(path: Path) -> str:
-    """In a new process, so that loading the compiled code counts."""
+    """In a new process, so that importing the reader counts."""
     clock, start = time.perf_counter(), time.process_time()
     data = load_data(path, "label")
     seconds, loaded = time.perf_counter() - clock, time.process_time()

@@ -131,7 +131,7 @@ def _columns(text: pa.Buffer, separator: str, width: int, height: int) -> pa.Str
     try:
         table = pa.csv.read_csv(
             text,
-            # It refuses a row that covers a whole block. Threads would not survive a fork.
+            # It refuses a row that covers a whole block, so none past the limit gets through.
             pa.csv.ReadOptions(
                 column_names=names, block_size=MAX_ROW_BYTES // 2, use_threads=False
             ),

@@ -111,7 +111,7 @@ def _guess(separator: str, rows: list[Row], request: Request, comments: set[int]
     named = next((row for row in order if _has_name(rows, row, request.known_name)), None)
     row, has_name = order[0] if named is None else named, named is not None
     is_wide_enough = usual > 1 or (has_name and len(request.features) == 1)
-    is_padding = separator == " " and any(x[-1:] in (",", ";", "|") for x in rows[row].cells)
+    is_padding = separator == " " and any(x.endswith(tuple(SEPARATORS)) for x in rows[row].cells)
     fits = widths[row] == usual and is_wide_enough and not is_padding
     is_wordy = fits and rows[row].cells[usual - 1][:1].isalpha()
     # Without the name, the other terms pick the header that the message lists.

@@ -95,7 +95,7 @@ def _typed_classes(name: str, column: Numbers, typed: Typed, task: Task | None) 
     """In order of value. 1 and 1.0 are one class, but 3.1 and 3.10 are two, as are 1 and 01."""
     _check_count(name, len(typed.spellings), least=1)
     rows = np.unique(typed.codes, return_index=True)[1]
-    values = map(Fraction, column.true_values(rows, np.zeros_like(rows)))
+    values = [Fraction(each) for each in column.true_values(rows, np.zeros_like(rows))]
     keys = [
         (value, text if value.denominator > 1 or _PADDED.match(text) else "")
         for value, text in zip(values, typed.spellings, strict=True)

@@ -11,7 +11,8 @@ from numpy.typing import NDArray
 from truestep.training.data.limits import MAX_NUMBER_BYTES
 from truestep.training.data.numbers import Mask
 
-Doubles, Flags = NDArray[np.float64], NDArray[np.uint8]
+Doubles = NDArray[np.float64]
+Flags = NDArray[np.uint8]
 
 # What is known of a cell, as bits.
 BAD = 1  # not a number
