@@ -150,7 +150,7 @@ def test_a_label_stays_text_in_a_spreadsheet(predict, cli, labels):
 class Closed(io.StringIO):
     def write(self, text):
         if text:
-            raise KeyboardInterrupt  # whatever a closed pipe raises, the command ends here
+            raise SystemExit(141)  # as SIGPIPE ends a command
         return 0
 
 
@@ -159,8 +159,8 @@ def test_files_are_written_before_anything_is_printed(cli, monkeypatch):
     with monkeypatch.context() as patch:
         for stream in ("stdout", "stderr"):
             patch.setattr(sys, stream, Closed())
-        assert cli(f"train t.csv --label y {FAST} --json r.json")[0] == 130
-        assert cli("predict m t.csv --out p.csv")[0] == 130
+        assert cli(f"train t.csv --label y {FAST} --json r.json")[0] == 141
+        assert cli("predict m t.csv --out p.csv")[0] == 141
     assert Path("r.json").read_text() == Path("m/metrics.json").read_text()
     assert Path("p.csv").read_text().count("\n") == 41
     assert "the header is on line 2" in cli(f"train t.csv --label y {FAST}2")[1]

@@ -54,8 +54,9 @@ def read_text(file: BufferedReader, encoding: str | None) -> tuple[bytes, tuple[
             raise UsageError(f"it is {kind}, not a table of text; {fix}")
     name = encoding or json.detect_encoding(stored)  # it knows each byte-order mark
     is_unmarked = encoding is None and name == "utf-8"
+    errors = "truestep.cp1252" if is_unmarked else "strict"
     try:
-        text = stored.decode(name, "truestep.cp1252" if is_unmarked else "strict").encode()
+        text = stored if is_unmarked and stored.isascii() else stored.decode(name, errors).encode()
     except UnicodeError as error:
         before = stored[: getattr(error, "start", 0)].decode(name, "replace")
         raise UsageError(

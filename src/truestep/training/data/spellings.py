@@ -105,8 +105,14 @@ def _read(numbers: pa.StringArray, mark: str) -> tuple[Doubles, Flags]:
     likely = owners[ends[owners] - places == len(".234")]
     flags[likely[_matching(numbers.take(likely), _AMBIGUOUS)]] = AMBIGUOUS
     for old, new in _PLAIN[mark].items():
-        if old != new and old.encode()[-1] in text:  # a search for one byte is the quickest
+        if old != mark and old.encode()[-1] in text:  # a search for one byte is the quickest
             numbers = pc.replace_substring(numbers, old, new)
+    if mark == ",":  # this moves no cell, so it can be done to all of them at once
+        _, offsets, old_text = numbers.buffers()
+        new_text = pa.py_buffer(bytes(old_text).translate(bytes.maketrans(b",", b".")))
+        numbers = pa.StringArray.from_buffers(
+            len(numbers), offsets, new_text, offset=numbers.offset
+        )
     return np.array(numbers.cast(pa.float64())), flags
 
 
