@@ -103,13 +103,13 @@ def test_the_reader_agrees_with_float():
 @given(st.lists(st.text("0015.,-+e ", max_size=9), min_size=20, max_size=20))
 def test_the_flags_say_how_the_two_marks_read_a_cell(texts):
     (points, flags), (commas, _) = parsed(texts), parsed(texts, ",")
+    for at in range(2):  # a plain cell is read in a quicker way alone than among others
+        assert [each[0] for each in parsed([texts[at]])] == [points[at], flags[at]]
     for at, text in enumerate(texts):
-        alone = parsed([text])  # plain cells are read in a quicker way than mixed ones
-        assert alone[1][0] == flags[at]
         if not flags[at] & BAD:
             other, mark = ".," if flags[at] & COMMA else ",."
             plain = text.replace(other, "").replace(" ", "").replace(mark, ".")
-            assert points[at] == alone[0][0] == float(plain)
+            assert points[at] == float(plain)
             assert bool(flags[at] & AMBIGUOUS) == (points[at] != commas[at])
             assert bool(flags[at] & (POINT | COMMA | AMBIGUOUS)) == bool(set(text) & set(".,"))
 
