@@ -18,12 +18,16 @@ MISSING = re.compile(r"#?n/?a|<na>|[-+]?(nan|inf|infinity)|null|[-?.–—]|#[a-
 
 def tidy(text: str) -> str:
     """Without the differences that a reader cannot see."""
-    visible = _INVISIBLE.sub("", text)
-    return " ".join(unicodedata.normalize("NFC", visible).split())
+    return " ".join(visible(text).split())
+
+
+def visible(text: str) -> str:
+    return unicodedata.normalize("NFC", _INVISIBLE.sub("", text)).strip()
 
 
 def key(name: str) -> str:
-    return tidy(name.replace("_", " ").replace("-", " ")).casefold() or tidy(name)
+    narrow = unicodedata.normalize("NFKC", name)
+    return tidy(narrow.replace("_", " ").replace("-", " ")).casefold() or tidy(name)
 
 
 def find(wanted: Sequence[str], names: Sequence[str], kind: str = "column") -> list[int]:
