@@ -50,6 +50,26 @@ def explain(
     return bad, replace(found, problem=str(bad), step=number, **whole)  # type: ignore[arg-type]
 
 
+def explain_bias(
+    seen: Seen, failure: Failure, number: int, rank: int | None
+) -> tuple[BadStep, Counterexample]:
+    """It is a fault of many steps together, so no case could replay it."""
+    bad = BadStep(
+        step=number,
+        tensor=seen.name,
+        output="param",
+        index=None,
+        problem=failure.problem,
+        causes=(),
+        case=None,
+        rank=rank,
+    )
+    size, kind = math.prod(seen.shape), failure.public_kind
+    return bad, Counterexample(
+        problem=str(bad), kind=kind, shapes=[seen.shape], elements=size, step=number, output="param"
+    )
+
+
 def _offset(seen: Seen, start: int) -> int:
     """Where a case begins in its parameter. A sample, or a shard, has no such place."""
     return start if seen.step.size == math.prod(seen.step.param_shape) else 0

@@ -8,12 +8,13 @@ import numpy as np
 from truestep.auditing.sampling import Sampler
 from truestep.auditing.snapshots import Snapshots
 from truestep.auditing.views import Unjudged, View
-from truestep.conformance.arrays import Array
+from truestep.conformance.arrays import Array, is_on_gpu
 from truestep.conformance.recorded_step import Moment, RecordedStep
 from truestep.conformance.rounded_stores import rule_under
 from truestep.core.formats import FLOAT32, get_format
 from truestep.core.profiles import Assumptions, Profile, at_least, resolve_profile
 from truestep.core.shapes import Shape
+from truestep.spec.optim.compensation import COMPENSATION
 
 
 @dataclass(frozen=True)
@@ -68,15 +69,17 @@ class Recorder:
         assumed = self._assumptions(begun.view)
         rule = rule_under(terms.rule, assumed)
         is_idle = "grad" not in begun.before.arrays
-        counts = ["step"] * rule.uses_step(terms.options)
-        for key in () if is_idle else (*rule.buffers_in_use(terms.options), *counts, *rule.running):
-            if key not in view.arrays and key not in view.numbers:
-                raise Unjudged(f"its state has no {key}; say where that is in names=")
         arrays = {
             key: self._snapshots.look((name, key, "new"), each, begun.positions)
             for key, each in view.arrays.items()
             if key != "grad"
         }
+        if COMPENSATION in rule.buffers and terms.rounding == "nearest" and not is_idle:
+            arrays[COMPENSATION] = np.zeros_like(arrays["param"])  # it is known to keep none
+        counts = ["step"] * rule.uses_step(terms.options)
+        for key in () if is_idle else (*rule.buffers_in_use(terms.options), *counts, *rule.running):
+            if key not in arrays and key not in view.numbers:
+                raise Unjudged(f"its state has no {key}; say where that is in names=")
         after = Moment(arrays, {} if is_idle and view.shares_count else view.numbers)
         step = RecordedStep(
             rule, assumed, terms.options, begun.before, after, begun.view.param_shape
@@ -85,7 +88,8 @@ class Recorder:
 
     def _assumptions(self, view: View) -> Assumptions:
         """The user's profile, with what the optimizer's own settings call for."""
-        assumed = resolve_profile(self._profile, get_format(view.arrays["param"].dtype))
+        param = view.arrays["param"]
+        assumed = resolve_profile(self._profile, get_format(param.dtype), is_on_gpu(param))
         for format in view.terms.option_formats:
             if assumed.coefficient.contains(format):
                 assumed = replace(assumed, coefficient=format)

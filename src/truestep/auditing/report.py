@@ -128,8 +128,10 @@ def _headline(report: AuditReport) -> str:
 def _lines(report: AuditReport) -> Iterator[str]:
     yield _headline(report)
     yield f"  {_scope(report)}"
+    yield "  judged: the optimizer's step only, and not the gradients that it was given"
     for row in report.results:
         yield from _wrapped(_row(row), 2)
+        yield from _wrapped(f"resolution: {row.resolutions}", 4) * bool(row.resolution)
     for row in (each for each in report.results if each.counterexample):
         problem, *details = str(row.counterexample).splitlines()
         yield from (f"FAIL {problem}", *details)

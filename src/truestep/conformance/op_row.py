@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from truestep.bounds.verdict import Tally
-from truestep.conformance.accuracy import accuracy_hazards
+from truestep.conformance.accuracy import accuracy_hazards, hidden_errors, looks_right
 from truestep.conformance.arrays import floats, same_values
 from truestep.conformance.elements import outside_bound
 from truestep.conformance.failure import Failure, Refusal, require_form, require_real
@@ -23,7 +23,7 @@ from truestep.conformance.huge_ops import (
 )
 from truestep.conformance.inputs.cases import OpCase
 from truestep.conformance.inputs.layouts import Placed, place
-from truestep.conformance.inputs.op_edge_cases import op_cases
+from truestep.conformance.inputs.op_edge_cases import op_cases, tiled_case
 from truestep.conformance.inputs.op_strategies import generated_op_cases
 from truestep.conformance.inputs.op_values import PERIOD, PROBES, op_values
 from truestep.conformance.inputs.shrinking import simpler_op_cases
@@ -34,12 +34,12 @@ from truestep.conformance.op_judge import OpCall, Results, judge_op
 from truestep.conformance.results import Counterexample, Result
 from truestep.conformance.row import Row, Setup
 from truestep.conformance.step_judge import Standard
-from truestep.conformance.targets.base import OpTarget
+from truestep.conformance.targets.base import Inputs, OpTarget
 from truestep.conformance.torch_flags import causes_of, flag_for
 from truestep.core.formats import Format
 
-# The largest case in which accuracy is probed, which takes a second bound.
-_PROBED_WORK = 1024
+# Up to so many terms, a case is cheap enough for a second bound, and needs no screen.
+_SMALL = 1024
 
 
 class OpRow(Row[OpCase]):
@@ -49,12 +49,14 @@ class OpRow(Row[OpCase]):
         self._has_products = self._op.has_products
         self._notes += target.notes
         self._last: tuple[OpCase, OpCall] | None = None
+        self._doubt: str | None = None  # why a large case that conforms may be wrong
         every = list(op_cases(self._op, is_vjp))
         self._fixed = list(self._fitted(every))
         if not self._fixed:
             raise Refusal("no case fits what the target takes")
         if dropped := len(every) - len(self._fixed):
             self._notes.append(f"{dropped} of {len(every)} fixed cases do not fit the target")
+        self._probes = list(self._fitted(filter(None, [PROBE_CASES.get((self._op.name, is_vjp))])))
         self._huge = huge_case(target, self._format, is_vjp) if setup.huge else None
         if self._huge:
             self._notes.append(f"the huge case has shape {whole_shapes(self._huge)[0]}")
@@ -65,27 +67,34 @@ class OpRow(Row[OpCase]):
 
     def run(self) -> Result:
         result = super().run()
-        if result.verdict == "fail" or not self._setup.has_time():
+        if result.verdict == "fail":
             return result
-        return replace(result, hazards=sorted({*result.hazards, *self._probe_long_sums()}))
-
-    def _probe_long_sums(self) -> list[str]:
-        """A target that does not take so large a call is not probed."""
-        wanted = PROBE_CASES.get((self._op.name, self._is_vjp))
-        if wanted is None or (case := next(self._fitted([wanted]), None)) is None:
-            return []
-        call, inputs, cotangent = self._prepare(case)
-        try:
-            results = self._target.call(inputs, cotangent, case.attributes)
-            return long_sum_hazards(call, results, self._setup.assumptions)
-        except (Failure, Refusal):
-            return []
+        for argument, target in self._target.rewritten.items():
+            if self._is_vjp and not target.has_vjp:
+                result = replace(result, notes=[*result.notes, f"not judged: {argument}"])
+            elif found := OpRow(target, self._is_vjp, self._setup).run().counterexample:
+                found = replace(found, conditions=[*found.conditions, f"{argument} given"])
+                return replace(
+                    result,
+                    verdict="fail",
+                    reason=found.problem,
+                    counterexample=found,
+                    resolution={},
+                )
+        if result.verdict == "pass" and self._doubt:
+            return replace(result, verdict="undecided", reason=self._doubt)
+        return result
 
     def _fixed_cases(self) -> Iterable[OpCase]:
         return self._fixed
 
     def _costly_cases(self) -> Iterable[OpCase]:
-        return [replace(self._huge, seed=self._setup.seed)] if self._huge else []
+        tiled = self._fitted(filter(None, [tiled_case(self._op)]))
+        return [
+            *tiled,
+            *self._probes * self._setup.has_time(),
+            *self._fitted(filter(None, [self._huge])),
+        ]
 
     def _generated_cases(self) -> Iterable[OpCase]:
         return self._fitted(generated_op_cases(self._op, self._setup.seed))
@@ -139,8 +148,18 @@ class OpRow(Row[OpCase]):
         if case.repeats > 1:
             return self._play_huge(case, standard, tally)
         call, inputs, cotangent = self._prepare(case)
-        results = self._target.call(inputs, cotangent, case.attributes)
-        self._judge(call, results, standard, tally)
+        if case in self._probes:
+            results = self._probed(inputs, cotangent, case)
+            self._hazards.update(long_sum_hazards(call, results, self._setup.assumptions))
+        else:
+            results = self._target.call(inputs, cotangent, case.attributes)
+        if not case.is_screened or self._op.work(case.shapes, case.attributes) <= _SMALL:
+            self._judge(call, results, standard, tally, PERIOD)
+        elif not looks_right(call, results, standard.assumptions):
+            self._judge(call, results, standard, own := Tally(), 1)
+            tally.add(own)
+            if standard is self._standard:
+                self._doubt = self._doubt or self._hidden_errors(call, results, own)
         given = filter(None, (*inputs, cotangent))
         for (name, values), placed in zip(call.arrays.items(), given, strict=True):
             if not placed.is_intact():
@@ -148,22 +167,42 @@ class OpRow(Row[OpCase]):
             if not same_values(placed.array, values):
                 self._hazards.add(f"the call overwrites {name}")
         is_probe = case.values in PROBES and standard is self._standard
-        if is_probe and self._op.work(case.shapes, case.attributes) <= _PROBED_WORK:
+        if is_probe and self._op.work(case.shapes, case.attributes) <= _SMALL:
             self._hazards.update(accuracy_hazards(call, results, standard.assumptions))
 
-    def _judge(self, call: OpCall, results: Results, standard: Standard, tally: Tally) -> None:
+    def _probed(self, inputs: Inputs, cotangent: Placed | None, case: OpCase) -> Results:
+        """A target need not take so large a call. What it returns is judged."""
+        try:
+            return self._target.call(inputs, cotangent, case.attributes)
+        except Failure as failure:
+            if failure.kind != "raised":
+                raise
+            raise Refusal(f"it raises on an input of shape {case.shapes[0]}") from None
+
+    def _judge(
+        self, call: OpCall, results: Results, standard: Standard, tally: Tally, period: int
+    ) -> None:
         for name, got in zip(call.result_names, results, strict=False):
             if got is not None and name in call.outputs and got.dtype != self._format.dtype:
                 self._note_format(name, got, call)
         if self._flag is None:
-            return judge_op(call, results, standard.assumptions, tally, PERIOD)
+            return judge_op(call, results, standard.assumptions, tally, period)
         try:
-            judge_op(call, results, standard.assumptions, strict := Tally(), PERIOD)
+            judge_op(call, results, standard.assumptions, strict := Tally(), period)
         except Failure:
-            judge_op(call, results, standard.assumptions.changed(self._flag.setting), tally, PERIOD)
+            judge_op(call, results, standard.assumptions.changed(self._flag.setting), tally, period)
             self._hazards.add(str(self._flag))
         else:
             tally.add(strict)
+
+    def _hidden_errors(self, call: OpCall, results: Results, tally: Tally) -> str | None:
+        reason = hidden_errors(call, results, self._setup.assumptions, tally)
+        if reason is None or self._flag is None:
+            return reason
+        self._hazards.add(str(self._flag))
+        return hidden_errors(
+            call, results, self._setup.assumptions.changed(self._flag.setting), tally
+        )
 
     def _note_format(self, name: str, got: Any, call: OpCall) -> None:
         shape = call.outputs[name].shape
@@ -195,7 +234,7 @@ class OpRow(Row[OpCase]):
             for repeat, part in distinct_repeats(got, case.repeats):
                 alone = [part if each == at else None for each in range(len(results))]
                 try:
-                    self._judge(call, alone, standard, tally)
+                    self._judge(call, alone, standard, tally, PERIOD)
                 except Failure as failure:
                     if (found := failure.violation) is None or not found.index:
                         raise
