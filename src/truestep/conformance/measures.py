@@ -49,7 +49,7 @@ def unstored_range(standard: Standard, question: Question, inputs: Mapping[str, 
 
     with working_at(standard.assumptions.storage.precision):
         fused = None
-        if not question.rule.reduces(question.options, question.steps_taken):
+        if not question.reduces:
             with suppress(Unsupported):  # on names, plain arithmetic is one loop
                 fused = program({name: Named(name, each.dtype) for name, each in inputs.items()})
         (less_low,), (high,), (is_bounded,) = (fused or program(inputs)).evaluate(inputs)
