@@ -43,6 +43,12 @@ def test_a_named_target_takes_the_saved_step(cli, target, status):
     assert cli(f"check audit_support:{target.__name__} --case '{VERSION_1}'")[0] == status
 
 
+def test_a_case_of_version_2_keeps_its_shape_and_its_profile():
+    (row,) = truestep.check(VERSION_1.with_name("case_version2.safetensors")).results
+    assert row.verdict == "fail" and "param[2, 1]" in row.notes[0]
+    assert (row.profile["tensor_cores"], row.profile["ulps"]["divide"]) == (True, 2.5)
+
+
 def test_a_target_that_keeps_no_buffer_does_not_pass_a_case(tmp_path):
     def forgetful(param, grad, state, *, lr, momentum):
         return param - lr * grad, state
@@ -86,7 +92,7 @@ def test_a_rule_in_a_case_is_never_loaded_as_code(tmp_path):
     [
         (lambda path: None, "No such file"),
         (lambda path: path.write_bytes(VERSION_1.read_bytes()[:-1]), "damaged"),
-        (lambda path: files.save(path, {}, "case", 2), "newer truestep"),
+        (lambda path: files.save(path, {}, "case", 3), "newer truestep"),
         (lambda path: files.save(path, {}, "case", 1), "do not fit"),
         (lambda path: files.save(path, {}, "optimizer", 1), "of the kind 'optimizer'"),
     ],

@@ -98,6 +98,8 @@ def test_an_error_speaks_python_to_python():
         ("--set betas=FIRST,SECOND", "options={'betas': (FIRST,SECOND)}"),
         ("--set dim=(0, 2).", "options={'dim': (0, 2)}."),
         ("--rank and --library apply to ops", "rank= and library= apply to ops"),
+        ("--map and --library do not apply", "names= and library= do not apply"),
+        ("give --rule file.py:name", "give rule='file.py:name'"),
         ("with --rule or --op", "with rule= or op="),
         ("--without absent-gradients checks", "without='absent-gradients' checks"),
         ("add --update-expected, and no --huge", "add update_expected=True, and no huge=True"),

@@ -20,7 +20,7 @@ from truestep.spec.optim import get_rule
 from truestep.spec.optim.rule import Rule
 
 SUFFIX = ".safetensors"
-_KIND, _VERSION = "case", 1
+_KIND, _VERSION = "case", 2  # version 1 has no shape and no offset
 
 
 @dataclass(frozen=True)

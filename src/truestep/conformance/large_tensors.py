@@ -95,9 +95,8 @@ def _outer(expected: Expected, index: Shape) -> Expected:
     def ends(value: Interval) -> Interval:
         return Interval(ends_at(value.low, index)[0], ends_at(value.high, index)[1])
 
-    return Expected(
-        *(ends(each).rearranged(np.ravel) for each in (expected.true, expected.allowed))
-    )
+    true, allowed = (ends(x).rearranged(np.ravel) for x in (expected.true, expected.allowed))
+    return Expected(true, allowed)
 
 
 @dataclass

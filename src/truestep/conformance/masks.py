@@ -98,6 +98,7 @@ def _in_rows(op: OpSignature, inputs: Inputs, given: Mapping[str, Any], is_vjp: 
     apart, true = {}, None
     if others and (target := others[0]) is not None:
         # Where the loss itself reads a mask it has no finite value, or is NaN as 0·∞.
+        is_read: Array
         if is_discrete(target):
             is_read = np.indices(x.shape, sparse=True)[axes[0]] == np.expand_dims(target, axes)
         else:

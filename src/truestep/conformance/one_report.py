@@ -48,5 +48,5 @@ def report_on(
             looser_profile=looser_profile(assumptions, retry, False) if is_open else None,
         )
     names = {"subject": subject, "dialect": rule.dialect if rule else "", "variant": variant}
-    result = result_of(tally, assumptions, counterexample, cases=1, **names)
+    result = result_of(tally, assumptions, counterexample, None, cases=1, **names)
     return Report(results=[result], environment=environment())

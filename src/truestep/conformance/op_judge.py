@@ -68,8 +68,9 @@ class OpCall:
 
     @cached_property
     def _with_stand_ins(self) -> "OpCall | None":
-        masks = self.masks
-        return masks and OpCall(self.op, masks.inputs, self.attributes, self.cotangent, masks.apart)
+        if (masks := self.masks) is None:
+            return None
+        return OpCall(self.op, masks.inputs, self.attributes, self.cotangent, masks.apart)
 
     @cached_property
     def formats(self) -> dict[str, Format]:
@@ -149,7 +150,7 @@ def judge_op(
     call: OpCall, results: Results, assumptions: Assumptions, tally: Tally, period: int
 ) -> None:
     """Raises at the first result of the wrong form or outside its bound."""
-    masks, plain, judged = call.masks, call.unmasked, {}
+    masks, plain, judged = call.masks, call.unmasked, dict[str, Array]()
     for assumed, outputs in by_format(call, results, assumptions):
         _judge_bounds(plain, masks.results(outputs) if masks else outputs, assumed, tally, period)
         if masks:

@@ -10,7 +10,7 @@ import numpy as np
 
 from truestep.bounds.verdict import Tally
 from truestep.conformance.accuracy import accuracy_hazards, hidden_errors, looks_right
-from truestep.conformance.arrays import floats, same_values
+from truestep.conformance.arrays import Array, floats, same_values
 from truestep.conformance.elements import outside_bound
 from truestep.conformance.failure import Failure, Refusal, require_form, require_real
 from truestep.conformance.findings import counterexample_of, expectation_comment
@@ -170,7 +170,7 @@ class OpRow(Row[OpCase]):
         if is_probe and self._op.work(case.shapes, case.attributes) <= _SMALL:
             self._hazards.update(accuracy_hazards(call, results, standard.assumptions))
 
-    def _probed(self, inputs: Inputs, cotangent: Placed | None, case: OpCase) -> Results:
+    def _probed(self, inputs: Inputs, cotangent: Placed | None, case: OpCase) -> list[Array | None]:
         """A target need not take so large a call. What it returns is judged."""
         try:
             return self._target.call(inputs, cotangent, case.attributes)

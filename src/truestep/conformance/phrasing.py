@@ -15,9 +15,11 @@ Returned = TypeVar("Returned")
 _PAIRS = {"set": "options", "map": "names"}
 _SWITCHES = ("huge", "update-expected")
 _VALUED = "rule|op|dtype|rank|library|without|profile|device|jobs|budget|seed|case|expected|timeout"
-# What may follow a flag that is only named, as in "--rank and --library apply to ops".
-_PROSE = "and|or|apply|applies|are|is|names|fixes|needs?|shows|changes|sets|gives|for|to|with"
-_VALUE = rf"(?: (?!(?:{_PROSE})\b|--)((?:\([^()]*\)|[^\s;()])*(?:\([^()]*\)|[^\s;,.:()])))?"
+# A flag may be only named, as in "--rank applies to ops". What follows is its value if it is no
+# ordinary word: it has a capital, a digit or a sign, or is one of these.
+_WORDS = "vjp|layouts|groups|reloads|modes|accumulation|torch|jax|numpy|cuda|strict|loose"
+_IS_VALUE = rf"(?=(?:{_WORDS})\b|[a-z_]*(?:[A-Z0-9=@]|[-.:][a-z]))"
+_VALUE = rf"(?: {_IS_VALUE}((?:\([^()]*\)|[^\s;()])*(?:\([^()]*\)|[^\s;,.:()])))?"
 _FLAG = re.compile(rf"(?<![\w-])--({'|'.join([*_PAIRS, _VALUED])})\b(?!-){_VALUE}")
 _SWITCH = re.compile(rf"(?<![\w-])--({'|'.join(_SWITCHES)})\b")
 _REPEATED = re.compile(r"(options|names)=\{([^{}]*)\} \1=\{")

@@ -8,7 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from truestep.bounds.verdict import Evidence, Tally, Violation, expect
+from truestep.bounds.evidence import Evidence
+from truestep.bounds.verdict import Tally, Violation, expect
 from truestep.conformance.arrays import Array, bits, floats
 from truestep.conformance.causes import without_refuted
 from truestep.conformance.elements import Sample

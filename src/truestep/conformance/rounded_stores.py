@@ -1,6 +1,7 @@
 """Bounds for a 16-bit parameter that is stored with Kahan's compensation, or stochastically."""
 
 import math
+import sys
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
@@ -42,7 +43,7 @@ def expect_stored(
         if assumed.rounding == "kahan":
             return expected | _compensated(expected["param"], step, inputs, stages)
         neighbours = stages.rounding(assumed.storage).neighbours
-        return {name: Expected(x.true, neighbours(x.allowed)) for name, x in expected.items()}
+        return {name: replace(x, allowed=neighbours(x.allowed)) for name, x in expected.items()}
 
 
 def expect_unstored(
@@ -62,7 +63,7 @@ def expect_unstored(
     own = expect({"param": new}, inputs, widened)["param"]
     with upward():
         unstored = old + step + (own.allowed - own.true)
-    return {**expected, "param": Expected(own.true, unstored)}, step
+    return {**expected, "param": replace(own, allowed=unstored)}, step
 
 
 def _compensated(
@@ -83,8 +84,11 @@ def _compensated(
         new, before = points(inputs[NEW_PARAM]), _as_expected(inputs["param"]).allowed
         left = whole.allowed - rounding.read(new) + _error(new - before, stages)
         result[COMPENSATION] = Expected(whole.true - new, rounding.apply(left))
+    # The compensation is the parameter's low bits, so it has no resolution of its own.
+    sizes = {"param": unstored.underflow, COMPENSATION: sys.float_info.max}
     return {
-        name: Expected(x.true.rearranged(), x.allowed.rearranged()) for name, x in result.items()
+        name: Expected(x.true.rearranged(), x.allowed.rearranged(), sizes[name])
+        for name, x in result.items()
     }
 
 

@@ -5,7 +5,8 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from truestep.bounds.verdict import Evidence, Expected, Floats, Tally, Violation
+from truestep.bounds.evidence import Evidence
+from truestep.bounds.verdict import Expected, Floats, Tally, Violation
 from truestep.conformance.lbfgs.estimates import Estimator, Outcome
 from truestep.conformance.lbfgs.memory import Line, Memory, direction_in, scale_in
 from truestep.conformance.lbfgs.record import HISTORY_NAMES, SCALAR_NAMES, State

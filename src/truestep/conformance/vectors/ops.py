@@ -30,7 +30,11 @@ def op_vectors(
         call = OpCall(op, inputs, case.attributes, cotangent if is_vjp else None)
         message = op_message(call, judged_results(call, frozenset()))
         if (key := message.line(0)) not in vectors:
-            vectors[key] = Vector(message, call.expected(assumptions))
+            # No interval says that a result must be a mask, so such a call keeps its masks.
+            has_ends = call.masks and not call.masks.apart and call.masks.lowest is None
+            vectors[key] = Vector(
+                message, (call.unmasked if has_ends else call).expected(assumptions)
+            )
     if not vectors:
         raise UsageError(request.limits.why_nothing_fits(op))
     return list(vectors.values())
@@ -40,7 +44,7 @@ def _chosen(request: OpRequest, is_vjp: bool, seed: int) -> Iterator[OpCase]:
     op, limits, room = request.op, request.limits, _LONG_IN_ALL
     every = (*op_cases(op, is_vjp), *generated_op_cases(op, seed))
     fitted = filter(None, (limits.fit(op, each) for each in every))
-    plain = (replace(each, layouts=(), seed=seed) for each in fitted)
+    plain = (replace(each, layouts=(), frozen=(), seed=seed) for each in fitted)
     cases = list({repr(each): each for each in plain}.values())
     yield from (each for each in cases if _length(op, each, is_vjp) <= _SHORT)
     # These values show a dropped term or a narrow accumulator, and only in a long sum.

@@ -66,7 +66,7 @@ class _Rewritten(BoundOp):
         if (case := self.fit(plain)) is None:
             return Failure("raised", "no case fits")
         placed = plain_arrays(self.op, case, dtype)[0]
-        inputs = self.fit_values([each and each.array for each in placed])
+        inputs = self.fit_values([x if x is None else x.array for x in placed])
 
         def judge() -> None:
             results = self.call(

@@ -80,8 +80,9 @@ class UsersOp(BoundOp):
     def _works(self, site: Site, limits: Limits) -> bool:
         case = limits.fit(self.op, OpCase(tuple(site.shapes), attributes=site.given))
         dtype, is_vjp = site.example.array.dtype, site.cotangent is not None
-        again = case and partial(probe, self.op, super().call, case, dtype, is_vjp)
-        return again is not None and problem_of(again) is None
+        if case is None:
+            return False
+        return problem_of(partial(probe, self.op, super().call, case, dtype, is_vjp)) is None
 
 
 def _edge(site: Site) -> str | None:
