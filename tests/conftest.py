@@ -1,3 +1,4 @@
+import re
 import shlex
 import sys
 
@@ -28,12 +29,18 @@ def gpu(request):
 
 @pytest.fixture
 def cli(tmp_path, monkeypatch, capsys):
-    """Runs `truestep LINE` in a temporary folder. It gives the exit status and both outputs."""
+    """Runs `truestep LINE` in a temporary folder. It gives the exit status and both outputs.
+
+    A target runs in this process unless the line asks for workers, each of which would load its
+    library anew. test_workers.py runs the command as it is.
+    """
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", list(sys.path))
     monkeypatch.setenv("HYPOTHESIS_STORAGE_DIRECTORY", str(tmp_path / "hypothesis"))
 
     def run(line):
+        if not re.search("--timeout|--jobs [^1]", line):
+            line = re.sub("^(check|identify)", r"\1 --in-process", line)
         monkeypatch.setattr(sys, "argv", ["truestep", *shlex.split(line)])
         with pytest.raises(SystemExit) as exit:
             main()

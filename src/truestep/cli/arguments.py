@@ -12,6 +12,7 @@ from typing import Annotated, Any
 import typer
 
 from truestep.conformance.programs import Program
+from truestep.conformance.workers import default_limit, read_limit
 from truestep.core.errors import UsageError
 
 Several = list[str] | None
@@ -34,19 +35,33 @@ Command = Annotated[
     str | None, option("--exec", "COMMAND", "A program that speaks the protocol, as the target.")
 ]
 Timeout = Annotated[
-    float | None, option("--timeout", "S", "Seconds to wait for each of its replies. Default: 10.")
+    float | None,
+    option("--timeout", "S", "Seconds for one call of the target. Default: 120; with --exec, 10."),
+]
+InProcess = Annotated[
+    bool,
+    typer.Option("--in-process", help="Run the target with no worker or limit, for a debugger."),
 ]
 JsonPath = Annotated[Path | None, option("--json", "FILE", "Write the result as JSON.")]
 
 
 def chosen_target(target: str | None, command: str | None, timeout: float | None) -> Any:
     if command is None:
-        if timeout is not None:
-            raise UsageError("--timeout applies to --exec alone")
         return target
     if target is not None:
         raise UsageError("give either a TARGET or --exec")
     return Program(command) if timeout is None else Program(command, timeout)
+
+
+def time_limit(
+    command: str | None, timeout: float | None, in_process: bool, huge: bool = False
+) -> float | None:
+    """For the workers, or None if there are none. A program is a process of its own already."""
+    if command is None and in_process and timeout is not None:
+        raise UsageError("--in-process has no time limit; leave out one of it and --timeout")
+    if command is not None or in_process:
+        return None
+    return default_limit(huge) if timeout is None else read_limit(timeout)
 
 
 @contextmanager

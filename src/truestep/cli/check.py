@@ -14,6 +14,7 @@ from truestep.conformance.inputs.cases import FEATURES
 from truestep.conformance.results import Report, is_decided
 from truestep.conformance.targets.built_in import LIBRARIES
 from truestep.conformance.targets.rule_catalog import RULE_NAMES
+from truestep.conformance.workers import forking
 from truestep.core.errors import UsageError
 from truestep.core.files import require_replaceable, write_json
 from truestep.core.op_table import OPS
@@ -60,6 +61,7 @@ def check(
     ] = None,
     command: arguments.Command = None,
     timeout: arguments.Timeout = None,
+    in_process: arguments.InProcess = False,
     expected: Annotated[
         Path | None, option("--expected", "FILE", "The rows that are known not to pass.")
     ] = None,
@@ -75,11 +77,14 @@ def check(
     expected one.
     """
     chosen = arguments.chosen_target(target, command, timeout)
+    limit = arguments.time_limit(command, timeout, in_process, huge)
+    if in_process and (jobs or 1) > 1:
+        raise UsageError("--in-process is one job; leave out one of it and --jobs")
     if json:
         require_replaceable(json, "JSON")
         if expected and os.path.realpath(json) == os.path.realpath(expected):
             raise UsageError(f"--json would overwrite {expected}, the file of expected failures")
-    with arguments.no_hypothesis_folder(), progress_bar() as progress:
+    with arguments.no_hypothesis_folder(), forking(), progress_bar() as progress:
         report = suite.check(
             "numpy" if chosen is None else chosen,
             rule=split(rule),
@@ -95,15 +100,18 @@ def check(
             budget=budget,
             seed=seed,
             huge=huge,
-            jobs=jobs,
+            jobs=1 if in_process and jobs is None else jobs,
+            timeout=limit,
             case=case,
             expected=expected,
             update_expected=update_expected,
             progress=progress,
         )
-    show(report, Console())
-    if json:
-        write_json(report.as_dict(), json)
+    try:
+        if json:
+            write_json(report.as_dict(), json)
+    finally:  # a full disk must not cost the report too
+        show(report, Console())
     raise typer.Exit(_status(report))
 
 

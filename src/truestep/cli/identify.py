@@ -1,11 +1,13 @@
 """`truestep identify`."""
 
+from functools import partial
 from typing import Annotated
 
 import typer
 
 from truestep.cli import arguments
 from truestep.conformance.identification import naming
+from truestep.conformance.workers import Worker, ask, forking
 from truestep.core.errors import UsageError
 from truestep.core.files import require_replaceable, write_json
 from truestep.reports.terminal import printable
@@ -21,25 +23,35 @@ def identify(
     profile: arguments.ProfileText = None,
     command: arguments.Command = None,
     timeout: arguments.Timeout = None,
+    in_process: arguments.InProcess = False,
     json: arguments.JsonPath = None,
 ) -> None:
     """Say which rule and dialect an optimizer follows, and which options it ignores.
 
-    The exit status is 0 if a rule fits, 1 if none does, and 2 if the call is wrong.
+    The exit status is 0 if a rule fits, 1 if none does, and 2 if the call is wrong or the
+    target dies.
     """
     chosen = arguments.chosen_target(target, command, timeout)
     if chosen is None:
         raise UsageError("identify needs a TARGET, such as torch.optim:AdamW, or --exec")
     if json:
         require_replaceable(json, "JSON")
-    identity = naming.identify(
+    job = partial(
+        naming.identify,
         chosen,
         dtype=dtype,
         options=arguments.read_settings(settings),
         names=arguments.pairs(names, "--map"),
         profile=profile,
     )
-    print(printable(str(identity)))
-    if json:
-        write_json(identity.as_dict(), json)
+    if limit := arguments.time_limit(command, timeout, in_process):
+        with forking(), Worker(limit) as worker:
+            identity = ask(worker, job, chosen, "identified")
+    else:
+        identity = job()
+    try:
+        if json:
+            write_json(identity.as_dict(), json)
+    finally:  # a full disk must not cost the answer too
+        print(printable(str(identity)))
     raise typer.Exit(0 if identity.rule else 1)

@@ -1,7 +1,8 @@
 """The entry point. Bad input ends in one line on standard error, and exit status 2."""
 
 import sys
-from typing import Annotated
+import traceback
+from typing import Annotated, cast
 
 import typer
 
@@ -12,7 +13,8 @@ from truestep.cli.predict import predict
 from truestep.cli.train import train
 from truestep.cli.vectors import vectors
 from truestep.conformance.environment import version
-from truestep.core.errors import TruestepError
+from truestep.core.errors import TruestepError, summarize
+from truestep.core.streams import outliving_readers
 from truestep.reports.terminal import printable
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
@@ -38,15 +40,24 @@ def main() -> None:
     for stream in (sys.stdout, sys.stderr):
         if hasattr(stream, "reconfigure"):  # an ε must not stop a report on an ASCII terminal
             stream.reconfigure(errors="backslashreplace")
+    with outliving_readers():
+        sys.exit(_status())
+
+
+def _status() -> int | None:
     try:
-        sys.exit(app(prog_name="truestep", standalone_mode=False))
+        return cast(int | None, app(prog_name="truestep", standalone_mode=False))
     except TruestepError as error:
         message = str(error)
-    except typer.Abort:
-        sys.exit(130)
     except Exception as error:
-        if not hasattr(error, "format_message"):  # typer's own errors of usage have this
-            raise
-        message = error.format_message()
+        # typer takes any EOFError for the end of a prompt, and truestep has no prompts.
+        cause = (error.__context__ or error) if isinstance(error, typer.Abort) else error
+        if isinstance(cause, KeyboardInterrupt):
+            return 130
+        if hasattr(error, "format_message"):  # typer's own errors of usage have this
+            message = error.format_message()
+        else:  # Python's own status would be 1, which is a verdict
+            traceback.print_exception(cause)
+            message = f"internal error: {summarize(cause)}"
     print("truestep:", printable(" ".join(message.splitlines())), file=sys.stderr)
-    sys.exit(2)
+    return 2

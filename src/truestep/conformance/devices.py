@@ -60,6 +60,15 @@ def wait_for_gpu() -> None:
             cupy.cuda.runtime.deviceSynchronize()
 
 
+def is_gpu_lost() -> bool:
+    """After a kernel's illegal access, every use of the GPU raises until the process ends."""
+    try:
+        wait_for_gpu()
+    except RuntimeError:
+        return True
+    return False
+
+
 @contextmanager
 def transferring() -> Iterator[None]:
     try:

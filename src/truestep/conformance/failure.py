@@ -7,7 +7,8 @@ from typing import Any
 
 from truestep.bounds.verdict import Violation
 from truestep.conformance.arrays import Array, to_numpy
-from truestep.conformance.devices import wait_for_gpu
+from truestep.conformance.devices import is_gpu_lost, wait_for_gpu
+from truestep.conformance.watching import Phase, count_call, end_worker, timed
 from truestep.core.errors import UsageError, summarize
 from truestep.core.formats import format_of
 from truestep.core.shapes import Shape
@@ -18,6 +19,8 @@ _NAMED_KINDS = {
     "wrong form": ("form", "type"),
     "stray write": ("stray",),
     "exception": ("raised",),
+    "crash": ("crash",),
+    "timeout": ("timeout",),
 }
 _OTHER_KIND = "wrong behaviour"
 PUBLIC_KINDS = (*_NAMED_KINDS, _OTHER_KIND)
@@ -48,13 +51,21 @@ class Refusal(Exception):
 @contextmanager
 def target_code() -> Iterator[None]:
     """Wraps the target's own code and nothing else, so that no bug of ours is blamed on it."""
-    try:
-        yield
-        wait_for_gpu()
-    except NotImplementedError as error:
-        raise Refusal(summarize(error)) from error
-    except (Exception, SystemExit) as error:
-        raise Failure("raised", f"the target raised {summarize(error)}") from error
+    if death := count_call():
+        raise Failure(death.kind, death.problem)
+    with timed(Phase.CALL):
+        try:
+            yield
+            wait_for_gpu()
+        except NotImplementedError as error:
+            raise Refusal(summarize(error)) from error
+        except (Exception, SystemExit) as error:
+            if is_gpu_lost():
+                end_worker(f"left the GPU unusable, with {summarize(error)}")
+            raise Failure("raised", f"the target raised {summarize(error)}") from error
+        except BaseException as error:  # in a worker it is no Ctrl-C, but such as a panic in Rust
+            end_worker(f"raised {summarize(error)}")
+            raise
 
 
 def require_form(name: str, got: Array, shape: Shape, like: Array | None) -> None:

@@ -22,6 +22,7 @@ from truestep.conformance.results import Counterexample, Result
 from truestep.conformance.row import Row, Setup
 from truestep.conformance.step_judge import Standard
 from truestep.conformance.targets.base import OpTarget
+from truestep.conformance.watching import playing
 
 # The largest case in which accuracy is probed, which takes a second bound.
 _PROBED_WORK = 1024
@@ -53,7 +54,8 @@ class OpRow(Row[OpCase]):
             return []
         call, inputs, cotangent = self._prepare(case)
         try:
-            results = self._target.call(inputs, cotangent, case.attributes)
+            with playing(case):
+                results = self._target.call(inputs, cotangent, case.attributes)
             return long_sum_hazards(call, results, self._setup.assumptions)
         except (Failure, Refusal):
             return []

@@ -46,11 +46,11 @@ class PlannedRow:
                 warnings.simplefilter("ignore")
                 result = self._result(replace(self.setup, deadline=deadline))
         except Refusal as why:
-            return self._skipped(str(why))
+            return self.skipped(str(why))
         notes = [f"without {each}" for each in sorted(self.setup.without)]
         return replace(result, notes=[*result.notes, *notes])
 
-    def _skipped(self, reason: str) -> Result:
+    def skipped(self, reason: str) -> Result:
         return Result(
             subject=self.subject,
             dialect=_dialect(self.target),
@@ -79,9 +79,13 @@ class Plan:
     setups: Sequence[Setup]
     are_formats_named: bool = True
 
+    @property
+    def device(self) -> str:
+        return self.setups[0].device
+
     def rows(self) -> tuple[str, list[PlannedRow]]:
         """The target's name, and its rows."""
-        with on_device(self.setups[0].device):
+        with on_device(self.device):
             name, targets = find_targets(self.target, self.request)
         parts = [(target, *part) for target in targets for part in _parts(target)]
         rows = (PlannedRow(*part, setup) for part in parts for setup in self.setups)

@@ -39,7 +39,7 @@ class Counterexample:
         shapes = ", ".join(map(str, self.shapes))
         where = f"step {self.step}, " if self.step else ""
         where += f"tensor {self.tensor} of " if self.tensor is not None and self.shapes[1:] else ""
-        facts = [("case", f"{where}shape{'s' * (len(self.shapes) > 1)} {shapes}")]
+        facts = [("case", f"{where}shape{'s' * (len(self.shapes) > 1)} {shapes}")] * bool(shapes)
         facts += [("options", _pairs(each)) for each in self.options if each]
         facts += [("inputs", _pairs(self.inputs))] if self.inputs else []
         if self.allowed:

@@ -17,6 +17,7 @@ from truestep.conformance.inputs.shrinking import shrink
 from truestep.conformance.results import Counterexample, Result
 from truestep.conformance.retrial import conforms, tally_under
 from truestep.conformance.step_judge import Standard
+from truestep.conformance.watching import death_in_a_case, watched
 from truestep.core.formats import Format
 from truestep.core.profiles import Assumptions
 
@@ -58,6 +59,7 @@ class Row(ABC, Generic[Case]):
         self._standard = Standard(setup.assumptions)
         self._notes: list[str] = []
         self._hazards: set[str] = set()
+        self._play = watched(self._play)  # type: ignore[method-assign]
 
     @abstractmethod
     def _fixed_cases(self) -> Iterable[Case]: ...
@@ -110,6 +112,9 @@ class Row(ABC, Generic[Case]):
         return result_of(tally, self._setup.assumptions, counterexample, **fields)
 
     def _cases(self) -> Iterator[Case]:
+        if death := death_in_a_case():  # of an earlier worker, and it only remains to describe it
+            yield death.case
+            return
         # Fitting to a target can make two cases one.
         yield from {repr(each): each for each in self._fixed_cases()}.values()
         yield from self._costly_cases()
@@ -123,6 +128,8 @@ class Row(ABC, Generic[Case]):
         self._notes.append("the budget ran out before the last generated case")
 
     def _shrink(self, case: Case, failure: Failure) -> tuple[Case, Failure]:
+        if death_in_a_case():  # each smaller case might cost another worker
+            return case, failure
         failures = [failure]
 
         def still_fails(candidate: Case) -> bool:

@@ -1,91 +1,183 @@
-"""Runs planned rows, in this process or in several. The results are the same, and in order."""
+"""Runs a plan's rows, in this process or in supervised workers. The results are the same."""
 
 import gc
-import multiprocessing
-import signal
 import time
-from collections.abc import Callable, Generator, Sequence
-from concurrent.futures import BrokenExecutor, ProcessPoolExecutor
-from contextlib import closing
+from collections import deque
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, field, replace
+from functools import partial
 from itertools import groupby
 from typing import Any
 
+from truestep.conformance.environment import environment
+from truestep.conformance.expected.gating import Gate
 from truestep.conformance.plan import Plan, PlannedRow
-from truestep.conformance.results import Result
+from truestep.conformance.results import Counterexample, Report, Result
 from truestep.conformance.targets.catalog import is_library
-from truestep.core.attributes import at_least
+from truestep.conformance.watching import FATAL_KINDS, Death, Phase
+from truestep.conformance.workers import Task, Worker, WorkerDied, fatal_error, finish
 from truestep.core.cores import usable_cores
-from truestep.core.errors import TruestepError, UsageError
+from truestep.core.errors import TruestepError
 
 # Called before each row with the number of rows done, the number in all, and the row's title.
 Progress = Callable[[int, int, str], None]
+Environment = Mapping[str, Any]
 
 # A process takes as long to start as this many rows take to run.
 _ROWS_PER_JOB = 12
+# Probing goes on past so many fatal calls, each of which may cost a whole timeout.
+_MOST_FATAL_PROBES = 2
 _worker_rows: list[PlannedRow] = []
 
 
-def job_count(jobs: Any, plan: Plan, rows: int, is_serial: bool) -> int:
-    if jobs is None:  # a user's own target may not expect to be loaded in other processes
-        may_share = not is_serial and is_library(plan.target)
-        return min(usable_cores(), rows // _ROWS_PER_JOB) if may_share else 1
-    count = at_least("jobs", jobs, 1)
-    is_text = all(isinstance(each, str) for each in (plan.target, *plan.request.rules))
-    if count > 1 and (is_serial or not is_text):
-        raise UsageError("more than one job needs a target given as text, no budget and no --huge")
-    return min(count, rows)
+@dataclass(frozen=True)
+class Run:
+    plan: Plan
+    gate: Gate | None
+    budget: float | None
+    progress: Progress | None
 
-
-def run_rows(
-    plan: Plan,
-    rows: Sequence[PlannedRow],
-    jobs: int,
-    budget: float | None,
-    progress: Progress | None,
-) -> list[Result]:
-    results = []
-    with closing(_in_processes(plan, rows, jobs) if jobs > 1 else _here(rows, budget)) as pending:
+    def here(self) -> Report:
+        name, rows = _planned(self.plan, self.gate)
+        results, began = [], time.monotonic()
         for done, row in enumerate(rows):
-            if progress:
-                progress(done, len(rows), row.title)
-            results.append(next(pending))
-    return results
+            results.append(row.run(self.begin_row(began, done, len(rows), row.title)))
+        return Report(results=results, target=name, environment=environment(self.plan.device))
 
+    def supervised(self, first: Worker, jobs: int | None) -> Report:
+        """The target is never loaded in this process. With no `jobs`, a library gets every core."""
+        supervisor = _Supervisor(self)
+        finish(supervisor.plan(first))
+        rows = supervisor.blanks
+        if jobs is None:  # a user's own target may not expect to be run twice at once
+            jobs = usable_cores() if is_library(self.plan.target) else 1
+            jobs = min(jobs, len(rows) // _ROWS_PER_JOB)
+        # The rows of one subject stay together, since they share their generated cases.
+        shares = [list(each) for _, each in groupby(range(len(rows)), lambda x: rows[x].subject)]
+        queue = deque(shares if len(shares) >= 4 * jobs else ([at] for at in range(len(rows))))
+        with ExitStack() as stack:
+            others = [stack.enter_context(first.another()) for _ in range(min(jobs, len(rows)) - 1)]
+            finish(*(supervisor.work(each, queue) for each in (first, *others)))
+        return supervisor.report()
 
-def _here(rows: Sequence[PlannedRow], budget: float | None) -> Generator[Result, None, None]:
-    began = time.monotonic()
-    for done, row in enumerate(rows):
+    def begin_row(self, began: float, done: int, total: int, title: str) -> float | None:
+        """Gives its deadline. Each row gets an equal share of what is left of the budget."""
+        if self.progress:
+            self.progress(done, total, title)
         now = time.monotonic()
-        # Each row gets an equal share of what is left.
-        yield row.run(None if budget is None else now + (began + budget - now) / (len(rows) - done))
+        return None if self.budget is None else now + (began + self.budget - now) / (total - done)
 
 
-def _in_processes(
-    plan: Plan, rows: Sequence[PlannedRow], jobs: int
-) -> Generator[Result, None, None]:
-    # A fork would inherit the target's threads and their locks.
-    pool = ProcessPoolExecutor(jobs, multiprocessing.get_context("spawn"), _prepare, (plan,))
-    # The rows of one subject stay together, since they share their generated cases.
-    shares = [list(each) for _, each in groupby(range(len(rows)), lambda at: rows[at].subject)]
-    if len(shares) < 4 * jobs:
-        shares = [[at] for at in range(len(rows))]
-    try:
-        for results in pool.map(_run_share, shares):
-            yield from results
-    except BrokenExecutor:
-        raise TruestepError("a worker process died; --jobs 1 shows where") from None
-    finally:
-        pool.shutdown(cancel_futures=True)
+@dataclass
+class _Supervisor:
+    run: Run
+    name: str = ""
+    blanks: Sequence[Result] = ()  # one for each row, with its names alone
+    fatal_probes: list[Death] = field(default_factory=list)
+    results: dict[int, Result] = field(default_factory=dict)
+    environment: Environment = field(default_factory=dict)
+    began: float = 0.0
+    begun: int = 0
+
+    def plan(self, worker: Worker) -> Task[None]:
+        """A probe that is fatal narrows nothing, so that the rows can show the fault with a case."""
+        deaths, job = self.fatal_probes, partial(_load_rows, self.run.plan, self.run.gate)
+        while True:
+            try:
+                self.name, self.blanks, self.environment = yield from worker.call(job, deaths)
+                break
+            except WorkerDied as died:
+                deaths.append(replace(died.death, skips_rest=len(deaths) + 1 >= _MOST_FATAL_PROBES))
+                if died.death.phase != Phase.CALL or len(deaths) > _MOST_FATAL_PROBES:
+                    raise self._probe_error(deaths[0]) from None
+            except TruestepError:
+                if deaths:
+                    raise self._probe_error(deaths[0]) from None
+                raise
+        self.began = time.monotonic()
+
+    def work(self, worker: Worker, queue: deque[list[int]]) -> Task[None]:
+        while queue:
+            for at in queue.popleft():
+                title, total = self.blanks[at].title, len(self.blanks)
+                deadline = self.run.begin_row(self.began, self.begun, total, title)
+                self.begun += 1
+                self.results[at] = yield from self._row(worker, at, deadline)
+
+    def report(self) -> Report:
+        results = [self.results[at] for at in range(len(self.blanks))]
+        if self.fatal_probes:
+            if not any(map(_is_fatal, results)):
+                raise self._probe_error(self.fatal_probes[0])
+            note = f"it {self.fatal_probes[0].what} in a probe of which inputs it takes"
+            results = [replace(each, notes=[*each.notes, note]) for each in results]
+        return Report(results=results, target=self.name, environment=self.environment)
+
+    def _row(self, worker: Worker, at: int, deadline: float | None) -> Task[Result]:
+        """After a death in a probe, the cases are run; after one in a case, that is described."""
+        deaths: list[Death] = []
+        while True:
+            yield from self._revive(worker)
+            try:
+                result, seen = yield from worker.call(partial(_run_row, at, deadline), deaths)
+            except WorkerDied as died:
+                if deaths and (deaths[-1].case is not None or died.death.case is None):
+                    break
+                deaths.append(replace(died.death, skips_rest=True))
+                continue
+            except TruestepError:
+                if deaths:
+                    break
+                raise
+            versions = {**self.environment["versions"], **seen["versions"]}
+            threads = {**self.environment["threads"], **seen["threads"]}
+            self.environment = {**seen, "versions": versions, "threads": threads}
+            if deaths and not _is_fatal(result):
+                break
+            return result
+        return _failed(self.blanks[at], deaths[-1])
+
+    def _revive(self, worker: Worker) -> Task[None]:
+        if not worker.is_running:
+            try:
+                job = partial(_load_rows, self.run.plan, None)
+                yield from worker.call(job, self.fatal_probes)
+            except WorkerDied as died:
+                raise self._probe_error(died.death) from None
+
+    def _probe_error(self, death: Death) -> TruestepError:
+        return fatal_error(self.run.plan.target, death, "probed")
 
 
-def _prepare(plan: Plan) -> None:
-    signal.signal(signal.SIGINT, signal.SIG_DFL)  # Ctrl-C ends a worker with no traceback
-    _worker_rows.extend(plan.rows()[1])
+def _is_fatal(result: Result) -> bool:
+    return result.counterexample is not None and result.counterexample.kind in FATAL_KINDS
 
 
-def _run_share(indices: Sequence[int]) -> list[Result]:
+def _failed(blank: Result, death: Death) -> Result:
+    """For a death that no worker could describe."""
+    condition = "a probe, and none of the cases" if death.case is None else repr(death.case)
+    found = Counterexample(
+        problem=death.problem, kind=death.kind, shapes=(), elements=0, conditions=[condition]
+    )
+    return replace(blank, verdict="fail", reason=death.problem, counterexample=found)
+
+
+def _planned(plan: Plan, gate: Gate | None) -> tuple[str, list[PlannedRow]]:
+    name, rows = plan.rows()
+    if gate:
+        gate.check_before(plan, name, rows)
+    return name, rows
+
+
+def _load_rows(plan: Plan, gate: Gate | None) -> tuple[str, list[Result], Environment]:
+    name, _worker_rows[:] = _planned(plan, gate)
+    return name, [each.skipped("") for each in _worker_rows], environment(plan.device)
+
+
+def _run_row(at: int, deadline: float | None) -> tuple[Result, Environment]:
     # What is loaded by now lives on, and each full collection would walk all of it again.
     gc.freeze()
-    results = [_worker_rows[each].run() for each in indices]
+    result = _worker_rows[at].run(deadline)
     gc.collect()
-    return results
+    return result, environment(_worker_rows[at].setup.device)

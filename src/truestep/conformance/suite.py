@@ -1,13 +1,14 @@
 """`truestep.check`: the conformance suite."""
 
 from collections.abc import Iterable, Mapping
+from contextlib import nullcontext
 from dataclasses import replace
+from functools import partial
 from numbers import Real
 from typing import Any
 
 from truestep.conformance.case_files import is_case_file
 from truestep.conformance.devices import on_device, read_device
-from truestep.conformance.environment import environment
 from truestep.conformance.expected.gating import open_gate
 from truestep.conformance.identification.naming import identity_of
 from truestep.conformance.plan import Plan
@@ -15,10 +16,11 @@ from truestep.conformance.programs import Program, connected
 from truestep.conformance.replay import replay
 from truestep.conformance.results import Report
 from truestep.conformance.row import Setup
-from truestep.conformance.running import Progress, job_count, run_rows
+from truestep.conformance.running import Progress, Run
 from truestep.conformance.targets.catalog import black_box, is_library
 from truestep.conformance.targets.op_request import LIBRARY_NAMES, read_rank
 from truestep.conformance.targets.request import Request, as_mapping
+from truestep.conformance.workers import Worker, ask, default_limit, read_limit
 from truestep.core.attributes import at_least
 from truestep.core.errors import UsageError, unknown
 from truestep.core.files import PathLike
@@ -46,6 +48,7 @@ def check(
     seed: int = 0,
     huge: bool = False,
     jobs: int | None = 1,
+    timeout: float | None = None,
     case: PathLike | None = None,
     expected: PathLike | None = None,
     update_expected: bool = False,
@@ -66,6 +69,8 @@ def check(
     budget: seconds after which generation and shrinking stop. The fixed cases always run.
     huge: add one tensor of more than 2³¹ elements to each rule.
     jobs: how many processes share the rows. None uses every core for a library.
+    timeout: seconds that one call of the target may take. With it, or with several jobs, a target
+        that is given as text runs in worker processes, where a crash or a hang fails its row.
     case: a file that an audit saved, whose step the target takes in place of generated ones.
         With the file itself as the target, the results in it are judged again.
     expected: a file of the rows that are known not to pass. Verdicts stay as they are, and
@@ -88,23 +93,51 @@ def check(
     assumed = [_assumptions(profile, each, settings) for each in formats or HARDWARE_FORMATS]
     setups = [Setup(each, seed, dropped, huge, place) for each in assumed]
     request = Request(_several(rule), _several(op), settings, renames, rank, dropped, library)
+    jobs = None if jobs is None else at_least("jobs", jobs, 1)
+    worker = _worker(target, request, jobs, read_limit(timeout), budget, huge)
     if case is not None or is_case_file(target):
         if request.ops or formats or dropped or huge or rank or library or gate or place != "cpu":
             raise UsageError("a saved case takes only --rule, --profile, --set and --map")
         if case is None:
             return replay(target, None, request, profile)
-        return replay(case, None if target == "numpy" else target, request, profile)
-    with connected(target), on_device(place):
-        request, notes = _identified(target, request)
-        plan = Plan(target, request, setups, bool(formats))
-        name, rows = plan.rows()
-        if gate:
-            gate.check_before(plan, name, rows)
-        jobs = job_count(jobs, plan, len(rows), budget is not None or huge)
-        ran = run_rows(plan, rows, jobs, budget, progress)
-    results = [replace(each, notes=[*notes, *each.notes]) for each in ran]
-    report = Report(results=results, target=name, seed=seed, environment=environment(place))
+        step = partial(replay, case, None if target == "numpy" else target, request, profile)
+        if worker is None or target == "numpy":
+            return step()
+        with worker:
+            return ask(worker, step, target, f"given the step in {case}")
+    with connected(target), worker or nullcontext():
+        identify = partial(_identified, target, request, place)
+        request, notes = ask(worker, identify, target, "identified") if worker else identify()
+        run = Run(Plan(target, request, setups, bool(formats)), gate, budget, progress)
+        is_serial = budget is not None or huge
+        report = run.supervised(worker, 1 if is_serial else jobs) if worker else run.here()
+    results = [replace(each, notes=[*notes, *each.notes]) for each in report.results]
+    report = replace(report, results=results, seed=seed)
     return gate.judged(report) if gate else report
+
+
+def _worker(
+    target: Any,
+    request: Request,
+    jobs: int | None,
+    limit: float | None,
+    budget: float | None,
+    huge: bool,
+) -> Worker | None:
+    """None if the target is to run in this process."""
+    texts = (target, *request.rules)
+    is_text, is_serial = all(isinstance(x, str) for x in texts), budget is not None or huge
+    if (jobs or 1) > 1 and (is_serial or not is_text):
+        raise UsageError("more than one job needs a target given as text, no budget and no --huge")
+    if limit and not is_text:
+        raise UsageError(
+            'a timeout needs the target and the rules as text, such as "file.py:name"; '
+            "a Program has a timeout of its own"
+        )
+    may_share = jobs > 1 if jobs else is_text and not is_serial and is_library(target)
+    if not (limit or may_share):
+        return None
+    return Worker(limit or default_limit(huge), any(x.startswith("__main__:") for x in texts))
 
 
 def _assumptions(profile: Profile | str | None, format: Format, settings: Options) -> Assumptions:
@@ -113,15 +146,16 @@ def _assumptions(profile: Profile | str | None, format: Format, settings: Option
     return replace(assumed, rounding=str(told)) if told in ROUNDINGS else assumed
 
 
-def _identified(target: Any, request: Request) -> tuple[Request, list[str]]:
+def _identified(target: Any, request: Request, device: str) -> tuple[Request, list[str]]:
     """With a rule for a user's optimizer that was given none, and a note that says so."""
     if request.rules or request.ops or is_library(target) or isinstance(target, Program):
         return request, []
-    box = black_box(target, request)
-    try:
-        identity = identity_of(box)
-    except UsageError as error:
-        raise UsageError(f"{error}; say what it should be with --rule or --op") from None
+    with on_device(device):
+        box = black_box(target, request)
+        try:
+            identity = identity_of(box)
+        except UsageError as error:
+            raise UsageError(f"{error}; say what it should be with --rule or --op") from None
     if identity.rule is None:
         raise UsageError(f"{identity.headline}; say what it should be with --rule")
     if "=" in identity.rule:  # such a mix is more often a slip than a choice, so it gets no pass

@@ -68,7 +68,7 @@ def write_atomically(path: PathLike, *chunks: bytes | memoryview) -> None:
     given = read_path(path)
     with _writing(given):
         if _is_stream(given):
-            with given.open("ab") as stream:
+            with suppress(BrokenPipeError), given.open("ab") as stream:  # its reader has left
                 stream.writelines(chunks)
         else:
             target = Path(os.path.realpath(given))

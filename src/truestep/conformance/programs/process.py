@@ -100,17 +100,19 @@ class Process:
         return None
 
     def _ending(self, otherwise: str) -> str:
-        if (status := self._status()) is None:
-            return otherwise
-        if status < 0:
-            return f"died of signal {-status} ({signal.strsignal(-status)})"
-        return f"exited with status {status}"
+        return otherwise if (status := self._status()) is None else ending(status)
 
     def _lateness(self, is_unread: bool, has_begun: bool) -> str:
         if self._child.poll() is not None:  # something that it started holds the pipes open
             return self._ending("")
         what = "read its input" if is_unread else "end its line" if has_begun else "flush a reply"
         return f"did not {what} within the timeout of {self._timeout:g} s"
+
+
+def ending(status: int) -> str:
+    if status < 0:
+        return f"died of signal {-status} ({signal.strsignal(-status)})"
+    return f"exited with status {status}"
 
 
 def excerpt(data: bytes | bytearray) -> str:

@@ -8,6 +8,7 @@ from types import ModuleType
 from typing import Any
 
 from truestep.conformance.targets.origin import Origin
+from truestep.conformance.watching import Phase, timed
 from truestep.core.errors import UsageError, summarize, unknown
 
 
@@ -29,7 +30,8 @@ def load_value(text: str, what: str) -> Any:
     if (is_file := _is_file(location)) and not Path(location).is_file():
         raise UsageError(f"the {what} file {location} does not exist")
     try:
-        value: Any = _run_file(Path(location)) if is_file else _import(location)
+        with timed(Phase.IMPORT):
+            value: Any = _run_file(Path(location)) if is_file else _import(location)
     except (Exception, SystemExit) as error:
         raise UsageError(f"{location} failed to import: {summarize(error)}") from error
     for part in name.split("."):

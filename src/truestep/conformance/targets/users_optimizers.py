@@ -10,6 +10,7 @@ from truestep.conformance.targets.loading import is_subclass, require_installed
 from truestep.conformance.targets.origin import Origin
 from truestep.conformance.targets.request import Request
 from truestep.conformance.targets.signatures import named, signature_of
+from truestep.conformance.watching import Phase, timed
 from truestep.core.errors import UsageError
 from truestep.spec.optim.rule import Rule
 
@@ -51,8 +52,10 @@ def is_optax_factory(origin: Origin) -> bool:
     first = [each.name for each in needed if each.kind is not each.KEYWORD_ONLY][:3]
     if len(first) == 3 and not any(word in name for name in first for word in _OPTION_WORDS):
         return False
+    options = {x.name: (0.5, 0.5) if x.name == "betas" else 0.5 for x in needed}
     try:
-        made = origin.value(**{x.name: (0.5, 0.5) if x.name == "betas" else 0.5 for x in needed})
+        with timed(Phase.CALL):
+            made = origin.value(**options)
     except (Exception, SystemExit):
         # It may only have turned these values down.
         return "optax" in getattr(getattr(origin.unwrapped, "__code__", None), "co_names", ())

@@ -18,6 +18,7 @@ from truestep.conformance.targets.users.conventions import TORCH, Convention
 from truestep.conformance.targets.users.frameworks import Framework, Texts
 from truestep.conformance.targets.users.modules import ModuleCallee
 from truestep.conformance.targets.written_op import Site
+from truestep.conformance.watching import Phase, timed
 from truestep.core import families
 from truestep.core.errors import UsageError, summarize
 
@@ -68,7 +69,7 @@ class ModuleClass(ModuleCallee):
         require_complete(self.origin.name, self._constructor, self.op.name)
         text = self._construction(site)
         try:
-            with self._framework.building():
+            with self._framework.building(), timed(Phase.CALL):
                 module = self.scope.function([], text)()
         except Exception as error:
             raise UsageError(

@@ -22,6 +22,7 @@ from truestep.conformance.targets.users.conventions import Convention
 from truestep.conformance.targets.users.frameworks import Framework
 from truestep.conformance.targets.users.names import match
 from truestep.conformance.targets.written_op import Site, site_of
+from truestep.conformance.watching import Phase, timed
 from truestep.core.errors import UsageError, summarize
 from truestep.core.shapes import Shape
 from truestep.core.signatures import Input
@@ -91,8 +92,10 @@ class ModuleCallee(Callee):
         arguments = self._forward(module, [x for x in self.op.inputs if x.name not in _HELD])
         arrays = {name: x.array for name, x in self.convention.their_site(site).present.items()}
         text = arguments.write("function", self._values_of(site), self.scope)
+        call = self.scope.function(["function", *arrays], text)
         try:
-            return self.scope.function(["function", *arrays], text)(function, *arrays.values())
+            with timed(Phase.CALL):
+                return call(function, *arrays.values())
         except Exception as error:
             raise UsageError(
                 f"{self.origin.name} raised {summarize(error)} on a plain input of {self.op.name}"

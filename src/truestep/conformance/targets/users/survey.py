@@ -20,6 +20,7 @@ from truestep.conformance.targets.users.conventions import TORCH
 from truestep.conformance.targets.users.numpy_vjp import find_vjp, gradient_order
 from truestep.conformance.targets.users.plain_call import PlainCall
 from truestep.conformance.targets.written_op import Library
+from truestep.conformance.watching import FATAL_KINDS
 from truestep.core import families
 from truestep.core.errors import UsageError
 from truestep.core.formats import get_format
@@ -77,7 +78,7 @@ def first_taken(callee: Callee, library: str) -> PlainCall:
     """Raises UsageError unless some plain call gives a result of the right shape."""
     first = None
     for each in (x for x in _probes(callee, _library(library, callee)) if x.case is not None):
-        if (problem := problem_of(each.run)) is None:
+        if (problem := problem_of(each.run)) is None or problem.kind in FATAL_KINDS:
             _require_heads_first(each)
             return each
         if problem.kind != "raised":

@@ -12,6 +12,7 @@ from truestep.conformance.targets.probing import refusing_unsupported_formats
 from truestep.conformance.targets.users.bound_op import BoundOp
 from truestep.conformance.targets.users.callee import Callee
 from truestep.conformance.targets.written_op import Library, Site, site_of
+from truestep.conformance.watching import FATAL_KINDS
 
 
 class UsersOp(BoundOp):
@@ -40,6 +41,8 @@ class UsersOp(BoundOp):
                 shape = self.op.output_shape(site.shapes, attributes)
                 require_form("the result", results[0], shape, None)
         except Failure as failure:
+            if failure.kind in FATAL_KINDS:  # no other call was tried, so there is no hint
+                raise
             if failure.kind == "raised" and (untaken := self._untaken(site)):
                 raise Refusal(f"it raises on {untaken}") from None
             raise replace(failure, problem=failure.problem + self._hint(site)) from failure
