@@ -48,6 +48,10 @@ class Row:
         return f"| {' | '.join(cells)} |"
 
     @property
+    def is_in_a_module(self) -> bool:
+        return ":" in self.target and ".py:" not in self.target
+
+    @property
     def is_explained(self) -> bool:
         """Whether it has a link just if it fails."""
         return any("fail" in each for each in self.verdicts.values()) == ("](" in self.why)
@@ -66,7 +70,7 @@ def verdicts(row: Row, *flags: str) -> dict[str, str]:
         report = Path(folder, "report.json")
         words = ["truestep", "check", row.target, *shlex.split(row.arguments), *flags]
         with (
-            mock.patch("sys.argv", [*words, "--json", str(report)]),
+            mock.patch("sys.argv", [*words, "--in-process", "--json", str(report)]),
             redirect_stdout(io.StringIO()),
             suppress(SystemExit),
         ):
@@ -104,7 +108,7 @@ def main() -> int:
     if unknown := set(named) - {each.library for each in rows()}:
         parser.error(f"the table has no command for {', '.join(sorted(unknown))}")
     status = 0
-    for old in [x for x in rows() if (x.library in named if named else ":" in x.target)]:
+    for old in [x for x in rows() if (x.library in named if named else x.is_in_a_module)]:
         start, installed = time.process_time(), version(old.library).partition("+")[0]
         new = replace(old, version=installed, verdicts=dict.fromkeys(FORMATS, "–") | verdicts(old))
         PAGE.write_text(PAGE.read_text("utf-8").replace(str(old), str(new)), "utf-8")

@@ -118,7 +118,7 @@ def backend_for(format: Format) -> Backend | None:
     if format in HARDWARE_FORMATS:
         return _ArrayBackend(format, format.dtype)
     if format == BINARY128:
-        return _ArrayBackend(format, QUAD)
+        return _ArrayBackend(format, holding.holder(format))
     if is_emulated(format):
         return _ArrayBackend(format, FLOAT64.dtype, is_emulated=True)
     return None

@@ -23,9 +23,6 @@ def noisy(param, grad, state, *, lr):
 def single(param, grad, state, *, lr):
     return param - lr * grad
 
-def dies(param, grad, state, *, lr):
-    __import__("os")._exit(1)
-
 number = 3
 """
 
@@ -165,7 +162,10 @@ def test_a_table_shows_a_rules_name_as_plain_text(count):
         ("--jobs 0", "at least 1"),
         ("--jobs 2 --budget 5", "no budget"),
         ("mine.py:single --rule sgd --jobs 2", "must return (new_param, new_state)"),
-        ("mine.py:dies --rule sgd --jobs 2", "a worker process died"),
+        ("--timeout 0", "seconds above 0"),
+        ("--timeout nan", "seconds above 0"),
+        ("--in-process --timeout 5", "no time limit"),
+        ("--in-process --jobs 2", "one job"),
         ("--json missing/out.json", "does not exist"),
         ("--bogus", "--bogus"),
         ("tourch", "did you mean 'torch'"),

@@ -8,11 +8,13 @@ its own also gives it files of its own, which other processes compiling other ke
 import hashlib
 import os
 from collections.abc import Callable
+from contextlib import suppress
 from functools import cache
 from importlib.resources import files
 from typing import Any, TypeVar, cast
 
 import numba
+from numba.core.caching import FunctionCache
 from numba.core.compiler_lock import global_compiler_lock
 from numba.core.registry import cpu_target
 
@@ -67,10 +69,13 @@ def code_digest(identity: str) -> str:
 def _compile(decorator: Any, function: Any, signature: Any, **options: Any) -> Any:
     function.__qualname__ = f"{function.__name__}_{code_digest(str(signature))}"
     options["error_model"] = "numpy"
-    try:
+    # numba lets out whatever a damaged file makes pickle raise.
+    with suppress(Exception):
         return decorator(signature, cache=True, **options)(function)
-    except (OSError, RuntimeError):  # no folder can hold the cache
-        return decorator(signature, **options)(function)
+    with suppress(Exception):
+        FunctionCache(function).flush()  # an empty index, so that its files are written anew
+        return decorator(signature, cache=True, **options)(function)
+    return decorator(signature, **options)(function)  # no folder can hold the cache
 
 
 # An address stays valid only while its function lives.

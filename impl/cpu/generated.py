@@ -51,8 +51,10 @@ def _object_code(emit: Callable[..., None], name: str) -> bytes:
 
 def _new_machine() -> Any:
     triple, cpu, features = target()
+    # As numba does. In the small model, a kernel's constants must be loaded within 2 GiB of it.
+    reloc = "static" if triple.startswith("x86") else "default"
     return binding.Target.from_triple(triple).create_target_machine(
-        cpu, features, opt=2, reloc="pic", codemodel="small", jit=True
+        cpu, features, opt=2, reloc=reloc, codemodel="jitdefault", jit=True
     )
 
 

@@ -16,11 +16,13 @@ from queue import SimpleQueue
 
 import numba
 
+from truestep.core.cores import usable_cores
 from truestep.impl.cpu import blas, board
 from truestep.impl.numbers.dtypes import Array
 
-# The usable cores, unless that variable says otherwise.
-LIMIT: int = min(numba.config.NUMBA_NUM_THREADS, board.MAX_THREADS)
+# numba's own default knows nothing of a container's CPU quota.
+_WANTED = numba.config.NUMBA_NUM_THREADS if "NUMBA_NUM_THREADS" in os.environ else usable_cores()
+LIMIT: int = min(_WANTED, board.MAX_THREADS)
 
 _EXIT_WAITS = 1000  # of a millisecond each
 

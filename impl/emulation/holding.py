@@ -8,6 +8,7 @@ from typing import Any
 import gmpy2
 import numpy as np
 
+from truestep.core.binary128 import has_binary128, require_binary128
 from truestep.core.formats import (
     BINARY128,
     FLOAT32,
@@ -36,14 +37,17 @@ def holder(format: Format) -> DType:
     """The format's own dtype if it has arithmetic, else float64, else objects: gmpy2's mpfr."""
     if format in HARDWARE_FORMATS:
         return format.dtype
-    return QUAD if format == BINARY128 else FLOAT64.dtype if is_emulated(format) else OBJECT
+    if format == BINARY128:
+        require_binary128()
+        return QUAD
+    return FLOAT64.dtype if is_emulated(format) else OBJECT
 
 
 @cache
 def arithmetic_for(format: Format, other: Format, is_wider: bool = False) -> Format:
     """What to compute in for results in `format` and `other`. `is_wider`: never `format` itself."""
     least = working_format(format)
-    for wide in (FLOAT32, FLOAT64, BINARY128):
+    for wide in (FLOAT32, FLOAT64, *[BINARY128] * has_binary128()):
         holds_all = least and wide.contains(least) and wide.contains(other)
         if holds_all and not (is_wider and wide == format):
             return wide

@@ -7,6 +7,7 @@ import gmpy2
 import numpy as np
 import safetensors
 
+from truestep.core.binary128 import require_binary128
 from truestep.core.errors import UsageError
 from truestep.core.formats import BFLOAT16, MAX_FRACTION_BITS, NAMED_FORMATS
 from truestep.impl.numbers.dtypes import Array, DType
@@ -48,6 +49,8 @@ def unpack(tensor: Array, dtype: str, shape: tuple[int, ...]) -> Array:
         with gmpy2.context(), np.errstate(all="ignore"):  # a caller's own context may be narrow
             numbers = [_read(each) for each in tensor.tobytes().decode().splitlines()]
         return np.array(numbers, object).reshape(shape)
+    if dtype == "binary128":
+        require_binary128()
     if dtype in _AS_BYTES:
         return tensor[..., _BYTE_ORDER].flatten().view(_AS_BYTES[dtype]).reshape(shape).copy()
     if (tensor.dtype.name, tensor.shape) != (dtype, shape):

@@ -5,13 +5,19 @@ from collections.abc import Iterable
 from fractions import Fraction
 
 import numpy as np
-from numpy_quaddtype import QuadPrecDType
 
+from truestep.core.binary128 import has_binary128
 from truestep.core.formats import BINARY128
 from truestep.impl.numbers.dtypes import Array, DType
 from truestep.impl.numbers.rounding import nearest
 
-QUAD: DType = QuadPrecDType()
+if has_binary128():
+    from numpy_quaddtype import QuadPrecDType
+
+    QUAD: DType = QuadPrecDType()
+else:  # no array has it, so every test for it fails
+    QUAD = np.dtype([("binary128", "V16")])
+QUAD_SCALAR: type = QUAD.type
 
 _FRACTION_BITS = BINARY128.fraction_bits
 _INFINITY = ((1 << BINARY128.exponent_bits) - 1) << _FRACTION_BITS

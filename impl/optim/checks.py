@@ -5,7 +5,6 @@ from typing import Any
 
 import gmpy2
 import numpy as np
-from numpy_quaddtype import QuadPrecision
 
 from truestep.core.attributes import is_integer
 from truestep.core.errors import UsageError
@@ -14,6 +13,7 @@ from truestep.core.options import Option, as_floats, rational
 from truestep.impl.devices import CPU, Device, common_device, device_of
 from truestep.impl.emulation.holding import FORMAT_OF_DTYPE, OBJECT, arithmetic_for, holder
 from truestep.impl.numbers.dtypes import Array, DType, float_array
+from truestep.impl.numbers.quad import QUAD_SCALAR
 from truestep.impl.optim.groups import listed
 
 _MAX_COUNT = 2**63 - 1
@@ -48,7 +48,7 @@ def read_format(name: object) -> Format | None:
 
 def real_array(value: Any, what: str) -> Array:
     """As `float_array`, but on the CPU any array that holds a format's numbers will do."""
-    if isinstance(value, QuadPrecision | np.generic | gmpy2.mpfr):
+    if isinstance(value, (QUAD_SCALAR, np.generic, gmpy2.mpfr)):
         value = np.array(value, object if isinstance(value, gmpy2.mpfr) else None)
     if type(value) is not np.ndarray:
         return float_array(value, what)

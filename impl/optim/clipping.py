@@ -6,7 +6,6 @@ from typing import Any
 
 import gmpy2
 import numpy as np
-from numpy_quaddtype import QuadPrecision
 
 from truestep.core.errors import UsageError
 from truestep.core.formats import Format
@@ -17,7 +16,7 @@ from truestep.impl.devices import CPU, device_of, to_host
 from truestep.impl.emulation.holding import OBJECT, computing_in, converted, holder
 from truestep.impl.numbers.dtypes import Array, DType
 from truestep.impl.numbers.exact import scalar
-from truestep.impl.numbers.quad import QUAD
+from truestep.impl.numbers.quad import QUAD, QUAD_SCALAR
 from truestep.impl.optim.checks import (
     compute_format,
     format_in,
@@ -82,7 +81,7 @@ def _writable(given: list[Any], format: Format | None) -> list[tuple[Array, Form
     """The gradients that have elements, if each can be scaled once and on its own."""
     present = {index: x for index, x in enumerate(read_gradients(given)) if x is not None}
     for index, grad in present.items():
-        if isinstance(given[index], np.generic | QuadPrecision | gmpy2.mpfr):
+        if isinstance(given[index], (np.generic, QUAD_SCALAR, gmpy2.mpfr)):
             raise UsageError(f"gradient {index} is a NumPy scalar; make it an array of rank 0")
         if (device_of(grad) is CPU and not grad.flags.writeable) or overlaps_itself(grad):
             raise UsageError(f"gradient {index} is read-only or overlaps itself; pass a copy")

@@ -1,5 +1,6 @@
 """Threads, forks and the kernel cache."""
 
+import itertools
 import os
 import shutil
 import subprocess
@@ -11,11 +12,34 @@ import numba
 import numpy as np
 import pytest
 
+from truestep.core.cores import quota_in_cores
 from truestep.core.errors import UsageError
 from truestep.impl import optim
 from truestep.impl.cpu import threads
 from truestep.impl.cpu.batch import THREADING_THRESHOLD
 from truestep.impl.cpu.compiler import entry_point
+
+# Six that numba caches, and three that we do.
+KERNELS = """
+import ctypes
+from truestep.impl.cpu.compiler import entry_point, kernel_of
+from truestep.impl.cpu.generated import generated_kernel
+
+def empty_nbi(): return 1
+def empty_nbc(): return 2
+def cut_nbi(): return 3
+def cut_nbc(): return 4
+def zeros_nbi(a, b, c): pass
+def zeros_nbc(a, b, c): pass
+
+functions = empty_nbi, empty_nbc, cut_nbi, cut_nbc
+assert [entry_point("int64()")(each)()() for each in functions] == [1, 2, 3, 4]
+addresses = [kernel_of(zeros_nbi), kernel_of(zeros_nbc)]
+addresses += [generated_kernel(lambda *words: None, name) for name in "abc"]
+for each in addresses:
+    ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 3)(each)(0, 0, 0)
+print("done")
+"""
 
 
 def python(script, **environment):
@@ -95,6 +119,90 @@ def test_a_disabled_compiler_is_a_clear_error(monkeypatch):
 
 def test_the_ops_load_no_compiler():
     assert python("import sys, truestep.impl.ops; print('numba' in sys.modules)") == "False"
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it arranges Linux's address space")
+def test_a_kernel_runs_with_its_constants_far_from_its_code(tmp_path):
+    script = """
+import ctypes, mmap
+from llvmlite import ir
+from truestep.impl.cpu.generated import generated_kernel
+
+def emit(builder, address, *unused):
+    double = ir.DoubleType()
+    place = builder.inttoptr(address, double.as_pointer())
+    builder.store(builder.fmul(builder.load(place, typ=double), double(0.3)), place)
+
+libc, word, gap = ctypes.CDLL(None), ctypes.c_int64, 2**32
+libc.mmap.restype = word
+def reserve(size):
+    return libc.mmap(None, word(size), 0, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS, -1, word(0))
+
+# The next pages to be handed out are 4 GiB apart.
+start = reserve(32 * gap)
+for at in range(1, 32):
+    libc.munmap(word(start + at * gap), word(mmap.PAGESIZE))
+while not start < reserve(mmap.PAGESIZE) < start + 32 * gap:
+    pass
+number = ctypes.c_double(10)
+kernel = ctypes.CFUNCTYPE(None, word, word, word)(generated_kernel(emit, "far apart"))
+kernel(ctypes.addressof(number), 0, 0)
+print(number.value)
+"""
+    assert python(script, NUMBA_CACHE_DIR=str(tmp_path)) == "3.0"
+
+
+def test_damaged_cache_files_are_built_again(tmp_path):
+    (tmp_path / "kernels.py").write_text(KERNELS)
+    folder = tmp_path / "cache"
+
+    def files():
+        assert python("import kernels", NUMBA_CACHE_DIR=str(folder), PYTHONPATH=str(tmp_path))
+        return {x: x.read_bytes() for x in sorted(folder.rglob("*")) if x.is_file()}
+
+    whole = files()
+    damages = {"empty": lambda x: b"", "cut": lambda x: x[:-9], "zeros": lambda x: bytes(len(x))}
+    damaged = {}
+    for (name, damage), suffix in itertools.product(damages.items(), (".nbi", ".nbc")):
+        (file,) = (x for x in whole if f"{name}_{suffix[1:]}" in x.name and x.suffix == suffix)
+        damaged[file] = damage(whole[file])
+    ours = [each for each in whole if each.parent.name == "kernels"]
+    damaged |= {x: damage(whole[x]) for x, damage in zip(ours, damages.values(), strict=True)}
+    for file, data in damaged.items():
+        file.write_bytes(data)
+    mended = files()
+    assert [file for file in damaged if mended[file] == damaged[file]] == []
+
+
+@pytest.mark.parametrize(
+    ("groups", "files", "cores"),
+    [
+        ("0::/", {"cpu.max": "150000 100000"}, 2),
+        ("0::/", {"cpu.max": "max 100000"}, None),
+        ("0::/a/b", {"a/cpu.max": "50000 100000", "a/b/cpu.max": "800000 100000"}, 1),
+        ("4:memory:/\n3:cpu,cpuacct:/hidden", {"cpu,cpuacct/cpu.cfs_quota_us": "300000"}, 3),
+        ("3:cpu,cpuacct:/", {"cpu,cpuacct/cpu.cfs_quota_us": "-1"}, None),
+    ],
+)
+def test_a_cgroups_quota_is_read(tmp_path, groups, files, cores):
+    files = {"cpu,cpuacct/cpu.cfs_period_us": "100000", **files}
+    texts = {"proc/self/cgroup": groups, **{f"sys/fs/cgroup/{x}": y for x, y in files.items()}}
+    for name, text in texts.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(f"{text}\n")
+    assert quota_in_cores(tmp_path) == cores
+
+
+def test_a_quota_limits_the_cores_and_the_threads():
+    script = """
+import os
+from truestep.core import cores
+os.environ.pop("NUMBA_NUM_THREADS", None)
+cores.quota_in_cores = lambda root: 1
+from truestep.impl.cpu import threads
+print(cores.usable_cores(), threads.LIMIT)
+"""
+    assert python(script) == "1 1"
 
 
 def test_the_cache_is_reused_and_follows_edits(tmp_path):

@@ -81,7 +81,7 @@ class _Supervisor:
     begun: int = 0
 
     def plan(self, worker: Worker) -> Task[None]:
-        """A probe that is fatal narrows nothing, so that the rows can show the fault with a case."""
+        """A fatal probe narrows nothing, so that the rows can show the fault with a case."""
         deaths, job = self.fatal_probes, partial(_load_rows, self.run.plan, self.run.gate)
         while True:
             try:

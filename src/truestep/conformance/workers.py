@@ -133,7 +133,7 @@ class Worker:
             if not self._process.is_alive():  # something that it started holds the pipe open
                 raise EOFError
             now, entries, phase = time.monotonic(), self._activity.entries, self._activity.phase
-            # Time in which this process did not run either, as on a stalled machine, is not counted.
+            # Time in which this process did not run either, as on a stalled machine, is left out.
             spent = spent + min(now - last, 2 * _TICK) if phase and entries == entry else 0.0
             entry, last = entries, now
             if spent > (limit := self._limit * (_PATIENCE if phase == Phase.IMPORT else 1)):

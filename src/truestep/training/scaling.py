@@ -9,13 +9,14 @@ import numpy as np
 
 from truestep.backends import get_backend
 from truestep.core.backend import Tensor
-from truestep.core.formats import BINARY128, FLOAT64, Format, get_format
+from truestep.core.binary128 import wider_than_a_double
+from truestep.core.formats import FLOAT64, Format, get_format
 from truestep.training.arrays import converted
 
 
 def wide_format(format: Format) -> Format:
     """The cheapest one that holds every number of both float64 and `format`."""
-    if holder := next((x for x in (FLOAT64, BINARY128) if x.contains(format)), None):
+    if holder := next((x for x in (FLOAT64, wider_than_a_double()) if x.contains(format)), None):
         return holder
     exponent = max(format.exponent_bits, FLOAT64.exponent_bits)
     return get_format(f"e{exponent}m{max(format.fraction_bits, FLOAT64.fraction_bits)}")

@@ -19,6 +19,7 @@ from truestep.comparison.numbers import Array, doubles, is_finite
 from truestep.comparison.results import Kind
 from truestep.comparison.trials import layer_of
 from truestep.core.backend import Backend, Kernel
+from truestep.core.binary128 import wider_than_a_double
 from truestep.core.formats import BINARY128, FLOAT64, MAX_EXPONENT_BITS, Format, get_format
 from truestep.graph.nodes import Node
 from truestep.graph.runs import Kept
@@ -158,7 +159,7 @@ class GraphWatcher:
         """Terms that cancel leave a trace where the true result is zero. It differs by format."""
         if true.dtype == object:  # from the spec, which rounds the true result
             return False
-        other = FLOAT64 if true.itemsize > 8 else BINARY128
+        other = FLOAT64 if true.itemsize > 8 else wider_than_a_double()
         again = self._evaluated(call, get_backend(other))[at]
         first, second = (log_sizes(each[stored.is_zero]) for each in (true, again))
         with np.errstate(invalid="ignore"):
@@ -193,7 +194,7 @@ class GraphWatcher:
 def wider_format(format: Format) -> Format:
     """One with every number of `format`, and with more range if there is any."""
     if BINARY128.contains(format) and format.exponent_bits < BINARY128.exponent_bits:
-        return BINARY128
+        return wider_than_a_double()
     return get_format(f"e{MAX_EXPONENT_BITS}m{format.fraction_bits}")
 
 

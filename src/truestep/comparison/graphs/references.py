@@ -3,6 +3,7 @@
 from truestep.comparison.graphs.workloads import Workload
 from truestep.comparison.requests import DEFAULT_STEPS, Request
 from truestep.comparison.tracks import MEASURED_STEPS
+from truestep.core.binary128 import has_binary128, wider_than_a_double
 from truestep.core.errors import WorkLimitError
 from truestep.core.formats import BINARY128, FLOAT32, FLOAT64, MAX_FRACTION_BITS, Format, get_format
 from truestep.core.recipes import working_format
@@ -29,7 +30,9 @@ class Cost:
         runs = len(workload.batches(1, None))
         self._work = runs * work + weights
         self.on_the_spec = runs * (work + _NODE_TERMS * nodes) + _WEIGHT_TERMS * weights
-        self._needs_the_spec = not all(map(BINARY128.contains, self._formats))
+        self._is_narrow = all(FLOAT64.contains(x) and x != FLOAT64 for x in self._formats)
+        fits_binary128 = has_binary128() and all(map(BINARY128.contains, self._formats))
+        self._needs_the_spec = not (self._is_narrow or fits_binary128)
 
     @property
     def exact_bits(self) -> int:
@@ -43,8 +46,8 @@ class Cost:
         """Of the reference and its witness."""
         if self._needs_the_spec or self.affords_the_spec(steps):
             return _wide(self._request)
-        is_narrow = all(FLOAT64.contains(x) and x != FLOAT64 for x in self._formats)
-        if is_narrow and self._work * self._reference_steps(steps) > _BINARY128_TERMS:
+        is_costly = self._work * self._reference_steps(steps) > _BINARY128_TERMS
+        if self._is_narrow and (is_costly or not has_binary128()):
             return FLOAT64, FLOAT32
         return BINARY128, FLOAT64
 
@@ -80,12 +83,14 @@ def _sizes(graph: Graph) -> tuple[int, int, int]:
 
 def data_format(request: Request) -> Format:
     """In which to standardise. What comes out then counts as the data, for every run."""
+    if not has_binary128() and all(map(FLOAT64.contains, _formats(request))):
+        return FLOAT64
     return _wide(request)[1]
 
 
 def _wide(request: Request) -> tuple[Format, Format]:
     """A format that is wider than binary128 and every recipe's, and its witness."""
-    formats = [BINARY128, *_formats(request)]
+    formats = [wider_than_a_double(), *_formats(request)]
     exponent = max(each.exponent_bits for each in formats)
     fraction = min(max(x.fraction_bits for x in formats) + _EXTRA_BITS, MAX_FRACTION_BITS)
     wide, witness = (get_format(f"e{exponent}m{fraction - x}") for x in (0, _EXTRA_BITS))

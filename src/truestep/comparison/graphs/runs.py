@@ -11,6 +11,7 @@ from truestep.comparison.measuring import compare_trials
 from truestep.comparison.requests import DEFAULT_STEPS, Request
 from truestep.comparison.results import Comparison
 from truestep.comparison.trials import Trial
+from truestep.core.binary128 import HOW_TO_GET, has_binary128
 from truestep.core.errors import UsageError, WorkLimitError
 from truestep.core.formats import FLOAT32, Format
 from truestep.core.recipes import Recipe
@@ -20,7 +21,8 @@ DEFAULT_RECIPES = (
     *("fp8", "fp8+mixed"),
     *("bfloat16", "bfloat16+kahan", "bfloat16+stochastic", "bfloat16+mixed"),
     *("float16", "float16+mixed"),
-    *("float32", "float64", "binary128"),
+    "float32",
+    *("float64", "binary128") * has_binary128(),  # float64 needs a reference that is wider
 )
 
 
@@ -31,6 +33,8 @@ def compare_workload(
         raise UsageError("there is no trainable parameter, and so no step to compare")
     cost = Cost(workload, request)
     steps, notes = cost.steps(), list(remarks)
+    if not has_binary128():
+        notes.append(f"To have float64 and binary128 among the default formats, {HOW_TO_GET}.")
     if request.steps is None and steps < DEFAULT_STEPS:
         notes.append(f"The run has only {steps} steps, because a format runs one number at a time.")
 

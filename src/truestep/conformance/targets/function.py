@@ -166,6 +166,10 @@ class _FunctionScript(Script):
             f", {name!r}: {x if x is None else moved_source(f'np.full(p.shape, {x}, p.dtype)')}"
             for name, x in _starting_values(self._binding, start).items()
         ) + "".join(f", {name!r}: 0.0" for name in _running(self._binding, {}))
+        # A count that comes back is kept only where it is judged. Elsewhere it may be the old one.
+        rule, counted = self._binding.rule, f"{self._step!r}: count + 1"
+        is_judged = rule.uses_step(rule.options.resolve(start.groups[0].options))
+        merged = f"{counted}, **state" if is_judged else f"**state, {counted}"
         return [
             *numpy_imports(start.params[0]),
             *self._binding.origin.imports,
@@ -175,7 +179,7 @@ class _FunctionScript(Script):
             "def take_step(i, grad):",
             f"    count = states[i][{self._step!r}]",
             f"    new, state = {self._binding.origin.name}(params[i], grad, states[i], **options)",
-            f"    states[i] = {{**states[i], {self._step!r}: count + 1, **state}}",
+            f"    states[i] = {{**states[i], {merged}}}",
             "    params[i] = new",
         ]
 
