@@ -8,7 +8,7 @@ INSTALL := $(BIN)/python -m pip install --quiet --no-compile \
 unexport PYTHONDONTWRITEBYTECODE
 FOLDERS := $(shell find src/truestep spec impl -type d -not -name __pycache__)
 
-.PHONY: conformance test pytest lint power survey benchmark clean
+.PHONY: conformance test pytest lint floors power survey dialects benchmark clean
 
 conformance: .venv/installed
 	$(BIN)/truestep check
@@ -31,8 +31,32 @@ lint: .venv/installed-test
 power: .venv/installed-test
 	PYTHONPATH=proofs_tests $(BIN)/python -m power --jobs $$(getconf _NPROCESSORS_ONLN)
 
-survey: .venv/installed-test
+# Each ">=" of the package and of its extras for a CPU, as "==".
+PINS := import tomllib; project = tomllib.load(open("pyproject.toml", "rb"))["project"]; \
+	extras = [project["optional-dependencies"][each] for each in ("torch", "jax", "keras")]; \
+	print(*sum(extras, project["dependencies"]))
+FLOORS ?= .venv-floors
+
+floors:
+	$(PYTHON) -m venv $(FLOORS)
+	$(FLOORS)/bin/python -m pip install --quiet --no-compile . pytest \
+		$$($(PYTHON) -c '$(PINS)' | sed 's/>=/==/g')
+	$(FLOORS)/bin/python -m pytest tests/test_dependencies.py tests/test_command.py tests/expected
+	for each in "numpy --rule adam --op softmax" "torch.optim:AdamW --rule adamw" \
+		"torch --op gelu" "jax --op relu" "optax --rule sgd" "keras --rule sgd"; do \
+		$(FLOORS)/bin/truestep check $$each --dtype float32 --budget 0 || exit; \
+	done
+
+# TensorFlow would change the versions in .venv, so these have an environment of their own.
+DIALECTS ?= .venv-dialects
+
+survey: .venv/installed-test dialects
 	$(BIN)/python benchmarks/survey.py
+
+dialects:
+	$(PYTHON) -m venv $(DIALECTS)
+	$(DIALECTS)/bin/python -m pip install --quiet --no-compile . tensorflow-cpu onnx 'mlx[cpu]'
+	$(DIALECTS)/bin/python benchmarks/survey.py tensorflow-cpu onnx mlx
 
 benchmark: .venv/installed-test
 	for each in optimizer_step training_step ops checking loading; do \
@@ -53,4 +77,4 @@ $(BIN)/python:
 	touch $@ .venv/installed
 
 clean:
-	rm -rf .venv build src/*.egg-info *.egg-info
+	rm -rf .venv .venv-* build src/*.egg-info *.egg-info

@@ -127,7 +127,7 @@ class Plots:
                 is_floor = [bool(x and (x.is_capped or x.value > top)) for x in figures]
                 floors, hollow = (
                     np.where(is_floor, values, np.nan),
-                    LINES[name]._replace(linewidth=0),
+                    LINES[name]._replace(linewidth=0, dashes=()),
                 )
                 _plot(axes, steps, floors, hollow, markerfacecolor="white")
 
