@@ -70,7 +70,7 @@ def test_a_failure(run, tmp_path):
 
 
 def test_several_processes_give_the_same_report(run, tmp_path):
-    line = "check mine.py:right --rule sgd,adagrad --dtype fp32,bf16 --seed 2"
+    line = "check mine.py:right --rule sgd,adagrad --dtype fp32,bf16 --seed 2 --timeout 600"
     assert run(f"{line} --json one.json") == run(f"{line} --json two.json --jobs 2")
     assert strict_json(tmp_path / "one.json") == strict_json(tmp_path / "two.json")
     assert strict_json(tmp_path / "two.json")["results"][3]["counterexample"]

@@ -49,6 +49,11 @@ def hangs(param, grad, state, *, lr):
         pass
     return param - lr * grad, state
 
+def wraps(param, grad, state, *, lr):
+    if param.size == 70_001:
+        os.abort()
+    return param - lr * grad, state
+
 def interrupts(param, grad, state, *, lr):
     raise KeyboardInterrupt
 
@@ -125,6 +130,7 @@ def test_each_death_fails_its_row_with_its_case_and_the_run_goes_on():
     assert [each["verdict"] for each in (*failed, last)] == ["fail", "fail", "fail", "pass"]
     aborts, segfaults, exits = found = [each["counterexample"] for each in failed]
     assert all(x["kind"] == "crash" and x["shapes"] and "lr" in x["options"][0] for x in found)
+    assert [len(each["shapes"]) for each in found] == [1, 1, 1]
     assert (aborts["step"], exits["step"]) == (2, 1)
     assert any(each.endswith(" gradient") for each in segfaults["conditions"])
     assert exits["problem"] == "the target exited with status 0"
@@ -149,6 +155,12 @@ def test_a_target_that_dies_in_its_probes_too_gets_a_case(line, size):
     (row,) = rows(f"mine.py:{line} --dtype float32 --budget 0")
     assert row["counterexample"]["elements"] >= size
     assert status_of(row["counterexample"]) == -signal.SIGABRT
+
+
+def test_a_crash_on_the_huge_tensor_fails_its_row():
+    small = "from truestep.conformance.inputs import edge_cases; edge_cases.HUGE = 70_001"
+    (row,) = rows(f"mine.py:wraps {QUICK} --dtype float32 --huge", small)
+    assert (row["counterexample"]["kind"], row["counterexample"]["shapes"]) == ("crash", [[70_001]])
 
 
 def test_a_lost_gpu_fails_one_row():

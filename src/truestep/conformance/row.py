@@ -112,7 +112,7 @@ class Row(ABC, Generic[Case]):
         return result_of(tally, self._setup.assumptions, counterexample, **fields)
 
     def _cases(self) -> Iterator[Case]:
-        if death := death_in_a_case():  # of an earlier worker, and it only remains to describe it
+        if death := death_in_a_case():  # of an earlier worker, which has played those before it
             yield death.case
             return
         # Fitting to a target can make two cases one.
@@ -128,7 +128,7 @@ class Row(ABC, Generic[Case]):
         self._notes.append("the budget ran out before the last generated case")
 
     def _shrink(self, case: Case, failure: Failure) -> tuple[Case, Failure]:
-        if death_in_a_case():  # each smaller case might cost another worker
+        if (death := death_in_a_case()) and not death.may_shrink:
             return case, failure
         failures = [failure]
 

@@ -28,6 +28,8 @@ Environment = Mapping[str, Any]
 _ROWS_PER_JOB = 12
 # Probing goes on past so many fatal calls, each of which may cost a whole timeout.
 _MOST_FATAL_PROBES = 2
+# Each step of shrinking a crash costs a new worker, which must import the target.
+_MOST_DEATHS_IN_A_ROW = 5
 _worker_rows: list[PlannedRow] = []
 
 
@@ -115,16 +117,19 @@ class _Supervisor:
         return Report(results=results, target=self.name, environment=self.environment)
 
     def _row(self, worker: Worker, at: int, deadline: float | None) -> Task[Result]:
-        """After a death in a probe, the cases are run; after one in a case, that is described."""
+        """After a death in a probe, the cases are run; after one in a case, that is shrunk."""
         deaths: list[Death] = []
         while True:
             yield from self._revive(worker)
             try:
                 result, seen = yield from worker.call(partial(_run_row, at, deadline), deaths)
             except WorkerDied as died:
-                if deaths and (deaths[-1].case is not None or died.death.case is None):
+                death = died.death
+                if deaths and (death.case is None or _is_last(deaths[-1])):
                     break
-                deaths.append(replace(died.death, skips_rest=True))
+                is_cheap = (death.kind, death.phase) == ("crash", Phase.CALL)
+                may_shrink = is_cheap and len(deaths) + 1 < _MOST_DEATHS_IN_A_ROW
+                deaths.append(replace(death, skips_rest=True, may_shrink=may_shrink))
                 continue
             except TruestepError:
                 if deaths:
@@ -148,6 +153,11 @@ class _Supervisor:
 
     def _probe_error(self, death: Death) -> TruestepError:
         return fatal_error(self.run.plan.target, death, "probed")
+
+
+def _is_last(death: Death) -> bool:
+    """Whether the next worker has only to describe it."""
+    return death.case is not None and not death.may_shrink
 
 
 def _is_fatal(result: Result) -> bool:

@@ -51,6 +51,7 @@ class Death:
     case: Any  # None outside a case
     call: int
     skips_rest: bool = False  # the later calls are not made either
+    may_shrink: bool = False  # smaller cases are tried, each at the risk of another worker
 
     @property
     def problem(self) -> str:
@@ -75,7 +76,8 @@ def begin_job(activity: Activity, deaths: Sequence[Death]) -> None:
 
 
 def death_in_a_case() -> Death | None:
-    return next((each for each in _deaths if each.case is not None), None)
+    """The latest, which has the smallest case."""
+    return next((each for each in reversed(_deaths) if each.case is not None), None)
 
 
 @contextmanager

@@ -20,15 +20,16 @@ def printable(text: str) -> str:
 def progress_bar() -> Iterator[Callable[[int, int, str], None]]:
     """A bar on standard error, if that is a terminal."""
     console = Console(stderr=True)
+    if not console.is_terminal:
+        yield lambda done, total, title: None
+        return
     columns = (
         BarColumn(),
         MofNCompleteColumn(),
         TimeElapsedColumn(),
         TextColumn("{task.description}", markup=False),
     )
-    with Progress(
-        *columns, console=console, transient=True, disable=not console.is_terminal
-    ) as bar:
+    with Progress(*columns, console=console, transient=True) as bar:
         task = bar.add_task("starting", total=None)
         yield lambda done, total, title: bar.update(
             task, completed=done, total=total, description=printable(title)
