@@ -130,7 +130,6 @@ def test_each_death_fails_its_row_with_its_case_and_the_run_goes_on():
     assert [each["verdict"] for each in (*failed, last)] == ["fail", "fail", "fail", "pass"]
     aborts, segfaults, exits = found = [each["counterexample"] for each in failed]
     assert all(x["kind"] == "crash" and x["shapes"] and "lr" in x["options"][0] for x in found)
-    assert [len(each["shapes"]) for each in found] == [1, 1, 1]
     assert (aborts["step"], exits["step"]) == (2, 1)
     assert any(each.endswith(" gradient") for each in segfaults["conditions"])
     assert exits["problem"] == "the target exited with status 0"
@@ -169,11 +168,13 @@ def test_a_lost_gpu_fails_one_row():
     assert (bool(lost["counterexample"]["reproduction"]), other["verdict"]) == (True, "pass")
 
 
-def test_a_crash_can_be_an_expected_failure_among_several_jobs():
+def test_a_crash_is_shrunk_and_can_be_expected_among_several_jobs():
     line = "check mine.py:interrupts --rule sgd --dtype fp32,fp16 --jobs 2 --expected known.toml"
-    done = run(f"{line} --update-expected")
+    done = run(f"{line} --update-expected --json r.json")
     assert (done.returncode, done.stderr) == (0, "")
     assert Path("known.toml").read_text().count('outcome = "crash"') == 2
+    results = json.loads(Path("r.json").read_text())["results"]
+    assert [each["counterexample"]["elements"] for each in results] == [1, 1]
 
 
 @pytest.mark.parametrize(
@@ -196,7 +197,7 @@ def test_a_death_that_belongs_to_no_row_is_one_line_and_status_2(line, message):
 def test_a_timeout_in_a_script_with_no_main_guard():
     Path("script.py").write_text(
         "import truestep\n"
-        "report = truestep.check('mine.py:exits', rule='sgd', dtype='float32', timeout=100)\n"
+        "report = truestep.check('mine.py:exits', rule='sgd', dtype='fp32', budget=0, timeout=99)\n"
         "print(report.results[0].counterexample.kind)"
     )
     done = subprocess.run([sys.executable, "script.py"], capture_output=True, text=True)

@@ -137,7 +137,7 @@ def _worker(
     may_share = jobs > 1 if jobs else is_text and not is_serial and is_library(target)
     if not (limit or may_share):
         return None
-    return Worker(limit or default_limit(huge), any(x.startswith("__main__:") for x in texts))
+    return Worker(limit or default_limit(huge), any(str(x).startswith("__main__:") for x in texts))
 
 
 def _assumptions(profile: Profile | str | None, format: Format, settings: Options) -> Assumptions:
