@@ -2,6 +2,7 @@
 
 import copy
 import os
+from contextlib import nullcontext
 
 import ml_dtypes
 import numpy as np
@@ -133,6 +134,12 @@ def test_a_list_is_one_launch_and_no_step_waits(monkeypatch):
     assert (len(launches), device.xp.synchronizations()) == (2, before)
 
 
+def test_centered_rmsprop_stands_still_once_its_mean_square_overflows(device):
+    param, grad = (device.put(np.full(9, each, np.float32)) for each in (1, 1e38))
+    optim.RMSprop([param], centered=True).step([grad])
+    assert set(to_host(param)) == {1}
+
+
 def test_a_step_is_captured_from_the_current_stream(gpu):
     """Capture refuses any wait for the GPU, and misses work on any other stream."""
     param, grad = gpu.put(np.zeros(5000, np.float32)), gpu.put(np.ones(5000, np.float32))
@@ -146,6 +153,29 @@ def test_a_step_is_captured_from_the_current_stream(gpu):
         assert set(param.get()) == {-3}
         captured.launch(stream)
         assert set(param.get()) == {-6}
+
+
+@pytest.mark.parametrize(
+    ("kind", "options", "is_refused"),
+    [
+        (optim.RMSprop, {}, False),
+        (optim.AdamW, {}, True),
+        (optim.Adagrad, {"lr_decay": 0.5}, True),
+        (optim.ScheduleFreeAdamW, {}, True),
+    ],
+)
+def test_a_step_that_a_replay_would_get_wrong_is_not_captured(
+    device, monkeypatch, kind, options, is_refused
+):
+    param, grad = device.put(np.zeros(8, np.float32)), device.put(np.ones(8, np.float32))
+    optimizer = kind([param], **options)
+    getattr(optimizer, "train", bool)()
+    optimizer.step([grad])
+    before = to_host(param).copy()
+    monkeypatch.setattr(device, "is_capturing", lambda: True)
+    with pytest.raises(UsageError, match="CUDA graph") if is_refused else nullcontext():
+        optimizer.step([grad])
+    assert np.array_equal(to_host(param), before) == is_refused
 
 
 def test_more_than_2_to_the_32_elements(device):

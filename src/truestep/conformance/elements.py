@@ -24,6 +24,10 @@ class Sample:
     shape: Shape
     inputs: Mapping[str, Array]
     outputs: Mapping[str, Array]
+    row_length: int = 1  # at 1, each element must tell for itself
+
+    def rows_at(self, positions: Array) -> Array | None:
+        return positions // self.row_length if self.row_length > 1 else None
 
 
 def judge_elements(
@@ -43,13 +47,12 @@ def judge_elements(
         rows, counts = table[start : start + _CHUNK], weights[start : start + _CHUNK]
         first, inverse = _distinct(rows[:, : len(inputs)])
         expected = expectation(dict(zip(inputs, rows[first].T, strict=False)))
-        violations = []
+        violations, numbers = [], samples[0].rows_at(positions[start : start + _CHUNK])
         for name, got in zip(outputs, rows.T[len(inputs) :], strict=True):
             if name in expected:
                 before = rows[:, inputs.index(name)] if name in inputs else initial.get(name, 0.0)
-                violations.append(
-                    tally.judge(name, expected[name].take(inverse), got, before, counts)
-                )
+                own = expected[name].take(inverse)
+                violations.append(tally.judge(name, own, got, before, counts, numbers))
         for violation in filter(None, violations):
             row = start + violation.index[0]
             values = dict(zip(inputs, table[row].tolist(), strict=False))
@@ -98,11 +101,13 @@ def _gather(samples: Sequence[Sample], period: int) -> tuple[Array, ...]:
     parts = []
     for owner, sample in enumerate(samples):
         columns = [each.reshape(-1) for each in (*sample.inputs.values(), *sample.outputs.values())]
-        positions, weights = _representatives(columns, period)
+        # Where rows are counted, equal neighbours count too.
+        is_whole = period == 1 and sample.row_length > 1
+        positions, weights = _representatives(columns, len(columns[0]) if is_whole else period)
         rows = np.stack([floats(each[positions]) for each in columns], axis=1)
         parts.append((rows, weights, np.full(len(positions), owner), positions))
     table, weights, owners, positions = (np.concatenate(each) for each in zip(*parts, strict=True))
-    if len(table) <= _CHUNK:
+    if len(table) <= _CHUNK or samples[0].row_length > 1:
         return table, weights, owners, positions
     # Results that are drawn at random repeat too, but with no period.
     first, inverse = _distinct(table)

@@ -90,7 +90,7 @@ def check(
     dropped = frozenset(_several(without))
     formats = dict.fromkeys(map(get_format, _several(dtype)))
     settings, renames = as_mapping(options, "options"), as_mapping(names, "names")
-    assumed = [_assumptions(profile, each, settings) for each in formats or HARDWARE_FORMATS]
+    assumed = [_assumptions(profile, each, settings, place) for each in formats or HARDWARE_FORMATS]
     setups = [Setup(each, seed, dropped, huge, place) for each in assumed]
     request = Request(_several(rule), _several(op), settings, renames, rank, dropped, library)
     jobs = None if jobs is None else at_least("jobs", jobs, 1)
@@ -140,9 +140,11 @@ def _worker(
     return Worker(limit or default_limit(huge), any(str(x).startswith("__main__:") for x in texts))
 
 
-def _assumptions(profile: Profile | str | None, format: Format, settings: Options) -> Assumptions:
+def _assumptions(
+    profile: Profile | str | None, format: Format, settings: Options, place: str
+) -> Assumptions:
     """A target that is told to round its parameters in some way is held to that."""
-    assumed, told = resolve_profile(profile, format), settings.get("rounding")
+    assumed, told = resolve_profile(profile, format, place == "cuda"), settings.get("rounding")
     return replace(assumed, rounding=str(told)) if told in ROUNDINGS else assumed
 
 

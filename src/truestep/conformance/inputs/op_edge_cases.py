@@ -3,14 +3,34 @@
 import itertools
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import Any
 
 from truestep.conformance.inputs.cases import OpCase
 from truestep.conformance.inputs.families import FAMILIES
 from truestep.conformance.inputs.families.parts import Cases
 from truestep.conformance.inputs.layouts import LAYOUTS
-from truestep.conformance.inputs.op_values import KINDS
+from truestep.conformance.inputs.op_values import KINDS, MASKS
 from truestep.core.errors import UsageError
+from truestep.core.shapes import Shape
 from truestep.core.signatures import REQUIRED, OpSignature
+
+# By family. Each tiled axis passes two tiles of 64, or of 16 for channels and features.
+_TILED: dict[str, tuple[tuple[Shape, ...], dict[str, Any]]] = {
+    **dict.fromkeys(("reduction", "selection", "rowwise"), (((131, 133),), {"dim": 1})),
+    "matmul": (((131, 133), (133, 135)), {}),
+    "linear": (((131, 133), (135, 133), (135,)), {}),
+    "attention": (((1, 2, 131, 35), (1, 2, 133, 35), (1, 2, 133, 35)), {"is_causal": True}),
+    "convolution": (((2, 35, 11, 13), (37, 35, 3, 3), (37,)), {}),
+    "norm": (((131, 133), (133,), (133,)), {}),
+    "batch_norm": (((131, 133), *[(133,)] * 4), {"training": True}),
+    "cross_entropy": (((131, 133), (131,)), {}),
+}
+
+
+def tiled_case(op: OpSignature) -> OpCase | None:
+    """The one case that is long on every axis at once, and ends in a partial tile on each."""
+    shapes, attributes = _TILED.get(op.family.name, ((), {}))
+    return for_op(OpCase(shapes, "normal", attributes, is_screened=True), op) if shapes else None
 
 
 def op_cases(op: OpSignature, is_vjp: bool) -> Iterator[OpCase]:
@@ -48,7 +68,19 @@ def _cases(op: OpSignature, cases: Cases, is_vjp: bool) -> Iterator[OpCase]:
     for case, kind in itertools.product(cases.long, ("integers", "rise_and_fall", "last_wins")):
         yield replace(case, values=kind)
     yield from (replace(case, values="ends") for case in (*cases.long[:1], *cases.longest))
+    yield from (replace(x, values=kind) for x, kind in itertools.product(cases.masked, MASKS))
     usual = cases.usual[0]
     count = len(usual.shapes) if op.takes_list else len(op.inputs)
     for layout, position in itertools.product(LAYOUTS[1:], range(count + is_vjp)):
         yield replace(usual, layouts=(*["contiguous"] * position, layout))
+    if is_vjp:
+        yield from (x for each in cases.usual for x in _as_autograd_calls(op, each, count))
+
+
+def _as_autograd_calls(op: OpSignature, usual: OpCase, count: int) -> Iterator[OpCase]:
+    """With the cotangent that a sum gives, and with each choice of inputs that need a gradient."""
+    unreduced = {**usual.attributes, "reduction": "none"}
+    yield replace(usual, attributes=unreduced, layouts=(*["contiguous"] * count, "expanded"))
+    reals = [at for at, role in enumerate(op.roles(usual.shapes[:count])) if role == "real"]
+    for size in range(1, len(reals)):
+        yield from (replace(usual, frozen=x) for x in itertools.combinations(reals, size))
