@@ -46,6 +46,7 @@ floors:
 		"torch --op gelu" "jax --op relu" "optax --rule sgd" "keras --rule sgd"; do \
 		$(FLOORS)/bin/truestep check $$each --dtype float32 --budget 0 || exit; \
 	done
+	$(FLOORS)/bin/truestep compare
 
 # TensorFlow would change the versions in .venv, so these have an environment of their own.
 DIALECTS ?= .venv-dialects

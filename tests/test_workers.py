@@ -84,6 +84,13 @@ def shy_relu(x):
         os.abort()
     return np.maximum(x, 0)
 
+def attention(query, key, value, attn_mask=None):
+    if attn_mask is not None:
+        os.abort()
+    scores = query.astype(float) @ key.astype(float).mT / query.shape[-1] ** 0.5
+    weights = np.exp(scores - scores.max(-1, keepdims=True))
+    return (weights / weights.sum(-1, keepdims=True) @ value).astype(query.dtype)
+
 def clip(grads, max_norm):
     os.abort()
 
@@ -148,9 +155,10 @@ def test_a_hang_fails_its_row_and_a_slow_judge_does_not():
 
 
 @pytest.mark.parametrize(
-    ("line", "size"), [("relu --op relu", 101), ("clip --rule clip_grad_norm", 1)]
+    ("line", "size"),
+    [("relu --op relu", 101), ("clip --rule clip_grad_norm", 1), ("attention --op attention", 1)],
 )
-def test_a_target_that_dies_in_its_probes_too_gets_a_case(line, size):
+def test_the_reproduction_of_other_kinds_of_row_dies_too(line, size):
     (row,) = rows(f"mine.py:{line} --dtype float32 --budget 0")
     assert row["counterexample"]["elements"] >= size
     assert status_of(row["counterexample"]) == -signal.SIGABRT

@@ -18,7 +18,7 @@ from truestep.conformance.inputs.shrinking import shrink
 from truestep.conformance.results import Counterexample, Result
 from truestep.conformance.retrial import conforms, looser_profile, tally_under
 from truestep.conformance.step_judge import Standard
-from truestep.conformance.watching import death_in_a_case, watched
+from truestep.conformance.watching import RowWatch
 from truestep.core.formats import Format
 from truestep.core.profiles import Assumptions
 
@@ -65,7 +65,8 @@ class Row(ABC, Generic[Case]):
         self._standard = Standard(setup.assumptions)
         self._notes: list[str] = []
         self._hazards: set[str] = set()
-        self._play = watched(self._play)  # type: ignore[method-assign]
+        self._watch = RowWatch()
+        self._play = self._watch.around(self._play)  # type: ignore[method-assign]
 
     @abstractmethod
     def _fixed_cases(self) -> Iterable[Case]: ...
@@ -141,7 +142,7 @@ class Row(ABC, Generic[Case]):
         return ""
 
     def _cases(self) -> Iterator[Case]:
-        if death := death_in_a_case():  # of an earlier worker, which has played those before it
+        if death := self._watch.death:  # of an earlier worker, which has played those before it
             yield death.case
             return
         # Fitting to a target can make two cases one.
@@ -157,7 +158,7 @@ class Row(ABC, Generic[Case]):
         self._notes.append("the budget ran out before the last generated case")
 
     def _shrink(self, case: Case, failure: Failure) -> tuple[Case, Failure]:
-        if (death := death_in_a_case()) and not death.may_shrink:
+        if (death := self._watch.death) and not death.may_shrink:
             return case, failure
         failures = [failure]
 

@@ -12,6 +12,8 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from enum import IntEnum
+from functools import partial
+from itertools import count
 from typing import Any
 
 FATAL_KINDS = ("crash", "timeout")
@@ -30,6 +32,7 @@ class Activity(ctypes.Structure):
         ("phase", ctypes.c_int),
         ("entries", ctypes.c_int64),  # into the target's code, in the worker's whole life
         ("calls", ctypes.c_int64),  # begun in this case, or else in this job outside any case
+        ("row", ctypes.c_int),  # 0 outside a case
         ("case_size", ctypes.c_int),
         ("case", ctypes.c_ubyte * 2**16),  # pickled
         ("last_words", ctypes.c_char * 1024),
@@ -48,6 +51,7 @@ class Death:
     kind: str  # one of FATAL_KINDS
     what: str  # such as "exited with status 0"
     phase: Phase
+    row: int
     case: Any  # None outside a case
     call: int
     skips_rest: bool = False  # the later calls are not made either
@@ -59,51 +63,45 @@ class Death:
             return f"the target's process {self.what} between two calls"
         return f"the target {self.what}"
 
-    def covers(self, case: Any, call: int) -> bool:
+    def covers(self, row: int, case: Any, call: int) -> bool:
         is_due = call == max(self.call, 1) or (self.skips_rest and call > self.call)
-        return is_due and repr(case) == repr(self.case)
+        return is_due and (row, repr(case)) == (self.row, repr(self.case))
 
 
 _activity: Activity | None = None
 _deaths: Sequence[Death] = ()
+_row_numbers = count(1)
 _case: Any = None
 
 
 def begin_job(activity: Activity, deaths: Sequence[Death]) -> None:
     """`deaths` are those of earlier workers at the same job."""
-    global _activity, _deaths
-    _activity, _deaths, activity.calls = activity, deaths, 0
+    global _activity, _deaths, _row_numbers
+    _activity, _deaths, _row_numbers, activity.calls = activity, deaths, count(1), 0
 
 
-def death_in_a_case() -> Death | None:
-    """The latest, which has the smallest case."""
-    return next((each for each in reversed(_deaths) if each.case is not None), None)
+class RowWatch:
+    """A row may run others within it. Each has a number, which is the same in the next worker."""
 
+    def __init__(self) -> None:
+        self._number = next(_row_numbers)
+        # The latest in one of its cases, which has the smallest case.
+        self.death = next((x for x in reversed(_deaths) if x.row == self._number), None)
 
-@contextmanager
-def playing(case: Any) -> Iterator[None]:
-    global _case
-    if _activity is None:
-        yield
-        return
-    outer = _case, _activity.calls, _activity.read_case()
-    _case, _activity.calls = case, 0
-    _activity.write_case(pickle.dumps(case))
-    try:
-        yield
-    finally:
-        _case, _activity.calls = outer[:2]
-        _activity.write_case(outer[2])
+    def around(self, play: Callable[..., None]) -> Callable[..., None]:
+        """`play` takes a case first."""
+        return play if _activity is None else partial(self._play, _activity, play)
 
-
-def watched(play: Callable[..., None]) -> Callable[..., None]:
-    """`play`, whose first argument is a case."""
-
-    def watched_play(case: Any, *arguments: Any) -> None:
-        with playing(case):
-            play(case, *arguments)
-
-    return play if _activity is None else watched_play
+    def _play(self, activity: Activity, play: Callable[..., None], case: Any, *rest: Any) -> None:
+        global _case
+        outer = _case, activity.row, activity.calls, activity.read_case()
+        _case, activity.row, activity.calls = case, self._number, 0
+        activity.write_case(pickle.dumps(case))
+        try:
+            play(case, *rest)
+        finally:
+            _case, activity.row, activity.calls = outer[:3]
+            activity.write_case(outer[3])
 
 
 def count_call() -> Death | None:
@@ -111,7 +109,7 @@ def count_call() -> Death | None:
     if _activity is None:
         return None
     _activity.calls += 1
-    return next((each for each in _deaths if each.covers(_case, _activity.calls)), None)
+    return next((x for x in _deaths if x.covers(_activity.row, _case, _activity.calls)), None)
 
 
 @contextmanager

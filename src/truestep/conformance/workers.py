@@ -155,7 +155,8 @@ class Worker:
         self._stop()
         seen = self._activity
         case = pickle.loads(seen.read_case()) if seen.case_size else None
-        return WorkerDied(Death(kind, what, Phase(seen.phase), case, seen.calls))
+        row = seen.row if seen.case_size else 0
+        return WorkerDied(Death(kind, what, Phase(seen.phase), row, case, seen.calls))
 
     def _stop(self) -> None:
         process, self._process = self._process, None

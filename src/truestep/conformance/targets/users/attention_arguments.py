@@ -24,6 +24,7 @@ from truestep.conformance.targets.users.bound_op import BoundOp
 from truestep.conformance.targets.users.conventions import TORCH
 from truestep.conformance.targets.users.plain_call import PlainCall
 from truestep.conformance.targets.written_op import Site
+from truestep.conformance.watching import FATAL_KINDS
 from truestep.core import families
 from truestep.core.formats import get_format
 from truestep.core.profiles import resolve_profile
@@ -117,6 +118,10 @@ class _Grouped(_Rewritten):
         return f"(lambda key, value: {self._with(self._value, site)})(key{dense}, value{dense})"
 
 
+def _is_fault(problem: Failure) -> bool:
+    return problem.violation is not None or problem.kind in FATAL_KINDS
+
+
 def rewritten_calls(taken: PlainCall, limits: Limits) -> Iterator[tuple[str, BoundOp]]:
     """Each argument that can be judged, with its target. One that the target refuses cannot."""
     callee = taken.callee
@@ -125,12 +130,12 @@ def rewritten_calls(taken: PlainCall, limits: Limits) -> Iterator[tuple[str, Bou
         forms = [_Masked(taken, limits, each) for each in _MASKS[taken.library.name == "torch"]]
         problems = [each.problem() for each in forms]
         right = [form for form, x in zip(forms, problems, strict=True) if x is None]
-        wrong = [form for form, x in zip(forms, problems, strict=True) if x and x.violation]
+        wrong = [form for form, x in zip(forms, problems, strict=True) if x and _is_fault(x)]
         yield from (("attn_mask", each) for each in (right or wrong)[:1])
     if "enable_gqa" in names:
         grouped, ungrouped = (_Grouped(taken, limits, each) for each in (True, False))
         grouped.has_vjp = False  # the gradients of shared heads are summed
         problem, without = grouped.problem(), ungrouped.problem()
         # An error that the argument does not change shows that it is ignored.
-        if not problem or problem.violation or (without and without.problem == problem.problem):
+        if not problem or _is_fault(problem) or (without and without.problem == problem.problem):
             yield "enable_gqa", grouped
