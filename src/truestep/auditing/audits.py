@@ -190,7 +190,7 @@ class Audit:
                 self._hazards.note_non_finite(each, self._steps)
                 if not rows.is_decided(each, question, tally):
                     self._skip(each.name, "over 1% of its elements have no finite bound")
-        if not first.rule.reduces(first.options, first.steps_taken):
+        if not first.reduces:
             self._follow(batch, question, [old[each.name] for each in batch])
 
     def _fail(self, row: rows.Row, bad: BadStep, found: Counterexample) -> None:

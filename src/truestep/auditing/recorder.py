@@ -81,7 +81,9 @@ class Recorder:
             if key not in arrays and key not in view.numbers:
                 raise Unjudged(f"its state has no {key}; say where that is in names=")
         after = Moment(arrays, {} if is_idle and view.shares_count else view.numbers)
-        step = RecordedStep(rule, assumed, terms.options, begun.before, after)
+        step = RecordedStep(
+            rule, assumed, terms.options, begun.before, after, begun.view.param_shape
+        )
         return Seen(name, shape, begun.positions, step)
 
     def _assumptions(self, view: View) -> Assumptions:

@@ -134,7 +134,7 @@ def _picked(size: int) -> Array:
 def _ranges(batch: Sequence[Seen], question: Question) -> Iterator[Array]:
     """For each tensor, the least and the greatest of its picked values before their store."""
     standard, steps = Standard(batch[0].step.assumptions), [each.step for each in batch]
-    if question.rule.reduces(question.options, question.steps_taken):
+    if question.reduces:
         for each in steps:
             yield unstored_range(standard, question, each.before.arrays)[:, _picked(each.size)]
         return

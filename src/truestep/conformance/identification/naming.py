@@ -9,7 +9,7 @@ import numpy as np
 from truestep.conformance.failure import Failure, Refusal
 from truestep.conformance.identification.fitting import Fitting
 from truestep.conformance.identification.identity import Identity
-from truestep.conformance.identification.search import Found, nearest, search
+from truestep.conformance.identification.search import Found, is_random, nearest, search
 from truestep.conformance.programs import connected
 from truestep.conformance.row import Setup
 from truestep.conformance.targets.catalog import BlackBox, black_box
@@ -57,6 +57,8 @@ def identity_of(
             if identity := _by_own_rows(box, assumed):
                 return identity
             for fitting in _fittings(box, assumed, problems):
+                if is_random(fitting):
+                    return Identity(target=box.name, dtype=fitting.format.name, repeats=False)
                 if found := search(fitting):
                     return _identity(box.name, found)
                 fittings.append(fitting)

@@ -25,9 +25,8 @@ class FunctionTarget(OptimizerTarget):
     @property
     def features(self) -> frozenset[str]:
         # The function sees one tensor at a time, and the caller keeps its state.
-        return frozenset(
-            {*FEATURES, "negative-strides"} - {"groups", "absent-gradients", "reloads", "modes"}
-        )
+        lacking = {"groups", "mixed-dtypes", "absent-gradients", "reloads", "modes"}
+        return frozenset({*FEATURES, "negative-strides"} - lacking)
 
     def start(self, start: Start) -> Run:
         return FunctionRun(self.binding, start)
@@ -169,6 +168,7 @@ class _FunctionScript(Script):
         # A count that comes back is kept only where it is judged. Elsewhere it may be the old one.
         rule, counted = self._binding.rule, f"{self._step!r}: count + 1"
         is_judged = rule.uses_step(rule.options.resolve(start.groups[0].options))
+        is_judged &= not self._binding.window_argument  # that is given the count of its calls
         merged = f"{counted}, **state" if is_judged else f"**state, {counted}"
         return [
             *numpy_imports(start.params[0]),

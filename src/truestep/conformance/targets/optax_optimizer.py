@@ -1,9 +1,10 @@
 """Functions that return an optax `GradientTransformation`, run on the CPU under `jax.jit`."""
 
+import inspect
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
-from typing import Any
+from typing import Any, Self
 
 import jax
 import numpy as np
@@ -22,10 +23,11 @@ from truestep.conformance.targets.factories import (
     construction_source,
     late_values,
     numbered,
+    widest_dtype,
 )
 from truestep.conformance.targets.jax_library import has_x64, jitted, on_cpu, x64_lines
 from truestep.conformance.targets.probed import ProbedRun, ProbedTarget, StateMap
-from truestep.conformance.targets.scripts import Script, jax_source
+from truestep.conformance.targets.scripts import Script, jax_source, keywords_source
 
 _MOST_COMPILED = 64
 
@@ -33,12 +35,13 @@ _MOST_COMPILED = 64
 @dataclass(frozen=True)
 class OptaxTarget(ProbedTarget):
     is_optax_itself: bool = False
+    multi_steps: int = 1  # above 1, it is wrapped in optax.MultiSteps
     # Shared with the copies of this target that are held to other rules.
     _built: dict[str, "_Optimizer"] = field(default_factory=dict, compare=False, repr=False)
 
     @property
     def offers(self) -> frozenset[str]:
-        return frozenset({"rate-changes", "late-states"})
+        return frozenset({"rate-changes", "late-states", "mixed-dtypes", "accumulation"})
 
     @property
     def notes(self) -> Sequence[str]:
@@ -50,6 +53,11 @@ class OptaxTarget(ProbedTarget):
     @property
     def most_generated(self) -> int | None:
         return 8 if self.is_optax_itself else None
+
+    def accumulating(self, window: int) -> Self | None:
+        if self.is_optax_itself:
+            return replace(self, multi_steps=window)
+        return super().accumulating(window)
 
     def start(self, start: Start) -> ProbedRun:
         require_hardware_format(start.params[0], "jax")
@@ -66,7 +74,9 @@ class OptaxTarget(ProbedTarget):
 
     def build(self, keywords: Mapping[str, Any], dtype: np.dtype[Any]) -> "_Optimizer":
         """The latest are kept, and with them their compiled steps."""
-        key = repr((id(self.binding.origin.value), keywords, dtype, has_x64(dtype)))
+        key = repr(
+            (id(self.binding.origin.value), keywords, dtype, has_x64(dtype), self.multi_steps)
+        )
         built = self._built.pop(key, None) or _Optimizer(self, keywords, dtype)
         self._built[key] = built
         if len(self._built) > _MOST_COMPILED:
@@ -81,6 +91,10 @@ class _Optimizer:
         with on_cpu(dtype):
             with constructing():
                 self._transformation = target.binding.origin.value(**keywords)
+            if target.multi_steps > 1:
+                self._transformation = optax.MultiSteps(
+                    self._transformation, target.multi_steps, **_accumulator(dtype)
+                )
             # optax turns an ε down only when it sees the state's dtype, in the update.
             with refusing(AssertionError, ValueError):
                 self.is_jitted = self._can_be_traced(_tree([np.ones((2, 3), dtype)]))
@@ -99,6 +113,12 @@ class _Optimizer:
         except (jax.errors.JAXTypeError, jax.errors.JAXIndexError):
             return False
         return True
+
+
+def _accumulator(dtype: Any) -> dict[str, str]:
+    """What a user of float64 tells MultiSteps, which otherwise keeps its mean in float32."""
+    can_be_told = "accumulator_dtype" in inspect.signature(optax.MultiSteps).parameters
+    return {"accumulator_dtype": "float64"} if can_be_told and dtype.itemsize == 8 else {}
 
 
 def _tree(arrays: Sequence[Any]) -> dict[str, Any]:
@@ -130,7 +150,7 @@ class _OptaxRun(ProbedRun):
     def __init__(self, target: OptaxTarget, start: Start) -> None:
         super().__init__(target.state_map)
         self._target, self._keywords = target, target.keywords(start)
-        self._dtype = start.params[0].array.dtype
+        self._dtype = widest_dtype(start)
         self._optimizer = target.build(self._keywords, self._dtype)
         with on_cpu(self._dtype):
             self._params = self._on_device([each.array for each in start.params])
@@ -197,8 +217,8 @@ class _OptaxScript(Script):
         self._target, self._map = target, target.state_map or StateMap({}, None)
 
     def start(self, start: Start) -> list[str]:
-        self._keywords, dtype = self._target.keywords(start), start.params[0].array.dtype
-        self._jit, self._paths = "jax.jit", {}
+        self._keywords, dtype = self._target.keywords(start), widest_dtype(start)
+        self._jit, self._paths, self._accumulator = "jax.jit", {}, _accumulator(dtype)
         try:
             built = self._target.build(self._keywords, dtype)
             with on_cpu(dtype), target_code():
@@ -216,9 +236,15 @@ class _OptaxScript(Script):
             "    updates, state = optimizer.update(tree(grads), state, tree(params))",
             "    return optax.apply_updates(params, [updates[w] for w in tree(params)]), state",
             f"params = [{', '.join(map(jax_source, start.params))}]",
-            f"optimizer = {construction_source(self._target.binding, self._keywords)}",
+            self._construction(),
             "state = optimizer.init(tree(params))",
         ]
+
+    def _construction(self) -> str:
+        made = construction_source(self._target.binding, self._keywords)
+        if (window := self._target.multi_steps) > 1:
+            made = f"optax.MultiSteps({made}, {window}{keywords_source(self._accumulator)})"
+        return f"optimizer = {made}"
 
     def step(self, grads: Sequence[Placed | None]) -> list[str]:
         texts = ", ".join(jax_source(each) for each in grads if each is not None)
@@ -242,7 +268,7 @@ class _OptaxScript(Script):
         self._keywords |= self._target.binding.keywords({"lr": rate})
         return [
             "old = optimizer.init(tree(params))",
-            f"optimizer = {construction_source(self._target.binding, self._keywords)}",
+            self._construction(),
             "def kept(now, old, new): return now if jnp.all(old == new) else new",
             "state = jax.tree.map(kept, state, old, optimizer.init(tree(params)))",
         ]
