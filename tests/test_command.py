@@ -23,9 +23,6 @@ def noisy(param, grad, state, *, lr):
 def single(param, grad, state, *, lr):
     return param - lr * grad
 
-def dies(param, grad, state, *, lr):
-    __import__("os")._exit(1)
-
 number = 3
 """
 
@@ -73,7 +70,7 @@ def test_a_failure(run, tmp_path):
 
 
 def test_several_processes_give_the_same_report(run, tmp_path):
-    line = "check mine.py:right --rule sgd,adagrad --dtype fp32,bf16 --seed 2"
+    line = "check mine.py:right --rule sgd,adagrad --dtype fp32,bf16 --seed 2 --timeout 600"
     assert run(f"{line} --json one.json") == run(f"{line} --json two.json --jobs 2")
     assert strict_json(tmp_path / "one.json") == strict_json(tmp_path / "two.json")
     assert strict_json(tmp_path / "two.json")["results"][3]["counterexample"]
@@ -165,7 +162,10 @@ def test_a_table_shows_a_rules_name_as_plain_text(count):
         ("--jobs 0", "at least 1"),
         ("--jobs 2 --budget 5", "no budget"),
         ("mine.py:single --rule sgd --jobs 2", "must return (new_param, new_state)"),
-        ("mine.py:dies --rule sgd --jobs 2", "a worker process died"),
+        ("--timeout 0", "seconds above 0"),
+        ("--timeout nan", "seconds above 0"),
+        ("--in-process --timeout 5", "no time limit"),
+        ("--in-process --jobs 2", "one job"),
         ("--json missing/out.json", "does not exist"),
         ("--bogus", "--bogus"),
         ("tourch", "did you mean 'torch'"),

@@ -18,6 +18,7 @@ from truestep.conformance.inputs.shrinking import shrink
 from truestep.conformance.results import Counterexample, Result
 from truestep.conformance.retrial import conforms, looser_profile, tally_under
 from truestep.conformance.step_judge import Standard
+from truestep.conformance.watching import RowWatch
 from truestep.core.formats import Format
 from truestep.core.profiles import Assumptions
 
@@ -64,6 +65,8 @@ class Row(ABC, Generic[Case]):
         self._standard = Standard(setup.assumptions)
         self._notes: list[str] = []
         self._hazards: set[str] = set()
+        self._watch = RowWatch()
+        self._play = self._watch.around(self._play)  # type: ignore[method-assign]
 
     @abstractmethod
     def _fixed_cases(self) -> Iterable[Case]: ...
@@ -139,6 +142,9 @@ class Row(ABC, Generic[Case]):
         return ""
 
     def _cases(self) -> Iterator[Case]:
+        if death := self._watch.death:  # of an earlier worker, which has played those before it
+            yield death.case
+            return
         # Fitting to a target can make two cases one.
         yield from {repr(each): each for each in self._fixed_cases()}.values()
         yield from self._costly_cases()
@@ -152,6 +158,8 @@ class Row(ABC, Generic[Case]):
         self._notes.append("the budget ran out before the last generated case")
 
     def _shrink(self, case: Case, failure: Failure) -> tuple[Case, Failure]:
+        if (death := self._watch.death) and not death.may_shrink:
+            return case, failure
         failures = [failure]
 
         def still_fails(candidate: Case) -> bool:
