@@ -96,6 +96,9 @@ class OpRow(Row[OpCase]):
             *self._fitted(filter(None, [self._huge])),
         ]
 
+    def _may_replay(self, case: OpCase) -> bool:
+        return case.repeats == 1
+
     def _generated_cases(self) -> Iterable[OpCase]:
         return self._fitted(generated_op_cases(self._op, self._setup.seed))
 

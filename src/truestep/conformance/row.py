@@ -119,18 +119,19 @@ class Row(ABC, Generic[Case]):
 
     def _explained(self, case: Case, failure: Failure) -> Counterexample:
         """Any cause may seem to fit a target that errs by chance, so that is ruled out first."""
-        outcomes = (
-            [] if case in self._costly_cases() else [self._outcome(case) for _ in range(_REPLAYS)]
-        )
-        if all(each == _outcome_of(failure) for each in outcomes):
-            return self._counterexample(*self._shrink(case, failure), case)
-        found = self._counterexample(
-            *(self._shrink(case, failure) if all(outcomes) else (case, failure)), case
-        )
+        outcomes = [self._outcome(case) for _ in range(_REPLAYS * self._may_replay(case))]
+        always_fails = all(outcomes)
+        smallest = self._shrink(case, failure) if always_fails else (case, failure)
+        found = self._counterexample(*smallest, case)
+        if set(outcomes) <= {_outcome_of(failure)}:
+            return found
         times = f"the same case failed in {sum(map(bool, outcomes))} of {_REPLAYS} more tries"
-        cause = f"its results do not repeat: {times}{', with other values' * all(outcomes)}"
-        conditions = found.conditions if all(outcomes) else ()
+        cause = f"its results do not repeat: {times}{', with other values' * always_fails}"
+        conditions = found.conditions if always_fails else ()
         return replace(found, causes=[cause], looser_profile=None, conditions=conditions)
+
+    def _may_replay(self, case: Case) -> bool:
+        return case not in self._costly_cases()
 
     def _outcome(self, case: Case) -> str:
         try:

@@ -33,7 +33,7 @@ def show(report: Report, console: Console) -> None:
 def _below_the_table(report: Report, is_long: bool, width: int) -> Iterator[Line]:
     if is_long:
         yield (
-            "Each figure is the worst error over the error allowed. --json has each resolution.",
+            "Each figure is the worst error over the error allowed. --json has the rest.",
             "dim",
         )
     else:
