@@ -220,7 +220,7 @@ def test_by_sign_admits_the_reachable_branches_and_no_other(
 def test_shared(parts: int, fl: Machine, rng: np.random.Generator) -> None:
     """The shares are added exactly, as the judge of ties adds them."""
     value = edge_values(fl.format, rng, SIZE)
-    allowed = error_rules.shared(operand(value, fl), parts, model(fl))
+    allowed = error_rules.shared(operand(value, fl), parts, model(fl), model(fl).largest)
     shares = [fl(fl(value) / fl(parts)), fl(fl(value) * fl(1 / fl(parts)))]
     assert_covers(allowed, [fl(value), *(each * parts for each in shares)], 0.99)
 

@@ -97,7 +97,7 @@ def test_a_fault_of_layout_keeps_its_layout_and_says_so():
         assert truestep.check_step("sgd", *case[:3], *new, **case.options).verdict != "fail"
 
     with pytest.raises(AssertionError) as raised:
-        run(strategies.steps("sgd", dtype="float32", only="lr"), test)
+        run(strategies.steps("sgd", dtype="float32", only="lr"), test, 2000)  # it ends at the first
     assert [x for x in raised.value.__notes__ if " is " in x] == ["grad is transposed"]
 
 

@@ -24,8 +24,9 @@ def test_a_tie_may_be_split_by_a_subnormal_reciprocal():
     assert tie_verdict(count, share * np.float16(1.02)) == "fail"
 
 
-def test_a_tie_whose_count_overflows_is_undecided():
-    assert tie_verdict(70_000, np.float16(1153) / np.float16(np.inf)) == "undecided"
+def test_a_tie_whose_count_overflows_fails():
+    assert tie_verdict(70_000, np.float16(1153) / np.float16(np.inf)) == "fail"
+    assert tie_verdict(70_000, np.float16(1153 / 70_000)) == "pass"
 
 
 @pytest.mark.parametrize(("z", "is_decided"), [(0.01, False), (0.1, True)])

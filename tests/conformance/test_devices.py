@@ -148,7 +148,7 @@ def command(*arguments, before=""):
 )
 def test_without_a_gpu_one_line_says_what_is_missing(before, missing):
     pytest.importorskip("cupy")
-    done = command("check", "cupy", before=before)
+    done = command("check", "cupy", *["--in-process"] * ("sys.modules" in before), before=before)
     assert (done.returncode, done.stdout, done.stderr.count("\n")) == (2, "", 1)
     assert missing in done.stderr
 

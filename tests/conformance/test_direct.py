@@ -80,7 +80,7 @@ def test_a_non_finite_input_leaves_its_neighbours_judged(bad):
     def verdict(neighbour):
         return row(check_step("sgd", f32(0, 0), f32(bad, 1), None, f32(7, neighbour), None, lr=1))
 
-    assert (verdict(-1).verdict, verdict(-1).undecided) == ("pass", 1)
+    assert (verdict(-1).verdict, verdict(-1).undecided) == ("undecided", 1)
     assert verdict(0).verdict == "fail"
 
 
@@ -97,7 +97,7 @@ def test_nan_is_outside_a_finite_bound():
 
 def test_the_wrong_shape_or_dtype_fails():
     assert "shape (1,), not (2,)" in row(check_op("relu", (f32(1, 1),), f32(1))).reason
-    assert "dtype float64" in row(check_op("relu", (f32(1),), np.ones(1))).reason
+    assert "dtype float64" in row(check_step("sgd", f32(1), f32(0), None, np.ones(1), None)).reason
 
 
 def test_relu_takes_any_slope_at_zero_and_only_there():
@@ -129,7 +129,9 @@ def test_relu_takes_any_slope_at_zero_and_only_there():
     ],
 )
 def test_known_vjp_faults(op, inputs, cotangent, right, wrong):
-    assert check_vjp(op, inputs, cotangent, right).verdict == "pass"
+    has_value = not np.isnan(right[1]).any()  # a negative base has no slope in its exponent
+    assert check_vjp(op, inputs, cotangent, right).verdict == ("pass" if has_value else "undecided")
+    assert check_vjp(op, inputs, cotangent, (right[0], None)).verdict == "pass"
     assert check_vjp(op, inputs, cotangent, wrong).verdict == "fail"
 
 

@@ -16,8 +16,8 @@ def only_failure(report):
     return next(each.counterexample for each in report.results if each.counterexample)
 
 
-@pytest.mark.parametrize("period", [60, 25])
-def test_a_target_that_errs_now_and_then_is_said_not_to_repeat(period):
+@pytest.mark.parametrize(("kind", "period"), [("rule", 60), ("op", 25)])
+def test_a_target_that_errs_now_and_then_is_said_not_to_repeat(kind, period):
     calls = itertools.count(1)
 
     def exp(input):
@@ -27,10 +27,10 @@ def test_a_target_that_errs_now_and_then_is_said_not_to_repeat(period):
         lr = lr * (1.5 if next(calls) % period == 0 else 1)
         return param - lr * (grad + weight_decay * param), state
 
-    for target, subject in ((exp, {"op": "exp"}), (step, {"rule": "sgd"})):
-        found = only_failure(truestep.check(target, dtype="float32", **subject))
-        (cause,) = found.causes
-        assert cause.startswith("its results do not repeat") and found.looser_profile is None
+    target, subject = (exp, "exp") if kind == "op" else (step, "sgd")
+    found = only_failure(truestep.check(target, dtype="float32", **{kind: subject}))
+    (cause,) = found.causes
+    assert cause.startswith("its results do not repeat") and found.looser_profile is None
 
 
 @pytest.mark.parametrize("factor", [1.11, 1.01, 1.001])

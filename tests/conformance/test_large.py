@@ -192,7 +192,7 @@ def test_an_additive_mask_needs_no_exact_arithmetic(monkeypatch):
     monkeypatch.setattr(large_tensors, "_MOST_EXACT", 0)
     scores, mask = draw((200, 200), torch.float32), torch.zeros(200)
     mask[100:] = torch.finfo(torch.float32).min
-    assert summary(check_op("add", (scores, mask), scores + mask)) == ("pass", 40_000, 20_000)
+    assert summary(check_op("add", (scores, mask), scores + mask)) == ("pass", 40_000, 0)
 
 
 def test_too_much_for_the_exact_arithmetic_is_refused_before_it_starts(monkeypatch):
@@ -215,7 +215,8 @@ def test_a_caller_that_flushes_subnormals_gets_no_false_alarm(dtype):
     if not torch.set_flush_denormal(True):
         pytest.skip("this CPU cannot flush")
     try:
-        assert [on_both_paths(each)[0] for each in checks] == ["pass", "pass"]
+        # Most of those gradients may be read as 0, so the step can earn no pass.
+        assert [on_both_paths(each)[0] for each in checks] == ["pass", "undecided"]
         assert sys.float_info.min / 2 == 0
     finally:
         torch.set_flush_denormal(False)

@@ -104,7 +104,7 @@ def test_a_rule_of_the_users_own(tmp_path):
     [
         ({"options": {"lrate": 1}}, "unknown option 'lrate'"),
         ({"options": {"lr": -1}}, "lr must be at least 0"),
-        ({"names": {"lr": "rate"}}, "--map and --library do not apply"),
+        ({"names": {"lr": "rate"}}, "names= and library= do not apply"),
     ],
 )
 def test_wrong_arguments(arguments, words):
@@ -117,7 +117,7 @@ def test_dialects_running_numbers_refusals_and_unknown_rules():
     rules = {"sgd@keras": ALL, "schedule_free_sgd": free, "lion": ["lr"]}
     lion, sgd, schedule_free = check(offering(format="bfloat16", rules=rules), "bfloat16")
     assert (lion.verdict, sgd.verdict, schedule_free.verdict) == ("skip", "pass", "pass")
-    assert "--rule file.py:name" in lion.reason
+    assert "rule='file.py:name'" in lion.reason
     assert sgd.dialect == "keras"
     assert sgd.options["refused"] == {"maximize": [True]}
     assert any("the program refused: too long" in each for each in sgd.notes)

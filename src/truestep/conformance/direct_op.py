@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from truestep.bounds.verdict import Tally
+from truestep.bounds.verdict import Tally, Violation
 from truestep.conformance.accuracy import (
     FAR,
     accuracy_hazards,
@@ -13,7 +13,7 @@ from truestep.conformance.accuracy import (
     hidden_errors,
     relative_error,
 )
-from truestep.conformance.arrays import Array, is_on_gpu, is_real, to_numpy
+from truestep.conformance.arrays import Array, floats, is_on_gpu, is_real, to_numpy
 from truestep.conformance.environment import environment
 from truestep.conformance.failure import Failure
 from truestep.conformance.findings import counterexample_of, result_of
@@ -24,10 +24,12 @@ from truestep.conformance.retrial import conforming, looser_profile
 from truestep.conformance.step_judge import Standard
 from truestep.conformance.torch_flags import causes_of, flag_for
 from truestep.core.errors import UsageError, WorkLimitError
-from truestep.core.formats import get_format
+from truestep.core.formats import FLOAT32, get_format
 from truestep.core.op_table import get_op
 from truestep.core.profiles import Assumptions, Profile, resolve_profile, storage_for
 from truestep.core.subnormals import keeping_subnormals
+from truestep.spec.arithmetic.arrays import objects
+from truestep.spec.arithmetic.rounded import Rounded
 
 # For an op that is not elementwise, whose bound holds all of its intermediates at once.
 _MOST_ELEMENTS, _MOST_TERMS = 2**24, 2**36
@@ -112,7 +114,9 @@ def _judged(call: OpCall, got: Results, assumptions: Assumptions) -> Result:
     try:
         judge_op(call, got, assumptions, tally, 1)
     except Failure as failure:
-        looser = _looser_profile(call, got, assumptions, tally) if failure.violation else None
+        looser = failure.violation and _looser_profile(
+            call, got, assumptions, tally, failure.violation
+        )
         found = counterexample_of(
             replace(failure, tensor=None),
             assumptions.storage,
@@ -131,8 +135,10 @@ def _judged(call: OpCall, got: Results, assumptions: Assumptions) -> Result:
     return result
 
 
-def _looser_profile(call: OpCall, got: Results, assumed: Assumptions, first: Tally) -> str | None:
-    """A narrower format is named only for errors of the size that its roundings have."""
+def _looser_profile(
+    call: OpCall, got: Results, assumed: Assumptions, first: Tally, found: Violation
+) -> str | None:
+    """A narrower format is named only for errors of the size of its roundings, or of its own."""
 
     def judge(standard: Standard, tally: Tally) -> None:
         judge_op(call, got, standard.assumptions, tally, 1)
@@ -140,7 +146,11 @@ def _looser_profile(call: OpCall, got: Results, assumed: Assumptions, first: Tal
     def retry(standard: Standard) -> Tally | None:
         looser = standard.assumptions
         is_narrower = replace(looser, flush_to_zero=None, tensor_cores=False, ulps={}) != usual
-        if is_narrower and error > FAR * coarsest_roundoff(looser):
+        if (
+            is_narrower
+            and error > FAR * coarsest_roundoff(looser)
+            and not _stagnates(call, found, looser)
+        ):
             return None
         if tally := conforming(judge, standard, first.undecided_share()):
             for each in (x for x in got if x is not None):
@@ -150,6 +160,16 @@ def _looser_profile(call: OpCall, got: Results, assumed: Assumptions, first: Tal
     error = max(map(relative_error, first.latest.values()))
     usual = replace(assumed, flush_to_zero=None, tensor_cores=False, ulps={})
     return looser_profile(assumed, retry, call.op.has_products)
+
+
+def _stagnates(call: OpCall, found: Violation, assumed: Assumptions) -> bool:
+    """Whether adding up in index order, in a short accumulator, gives that very result."""
+    is_small = call.op.work(call.shapes, call.attributes) <= MOST_EXACT
+    if not is_small or assumed.accumulator.contains(FLOAT32):
+        return False
+    reals = {name: objects(floats(each)) for name, each in call.reals.items()}
+    (values,) = Rounded(assumed.accumulator).evaluate([call.outputs[found.output]], reals)
+    return float(values[found.index]) == found.got
 
 
 def _gradients(given: Any, call: OpCall, inputs_given: int) -> list[Array | None]:
