@@ -127,7 +127,7 @@ def test_one_narrowed_input_is_told_from_two():
 
 def test_a_width_with_no_name_is_still_measured():
     found = trial(lambda a, b: blas(a, narrowed(b, 14)), *operands("normal", np.float32, 128, 0))
-    assert found == ["in output, sums kept about 14 fraction bits"]
+    assert found == ["in output, sums kept about 14 fraction bits, as with terms left out"]
 
 
 @pytest.mark.parametrize(

@@ -62,7 +62,7 @@ def test_a_planted_fault_is_caught_and_reproduced(target, rule, format, words, c
     [
         ("clip_grad_norm", "float16", {"foreach": True}, "grad=32768.0"),
         ("loss_scaling", "float32", {"fused": True}, "skipped created 'momentum_buffer'"),
-        ("loss_scaling", "float64", {"fused": False}, "--profile coefficient=float32"),
+        ("loss_scaling", "float64", {"fused": False}, "profile='coefficient=float32'"),
     ],
 )
 def test_torchs_findings_are_found(rule, format, options, words, capsys):

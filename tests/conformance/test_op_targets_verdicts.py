@@ -82,7 +82,7 @@ def test_a_wrong_shape_on_some_ranks_fails_with_a_hint():
     def flattens(x):
         return torch.relu(x.reshape(-1, x.shape[-1]))
 
-    assert "give --rank 2" in check(flattens, "relu")[0].reason
+    assert "give rank=2" in check(flattens, "relu")[0].reason
     assert verdicts(flattens, "relu", rank=2) == ["pass", "pass"]
 
 
@@ -92,7 +92,12 @@ def test_a_wrong_shape_on_some_ranks_fails_with_a_hint():
         (lambda x: torch.softmax(x, 1), "softmax", {"dim": -1}, "dim=-1"),
         (lambda x: functional.layer_norm(x, x.shape[-1:], eps=0), "layer_norm", {}, "eps=1e-05"),
         (lambda x, w, b: functional.layer_norm(x, w.shape, b, w), "layer_norm", {}, "weight is w"),
-        (lambda x: functional.gelu(x, approximate="tanh"), "gelu", {}, "--set approximate=tanh"),
+        (
+            lambda x: functional.gelu(x, approximate="tanh"),
+            "gelu",
+            {},
+            "options={'approximate': 'tanh'}",
+        ),
     ],
 )
 def test_a_fault_is_not_taken_for_a_mistake_in_binding(target, op, options, note):
@@ -147,7 +152,7 @@ def test_a_backward_must_take_what_its_forward_takes():
 
     forward, backward = check(Linear, "linear")
     assert (forward.verdict, backward.verdict) == ("pass", "fail")
-    assert "raised" in backward.reason and "--rank 2" in backward.reason
+    assert "raised" in backward.reason and "rank=2" in backward.reason
 
 
 def test_a_missing_gradient_fails_unless_it_is_left_out():
@@ -156,7 +161,7 @@ def test_a_missing_gradient_fails_unless_it_is_left_out():
 
     _, backward = check(loss, "mse")
     assert backward.verdict == "fail"
-    assert "--without target-gradient" in str(backward)
+    assert "without='target-gradient'" in str(backward)
     assert verdicts(loss, "mse", without="target-gradient") == ["pass", "pass"]
     assert verdicts(loss, "mse", without="vjp") == ["pass"]
 

@@ -254,7 +254,7 @@ def test_kwargs_name_no_option_unless_mapped():
     row = check(IgnoresRate)
     assert row.verdict == "pass"
     assert "not varied: lr=0.001" in str(row)
-    assert "--map NAME=NAME" in str(row)
+    assert "names={'NAME': 'NAME'}" in str(row)
     assert check(IgnoresRate, names={"lr": "lr"}).verdict == "fail"
 
 
