@@ -48,6 +48,7 @@ def log_softmax_by_logsumexp(x, dim=-1):
 
 def online_logsumexp_in_base_two(x):
     top, total = _wide(x[..., 0].detach() * 1, torch.zeros_like(x[..., 0]))
+    top = top.clamp(min=torch.finfo(top.dtype).min)  # or a first block of −∞ would give ∞ − ∞
     for block in _wide(x)[0].split(2, -1):
         new = torch.maximum(top, block.detach().amax(-1))
         terms = torch.exp2((block - new[..., None]) * LOG2_E)
@@ -147,7 +148,9 @@ def cross_entropy_from_the_logits(logits, labels, label_smoothing=0.0):
     (x,) = _wide(logits)
     picked, logsumexp = x.gather(1, labels[:, None])[:, 0], x.logsumexp(1)
     losses = (1 - label_smoothing) * (logsumexp - picked)
-    return (losses + label_smoothing * (logsumexp - x.mean(1))).mean().to(logits.dtype)
+    if label_smoothing:  # 0·∞ is NaN
+        losses = losses + label_smoothing * (logsumexp - x.mean(1))
+    return losses.mean().to(logits.dtype)
 
 
 def loss_by_log_sigmoids(x, target):

@@ -308,7 +308,7 @@ FAULTS = [
     (no_bias_correction, "adam", "float32", {}, "there is no bias correction"),
     (maximum_after_correction, "adam", "float32", {}, "amsgrad=True"),
     (beta_rounded_first, "adam", "bfloat16", {}, "0.999"),
-    (root_in_half_precision, "adam", "float32", {}, "--profile compute="),
+    (root_in_half_precision, "adam", "float32", {}, "param[0] is outside its bound"),
     (decay_after_step, "adamw", "float32", {}, "the decay is applied after the step"),
     (decay_not_scaled, "adamw", "float32", {}, "the decay is not scaled by the rate"),
     (first_step_damped, "sgd", "float32", {}, "the first momentum step is damped"),

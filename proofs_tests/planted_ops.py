@@ -225,6 +225,22 @@ def sum_in_storage(x):
     return np.cumsum(np.append(x, x.dtype.type(0)), dtype=x.dtype)[-1]
 
 
+def running_maximum_of_masks(x):
+    """While all that it has seen is −∞, it takes ∞ from ∞."""
+    top, total = x[..., 0].detach(), 0
+    for block in x.split(2, -1):
+        new = torch.maximum(top, block.detach().amax(-1))
+        top, total = new, total * (top - new).exp() + (block - new[..., None]).exp().sum(-1)
+    return top + total.log()
+
+
+def smoothing_by_zero(logits, labels, label_smoothing=0.0):
+    """The mean of masked logits is −∞, and 0 times that is NaN."""
+    picked, logsumexp = logits.gather(1, labels[:, None])[:, 0], logits.logsumexp(1)
+    flat = label_smoothing * (logsumexp - logits.mean(1))
+    return ((1 - label_smoothing) * (logsumexp - picked) + flat).mean()
+
+
 _TANH = {"options": {"approximate": "tanh"}}
 # In 16 bits, these faults are smaller than the rounding of intermediates that is admitted.
 _IN_FLOAT32 = {"profile": "compute=float32"}
@@ -270,4 +286,6 @@ FAULTS = [
     (mask_by_the_row_in_its_block, "attention", "forward", "float32", {}),
     (eps_has_a_floor, "layer_norm", "forward", "bfloat16", {}),
     (sum_in_storage, "sum", "forward", "float16", {}),
+    (running_maximum_of_masks, "logsumexp", "forward", "float32", {"options": {"dim": -1}}),
+    (smoothing_by_zero, "cross_entropy", "forward", "float32", {"rank": 2}),
 ]

@@ -10,9 +10,9 @@ from extent import IS_QUICK, SEEDS, in_formats
 from rewritings import REWRITINGS
 
 import truestep
-from truestep.conformance import suite
 from truestep.conformance.inputs import edge_cases
 from truestep.conformance.inputs.option_values import corners
+from truestep.conformance.plan import PlannedRow
 from truestep.core.formats import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, HARDWARE_FORMATS
 from truestep.core.op_table import OPS, get_op
 from truestep.impl.cuda.ops.table import FUSED
@@ -99,9 +99,8 @@ def test_our_schedules_pass(seed):
 
 
 def test_those_are_all_the_rows_of_the_default_check(monkeypatch):
-    planned = []
-    monkeypatch.setattr(suite, "run_rows", lambda plan, rows, *_: planned.extend(rows) or [])
-    truestep.check()
+    monkeypatch.setattr(PlannedRow, "run", lambda row, deadline: row.skipped(""))
+    planned = truestep.check().results
     assert {each.name for each in planned} == {*ON_ARRAYS, *SCHEDULES}
     assert len(planned) == 4 * (len(ON_ARRAYS) + len(OPS) + 1) + len(SCHEDULES)
 

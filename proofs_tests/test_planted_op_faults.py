@@ -104,7 +104,9 @@ def test_a_vjp_from_the_rounded_output_conforms_with_a_hazard():
         truestep.check_vjp("logsumexp", [x], u, [each]).results[0]
         for each in (rounded, rounded / 2)
     ]
-    assert [each.verdict for each in rows] == ["pass", "pass"]
+    assert [each.verdict for each in rows] == [
+        "undecided"
+    ] * 2  # a bound that holds both is vacuous
     assert [len(each.hazards) for each in rows] == [1, 0]
     assert truestep.check("torch", op="logsumexp", dtype="bfloat16").results[1].hazards
 

@@ -34,7 +34,9 @@ PEERS: dict[type[FirstOrder], Any] = {
 _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "sqrt": np.sqrt,
     "maximum": np.maximum,
-    "positive_part": lambda values: np.maximum(values, 0),
+    "excess": lambda left, right: np.where(left == np.inf, left, np.maximum(left - right, 0)).view(
+        type(left)
+    ),
 }
 
 
