@@ -152,7 +152,20 @@ def op_calls(op, format, seed):
 @pytest.mark.parametrize("seed", SEEDS)
 @pytest.mark.parametrize(("op", "format"), in_formats(OPS), ids=str)
 def test_ops(op, format, seed):
-    assumed, judged = resolve_profile(None, format), 0
+    check_op(op, resolve_profile(None, format), seed)
+
+
+@pytest.mark.parametrize("op", ["linear", "scaled_dot_product_attention"])
+@pytest.mark.parametrize(
+    ("format", "profile"),
+    [("float16", "cuda,compute=float32,partial_sums=float16"), ("float32", "cuda,compute=tf32")],
+)
+def test_products_on_a_gpu(op, format, profile):
+    check_op(op, resolve_profile(profile, get_format(format)), 0)
+
+
+def check_op(op, assumed, seed):
+    format, judged = assumed.storage, 0
     for call in op_calls(OPS[op], format, seed):
         with working_at(format.precision):
             leaves = {name: raw(each) for name, each in call.reals.items()}

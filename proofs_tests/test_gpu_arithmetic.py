@@ -8,6 +8,8 @@ import torch
 from tensor_cores import UNITS, product
 
 import truestep
+from truestep.conformance import op_row
+from truestep.conformance.torch_flags import flag_for
 
 F16, BF16 = torch.float16, torch.bfloat16
 
@@ -112,3 +114,25 @@ def test_cuda_tensors_are_held_to_torchs_flag(is_allowed, monkeypatch):
     assert report.verdict == ("pass" if is_allowed else "fail")
     assert "allow_bf16_reduced_precision_reduction" in str(report)
     assert truestep.check_op("matmul", inputs, split(a, b, 4) * 1.5).verdict == "fail"
+
+
+def test_a_row_on_cuda_takes_what_the_flag_allows_and_says_so(monkeypatch):
+    def matmul(input, other):
+        is_long = input.ndim == other.ndim == 2 and len(other) >= 64
+        return split(input, other, 2) if is_long else input @ other
+
+    def row():
+        return truestep.check(
+            matmul, op="matmul", dtype="bfloat16", without="vjp", budget=0
+        ).results[0]
+
+    assert "allow_bf16_reduced_precision_reduction" in row().counterexample.causes[0]
+    begin = op_row.OpRow.__init__
+
+    def on_cuda(self, target, is_vjp, setup):
+        begin(self, target, is_vjp, setup)
+        self._flag = flag_for(target.op, setup.assumptions.storage)
+
+    monkeypatch.setattr(op_row.OpRow, "__init__", on_cuda)
+    found = row()
+    assert found.verdict == "pass" and "allow_bf16" in " ".join(found.hazards)

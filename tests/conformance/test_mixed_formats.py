@@ -1,6 +1,5 @@
 """Each input and each output has its own format."""
 
-import jax
 import jax.numpy as jnp
 import pytest
 import torch
@@ -86,8 +85,7 @@ def test_the_suite_takes_a_wider_result_and_gives_it_a_cotangent_in_that_format(
         return jnp.sum(x.astype(jnp.float32), -1)
 
     settings = {"options": {"dim": -1}, "rank": 2, "library": "jax", "budget": 0}
-    with jax.disable_jit():
-        report = truestep.check(total, op="sum", dtype="bfloat16", **settings)
+    report = truestep.check(total, op="sum", dtype="bfloat16", **settings)
     assert [each.verdict for each in report.results] == ["pass", "pass"]
     assert "output is in float32" in report.results[0].notes
 
@@ -100,6 +98,15 @@ def test_the_suite_takes_autocast_and_says_what_precision_was_checked():
     report = truestep.check(linear, op="linear", dtype="float32", budget=0)
     assert [each.verdict for each in report.results] == ["pass", "pass"]
     assert "output is in bfloat16, and so was held only to that precision" in str(report)
+
+
+def test_the_suite_fails_a_gradient_that_is_narrower_than_its_input():
+    def negate(input):
+        return -input
+
+    negate.vjp = lambda u, input: (-u).astype("float16")
+    forward, vjp = truestep.check(negate, op="negate", dtype="float32", budget=0).results
+    assert (forward.verdict, vjp.reason) == ("pass", "grad_input has dtype float16, not float32")
 
 
 def test_attention_in_float32_may_store_the_operands_of_its_products():

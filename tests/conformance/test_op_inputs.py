@@ -154,7 +154,9 @@ def test_a_count_that_is_held_in_16_bits_fails(op):
     ones, u = np.ones(2**16, np.float16), np.float16(1)
     assert truestep.check_vjp(op, [ones], u, [ones * np.float16(2**-16)]).verdict == "pass"
     assert truestep.check_vjp(op, [ones], u, [ones * 0]).verdict == "fail"
-    assert vjp_row(counting_in(np.float16, op), op, "float16", budget=0).counterexample.got == 0
+    found = vjp_row(wrong := counting_in(np.float16, op), op, "float16", budget=0).counterexample
+    with np.errstate(over="ignore"):
+        assert printed_by(found.reproduction, forward=wrong) == [found.got] == [0]
     assert vjp_row(counting_in(np.float32, op), op, "float16", budget=0).verdict == "pass"
 
 

@@ -87,25 +87,27 @@ def _check_call(
     else:
         signature.check_cotangent(cotangent.shape, call.shapes, attributes)
         got = _gradients(results, call, len(inputs))
+    return Report(results=[_result(call, got, profile, inputs)], environment=environment())
+
+
+def _result(
+    call: OpCall, got: Results, profile: Profile | str | None, given: Sequence[Any]
+) -> Result:
+    """`given` are the inputs as the caller's library holds them, which says where they were."""
     by_name = zip(call.result_names, got, strict=True)
     outputs = {name: x for name, x in by_name if x is not None and name in call.outputs}
-    formats = call.formats | {
-        name: get_format(x.dtype) for name, x in outputs.items() if is_real(x)
-    }
-    assumptions = resolve_profile(profile, storage_for(formats.values()), is_on_gpu(*inputs))
-    result = _judged(call, got, assumptions)
-    flag = flag_for(signature, assumptions.storage)
-    is_cuda_tensor = any(getattr(each, "is_cuda", False) for each in inputs)
+    formats = call.formats | {k: get_format(x.dtype) for k, x in outputs.items() if is_real(x)}
+    assumptions = resolve_profile(profile, storage_for(formats.values()), is_on_gpu(*given))
+    result, flag = _judged(call, got, assumptions), flag_for(call.op, assumptions.storage)
+    is_cuda_tensor = any(getattr(each, "is_cuda", False) for each in given)
     if result.verdict != "pass" and is_cuda_tensor and flag and flag.is_on():
         allowed = _judged(call, got, assumptions.changed(flag.setting))
         if result.verdict == "fail" != allowed.verdict or allowed.verdict == "pass":
             result = replace(allowed, hazards=[*allowed.hazards, str(flag)])
-    notes = [
-        f"not judged: {name}, which was left out" for name in call.outputs if name not in outputs
-    ]
+    notes = [f"not judged: {x}, which was left out" for x in call.outputs if x not in outputs]
     if len(set(formats.values())) > 1:
         notes.append(f"formats: {', '.join(f'{name} in {x}' for name, x in formats.items())}")
-    return Report(results=[replace(result, notes=notes)], environment=environment())
+    return replace(result, notes=notes)
 
 
 def _judged(call: OpCall, got: Results, assumptions: Assumptions) -> Result:
@@ -146,11 +148,8 @@ def _looser_profile(
     def retry(standard: Standard) -> Tally | None:
         looser = standard.assumptions
         is_narrower = replace(looser, flush_to_zero=None, tensor_cores=False, ulps={}) != usual
-        if (
-            is_narrower
-            and error > FAR * coarsest_roundoff(looser)
-            and not _stagnates(call, found, looser)
-        ):
+        is_far = is_narrower and error > FAR * coarsest_roundoff(looser)
+        if is_far and not _stagnates(call, found, looser):
             return None
         if tally := conforming(judge, standard, first.undecided_share()):
             for each in (x for x in got if x is not None):

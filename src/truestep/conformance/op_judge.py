@@ -94,10 +94,6 @@ class OpCall:
         return named if self.cotangent is None else {**named, "cotangent": self.cotangent}
 
     @property
-    def first_real(self) -> Array:
-        return next(iter(self.reals.values()))
-
-    @property
     def result_names(self) -> list[str]:
         """Of what a target returns, in order. Not each is an output: an index has no gradient."""
         return ["output"] if self.cotangent is None else [f"grad_{x}" for x in self.traced.names]

@@ -74,13 +74,8 @@ class OpRow(Row[OpCase]):
                 result = replace(result, notes=[*result.notes, f"not judged: {argument}"])
             elif found := OpRow(target, self._is_vjp, self._setup).run().counterexample:
                 found = replace(found, conditions=[*found.conditions, f"{argument} given"])
-                return replace(
-                    result,
-                    verdict="fail",
-                    reason=found.problem,
-                    counterexample=found,
-                    resolution={},
-                )
+                failed = replace(result, verdict="fail", reason=found.problem, resolution={})
+                return replace(failed, counterexample=found)
         if result.verdict == "pass" and self._doubt:
             return replace(result, verdict="undecided", reason=self._doubt)
         return result
@@ -89,12 +84,8 @@ class OpRow(Row[OpCase]):
         return self._fixed
 
     def _costly_cases(self) -> Iterable[OpCase]:
-        tiled = self._fitted(filter(None, [tiled_case(self._op)]))
-        return [
-            *tiled,
-            *self._probes * self._setup.has_time(),
-            *self._fitted(filter(None, [self._huge])),
-        ]
+        tiled, huge = (self._fitted(filter(None, [x])) for x in (tiled_case(self._op), self._huge))
+        return [*tiled, *(self._probes if self._setup.has_time() else ()), *huge]
 
     def _may_replay(self, case: OpCase) -> bool:
         return case.repeats == 1
@@ -203,15 +194,17 @@ class OpRow(Row[OpCase]):
         if reason is None or self._flag is None:
             return reason
         self._hazards.add(str(self._flag))
-        return hidden_errors(
-            call, results, self._setup.assumptions.changed(self._flag.setting), tally
-        )
+        allowed = self._setup.assumptions.changed(self._flag.setting)
+        return hidden_errors(call, results, allowed, tally)
 
-    def _note_format(self, name: str, got: Any, call: OpCall) -> None:
+    def _note_format(self, name: str, got: Array, call: OpCall) -> None:
+        """An output may be narrower than the inputs, as under autocast. A gradient may not."""
         shape = call.outputs[name].shape
-        require_form(name, got, shape, call.first_real if self._target.keeps_format else None)
         format = require_real(name, got, shape)
-        if not format.contains(self._format):
+        is_narrower = not format.contains(self._format)
+        if self._target.keeps_format or (is_narrower and self._is_vjp):
+            require_form(name, got, shape, next(iter(call.reals.values())))
+        elif is_narrower:
             self._hazards.add(f"{name} is in {format}, and so was held only to that precision")
         elif (note := f"{name} is in {format}") not in self._notes:
             self._notes.append(note)
@@ -219,14 +212,12 @@ class OpRow(Row[OpCase]):
     def _play_huge(self, case: OpCase, standard: Standard, tally: Tally) -> None:
         """A gradient that is summed over the batch is not the small call's, and is left out."""
         call, has_batch = self._call(case), batched(case)
-        inputs = [
-            None
-            if x is None
-            else repeated(x, case.repeats)
-            if is_batch
-            else place(x, is_frozen=True)
-            for x, is_batch in zip(call.inputs, has_batch, strict=True)
-        ]
+        inputs: list[Placed | None] = [None] * len(has_batch)
+        for at, each in enumerate(call.inputs):
+            if each is not None:
+                inputs[at] = (
+                    repeated(each, case.repeats) if has_batch[at] else place(each, is_frozen=True)
+                )
         cotangent = None if call.cotangent is None else repeated(call.cotangent, case.repeats)
         results = self._target.call(inputs, cotangent, case.attributes)
         for at, (name, got) in enumerate(zip(call.result_names, results, strict=False)):
@@ -248,10 +239,8 @@ class OpRow(Row[OpCase]):
         return () if case.repeats > 1 else self._fitted(simpler_op_cases(case, self._op))
 
     def _counterexample(self, case: OpCase, failure: Failure, first: OpCase) -> Counterexample:
-        failure, shapes = (
-            replace(failure, tensor=None),
-            [x for x in whole_shapes(case) if x is not None],
-        )
+        failure = replace(failure, tensor=None)
+        shapes = [each for each in whole_shapes(case) if each is not None]
         if case.repeats > 1:
             conditions = [f"{max(map(math.prod, shapes)):,} elements, as --huge gives"]
             fields = {"options": [case.attributes], "conditions": conditions}
@@ -285,8 +274,14 @@ def _shown(failure: Failure, call: OpCall) -> str:
     """Source text for the value at fault, or for all results if no one value is."""
     if failure.violation is None:
         return failure.shown or "results"
-    elements = failure.summed or [(failure.violation.output, failure.violation.index)]
-    return " + ".join(
-        f"results[{call.result_names.index(name)}]{list(index) or ''}.item()"
-        for name, index in elements
-    )
+    elements, terms = failure.summed or [(failure.violation.output, failure.violation.index)], []
+    for name in dict.fromkeys(name for name, _ in elements):
+        result = f"results[{call.result_names.index(name)}]"
+        indices = [index for each, index in elements if each == name]
+        if len(indices) == 1:
+            terms.append(f"{result}{list(indices[0]) or ''}.item()")
+        elif len(indices) == math.prod(call.outputs[name].shape):
+            terms.append(f"sum({result}.reshape(-1).tolist())")
+        else:
+            terms.append(f"sum({result}[at].item() for at in {indices})")
+    return " + ".join(terms)

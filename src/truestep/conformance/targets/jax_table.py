@@ -40,8 +40,9 @@ def _carefully(site: Site, expression: str, *names: str) -> str:
     """A composition of ours works in float32, so that its own rounding is not blamed on jax."""
     if site.example.array.itemsize >= 4:
         return expression.format(*names)
-    wide = expression.format(*(f"{name}.astype(jnp.float32)" for name in names))
-    return f"({wide}).astype(input.dtype)"
+    # Each is cast once, or its gradients would meet in 16 bits.
+    wide = ", ".join(f"{name}.astype(jnp.float32)" for name in names)
+    return f"(lambda {', '.join(names)}: {expression.format(*names)})({wide}).astype(input.dtype)"
 
 
 def _dropout(site: Site) -> str:
