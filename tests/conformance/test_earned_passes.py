@@ -160,3 +160,9 @@ def test_one_zero_in_a_product_takes_no_more_memory(operand):
     usual = peak(inputs)
     inputs[operand][3, 5] = 0
     assert peak(inputs) < 1.5 * usual
+
+
+@pytest.mark.parametrize("shape", [(4, 5), (200, 100)])
+def test_a_true_zero_that_is_only_enclosed_needs_no_resolution(shape):
+    x = normal(*shape, dtype=torch.float64)
+    truestep.check_vjp("softmax", [x], torch.ones_like(x), [torch.zeros_like(x)]).assert_passed()

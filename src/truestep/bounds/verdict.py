@@ -46,15 +46,19 @@ class Expected:
 
     def measure(self, got: Floats, before: Any) -> Measures:
         sure = np.broadcast_to(self.allowed.sure, got.shape)
-        numbers = (got, before, self.true.low, self.allowed.low, self.allowed.high)
+        numbers = (got, before, self.true.low, self.true.high, self.allowed.low, self.allowed.high)
         with upward():
-            lengths = np.frompyfunc(_lengths, 5, 3)(*numbers)
+            lengths = np.frompyfunc(_lengths, 6, 3)(*numbers)
         error, room, size = (np.where(sure, each, 0).astype(float) for each in lengths)
         return Measures(error, room, np.where(size > self.underflow, size, 0))
 
 
-def _lengths(got: float, before: Any, true: Any, low: Any, high: Any) -> tuple[Any, Any, Any]:
-    return abs(got - true), max(high - true, true - low), max(abs(true), abs(true - before))
+def _lengths(
+    got: float, before: Any, true: Any, above: Any, low: Any, high: Any
+) -> tuple[Any, ...]:
+    """The truth lies from `true` to `above`. Its size is the least that it can have."""
+    size = max(true, -above, true - before, before - above, 0)
+    return abs(got - true), max(high - true, true - low), size
 
 
 def underflow_of(assumptions: Assumptions) -> float:

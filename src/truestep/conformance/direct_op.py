@@ -116,9 +116,8 @@ def _judged(call: OpCall, got: Results, assumptions: Assumptions) -> Result:
     try:
         judge_op(call, got, assumptions, tally, 1)
     except Failure as failure:
-        looser = failure.violation and _looser_profile(
-            call, got, assumptions, tally, failure.violation
-        )
+        outside = failure.violation
+        looser = _looser_profile(call, got, assumptions, tally, outside) if outside else None
         found = counterexample_of(
             replace(failure, tensor=None),
             assumptions.storage,

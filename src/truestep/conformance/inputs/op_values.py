@@ -66,7 +66,7 @@ def op_values(op: OpSignature, case: OpCase, format: Format) -> tuple[list[Array
             kind = "small"  # a sum of such cotangents would overflow
         if kind == "rise_and_fall":
             values = _rise_and_fall(shape if is_first or position == len(case.shapes) else ())
-        elif kind == "opposed":  # attention's scores are near 0, and its keys and values far apart
+        elif kind == "opposed":  # neighbours are far apart, and the first input is small
             values = (
                 rng.uniform(0.5, 1, length) * np.resize((1, -1), length) / (16 if is_first else 1)
             )
@@ -117,6 +117,8 @@ def _pattern(
         case "large":  # some are equal, so that more than one counts in a softmax
             sizes = rng.choice((100.0, 256.0, 256.0, 256.0, 1024.0), length)
             return np.asarray(np.where(sizes == 1024, -1.0, signs) * np.roll(sizes, 1))
+        case "positive":  # no sum of these cancels
+            return rng.uniform(0.5, 1, length)
         case "low":
             return np.asarray(draw("small", rng, length, format) - 1024)
         case "offset":

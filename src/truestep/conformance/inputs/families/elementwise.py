@@ -30,7 +30,8 @@ def fixed_elementwise(op: OpSignature, is_vjp: bool) -> Cases:
     conditions = [case_of(pair[1], pair[0], pair[0]) for pair in pairs] if count == 3 else []
     # At a threshold and beside it, and where a logarithm cancels.
     near_one = replace(case_of(*[(PERIOD,)] * count, beta=1.0, threshold=1.0), values="near_one")
-    others += [*broadcasting(pairs), *conditions, near_one]
+    positive = replace(case_of(*[(9,)] * count), values="positive")  # inside every domain
+    others += [*broadcasting(pairs), *conditions, near_one, positive]
     return Cases([case_of(*[(5, 7)] * count)], others, broadcasting(long))
 
 

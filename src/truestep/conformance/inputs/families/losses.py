@@ -1,5 +1,7 @@
 """The cases of the losses."""
 
+from dataclasses import replace
+
 from truestep.conformance.inputs.families.parts import LONG, MASKED, Cases, Draw, Structure, case_of
 from truestep.conformance.inputs.strategies import short_shapes
 from truestep.core.signatures import OpSignature
@@ -35,6 +37,8 @@ def fixed_cross_entropy(op: OpSignature, is_vjp: bool) -> Cases:
         for ignored, smoothing in ((-100, 0.25), (1, 0.0))
         for reduction in ("mean", "none", "sum")
     ]
+    # No loss is near 0 here, so each has a sharp bound on any seed.
+    others.append(replace(case_of((8, 3), (8,), reduction="none"), values="positive"))
     long = [case_of((1, 259), (1,)), *[case_of((259, 2), (259,))] * (not is_vjp)]
     usual = [case_of((3, 4), (3,)), case_of((2, 3), (2, 3))]
     masked = [case_of(shape, shape[:1]) for shape in MASKED]

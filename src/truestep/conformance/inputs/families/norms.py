@@ -18,6 +18,7 @@ def fixed_norm(op: OpSignature, is_vjp: bool) -> Cases:
         case_of((2, 2, 3), (2, 3), (2, 3)),
         replace(case_of((4, 2), eps=2.0**-20), values="offset"),
         replace(case_of((3, 4), eps=2.0**-20), values="faint"),
+        *[replace(case_of((2, 9), (9,), (9,)), values="opposed")] * is_vjp,
         replace(case_of((1, LONG)), values="rise_and_fall"),
         *[replace(case_of((LONG, 1), (1,), (1,)), values="rise_and_fall")] * is_vjp,
         *[replace(case_of((2, 2), (2,), (2,), eps=2.0**-20), values="large_factors")] * is_vjp,
@@ -43,6 +44,8 @@ def fixed_batch_norm(op: OpSignature, is_vjp: bool) -> Cases:
 
     others = [case for shape in ((2, 2), (3, 3, 3), (2, 2, 2, 3), (2, 17)) for case in both(shape)]
     others += [*both((1, 2, 17), False, False), *both((3, 2), True, False), *both((3, 2), False)]
+    # No term of the weight's gradient cancels another, so its bound is sharp on any seed.
+    others += [replace(both((2, 9))[0], values="opposed")] * is_vjp
     others += [replace(both((2, 1))[0], values="large_factors")] * is_vjp
     return Cases(both((2, 3, 2)), others, both((259, 1))[:1], both((LONG, 1))[:1])
 

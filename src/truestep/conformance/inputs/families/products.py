@@ -85,7 +85,8 @@ def fixed_attention(op: OpSignature, is_vjp: bool) -> Cases:
         of((0, 1), 2, 2, 2, 2),
         of((1, 1), 131, 2, 1, 1),
         replace(of((1, 1), 1, 2, 131, 1), values="ends"),
-        # Nothing cancels here, so that each gradient has a sharp bound in 16 bits too.
+        # Nothing cancels here, so that each output has a sharp bound in 16 bits, on any seed.
+        replace(of((4, 1), 3, 2, 1, 1), values="positive"),
         *(replace(of((4, 1), queries, 2, 1, 1), values="opposed") for queries in (1, 3)),
         of((1, 1), 35, 35, 1, 1, is_causal=True),
     ]
