@@ -11,6 +11,7 @@ from torch.nn import functional
 
 import truestep
 from truestep.conformance import huge_ops
+from truestep.conformance.inputs import edge_cases
 
 
 def vjp_row(function, op, dtype="float32", **more):
@@ -209,6 +210,65 @@ def test_a_huge_case_that_no_memory_holds_is_skipped(monkeypatch):
     monkeypatch.setattr(huge_ops, "LIMITS", (2**50,))
     (row,) = truestep.check("numpy", op="relu", dtype="float32", huge=True, without="vjp").results
     assert row.verdict == "skip" and "GiB of memory" in row.reason
+
+
+def relu_that_cannot_allocate(x):
+    return np.maximum(np.empty(2**60, np.int8) if x.size > WRAP else x, 0)
+
+
+def relu_that_torch_cannot_allocate(x):
+    if x.size > WRAP:
+        torch.empty(2**58)
+    return np.maximum(x, 0)
+
+
+@pytest.mark.parametrize("relu", [relu_that_cannot_allocate, relu_that_torch_cannot_allocate])
+def test_running_out_of_memory_is_a_fault_only_outside_the_huge_case(relu, monkeypatch):
+    monkeypatch.setattr(huge_ops, "LIMITS", (WRAP,))
+    settings = {"op": "relu", "dtype": "float32", "without": "vjp", "huge": True, "budget": 0}
+    (row,) = truestep.check(relu, library="numpy", seed=3, **settings).results
+    assert row.verdict == "skip" and "ran out of memory here" in row.reason
+
+    def wasteful(x):
+        return relu(np.zeros(WRAP + 1)) if 1000 < x.size < WRAP else np.maximum(x, 0)
+
+    assert truestep.check(wasteful, library="numpy", **settings).verdict == "fail"
+
+
+def test_an_optimizer_that_runs_out_of_memory_with_huge_is_skipped(monkeypatch):
+    class Hungry(torch.optim.SGD):
+        def step(self):
+            if self.param_groups[0]["params"][0].numel() == 2 * WRAP + 1:
+                raise torch.OutOfMemoryError("CUDA out of memory")
+            return super().step()
+
+    monkeypatch.setattr(edge_cases, "HUGE", 2 * WRAP + 1)
+    report = truestep.check(Hungry, rule="sgd", dtype="float32", huge=True, budget=0, seed=3)
+    assert [(x.verdict, "ran out of memory" in x.reason) for x in report.results] == [
+        ("skip", True)
+    ]
+
+
+KILLED = f"""
+import os
+import numpy as np
+from truestep.conformance import huge_ops
+
+huge_ops.LIMITS = ({WRAP},)
+
+def relu(x):
+    if x.size > {WRAP}:
+        os.kill(os.getpid(), NUMBER)
+    return np.maximum(x, 0)
+"""
+
+
+@pytest.mark.parametrize(("number", "verdict"), [(9, "skip"), (11, "fail")])
+def test_the_systems_kill_in_the_huge_case_is_no_crash(number, verdict, tmp_path):
+    (file := tmp_path / "killed.py").write_text(KILLED.replace("NUMBER", str(number)))
+    settings = {"op": "relu", "dtype": "float32", "without": "vjp", "huge": True, "budget": 0}
+    (row,) = truestep.check(f"{file}:relu", library="numpy", timeout=60, **settings).results
+    assert row.verdict == verdict and f"died of signal {number}" in row.reason
 
 
 def spoiled(function, is_large):

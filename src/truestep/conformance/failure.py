@@ -1,5 +1,6 @@
 """What stops a case."""
 
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -26,6 +27,8 @@ _OTHER_KIND = "wrong behaviour"
 PUBLIC_KINDS = (*_NAMED_KINDS, _OTHER_KIND)
 # What a constructor raises to turn down a value. Any other exception is a fault in it.
 REFUSALS = (AssertionError, RuntimeError, TypeError, ValueError)
+# As NumPy, CuPy, torch and JAX say it, and as the system ends a process that has taken too much.
+_NO_MEMORY = re.compile(r"(?i)MemoryError|out of memory|allocate memory|died of signal 9\b")
 
 
 @dataclass(eq=False)
@@ -45,6 +48,10 @@ class Failure(Exception):
     @property
     def public_kind(self) -> str:
         return next((name for name, own in _NAMED_KINDS.items() if self.kind in own), _OTHER_KIND)
+
+    @property
+    def lacks_memory(self) -> bool:
+        return self.kind in ("raised", "crash") and bool(_NO_MEMORY.search(self.problem))
 
 
 class Refusal(Exception):

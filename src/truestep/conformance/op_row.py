@@ -87,6 +87,9 @@ class OpRow(Row[OpCase]):
         tiled, huge = (self._fitted(filter(None, [x])) for x in (tiled_case(self._op), self._huge))
         return [*tiled, *(self._probes if self._setup.has_time() else ()), *huge]
 
+    def _is_huge(self, case: OpCase) -> bool:
+        return case.repeats > 1
+
     def _may_replay(self, case: OpCase) -> bool:
         return case.repeats == 1
 

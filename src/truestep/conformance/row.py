@@ -24,6 +24,7 @@ from truestep.core.profiles import Assumptions
 
 Case = TypeVar("Case")
 
+OUT_OF_MEMORY = "ran out of memory here"
 _REPLAYS = 4  # of a failing case, to see that it repeats
 _FEWEST_ELEMENTS = 8  # of an output in a case that earns its pass, if any case has so many
 
@@ -75,6 +76,9 @@ class Row(ABC, Generic[Case]):
         """Fixed cases that are played once, and never again to explain a failure."""
         return ()
 
+    def _is_huge(self, case: Case) -> bool:
+        return False
+
     @abstractmethod
     def _generated_cases(self) -> Iterable[Case]: ...
 
@@ -105,6 +109,8 @@ class Row(ABC, Generic[Case]):
                 refusals[str(refusal)] += 1
                 continue
             except Failure as failure:
+                if failure.lacks_memory and self._is_huge(case):  # the machine's limit, no fault
+                    raise Refusal(f"--huge {OUT_OF_MEMORY}: {failure.problem}") from None
                 counterexample = self._explained(case, failure)
             played.append(own)
             tally.add(own)

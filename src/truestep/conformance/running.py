@@ -14,6 +14,7 @@ from truestep.conformance.environment import environment
 from truestep.conformance.expected.gating import Gate
 from truestep.conformance.plan import Plan, PlannedRow
 from truestep.conformance.results import Counterexample, Report, Result
+from truestep.conformance.row import OUT_OF_MEMORY
 from truestep.conformance.targets.catalog import is_library
 from truestep.conformance.watching import FATAL_KINDS, Death, Phase
 from truestep.conformance.workers import Task, Worker, WorkerDied, fatal_error, finish
@@ -138,7 +139,7 @@ class _Supervisor:
             versions = {**self.environment["versions"], **seen["versions"]}
             threads = {**self.environment["threads"], **seen["threads"]}
             self.environment = {**seen, "versions": versions, "threads": threads}
-            if deaths and not _is_fatal(result):
+            if deaths and not _is_fatal(result) and OUT_OF_MEMORY not in result.reason:
                 break
             return result
         return _failed(self.blanks[at], deaths[-1])

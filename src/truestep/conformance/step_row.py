@@ -97,6 +97,9 @@ class StepRow(Row[StepCase]):
     def _costly_cases(self) -> Iterable[StepCase]:
         return self._fitted(self._extra_cases)
 
+    def _is_huge(self, case: StepCase) -> bool:
+        return any(each.shape == (edge_cases.HUGE,) for each in case.tensors)
+
     def _generated_cases(self) -> Iterable[StepCase]:
         cases = generated_step_cases(self._rule, self._setup.seed)
         return self._fitted(cases[: self._target.most_generated])
