@@ -91,7 +91,7 @@ class OpRow(Row[OpCase]):
         return case.repeats > 1
 
     def _may_replay(self, case: OpCase) -> bool:
-        return case.repeats == 1
+        return not self._is_huge(case)
 
     def _generated_cases(self) -> Iterable[OpCase]:
         return self._fitted(generated_op_cases(self._op, self._setup.seed))
@@ -142,7 +142,7 @@ class OpRow(Row[OpCase]):
         return call, inputs, cotangent
 
     def _play(self, case: OpCase, standard: Standard, tally: Tally) -> None:
-        if case.repeats > 1:
+        if self._is_huge(case):
             return self._play_huge(case, standard, tally)
         call, inputs, cotangent = self._prepare(case)
         if case in self._probes:
@@ -239,12 +239,12 @@ class OpRow(Row[OpCase]):
                     raise outside_bound(replace(found, index=index), None, failure.inputs) from None
 
     def _simpler(self, case: OpCase) -> Iterable[OpCase]:
-        return () if case.repeats > 1 else self._fitted(simpler_op_cases(case, self._op))
+        return () if self._is_huge(case) else self._fitted(simpler_op_cases(case, self._op))
 
     def _counterexample(self, case: OpCase, failure: Failure, first: OpCase) -> Counterexample:
         failure = replace(failure, tensor=None)
         shapes = [each for each in whole_shapes(case) if each is not None]
-        if case.repeats > 1:
+        if self._is_huge(case):
             conditions = [f"{max(map(math.prod, shapes)):,} elements, as --huge gives"]
             fields = {"options": [case.attributes], "conditions": conditions}
             return counterexample_of(failure, self._format, shapes, **fields)
