@@ -23,9 +23,9 @@ def operand(values: Floats, fl: Machine) -> Interval:
 def assert_covers(allowed: Interval, forms: Iterable[Floats], decided: float = 0.5) -> None:
     """Every form is inside wherever a bound is claimed, and that is a share above `decided`."""
     allowed = allowed.rearranged()
-    assert allowed.sure.mean() > decided
+    assert allowed.is_bounded.mean() > decided
     results = np.stack(list(forms))
     for got in (results.min(axis=0), results.max(axis=0)):  # a NaN in any form reaches both
         inside = np.isfinite(got) & (allowed.low <= got) & (got <= allowed.high)
-        for at in np.flatnonzero(allowed.sure & ~inside):
+        for at in np.flatnonzero(allowed.is_bounded & ~inside):
             pytest.fail(f"element {at}: {got[at]} is outside {allowed.low[at]}, {allowed.high[at]}")

@@ -9,11 +9,11 @@ from functools import partial
 import ml_dtypes
 import numpy as np
 
-from truestep.conformance.long_sums import long_sum_hazards
-from truestep.conformance.op_judge import OpCall
 from truestep.core.formats import get_format
 from truestep.core.op_table import get_op
 from truestep.core.profiles import resolve_profile
+from truestep.judge.long_sums import long_sum_hazards
+from truestep.judge.ops import OpCall
 
 BF16 = ml_dtypes.bfloat16
 DTYPES = (np.float64, np.float32, np.float16, BF16)

@@ -6,10 +6,10 @@ from dataclasses import replace
 import numpy as np
 from gmpy2 import mpq
 
-from truestep.conformance.inputs.op_edge_cases import op_cases
-from truestep.conformance.inputs.op_strategies import generated_op_cases
-from truestep.conformance.inputs.op_values import op_values
 from truestep.core.formats import FLOAT64
+from truestep.suite.inputs.op_edge_cases import op_cases
+from truestep.suite.inputs.op_strategies import generated_op_cases
+from truestep.suite.inputs.op_values import op_values
 
 
 def rationals(shape, rng, low=-3, high=3):

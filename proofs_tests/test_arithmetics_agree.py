@@ -7,16 +7,16 @@ from gmpy2 import mpq
 from op_calls import calls
 
 from truestep import Bounded, spec
-from truestep.conformance.inputs.option_values import corners
-from truestep.conformance.op_judge import OpCall
 from truestep.core.formats import get_format
 from truestep.core.op_table import OPS
 from truestep.core.profiles import resolve_profile
+from truestep.judge.ops import OpCall
 from truestep.spec.arithmetic import repeats
 from truestep.spec.arithmetic.exact import Exact, ends
 from truestep.spec.arithmetic.expression import variable
 from truestep.spec.ops import Traced
 from truestep.spec.optim import RULES
+from truestep.spec.optim.option_values import corners
 
 
 def numbers(format, rng, size=6):
@@ -85,7 +85,8 @@ def test_skipping_repeats_changes_no_bound(name, monkeypatch):
         found = call.expected(resolve_profile(None, get_format("float32"))).values()
         intervals = [x for each in found for x in (each.true, each.allowed)]
         return [
-            (x.sure.tolist(), x.low[x.sure].tolist(), x.high[x.sure].tolist()) for x in intervals
+            (x.is_bounded.tolist(), x.low[x.is_bounded].tolist(), x.high[x.is_bounded].tolist())
+            for x in intervals
         ]
 
     with_repeats_skipped = expected()

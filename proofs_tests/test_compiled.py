@@ -11,27 +11,27 @@ import numpy as np
 import pytest
 from extent import IS_QUICK, SEEDS, in_formats
 
+from truestep.adapters.inputs.values import draw, stored
 from truestep.bounds.compiled.leaves import raw
 from truestep.bounds.compiled.narrowing import Narrowing
-from truestep.bounds.compiled.outcomes import Outcomes, outcome_nodes, screen
+from truestep.bounds.compiled.outcomes import Outcomes, fast_accept, outcome_nodes
 from truestep.bounds.compiled.programs import Named, Program, working_at
 from truestep.bounds.interval import upward
 from truestep.bounds.rounding import rounding_to
 from truestep.bounds.verdict import expect
-from truestep.conformance.arrays import floats
-from truestep.conformance.inputs.op_edge_cases import op_cases
-from truestep.conformance.inputs.op_values import op_values
-from truestep.conformance.inputs.option_values import corners, zeroed
-from truestep.conformance.inputs.values import draw, stored
-from truestep.conformance.op_judge import OpCall
-from truestep.conformance.rounded_stores import NEW_PARAM
-from truestep.conformance.step_judge import Question, Standard
 from truestep.core.formats import FLOAT32, get_format
 from truestep.core.op_table import OPS
 from truestep.core.profiles import resolve_profile
+from truestep.judge.arrays import floats
+from truestep.judge.ops import OpCall
+from truestep.judge.rounded_stores import NEW_PARAM
+from truestep.judge.steps import Oracle, StepQuery
 from truestep.spec.arithmetic.expression import lift
 from truestep.spec.optim import RULES, get_rule
 from truestep.spec.optim.compensation import compensated
+from truestep.spec.optim.option_values import corners, zeroed
+from truestep.suite.inputs.op_edge_cases import op_cases
+from truestep.suite.inputs.op_values import op_values
 
 KINDS = ("normal", "small", "zeros", "spread", "whole_range")
 DIALECTS = ["adam@keras", "adamw@optax", "rmsprop@optax", "sgd@keras"]
@@ -62,10 +62,10 @@ def compare(exact, compiled, got, before):
         changing = np.asarray((before < true.low) | (before > true.high), bool)
         excluded = np.asarray((before < allowed.low) | (before > allowed.high), bool)
     implied = {
-        "passed": allowed.sure & inside,
-        "failed": allowed.sure & ~inside,
-        "undecided": ~allowed.sure,
-        "telling": allowed.sure & changing & excluded,
+        "passed": allowed.is_bounded & inside,
+        "failed": allowed.is_bounded & ~inside,
+        "undecided": ~allowed.is_bounded,
+        "telling": allowed.is_bounded & changing & excluded,
         "misses_truth": False,
     }
     for name, holds in implied.items():
@@ -88,23 +88,25 @@ def step_inputs(rule, options, format, state_format, rng):
 
 def check_step(rule, options, assumed, state_format, rng):
     """The share of the first elements, which are ordinary, that was left open and was screened."""
-    standard, format, options = Standard(assumed), assumed.storage, rule.options.resolve(options)
+    oracle, format, options = Oracle(assumed), assumed.storage, rule.options.resolve(options)
     running = {name: lift(0.5) for name in rule.running}
-    question = Question(rule, options, int(rng.choice([1, 7, 5000])), previous=running)
+    query = StepQuery(rule, options, int(rng.choice([1, 7, 5000])), previous=running)
     inputs = step_inputs(rule, options, format, state_format, rng)
     if assumed.rounding == "kahan":
         inputs[NEW_PARAM] = inputs["param"]
-    exact = standard.expect(question, {name: floats(x) for name, x in inputs.items()})
+    exact = oracle.expect(query, {name: floats(x) for name, x in inputs.items()})
     left_open, screened = [], []
     with working_at(format.precision):
         leaves = {name: raw(Named(name, x.dtype)) for name, x in inputs.items()}
-        compiled, traced = standard.expect(question, leaves), standard.trace(question, leaves)[1]
+        compiled, traced = oracle.expect(query, leaves), oracle.trace(query, leaves)[1]
         squares = [name for name, each in rule.buffers.items() if each.squared]
         for name, expected in exact.items():
             own = inputs[name].dtype
             result = raw(Named("got", own))
             whole = Program(outcome_nodes(compiled[name], result, leaves[name]), brief=True)
-            quick = Program([screen(traced, leaves, {name: result}, assumed, squares)], brief=True)
+            quick = Program(
+                [fast_accept(traced, leaves, {name: result}, assumed, squares)], brief=True
+            )
             for at, got in enumerate(around_the_ends(expected, get_format(own))):
                 vectors = {**inputs, "got": got}
                 found = Outcomes(*whole.run(vectors, got.size))
@@ -191,6 +193,6 @@ def test_an_element_has_the_same_bound_in_the_narrowed_op(op):
                 small.to_element(call.outputs[name], index)
                 values = {key: floats(each) for key, each in small.inputs.items()}
                 part, allowed = expect(small.outputs, values, assumed)[""].allowed, whole.allowed
-                assert part.sure.item() == allowed.sure[index]
+                assert part.is_bounded.item() == allowed.is_bounded[index]
                 ends = (allowed.low[index], allowed.high[index])
-                assert not allowed.sure[index] or (part.low.item(), part.high.item()) == ends
+                assert not allowed.is_bounded[index] or (part.low.item(), part.high.item()) == ends

@@ -212,7 +212,7 @@ def test_by_sign_admits_the_reachable_branches_and_no_other(
     test = points(float(low)).hull(points(float(high)))
     allowed = error_rules.by_sign(test, *(points(float(each)) for each in branches))
     reached = [branches[np.sign(each) + 1] for each in range(low, high + 1)]
-    assert allowed.sure
+    assert allowed.is_bounded
     assert (allowed.low, allowed.high) == (min(reached), max(reached))
 
 
@@ -231,6 +231,8 @@ def test_inexact_covers_a_factor_taken_into_a_difference(
     """c·x − c·m is c·(x′ − m′), for c ≥ 1. An underflow that a small c makes is the product's."""
     x, m = edge_values(fl.format, rng, (2, SIZE))
     m, c = partly_near(m, x, fl.format, rng), fl(rng.uniform(1, 4, SIZE))
-    moved = [error_rules.inexact(operand(each, fl), [(model(fl), 1)]) for each in (x, m)]
+    moved = [error_rules.extra_roundings(operand(each, fl), [(model(fl), 1)]) for each in (x, m)]
     got = fl(c * fl(x)) - fl(c * fl(m))
-    assert_covers((points(c) * (moved[0] - moved[1])).provided(np.isfinite(got)), [got], 0.8)
+    assert_covers(
+        (points(c) * (moved[0] - moved[1])).undecided_unless(np.isfinite(got)), [got], 0.8
+    )

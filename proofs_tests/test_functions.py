@@ -170,12 +170,14 @@ def check(function, operands, storage, profile=None, gaps=(0,), checker_profile=
         return limits(at_points, function, operands, [read] * len(inputs))
 
     least, greatest = ends_of(conforming)
-    assert ((allowed.low <= least) & (greatest <= allowed.high))[allowed.sure].all(), "unsound"
+    assert ((allowed.low <= least) & (greatest <= allowed.high))[allowed.is_bounded].all(), (
+        "unsound"
+    )
     low, high = ends_of(furthest_admitted)
     is_in_range = np.maximum(-low, high) * (1 + function.has_other_forms) <= float(storage.largest)
-    assert allowed.sure[is_in_range].all(), "undecided"
+    assert allowed.is_bounded[is_in_range].all(), "undecided"
     if not function.has_other_forms or (storage == FLOAT32 and ulps >= 8):
-        assert ((low <= allowed.low) & (allowed.high <= high))[allowed.sure].all(), "too wide"
+        assert ((low <= allowed.low) & (allowed.high <= high))[allowed.is_bounded].all(), "too wide"
 
 
 def test_every_function_has_a_reference():
@@ -222,7 +224,9 @@ def test_a_bound_for_other_ulps_is_refuted(name):
 
 def test_a_bound_with_no_underflow_is_refuted(monkeypatch):
     def relative_only(exact, ulps, rounding):
-        return exact.perturbed(2 * ulps * rounding.relative, 0 * ulps).provided(exact.high < 2**100)
+        return exact.perturbed(2 * ulps * rounding.relative, 0 * ulps).undecided_unless(
+            exact.high < 2**100
+        )
 
     monkeypatch.setattr(error_rules, "function_result", relative_only)
     for name in ("exp", "erfc"):

@@ -8,11 +8,11 @@ import pytest
 from extent import IS_QUICK, SEEDS
 
 import truestep
-from truestep.conformance.lbfgs.estimates import Estimator, Outcome
 from truestep.core.errors import UsageError
 from truestep.core.formats import FLOAT32
 from truestep.core.profiles import resolve_profile
 from truestep.spec.optim import lbfgs
+from truestep.suite.lbfgs.estimates import Estimator, Outcome
 
 FIXED, WOLFE = {"line_search_fn": None}, {"line_search_fn": "strong_wolfe"}
 TORCHS_FAULTS = ["non-finite", "small-budgets", "layouts"]

@@ -8,11 +8,11 @@ import pytest
 from gmpy2 import mpq
 
 import truestep
-from truestep.conformance.lbfgs import objectives
 from truestep.core.errors import UsageError, WorkLimitError
 from truestep.spec import Exact, Rounded, lbfgs_step
 from truestep.spec.optim import lbfgs, lbfgs_machine
 from truestep.spec.optim.lbfgs_machine import Machine
+from truestep.suite.lbfgs import objectives
 
 WOLFE = {"line_search_fn": "strong_wolfe"}
 

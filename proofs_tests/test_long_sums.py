@@ -25,16 +25,16 @@ from long_sum_trials import (
 )
 
 import truestep
-from truestep.conformance.arrays import to_numpy
-from truestep.conformance.inputs.op_edge_cases import op_cases
-from truestep.conformance.inputs.op_values import op_values
-from truestep.conformance.long_sums import sampling
-from truestep.conformance.long_sums.model import SIGMAS
-from truestep.conformance.op_judge import OpCall
-from truestep.conformance.op_row import OpRow
 from truestep.core.formats import FLOAT64
 from truestep.core.op_table import get_op
+from truestep.judge.arrays import to_numpy
+from truestep.judge.long_sums import sampling
+from truestep.judge.long_sums.model import SIGMAS
+from truestep.judge.ops import OpCall
 from truestep.spec.arithmetic.rounded import Rounded
+from truestep.suite.inputs.op_edge_cases import op_cases
+from truestep.suite.inputs.op_values import op_values
+from truestep.suite.op_row import OpRow
 
 TF32 = "inputs were rounded to 10 fraction bits, as in TF32"
 tf32_product = partial(from_narrowed, fraction_bits=10)

@@ -10,14 +10,14 @@ from extent import IS_QUICK, SEEDS, in_formats
 from rewritings import REWRITINGS
 
 import truestep
-from truestep.conformance.inputs import edge_cases
-from truestep.conformance.inputs.option_values import corners
-from truestep.conformance.plan import PlannedRow
+from truestep.adapters.inputs import edge_cases
 from truestep.core.formats import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, HARDWARE_FORMATS
 from truestep.core.op_table import OPS, get_op
 from truestep.impl.cuda.ops.table import FUSED
 from truestep.spec.optim import RULES
+from truestep.spec.optim.option_values import corners
 from truestep.spec.optim.schedules import SCHEDULES
+from truestep.suite.plan import PlannedRow
 
 AROUND_THE_RULES = (
     "schedule_free_sgd@cortex",

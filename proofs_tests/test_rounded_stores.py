@@ -10,12 +10,12 @@ from extent import IS_QUICK, SEEDS
 
 import truestep
 from truestep.bounds.verdict import Tally
-from truestep.conformance.elements import Sample
-from truestep.conformance.failure import Failure
-from truestep.conformance.rounded_stores import NEW_PARAM
-from truestep.conformance.step_judge import CarriedJudge, Question, Standard
 from truestep.core.formats import BFLOAT16
 from truestep.core.profiles import resolve_profile
+from truestep.judge.elements import Sample
+from truestep.judge.failure import Failure
+from truestep.judge.rounded_stores import NEW_PARAM
+from truestep.judge.steps import CarriedJudge, Oracle, StepQuery
 from truestep.spec.optim import RULES
 from truestep.spec.optim.compensation import compensated
 
@@ -128,12 +128,12 @@ def test_only_the_two_neighbours_are_permitted():
 def test_equal_elements_may_part_behind_a_hidden_compensation(last, conforms):
     """A near tie goes down in one element and up in the other. A decay then magnifies the gap."""
     assumed = resolve_profile("rounding=kahan,compute=float32", BFLOAT16)
-    rule, judge = compensated(RULES["sgd"]), CarriedJudge(Standard(assumed), Tally(), period=1)
+    rule, judge = compensated(RULES["sgd"]), CarriedJudge(Oracle(assumed), Tally(), period=1)
 
     def step(count, param, grad, new, **options):
         param, grad, new = (np.array(each, ml_dtypes.bfloat16) for each in (param, grad, new))
         sample = Sample(0, (2,), {"param": param, "grad": grad, NEW_PARAM: new}, {"param": new})
-        judge.judge([(Question(rule, rule.options.resolve(options), count), sample)])
+        judge.judge([(StepQuery(rule, rule.options.resolve(options), count), sample)])
 
     step(0, [1, 1], [-(2**-8)] * 2, [1, 1 + 2**-7], lr=1)
     with nullcontext() if conforms else pytest.raises(Failure, match=r"param\[1\]"):

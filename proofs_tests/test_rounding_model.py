@@ -85,7 +85,9 @@ def hard_extremes(fl):
 
 def assert_holds(allowed, least, greatest):
     allowed = allowed.rearranged()
-    assert ((allowed.low <= least) & (greatest <= allowed.high))[allowed.sure].all(), "unsound"
+    assert ((allowed.low <= least) & (greatest <= allowed.high))[allowed.is_bounded].all(), (
+        "unsound"
+    )
 
 
 def assert_is_tight(allowed, low, high, fl):
@@ -94,10 +96,10 @@ def assert_is_tight(allowed, low, high, fl):
     underflow = format.smallest_normal if fl.flushes else format.smallest_subnormal / 2
     size = np.maximum(abs(low), abs(high))
     error = 1.001 * float(format.roundoff) * (size + float(underflow)) + float(underflow)
-    assert allowed.sure[size + error <= float(format.largest)].all(), "undecided"
+    assert allowed.is_bounded[size + error <= float(format.largest)].all(), "undecided"
     is_near = (low - error <= allowed.low) & (allowed.high <= high + error)
     keeps_sign = ((low < 0) | (allowed.low >= 0)) & ((high > 0) | (allowed.high <= 0))
-    assert (is_near & keeps_sign)[allowed.sure].all(), "too wide"
+    assert (is_near & keeps_sign)[allowed.is_bounded].all(), "too wide"
 
 
 def is_stored(exact, fl):
@@ -142,7 +144,7 @@ def check_apply_to_exact(model, fl):
     allowed = model.apply_to_exact(Interval(exact, exact))
     assert_holds(allowed, least, greatest)
     stays = is_stored(exact, fl) & (least == greatest)
-    assert np.array_equal((allowed.low == allowed.high) & allowed.sure, stays)
+    assert np.array_equal((allowed.low == allowed.high) & allowed.is_bounded, stays)
 
 
 def check_has(model, fl):
@@ -166,11 +168,11 @@ def check_above(model, fl):
 def check_neighbours(model, fl):
     exact = hard_points(fl.format)
     allowed = model.neighbours(Interval(exact, exact))
-    sure = abs(exact) <= float(fl.format.largest)
-    assert np.array_equal(allowed.sure, sure)
-    below, above = enclosing_numbers(exact[sure], fl)
+    is_bounded = abs(exact) <= float(fl.format.largest)
+    assert np.array_equal(allowed.is_bounded, is_bounded)
+    below, above = enclosing_numbers(exact[is_bounded], fl)
     expected = with_zero(below, above, is_lost(below, fl) | is_lost(above, fl))
-    assert np.array_equal((allowed.low[sure], allowed.high[sure]), expected)
+    assert np.array_equal((allowed.low[is_bounded], allowed.high[is_bounded]), expected)
 
 
 def check_read(model, fl):
@@ -178,7 +180,7 @@ def check_read(model, fl):
     allowed = model.read(points(low).hull(points(high)))
     expected = with_zero(low, high, is_lost(low, fl) | is_lost(high, fl))
     assert np.array_equal((allowed.low, allowed.high), expected)
-    assert np.all(allowed.sure)
+    assert np.all(allowed.is_bounded)
 
 
 def check_compiled_grid(model, fl):
@@ -321,7 +323,7 @@ def check_conversions(flushes):
         results = [values, Machine(target)(values), Machine(target, flushes)(values)]
         allowed = stages.convert(stages.rounding(source).read(points(values)), source, target)
         assert_holds(allowed, np.min(results, 0), np.max(results, 0))
-        assert allowed.rearranged().sure[abs(values) <= float(target.largest) / 2].all()
+        assert allowed.rearranged().is_bounded[abs(values) <= float(target.largest) / 2].all()
 
 
 def weaken(monkeypatch, twin):
@@ -359,7 +361,7 @@ def check_every_pair(operation, fl):
         results += [way(a * y) for y in reciprocals for way in (fl, Machine(fl.format))]
     assert_holds(allowed, np.min(results, 0), np.max(results, 0))
     if operation is operator.truediv:
-        assert allowed.sure.mean() > 0.5
+        assert allowed.is_bounded.mean() > 0.5
     else:
         assert_is_tight(allowed, np.min(exact, 0), np.max(exact, 0), fl)
 

@@ -6,8 +6,8 @@ import json
 import pytest
 from rich.console import Console
 
-from truestep.conformance.results import Report, Result
 from truestep.core.op_table import OPS
+from truestep.judge.results import Report, Result
 from truestep.reports.check_terminal import show
 
 TARGETS = """

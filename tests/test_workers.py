@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 import truestep
-from truestep.conformance import suite
+from truestep.suite import check as suite
 
 pytestmark = pytest.mark.skipif(os.name != "posix", reason="it uses signals and FIFOs")
 
@@ -58,7 +58,7 @@ def interrupts(param, grad, state, *, lr):
     raise KeyboardInterrupt
 
 def loses_the_gpu(param, grad, state, *, lr):
-    from truestep.conformance import devices
+    from truestep.adapters import devices
 
     def wait():
         raise RuntimeError("CUDA error: an illegal memory access was encountered")
@@ -145,7 +145,7 @@ def test_each_death_fails_its_row_with_its_case_and_the_run_goes_on():
 
 def test_a_hang_fails_its_row_and_a_slow_judge_does_not():
     slow_judge = (
-        "import time; from truestep.conformance import hazards; "
+        "import time; from truestep.suite import hazards; "
         "hazards.Hazards.find = lambda self: time.sleep(2) or set()"
     )
     hung, other = rows(f"mine.py:hangs {QUICK} --dtype fp32,fp16 --timeout 1.5", slow_judge)
@@ -165,7 +165,7 @@ def test_the_reproduction_of_other_kinds_of_row_dies_too(line, size):
 
 
 def test_a_crash_on_the_huge_tensor_fails_its_row():
-    small = "from truestep.conformance.inputs import edge_cases; edge_cases.HUGE = 70_001"
+    small = "from truestep.suite.inputs import edge_cases; edge_cases.HUGE = 70_001"
     (row,) = rows(f"mine.py:wraps {QUICK} --dtype float32 --huge", small)
     assert (row["counterexample"]["kind"], row["counterexample"]["shapes"]) == ("crash", [[70_001]])
 

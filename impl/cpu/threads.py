@@ -75,7 +75,7 @@ def _help(serve: Callable[[int, int], None], inbox: SimpleQueue[None], thread: i
         serve(_BOARD, thread)
 
 
-def _hire(helpers: int) -> None:
+def _spawn_workers(helpers: int) -> None:
     serve = board.serve()
     with _hiring:
         while len(_inboxes) < helpers:
@@ -91,7 +91,7 @@ def _hire(helpers: int) -> None:
 def _wake(helpers: int) -> None:
     """A helper may come late or never. The caller then does more of the parts itself."""
     if len(_inboxes) < helpers:
-        _hire(helpers)
+        _spawn_workers(helpers)
     for flag, inbox in enumerate(_inboxes[:helpers], board.AWAKE + 1):
         if not _words[flag]:
             _words[flag] = 1

@@ -74,11 +74,11 @@ class Members:
         )
 
     @staticmethod
-    def _sure(name, value, *others):
+    def _is_bounded(name, value, *others):
         """No more than that its operands claim a bound, and that a divisor's excludes 0."""
         flag = fresh() > 0
         operands = [value, *(each for each in others if isinstance(each, Interval))]
-        needed = [each.sure for each in operands]
+        needed = [each.is_bounded for each in operands]
         if name == "reciprocal":
             needed += [(value.low > 0) | (value.high < 0)]
         return all_of(flag, *needed)
@@ -86,7 +86,7 @@ class Members:
     def _forgetting(self, name):
         def forgetting(*arguments):
             members = [self._of(each) for each in arguments]
-            sure = self._sure(name, *arguments)
+            is_bounded = self._is_bounded(name, *arguments)
             if name in _EXACT:
                 lemma, operation = _EXACT[name]
                 member = operation(*members)
@@ -96,7 +96,7 @@ class Members:
                 picked = picked(*arguments) if callable(picked) else picked
                 member = members[0] if picked is None else picked
                 have(admits(member, *members), where=name)
-            result = Interval(fresh(), fresh(), sure)
+            result = Interval(fresh(), fresh(), is_bounded)
             self._note(result, member)
             held = (inside(self._of(x), x) for x in arguments if isinstance(x, Interval))
             self._know(lemma, implies(all_of(*held), inside(member, result)))

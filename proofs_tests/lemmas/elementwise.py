@@ -16,14 +16,14 @@ from lemmas.model import (
     within,
 )
 from lemmas.product_steps import is_rounding, product_error
-from lemmas.prover import Twin, assume, have, lemma, replace, use
+from lemmas.prover import Mutant, assume, have, lemma, replace, use
 from lemmas.roundings import erred, one_more_rounding
 from lemmas.symbolic import all_of, implies, larger, pick
 from truestep.bounds import error_rules
 from truestep.bounds.error_rules import (
     by_sign,
+    extra_roundings,
     function_result,
-    inexact,
     maximum,
     repeated_product,
     shared,
@@ -33,15 +33,15 @@ from truestep.bounds.row_rules import raised, rescaled
 SOME = {"u": 1 / 8, "a": 1 / 64}
 
 
-@lemma(Twin(maximum, "greater(left.high", "lesser(left.high"))
+@lemma(Mutant(maximum, "greater(left.high", "lesser(left.high"))
 def greater_of_two(x, y):
     return inside(larger(x, y), maximum(around(x), around(y)))
 
 
 @lemma(
-    Twin(by_sign, "result.hull(zero)", "result"),
-    Twin(by_sign, "(test.low <= 0) &", "(test.low < 0) &"),
-    Twin(by_sign, "result.provided(test.sure)", "result"),
+    Mutant(by_sign, "result.hull(zero)", "result"),
+    Mutant(by_sign, "(test.low <= 0) &", "(test.low < 0) &"),
+    Mutant(by_sign, "result.undecided_unless(test.is_bounded)", "result"),
 )
 def choice_by_sign(test, negative, zero, positive):
     result = by_sign(*map(around, (test, negative, zero, positive)))
@@ -52,8 +52,8 @@ TWO_KINDS = {**SOME, "other_u": 1 / 16, "other_a": 1 / 32, "count": 1, "other_co
 
 
 @lemma(
-    Twin(inexact, "underflow * growth", "underflow", **TWO_KINDS),
-    Twin(inexact, "math.prod", "max", **TWO_KINDS),
+    Mutant(extra_roundings, "underflow * growth", "underflow", **TWO_KINDS),
+    Mutant(extra_roundings, "math.prod", "max", **TWO_KINDS),
 )
 def roundings_of_two_kinds(x, y, count, other_count, u, a, other_u, other_a):
     """y is what `one_more_rounding` leaves after so many of each, in any order."""
@@ -61,12 +61,14 @@ def roundings_of_two_kinds(x, y, count, other_count, u, a, other_u, other_a):
     growth = one.growth(count) * other.growth(other_count)
     assume(erred(y, x, growth, count * a + other_count * other_a))
     members.pick(y)
-    return inside(y, inexact(members.around(x), [(one, count), (other, other_count)]))
+    return inside(y, extra_roundings(members.around(x), [(one, count), (other, other_count)]))
 
 
 @lemma(
-    Twin(function_result, "2 * ulps * rounding.relative", "ulps * rounding.relative", **SOME, x=4),
-    Twin(function_result, "2 * ulps * rounding.absolute", "ZERO", **SOME, x=1 / 64),
+    Mutant(
+        function_result, "2 * ulps * rounding.relative", "ulps * rounding.relative", **SOME, x=4
+    ),
+    Mutant(function_result, "2 * ulps * rounding.absolute", "ZERO", **SOME, x=1 / 64),
 )
 def library_function(x, y, ulp, ulps, u, a):
     """The spacing of the format at x is at most twice the largest error of a rounding there."""
@@ -75,14 +77,14 @@ def library_function(x, y, ulp, ulps, u, a):
     assume(off_by(y - x, ulps * ulp), keeps_sign(y, x))
     members.pick(y)
     result = function_result(members.around(x), ulps, rounding)
-    return inside(y, result) & implies(result.sure, off_by(y, rounding.largest))
+    return inside(y, result) & implies(result.is_bounded, off_by(y, rounding.largest))
 
 
 def all_shares(total, x, parts, a, growth, lost):
     return near(total, x, (1 + lost) * growth - 1, 2 * parts * a * growth)
 
 
-@lemma(Twin(all_shares, "(1 + lost)", "1", **SOME, g=Fraction(8, 7), parts=64, x=64))
+@lemma(Mutant(all_shares, "(1 + lost)", "1", **SOME, g=Fraction(8, 7), parts=64, x=64))
 def equal_shares(x, parts, scale, fraction, product, stored, lost, u, a, g):
     """The share is x·fl(1/fl(parts)), rounded twice. `scale` is parts/fl(parts).
 
@@ -123,9 +125,9 @@ def two_more(z, y, w, x, growth, u, a, g):
 
 
 @lemma(
-    Twin(shared, "(ONE + lost) * growth", "growth", **SOME, parts=64, x=4096),
-    Twin(shared, "growth(4)", "growth(3)", **SOME, parts=2, x=4096),
-    Twin(shared, "result.provided(count <= most)", "result", **SOME, parts=2, x=1),
+    Mutant(shared, "(ONE + lost) * growth", "growth", **SOME, parts=64, x=4096),
+    Mutant(shared, "growth(4)", "growth(3)", **SOME, parts=2, x=4096),
+    Mutant(shared, "result.undecided_unless(count <= most)", "result", **SOME, parts=2, x=1),
 )
 def sum_of_shares(x, total, parts, u, a):
     """A reciprocal of at least the smallest normal number has no underflow."""
@@ -135,7 +137,7 @@ def sum_of_shares(x, total, parts, u, a):
     assume(parts >= 1, all_shares(total, x, parts, a, rounding.growth(4), lost))
     members.pick(total)
     result = shared(members.around(x), parts, rounding, rounding.largest)
-    return inside(total, result) & implies(result.sure, count <= rounding.largest)
+    return inside(total, result) & implies(result.is_bounded, count <= rounding.largest)
 
 
 def is_small_power(y, x, growth, underflow, g):
@@ -145,7 +147,7 @@ def is_small_power(y, x, growth, underflow, g):
 
 
 @lemma(
-    Twin(
+    Mutant(
         is_small_power,
         "(abs(y) * g <= 1)",
         "(abs(y) <= 4)",
@@ -190,7 +192,7 @@ def sizes_multiply(x, scale, y, its_scale):
     return implies(given, abs(x * y) * scale * its_scale <= 1)
 
 
-@lemma(Twin(never_passes, "in numbers", "in numbers[1:]"))
+@lemma(Mutant(never_passes, "in numbers", "in numbers[1:]"))
 def powers_of_a_large_base_never_underflow(z, y, w, u, normal):
     assume(abs(y) >= 1, abs(w) >= 1, never_passes(z, y * w, 1, -1))
     assume(normal <= 1, underflows_only_below(z, y * w, u, normal))
@@ -201,8 +203,10 @@ POWER = {**SOME, "exponent": 3}
 
 
 @lemma(
-    Twin(repeated_product, "growth(exponent - 1)", "growth(exponent - 2)", **POWER, base=2, true=8),
-    Twin(repeated_product, " * rounding.growth(1) <= 1", " <= 1", **POWER, base=1, true=1),
+    Mutant(
+        repeated_product, "growth(exponent - 1)", "growth(exponent - 2)", **POWER, base=2, true=8
+    ),
+    Mutant(repeated_product, " * rounding.growth(1) <= 1", " <= 1", **POWER, base=1, true=1),
     exponent=(1, 2, 3, 100),
 )
 def repeated_multiplication(base, true, y, u, a, exponent):
@@ -215,8 +219,8 @@ def repeated_multiplication(base, true, y, u, a, exponent):
     members.pick(y)
     value = members.around(base)
     result = repeated_product(value, exponent, rounding)
-    assume(value.sure)
-    return inside(y, result) & implies(result.sure, off_by(y, rounding.largest))
+    assume(value.is_bounded)
+    return inside(y, result) & implies(result.is_bounded, off_by(y, rounding.largest))
 
 
 def is_rescaled(y, x, growth, underflow, slip):
@@ -224,7 +228,7 @@ def is_rescaled(y, x, growth, underflow, slip):
     return erred(y, x, growth, underflow) & within(x, 0, 1 + slip)
 
 
-@lemma(Twin(is_rescaled, "1 + slip)", "2 + slip)", u=0, g=1, a=0, slip=0, growth=1))
+@lemma(Mutant(is_rescaled, "1 + slip)", "2 + slip)", u=0, g=1, a=0, slip=0, growth=1))
 def rescaling_once_more(z, y, x, growth, underflow, factor, true, slip, lost, u, a, g):
     """`factor` is the library's exponential, which is off by `slip` and `lost`."""
     assume(is_rescaled(y, x, growth, underflow, slip), slip >= 0, lost >= 0)
@@ -245,9 +249,9 @@ SCALED = {**SOME, "count": 2, "ulps": 1, "x": 1}
 
 
 @lemma(
-    Twin(rescaled, " * rounding.growth(1), count", ", count", **SCALED),
-    Twin(raised, "base**counts", "base", **SCALED),
-    Twin(rescaled, "(2 * ulps + 1)", "2 * ulps", **SCALED),
+    Mutant(rescaled, " * rounding.growth(1), count", ", count", **SCALED),
+    Mutant(raised, "base**counts", "base", **SCALED),
+    Mutant(rescaled, "(2 * ulps + 1)", "2 * ulps", **SCALED),
 )
 def rescaled_term(x, y, count, ulps, u, a):
     rounding, members = any_format(u, a), Members()

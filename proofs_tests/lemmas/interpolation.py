@@ -2,7 +2,7 @@
 
 from lemmas.composing import Members
 from lemmas.model import any_format, fl, fl_in_parts, inside, near, never_passes, off_by, rounds
-from lemmas.prover import Twin, assume, lemma, use
+from lemmas.prover import Mutant, assume, lemma, use
 from lemmas.symbolic import all_of, implies, larger
 from truestep.bounds.error_rules import interpolate
 
@@ -37,9 +37,9 @@ def slipped(x, slip, most):
 
 
 @lemma(
-    Twin(interpolate, "rounding.growth(2)", "rounding.growth(1)", **HALF, old=-64, new=64),
-    Twin(interpolate, "2 * both.absolute", "0", **HALF, old=1 / 16, new=-1 / 16),
-    Twin(
+    Mutant(interpolate, "rounding.growth(2)", "rounding.growth(1)", **HALF, old=-64, new=64),
+    Mutant(interpolate, "2 * both.absolute", "0", **HALF, old=1 / 16, new=-1 / 16),
+    Mutant(
         interpolate,
         "if old_is_wider:",
         "if False:",
@@ -50,7 +50,7 @@ def slipped(x, slip, most):
         new=0,
         is_wider=True,
     ),
-    Twin(
+    Mutant(
         interpolate,
         "first.hull(second)",
         "first",
@@ -83,11 +83,11 @@ def interpolation(old, new, keep, weight, u, a, coefficient_u, coefficient_a, fo
     y = fl(total, rounding)
     members.pick(total, y)
     result = interpolate(*operands, rounding, coefficient, is_wider)
-    assume(result.sure)
+    assume(result.is_bounded)
     return inside(y, result)
 
 
-@lemma(Twin(fl, "assume(rounds(y, x, rounding))", "pass"))
+@lemma(Mutant(fl, "assume(rounds(y, x, rounding))", "pass"))
 def a_small_keep_is_cast_as_its_weight_is(keep, u, a):
     """So `weight` holds 1 less the keep that the third form uses."""
     rounding = any_format(u, a)
@@ -96,12 +96,12 @@ def a_small_keep_is_cast_as_its_weight_is(keep, u, a):
     return rounds(1 - cast, 1 - keep, rounding) & (1 - cast >= 1 / 2) & (1 - cast <= 1)
 
 
-@lemma(Twin(interpolate, "gap.magnitude() * reach", "gap.magnitude()", **HALF, old=-64, new=64))
+@lemma(Mutant(interpolate, "gap.magnitude() * reach", "gap.magnitude()", **HALF, old=-64, new=64))
 def interpolation_stays_in_range(old, new, keep, weight, u, a, coefficient_u, coefficient_a):
     """The difference, and its product with either coefficient, after two roundings."""
     formats, members = (any_format(u, a), any_format(coefficient_u, coefficient_a)), Members()
     operands = [members.around(each) for each in (old, new, keep, weight)]
     members.pick(*[None] * 5)
-    assume(interpolate(*operands, *formats).sure)
+    assume(interpolate(*operands, *formats).is_bounded)
     size = abs(new - old) * larger(1, larger(abs(keep), abs(weight)))
     return all_of(*(size * each.growth(2) <= each.largest for each in formats))

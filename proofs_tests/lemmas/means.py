@@ -11,7 +11,7 @@ from lemmas.algebra import product_size, rising
 from lemmas.chains import Chain
 from lemmas.model import any_format, inside, near, off_by, within
 from lemmas.product_steps import is_rounding
-from lemmas.prover import Twin, assume, have, lemma, use
+from lemmas.prover import Mutant, assume, have, lemma, use
 from lemmas.rows import element, row
 from lemmas.sums import is_sum, rounding_a_sum
 from lemmas.symbolic import all_of, implies, larger
@@ -29,7 +29,7 @@ def is_step(step, exact, growth, a):
 
 
 @lemma(
-    Twin(is_step, "growth - 1", "(growth - 1) / 2", u=1 / 8, a=0, gap=1, length=1, inverse=1 / 2),
+    Mutant(is_step, "growth - 1", "(growth - 1) / 2", u=1 / 8, a=0, gap=1, length=1, inverse=1 / 2),
     form=("by the share", "by the length, then the reciprocal"),
 )
 def step_of_a_merge(gap, length, inverse, u, a, form):
@@ -66,7 +66,7 @@ def can_bear(growth, its_growth, share, four, most):
 
 
 @lemma(
-    Twin(
+    Mutant(
         can_bear,
         "share * (four - 1)",
         "rest * (four - 1)",
@@ -150,7 +150,7 @@ def is_weighted(part, exact, four, a):
     return near(part, exact, four - 1, 2 * a * four)
 
 
-@lemma(Twin(is_weighted, "2 * a", "3 * a", growth=1, four=1, a=1, share=1 / 2))
+@lemma(Mutant(is_weighted, "2 * a", "3 * a", growth=1, four=1, a=1, share=1 / 2))
 def weighting_a_mean(part, y, mean, size, growth, underflow, share, four, a):
     """A merge as a·(1−w) + b·w is `sums.merging_two_sums` of two of these: five roundings too."""
     assume(is_sum(y, mean, size, growth, underflow), within(share, 0, 1), four >= 1, a >= 0)
@@ -173,7 +173,7 @@ def is_power(power, base, exponent):
     return within(power - 1, exponent * (base - 1), exponent * (base - 1) * power)
 
 
-@lemma(Twin(is_power, "(base - 1) * power", "(base - 1)"))
+@lemma(Mutant(is_power, "(base - 1) * power", "(base - 1)"))
 def powers(power, base, exponent):
     """By induction on the exponent. (power − 1)/exponent also rises with it."""
     assume(base >= 1, exponent >= 0, is_power(power, base, exponent))
@@ -181,7 +181,7 @@ def powers(power, base, exponent):
     return is_power(1, base, 0) & is_power(power * base, base, exponent + 1) & rises
 
 
-@lemma(Twin(roundings_of, "5 *", "4 *"))
+@lemma(Mutant(roundings_of, "5 *", "4 *"))
 def counting_in_a_mean(length, its_length, growth, its_growth, four, power, most):
     """`power` is (g⁴)^`its_length`, and `most` is the growth of all but the last rounding."""
     assume(length >= 1, its_length >= 1, growth >= 1, four >= 1, is_power(power, four, its_length))
@@ -204,9 +204,11 @@ SOME = {"u": 1 / 8, "a": 1 / 64, "count": 2}
 
 
 @lemma(
-    Twin(row_rules._mean_error, "(count - 1) + 2", "(count - 1) + 1", **SOME),
-    Twin(row_rules._divided, "value.high / count", "value.high / (count + 1)", u=0, a=0, count=2),
-    Twin(running_mean, "row_sums(terms.magnitude())", "_sum(terms).magnitude()", **SOME, length=2),
+    Mutant(row_rules._mean_error, "(count - 1) + 2", "(count - 1) + 1", **SOME),
+    Mutant(row_rules._divided, "value.high / count", "value.high / (count + 1)", u=0, a=0, count=2),
+    Mutant(
+        running_mean, "row_sums(terms.magnitude())", "_sum(terms).magnitude()", **SOME, length=2
+    ),
     length=(1, 2),
 )
 def running_mean_of_a_row(y, count, u, a, length):

@@ -17,7 +17,7 @@ def off_by(x, most):
 
 def inside(x, interval):
     """What an interval claims of a number."""
-    return implies(interval.sure, within(x, interval.low, interval.high))
+    return implies(interval.is_bounded, within(x, interval.low, interval.high))
 
 
 def around(x):

@@ -7,7 +7,7 @@ its roundings. `products.py` shows that the code allows for whatever these invar
 
 from lemmas.algebra import equal_multiples, product_size, rising
 from lemmas.model import keeps_sign, near, off_by, underflows_only_below, within
-from lemmas.prover import Twin, assume, have, lemma, use
+from lemmas.prover import Mutant, assume, have, lemma, use
 from lemmas.roundings import erred, one_more_rounding
 from lemmas.symbolic import all_of
 
@@ -22,7 +22,7 @@ def is_rounding(z, y, u, a, g):
     return all_of(u >= 0, u < 1, a >= 0, g * (1 - u) == 1, near(z, y, u, a))
 
 
-@lemma(Twin(is_partial, "bound >= 1", "bound >= 0", u=0, g=1, growth=1, a=1))
+@lemma(Mutant(is_partial, "bound >= 1", "bound >= 0", u=0, g=1, growth=1, a=1))
 def rounding_a_partial(z, y, x, growth, underflow, bound, u, a, g):
     """Its own rounding, or its part in that of a sum which it is in."""
     assume(is_partial(y, x, growth, underflow, bound), is_rounding(z, y, u, a, g))
@@ -52,7 +52,7 @@ def product_error(y, x, growth, error, w, v, other_growth, other_error, most):
     return near(y * w, x * v, growth * other_growth - 1, absolute)
 
 
-@lemma(Twin(is_partial, "underflow * bound", "underflow"))
+@lemma(Mutant(is_partial, "underflow * bound", "underflow"))
 def multiplying_partials(
     y, x, growth, underflow, bound, w, v, its_growth, its_underflow, its_bound
 ):
@@ -72,7 +72,7 @@ def multiplying_partials(
     return is_partial(y * w, x * v, *both)
 
 
-@lemma(Twin(underflows_only_below, "abs(y) <= normal", "abs(y) <= 2 * normal"))
+@lemma(Mutant(underflows_only_below, "abs(y) <= normal", "abs(y) <= 2 * normal"))
 def rounding_keeps_the_reach(z, y, reach, u, a, g, normal):
     """With `product_size`, and a sum's triangle inequality: no partial result passes its reach."""
     assume(off_by(y, reach), reach >= 1, is_rounding(z, y, u, a, g))
@@ -84,7 +84,7 @@ def is_scaled(t, growth):
     return (growth >= 1) & (t <= growth) & (t * growth >= 1)
 
 
-@lemma(Twin(is_scaled, "(t * growth >= 1)", "(t > 0)"))
+@lemma(Mutant(is_scaled, "(t * growth >= 1)", "(t > 0)"))
 def rounding_without_underflow(z, x, t, growth, shrink, u, a, g, normal):
     """If 1/`shrink` is below every partial product, and far enough above the subnormals."""
     assume(is_scaled(t, growth), abs(x) * shrink >= 1, shrink * growth * normal <= 1, normal > 0)
@@ -93,7 +93,7 @@ def rounding_without_underflow(z, x, t, growth, shrink, u, a, g, normal):
     return near(z, x * t, u, 0)
 
 
-@lemma(Twin(is_scaled, "(t <= growth)", "(t <= 2 * growth)"))
+@lemma(Mutant(is_scaled, "(t <= growth)", "(t <= 2 * growth)"))
 def scalings_multiply(x, t, growth, s, its_growth):
     """A rounding with no underflow is a scaling, by `roundings.growth`. So is a reciprocal's."""
     assume(is_scaled(t, growth), is_scaled(s, its_growth))
@@ -111,7 +111,7 @@ def loss_of(a, spread, growth):
     return a * spread * growth
 
 
-@lemma(Twin(loss_of, "a * spread * growth", "a * spread", u=1 / 4))
+@lemma(Mutant(loss_of, "a * spread * growth", "a * spread", u=1 / 4))
 def rounding_a_divisor(x, t, growth, lost, slip, underflow, spread, u, a, g, after):
     """fl(x·t) is x·`after`, where 1/`spread` is below every partial divisor."""
     more = lost + loss_of(a, spread, growth * g)
@@ -133,7 +133,7 @@ def straying(t, growth, lost, slip, shift, u, g, after):
     return strays(after, growth * g, more)
 
 
-@lemma(Twin(strays, "lost >= 0", "lost >= -1"))
+@lemma(Mutant(strays, "lost >= 0", "lost >= -1"))
 def multiplying_divisors(t, growth, lost, s, its_growth, its_lost):
     assume(strays(t, growth, lost), strays(s, its_growth, its_lost), lost + its_lost < 1)
     have(t > 0, s > 0, lost * its_lost >= 0)
@@ -146,7 +146,7 @@ def widening_of(lost):
     return 1 / (1 - lost)
 
 
-@lemma(Twin(widening_of, "1 / (1 - lost)", "1 + lost"))
+@lemma(Mutant(widening_of, "1 / (1 - lost)", "1 + lost"))
 def dividing_by_a_divisor(t, growth, lost, its_lost):
     """It is then an operand that was scaled. The losses of several such divisors add up."""
     assume(strays(t, growth, lost), its_lost >= 0, lost + its_lost < 1)
@@ -161,7 +161,7 @@ def most_roundings(factors, divisors):
     return factors - 1 + 2 * divisors
 
 
-@lemma(Twin(most_roundings, "2 * divisors", "divisors"))
+@lemma(Mutant(most_roundings, "2 * divisors", "divisors"))
 def counting_roundings(factors, divisors, its_factors, its_divisors):
     """A factor has none. One joins two parts. A divisor of n parts takes n−1, and 1 to invert."""
     assume(divisors >= 1)

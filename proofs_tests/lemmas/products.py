@@ -9,7 +9,7 @@ import math
 from lemmas.composing import Members
 from lemmas.model import any_format, around, fl, inside, near
 from lemmas.product_steps import is_partial, loss_of, most_roundings, widening_of
-from lemmas.prover import Twin, assume, lemma, replace
+from lemmas.prover import Mutant, assume, lemma, replace
 from lemmas.symbolic import all_of, fresh, implies, larger
 from truestep.bounds import error_rules
 from truestep.bounds.error_rules import (
@@ -60,14 +60,14 @@ def operands(letters, make, **given):
 
 
 @lemma(
-    Twin(multiply, "(count % 2)", "(count == 1)", written="xxx"),
-    Twin(Product.exact, "-value if self.negative else value", "value", written="-xy"),
+    Mutant(multiply, "(count % 2)", "(count == 1)", written="xxx"),
+    Mutant(Product.exact, "-value if self.negative else value", "value", written="-xy"),
     written=("x", "-xy", "xx", "xxx", "xyzx", "x/y", "-xy/zw", "x/yy", "xyzvw/pqr"),
 )
 def exact_term(written):
     numbers, intervals = operands(written, Members().around)
     result = term_of(written, intervals).exact()
-    assume(result.sure)
+    assume(result.is_bounded)
     return inside(exact(written, numbers), result)
 
 
@@ -79,13 +79,15 @@ def below(values):
     return math.prod(larger(1, ONE / each.least()) for each in values)
 
 
-@lemma(Twin(above, "larger(1, each.magnitude())", "each.magnitude()"))
+@lemma(Mutant(above, "larger(1, each.magnitude())", "each.magnitude()"))
 def an_operand(x):
     """Where the inductions start, for a factor and for a divisor."""
     value = around(x)
     up, down = above([value]), below([value])
     inverse = is_partial(1 / x, 1 / x, 1, 0, down) & (abs(x) * down >= 1) & (abs(1 / x) * up >= 1)
-    return implies(value.sure, is_partial(x, x, 1, 0, up) & implies(value.least() > 0, inverse))
+    return implies(
+        value.is_bounded, is_partial(x, x, 1, 0, up) & implies(value.least() > 0, inverse)
+    )
 
 
 def joined_sizes(term, moved):
@@ -102,14 +104,14 @@ QUOTIENT = {**SOME, "count": 2, "x": 1, "η": 1 / 4, "d": 1, "written": "ηx/d"}
 
 
 @lemma(
-    Twin(_before_last, "rounding.absolute * reach", "rounding.absolute", **PRODUCT),
-    Twin(_before_last, "growth(count)", "growth(count - 1)", **PRODUCT),
-    Twin(_before_last, " & (most * growth <= rounding.largest)", "", **QUOTIENT),
-    Twin(_before_last, "_at_least_one(term.divisors) * growth", "1", **QUOTIENT, place="alone"),
-    Twin(_joined_divisor, "operations += len(term.scales)", "pass", **QUOTIENT),
-    Twin(_joined_divisor, "tensor * inverse", "tensor", **QUOTIENT),
-    Twin(_at_least_one, "greater(ONE, each.magnitude())", "each.magnitude()", **QUOTIENT),
-    Twin(_product, "operator.mul", "greater", **PRODUCT),
+    Mutant(_before_last, "rounding.absolute * reach", "rounding.absolute", **PRODUCT),
+    Mutant(_before_last, "growth(count)", "growth(count - 1)", **PRODUCT),
+    Mutant(_before_last, " & (most * growth <= rounding.largest)", "", **QUOTIENT),
+    Mutant(_before_last, "_at_least_one(term.divisors) * growth", "1", **QUOTIENT, place="alone"),
+    Mutant(_joined_divisor, "operations += len(term.scales)", "pass", **QUOTIENT),
+    Mutant(_joined_divisor, "tensor * inverse", "tensor", **QUOTIENT),
+    Mutant(_at_least_one, "greater(ONE, each.magnitude())", "each.magnitude()", **QUOTIENT),
+    Mutant(_product, "operator.mul", "greater", **PRODUCT),
     written=("xy", "-xxy", "ηλxy", "x/d", "ηx/γ", "xy/de", "ηx/d", "ηλx/γd", "ηx/γde"),
     place=("in a sum", "alone", "alone, and x may be 0"),
 )
@@ -132,7 +134,7 @@ def term_before_its_last_rounding(x, y, η, d, v, count, u, a, written, place):
         assume(implies(shrink * rounding.smallest_normal <= 1, is_off(v, true, growth, 0)))
     members.pick(v)
     result, reach = _before_last(term, count, rounding, place != "in a sum")
-    assume(result.sure)
+    assume(result.is_bounded)
     fits = [each * growth <= rounding.largest for each in joined_sizes(term, moved) if joins]
     return all_of(lost < 1, inside(v, result), reach >= growth * bound, *fits)
 
@@ -142,11 +144,11 @@ def is_off(y, x, growth, underflow):
 
 
 @lemma(
-    Twin(sum_of_products, "term, count - 1,", "term, count - 2,"),
-    Twin(sum_of_products, "len(terms) == 1", "True", written="x yz"),
-    Twin(sum_of_products, "term.rounding or rounding, len", "rounding, len", written="x yz"),
-    Twin(sum_of_products, " * rounding.growth(1)", ""),
-    Twin(Product.operations, " + self.can_be_factored_out", "", written="p* -ηg -ηλp"),
+    Mutant(sum_of_products, "term, count - 1,", "term, count - 2,"),
+    Mutant(sum_of_products, "len(terms) == 1", "True", written="x yz"),
+    Mutant(sum_of_products, "term.rounding or rounding, len", "rounding, len", written="x yz"),
+    Mutant(sum_of_products, " * rounding.growth(1)", ""),
+    Mutant(Product.operations, " + self.can_be_factored_out", "", written="p* -ηg -ηλp"),
     written=("xyz", "x/d", "x yz", "x y z", "p* -ηg -ηλp", "x* ηx/γd yy -λz/e w"),
 )
 def whole_sum(u, a, written):
@@ -169,14 +171,14 @@ def whole_sum(u, a, written):
     y = fl(sum(values), rounding)
     members.pick(y)
     result = sum_of_products(terms, rounding)
-    assume(result.sure)
+    assume(result.is_bounded)
     formats = [each.rounding or rounding for each in terms]
     fits = (sum(reaches) * rounding.growth(1) <= each.largest for each in formats)
     return all_of(len(is_enough) == len(terms), *is_enough, inside(y, result), *fits)
 
 
 @lemma(
-    Twin(sum_of_products, "if max(counts) else exact", "if False else exact"),
+    Mutant(sum_of_products, "if max(counts) else exact", "if False else exact"),
     written=("xy", "x -y", "-x"),
 )
 def one_operation(u, a, written):

@@ -26,7 +26,7 @@ class Unproved(AssertionError):
     pass
 
 
-class Twin:
+class Mutant:
     """The lemma with `old` changed to `new` in the source of `function`.
 
     It must have a counterexample in which the parameters in `pinned` have those values.
@@ -54,7 +54,7 @@ class Twin:
 @dataclass
 class Lemma:
     function: Callable[..., Any]
-    twins: Sequence[Twin]
+    twins: Sequence[Mutant]
     cases: dict[str, Sequence[Any]] = field(default_factory=dict)
 
     def each_case(self) -> list[dict[str, Any]]:
@@ -65,7 +65,7 @@ LEMMAS: dict[Callable[..., Any], Lemma] = {}
 _proved: set[tuple[Any, ...]] = set()
 
 
-def lemma(twin: Twin, *twins: Twin, **cases: Sequence[Any]) -> Callable[[Any], Any]:
+def lemma(twin: Mutant, *twins: Mutant, **cases: Sequence[Any]) -> Callable[[Any], Any]:
     def register(function: Any) -> Any:
         LEMMAS[function] = Lemma(function, (twin, *twins), cases)
         return function
@@ -121,7 +121,7 @@ def prove(function: Callable[..., Any], **case: Any) -> None:
     _proved.add(key)
 
 
-def refute(lemma: Lemma, twin: Twin) -> None:
+def refute(lemma: Lemma, twin: Mutant) -> None:
     case = {name: twin.pinned.get(name, values[0]) for name, values in lemma.cases.items()}
     with twin.in_place():
         if not _has_example(lemma.function, case, twin.pinned, claim_holds=False):

@@ -5,13 +5,13 @@ from dataclasses import replace as changed
 from lemmas.algebra import rising
 from lemmas.intervals import follows, upward
 from lemmas.model import any_format, around, fl, near, off_by, rounds, within
-from lemmas.prover import Twin, assume, lemma, replace, use
+from lemmas.prover import Mutant, assume, lemma, replace, use
 from lemmas.run import current
 from lemmas.symbolic import Real, all_of, fresh, implies, larger, pick, smaller
 from truestep.bounds.rounding import Rounding
 
 
-@lemma(Twin(near, "relative * abs(real(x))", "relative * x"))
+@lemma(Mutant(near, "relative * abs(real(x))", "relative * x"))
 def the_model(x, slip, underflow, u, a):
     """The lemmas state a rounding by `near`, which every x·(1+δ) + e of the right sign is."""
     y = x * (1 + slip) + underflow
@@ -20,18 +20,18 @@ def the_model(x, slip, underflow, u, a):
 
 
 @lemma(
-    Twin(Rounding.apply, "self.absolute", "ZERO"),
-    Twin(Rounding.apply, "result.magnitude()", "result.high"),
+    Mutant(Rounding.apply, "self.absolute", "ZERO"),
+    Mutant(Rounding.apply, "result.magnitude()", "result.high"),
 )
 def applying(x, u, a):
     rounding, value = any_format(u, a), around(x)
     y, result = fl(x, rounding), upward(rounding.apply, value)
-    return follows(y, result, value) & implies(result.sure, off_by(y, rounding.largest))
+    return follows(y, result, value) & implies(result.is_bounded, off_by(y, rounding.largest))
 
 
 @lemma(
-    Twin(Rounding.apply_to_exact, "is_point & self.has", "self.has"),
-    Twin(Rounding.apply_to_exact, "if self.flushes", "if False", flushes=True),
+    Mutant(Rounding.apply_to_exact, "is_point & self.has", "self.has"),
+    Mutant(Rounding.apply_to_exact, "if self.flushes", "if False", flushes=True),
     flushes=(False, True),
 )
 def applying_to_exact(x, number, u, a, flushes):
@@ -43,14 +43,14 @@ def applying_to_exact(x, number, u, a, flushes):
     return follows(y, rounding.apply_to_exact(value), value)
 
 
-@lemma(Twin(Rounding.read, "value.least()", "value.magnitude()"))
+@lemma(Mutant(Rounding.read, "value.least()", "value.magnitude()"))
 def reading(x, y, u, a):
     rounding, value = changed(any_format(u, a), flushes=True), around(x)
     assume((y == x) | ((y == 0) & (abs(x) < rounding.smallest_normal)))
     return follows(y, rounding.read(value), value)
 
 
-@lemma(Twin(Rounding.neighbours, "-self.above(-value.low)", "self.above(value.low)"))
+@lemma(Mutant(Rounding.neighbours, "-self.above(-value.low)", "self.above(value.low)"))
 def rounding_either_way(x, y, u, a):
     """y is x rounded up or down, so no number of the format lies strictly between them."""
 
@@ -67,8 +67,8 @@ def rounding_either_way(x, y, u, a):
 
 
 @lemma(
-    Twin(Rounding.or_coarser, "max(self.absolute", "min(self.absolute"),
-    Twin(Rounding.or_coarser, "min(self.largest", "max(self.largest"),
+    Mutant(Rounding.or_coarser, "max(self.absolute", "min(self.absolute"),
+    Mutant(Rounding.or_coarser, "min(self.largest", "max(self.largest"),
 )
 def coarser(x, y, u, a, other_u, other_a):
     one, other = any_format(u, a), any_format(other_u, other_a)
@@ -89,8 +89,8 @@ def covers(both, *roundings):
 
 
 @lemma(
-    Twin(Rounding.growth, "ONE / -(self.relative - ONE)", "ONE + self.relative"),
-    Twin(Rounding.growth, "-(self.relative - ONE)", "(ONE - self.relative)"),
+    Mutant(Rounding.growth, "ONE / -(self.relative - ONE)", "ONE + self.relative"),
+    Mutant(Rounding.growth, "-(self.relative - ONE)", "(ONE - self.relative)"),
 )
 def growth(slip, u, a):
     """It bounds 1+δ and 1/(1+δ), also as the checker rounds it."""
@@ -104,7 +104,7 @@ def erred(y, x, growth, underflow):
     return (growth >= 1) & (underflow >= 0) & near(y, x, growth - 1, underflow * growth)
 
 
-@lemma(Twin(erred, "underflow * growth", "underflow"))
+@lemma(Mutant(erred, "underflow * growth", "underflow"))
 def one_more_rounding(z, y, x, growth, underflow, u, a, g):
     """The induction step of every chain of roundings. g is `Rounding.growth(1)`."""
     assume(erred(y, x, growth, underflow), near(z, y, u, a), u >= 0, a >= 0, g >= 1 + u)
@@ -124,7 +124,7 @@ def _room_above(x, room):
     return pick(x > 0, room, smaller(room, -x))
 
 
-@lemma(Twin(_room_above, "smaller(room, -x)", "room"))
+@lemma(Mutant(_room_above, "smaller(room, -x)", "room"))
 def a_rounded_sum_is_a_sum_of_roundings(z, x, y, u, a):
     """So however terms are grouped, each only meets a chain of roundings of its own."""
     assume(near(z, x + y, u, a), u >= 0, a >= 0)

@@ -7,7 +7,7 @@ import gmpy2
 import numpy as np
 
 from lemmas.model import around, inside
-from lemmas.prover import Twin, assume, lemma, replace
+from lemmas.prover import Mutant, assume, lemma, replace
 from lemmas.symbolic import all_of, fresh, implies, is_integer, larger, pick, real, root, truth
 from truestep.bounds import row_rules
 from truestep.bounds.interval import Interval
@@ -25,7 +25,7 @@ def row(length, is_wide=True):
         ends = np.array([numbers], object)
         return numbers, Interval(ends, ends)
     each = [around(x) for x in numbers]
-    assume(*(x.sure for x in each))
+    assume(*(x.is_bounded for x in each))
     return numbers, Interval(
         *(np.array([[getattr(x, end) for x in each]]) for end in ("low", "high"))
     )
@@ -33,16 +33,16 @@ def row(length, is_wide=True):
 
 def element(value, *at):
     at = at or (0,)
-    return Interval(real(value.low[at]), real(value.high[at]), truth(value.sure.all()))
+    return Interval(real(value.low[at]), real(value.high[at]), truth(value.is_bounded.all()))
 
 
 @lemma(
-    Twin(terms_of, "(low == high) & ", ""),
-    Twin(row_rules.row_sums, "np.add", "np.maximum", kind="two products"),
-    Twin(row_rules.row_all, "np.all", "np.any", kind="two products"),
-    Twin(row_rules.row_counts, "axis=-1)", "axis=-1) // 2"),
-    Twin(row_rules._signs, "terms.low >= ZERO", "terms.low >= -ONE", kind="two products"),
-    Twin(row_rules._joined, "(left.low, right.low)", "(left.low, left.low)", kind="with a start"),
+    Mutant(terms_of, "(low == high) & ", ""),
+    Mutant(row_rules.row_sums, "np.add", "np.maximum", kind="two products"),
+    Mutant(row_rules.row_all, "np.all", "np.any", kind="two products"),
+    Mutant(row_rules.row_counts, "axis=-1)", "axis=-1) // 2"),
+    Mutant(row_rules._signs, "terms.low >= ZERO", "terms.low >= -ONE", kind="two products"),
+    Mutant(row_rules._joined, "(left.low, right.low)", "(left.low, left.low)", kind="with a start"),
     kind=("one interval", "with a start", "two products"),
 )
 def what_a_sum_depends_on(kind):
@@ -70,15 +70,15 @@ def what_a_sum_depends_on(kind):
     )
 
 
-@lemma(Twin(row_rules._sum, "row_sums(terms.high)", "row_sums(terms.low)"))
+@lemma(Mutant(row_rules._sum, "row_sums(terms.high)", "row_sums(terms.low)"))
 def exact_sum():
     numbers, values = row(5)
     return inside(sum(numbers), element(row_rules._sum(values.rearranged())))
 
 
 @lemma(
-    Twin(greatest, "row_greatest(terms.high)", "row_greatest(terms.low)"),
-    Twin(row_rules.row_greatest, "matrix.max", "matrix.min"),
+    Mutant(greatest, "row_greatest(terms.high)", "row_greatest(terms.low)"),
+    Mutant(row_rules.row_greatest, "matrix.max", "matrix.min"),
     length=(3, 2, 1),
 )
 def greatest_of_a_row(length):
@@ -93,9 +93,9 @@ def is_greatest(top, numbers):
 
 
 @lemma(
-    Twin(shares, "values.high >= floor", "values.high > floor"),
-    Twin(shares, "== 1", ">= 1"),
-    Twin(
+    Mutant(shares, "values.high >= floor", "values.high > floor"),
+    Mutant(shares, "== 1", ">= 1"),
+    Mutant(
         shares,
         "np.where(present, values.low, -gmpy2.inf())",
         "values.low",
@@ -118,8 +118,8 @@ def shares_of_a_maximum(present):
 
 
 @lemma(
-    Twin(rescalings, "reverse=True", "reverse=False"),
-    Twin(rescalings, "len(row) - 1", "len(row) - 2", is_wide=True),
+    Mutant(rescalings, "reverse=True", "reverse=False"),
+    Mutant(rescalings, "len(row) - 1", "len(row) - 2", is_wide=True),
     is_wide=(False, True),
 )
 def changes_of_a_running_maximum(is_wide):
@@ -133,7 +133,7 @@ def changes_of_a_running_maximum(is_wide):
     return all_of(*claims)
 
 
-@lemma(Twin(row_rules.aligned_size, "greater(each, least_normal)", "each", normal=1 / 4))
+@lemma(Mutant(row_rules.aligned_size, "greater(each, least_normal)", "each", normal=1 / 4))
 def size_by_exponent_fields(normal):
     with_symbolic_functions()
     assume(normal > 0)

@@ -34,10 +34,10 @@ def is_absurd(formulas):
 
 
 def _ask(method, limit, formula):
-    tactic, question = method(formula)
+    tactic, query = method(formula)
     solver = tactic.solver()
     solver.set(rlimit=limit, timeout=1000 * _MOST_SECONDS)
-    solver.add(question)
+    solver.add(query)
     start, answer = time.monotonic(), solver.check()
     if answer == z3.unknown and time.monotonic() - start > 0.9 * _MOST_SECONDS:
         raise TimeoutError("z3 hangs on this step: split it with `have`, or pin more of a twin")

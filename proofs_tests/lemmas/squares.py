@@ -10,7 +10,7 @@ from lemmas.chains import Chain
 from lemmas.composing import Members
 from lemmas.means import roundings_of
 from lemmas.model import any_format, inside, off_by, within
-from lemmas.prover import Twin, assume, have, lemma, replace, use
+from lemmas.prover import Mutant, assume, have, lemma, replace, use
 from lemmas.roundings import erred
 from lemmas.rows import element, row, with_symbolic_functions
 from lemmas.sums import is_sum
@@ -23,7 +23,7 @@ def weight_of(length, its_length):
     return length * its_length / (length + its_length)
 
 
-@lemma(Twin(weight_of, "length * its_length", "length"))
+@lemma(Mutant(weight_of, "length * its_length", "length"))
 def merging_exactly(length, mean, its_length, its_mean):
     """Σ(x − mean)² is Σx² less length·mean², and Σx² merely adds up."""
     assume(length >= 1, its_length >= 1)
@@ -39,7 +39,9 @@ def allowance(size, length, count, growth, a):
     return (growth - 1) * size / (count - 1) + 6 * length * a * growth
 
 
-@lemma(Twin(allowance, "6 * length", "5 * length", count=4, length=3, a=1, growth=1, its_growth=1))
+@lemma(
+    Mutant(allowance, "6 * length", "5 * length", count=4, length=3, a=1, growth=1, its_growth=1)
+)
 def error_of_a_part(y, mean, size, length, count, its_growth, growth, a):
     """`means.powers` gives the hypothesis on the growths. An underflow is left for the gap."""
     assume(within(length, 1, count), count >= 2, a >= 0, its_growth <= growth, size >= 0)
@@ -70,7 +72,7 @@ def is_second_factor(factor, true, weight, allowed):
     return off_by(factor - weight * true, weight * allowed)
 
 
-@lemma(Twin(is_second_factor, "weight * allowed", "allowed"))
+@lemma(Mutant(is_second_factor, "weight * allowed", "allowed"))
 def welfords_gap(gap, true, before, after, weight, allowed):
     """(x − old mean)·(x − new mean) is w·gap², if the new mean lies between x and the old."""
     assume(weight > 0, off_by(before - true, allowed), gap * gap == before * after)
@@ -84,7 +86,7 @@ def are_squares(exact, cross, slips):
     return (exact >= 0) & (slips >= 0) & (cross * cross <= exact * slips)
 
 
-@lemma(Twin(are_squares, "(slips >= 0) & ", ""))
+@lemma(Mutant(are_squares, "(slips >= 0) & ", ""))
 def cauchy_schwarz(exact, cross, slips, its_exact, its_cross, its_slips, weight, gap, slip):
     """It holds of one merge's term, and of the sum of any two of which it holds."""
     assume(are_squares(exact, cross, slips), are_squares(its_exact, its_cross, its_slips))
@@ -104,7 +106,7 @@ def most_slips(length, allowed):
     return (length - 1) * allowed * allowed
 
 
-@lemma(Twin(most_slips, "(length - 1)", "(length - 1) / 2", length=1, its_length=1))
+@lemma(Mutant(most_slips, "(length - 1)", "(length - 1) / 2", length=1, its_length=1))
 def adding_up_slips(length, allowed, its_length, its_allowed, weight, slip):
     assume(length >= 1, its_length >= 1, allowed >= 0, its_allowed >= 0)
     both = allowed + its_allowed
@@ -124,7 +126,7 @@ def term_underflows(weight, gap):
 
 
 @lemma(
-    Twin(term_underflows, "weight + 3", "0", u=0, a=1, gap=1, weight=1, length=2, its_length=2),
+    Mutant(term_underflows, "weight + 3", "0", u=0, a=1, gap=1, weight=1, length=2, its_length=2),
     form=("square first", "square last", "divide last"),
 )
 def rounding_a_term(gap, weight, length, its_length, u, a, form):
@@ -157,7 +159,7 @@ def depth_of(length):
     return pick(length == 1, 0, 2 * length + 4)
 
 
-@lemma(Twin(depth_of, "+ 4", "+ 2"))
+@lemma(Mutant(depth_of, "+ 4", "+ 2"))
 def counting_in_squares(length, its_length):
     """Each merge is two of `sums.merging_two_sums`, unless both parts are 0."""
     assume((length == 1) | (length >= 2), (its_length == 1) | (its_length >= 2))
@@ -167,8 +169,8 @@ def counting_in_squares(length, its_length):
 
 
 @lemma(
-    Twin(_gap_error, "size / (count - 1)", "size / count", count=2),
-    Twin(_gap_error, "6 * count", "5 * count", count=2),
+    Mutant(_gap_error, "size / (count - 1)", "size / count", count=2),
+    Mutant(_gap_error, "6 * count", "5 * count", count=2),
 )
 def the_whole_allowance(size, count, u, a):
     rounding = any_format(u, a)
@@ -181,11 +183,11 @@ SOME = {"count": 5, "exact": 16}
 
 
 @lemma(
-    Twin(_in_one_pass, "2 * root * slip", "root * slip", **SOME, u=0, a=0, error=1 / 4),
-    Twin(_in_one_pass, "sqrt(count - 1)", "sqrt(count - 4)", **SOME, u=0, a=0, error=1 / 4),
-    Twin(_in_one_pass, "2 * count + 4", "2 * count + 3", **SOME, u=1 / 64, a=0, error=0),
-    Twin(_in_one_pass, "8 * count *", "", **SOME, u=0, a=1 / 64, error=0),
-    Twin(row_rules.roots, "(numbers)", "(numbers / 4)", **SOME, u=0, a=0, error=1 / 4),
+    Mutant(_in_one_pass, "2 * root * slip", "root * slip", **SOME, u=0, a=0, error=1 / 4),
+    Mutant(_in_one_pass, "sqrt(count - 1)", "sqrt(count - 4)", **SOME, u=0, a=0, error=1 / 4),
+    Mutant(_in_one_pass, "2 * count + 4", "2 * count + 3", **SOME, u=1 / 64, a=0, error=0),
+    Mutant(_in_one_pass, "8 * count *", "", **SOME, u=0, a=1 / 64, error=0),
+    Mutant(row_rules.roots, "(numbers)", "(numbers / 4)", **SOME, u=0, a=0, error=1 / 4),
 )
 def squares_in_one_pass(y, exact, cross, slips, gap, underflows, error, count, u, a):
     """For any count. `gap` is the longest of any merge, and each merge's weight is at least ½."""
@@ -193,7 +195,7 @@ def squares_in_one_pass(y, exact, cross, slips, gap, underflows, error, count, u
     rounding, members = any_format(u, a), Members()
     replace(row_rules, "_gap_error", lambda *_: error)
     value, computed = members.around(exact), exact + 2 * cross + slips
-    assume(count >= 2, error >= 0, are_squares(exact, cross, slips), value.sure)
+    assume(count >= 2, error >= 0, are_squares(exact, cross, slips), value.is_bounded)
     assume(slips <= most_slips(count, error), gap >= 0, gap * gap <= 2 * computed)
     assume(underflows <= (count - 1) * (term_underflows(count, gap) + 2))
     growth = rounding.growth(2 * count + 4)
@@ -220,7 +222,7 @@ def bounded_by_roots(exact, cross, slips, length, slip, gap):
 
 
 @lemma(
-    Twin(running_squares, "_divided(_sum(terms), count)", "_divided(_sum(terms), count + 1)"),
+    Mutant(running_squares, "_divided(_sum(terms), count)", "_divided(_sum(terms), count + 1)"),
     length=(2, 3),
 )
 def exact_squares(length):

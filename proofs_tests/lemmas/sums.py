@@ -8,7 +8,7 @@ from lemmas.algebra import rising
 from lemmas.composing import Members
 from lemmas.model import any_format, inside, keeps_sign, off_by
 from lemmas.product_steps import is_rounding
-from lemmas.prover import Twin, assume, have, lemma, replace, use
+from lemmas.prover import Mutant, assume, have, lemma, replace, use
 from lemmas.symbolic import Real, all_of, fresh, implies, larger
 from truestep.bounds import row_rules
 from truestep.bounds.row_rules import Terms, accumulate, in_parts
@@ -20,7 +20,7 @@ def is_sum(y, total, size, growth, underflow):
     return all_of(growth >= 1, underflow >= 0, off_by(total, size), off_by(y - total, error))
 
 
-@lemma(Twin(is_sum, "underflow * growth", "underflow"))
+@lemma(Mutant(is_sum, "underflow * growth", "underflow"))
 def rounding_a_sum(z, y, total, size, growth, underflow, u, a, g):
     """A product that is not fused starts with this step, from no error at all."""
     assume(is_sum(y, total, size, growth, underflow), is_rounding(z, y, u, a, g))
@@ -39,7 +39,7 @@ def widening_a_sum(y, total, size, growth, underflow, more_growth, more_underflo
 
 
 @lemma(
-    Twin(
+    Mutant(
         is_sum,
         "off_by(total, size)",
         "size >= 0",
@@ -90,8 +90,8 @@ def underflows(terms, products):
 
 
 @lemma(
-    Twin(depth, "terms - 1 + products", "terms - 1", products=1),
-    Twin(underflows, "terms - 1 + products * terms", "terms - 1 + products", products=1),
+    Mutant(depth, "terms - 1 + products", "terms - 1", products=1),
+    Mutant(underflows, "terms - 1 + products * terms", "terms - 1 + products", products=1),
     products=(0, 1),
 )
 def counting_in_a_sum(terms, its_terms, products):
@@ -112,7 +112,7 @@ def is_kept(z, integer, limit):
     return implies(off_by(integer, limit), z == integer)
 
 
-@lemma(Twin(is_kept, "off_by(integer, limit)", "off_by(integer, limit - 1)"))
+@lemma(Mutant(is_kept, "off_by(integer, limit)", "off_by(integer, limit - 1)"))
 def merging_integers(z, size, its_size, limit):
     one, other = z3.Ints("one other")
     y, w, both = (Real(z3.ToReal(each)) for each in (one, other, one + other))
@@ -124,10 +124,10 @@ SOME = {"u": 1 / 8, "a": 1 / 64, "precision": 3, "nonzero": 3, "terms": 3}
 
 
 @lemma(
-    Twin(accumulate, "len(factors) - 2", "len(factors) - 3", **SOME, total=64, size=64),
-    Twin(accumulate, "2 * count", "count", **SOME, total=1 / 64, size=1 / 64, products=1),
-    Twin(accumulate, "1 << rounding.precision", "2 << rounding.precision", **SOME),
-    Twin(accumulate, "terms.size + error <=", "terms.size <=", **SOME),
+    Mutant(accumulate, "len(factors) - 2", "len(factors) - 3", **SOME, total=64, size=64),
+    Mutant(accumulate, "2 * count", "count", **SOME, total=1 / 64, size=1 / 64, products=1),
+    Mutant(accumulate, "1 << rounding.precision", "2 << rounding.precision", **SOME),
+    Mutant(accumulate, "terms.size + error <=", "terms.size <=", **SOME),
     products=(0, 1),
 )
 def accumulation(y, total, size, terms, nonzero, precision, u, a, products):
@@ -155,13 +155,13 @@ def accumulation(y, total, size, terms, nonzero, precision, u, a, products):
     members.pick(y)
     result = accumulate([None] * (1 + products), (), rounding)
     fits = growth * (size + underflow) <= rounding.largest  # and so does every partial sum
-    return inside(y, result) & implies(result.sure & (terms >= 1), fits)
+    return inside(y, result) & implies(result.is_bounded & (terms >= 1), fits)
 
 
 @lemma(
-    Twin(in_parts, "rounding.growth(parts)", "rounding.growth(parts - 1)", u=1 / 8, a=0, parts=2),
-    Twin(in_parts, "2 * parts", "parts", u=0, a=1 / 64, parts=2),
-    Twin(in_parts, "size + error <=", "size <=", u=1 / 8, a=0, parts=2),
+    Mutant(in_parts, "rounding.growth(parts)", "rounding.growth(parts - 1)", u=1 / 8, a=0, parts=2),
+    Mutant(in_parts, "2 * parts", "parts", u=0, a=1 / 64, parts=2),
+    Mutant(in_parts, "size + error <=", "size <=", u=1 / 8, a=0, parts=2),
 )
 def sum_of_parts(y, total, size, parts, u, a):
     """Each part is rounded, as a product that is not fused is. They add up to `total`."""
@@ -172,7 +172,7 @@ def sum_of_parts(y, total, size, parts, u, a):
     members.pick(y)
     result = in_parts(members.around(total), size, parts, rounding)
     fits = growth * (size + underflow) <= rounding.largest
-    return inside(y, result) & implies(result.sure, fits)
+    return inside(y, result) & implies(result.is_bounded, fits)
 
 
 def per_term(cut, last):
@@ -180,7 +180,7 @@ def per_term(cut, last):
     return 2 * cut + last
 
 
-@lemma(Twin(per_term, "2 * cut", "cut", terms=1, cut=1 / 8, last=1 / 8, size=1))
+@lemma(Mutant(per_term, "2 * cut", "cut", terms=1, cut=1 / 8, last=1 / 8, size=1))
 def adding_a_block(error, terms, size, cut, last):
     """A tensor core cuts each of its terms and the running sum, and then their total.
 

@@ -37,5 +37,5 @@ def test_a_quotient_that_divides_may_overflow(z, is_decided):
     (allowed,) = bound([x / (y / z)], inputs, resolve_profile(None, get_format("float16")))
     with np.errstate(over="ignore"):
         got = float((numbers["x"] / (numbers["y"] / numbers["z"]))[0])
-    assert allowed.sure[0] == is_decided
+    assert allowed.is_bounded[0] == is_decided
     assert not is_decided or allowed.low[0] <= got <= allowed.high[0]

@@ -5,7 +5,18 @@ import pytest
 from lemmas import solving
 from lemmas.composing import Members
 from lemmas.model import inside
-from lemmas.prover import Lemma, Twin, Unproved, assume, exemplify, have, lemma, prove, refute, use
+from lemmas.prover import (
+    Lemma,
+    Mutant,
+    Unproved,
+    assume,
+    exemplify,
+    have,
+    lemma,
+    prove,
+    refute,
+    use,
+)
 from lemmas.symbolic import implies
 from truestep.bounds.interval import Interval
 
@@ -83,7 +94,7 @@ def test_hypotheses_that_cannot_hold_are_found_out():
 
     prove(vacuous)
     with pytest.raises(Unproved, match="vacuous"):
-        exemplify(Lemma(vacuous, [Twin(positive_cube, "x > 0)", "x >= 0)")]))
+        exemplify(Lemma(vacuous, [Mutant(positive_cube, "x > 0)", "x >= 0)")]))
 
 
 def test_a_lemma_needs_a_twin():
@@ -100,5 +111,5 @@ def test_a_twin_that_weakens_nothing_fails_and_is_undone(old, error):
 
     code = Interval.widened.__code__
     with pytest.raises(error):
-        refute(Lemma(widening, []), Twin(Interval.widened, old, "self.high + 2 * error"))
+        refute(Lemma(widening, []), Mutant(Interval.widened, old, "self.high + 2 * error"))
     assert Interval.widened.__code__ is code

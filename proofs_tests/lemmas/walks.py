@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 from lemmas.composing import Members
 from lemmas.model import any_format, around, fl, inside, within
-from lemmas.prover import Twin, assume, lemma, replace, use
+from lemmas.prover import Mutant, assume, lemma, replace, use
 from lemmas.roundings import a_rounded_sum_is_a_sum_of_roundings, share_of
 from lemmas.symbolic import all_of, fresh, implies, root
 from truestep.bounds.expansion import Monomial, expand
@@ -17,7 +17,7 @@ from truestep.core.formats import FLOAT32, FLOAT64
 from truestep.core.profiles import resolve_profile
 from truestep.spec.arithmetic.enclosure import Enclosure, Outward
 from truestep.spec.arithmetic.expression import lift, variable
-from truestep.spec.arithmetic.forms import any_of, between, provided, saved
+from truestep.spec.arithmetic.forms import any_of, between, saved, undecided_unless
 
 OPERATIONS = (operator.add, operator.sub, operator.mul, operator.truediv)
 X, Y, Z = (variable(name, ()) for name in "xyz")
@@ -59,9 +59,9 @@ def is_rewritten(node, numbers):
 
 
 @lemma(
-    Twin(expand, "Monomial(whole.negative, others", "Monomial(False, others", kinds="longer"),
-    Twin(expand, " or tensors[0] in set(whole.divisors)", "", kinds="ctt"),
-    Twin(Monomial.__mul__, "self.negative != other.negative", "self.negative", kinds="longer"),
+    Mutant(expand, "Monomial(whole.negative, others", "Monomial(False, others", kinds="longer"),
+    Mutant(expand, " or tensors[0] in set(whole.divisors)", "", kinds="ctt"),
+    Mutant(Monomial.__mul__, "self.negative != other.negative", "self.negative", kinds="longer"),
     kinds=(*map("".join, product("tc", repeat=3)), "longer"),
 )
 def rewriting_keeps_the_value(kinds):
@@ -83,13 +83,15 @@ def walked(node, inputs, rounding, profile=None):
     return Walk((), inputs, Stages(resolve_profile(profile, FLOAT32))).value(node)
 
 
-@lemma(Twin(Walk._elementwise, "error_rules.maximum(*arguments)", "arguments[0]"))
+@lemma(Mutant(Walk._elementwise, "error_rules.maximum(*arguments)", "arguments[0]"))
 def absolute_value(x, u, a):
     return inside(abs(x), walked(abs(X), {"x": around(x)}, any_format(u, a)))
 
 
 @lemma(
-    Twin(Walk._elementwise, "reduce(Interval.hull, arguments)", "arguments[0].hull(arguments[1])"),
+    Mutant(
+        Walk._elementwise, "reduce(Interval.hull, arguments)", "arguments[0].hull(arguments[1])"
+    ),
     annotation=(any_of, between),
 )
 def hull_of_forms(x, y, z, taken, u, a, annotation):
@@ -98,21 +100,21 @@ def hull_of_forms(x, y, z, taken, u, a, annotation):
     return inside(taken, walked(annotation(X, Y, Z), inputs, any_format(u, a)))
 
 
-@lemma(Twin(Walk._elementwise, "(x.sure for x in arguments)", "[arguments[0].sure]"))
+@lemma(Mutant(Walk._elementwise, "(x.is_bounded for x in arguments)", "[arguments[0].is_bounded]"))
 def no_bound_without_a_witness(x, y, u, a):
     inputs = {"x": around(x), "y": around(y)}
-    result = walked(provided(X, Y), inputs, any_format(u, a))
-    return inside(x, result) & implies(result.sure, inputs["y"].sure)
+    result = walked(undecided_unless(X, Y), inputs, any_format(u, a))
+    return inside(x, result) & implies(result.is_bounded, inputs["y"].is_bounded)
 
 
-@lemma(Twin(Stages.convert, "not target.contains(source)", "False"))
+@lemma(Mutant(Stages.convert, "not target.contains(source)", "False"))
 def storing_from_a_wider_format(x, u, a):
     rounding = any_format(u, a)
     result = walked(saved(X), {"x": around(x)}, rounding, f"compute={FLOAT64}")
     return inside(fl(x, rounding), result)
 
 
-@lemma(Twin(Outward.sqrt, "self.up.sqrt(value.high)", "self.up.sqrt(value.low)"))
+@lemma(Mutant(Outward.sqrt, "self.up.sqrt(value.high)", "self.up.sqrt(value.low)"))
 def square_root(x, low, high):
     """MPFR is trusted to round each root as it is told."""
     assume(low >= 0, within(x, low, high))
@@ -124,7 +126,7 @@ def square_root(x, low, high):
 
 
 @lemma(
-    Twin(
+    Mutant(
         Walk._product,
         "[value[each] for each in term.factors],",
         "[value[term.factors[0]]],",

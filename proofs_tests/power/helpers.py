@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from truestep.conformance.arrays import Array
 from truestep.core.formats import Format
+from truestep.judge.arrays import Array
 
 
 def helpers(format: Format) -> dict[str, Any]:

@@ -16,9 +16,9 @@ from power.source import installed
 from power.subjects import SUBJECTS, OpSubject, Subject
 from power.torch_judges import is_close, passes_gradcheck
 from power.trials import Outputs, Trial
-from truestep.conformance.row import Row
-from truestep.conformance.step_row import StepRow
 from truestep.core.formats import FLOAT32, HARDWARE_FORMATS, Format
+from truestep.suite.row import Row
+from truestep.suite.step_row import StepRow
 
 Record = dict[str, Any]
 

@@ -10,12 +10,12 @@ from unittest import mock
 import torch
 
 from power.trials import Outputs, Trial
-from truestep.conformance.arrays import Array, to_numpy
-from truestep.conformance.inputs.layouts import place
-from truestep.conformance.targets.torch_arrays import as_tensor
-from truestep.conformance.targets.torch_ops import TorchOp
+from truestep.adapters.inputs.layouts import place
+from truestep.adapters.torch_arrays import as_tensor
+from truestep.adapters.torch_ops import TorchOp
 from truestep.core.signatures import OpSignature
 from truestep.impl import ops
+from truestep.judge.arrays import Array, to_numpy
 
 Arrays = Sequence[Array | None]
 Attributes = Mapping[str, Any]

@@ -8,10 +8,10 @@ from numpy.random import Generator
 
 from power.op_structures import Structure, rare_structures, usual_structures
 from power.trials import Trial
-from truestep.conformance.arrays import Array
 from truestep.core.families import class_axis
 from truestep.core.shapes import Shape
 from truestep.core.signatures import Input, OpSignature
+from truestep.judge.arrays import Array
 
 Draw = Callable[[Generator, Shape], Array]
 

@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from power.trials import Outputs, Run, Trial
-from truestep.conformance.arrays import Array
+from truestep.judge.arrays import Array
 
 _ROUNDOFF = 2.0**-24
 _TINY = 2.0**-100  # float32 may underflow below it

@@ -9,15 +9,15 @@ import schedulefree
 import torch
 
 from power.trials import Outputs, Trial
-from truestep.conformance.arrays import Array, to_numpy
-from truestep.conformance.inputs.layouts import place
-from truestep.conformance.targets.torch_arrays import as_tensor
+from truestep.adapters.inputs.layouts import place
+from truestep.adapters.torch_arrays import as_tensor
 from truestep.core.options import Options, RuleOptions
 from truestep.impl import optim
 from truestep.impl.numbers.dtypes import COMPUTE_DTYPE
 from truestep.impl.optim.averaging import Averaging
 from truestep.impl.optim.first_order import FirstOrder
 from truestep.impl.tracing import FLAGS
+from truestep.judge.arrays import Array, to_numpy
 
 # As `truestep.check` takes one: step(param, grad, state, **options).
 StepFunction = Callable[..., tuple[Array, dict[str, Any]]]

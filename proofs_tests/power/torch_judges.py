@@ -6,10 +6,10 @@ import torch
 
 from power.op_runs import Call
 from power.trials import Outputs, Run, Trial
-from truestep.conformance.arrays import Array
-from truestep.conformance.inputs.layouts import place
-from truestep.conformance.targets.torch_arrays import as_tensor
+from truestep.adapters.inputs.layouts import place
+from truestep.adapters.torch_arrays import as_tensor
 from truestep.core.signatures import OpSignature
+from truestep.judge.arrays import Array
 
 
 def is_close(run: Run, trial: Trial, expected: Outputs) -> bool | None:

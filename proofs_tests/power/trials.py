@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from itertools import product
 from typing import Any
 
-from truestep.conformance.arrays import Array, is_discrete
+from truestep.judge.arrays import Array, is_discrete
 
 
 @dataclass(frozen=True, eq=False)

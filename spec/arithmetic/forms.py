@@ -4,7 +4,7 @@ from truestep.spec.arithmetic.expression import Expression, Operand, apply
 
 # To every arithmetic but the bounded one, each of these is its first argument.
 ANNOTATIONS = frozenset(
-    {"any_of", "between", "saved", "inexact", "provided", "widened_range", "shared"}
+    {"any_of", "between", "saved", "extra_roundings", "undecided_unless", "widened_range", "shared"}
     | {"running_mean", "running_squares"}
 )
 
@@ -14,7 +14,7 @@ def any_of(*forms: Operand) -> Expression:
     return apply("any_of", *forms)
 
 
-def whole(value: Expression) -> Expression:
+def no_reassociation(value: Expression) -> Expression:
     """`value`, worked out before it is used: its terms do not join a larger sum or product."""
     return any_of(value)
 
@@ -33,18 +33,18 @@ def saved(value: Expression) -> Expression:
     return apply("saved", value)
 
 
-def inexact(value: Expression, roundings: int, additions: int = 0) -> Expression:
+def extra_roundings(value: Expression, roundings: int, additions: int = 0) -> Expression:
     """`value`, as if it had met so many more roundings, and additions in the accumulator.
 
     c·x − c·m is c·(x′ − m′), where x′ and m′ carry the roundings of the two products. Stating it so
     keeps the error of c common to both terms.
     """
-    return apply("inexact", value, attribute=(roundings, additions), shape=value.shape)
+    return apply("extra_roundings", value, attribute=(roundings, additions), shape=value.shape)
 
 
-def provided(value: Expression, *witnesses: Expression) -> Expression:
+def undecided_unless(value: Expression, *witnesses: Expression) -> Expression:
     """`value`, with no bound where a witness has none: some form works the witness out too."""
-    return apply("provided", value, *witnesses, shape=value.shape)
+    return apply("undecided_unless", value, *witnesses, shape=value.shape)
 
 
 def in_accumulator_range(value: Expression) -> Expression:

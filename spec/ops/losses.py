@@ -7,7 +7,7 @@ import numpy as np
 from truestep.core.families import class_axis
 from truestep.core.shapes import with_size
 from truestep.spec.arithmetic.expression import Expression
-from truestep.spec.arithmetic.forms import any_of, in_accumulator_range, saved, whole
+from truestep.spec.arithmetic.forms import any_of, in_accumulator_range, no_reassociation, saved
 from truestep.spec.arithmetic.primitives import exp, log1p, maximum
 from truestep.spec.arithmetic.tensors import broadcast_to, masked, mean, reshape, select, total
 from truestep.spec.ops.activations import log_one_plus_exp, softplus_slope
@@ -33,7 +33,7 @@ def mse_loss_vjp(
     cotangent: Expression, x: Expression, target: Expression, *, reduction: str
 ) -> Gradients:
     u = _per_loss(cotangent, reduction, math.prod(x.shape))
-    by_x = in_accumulator_range(2 * u * whole(x - target))
+    by_x = in_accumulator_range(2 * u * no_reassociation(x - target))
     return by_x, -by_x
 
 
@@ -79,7 +79,9 @@ class _Classes:
         self.count = int(np.count_nonzero(self._counted))
         self.weights = self.target
         if smoothing:
-            self.weights = whole((1 - smoothing) * self.target + smoothing / self.classes)
+            self.weights = no_reassociation(
+                (1 - smoothing) * self.target + smoothing / self.classes
+            )
 
     def counted(self, value: Expression) -> Expression:
         """0 in an ignored row."""
@@ -105,7 +107,9 @@ def cross_entropy(
     if label_smoothing:
         sharp = reduced(-total(laid.target * rows.log_softmax, rows.shape))
         flat = reduced(-total(rows.log_softmax, rows.shape))
-        mixed = (1 - label_smoothing) * whole(sharp) + label_smoothing * whole(flat) / laid.classes
+        mixed = (1 - label_smoothing) * no_reassociation(
+            sharp
+        ) + label_smoothing * no_reassociation(flat) / laid.classes
         result = any_of(result, mixed)
     return in_accumulator_range(result)
 

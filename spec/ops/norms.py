@@ -6,7 +6,13 @@ from typing import Any
 from truestep.core import families
 from truestep.core.shapes import Shape
 from truestep.spec.arithmetic.expression import Expression
-from truestep.spec.arithmetic.forms import any_of, in_accumulator_range, inexact, provided, whole
+from truestep.spec.arithmetic.forms import (
+    any_of,
+    extra_roundings,
+    in_accumulator_range,
+    no_reassociation,
+    undecided_unless,
+)
 from truestep.spec.arithmetic.primitives import maximum, rsqrt
 from truestep.spec.arithmetic.tensors import (
     count_of,
@@ -36,10 +42,12 @@ class _Norm:
         """Also as x·a + (bias − mean·a), where x and the mean each meet two more roundings."""
         result = self._weighted(self._deviations(2) * self.r)
         if self.bias is not None:
-            result = result + (self.bias if self.mean is None else inexact(self.bias, 1))
+            result = result + (self.bias if self.mean is None else extra_roundings(self.bias, 1))
         if self.mean is not None:
             apart = self._weighted(self._size() * self.r)
-            result = provided(result, apart + (apart if self.bias is None else apart + self.bias))
+            result = undecided_unless(
+                result, apart + (apart if self.bias is None else apart + self.bias)
+            )
         return in_accumulator_range(result)
 
     def gradients(self, u: Expression) -> tuple[Expression, Optional, Optional]:
@@ -60,7 +68,9 @@ class _Norm:
         if shape == self.r.shape:
             result = any_of(result, total(u * d, shape) * self.r)
         if self.mean is not None:
-            result = provided(result, total(2 * u * self._size() * maximum(self.r, 1), shape))
+            result = undecided_unless(
+                result, total(2 * u * self._size() * maximum(self.r, 1), shape)
+            )
         return in_accumulator_range(result)
 
     def _by_x(self, g: Expression, d: Expression) -> Expression:
@@ -74,13 +84,14 @@ class _Norm:
         # Automatic differentiation centres the whole gradient, not g alone.
         forms = scaled - total(g, shape) * r / n, scaled - total(scaled, shape) / n
         size = 2 * self._size()
-        return provided(any_of(*forms), total(g * size, shape), size * moment * r * r * r)
+        return undecided_unless(any_of(*forms), total(g * size, shape), size * moment * r * r * r)
 
     def _deviations(self, roundings: int, additions: int = 0) -> Expression:
         if self.mean is None:
             return self.x
-        return whole(
-            inexact(self.x, roundings, additions) - inexact(self.mean, roundings, additions)
+        return no_reassociation(
+            extra_roundings(self.x, roundings, additions)
+            - extra_roundings(self.mean, roundings, additions)
         )
 
     def _size(self) -> Expression:
@@ -96,7 +107,7 @@ def _standardizing(
     x: Expression, shape: Shape, eps: Expression, weight: Optional, bias: Optional
 ) -> _Norm:
     centre = mean(x, shape)
-    squares = squared_deviations(x, whole(x - centre), shape)
+    squares = squared_deviations(x, no_reassociation(x - centre), shape)
     return _Norm(x, centre, rsqrt(squares / count_of(x, shape) + eps), weight, bias)
 
 

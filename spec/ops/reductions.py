@@ -5,7 +5,7 @@ from typing import Any
 from truestep.core.shapes import Shape, kept_shape, reduced_axes
 from truestep.spec.arithmetic import tensors
 from truestep.spec.arithmetic.expression import Expression
-from truestep.spec.arithmetic.forms import any_of, in_accumulator_range, whole
+from truestep.spec.arithmetic.forms import any_of, in_accumulator_range, no_reassociation
 from truestep.spec.arithmetic.tensors import broadcast_to, count_of, reshape, total
 from truestep.spec.ops.types import Gradients
 
@@ -30,10 +30,13 @@ def mean_vjp(cotangent: Expression, x: Expression, *, dim: Any, keepdim: bool) -
 
 def var(x: Expression, *, dim: Any, correction: int, keepdim: bool) -> Expression:
     shape = kept(x, dim)
-    squares = tensors.squared_deviations(x, whole(x - tensors.mean(x, shape)), shape)
+    squares = tensors.squared_deviations(x, no_reassociation(x - tensors.mean(x, shape)), shape)
     count, divisor = count_of(x, shape), _divisor(x, shape, correction)
     return finished(
-        any_of(squares / divisor, whole(squares / count) * count / divisor), x, dim, keepdim
+        any_of(squares / divisor, no_reassociation(squares / count) * count / divisor),
+        x,
+        dim,
+        keepdim,
     )
 
 
@@ -41,8 +44,10 @@ def var_vjp(
     cotangent: Expression, x: Expression, *, dim: Any, correction: int, keepdim: bool
 ) -> Gradients:
     shape = kept(x, dim)
-    deviations = whole(x - tensors.mean(x, shape))
-    direct = whole(2 * reshape(cotangent, shape) * deviations / _divisor(x, shape, correction))
+    deviations = no_reassociation(x - tensors.mean(x, shape))
+    direct = no_reassociation(
+        2 * reshape(cotangent, shape) * deviations / _divisor(x, shape, correction)
+    )
     # Automatic differentiation goes through the mean too, where the terms add up to zero.
     return (any_of(direct, direct - total(direct, shape) / count_of(x, shape)),)
 

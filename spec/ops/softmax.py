@@ -10,11 +10,11 @@ from truestep.spec.arithmetic.expression import Expression, Operand
 from truestep.spec.arithmetic.forms import (
     any_of,
     between,
+    extra_roundings,
     in_accumulator_range,
-    inexact,
-    provided,
+    no_reassociation,
     saved,
-    whole,
+    undecided_unless,
 )
 from truestep.spec.arithmetic.primitives import by_sign, exp, log
 from truestep.spec.arithmetic.tensors import (
@@ -44,13 +44,17 @@ class Rows:
             x = take([x], np.where(visible, positions, positions[..., :1, :]))
         self._x = x
         top = greatest(x, shape)
-        self._greatest = provided(top, 3 * top / 2)  # it may be scaled by log₂e before the shift
-        self._shifted = whole(x - self._greatest)
+        self._greatest = undecided_unless(
+            top, 3 * top / 2
+        )  # it may be scaled by log₂e before the shift
+        self._shifted = no_reassociation(x - self._greatest)
         self.weights = self._masked(shifted_exp(self._shifted, x, shape))
         self.sum = total(self.weights, shape)
         self._log_sum = log(self.sum)
         # In base 2, x is scaled by a rounded log₂e first, and the result by a rounded ln 2 last.
-        in_base_two = inexact(whole(inexact(self._greatest, 0, 2) + self._log_sum), 0, 2)
+        in_base_two = extra_roundings(
+            no_reassociation(extra_roundings(self._greatest, 0, 2) + self._log_sum), 0, 2
+        )
         self.logsumexp = any_of(self._greatest + self._log_sum, in_base_two)
         # The second form has its three terms in any order, so it covers x − logsumexp.
         self.log_softmax = any_of(self._shifted - self._log_sum, x - self._greatest - self._log_sum)
@@ -81,8 +85,8 @@ class Rows:
         """
         if not np.prod(self._x.shape):
             return gradient
-        gradient = whole(gradient)
-        lacking = between(0, whole(row_sum - total(gradient, self.shape)))
+        gradient = no_reassociation(gradient)
+        lacking = between(0, no_reassociation(row_sum - total(gradient, self.shape)))
         mended = gradient + lacking
         return any_of(
             gradient, by_sign(self._shifted, negative=gradient, zero=mended, positive=mended)

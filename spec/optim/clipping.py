@@ -9,7 +9,7 @@ import numpy as np
 from truestep.core.errors import UsageError, unknown
 from truestep.core.options import rational
 from truestep.spec.arithmetic.expression import Expression, lift
-from truestep.spec.arithmetic.forms import any_of, in_accumulator_range, inexact
+from truestep.spec.arithmetic.forms import any_of, extra_roundings, in_accumulator_range
 from truestep.spec.arithmetic.primitives import by_sign, maximum, sqrt
 from truestep.spec.arithmetic.tensors import dot, positions_of, reshape, take, total
 
@@ -40,7 +40,7 @@ def _global_norm(grads: Sequence[Expression]) -> Expression:
 def _norm(vector: Expression) -> Expression:
     """The terms may be scaled by the greatest, for three more roundings in the accumulator."""
     squares = any_of(dot(vector, vector, (1,)), total(vector * vector, (1,)))
-    return inexact(sqrt(reshape(squares, ())), 0, 3)
+    return extra_roundings(sqrt(reshape(squares, ())), 0, 3)
 
 
 def _joined(parts: Sequence[Expression]) -> Expression:

@@ -11,7 +11,7 @@ from typing import Generic, TypeVar
 
 from truestep.core.options import Options
 from truestep.spec.arithmetic.expression import Expression, Operand
-from truestep.spec.arithmetic.forms import whole
+from truestep.spec.arithmetic.forms import no_reassociation
 from truestep.spec.arithmetic.primitives import maximum, sqrt
 from truestep.spec.arithmetic.tensors import broadcast_to, dot, greatest, total
 
@@ -77,12 +77,12 @@ def direction(
     """−B·g by the two-loop recursion, where B is H·I after a BFGS update for each pair."""
     result, weights = -grad, []
     for pair in reversed(history):
-        weights.append(whole(pair.inverse_curvature * inner(pair.step, result)))
-        result = whole(result - weights[-1] * pair.change)
-    result = whole(scale * result) if history else result
+        weights.append(no_reassociation(pair.inverse_curvature * inner(pair.step, result)))
+        result = no_reassociation(result - weights[-1] * pair.change)
+    result = no_reassociation(scale * result) if history else result
     for pair in history:
         correction = weights.pop() - pair.inverse_curvature * inner(pair.change, result)
-        result = whole(result + correction * pair.step)
+        result = no_reassociation(result + correction * pair.step)
     return result
 
 

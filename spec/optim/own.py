@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from truestep.core.errors import UsageError, summarize
-from truestep.core.keeping import Kept
+from truestep.core.lru_cache import LruCache
 from truestep.core.options import Option, Options, RuleOptions, declare
 from truestep.core.shapes import Shape
 from truestep.spec.arithmetic.exact import Exact, ends
@@ -94,7 +94,7 @@ def _studied(rule: Rule, equations: Written) -> Rule:
         for name, each in rule.buffers.items()
     }
     usually = any(_reads_step(rule, equations, each) for each in every)
-    answers: Kept[bool] = Kept(256)
+    answers: LruCache[bool] = LruCache(256)
 
     def uses_step(options: Options) -> bool:
         return usually or answers.get(

@@ -1,20 +1,13 @@
 """Is my training step right? Judges optimizers, ops and gradients against an exact spec."""
 
 from truestep import nn, ops, strategies
+from truestep.adapters.identification.identity import Identity
 from truestep.auditing.attaching import audit, audit_optax
 from truestep.auditing.audits import Audit
 from truestep.auditing.report import AuditReport
 from truestep.autodiff import grad, rationals, trace, value_and_grad
 from truestep.bounds.bounded import Bounded
 from truestep.comparing import compare
-from truestep.conformance import suite as _suite
-from truestep.conformance.direct_op import check_op, check_vjp
-from truestep.conformance.direct_step import check_step
-from truestep.conformance.identification import naming as _naming
-from truestep.conformance.identification.identity import Identity
-from truestep.conformance.phrasing import for_python as _for_python
-from truestep.conformance.programs import Program
-from truestep.conformance.results import Counterexample, Report, Result
 from truestep.core.errors import TruestepError, UsageError, WorkLimitError
 from truestep.core.formats import Format, get_format
 from truestep.core.profiles import Profile
@@ -25,7 +18,14 @@ from truestep.graph.runs import Record, Run
 from truestep.graph.state import State
 from truestep.graph.tensor_types import TensorType
 from truestep.graph.values import Value
+from truestep.judge.phrasing import for_python as _for_python
+from truestep.judge.results import Counterexample, Report, Result
 from truestep.reports.comparison_report import ComparisonReport
+from truestep.suite import check as _suite
+from truestep.suite import identify as _naming
+from truestep.suite.check_op import check_op, check_vjp
+from truestep.suite.check_step import check_step
+from truestep.suite.programs import Program
 from truestep.training import TrainingConfig, load_model, train
 
 check = _for_python(_suite.check)

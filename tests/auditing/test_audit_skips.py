@@ -5,7 +5,7 @@ import torch
 from audit_support import MY_NAMES, NAMED, MyAdam, audited, meddling, parameters, reasons
 
 import truestep
-from truestep.conformance.step_judge import VisibleJudge
+from truestep.judge.steps import VisibleJudge
 
 optim = torch.optim
 

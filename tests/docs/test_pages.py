@@ -11,8 +11,8 @@ from doc_blocks import PAGES, ROOT, blocks_of
 from doc_commands import first_missing
 from doc_reader import Reader
 
-from truestep.conformance import results
 from truestep.impl import optim
+from truestep.judge import results
 
 GPU_PAGE, GPU_FINDINGS = ROOT / "docs" / "gpu.md", ROOT / "docs" / "findings-cuda.md"
 

@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 
 import truestep
-from truestep.conformance import plan
-from truestep.conformance.results import Counterexample, Result
+from truestep.judge.results import Counterexample, Result
+from truestep.suite import plan
 
 VERSION_1 = Path(__file__).with_name("version1.toml").read_text("utf-8")
 FILE = Path("known.toml")

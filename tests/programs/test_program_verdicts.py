@@ -10,9 +10,9 @@ import pytest
 from program_support import FAULTS, HERE, command, compiled, offering
 
 import truestep
-from truestep.conformance.failure import Failure
-from truestep.conformance.programs.messages import Message
-from truestep.conformance.programs.reproduction import piped
+from truestep.judge.failure import Failure
+from truestep.suite.programs.messages import Message
+from truestep.suite.programs.reproduction import piped
 
 ALL = ["lr", "momentum", "dampening", "weight_decay", "nesterov", "maximize"]
 OWN = """

@@ -12,8 +12,8 @@ import pytest
 from program_support import FAULTS, command, compiled
 
 import truestep
-from truestep.conformance.programs.rounding import allowed_ends, nearest
 from truestep.core.formats import NAMED_FORMATS
+from truestep.suite.programs.rounding import allowed_ends, nearest
 
 
 def written(folder, arguments):

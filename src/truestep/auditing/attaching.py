@@ -4,16 +4,16 @@ import sys
 from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
+from truestep.adapters.loading import is_subclass, require_installed
 from truestep.auditing.audits import Audit
 from truestep.auditing.settings import Settings
-from truestep.conformance.targets.built_in import in_own_dialect
-from truestep.conformance.targets.loading import is_subclass, require_installed
-from truestep.conformance.targets.request import as_mapping
-from truestep.conformance.targets.rule_catalog import find_rule
 from truestep.core.errors import UsageError
 from truestep.core.files import PathLike
 from truestep.core.profiles import Profile
 from truestep.spec.optim.rule import Rule
+from truestep.suite.built_in import in_own_dialect
+from truestep.suite.request import as_mapping
+from truestep.suite.rule_catalog import find_rule
 
 if TYPE_CHECKING:
     from truestep.auditing.optax_audit import OptaxAudit

@@ -21,12 +21,12 @@ from truestep.auditing.settings import Settings
 from truestep.auditing.snapshots import gather
 from truestep.auditing.views import Unjudged, View, Views
 from truestep.bounds.verdict import Tally
-from truestep.conformance.environment import environment
-from truestep.conformance.failure import Failure
-from truestep.conformance.results import Counterexample
-from truestep.conformance.step_judge import Question
 from truestep.core.errors import summarize
 from truestep.core.profiles import Assumptions
+from truestep.judge.environment import environment
+from truestep.judge.failure import Failure
+from truestep.judge.results import Counterexample
+from truestep.judge.steps import StepQuery
 from truestep.spec.optim.rule import Rule
 
 _CAPTURED = "its step was captured in a CUDA graph, whose replays no audit can see"
@@ -168,9 +168,9 @@ class Audit:
 
     def _judge(self, batch: Sequence[Seen], old: dict[str, View]) -> None:
         first, tally = batch[0].step, Tally()
-        question = first.question()
+        query = first.query()
         try:
-            rows.judge(batch, question, tally)
+            rows.judge(batch, query, tally)
         except Failure as failure:
             place = (self._steps, self._rank, self._folder)
             bad, found = explain(batch[failure.tensor or 0], failure, *place)
@@ -180,7 +180,7 @@ class Audit:
         row = self._row(batch[0], tally)
         if first.assumptions.parameter_rounding == "stochastic":
             try:
-                row.fairness.judge(batch, question)
+                row.fairness.judge(batch, query)
             except Failure as failure:
                 seen = batch[failure.tensor or 0]
                 return self._fail(row, *explain_bias(seen, failure, self._steps, self._rank))
@@ -188,10 +188,10 @@ class Audit:
             self._hazards.note_count(each, self._steps)
             if tally.total("undecided"):
                 self._hazards.note_non_finite(each, self._steps)
-                if not rows.is_decided(each, question, tally):
+                if not rows.is_decided(each, query, tally):
                     self._skip(each.name, "over 1% of its elements have no finite bound")
         if not first.reduces:
-            self._follow(batch, question, [old[each.name] for each in batch])
+            self._follow(batch, query, [old[each.name] for each in batch])
 
     def _fail(self, row: rows.Row, bad: BadStep, found: Counterexample) -> None:
         row.counterexample = found
@@ -205,7 +205,7 @@ class Audit:
         row.add(tally, self._steps)
         return row
 
-    def _follow(self, batch: Sequence[Seen], question: Question, views: Sequence[View]) -> None:
+    def _follow(self, batch: Sequence[Seen], query: StepQuery, views: Sequence[View]) -> None:
         steps = {}
         for each, view in zip(batch, views, strict=True):
             followed = self._sampler.followed(each.name, math.prod(each.shape))
@@ -214,7 +214,7 @@ class Audit:
             if view.grad_scale is None:  # a step that unscales is meant to store the result
                 now = gather(view.arrays["grad"], followed)
                 self._hazards.note_gradient(each.name, step.before.arrays["grad"], now, self._steps)
-        self._hazards.follow(steps, question, all(x.terms.decays_apart for x in views))
+        self._hazards.follow(steps, query, all(x.terms.decays_apart for x in views))
 
     def _skip(self, name: str, reason: str, step: int | None = None) -> None:
         if old := self._skipped.get((name, reason)):

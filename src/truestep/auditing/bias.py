@@ -18,8 +18,8 @@ import math
 
 import numpy as np
 
-from truestep.conformance.arrays import Array
 from truestep.core.formats import Format
+from truestep.judge.arrays import Array
 
 FALSE_ALARM_RATE = 1e-9  # for one tensor in one report, shared among the four leanings
 _LEANINGS = (("away from zero", "toward zero"), ("upward", "downward"))

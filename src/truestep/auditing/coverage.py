@@ -8,7 +8,7 @@ import numpy as np
 
 from truestep.auditing.sampling import Sampler
 from truestep.auditing.snapshots import gather
-from truestep.conformance.arrays import to_numpy
+from truestep.judge.arrays import to_numpy
 
 # "loose": it is meant to be trained, but the optimizer does not hold it.
 Role = Literal["held", "loose", "frozen"]

@@ -8,10 +8,10 @@ from pathlib import Path
 
 from truestep.auditing.recorder import Seen
 from truestep.auditing.report import BadStep
-from truestep.conformance.case_files import SUFFIX, SavedCase, save_case
-from truestep.conformance.failure import Failure
-from truestep.conformance.results import Counterexample
 from truestep.core.errors import TruestepError, UsageError
+from truestep.judge.case_files import SUFFIX, SavedCase, save_case
+from truestep.judge.failure import Failure
+from truestep.judge.results import Counterexample
 
 LOG = logging.getLogger("truestep")
 # A case is an aligned run of this many elements, so that each keeps its lane of a vector.

@@ -9,10 +9,10 @@ import numpy as np
 from truestep.auditing.bias import Bias, ulps
 from truestep.auditing.recorder import Seen
 from truestep.auditing.report import Hazard
-from truestep.conformance.arrays import Array, floats, same_values
-from truestep.conformance.measures import true_changes
-from truestep.conformance.recorded_step import STICKING_COUNT, RecordedStep
-from truestep.conformance.step_judge import Question, Standard
+from truestep.judge.arrays import Array, floats, same_values
+from truestep.judge.measures import true_changes
+from truestep.judge.recorded_step import STICKING_COUNT, RecordedStep
+from truestep.judge.steps import Oracle, StepQuery
 
 _WIDER = "keep it in a wider format, or use Kahan summation or stochastic rounding"
 _REMEDIES = {
@@ -92,13 +92,13 @@ class Hazards:
         self._events: dict[tuple[str, str], str] = {}
 
     def follow(
-        self, steps: Mapping[str, RecordedStep], question: Question, decays_apart: bool
+        self, steps: Mapping[str, RecordedStep], query: StepQuery, decays_apart: bool
     ) -> None:
         """`steps` hold the followed elements of tensors that were judged together."""
-        changes = _changes(list(steps.values()), question)
+        changes = _changes(list(steps.values()), query)
         decay = np.zeros_like(changes["param"])
-        if question.options.get("weight_decay"):
-            undecayed = replace(question, options={**question.options, "weight_decay": 0})
+        if query.options.get("weight_decay"):
+            undecayed = replace(query, options={**query.options, "weight_decay": 0})
             decay = changes["param"] - _changes(list(steps.values()), undecayed)["param"]
         end = 0
         for name, step in steps.items():
@@ -139,9 +139,9 @@ class Hazards:
         ]
 
 
-def _changes(steps: Sequence[RecordedStep], question: Question) -> dict[str, Array]:
+def _changes(steps: Sequence[RecordedStep], query: StepQuery) -> dict[str, Array]:
     """The true change of each array that was there before the step."""
     every = [each.before.arrays for each in steps]
     inputs = {name: floats(np.concatenate([each[name] for each in every])) for name in every[0]}
-    changes = true_changes(Standard(steps[0].assumptions), question, inputs)
+    changes = true_changes(Oracle(steps[0].assumptions), query, inputs)
     return {name: each for name, each in changes.items() if name in inputs}

@@ -10,13 +10,13 @@ import jax
 import numpy as np
 import optax
 
+from truestep.adapters.factories import numbered
 from truestep.auditing.audits import Audit
 from truestep.auditing.optax_reading import OptaxReading
 from truestep.auditing.reading import Names
 from truestep.auditing.report import AuditReport
 from truestep.auditing.settings import Settings
 from truestep.auditing.views import Terms, Unjudged, View, Views, checked_view, or_reason
-from truestep.conformance.targets.factories import numbered
 from truestep.spec.optim.rule import Rule
 
 # For each tensor's name, or for None if they are shared: the leaves of state by their names.

@@ -6,11 +6,11 @@ from typing import Any
 import jax
 import optax
 
+from truestep.adapters.libraries import LIBRARY_RULES, library_targets
+from truestep.adapters.probed import Count, ProbedTarget, StateMap
 from truestep.auditing.probing import find_rule_and_state
 from truestep.auditing.reading import NO_DEFAULT, Found, Names, Reading, arguments_of, reading_of
 from truestep.auditing.views import Terms, Unjudged
-from truestep.conformance.targets.libraries import LIBRARY_RULES, library_targets
-from truestep.conformance.targets.probed import Count, ProbedTarget, StateMap
 from truestep.core.errors import UsageError, summarize
 from truestep.core.options import as_floats
 from truestep.spec.optim import get_rule

@@ -9,22 +9,22 @@ from typing import Any
 
 import numpy as np
 
+from truestep.adapters.identification.fitting import Fitting
+from truestep.adapters.probe_options import find_space
+from truestep.adapters.probed import ProbedTarget, StateMap
+from truestep.adapters.state_mapping import probe
 from truestep.auditing.reading import Found, Names
 from truestep.auditing.views import Unjudged
-from truestep.conformance.failure import Failure, Refusal
-from truestep.conformance.identification.fitting import Fitting
-from truestep.conformance.identification.naming import identity_of
-from truestep.conformance.offer import find_space
-from truestep.conformance.state_mapping import probe
-from truestep.conformance.step_judge import Standard
-from truestep.conformance.targets.catalog import BlackBox, black_box
-from truestep.conformance.targets.probed import ProbedTarget, StateMap
-from truestep.conformance.targets.request import Request
 from truestep.core.errors import UsageError
 from truestep.core.formats import FLOAT32
 from truestep.core.profiles import resolve_profile
+from truestep.judge.failure import Failure, Refusal
+from truestep.judge.steps import Oracle
 from truestep.spec.optim import RULES, get_rule
 from truestep.spec.optim.rule import Rule
+from truestep.suite.catalog import BlackBox, black_box
+from truestep.suite.identify import identity_of
+from truestep.suite.request import Request
 
 _SHORT_RUNS = frozenset({"late-states"})
 
@@ -66,7 +66,7 @@ def _probed(box: BlackBox, rule: Rule, fits: bool) -> tuple[StateMap | None, boo
     State in another form is a reason to skip only if they do. Otherwise the failure must show.
     """
     target, assumed = box.target(rule), resolve_profile(None, FLOAT32)
-    found = probe(target, find_space(target, FLOAT32, _SHORT_RUNS), Standard(assumed), _SHORT_RUNS)
+    found = probe(target, find_space(target, FLOAT32, _SHORT_RUNS), Oracle(assumed), _SHORT_RUNS)
     fits = fits or bool(rule.choice and Fitting(target, assumed, _SHORT_RUNS).fits(rule.choice))
     if isinstance(found.target, ProbedTarget) and found.target.state_map:
         return found.target.state_map, fits

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from numbers import Real
 from typing import Any
 
+from truestep.adapters.binding import bind
+from truestep.adapters.origin import Origin
+from truestep.adapters.probed import Count, StateMap
 from truestep.auditing.views import Terms, Unjudged, hardware_format
-from truestep.conformance.targets.binding import bind
-from truestep.conformance.targets.origin import Origin
-from truestep.conformance.targets.probed import Count, StateMap
 from truestep.core.errors import UsageError
 from truestep.spec.optim import rule_of
 from truestep.spec.optim.rule import Rule

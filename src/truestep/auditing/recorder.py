@@ -8,12 +8,12 @@ import numpy as np
 from truestep.auditing.sampling import Sampler
 from truestep.auditing.snapshots import Snapshots
 from truestep.auditing.views import Unjudged, View
-from truestep.conformance.arrays import Array, is_on_gpu
-from truestep.conformance.recorded_step import Moment, RecordedStep
-from truestep.conformance.rounded_stores import rule_under
 from truestep.core.formats import FLOAT32, get_format
 from truestep.core.profiles import Assumptions, Profile, at_least, resolve_profile
 from truestep.core.shapes import Shape
+from truestep.judge.arrays import Array, is_on_gpu
+from truestep.judge.recorded_step import Moment, RecordedStep
+from truestep.judge.rounded_stores import rule_under
 from truestep.spec.optim.compensation import COMPENSATION
 
 

@@ -6,8 +6,8 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from truestep.bounds.verdict import Verdict
-from truestep.conformance.results import Report, Result
 from truestep.core.errors import UsageError, escaped
+from truestep.judge.results import Report, Result
 
 _WIDTH = 100
 _MOST_NAMED = 8

@@ -8,11 +8,11 @@ from truestep.auditing.recorder import Seen
 from truestep.auditing.stochastic import Fairness
 from truestep.bounds.evidence import MOST_UNDECIDED
 from truestep.bounds.verdict import Tally
-from truestep.conformance.failure import Failure
-from truestep.conformance.findings import result_of
-from truestep.conformance.results import Counterexample, Result
-from truestep.conformance.step_judge import Question, Standard, VisibleJudge
 from truestep.core.profiles import Assumptions
+from truestep.judge.failure import Failure
+from truestep.judge.findings import result_of
+from truestep.judge.results import Counterexample, Result
+from truestep.judge.steps import Oracle, StepQuery, VisibleJudge
 from truestep.spec.optim.rule import Rule
 
 _MOST_NAMED = 8
@@ -32,7 +32,7 @@ def batches(tensors: Iterable[Seen]) -> list[list[Seen]]:
     return list(alike.values())
 
 
-def judge(batch: Sequence[Seen], question: Question, tally: Tally) -> None:
+def judge(batch: Sequence[Seen], query: StepQuery, tally: Tally) -> None:
     """Raises Failure, whose `tensor` is a place in the batch."""
     first = batch[0].step
     for at, each in enumerate(batch):
@@ -44,12 +44,12 @@ def judge(batch: Sequence[Seen], question: Question, tally: Tally) -> None:
             failure.tensor = at
             raise
     if not first.is_idle:
-        observed = [(question, each.step.sample(at)) for at, each in enumerate(batch)]
-        VisibleJudge(Standard(first.assumptions), tally, 1).judge(observed)
+        observed = [(query, each.step.sample(at)) for at, each in enumerate(batch)]
+        VisibleJudge(Oracle(first.assumptions), tally, 1).judge(observed)
         first.require_numbers(first.assumptions)
 
 
-def is_decided(seen: Seen, question: Question, batch: Tally) -> bool:
+def is_decided(seen: Seen, query: StepQuery, batch: Tally) -> bool:
     """Whether nearly all of each output of one tensor in a batch had a finite bound."""
 
     def has_few(tally: Tally) -> bool:
@@ -57,7 +57,7 @@ def is_decided(seen: Seen, question: Question, batch: Tally) -> bool:
 
     if has_few(batch) or all(x.elements == seen.step.size for x in batch.outputs.values()):
         return has_few(batch)
-    judge([seen], question, own := Tally())
+    judge([seen], query, own := Tally())
     return has_few(own)
 
 

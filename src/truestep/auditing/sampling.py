@@ -4,7 +4,7 @@ import hashlib
 
 import numpy as np
 
-from truestep.conformance.arrays import Array
+from truestep.judge.arrays import Array
 
 # Of each tensor, this many elements are followed from step to step.
 _MOST_FOLLOWED = 512

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from truestep.conformance.arrays import Array, to_numpy
 from truestep.core.formats import get_format
 from truestep.impl.devices import CPU, device_of, to_host
+from truestep.judge.arrays import Array, to_numpy
 
 
 class Snapshots:

@@ -21,13 +21,13 @@ import numpy as np
 
 from truestep.auditing.bias import ulps
 from truestep.auditing.recorder import Seen
-from truestep.conformance.arrays import Array, floats
-from truestep.conformance.failure import Failure
-from truestep.conformance.measures import unstored_range
-from truestep.conformance.rounded_stores import FALSE_ALARM_RATE
-from truestep.conformance.step_judge import Question, Standard
 from truestep.core.formats import Format
 from truestep.core.subnormals import keeping_subnormals
+from truestep.judge.arrays import Array, floats
+from truestep.judge.failure import Failure
+from truestep.judge.measures import unstored_range
+from truestep.judge.rounded_stores import FALSE_ALARM_RATE
+from truestep.judge.steps import Oracle, StepQuery
 
 _MOST_COUNTED = 4096  # elements of a tensor in each step
 # The stores that each count is of. The last shows random bits that repeat from step to step.
@@ -98,9 +98,9 @@ class Fairness:
         self._tracks: dict[str, _Track] = {}
 
     @keeping_subnormals()
-    def judge(self, batch: Sequence[Seen], question: Question) -> None:
+    def judge(self, batch: Sequence[Seen], query: StepQuery) -> None:
         """Raises Failure, whose `tensor` is a place in the batch."""
-        ranges = _ranges(batch, question)
+        ranges = _ranges(batch, query)
         for at, (seen, (low, high)) in enumerate(zip(batch, ranges, strict=True)):
             step, picked = seen.step, _picked(seen.step.size)
             track = self._tracks.setdefault(seen.name, _Track(math.prod(seen.shape)))
@@ -131,14 +131,14 @@ def _picked(size: int) -> Array:
     return np.random.default_rng(0).choice(size, min(size, _MOST_COUNTED), replace=False)
 
 
-def _ranges(batch: Sequence[Seen], question: Question) -> Iterator[Array]:
+def _ranges(batch: Sequence[Seen], query: StepQuery) -> Iterator[Array]:
     """For each tensor, the least and the greatest of its picked values before their store."""
-    standard, steps = Standard(batch[0].step.assumptions), [each.step for each in batch]
-    if question.reduces:
+    oracle, steps = Oracle(batch[0].step.assumptions), [each.step for each in batch]
+    if query.reduces:
         for each in steps:
-            yield unstored_range(standard, question, each.before.arrays)[:, _picked(each.size)]
+            yield unstored_range(oracle, query, each.before.arrays)[:, _picked(each.size)]
         return
     parts = [each.before.take(_picked(each.size)).arrays for each in steps]
     inputs = {name: np.concatenate([each[name] for each in parts]) for name in parts[0]}
     ends = np.cumsum([each["param"].size for each in parts])
-    yield from np.split(unstored_range(standard, question, inputs), ends[:-1], axis=1)
+    yield from np.split(unstored_range(oracle, query, inputs), ends[:-1], axis=1)

@@ -27,14 +27,16 @@ class Bounded:
         self._assumptions = resolve_profile(profile, get_format(format))
 
     def evaluate(self, outputs: Sequence[Expression], inputs: Mapping[str, Any]) -> list[Objects]:
-        def enclosure(low: Any, high: Any, sure: bool) -> Enclosure:
-            return Enclosure(low, high) if sure else UNKNOWN
+        def enclosure(low: Any, high: Any, is_bounded: bool) -> Enclosure:
+            return Enclosure(low, high) if is_bounded else UNKNOWN
 
         with upward():
             exact = {name: each_element(Exact().number, objects(x)) for name, x in inputs.items()}
             intervals = {name: given(enclosing(x), self._assumptions) for name, x in exact.items()}
             results = bound(outputs, intervals, self._assumptions)
-            return [each_element(enclosure, each.low, each.high, each.sure) for each in results]
+            return [
+                each_element(enclosure, each.low, each.high, each.is_bounded) for each in results
+            ]
 
 
 def given(value: Interval, assumptions: Assumptions) -> Interval:

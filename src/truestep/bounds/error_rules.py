@@ -86,7 +86,7 @@ def sum_of_products(terms: Sequence[Product], rounding: Rounding) -> Interval:
     # No partial result, in any arrangement, is larger than this.
     reach = sum(each for _, each in parts) * rounding.growth(1)
     largest = min((term.rounding or rounding).largest for term in terms)
-    return rounding.apply(total).provided(reach <= largest)
+    return rounding.apply(total).undecided_unless(reach <= largest)
 
 
 def _before_last(
@@ -103,7 +103,7 @@ def _before_last(
     if len(term.divisors) > 1 or (term.scales and term.tensor_divisors):
         most, lost = _joined_divisor(term, rounding, growth, spread)
         growth = growth * (ONE / -(lost - ONE))
-        value = value.provided((lost < 1) & (most * growth <= rounding.largest))
+        value = value.undecided_unless((lost < 1) & (most * growth <= rounding.largest))
     reach = _product([growth, spread, _at_least_one(term.factors)])
     underflow = count * rounding.absolute * reach
     if is_alone:  # with no sum to cancel, only a small product of factors can underflow
@@ -168,7 +168,7 @@ def interpolate(
     w = first.hull(second)
     gap = new - old
     # Written so that `old` appears once at full size: a carried bound must shrink with it.
-    start = Interval(w.low, w.low, w.sure)
+    start = Interval(w.low, w.low, w.is_bounded)
     value = (UNIT - start) * old + start * new + (w - start) * gap
     both = rounding.or_coarser(coefficient)
     reach = greater(ONE, greater(w.magnitude(), keep.magnitude())) * both.growth(2)
@@ -179,10 +179,10 @@ def interpolate(
     result = result.with_signs(
         is_convex & (old.low >= 0) & (new.low >= 0), is_convex & (old.high <= 0) & (new.high <= 0)
     )
-    return result.provided(gap.magnitude() * reach <= both.largest)
+    return result.undecided_unless(gap.magnitude() * reach <= both.largest)
 
 
-def inexact(value: Interval, roundings: Sequence[tuple[Rounding, int]]) -> Interval:
+def extra_roundings(value: Interval, roundings: Sequence[tuple[Rounding, int]]) -> Interval:
     """So many roundings of each kind, one after another."""
     growth = math.prod(rounding.growth(count) for rounding, count in roundings)
     underflow = sum(count * rounding.absolute for rounding, count in roundings)
@@ -200,14 +200,14 @@ def shared(value: Interval, parts: int, rounding: Rounding, most: Any) -> Interv
     growth, count = rounding.growth(4), parts * rounding.growth(1)
     lost = where(count * rounding.smallest_normal <= 1, ZERO, parts * rounding.absolute)
     result = value.perturbed((ONE + lost) * growth - ONE, 5 * parts * rounding.absolute * growth)
-    return result.provided(count <= most)
+    return result.undecided_unless(count <= most)
 
 
 def function_result(exact: Interval, ulps: Any, rounding: Rounding) -> Interval:
     """A library function that is within `ulps` of the truth, and has its sign."""
     # An ulp is at most twice the largest rounding error.
     result = exact.perturbed(2 * ulps * rounding.relative, 2 * ulps * rounding.absolute)
-    return result.provided(result.magnitude() <= rounding.largest)
+    return result.undecided_unless(result.magnitude() <= rounding.largest)
 
 
 def repeated_product(base: Interval, exponent: int, rounding: Rounding) -> Interval:
@@ -218,13 +218,13 @@ def repeated_product(base: Interval, exponent: int, rounding: Rounding) -> Inter
     # Where each multiplication shrinks the product, it shrinks the earlier underflows too.
     scale = where(base.magnitude() * rounding.growth(1) <= 1, ONE, growth)
     result = exact.perturbed(growth - ONE, (exponent - 1) * rounding.absolute * scale)
-    return result.provided(result.magnitude() <= rounding.largest)
+    return result.undecided_unless(result.magnitude() <= rounding.largest)
 
 
 def maximum(left: Interval, right: Interval) -> Interval:
     """Exact in every format."""
     low, high = greater(left.low, right.low), greater(left.high, right.high)
-    return Interval(low, high, left.sure & right.sure)
+    return Interval(low, high, left.is_bounded & right.is_bounded)
 
 
 def by_sign(test: Interval, negative: Interval, zero: Interval, positive: Interval) -> Interval:
@@ -232,4 +232,4 @@ def by_sign(test: Interval, negative: Interval, zero: Interval, positive: Interv
     result = choose(test.low < 0, negative, choose(test.low > 0, positive, zero))
     result = choose((test.low < 0) & (test.high >= 0), result.hull(zero), result)
     result = choose((test.low <= 0) & (test.high > 0), result.hull(positive), result)
-    return result.provided(test.sure)
+    return result.undecided_unless(test.is_bounded)

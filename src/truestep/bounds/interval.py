@@ -67,11 +67,11 @@ def greater_multiple(numbers: Any, is_not_positive: Any, least: Any, most: Any) 
 
 @dataclass(slots=True, eq=False)
 class Interval:
-    """Each element lies from `low` to `high`. Where `sure` is false no bound is claimed."""
+    """Each element lies from `low` to `high`. Where `is_bounded` is false no bound is claimed."""
 
     low: Any
     high: Any
-    sure: Any = True
+    is_bounded: Any = True
     _magnitude: Any = field(default=None, init=False, repr=False)
     _least: Any = field(default=None, init=False, repr=False)
 
@@ -82,10 +82,12 @@ class Interval:
 
     def __neg__(self) -> "Interval":
         low = -self.high
-        return Interval(low, low if self.is_point else -self.low, self.sure)
+        return Interval(low, low if self.is_point else -self.low, self.is_bounded)
 
     def __add__(self, other: "Interval") -> "Interval":
-        return Interval(-(-self.low - other.low), self.high + other.high, self.sure & other.sure)
+        return Interval(
+            -(-self.low - other.low), self.high + other.high, self.is_bounded & other.is_bounded
+        )
 
     def __sub__(self, other: "Interval") -> "Interval":
         return self + -other
@@ -95,13 +97,13 @@ class Interval:
         if not is_plain and _is_never_negative(self.low):
             return other * self
         a, b, c, d = self.low, self.high, other.low, other.high
-        sure = self.sure & other.sure
+        is_bounded = self.is_bounded & other.is_bounded
         if is_plain:  # such as the usual coefficient: one product for each end will do
             low = -greater_multiple(-a, a >= ZERO, c, d)
-            return Interval(low, greater_multiple(b, b <= ZERO, c, d), sure)
+            return Interval(low, greater_multiple(b, b <= ZERO, c, d), is_bounded)
         mine, its = self._ends, other._ends
         low = -reduce(greater, (x * y for y in (-other)._ends for x in mine))
-        return Interval(low, reduce(greater, (x * y for y in its for x in mine)), sure)
+        return Interval(low, reduce(greater, (x * y for y in its for x in mine)), is_bounded)
 
     @property
     def _ends(self) -> tuple[Any, ...]:
@@ -110,11 +112,11 @@ class Interval:
     def square(self) -> "Interval":
         """Unlike `x * x`, this knows that both factors are the same number."""
         least, most = self.least(), self.magnitude()
-        return Interval(-(-least * least), most * most, self.sure)
+        return Interval(-(-least * least), most * most, self.is_bounded)
 
     def reciprocal(self) -> "Interval":
         is_apart = (self.low > ZERO) | (self.high < ZERO)
-        return Interval(-(-ONE / self.high), ONE / self.low, self.sure & is_apart)
+        return Interval(-(-ONE / self.high), ONE / self.low, self.is_bounded & is_apart)
 
     def magnitude(self) -> Any:
         """The greatest absolute value."""
@@ -131,13 +133,13 @@ class Interval:
 
     def hull(self, other: "Interval") -> "Interval":
         low, high = lesser(self.low, other.low), greater(self.high, other.high)
-        return Interval(low, high, self.sure & other.sure)
+        return Interval(low, high, self.is_bounded & other.is_bounded)
 
-    def provided(self, condition: Any) -> "Interval":
-        return Interval(self.low, self.high, self.sure & condition)
+    def undecided_unless(self, condition: Any) -> "Interval":
+        return Interval(self.low, self.high, self.is_bounded & condition)
 
     def widened(self, error: Any) -> "Interval":
-        return Interval(-(error - self.low), self.high + error, self.sure)
+        return Interval(-(error - self.low), self.high + error, self.is_bounded)
 
     def perturbed(self, relative: Any, absolute: Any) -> "Interval":
         """All of x·(1+δ)+e for |δ| ≤ relative and |e| ≤ absolute that keep the sign of x."""
@@ -145,7 +147,7 @@ class Interval:
         less, more = -(relative - ONE), ONE + relative
         low = -(greater_multiple(-self.low, never_negative, less, more) + absolute)
         high = greater_multiple(self.high, never_positive, less, more) + absolute
-        result = Interval(low, high, self.sure)
+        result = Interval(low, high, self.is_bounded)
         keeps_signs = type(absolute) is mpfr and not absolute and _is_never_negative(less)
         return result if keeps_signs else result.with_signs(never_negative, never_positive)
 
@@ -153,14 +155,14 @@ class Interval:
     def with_signs(self, never_negative: Any, never_positive: Any) -> "Interval":
         low = _zero_where(never_negative & (self.low < ZERO), self.low)
         high = _zero_where(never_positive & (self.high > ZERO), self.high)
-        return Interval(low, high, self.sure)
+        return Interval(low, high, self.is_bounded)
 
     @overridable
     def rearranged(self, move: Callable[[Any], Any] = np.asarray) -> "Interval":
-        """The ends and `sure` as arrays of one shape, with their elements moved by `move`."""
+        """The ends and `is_bounded` as arrays of one shape, with their elements moved by `move`."""
         low, high = np.asarray(self.low, dtype=object), np.asarray(self.high, dtype=object)
-        moved, sure = move(low), move(np.ones(low.shape, bool) & self.sure)
-        return Interval(moved, moved if self.is_point else move(high), sure)
+        moved, is_bounded = move(low), move(np.ones(low.shape, bool) & self.is_bounded)
+        return Interval(moved, moved if self.is_point else move(high), is_bounded)
 
 
 def once_each(rule: Callable[..., Interval], operands: Sequence[Interval]) -> Interval:
@@ -168,7 +170,7 @@ def once_each(rule: Callable[..., Interval], operands: Sequence[Interval]) -> In
     arrays = {x for x in operands if isinstance(x.low, np.ndarray)}
     if max((x.low.size for x in arrays), default=0) < LEAST_SIZE:
         return rule(*operands)
-    parts = [part for x in arrays for part in (x.low, x.high, x.sure)]
+    parts = [part for x in arrays for part in (x.low, x.high, x.is_bounded)]
     repeats = find_repeats(parts, np.broadcast_shapes(*(x.low.shape for x in arrays)))
     if repeats is None:
         return rule(*operands)
@@ -181,7 +183,7 @@ def choose(condition: Any, when_true: Interval, when_false: Interval) -> Interva
     return Interval(
         where(condition, when_true.low, when_false.low),
         where(condition, when_true.high, when_false.high),
-        where(condition, when_true.sure, when_false.sure),
+        where(condition, when_true.is_bounded, when_false.is_bounded),
     )
 
 
@@ -193,9 +195,9 @@ def point(number: Fraction | Enclosure) -> Interval:
 @overridable
 def points(values: Any) -> Interval:
     """Float64 values as intervals of no width. Nothing is claimed for a NaN or an infinity."""
-    sure = np.isfinite(values)
-    numbers = np.frompyfunc(mpfr, 1, 1)(np.where(sure, values, 1.0))
-    return Interval(numbers, numbers, sure)
+    is_bounded = np.isfinite(values)
+    numbers = np.frompyfunc(mpfr, 1, 1)(np.where(is_bounded, values, 1.0))
+    return Interval(numbers, numbers, is_bounded)
 
 
 def enclosing(values: Any) -> Interval:
@@ -206,8 +208,8 @@ def enclosing(values: Any) -> Interval:
         return enclosure.low, enclosure.high
 
     low, high = np.frompyfunc(ends, 1, 2)(values)
-    sure = holds(gmpy2.is_finite, low) & holds(gmpy2.is_finite, high)
-    return Interval(low, high, sure).rearranged()
+    is_bounded = holds(gmpy2.is_finite, low) & holds(gmpy2.is_finite, high)
+    return Interval(low, high, is_bounded).rearranged()
 
 
 @overridable
@@ -221,8 +223,8 @@ def image(function: Callable[..., Enclosure], *arguments: Interval) -> Interval:
 
     ends = [end for each in arguments for end in (each.low, each.high)]
     low, high, finite = np.frompyfunc(one, len(ends), 3)(*ends)
-    sure = reduce(operator.and_, (each.sure for each in arguments), holds(bool, finite))
-    return Interval(low, high, sure)
+    is_bounded = reduce(operator.and_, (each.is_bounded for each in arguments), holds(bool, finite))
+    return Interval(low, high, is_bounded)
 
 
 def holds(test: Callable[[Any], bool], numbers: Any) -> Any:

@@ -31,8 +31,8 @@ def is_lazy(value: Any) -> bool:
         return False
     if kind is dict or kind is list:
         return any(map(is_lazy, value.values() if kind is dict else value))
-    if hasattr(value, "sure"):
-        return is_lazy(value.low) or is_lazy(value.high) or is_lazy(value.sure)
+    if hasattr(value, "is_bounded"):
+        return is_lazy(value.low) or is_lazy(value.high) or is_lazy(value.is_bounded)
     return isinstance(value, Lazy)
 
 

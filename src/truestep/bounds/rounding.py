@@ -33,7 +33,7 @@ class Rounding:
 
     def apply(self, value: Interval) -> Interval:
         result = value.perturbed(self.relative, self.absolute)
-        return result.provided(result.magnitude() <= self.largest)
+        return result.undecided_unless(result.magnitude() <= self.largest)
 
     def apply_to_exact(self, value: Interval) -> Interval:
         """`apply` for the exact result of one operation: a number of the format stays as it is."""
@@ -47,8 +47,10 @@ class Rounding:
 
     def neighbours(self, value: Interval) -> Interval:
         """Rounding in either direction: from the number below `value` to the one above it."""
-        result = self.read(Interval(-self.above(-value.low), self.above(value.high), value.sure))
-        return result.provided(result.magnitude() <= self.largest)
+        result = self.read(
+            Interval(-self.above(-value.low), self.above(value.high), value.is_bounded)
+        )
+        return result.undecided_unless(result.magnitude() <= self.largest)
 
     @overridable
     def above(self, numbers: Any) -> Any:

@@ -48,7 +48,7 @@ def accumulate(
     is_exact = terms.are_integers & (terms.size <= 1 << rounding.precision)
     result = terms.total.widened(where(is_exact, ZERO, error))
     result = result.with_signs(terms.never_negative, terms.never_positive)
-    return result.provided(terms.size + error <= rounding.largest)
+    return result.undecided_unless(terms.size + error <= rounding.largest)
 
 
 def aligned_size(
@@ -58,14 +58,14 @@ def aligned_size(
     sizes = (each.magnitude() for each in factors)
     fields = [where(each > 0, greater(each, least_normal), ZERO) for each in sizes]
     pairs = zip(fields, factors, strict=True)
-    return terms_of([Interval(x, x, each.sure) for x, each in pairs], axes, start).size
+    return terms_of([Interval(x, x, each.is_bounded) for x, each in pairs], axes, start).size
 
 
 def in_parts(whole: Interval, size: Any, parts: int, rounding: Rounding) -> Interval:
     """A sum of parts that are rounded and added in this way. Their magnitudes add to `size`."""
     growth = rounding.growth(parts)
     error = (growth - ONE) * size + 2 * parts * rounding.absolute * growth
-    return whole.widened(error).provided(size + error <= rounding.largest)
+    return whole.widened(error).undecided_unless(size + error <= rounding.largest)
 
 
 @overridable
@@ -95,7 +95,7 @@ def running_mean(values: Interval, axes: Axes, count: int, rounding: Rounding) -
     result = _divided(_sum(terms), count).widened(_mean_error(size, count, rounding))
     # The gap may be multiplied by the length of b before it is divided by that of both.
     reach = size * count * rounding.growth(5 * count)
-    return result.with_signs(*_signs(terms)).provided(reach <= rounding.largest)
+    return result.with_signs(*_signs(terms)).undecided_unless(reach <= rounding.largest)
 
 
 def running_squares(values: Interval, axes: Axes, rounding: Rounding) -> Interval:
@@ -126,7 +126,7 @@ def _in_one_pass(exact: Interval, size: Any, count: int, rounding: Rounding) -> 
     result = exact.widened(2 * root * slip + slip * slip).perturbed(growth - ONE, underflow)
     # δ² itself is at most twice its term, and δ times both lengths may be formed before dividing.
     reach = greater(result.high * count, size) * growth * 2
-    return result.with_signs(True, False).provided(reach <= rounding.largest)
+    return result.with_signs(True, False).undecided_unless(reach <= rounding.largest)
 
 
 def _mean_error(size: Any, count: int, rounding: Rounding) -> Any:
@@ -144,7 +144,7 @@ def _gap_error(size: Any, count: int, rounding: Rounding) -> Any:
 def greatest(values: Interval, axes: Axes) -> Interval:
     """Exact in every format."""
     terms = values.rearranged(lambda array: rows(array, axes))
-    return Interval(row_greatest(terms.low), row_greatest(terms.high), row_all(terms.sure))
+    return Interval(row_greatest(terms.low), row_greatest(terms.high), row_all(terms.is_bounded))
 
 
 def shares(values: Interval, present: Any) -> Interval:
@@ -153,8 +153,8 @@ def shares(values: Interval, present: Any) -> Interval:
     floor = column(row_greatest(np.where(present, values.low, -gmpy2.inf())))
     may_win = present & (values.high >= floor)
     wins = may_win & (column(row_counts(may_win)) == 1)
-    sure = column(row_all(values.sure))
-    return Interval(np.where(wins, ONE, ZERO), np.where(may_win, ONE, ZERO), sure)
+    is_bounded = column(row_all(values.is_bounded))
+    return Interval(np.where(wins, ONE, ZERO), np.where(may_win, ONE, ZERO), is_bounded)
 
 
 @overridable
@@ -211,11 +211,11 @@ def raised(base: Any, counts: Any) -> Any:
 
 
 def _sum(terms: Interval) -> Interval:
-    return Interval(-row_sums(-terms.low), row_sums(terms.high), row_all(terms.sure))
+    return Interval(-row_sums(-terms.low), row_sums(terms.high), row_all(terms.is_bounded))
 
 
 def _divided(value: Interval, count: int) -> Interval:
-    return Interval(-(-value.low / count), value.high / count, value.sure)
+    return Interval(-(-value.low / count), value.high / count, value.is_bounded)
 
 
 def _signs(terms: Interval) -> tuple[Any, Any]:
@@ -223,5 +223,5 @@ def _signs(terms: Interval) -> tuple[Any, Any]:
 
 
 def _joined(left: Interval, right: Interval) -> Interval:
-    parts = ((left.low, right.low), (left.high, right.high), (left.sure, right.sure))
+    parts = ((left.low, right.low), (left.high, right.high), (left.is_bounded, right.is_bounded))
     return Interval(*(np.concatenate(each, axis=1) for each in parts))

@@ -14,7 +14,7 @@ from truestep.bounds.interval import PRECISION, ZERO, Interval, enclosing, once_
 from truestep.bounds.overriding import overridable
 from truestep.bounds.rounding import rounding_to
 from truestep.core.errors import TruestepError
-from truestep.core.keeping import Kept
+from truestep.core.lru_cache import LruCache
 from truestep.core.profiles import Assumptions
 from truestep.spec.arithmetic.enclosure import Enclosure
 from truestep.spec.arithmetic.exact import Exact
@@ -37,19 +37,19 @@ class Expected:
     allowed: Interval
     underflow: float = 0.0  # a true value up to this size may be stored as zero
 
-    def provided(self, condition: Any) -> "Expected":
-        return replace(self, allowed=self.allowed.provided(condition))
+    def undecided_unless(self, condition: Any) -> "Expected":
+        return replace(self, allowed=self.allowed.undecided_unless(condition))
 
     def take(self, indices: Any) -> "Expected":
         true, allowed = (x.rearranged(lambda a: a[indices]) for x in (self.true, self.allowed))
         return Expected(true, allowed, self.underflow)
 
     def measure(self, got: Floats, before: Any) -> Measures:
-        sure = np.broadcast_to(self.allowed.sure, got.shape)
+        is_bounded = np.broadcast_to(self.allowed.is_bounded, got.shape)
         numbers = (got, before, self.true.low, self.true.high, self.allowed.low, self.allowed.high)
         with upward():
             lengths = np.frompyfunc(_lengths, 6, 3)(*numbers)
-        error, room, size = (np.where(sure, each, 0).astype(float) for each in lengths)
+        error, room, size = (np.where(is_bounded, each, 0).astype(float) for each in lengths)
         return Measures(error, room, np.where(size > self.underflow, size, 0))
 
 
@@ -68,8 +68,8 @@ def underflow_of(assumptions: Assumptions) -> float:
 
 _Inputs = Mapping[str, "Floats | Expected"]
 # A small case comes again for each target of a row, and often in each format.
-_expectations: Kept[dict[str, Expected]] = Kept(512)
-_truths: Kept[list[Interval]] = Kept(512)
+_expectations: LruCache[dict[str, Expected]] = LruCache(512)
+_truths: LruCache[list[Interval]] = LruCache(512)
 
 
 @overridable
@@ -131,7 +131,7 @@ def _pair(true: Interval, allowed: Interval, underflow: float) -> Expected:
     with upward():
         agree = (true.high >= allowed.low) & (true.low <= allowed.high)
     # The two arithmetics share no step, so this catches a fault in either before it is a verdict.
-    if np.any(allowed.sure & ~agree):
+    if np.any(allowed.is_bounded & ~agree):
         raise TruestepError(MISSED_TRUTH)
     return Expected(true, allowed, underflow)
 
@@ -172,23 +172,23 @@ class Tally:
         numbers the row of each element, which is otherwise a row of its own.
         """
         true, allowed = expected.true, expected.allowed
-        sure = np.broadcast_to(allowed.sure, got.shape)
+        is_bounded = np.broadcast_to(allowed.is_bounded, got.shape)
         with upward():
             inside = (allowed.low <= got) & (got <= allowed.high)
             changing = (before < true.low) | (before > true.high)
-            telling = sure & changing & ((before < allowed.low) | (before > allowed.high))
+            telling = is_bounded & changing & ((before < allowed.low) | (before > allowed.high))
         measures = self.latest[output] = expected.measure(got, before)
         self.note_ratios(measures, inside)
         self.note_bits(got)
         evidence = self.outputs.setdefault(output, Evidence())
         counts = np.broadcast_to(weights, got.shape)
         evidence.elements += int(counts.sum())
-        evidence.undecided += int(counts[~sure].sum())
+        evidence.undecided += int(counts[~is_bounded].sum())
         evidence.changing += int(counts[changing].sum())
         evidence.telling += int(counts[telling].sum())
         evidence.count_rows(measures, rows, counts)
         found = None
-        for at in map(tuple, np.argwhere(sure & ~inside).tolist()):
+        for at in map(tuple, np.argwhere(is_bounded & ~inside).tolist()):
             # Where the truth is 0, its enclosure may still have a width.
             shown = ZERO if true.low[at] < 0 < true.high[at] else true.low[at]
             each = Violation(output, at, shown, allowed.low[at], allowed.high[at], float(got[at]))

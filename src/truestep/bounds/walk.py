@@ -21,7 +21,7 @@ from truestep.spec.arithmetic.expression import Expression
 from truestep.spec.arithmetic.primitives import FUNCTIONS
 
 # The annotations that only add forms, which the most accurate form does without.
-_FURTHER_FORMS = ("any_of", "saved", "inexact", "provided")
+_FURTHER_FORMS = ("any_of", "saved", "extra_roundings", "undecided_unless")
 _SHORTEST_PART = 32  # of a split matrix product: the depth of one tile
 
 
@@ -78,8 +78,10 @@ class Walk:
                 return rounding.apply(Interval(OUTWARD.pi().low, OUTWARD.pi().high))
             case "any_of" | "between":
                 return reduce(Interval.hull, arguments)
-            case "provided":
-                return arguments[0].provided(reduce(operator.and_, (x.sure for x in arguments)))
+            case "undecided_unless":
+                return arguments[0].undecided_unless(
+                    reduce(operator.and_, (x.is_bounded for x in arguments))
+                )
             case "integer_power":
                 repeated = error_rules.repeated_product(arguments[0], node.attribute, rounding)
                 exponent = point(Fraction(node.attribute))
@@ -88,9 +90,11 @@ class Walk:
                 return self._interpolate(arguments, node)
             case "saved":
                 return stages.store(arguments[0])
-            case "inexact":
+            case "extra_roundings":
                 kinds = (rounding, stages.rounding(assumed.accumulator))
-                return error_rules.inexact(arguments[0], [*zip(kinds, node.attribute, strict=True)])
+                return error_rules.extra_roundings(
+                    arguments[0], [*zip(kinds, node.attribute, strict=True)]
+                )
             case "shared":
                 coarser = rounding.or_coarser(stages.rounding(assumed.storage))
                 most = coarser.largest, stages.rounding(assumed.accumulator).largest
@@ -116,7 +120,7 @@ class Walk:
                 zero = Interval(ZERO, ZERO).rearranged()
                 parts = (
                     taken([getattr(x, part) for x in sources], getattr(zero, part), node.attribute)
-                    for part in ("low", "high", "sure")
+                    for part in ("low", "high", "is_bounded")
                 )
                 return Interval(*parts)
             case "greatest":
@@ -244,7 +248,7 @@ class Walk:
         accumulator = stages.rounding(self._assumed.accumulator)
 
         def rule(gap: Interval, counts: Interval) -> Interval:
-            gap = error_rules.inexact(gap, [(accumulator, 3)]).with_signs(False, True)
+            gap = error_rules.extra_roundings(gap, [(accumulator, 3)]).with_signs(False, True)
             term = self._library("exp", [gap], compute)
             term = row_rules.rescaled(term, counts.high, stages.ulps("exp"), accumulator)
             return stages.convert(term, at_least(compute), compute)
@@ -259,7 +263,7 @@ class Walk:
             self._in_range[node.attribute] = walk
         value = self._in_range[node.attribute].value(node.arguments[0])
         largest = self._stages.rounding(self._assumed.compute).largest
-        return value.provided(value.magnitude() <= largest)
+        return value.undecided_unless(value.magnitude() <= largest)
 
     def _operand(self, operand: Expression, user: Expression) -> Interval:
         """A coefficient may be rounded once more where it meets a tensor."""

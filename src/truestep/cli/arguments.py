@@ -11,9 +11,9 @@ from typing import Annotated, Any
 
 import typer
 
-from truestep.conformance.programs import Program
-from truestep.conformance.workers import default_limit, read_limit
 from truestep.core.errors import UsageError
+from truestep.suite.programs import Program
+from truestep.suite.workers import default_limit, read_limit
 
 Several = list[str] | None
 

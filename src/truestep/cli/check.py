@@ -7,19 +7,19 @@ from typing import Annotated
 import typer
 from rich.console import Console
 
+from truestep.adapters.inputs.cases import FEATURES
 from truestep.cli import arguments
 from truestep.cli.arguments import Several, option, split
-from truestep.conformance import suite
-from truestep.conformance.inputs.cases import FEATURES
-from truestep.conformance.results import Report, is_decided
-from truestep.conformance.targets.built_in import LIBRARIES
-from truestep.conformance.targets.rule_catalog import RULE_NAMES
-from truestep.conformance.workers import forking
 from truestep.core.errors import UsageError
 from truestep.core.files import require_replaceable, write_json
 from truestep.core.op_table import OPS
+from truestep.judge.results import Report, is_decided
 from truestep.reports.check_terminal import show
 from truestep.reports.terminal import progress_bar
+from truestep.suite import check as suite
+from truestep.suite.built_in import LIBRARIES
+from truestep.suite.rule_catalog import RULE_NAMES
+from truestep.suite.workers import forking
 
 _TARGETS = f"{', '.join(LIBRARIES)}, file.py:name, module:name or a saved case. Default: numpy."
 _RULES = f"Any of {', '.join(RULE_NAMES)}, with or without @DIALECT; or file.py:name."

@@ -6,11 +6,11 @@ from typing import Annotated
 import typer
 
 from truestep.cli import arguments
-from truestep.conformance.identification import naming
-from truestep.conformance.workers import Worker, ask, forking
 from truestep.core.errors import UsageError
 from truestep.core.files import require_replaceable, write_json
 from truestep.reports.terminal import printable
+from truestep.suite import identify as naming
+from truestep.suite.workers import Worker, ask, forking
 
 
 def identify(

@@ -12,9 +12,9 @@ from truestep.cli.identify import identify
 from truestep.cli.predict import predict
 from truestep.cli.train import train
 from truestep.cli.vectors import vectors
-from truestep.conformance.environment import version
 from truestep.core.errors import TruestepError, summarize
 from truestep.core.streams import outliving_readers
+from truestep.judge.environment import version
 from truestep.reports.terminal import printable
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)

@@ -11,13 +11,13 @@ from truestep.cli.arguments import (
     read_settings,
     split,
 )
-from truestep.conformance.targets.rule_catalog import find_rule
-from truestep.conformance.vectors.lines import vector_lines
 from truestep.core.errors import UsageError
 from truestep.core.files import require_replaceable, write_atomically
 from truestep.core.formats import HARDWARE_FORMATS, get_format
 from truestep.core.op_table import get_op
 from truestep.reports.terminal import printable, progress_bar
+from truestep.suite.rule_catalog import find_rule
+from truestep.suite.vectors.lines import vector_lines
 
 
 def vectors(

@@ -9,7 +9,7 @@ import numpy as np
 from truestep.comparison.errors import Error, Updates, count_updates, error_of, pooled
 from truestep.comparison.numbers import Array, difference, doubles, is_finite
 from truestep.comparison.results import KINDS, Event, Kind, Memory
-from truestep.comparison.trials import Arrays, Trial, TrialError, Twin, layer_of
+from truestep.comparison.trials import Arrays, Mutant, Trial, TrialError, layer_of
 from truestep.core.errors import WorkLimitError
 
 MEASURED_STEPS = 10
@@ -107,7 +107,7 @@ def _take_step(trial: Trial, track: Track, step: int, is_probed: bool) -> Arrays
 
 
 def _probe(
-    trial: Trial, twin: Twin, step: int, before: Arrays, gradients: Arrays, after: Arrays
+    trial: Trial, twin: Mutant, step: int, before: Arrays, gradients: Arrays, after: Arrays
 ) -> list[Probe]:
     try:
         true_gradients = twin.gradients(step)

@@ -38,7 +38,7 @@ class Outcome(NamedTuple):
     is_skipped: bool = False
 
 
-class Twin(Protocol):
+class Mutant(Protocol):
     """A copy of a run's weights and optimizer in a better arithmetic. No call changes it."""
 
     def gradients(self, step: int) -> Arrays:
@@ -73,7 +73,7 @@ class Trial(Protocol):
         It leaves the run as it is.
         """
 
-    def twin(self) -> Twin | None:
+    def twin(self) -> Mutant | None:
         """In the reference's arithmetic. The reference's own twin is exact, or None."""
 
     def metrics(self) -> dict[str, float]: ...

@@ -1,6 +1,7 @@
 """Dialects: independent switches on one rule, and the rows of them that libraries follow."""
 
-from collections.abc import Mapping
+import itertools
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -204,3 +205,17 @@ def read_dialect(text: object) -> Dialect:
         raise UsageError(f"in {text!r}, each part after the first must be SWITCH=VALUE")
     changes = dict(each.split("=", 1) for each in parts)
     return Dialect(rule, "" if row == plain else row).changed(changes)
+
+
+# Parameters alone cannot tell these from another value of their switch.
+_UNSEEN = (("rate", "inside_negated"), ("holds", "y_to_x"), ("zero_sum", "skip"))
+
+
+def neighbours(dialect: Dialect, count: int) -> Iterator[Dialect]:
+    """Those that differ from it in so many switches."""
+    others = [
+        [(name, x) for x in values if x != dialect.switches[name] and (name, x) not in _UNSEEN]
+        for name, values in SWITCHES[dialect.rule].items()
+    ]
+    for chosen in itertools.combinations(others, count):
+        yield from (dialect.changed(dict(each)) for each in itertools.product(*chosen))

@@ -11,7 +11,7 @@ from truestep.graph.layouts import Layout
 from truestep.graph.nodes import Program
 from truestep.graph.places import entered, gpu_of, own, placed
 from truestep.graph.reading import Seed, read_input, read_seed, read_tensor
-from truestep.graph.runs import Kept, Run
+from truestep.graph.runs import LruCache, Run
 from truestep.graph.schedule import schedule
 from truestep.graph.state import State
 from truestep.graph.sweeps import Slots, Sweeps
@@ -134,12 +134,12 @@ class Plan:
                 for each in self._input_grads
             )
 
-    def _keep(self, values: Slots, grads: Slots | None) -> Kept:
+    def _keep(self, values: Slots, grads: Slots | None) -> LruCache:
         copies = {
             index: (own(values[index]), own(grads[index]) if grads else None)
             for index in self._kept
         }
-        return Kept(self._program, self._backend, self._training, copies)
+        return LruCache(self._program, self._backend, self._training, copies)
 
 
 class GpuPlan(Plan):

@@ -16,7 +16,7 @@ from truestep.graph.state import State
 from truestep.graph.tree import tree_lines
 
 
-class Kept(NamedTuple):
+class LruCache(NamedTuple):
     program: Program
     backend: Backend
     training: bool
@@ -52,7 +52,7 @@ class Run:
     """
 
     __slots__ = ("_kept", "grads", "input_grads", "output", "state")
-    _kept: Kept
+    _kept: LruCache
 
     def __init__(self, output: Any, state: State) -> None:
         self.output, self.state = output, state

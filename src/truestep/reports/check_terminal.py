@@ -8,9 +8,9 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from truestep.conformance.results import Expectations, Report, Result
 from truestep.core.errors import escaped
 from truestep.core.op_table import OPS
+from truestep.judge.results import Expectations, Report, Result
 from truestep.reports.terminal import bare_table, printable
 
 _STYLES = {"pass": "green", "fail": "bold red", "undecided": "yellow", "skip": "dim"}

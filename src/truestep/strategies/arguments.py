@@ -8,11 +8,11 @@ from typing import Any, TypeVar
 
 from hypothesis import strategies as st
 
-from truestep.conformance.inputs.layouts import LAYOUTS
-from truestep.conformance.inputs.strategies import any_shapes
+from truestep.adapters.inputs.layouts import LAYOUTS
 from truestep.core.errors import UsageError, unknown
 from truestep.core.formats import HARDWARE_FORMATS, Format, get_format
 from truestep.core.shapes import Shape
+from truestep.suite.inputs.strategies import any_shapes
 
 Item = TypeVar("Item")
 

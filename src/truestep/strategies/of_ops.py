@@ -8,19 +8,19 @@ from typing import Any, NamedTuple
 import hypothesis
 from hypothesis import strategies as st
 
-from truestep.conformance.arrays import Array
-from truestep.conformance.inputs import op_edge_cases, op_strategies
-from truestep.conformance.inputs.cases import OpCase
-from truestep.conformance.inputs.op_values import KINDS, op_values
-from truestep.conformance.inputs.strategies import seeds
-from truestep.conformance.targets.limits import Limits
-from truestep.conformance.targets.op_request import read_rank
-from truestep.conformance.targets.written_op import plain_value, site_of, written_out
+from truestep.adapters.inputs.cases import OpCase
+from truestep.adapters.limits import Limits
+from truestep.adapters.op_request import read_rank
+from truestep.adapters.written_op import plain_value, site_of, written_out
 from truestep.core.errors import UsageError
 from truestep.core.op_table import get_op
 from truestep.core.signatures import REQUIRED, OpSignature
+from truestep.judge.arrays import Array
 from truestep.strategies import arguments
 from truestep.strategies.of_tensors import laid_out
+from truestep.suite.inputs import op_edge_cases, op_strategies
+from truestep.suite.inputs.op_values import KINDS, op_values
+from truestep.suite.inputs.strategies import seeds
 
 # Hypothesis cannot shrink a fixed case, but it can lower a cap on each size. Most have none.
 _CAPS = st.sampled_from((1, 2, 3, 4, *[sys.maxsize] * 20))

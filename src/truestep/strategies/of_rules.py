@@ -8,22 +8,22 @@ import hypothesis
 import numpy as np
 from hypothesis import strategies as st
 
-from truestep.conformance.arrays import Array, to_numpy
-from truestep.conformance.inputs import cases, step_values
-from truestep.conformance.inputs.edge_cases import LATE_STARTS
-from truestep.conformance.inputs.option_values import choices
-from truestep.conformance.inputs.space import fit_shape, without_conflict
-from truestep.conformance.inputs.strategies import seeds
-from truestep.conformance.targets.request import as_mapping
-from truestep.conformance.targets.rule_catalog import find_rule
+from truestep.adapters.inputs import cases, step_values
+from truestep.adapters.inputs.edge_cases import LATE_STARTS
+from truestep.adapters.inputs.space import fit_shape, without_conflict
 from truestep.core.attributes import at_least
 from truestep.core.errors import UsageError
 from truestep.core.formats import Format, format_of
 from truestep.core.options import Options, as_floats
 from truestep.core.shapes import Shape
+from truestep.judge.arrays import Array, to_numpy
+from truestep.spec.optim.option_values import choices
 from truestep.spec.optim.rule import Rule
 from truestep.strategies import arguments
 from truestep.strategies.of_tensors import laid_out
+from truestep.suite.inputs.strategies import seeds
+from truestep.suite.request import as_mapping
+from truestep.suite.rule_catalog import find_rule
 
 # Early steps are the ones that tell bias corrections apart.
 _STEPS_TAKEN = st.integers(0, 3) | st.sampled_from(LATE_STARTS)

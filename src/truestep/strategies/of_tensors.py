@@ -7,11 +7,11 @@ import hypothesis
 import numpy as np
 from hypothesis import strategies as st
 
-from truestep.conformance.arrays import Array
-from truestep.conformance.inputs import values as kinds_of_values
-from truestep.conformance.inputs.layouts import Placed, place
-from truestep.conformance.inputs.strategies import seeds
+from truestep.adapters.inputs import values as kinds_of_values
+from truestep.adapters.inputs.layouts import GuardedArray, place
+from truestep.judge.arrays import Array
 from truestep.strategies import arguments
+from truestep.suite.inputs.strategies import seeds
 
 
 def tensors(
@@ -37,7 +37,7 @@ def tensors(
     return tensor()
 
 
-def laid_out(array: Array, layout: str, name: str) -> Placed:
+def laid_out(array: Array, layout: str, name: str) -> GuardedArray:
     """A printed array does not show its layout, so a failing example gets a note of it."""
     if layout != "contiguous":
         hypothesis.note(f"{name} is {layout}")

@@ -120,27 +120,33 @@ def range_of(name: str, *arguments: Interval) -> Interval:
     else:
         low = value_of(name, x.low)
         high = low if x.is_point else value_of(name, x.high)
-        result = Interval(high, low, x.sure) if name == "erfc" else Interval(low, high, x.sure)
+        result = (
+            Interval(high, low, x.is_bounded)
+            if name == "erfc"
+            else Interval(low, high, x.is_bounded)
+        )
     if name == "sqrt":
-        return result.provided(x.low >= 0)
+        return result.undecided_unless(x.low >= 0)
     # Past a double's range, it is left open whether MPFR's would hold it.
     is_finite = (real(result.magnitude()) <= np.finfo(float).max) | unknown()
-    return result.provided(is_finite & (x.low > _POLES[name]) if name in _POLES else is_finite)
+    return result.undecided_unless(
+        is_finite & (x.low > _POLES[name]) if name in _POLES else is_finite
+    )
 
 
 def _by_arithmetic(base: Interval, exponent: Interval) -> Interval | None:
     """The usual powers need no library, and so can be a part of one loop."""
     degree = exponent.low.floor
-    if degree != exponent.high.ceiling or not exponent.sure.floor:
+    if degree != exponent.high.ceiling or not exponent.is_bounded.floor:
         return None
     if degree == -0.5:
         ends = (1 / square_root(each) for each in (base.high, base.low))
-        return Interval(*ends).provided(base.sure & (base.low > 0))
+        return Interval(*ends).undecided_unless(base.is_bounded & (base.low > 0))
     if degree not in range(1, _MOST_MULTIPLIED):
         return None
     low, high = (base.low, base.high) if degree % 2 else (base.least(), base.magnitude())
     low, high = (x * math.prod([abs(x)] * int(degree - 1)) for x in (low, high))
-    return Interval(low, high, base.sure)
+    return Interval(low, high, base.is_bounded)
 
 
 def _power(base: Interval, exponent: Interval) -> Interval:
@@ -159,4 +165,4 @@ def _power(base: Interval, exponent: Interval) -> Interval:
         across = Interval(-corners(abs(base.low)).high, corners(greater(base.high, ZERO)).high)
         result = choose(is_odd, choose(base.high < 0, -result, across), result)
     is_defined = ((base.low >= 0) | is_whole) & ((least > 0) | (exponent.low >= 0))
-    return Interval(result.low, result.high, base.sure & exponent.sure & is_defined)
+    return Interval(result.low, result.high, base.is_bounded & exponent.is_bounded & is_defined)

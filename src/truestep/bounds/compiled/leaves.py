@@ -169,17 +169,17 @@ def ends_at(value: Any, index: Shape) -> tuple[Any, Any]:
 
 def lifted(value: Interval, shape: Shape = ()) -> Interval:
     """With a node of one shape for each of its three parts."""
-    nodes = (real(value.low), real(value.high), condition(value.sure))
-    low, high, sure = (with_shape(each, shape_of(nodes, shape)) for each in nodes)
-    return Interval(low, low if value.is_point else high, sure)
+    nodes = (real(value.low), real(value.high), condition(value.is_bounded))
+    low, high, is_bounded = (with_shape(each, shape_of(nodes, shape)) for each in nodes)
+    return Interval(low, low if value.is_point else high, is_bounded)
 
 
 def settled_interval(value: Interval, shape: Shape = ()) -> Interval:
     value = lifted(value, shape)
-    low, high, sure = settled(value.low, value.high, value.sure)
+    low, high, is_bounded = settled(value.low, value.high, value.is_bounded)
     mine, its = arrays_of(low), arrays_of(high)
     is_point = len(mine) == len(its) == 1 and np.array_equal(mine[0], its[0])
-    return Interval(low, low if is_point else high, sure)
+    return Interval(low, low if is_point else high, is_bounded)
 
 
 def moved(node: Node, move: Callable[[Any], Any]) -> Any:
@@ -199,5 +199,5 @@ def _rearranged(value: Interval, move: Callable[[Any], Any] = np.asarray) -> Int
     value = settled_interval(value)
     low = moved(value.low, move)
     return Interval(
-        low, low if value.is_point else moved(value.high, move), moved(value.sure, move)
+        low, low if value.is_point else moved(value.high, move), moved(value.is_bounded, move)
     )

@@ -310,7 +310,9 @@ def _greater_multiple(numbers: Any, is_not_positive: Any, least: Any, most: Any)
 @overrides(Interval.with_signs)
 def _with_signs(value: Interval, never_negative: Any, never_positive: Any) -> Interval:
     low = where(never_negative, greater(value.low, ZERO), value.low)
-    return Interval(low, where(never_positive, lesser(value.high, ZERO), value.high), value.sure)
+    return Interval(
+        low, where(never_positive, lesser(value.high, ZERO), value.high), value.is_bounded
+    )
 
 
 def lesser(left: Any, right: Any) -> Any:

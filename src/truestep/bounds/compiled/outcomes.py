@@ -65,18 +65,19 @@ class Outcomes(NamedTuple):
 def outcome_nodes(expected: Expected, got: Real, before: Any) -> Sequence[Node]:
     """The fields of `Outcomes`, as `Tally.judge` has them. `got` is `raw`."""
     true, allowed, before = expected.true, expected.allowed, real(before)
-    sure = condition(allowed.sure)
+    is_bounded = condition(allowed.is_bounded)
     inside = within(got, -sys.float_info.max, sys.float_info.max) & _inside(got, allowed)
     changing = (before < true.low) | (before > true.high)
     size = greater(abs(real(true.low)), abs(real(true.low) - before))
     return Outcomes(
-        passed=sure & inside,
-        undecided=~sure,
-        failed=sure & ~inside,
+        passed=is_bounded & inside,
+        undecided=~is_bounded,
+        failed=is_bounded & ~inside,
         changing=changing,
         unchanged=~changing,
-        telling=sure & changing & ((before < allowed.low) | (before > allowed.high)),
-        misses_truth=sure & ((real(true.high) < allowed.low) | (real(true.low) > allowed.high)),
+        telling=is_bounded & changing & ((before < allowed.low) | (before > allowed.high)),
+        misses_truth=is_bounded
+        & ((real(true.high) < allowed.low) | (real(true.low) > allowed.high)),
         less_error=real(-abs(got - true.low)),
         room=room_of(expected),
         less_size=real(-where(size > expected.underflow, size, 0)),
@@ -93,7 +94,7 @@ def _inside(got: Real, allowed: Interval) -> Test:
     return both(got >= allowed.low, got <= allowed.high)
 
 
-def screen(
+def fast_accept(
     traced: Mapping[str, Expression],
     inputs: Mapping[str, Real],
     outputs: Mapping[str, Real],
@@ -118,7 +119,7 @@ def screen(
     whole = FusedWalk(stored, intervals, Stages(assumptions))
     quick = Stages(assumptions, underflows=False)
     inner = whole if is_short else FusedWalk(stored, intervals, quick, first_forms=True)
-    tests = [each.sure for each in intervals.values()]
+    tests = [each.is_bounded for each in intervals.values()]
     for name, got in outputs.items():
-        tests += [whole.value(traced[name]).sure, _inside(got, inner.value(traced[name]))]
+        tests += [whole.value(traced[name]).is_bounded, _inside(got, inner.value(traced[name]))]
     return condition(reduce(both, tests))

@@ -120,7 +120,7 @@ def _of_one(terms: Interval, axes: Axes) -> Terms:
     high = low if terms.is_point else summed(terms.high, axes)
     size = summed(sizes, axes)
     return Terms(
-        Interval(low, high, all_along(terms.sure, axes)),
+        Interval(low, high, all_along(terms.is_bounded, axes)),
         size,
         summed(_nonzero(sizes), axes),
         _are_integers([terms], axes) if settled(is_integer(size))[0].ceiling else False,
@@ -148,7 +148,7 @@ def _of_products(x: Interval, y: Interval, axes: Axes) -> Terms:
     # If no term is negative, their sum is their size.
     never_negative = (x_up & y_up) | (x_down & y_down) | (unknown() & (high >= size))
     never_positive = (x_up & y_down) | (x_down & y_up) | (unknown() & (low <= -size))
-    total = Interval(low, high, all_along(x.sure, axes) & all_along(y.sure, axes))
+    total = Interval(low, high, all_along(x.is_bounded, axes) & all_along(y.is_bounded, axes))
     count = contracted(_nonzero(x_size), _nonzero(y_size), axes)
     return Terms(total, size, count, are_integers, never_negative, never_positive)
 

@@ -53,7 +53,7 @@ class FusedWalk(Walk):
             return lifted(arguments[0], node.shape)
         if node.primitive == "take":
             sources = [lifted(x, y.shape) for x, y in zip(arguments, node.arguments, strict=True)]
-            parts = ([getattr(x, name) for x in sources] for name in ("low", "high", "sure"))
+            parts = ([getattr(x, name) for x in sources] for name in ("low", "high", "is_bounded"))
             return Interval(*(_taken(each, node.attribute) for each in parts))
         return Walk._moved(node, [lifted(each) for each in arguments])
 
@@ -95,7 +95,7 @@ def _expect(
     entered = {name: entering(x, exact[name], assumptions) for name, x in inputs.items()}
     kind = FusedWalk if is_fused else ArrayWalk
     walk = kind(set(outputs.values()), entered, Stages(assumptions), first_forms)
-    known = {name: _provided(x.sure, x.low) for name, x in exact.items()}
+    known = {name: _provided(x.is_bounded, x.low) for name, x in exact.items()}
     truths = true_values(list(outputs.values()), known)
     underflow = underflow_of(assumptions)
     return {
@@ -114,7 +114,7 @@ def true_values(outputs: Sequence[Expression], inputs: Mapping[str, Real]) -> li
     def value(node: Expression) -> Real:
         if node.is_coefficient:
             ends = true_value(node)
-            return between(ends.low, ends.high) if ends.sure else real(np.nan)
+            return between(ends.low, ends.high) if ends.is_bounded else real(np.nan)
         if node.primitive == "variable":
             return inputs[node.attribute]
         needed = (
@@ -150,7 +150,7 @@ def _true(node: Expression, x: Real, *others: Real) -> Any:
         case "power" | "integer_power":
             exponent = others[0] if others else real(node.attribute)
             power = functions.range_of("power", Interval(x, x), Interval(exponent, exponent))
-            return _provided(power.sure, power.high)
+            return _provided(power.is_bounded, power.high)
         case "take":
             return _taken([x, *others], node.attribute)
         case "shares":

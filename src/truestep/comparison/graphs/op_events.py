@@ -22,7 +22,7 @@ from truestep.core.backend import Backend, Kernel
 from truestep.core.binary128 import wider_than_a_double
 from truestep.core.formats import BINARY128, FLOAT64, MAX_EXPONENT_BITS, Format, get_format
 from truestep.graph.nodes import Node
-from truestep.graph.runs import Kept
+from truestep.graph.runs import LruCache
 from truestep.impl.emulation.holding import converted
 
 # Each result of these is an input or zero, though a gradient may be a sum of them.
@@ -71,7 +71,7 @@ class GraphWatcher:
         self._kernels: dict[tuple[Any, ...], tuple[Node, Kernel]] = {}
 
     def forward(
-        self, run: Kept, inputs: Sequence[Any], state: Mapping[str, Array], watch: Set[Kind]
+        self, run: LruCache, inputs: Sequence[Any], state: Mapping[str, Array], watch: Set[Kind]
     ) -> Iterator[Finding]:
         """`inputs` and `state` are the run's, unrounded. `watch` may shrink meanwhile."""
         program = run.program
@@ -89,7 +89,7 @@ class GraphWatcher:
                 kinds = Stored(value, self._format).accidents(watch, partial(_exactly, unrounded))
                 yield from (Finding(kind, "input", op, layer) for kind in kinds)
 
-    def backward(self, run: Kept, scale: float, watch: Set[Kind]) -> Iterator[Finding]:
+    def backward(self, run: LruCache, scale: float, watch: Set[Kind]) -> Iterator[Finding]:
         """`scale` is the loss's cotangent before its rounding."""
         nodes = run.program.nodes
         grads = {index: grad for index, (_, grad) in run.copies.items() if grad is not None}
@@ -118,7 +118,7 @@ class GraphWatcher:
             for target, result in zip(targets, results, strict=True):
                 parts[target].append(result)
 
-    def _call(self, run: Kept, node: Node, cotangent: Array | None = None) -> _Call:
+    def _call(self, run: LruCache, node: Node, cotangent: Array | None = None) -> _Call:
         assert node.op is not None
         copies = [(None, None) if x is None else run.copies[x] for x in node.inputs]
         inputs = [value for value, _ in copies]

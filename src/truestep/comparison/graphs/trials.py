@@ -20,7 +20,7 @@ from truestep.comparison.graphs.update_events import (
 from truestep.comparison.graphs.workloads import Workload, loss_at
 from truestep.comparison.numbers import Array, is_finite
 from truestep.comparison.results import Kind, Memory
-from truestep.comparison.trials import Arrays, Outcome, Twin
+from truestep.comparison.trials import Arrays, Mutant, Outcome
 from truestep.core.formats import FLOAT32, FLOAT64, Format
 from truestep.core.recipes import Recipe
 from truestep.graph.graphs import Graph
@@ -81,7 +81,7 @@ class GraphTrial:
             state = state.replace(self.weights())
         return [loss_at(self._workload, state, each) for each in steps]
 
-    def twin(self) -> Twin | None:
+    def twin(self) -> Mutant | None:
         if not self._has_twin:
             return None
         weights = self.weights()

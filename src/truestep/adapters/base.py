@@ -1,0 +1,170 @@
+"""What the suite needs from a target."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from types import MappingProxyType
+from typing import Any, Self
+
+from truestep.adapters.binding import Binding
+from truestep.adapters.inputs.actions import Inject, Start
+from truestep.adapters.inputs.cases import OpCase
+from truestep.adapters.inputs.layouts import GuardedArray
+from truestep.adapters.inputs.space import Space
+from truestep.adapters.scripts import Script
+from truestep.core.formats import HARDWARE_FORMATS, get_format
+from truestep.core.signatures import OpSignature
+from truestep.judge.arrays import Array, is_discrete
+from truestep.judge.failure import Failure, Refusal, require_array
+from truestep.spec.optim.rule import Rule
+
+Inputs = Sequence[GuardedArray | None]
+Attributes = Mapping[str, Any]
+Results = list[Array | None]
+
+
+@dataclass(frozen=True)
+class State:
+    """One tensor's state under the rule's names. `count` is None where the target shows none."""
+
+    count: float | None
+    buffers: Mapping[str, Array]
+
+
+class Run(ABC):
+    """A live optimizer. Each method raises Failure if the target's own code raises."""
+
+    @abstractmethod
+    def step(self, grads: Sequence[GuardedArray | None]) -> None: ...
+
+    @abstractmethod
+    def params(self) -> list[Array]: ...
+
+    @abstractmethod
+    def states(self) -> list[State]: ...
+
+    @abstractmethod
+    def inject(self, late: Inject) -> None: ...
+
+    @abstractmethod
+    def set_rate(self, rate: float) -> None: ...
+
+    @abstractmethod
+    def zero_params(self) -> None: ...
+
+    @abstractmethod
+    def group_settings(self) -> Mapping[str, Any]:
+        """What each group holds for itself, under the target's names."""
+
+    def switch(self, mode: str) -> None:
+        """Calls the method of that name: "train", "eval" or "pre_step"."""
+        raise Refusal("it has no modes")
+
+    def reloaded(self, space: Space) -> "Run":
+        """A new optimizer over the same parameters, which has loaded this one's state."""
+        raise Refusal("it cannot save its state")
+
+
+@dataclass(frozen=True)
+class OptimizerTarget(ABC):
+    binding: Binding
+    variant: str = ""
+
+    @property
+    @abstractmethod
+    def features(self) -> frozenset[str]: ...
+
+    @property
+    def notes(self) -> Sequence[str]:
+        return ()
+
+    @property
+    def most_generated(self) -> int | None:
+        """A cap on the generated cases, for a target that compiles each one. Its notes say so."""
+        return None
+
+    def held_to(self, rule: Rule) -> Self:
+        """The same target, for another dialect of its rule."""
+        return replace(self, binding=replace(self.binding, rule=rule))
+
+    def blind(self) -> Self:
+        """For a caller that looks at nothing but the parameters."""
+        return replace(self, binding=replace(self.binding, is_blind=True))
+
+    @property
+    def window_argument(self) -> str | None:
+        return self.binding.window_argument
+
+    def accumulating(self, window: int) -> Self | None:
+        """The same target, told to step once in so many calls. None if it cannot be told."""
+        name, extra = self.window_argument, self.binding.extra
+        if name is None or name in extra:
+            return None
+        return replace(self, binding=replace(self.binding, extra={**extra, name: window}))
+
+    @property
+    def shows_state(self) -> bool:
+        return True
+
+    @property
+    def loads_as_torch_does(self) -> bool:
+        """Whether its loader is documented to share memory and to cast to the parameter's dtype."""
+        return False
+
+    @abstractmethod
+    def start(self, start: Start) -> Run:
+        """Raises Refusal if the target does not take these parameters or options."""
+
+    @abstractmethod
+    def script(self, space: Space) -> Script:
+        """Writes the source text of what `start` and its run do."""
+
+
+class OpTarget(ABC):
+    """An absent input is None. An index is an array of int64, and a mask one of bool."""
+
+    features: frozenset[str] = frozenset({"layouts", "negative-strides"})
+    has_vjp = True
+    is_torch = False
+    # By an argument that the op lacks: the target with some of the op's calls written through it.
+    rewritten: Mapping[str, "OpTarget"] = MappingProxyType({})
+    keeps_format = True  # it promises results in the format of its inputs
+    notes: Sequence[str] = ()  # how it was bound, and what was not varied
+    causes: Sequence[str] = ()  # of a wrong value, where probing has shown them
+
+    def __init__(self, op: OpSignature) -> None:
+        self.op = op
+
+    def fit(self, case: OpCase) -> OpCase | None:
+        """The case adapted to what the target takes, or None. A fitted case fits as it is."""
+        return case
+
+    def fit_values(self, inputs: Sequence[Array | None]) -> Sequence[Array | None]:
+        """The nearest inputs that the target can be given exactly."""
+        return inputs
+
+    @abstractmethod
+    def call(
+        self, inputs: Inputs, cotangent: GuardedArray | None, attributes: Attributes
+    ) -> Results:
+        """The output or, given a cotangent, each input's gradient, with None where it has none."""
+
+    @abstractmethod
+    def source(
+        self, inputs: Inputs, cotangent: GuardedArray | None, attributes: Attributes
+    ) -> list[str]:
+        """Lines that make the same call and leave its list in `results`."""
+
+
+def require_hardware_format(placed: GuardedArray, library: str) -> None:
+    if is_discrete(placed.array):
+        return
+    if (format := get_format(placed.array.dtype)) not in HARDWARE_FORMATS:
+        raise Refusal(f"{library} does no arithmetic in {format}")
+
+
+def require_own(name: str, got: Any, kinds: tuple[type, ...]) -> Array:
+    """A result as a NumPy array. It must be of the library that the inputs were of."""
+    if not isinstance(got, kinds):
+        raise Failure("form", f"{name} is of type {type(got).__name__}, not {kinds[0].__name__}")
+    return require_array(name, got)

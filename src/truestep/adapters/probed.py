@@ -1,0 +1,95 @@
+"""Targets that keep their state under names of their own, which probing can find."""
+
+from abc import abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+from truestep.adapters.base import OptimizerTarget, Run, State
+from truestep.adapters.inputs.actions import Start
+from truestep.adapters.inputs.layouts import GuardedArray
+from truestep.judge.arrays import Array
+
+
+@dataclass(frozen=True)
+class Count:
+    """Where the step count is kept. What is kept is the count plus `offset`."""
+
+    key: Any
+    shared: bool = False  # by a group, or by all tensors
+    offset: int = 0
+
+
+@dataclass(frozen=True)
+class StateMap:
+    """The target's key for each of the rule's buffers."""
+
+    buffers: Mapping[str, Any]
+    count: Count | None
+    other_counts: tuple[Count, ...] = ()  # such as a schedule's; a late state sets them too
+    can_be_set: bool = True
+
+    @property
+    def counts(self) -> tuple[Count, ...]:
+        return (self.count, *self.other_counts) if self.count else ()
+
+    def describe(self, sharer: str) -> dict[str, str]:
+        names = {ours: f"state[{theirs!r}]" for ours, theirs in self.buffers.items()}
+        if count := self.count:
+            place = f"{sharer if count.shared else 'state'}[{count.key!r}]"
+            names["step"] = f"{place} {-count.offset:+}" if count.offset else place
+        return names
+
+
+class ProbedRun(Run):
+    def __init__(self, state_map: StateMap | None) -> None:
+        self._map = state_map or StateMap({}, None)
+        self._has_skipped = False
+
+    @abstractmethod
+    def held(self, tensor: int, shared: bool = False) -> Mapping[Any, Array]:
+        """The arrays and numbers that the target keeps for this tensor alone, or that it shares."""
+
+    @abstractmethod
+    def _step(self, grads: Sequence[GuardedArray | None]) -> None: ...
+
+    def step(self, grads: Sequence[GuardedArray | None]) -> None:
+        self._has_skipped |= any(each is None for each in grads)
+        self._step(grads)
+
+    def states(self) -> list[State]:
+        return [self._state(index) for index in range(len(self.params()))]
+
+    def _state(self, tensor: int) -> State:
+        held, count = self.held(tensor), self._map.count
+        buffers = {name: held[key] for name, key in self._map.buffers.items() if key in held}
+        # A shared count belongs to no tensor once one has missed a step. The values will tell.
+        if count is None or (count.shared and self._has_skipped):
+            return State(None, buffers)
+        value = (self.held(tensor, True) if count.shared else held).get(count.key)
+        return State(None if value is None else float(value.item()) - count.offset, buffers)
+
+
+@dataclass(frozen=True)
+class ProbedTarget(OptimizerTarget):
+    state_map: StateMap | None = None
+
+    sharer: ClassVar[str] = "state"  # what it calls its shared state
+
+    @property
+    @abstractmethod
+    def offers(self) -> frozenset[str]:
+        """The features that it has once its state is mapped."""
+
+    @property
+    def features(self) -> frozenset[str]:
+        if self.state_map is None:
+            return self.offers - {"late-states", "reloads", "modes"}
+        return self.offers if self.state_map.can_be_set else self.offers - {"late-states"}
+
+    @property
+    def shows_state(self) -> bool:
+        return self.state_map is not None
+
+    @abstractmethod
+    def start(self, start: Start) -> ProbedRun: ...

@@ -1,0 +1,185 @@
+"""Binds an op's inputs and attributes to one signature: by name, then tensors by position."""
+
+import ast
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from inspect import Parameter
+from numbers import Real
+from typing import Any
+
+from truestep.adapters.op_request import OpRequest
+from truestep.adapters.scripts import call_source, literal
+from truestep.adapters.signatures import annotation_of, named
+from truestep.adapters.users.names import as_meant, match
+from truestep.adapters.written_op import Scope
+from truestep.core.errors import UsageError
+from truestep.core.signatures import Attribute, Input
+
+_POSITIONAL = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD)
+
+
+@dataclass(frozen=True)
+class Variable:
+    """An argument that is source text already."""
+
+    text: str
+
+
+@dataclass(frozen=True)
+class Arguments:
+    parameters: Mapping[str, Parameter]
+    names: Mapping[str, str]  # theirs for each of ours that is passed
+    extra: Mapping[str, Any]  # the other arguments that the user set
+
+    @property
+    def unbound(self) -> list[Parameter]:
+        passed = {*self.names.values(), *self.extra}
+        return [each for name, each in self.parameters.items() if name not in passed]
+
+    def parameter(self, ours: str) -> Parameter:
+        return self.parameters[self.names[ours]]
+
+    def write(self, function: str, values: Mapping[str, Any], scope: Scope, *leading: str) -> str:
+        positional, by_name = self.texts(values, scope)
+        return call_source(function, [*leading, *positional], by_name)
+
+    def texts(self, values: Mapping[str, Any], scope: Scope) -> tuple[list[str], dict[str, str]]:
+        """`values` are under our names. A value that is the default anyway is left out."""
+        given = {
+            x: _as_taken(self.parameters[x], ours, values[ours]) for ours, x in self.names.items()
+        }
+        given |= self.extra
+        listed = list(self.parameters.values())
+        given = {
+            x.name: given[x.name]
+            for x in listed
+            if x.name in given
+            and (x.kind is x.POSITIONAL_ONLY or not _is_default(x, given[x.name]))
+        }
+        count = _positional_count(listed, given)
+        positional = [_text(x.name, given.pop(x.name, x.default), scope) for x in listed[:count]]
+        return positional, {name: _text(name, value, scope) for name, value in given.items()}
+
+
+def _as_taken(parameter: Parameter, ours: str, value: Any) -> Any:
+    if ours == "approximate" and _kind(parameter) is bool:
+        return value == "tanh"
+    is_single = isinstance(value, tuple) and len(value) == 1
+    return (
+        value[0]
+        if is_single and annotation_of(parameter) == "int"
+        else as_meant(parameter.name, value)
+    )
+
+
+def _positional_count(listed: Sequence[Parameter], given: Mapping[str, Any]) -> int:
+    """The leading tensors go by position, as does whatever cannot go by name."""
+    count = 0
+    for at, each in enumerate(listed):
+        leads = at == count and isinstance(given.get(each.name), Variable)
+        if each.name in given and each.kind in _POSITIONAL[: 1 + leads]:
+            count = at + 1
+    return count
+
+
+def _is_default(parameter: Parameter, value: Any) -> bool:
+    default = parameter.default
+    return _is_literal(default) and type(default) is type(value) and default == value
+
+
+def _is_literal(value: Any) -> bool:
+    try:
+        return type(value) is float or type(ast.literal_eval(repr(value))) is type(value)
+    except (SyntaxError, ValueError):
+        return False
+
+
+def _text(name: str, value: Any, scope: Scope) -> str:
+    if isinstance(value, Variable):
+        return value.text
+    if _is_literal(value):
+        return literal(value)
+    scope.hold(f"given_{name}", value, [f"# with given_{name} as it was passed for {name}"])
+    return f"given_{name}"
+
+
+def bind_arguments(
+    signature: Sequence[Parameter],
+    request: OpRequest,
+    inputs: Sequence[Input] = (),
+    sizes: Sequence[str] = (),
+) -> Arguments:
+    """Takes what it can of the attributes, the settings, `inputs`, and a constructor's `sizes`."""
+    parameters = named(signature)
+    kinds, renames = {each.kind for each in signature}, request.renames
+    tensors = [name for name, each in parameters.items() if _kind(each) is None]
+    candidates = {each.name: tensors for each in inputs} | {x: [*parameters] for x in sizes}
+    for name, attribute in request.op.attributes.items():
+        candidates[name] = [x for x, each in parameters.items() if _takes(each, attribute)]
+    candidates |= {name: [*parameters] for name in candidates if name in renames}
+    names = match(candidates, renames, taken=request.extra)
+    if Parameter.VAR_KEYWORD in kinds:
+        names = {ours: renames[ours] for ours in candidates if ours in renames} | names
+    extra = {
+        name: value
+        for name, value in request.extra.items()
+        if name in parameters or Parameter.VAR_KEYWORD in kinds
+    }
+    free = [x for x in parameters.values() if x.name not in (*names.values(), *extra)]
+    names |= _by_position([x for x in free if x.kind in _POSITIONAL], inputs, sizes, names)
+    for each in inputs if Parameter.VAR_POSITIONAL in kinds else ():
+        if each.name not in names and not each.optional:
+            names[each.name] = each.name
+            parameters = _with_positional(parameters, each.name)
+    for name in (x for x in (*names.values(), *extra) if x not in parameters):
+        parameters[name] = Parameter(name, Parameter.KEYWORD_ONLY)
+    return Arguments(parameters, names, extra)
+
+
+def _by_position(
+    free: Sequence[Parameter],
+    inputs: Sequence[Input],
+    sizes: Sequence[str],
+    done: Mapping[str, str],
+) -> dict[str, str]:
+    needed = [x.name for x in inputs if not x.optional and x.name not in done]
+    slots = [each for each in free if _kind(each) is None]
+    found = dict(zip(needed, (each.name for each in slots), strict=False))
+    # What has a default may be anything else, such as a residual.
+    left = [x for x in (free if sizes else slots) if x.name not in found.values()]
+    rest = [each.name for each in left if each.default is each.empty]
+    optional = [each for each in inputs if each.optional and each.name not in done]
+    if len(rest) < len(optional):
+        optional = [each for each in optional if each.role != "statistic"]
+    wanted = [*(x for x in sizes if x not in done), *(each.name for each in optional)]
+    return found | dict(zip(wanted, rest, strict=False))
+
+
+def _with_positional(parameters: Mapping[str, Parameter], name: str) -> dict[str, Parameter]:
+    """With one more argument, which goes into `*args`."""
+    listed = [*parameters.values(), Parameter(name, Parameter.POSITIONAL_ONLY)]
+    return {x.name: x for x in sorted(listed, key=lambda x: x.kind is x.KEYWORD_ONLY)}
+
+
+def _kind(parameter: Parameter) -> type | None:
+    """bool, str or Real, by the default or else the annotation. None if it may be a tensor."""
+    for kind in (bool, str, Real):
+        if isinstance(parameter.default, kind):
+            return kind
+    return {"bool": bool, "str": str, "int": Real, "float": Real}.get(annotation_of(parameter))
+
+
+def _takes(parameter: Parameter, attribute: Attribute) -> bool:
+    """A flag of the same name would take any text for true."""
+    ours = Parameter("ours", Parameter.KEYWORD_ONLY, default=attribute.default)
+    if _kind(parameter) is None or attribute.name == "approximate":
+        return True
+    return (_kind(parameter) is bool) == (_kind(ours) is bool)
+
+
+def require_complete(label: str, arguments: Arguments, op: str) -> None:
+    for name in (each.name for each in arguments.unbound if each.default is each.empty):
+        raise UsageError(
+            f"{label} needs the argument {name!r}, which {op} does not have; "
+            f"give --set {name}=VALUE or --map OURS={name}"
+        )

@@ -1,1 +1,0 @@
-"""Adapters that let the suite drive each kind of target."""

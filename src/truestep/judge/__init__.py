@@ -1,0 +1,1 @@
+"""Holds results against their bounds, and says what that shows."""

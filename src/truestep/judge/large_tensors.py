@@ -1,0 +1,176 @@
+"""Judges large results whose elements depend on whole rows, with the compiled arithmetic first."""
+
+import math
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from truestep.bounds.compiled.leaves import ends_at, raw
+from truestep.bounds.compiled.narrowing import Narrowing
+from truestep.bounds.compiled.nodes import Unsupported
+from truestep.bounds.compiled.outcomes import DISAGREEMENT, Outcomes, outcome_nodes, room_of
+from truestep.bounds.compiled.programs import Program, is_paired, working_at
+from truestep.bounds.evidence import Evidence, row_numbers
+from truestep.bounds.interval import Interval, points
+from truestep.bounds.verdict import Expected, Tally, expect
+from truestep.core.errors import TruestepError, WorkLimitError
+from truestep.core.formats import FLOAT64
+from truestep.core.profiles import Assumptions
+from truestep.core.shapes import Shape
+from truestep.judge.arrays import Array, floats
+from truestep.judge.elements import Expectation, Sample, outside_bound
+from truestep.spec.arithmetic.expression import Expression
+
+# Both count the elements of every node of the expression. A compiled one takes some 30 bytes.
+MOST_HELD = 2**28
+_MOST_EXACT = 2**24
+_PER_CALL = 1000  # a call of the exact arithmetic takes as long as so many elements
+
+
+def judge_tensors(
+    traced: Mapping[str, Expression],
+    expectation: Expectation,
+    sample: Sample,
+    assumptions: Assumptions,
+    tally: Tally,
+    exactly: Callable[[], None],
+    initial: Mapping[str, Any],
+) -> None:
+    """`expectation` gives the bounds of `traced`. `exactly` judges it all without compiling.
+
+    A few open elements go to the exact arithmetic one by one. With many, it tries pairs of doubles,
+    and then the exact arithmetic on the whole.
+    """
+    if (held := _held(traced.values())) > MOST_HELD:
+        raise WorkLimitError(
+            f"{held:,} intermediates are past the limit of {MOST_HELD:,}; check a slice"
+        )
+    judge = _Judge(traced, sample, assumptions, initial)
+    leaves: dict[str, Any] = {name: raw(each) for name, each in sample.inputs.items()}
+    why = "so much of this result"
+    for precision in (assumptions.result_format.precision, FLOAT64.precision):
+        with working_at(precision):
+            is_last = is_paired()
+            try:
+                expected = expectation(leaves)
+            except Unsupported as unsupported:
+                why = str(unsupported)
+                break
+            if judge.settle(expected, tally, min(held if is_last else held // 16, _MOST_EXACT)):
+                return
+            del expected
+        if is_last:
+            break
+    if held > _MOST_EXACT:
+        raise WorkLimitError(f"{why} needs the exact arithmetic; check a slice")
+    exactly()
+
+
+def rooms_of(
+    traced: Mapping[str, Expression], inputs: Mapping[str, Array], assumptions: Assumptions
+) -> dict[str, Array] | None:
+    """How far the bound of each most accurate form reaches. None if that cannot be compiled."""
+    with working_at(assumptions.result_format.precision):
+        leaves: dict[str, Any] = {name: raw(each) for name, each in inputs.items()}
+        try:
+            expected = expect(traced, leaves, assumptions, True)
+        except Unsupported:
+            return None
+        programs = {name: Program([room_of(x)], brief=True) for name, x in expected.items()}
+        return {name: each.evaluate()[0][0] for name, each in programs.items()}
+
+
+def _held(outputs: Iterable[Expression]) -> int:
+    seen, waiting = set(), list(outputs)
+    while waiting:
+        if (node := waiting.pop()) not in seen:
+            seen.add(node)
+            waiting += node.arguments
+    return sum(math.prod(each.shape) for each in seen if each.primitive != "broadcast")
+
+
+def _outer(expected: Expected, index: Shape) -> Expected:
+    def ends(value: Interval) -> Interval:
+        return Interval(ends_at(value.low, index)[0], ends_at(value.high, index)[1])
+
+    true, allowed = (ends(x).rearranged(np.ravel) for x in (expected.true, expected.allowed))
+    return Expected(true, allowed)
+
+
+@dataclass
+class _Judge:
+    traced: Mapping[str, Expression]
+    sample: Sample
+    assumed: Assumptions
+    initial: Mapping[str, Any]
+
+    def settle(self, expected: Mapping[str, Expected], tally: Tally, most_work: int) -> bool:
+        """False, with nothing counted, if the open elements would take more work than that."""
+        found = {name: self._outcomes(name, expected[name]) for name in self.sample.outputs}
+        left = {name: x.open(tally.outputs.get(name, Evidence())) for name, x in found.items()}
+        failing = [name for name, each in found.items() if each.failed.any()]
+        if not failing and sum(self._work(*each, most_work) for each in left.items()) > most_work:
+            return False
+        for name, each in found.items():
+            each.add_to(tally, name, ~left[name], rows=row_numbers(left[name].shape))
+        for name in failing:
+            index = _first(found[name].failed)
+            # A failure is sure already, so its own figures will do where the exact ones cost much.
+            small = self._narrowed(name, index, 2**18)
+            own = self._exact(small) if small else _outer(expected[name], index)
+            self._judge_one(name, index, found[name].failed.shape, own, tally)
+            raise TruestepError(DISAGREEMENT)
+        for name, is_open in left.items():
+            for index in map(tuple, np.argwhere(is_open).tolist()):
+                if (small := self._narrowed(name, index, _MOST_EXACT)) is None:
+                    raise WorkLimitError(f"{name} needs the exact arithmetic; check a slice")
+                self._judge_one(name, index, is_open.shape, self._exact(small), tally)
+        return True
+
+    def _outcomes(self, name: str, expected: Expected) -> Outcomes:
+        got = self.sample.outputs[name].reshape(expected.allowed.low.shape)
+        old = self.sample.inputs.get(name)
+        before = self.initial.get(name, 0) if old is None else points(raw(old)).low
+        program = Program(outcome_nodes(expected, raw(got), before), brief=True)
+        return Outcomes(*(each for (each,) in program.evaluate()))
+
+    def _work(self, name: str, is_open: Array, limit: int) -> float:
+        """For all of the open elements, going by the first."""
+        if not (count := np.count_nonzero(is_open)):
+            return 0
+        small = self._narrowed(name, _first(is_open), limit)
+        return float(count * (small.work + _PER_CALL)) if small else math.inf
+
+    def _narrowed(self, name: str, index: Shape, limit: int) -> Narrowing | None:
+        if "param" in self.traced and self.assumed.parameter_rounding != "nearest":
+            return None  # the bound of such a store is not that of `traced` alone
+        small = Narrowing(set(self.traced.values()), self.sample.inputs, limit)
+        try:
+            small.to_element(self.traced[name], index)
+        except WorkLimitError:
+            return None
+        return small
+
+    def _exact(self, small: Narrowing) -> Expected:
+        values = {name: floats(each) for name, each in small.inputs.items()}
+        whole = expect(small.outputs, values, self.assumed)[""]
+        return Expected(whole.true.rearranged(np.ravel), whole.allowed.rearranged(np.ravel))
+
+    def _judge_one(
+        self, name: str, index: Shape, shape: Shape, own: Expected, tally: Tally
+    ) -> None:
+        got, old = self.sample.outputs[name], self.sample.inputs.get(name)
+        before = self.initial.get(name, 0) if old is None else floats(old[index]).reshape(1)
+        if got.shape != shape:  # a step's bounds are flat
+            index = tuple(map(int, np.unravel_index(index[0], got.shape)))
+        violation = (alone := Tally()).judge(name, own, floats(got[index]).reshape(1), before)
+        alone.outputs[name].rows[:] = 0  # its row is counted already
+        tally.add(alone)
+        if violation:
+            raise outside_bound(replace(violation, index=index), self.sample.tensor, {})
+
+
+def _first(flags: Array) -> Shape:
+    return tuple(map(int, np.unravel_index(flags.argmax(), flags.shape)))

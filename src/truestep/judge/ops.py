@@ -1,0 +1,205 @@
+"""Judges one call of an op or of its VJP."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property, partial
+from typing import Any
+
+import numpy as np
+
+from truestep.bounds.evidence import row_length, row_numbers
+from truestep.bounds.overriding import is_lazy
+from truestep.bounds.verdict import Expected, Floats, Tally, expect
+from truestep.core.families import ELEMENTWISE, MASKED
+from truestep.core.formats import Format, format_of, get_format
+from truestep.core.lru_cache import LruCache
+from truestep.core.profiles import Assumptions, narrowest
+from truestep.core.shapes import Shape
+from truestep.core.signatures import OpSignature
+from truestep.core.subnormals import keeping_subnormals
+from truestep.judge.arrays import Array, floats, is_discrete
+from truestep.judge.elements import Sample, judge_elements, outside_bound
+from truestep.judge.failure import Failure, require_real
+from truestep.judge.large_elements import judge_large
+from truestep.judge.large_tensors import judge_tensors
+from truestep.judge.masks import Masks, find_masks
+from truestep.judge.ties import judge_ties
+from truestep.spec.arithmetic.expression import Expression
+from truestep.spec.arithmetic.tensors import select
+from truestep.spec.ops import Traced
+
+Results = Sequence[Array | None]
+
+_MOST_KEPT = 5000
+MOST_EXACT = 2**14  # terms; past so many, the compiled arithmetic is sooner done
+
+_traces: LruCache[dict[str, Expression]] = LruCache(512)
+
+
+@dataclass(eq=False)
+class OpCall:
+    """A call of the op itself or, if there is a cotangent, of its VJP. `inputs` are complete."""
+
+    op: OpSignature
+    inputs: Sequence[Array | None]
+    attributes: Mapping[str, Any]
+    cotangent: Array | None = None
+    apart: Mapping[str, Array] = field(default_factory=dict)  # where an output is taken for 0
+    _last: LruCache[dict[str, Expected]] = field(default_factory=lambda: LruCache(1), init=False)
+
+    @cached_property
+    def traced(self) -> Traced:
+        return Traced(self.op, self.inputs, self.attributes)
+
+    @cached_property
+    def outputs(self) -> dict[str, Expression]:
+        whole = self._outputs(self.inputs, self.cotangent)
+        return whole | {name: select(x, 0, whole[name]) for name, x in self.apart.items()}
+
+    @cached_property
+    def masks(self) -> Masks | None:
+        return find_masks(self.op, self.inputs, self.attributes, self.cotangent is not None)
+
+    @property
+    def unmasked(self) -> "OpCall":
+        """The call that the bounds are worked out for."""
+        return self._with_stand_ins or self
+
+    @cached_property
+    def _with_stand_ins(self) -> "OpCall | None":
+        if (masks := self.masks) is None:
+            return None
+        return OpCall(self.op, masks.inputs, self.attributes, self.cotangent, masks.apart)
+
+    @cached_property
+    def formats(self) -> dict[str, Format]:
+        return {name: format_of(each, name) for name, each in self.reals.items()}
+
+    def assumed(self, assumptions: Assumptions, result: Format) -> Assumptions:
+        return assumptions.for_tensors(self.formats.values(), result)
+
+    @property
+    def shapes(self) -> list[Shape | None]:
+        return [None if each is None else each.shape for each in self.inputs]
+
+    @property
+    def arrays(self) -> dict[str, Array]:
+        pairs = zip([*self.traced.names, "cotangent"], [*self.inputs, self.cotangent], strict=True)
+        return {name: each for name, each in pairs if each is not None}
+
+    @property
+    def reals(self) -> dict[str, Array]:
+        named = self.traced.reals
+        return named if self.cotangent is None else {**named, "cotangent": self.cotangent}
+
+    @property
+    def result_names(self) -> list[str]:
+        """Of what a target returns, in order. Not each is an output: an index has no gradient."""
+        return ["output"] if self.cotangent is None else [f"grad_{x}" for x in self.traced.names]
+
+    @property
+    def is_elementwise(self) -> bool:
+        shapes = {each.shape for each in self.arrays.values()}
+        return self.op.family in (ELEMENTWISE, MASKED) and len(shapes) == 1 and not self.apart
+
+    def expected(self, assumptions: Assumptions, first_forms: bool = False) -> dict[str, Expected]:
+        def work_out() -> dict[str, Expected]:
+            values = {name: floats(each) for name, each in self.reals.items()}
+            return expect(self.outputs, values, assumptions, first_forms)
+
+        return self._last.get((assumptions, first_forms), work_out)
+
+    def expected_of(
+        self, elements: Mapping[str, Floats], assumptions: Assumptions
+    ) -> dict[str, Expected]:
+        """For an elementwise call: at these elements of each array, instead of its own."""
+
+        def work_out() -> dict[str, Expected]:
+            own, names = self.arrays, self.traced.names
+            inputs = [elements[x] != 0 if own[x].dtype == bool else elements[x] for x in names]
+            outputs = self._outputs(inputs, elements.get("cotangent"))
+            return expect(outputs, {name: elements[name] for name in self.reals}, assumptions)
+
+        if is_lazy(elements):
+            return work_out()
+        return self._last.get((assumptions, *(x.tobytes() for x in elements.values())), work_out)
+
+    def _outputs(self, inputs: Results, cotangent: Array | None) -> dict[str, Expression]:
+        """Calls that differ only in their real values share one trace, if they are small."""
+
+        def trace() -> dict[str, Expression]:
+            traced = Traced(self.op, inputs, self.attributes)
+            return traced.forward() if cotangent is None else traced.vjp(cotangent.shape)
+
+        arrays = [each for each in (*inputs, cotangent) if each is not None]
+        if not all(isinstance(x, np.ndarray) and x.size <= _MOST_KEPT for x in arrays):
+            return trace()
+        shapes = [None if each is None else each.shape for each in (*inputs, cotangent)]
+        known = [(each.dtype, each.tobytes()) for each in arrays if is_discrete(each)]
+        attributes = self.op.resolve(self.attributes).values()
+        return _traces.get((self.op, *attributes, *shapes, *known), trace)
+
+
+@keeping_subnormals()
+def judge_op(
+    call: OpCall, results: Results, assumptions: Assumptions, tally: Tally, period: int
+) -> None:
+    """Raises at the first result of the wrong form or outside its bound."""
+    masks, plain, judged = call.masks, call.unmasked, dict[str, Array]()
+    for assumed, outputs in by_format(call, results, assumptions):
+        _judge_bounds(plain, masks.results(outputs) if masks else outputs, assumed, tally, period)
+        if masks:
+            masks.judge(outputs, assumed, tally)
+        judged |= outputs
+    if judged and call.cotangent is not None and (table := plain.traced.contenders()) is not None:
+        assumed = call.assumed(assumptions, narrowest(get_format(x.dtype) for x in judged.values()))
+        judge_ties(plain.traced.reals, call.cotangent, table, judged, assumed, tally)
+
+
+def by_format(
+    call: OpCall, results: Results, assumptions: Assumptions
+) -> list[tuple[Assumptions, dict[str, Array]]]:
+    """The outputs in each format, with the assumptions for that format."""
+    names, groups = call.result_names, defaultdict[Format, dict[str, Array]](dict)
+    if len(results) != len(names):
+        raise Failure("form", f"there are {len(results)} result(s), not {len(names)}")
+    for name, got in zip(names, results, strict=True):
+        if got is not None and name in call.outputs:
+            groups[require_real(name, got, call.outputs[name].shape)][name] = got
+    return [(call.assumed(assumptions, format), each) for format, each in groups.items()]
+
+
+def _judge_bounds(
+    call: OpCall, outputs: Mapping[str, Array], assumptions: Assumptions, tally: Tally, period: int
+) -> None:
+    # The suite's large tensors repeat a short pattern, which the exact arithmetic sees.
+    is_large = period == 1 and call.op.work(call.shapes, call.attributes) > MOST_EXACT
+    exactly = partial(_judge_exactly, call, outputs, assumptions, tally)
+    if call.is_elementwise:
+        shape = next(iter(call.arrays.values())).shape
+        samples = [Sample(0, shape, call.arrays, outputs, row_length(shape))]
+        expectation = partial(call.expected_of, assumptions=assumptions)
+        if is_large:
+            judge_large(samples, expectation, tally, {}, assumptions)
+        else:
+            judge_elements(samples, expectation, tally, period, {})
+    elif is_large:
+        traced = {name: call.outputs[name] for name in outputs}
+        whole = partial(expect, traced, assumptions=assumptions)
+        sample = Sample(0, (), call.reals, outputs)
+        judge_tensors(traced, whole, sample, assumptions, tally, exactly, {})
+    else:
+        exactly()
+
+
+def _judge_exactly(
+    call: OpCall, outputs: Mapping[str, Array], assumptions: Assumptions, tally: Tally
+) -> None:
+    expected = call.expected(assumptions)
+    found = [
+        tally.judge(name, expected[name], floats(got), 0.0, rows=row_numbers(got.shape))
+        for name, got in outputs.items()
+    ]
+    for violation in filter(None, found):
+        raise outside_bound(violation, None, {})

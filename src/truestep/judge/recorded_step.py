@@ -1,0 +1,205 @@
+"""One tensor's step, as it was seen in a real run or given to `check_step`."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from fractions import Fraction
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from truestep.bounds.evidence import Evidence
+from truestep.bounds.verdict import Tally, Violation, expect
+from truestep.core.options import Options, as_floats
+from truestep.core.profiles import Assumptions
+from truestep.core.shapes import Shape
+from truestep.judge.arrays import Array, bits, floats
+from truestep.judge.causes import without_refuted
+from truestep.judge.elements import Sample
+from truestep.judge.failure import Failure, require_form, require_real
+from truestep.judge.one_report import report_on
+from truestep.judge.rejudge import Judge, conforms, tally_under
+from truestep.judge.results import Counterexample, Report, Result
+from truestep.judge.rounded_stores import NEW_PARAM
+from truestep.judge.steps import Oracle, StepQuery, VisibleJudge
+from truestep.spec.optim.rule import Rule
+
+# A float32 count sticks here, which is a hazard and no fault.
+STICKING_COUNT = 2**24
+_LEAST_NEIGHBOURS = 7
+_NEIGHBOURS = 256  # of a failing element, on which the known faults are tried
+
+
+@dataclass(frozen=True)
+class Moment:
+    """Arrays under the rule's names, and "step" and the running numbers where they show."""
+
+    arrays: Mapping[str, Array]
+    numbers: Mapping[str, Fraction]
+
+    def take(self, indices: Any) -> "Moment":
+        return Moment({name: x[indices] for name, x in self.arrays.items()}, self.numbers)
+
+
+@dataclass(frozen=True)
+class RecordedStep:
+    """`options` are resolved. With no "grad" in `before`, nothing should have changed."""
+
+    rule: Rule
+    assumptions: Assumptions
+    options: Options
+    before: Moment
+    after: Moment
+    whole: Shape | None = None  # the parameter's shape, where the arrays are flat or a sample
+
+    @property
+    def is_idle(self) -> bool:
+        return "grad" not in self.before.arrays
+
+    @property
+    def shape(self) -> Shape:
+        return tuple(self.before.arrays["param"].shape)
+
+    @property
+    def param_shape(self) -> Shape:
+        return self.shape if self.whole is None else self.whole
+
+    @property
+    def reduces(self) -> bool:
+        return self.rule.reduces(self.param_shape, self.options, self.steps_taken)
+
+    @property
+    def size(self) -> int:
+        return self.before.arrays["param"].size
+
+    @property
+    def steps_taken(self) -> int:
+        return int(self.before.numbers.get("step", 0))
+
+    def take(self, indices: Any) -> "RecordedStep":
+        before, after = self.before.take(indices), self.after.take(indices)
+        return replace(self, before=before, after=after, whole=self.param_shape)
+
+    def query(self) -> StepQuery:
+        running = self.rule.running_numbers(self.before.numbers)
+        query = StepQuery(self.rule, self.options, self.steps_taken, previous=running)
+        return query.about(self.param_shape)
+
+    def sample(self, tensor: int) -> Sample:
+        inputs = dict(self.before.arrays)
+        if self.assumptions.parameter_rounding == "kahan":
+            inputs[NEW_PARAM] = self.after.arrays["param"]
+        return Sample(tensor, self.shape, inputs, self.after.arrays)
+
+    def judge(self, oracle: Oracle, tally: Tally) -> None:
+        """Raises Failure."""
+        self.require_forms()
+        if self.is_idle:
+            self.require_unchanged()
+            tally.outputs.setdefault("param", Evidence()).elements += self.size
+            return
+        VisibleJudge(oracle, tally, 1).judge([(self.query(), self.sample(0))])
+        self.require_numbers(oracle.assumptions)
+
+    def require_forms(self) -> None:
+        for name, got in self.after.arrays.items():
+            if name == "param":
+                require_form(name, got, self.shape, self.before.arrays[name])
+            else:
+                require_real(name, got, self.shape)
+
+    def require_numbers(self, assumptions: Assumptions) -> None:
+        taken, numbers = self.steps_taken, self.after.numbers
+        allowed = (taken + 1, taken) if taken == STICKING_COUNT else (taken + 1,)
+        if self.rule.uses_step(self.options) and numbers.get("step", taken + 1) not in allowed:
+            raise Failure("count", f"the step count is {numbers['step']}, not {taken + 1}")
+        running = self.rule.running_numbers(self.before.numbers)
+        if traced := self.rule.trace_running(self.options, taken, running):
+            for name, expected in expect(traced, {}, assumptions).items():
+                low, high = expected.allowed.low[()], expected.allowed.high[()]
+                if (
+                    name in numbers
+                    and expected.allowed.is_bounded
+                    and not low <= numbers[name] <= high
+                ):
+                    raise Failure("count", f"{name} is {float(numbers[name])!r}, not {high:.9g}")
+
+    def require_unchanged(self) -> None:
+        for name, new in self.after.arrays.items():
+            if name == "param" and self.rule.switches.get("holds", "y") != "y":
+                continue  # such a step moves every parameter between x and y
+            if (old := self.before.arrays.get(name)) is None:
+                old = self._unused(name, new)
+            if old.dtype == new.dtype and np.array_equal(bits(old), bits(new)):
+                continue
+            was, now = floats(old), floats(new)
+            for at in np.flatnonzero((was != now) & ~(np.isnan(was) & np.isnan(now)))[:1]:
+                found = Violation(name, (int(at),), was[at], was[at], was[at], float(now[at]))
+                raise Failure("absent", f"{name}[{at}] changed, with no step due", None, found)
+        old_count, count = self.steps_taken, self.after.numbers.get("step")
+        if self.rule.uses_step(self.options) and count not in (None, old_count):
+            raise Failure(
+                "absent", f"the step count went from {old_count} to {count}, with no step due"
+            )
+
+    def _unused(self, name: str, new: Array) -> Array:
+        """What a buffer may hold that was made ahead of its first use."""
+        start, param = self.rule.buffers[name].start(self.options), self.before.arrays["param"]
+        if start is None and np.array_equal(new, param):
+            return param
+        return np.full_like(new, float(start or 0))
+
+    def report(self) -> Report:
+        names = (self.rule.name, "", [self.shape], as_floats(self.options))
+        report = report_on(self.judge, self.assumptions, *names, self.rule, self._near)
+        (result,) = report.results
+        if not result.counterexample or self.size <= _NEIGHBOURS:
+            return report
+        found = self.confirmed(result.counterexample)
+        return replace(report, results=[replace(result, counterexample=found)])
+
+    def confirmed(self, found: Counterexample) -> Counterexample:
+        """With only those causes, found on some of the elements, that hold for all of them."""
+        fits = partial(conforms, self.judge)
+        return replace(
+            found, causes=without_refuted(found.causes, self.rule, self.assumptions, fits)
+        )
+
+    def _near(self, index: Shape) -> Judge:
+        """Of one element, and of others from all over the tensor."""
+        if self.size <= _NEIGHBOURS or self.reduces:
+            return self.judge
+        spread = np.unravel_index(
+            np.linspace(0, self.size - 1, _NEIGHBOURS).astype(int), self.shape
+        )
+        return self.take(tuple(np.append(*each) for each in zip(index, spread, strict=True))).judge
+
+    def result(self) -> Result:
+        """For flat arrays: the verdict, with the causes that a real run makes likely."""
+        (result,) = self.report().results
+        found = result.counterexample
+        if found is None or found.index is None:
+            return result
+        position = found.index[0]
+        if self.is_idle:
+            found = replace(
+                found,
+                causes=["a tensor with no gradient, or a step skipped for overflow, is touched"],
+            )
+        elif self._is_alone(position):
+            cause = f"a stray write or a fault of this position: its {self.size - 1} neighbours"
+            found = replace(found, causes=[f"{cause} conform", *found.causes], looser_profile=None)
+        elif not found.causes and self._is_mostly_unchanged(str(found.output)):
+            found = replace(found, causes=[f"{found.output} is not updated here"])
+        return replace(result, counterexample=found)
+
+    def _is_mostly_unchanged(self, name: str) -> bool:
+        old = self.before.arrays.get(name)
+        return old is not None and np.mean(old == self.after.arrays[name]) > 0.9
+
+    def _is_alone(self, position: int) -> bool:
+        if self.size <= _LEAST_NEIGHBOURS or self.reduces:
+            return False
+        others = self.take(np.arange(self.size) != position)
+        tally, is_clean = tally_under(others.judge, Oracle(self.assumptions))
+        return is_clean and tally.is_telling()

@@ -1,0 +1,299 @@
+"""What one optimizer step should give, and two ways to hold a target to it."""
+
+import math
+import operator
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import lru_cache, partial, reduce
+from typing import Any
+
+import numpy as np
+from gmpy2 import mpq
+
+from truestep.bounds.compiled.outcomes import fast_accept
+from truestep.bounds.interval import points
+from truestep.bounds.verdict import Expected, Floats, Tally, expect
+from truestep.core.formats import Format
+from truestep.core.lru_cache import LruCache
+from truestep.core.options import Options
+from truestep.core.profiles import Assumptions, resolve_profile
+from truestep.core.shapes import Shape
+from truestep.core.subnormals import keeping_subnormals
+from truestep.judge.arrays import floats
+from truestep.judge.elements import EquivalenceClasses, Sample, judge_elements, judge_in_place
+from truestep.judge.large_elements import judge_large
+from truestep.judge.large_tensors import judge_tensors
+from truestep.judge.rounded_stores import Traced, expect_stored
+from truestep.spec.arithmetic.enclosure import UNKNOWN, Enclosure
+from truestep.spec.arithmetic.expression import Expression, constant, variable
+from truestep.spec.arithmetic.forms import between
+from truestep.spec.optim.accumulation import accumulated
+from truestep.spec.optim.compensation import COMPENSATION
+from truestep.spec.optim.rule import Rule, flattened
+
+Running = Mapping[str, Expression]
+
+# How the inputs begin that hold the gradients of a window's earlier calls.
+EARLIER_GRAD = "earlier_grad"
+
+_MOST_EXACT = 1024  # elements; the compiled arithmetic takes as long to start as these take
+
+# By the most elements in a question. A search of the dialects asks thousands of very small ones.
+_answers: dict[int, LruCache[dict[str, Expected]]] = {8: LruCache(4096), 256: LruCache(512)}
+
+
+@dataclass(frozen=True, eq=False)
+class StepQuery:
+    """One step or change of mode, as the spec is asked about it. `options` are resolved."""
+
+    rule: Rule
+    options: Options
+    steps_taken: int
+    inputs: Mapping[str, Any] = field(default_factory=dict)
+    # What the rule's running numbers follow from: the step before, or their very values.
+    previous: "StepQuery | Running | None" = None
+    mode: str | None = None
+    # The parameter's own shape, which `inputs` do not have. None if the rule cannot depend on it.
+    shape: Shape | None = None
+    sums_window: bool = False  # a known fault: the gradients of a window are not averaged
+    # The running numbers after this step, under each standard that has asked.
+    after: dict["Oracle", Running] = field(default_factory=dict, init=False)
+
+    def about(self, shape: Shape) -> "StepQuery":
+        """For a tensor of this shape, unless it is known to be part of a parameter of another."""
+        is_open = self.shape is None and self.rule.may_read_shape
+        return replace(self, shape=shape) if is_open else self
+
+    @property
+    def reduces(self) -> bool:
+        return self.shape is not None and self.rule.reduces(
+            self.shape, self.options, self.steps_taken
+        )
+
+
+@dataclass(frozen=True)
+class Oracle:
+    """What a target is held to. `vary` turns the rule into a known variant of it."""
+
+    assumptions: Assumptions
+    vary: Callable[[StepQuery], StepQuery] = lambda query: query
+
+    def in_format(self, format: Format) -> "Oracle":
+        """For a tensor of another dtype: that format's defaults, but for what the user loosened."""
+        own = self.assumptions
+        usual, wanted = resolve_profile(None, own.storage), resolve_profile(None, format)
+        roles: dict[str, Any] = {"storage": format}
+        for role in ("compute", "accumulator", "coefficient"):
+            chosen, default = getattr(own, role), getattr(wanted, role)
+            is_looser = not chosen.contains(getattr(usual, role)) and default.contains(chosen)
+            roles[role] = chosen if is_looser else default
+        return replace(self, assumptions=replace(own, **roles))
+
+    def _running(self, previous: StepQuery | Running | None) -> Running | None:
+        """A target may hide them, so they are carried: each as its truth and its bound."""
+        if not isinstance(previous, StepQuery):
+            return previous
+        if self not in previous.after:
+            asked, before = self.vary(previous), self._running(previous.previous)
+            traced = asked.rule.trace_running(asked.options, asked.steps_taken, before)
+            expected = expect(traced, {}, self.assumptions)
+            previous.after[self] = {name: _carried(name, x) for name, x in expected.items()}
+        return previous.after[self]
+
+    def trace(self, query: StepQuery, inputs: Mapping[str, Any]) -> tuple[StepQuery, Traced]:
+        """`inputs` are flat, and hold "param", "grad" and each buffer past its initial state."""
+        asked, shape = self.vary(replace(query, inputs=inputs)), _shape_of(inputs["grad"])
+        running = self._running(asked.previous) if asked.rule.running else None
+        arguments = (asked.options, asked.steps_taken, asked.inputs, running, asked.mode)
+        if not asked.rule.may_read_shape:
+            return asked, asked.rule.trace(shape, *arguments)
+        assert asked.shape is not None
+        return asked, flattened(asked.rule.trace(asked.shape, *arguments), shape)
+
+    def expect(self, query: StepQuery, inputs: Mapping[str, Any]) -> dict[str, Expected]:
+        """Cases that differ in shape or layout alone ask the very same, so answers are kept."""
+        is_plain = all(isinstance(each, np.ndarray | Expected) for each in inputs.values())
+        size = inputs["grad"].size if is_plain else math.inf
+        if not (kept := next((x for most, x in _answers.items() if size <= most), None)):
+            return self._expect(query, inputs)
+        has_running = self.vary(query).rule.running
+        running = self._running(query.previous) if has_running else None
+        numbers = (*query.options.values(), query.steps_taken, *(running or {}).values())
+        # A carried bound is an earlier answer, and so the same object if that was kept.
+        arrays = ((k, x if isinstance(x, Expected) else x.tobytes()) for k, x in inputs.items())
+        key = (self, query.rule, query.mode, query.shape, *numbers, *arrays)
+        return dict(kept.get(key, lambda: self._expect(query, inputs)))
+
+    def _expect(self, query: StepQuery, inputs: Mapping[str, Any]) -> dict[str, Expected]:
+        inputs = self._accumulated(query, inputs)
+        asked, traced = self.trace(query, inputs)
+        # Code may multiply an input by a zero option where the spec leaves the term out.
+        is_finite = reduce(operator.and_, map(_is_known, inputs.values()))
+        if self.assumptions.parameter_rounding == "nearest" or asked.mode:
+            expected = expect(traced, asked.inputs, self.assumptions)
+        else:
+            expected = expect_stored(traced, asked.inputs, self.assumptions)
+        return {name: each.undecided_unless(is_finite) for name, each in expected.items()}
+
+    def _accumulated(self, query: StepQuery, inputs: Mapping[str, Any]) -> Mapping[str, Any]:
+        """With the bound of a window's mean as the gradient. Its sum may be stored, as state."""
+        window = {x: y for x, y in inputs.items() if x == "grad" or x.startswith(EARLIER_GRAD)}
+        if len(window) == 1:
+            return inputs
+        grads, assumed = [variable(x, y.shape) for x, y in window.items()], self.assumptions
+        mean = accumulated(grads, [1] * len(grads))
+        grad = {"grad": mean * len(grads) if self.vary(query).sums_window else mean}
+        narrowest = min(assumed.storage, assumed.compute, key=lambda each: each.precision)
+        others = {name: each for name, each in inputs.items() if name not in window}
+        return others | expect(grad, window, replace(assumed, accumulator=narrowest))
+
+
+def _is_known(values: Any) -> Any:
+    if isinstance(values, Expected):
+        return values.allowed.is_bounded
+    return np.isfinite(values) if isinstance(values, np.ndarray) else points(values).is_bounded
+
+
+def _shape_of(values: Any) -> Shape:
+    return tuple((values.true.low if isinstance(values, Expected) else values).shape)
+
+
+def _carried(name: str, number: Expected) -> Expression:
+    true, allowed = ((x.low[()], x.high[()]) for x in (number.true, number.allowed))
+    return _within(
+        name, true, allowed if number.allowed.is_bounded else (UNKNOWN.low, UNKNOWN.high)
+    )
+
+
+@lru_cache(maxsize=512)
+def _within(name: str, true: tuple[Any, Any], allowed: tuple[Any, Any]) -> Expression:
+    """Equal numbers are one expression, so that their bounds are worked out once."""
+    return between(*(constant(Enclosure(*each), name) for each in (true, allowed)))
+
+
+Observed = Sequence[tuple[StepQuery, Sample]]
+
+
+@dataclass
+class VisibleJudge:
+    """Judges parameters and state from the target's own previous state."""
+
+    oracle: Oracle
+    tally: Tally
+    period: int
+
+    @keeping_subnormals()
+    def judge(self, observed: Observed) -> None:
+        batches = defaultdict(list)
+        for query, sample in observed:
+            own = query.about(sample.shape)
+            batches[query, own.shape, tuple(sample.inputs)].append((own, sample))
+        for batch in batches.values():
+            self._judge_batch(batch[0][0], [sample for _, sample in batch])
+
+    def _judge_batch(self, query: StepQuery, samples: Sequence[Sample]) -> None:
+        buffers = query.rule.buffers.items()
+        initial = {name: mpq(each.start(query.options) or 0) for name, each in buffers}
+
+        def expectation(inputs: Mapping[str, Floats]) -> Mapping[str, Expected]:
+            return self.oracle.expect(query, inputs)
+
+        def exactly(sample: Sample) -> None:
+            expected = expectation({name: floats(x).ravel() for name, x in sample.inputs.items()})
+            judge_in_place(sample, expected, self.tally, initial)
+
+        assumed, size = self.oracle.assumptions, sum(math.prod(x.shape) for x in samples)
+        # The suite's large tensors repeat a short pattern, which the exact arithmetic sees.
+        is_large = self.period == 1 and size > _MOST_EXACT
+        if not query.reduces:
+            if is_large:
+                quick = (
+                    partial(self._fast_accept, query)
+                    if assumed.parameter_rounding == "nearest"
+                    else None
+                )
+                judge_large(samples, expectation, self.tally, initial, assumed, quick)
+            else:
+                judge_elements(samples, expectation, self.tally, self.period, initial)
+            return
+        for sample in samples:
+            if is_large:
+                inputs = {name: each.reshape(-1) for name, each in sample.inputs.items()}
+                traced = self.oracle.trace(query, inputs)[1]
+                judge_tensors(
+                    traced,
+                    expectation,
+                    replace(sample, inputs=inputs),
+                    assumed,
+                    self.tally,
+                    partial(exactly, sample),
+                    initial,
+                )
+            else:
+                exactly(sample)
+
+    def _fast_accept(
+        self, query: StepQuery, inputs: Mapping[str, Any], outputs: Mapping[str, Any]
+    ) -> Any:
+        asked, traced = self.oracle.trace(query, inputs)
+        squares = [name for name, each in asked.rule.buffers.items() if each.squared]
+        return fast_accept(traced, asked.inputs, outputs, self.oracle.assumptions, squares)
+
+    def forget_params(self) -> None:
+        """Nothing is carried from step to step."""
+
+
+@dataclass
+class CarriedJudge:
+    """Judges parameters alone, with the bound carried from a fresh start through hidden state.
+
+    The parameter's bound is carried too, since the state may hold a more exact copy of it.
+    """
+
+    oracle: Oracle
+    tally: Tally
+    period: int
+    carried: dict[int, dict[str, Expected]] = field(default_factory=dict)
+    _asked: dict[int, StepQuery] = field(default_factory=dict)
+    _alike: dict[int, EquivalenceClasses] = field(default_factory=dict)
+
+    @keeping_subnormals()
+    def judge(self, observed: Observed) -> None:
+        for query, sample in observed:
+            self._judge_one(query, sample)
+
+    def advance(self, query: StepQuery, sample: Sample) -> dict[str, Expected]:
+        """The next step's bounds, for each kind of element. At first those are one period."""
+        query = query.about(sample.shape)
+        if query.previous is None and query.rule.running:
+            query = replace(query, previous=self._asked.get(sample.tensor))
+        self._asked[sample.tensor] = query
+        expected = self.oracle.expect(query, self._inputs(query, sample))
+        self.carried[sample.tensor].update(expected)
+        if COMPENSATION in expected:  # which is what the parameter itself lacks
+            del self.carried[sample.tensor]["param"]
+        return expected
+
+    def _judge_one(self, query: StepQuery, sample: Sample) -> None:
+        expected = {"param": self.advance(query, sample)["param"]}
+        judge_in_place(sample, expected, self.tally, {}, self._alike[sample.tensor])
+
+    def _inputs(self, query: StepQuery, sample: Sample) -> dict[str, Any]:
+        """A target may round equal elements differently, as in a vector's tail. They then part."""
+        size, carried = sample.inputs["param"].size, self.carried.setdefault(sample.tensor, {})
+        seen = {name: each for name, each in sample.inputs.items() if name not in carried}
+        old = self._alike.get(sample.tensor) or EquivalenceClasses.repeating(size, self.period)
+        new = (
+            EquivalenceClasses.repeating(size, size)
+            if query.reduces
+            else old.split_by(seen.values())
+        )
+        self._alike[sample.tensor] = new
+        if not np.array_equal(new.firsts, old.firsts):
+            carried.update({name: x.take(old.kinds[new.firsts]) for name, x in carried.items()})
+        return {name: floats(each.flat[new.firsts]) for name, each in seen.items()} | carried
+
+    def forget_params(self) -> None:
+        for each in self.carried.values():
+            each.pop("param", None)

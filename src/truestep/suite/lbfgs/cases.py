@@ -1,0 +1,134 @@
+"""The runs that a target is put through: fixed ones, drawn ones, and simpler forms of each."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from functools import lru_cache
+from typing import Any
+
+from hypothesis import strategies as st
+
+from truestep.core.options import LBFGS, Options
+from truestep.core.shapes import Shape
+from truestep.suite.inputs.strategies import examples
+from truestep.suite.lbfgs.objectives import NOT_FINITE, OBJECTIVES
+
+GENERATED_CASES = 12
+START = (1.5, -0.75, 0.5, -1.25, 0.875)
+
+_NO_TOLERANCE = {"tolerance_grad": 0.0, "tolerance_change": 0.0}
+_AMPLE = 50  # evaluations, which no short run uses up
+
+
+@dataclass(frozen=True)
+class Case:
+    objective: str
+    options: Options = field(default_factory=dict)
+    calls: int = 1
+    shapes: tuple[Shape, ...] = ((3,),)
+    start: tuple[float, ...] = START  # repeated to fill the tensors
+    # The exponents of the powers of two that scale the objective and the starting point.
+    loss_scale: int = 0
+    start_scale: int = 0
+    unused: int | None = None  # the tensor that gets no gradient
+    layout: str = "contiguous"
+
+    @property
+    def sizes(self) -> list[int]:
+        return [math.prod(each) for each in self.shapes]
+
+
+def _case(objective: str, iterations: int, calls: int = 1, /, **settings: Any) -> Case:
+    options = {name: settings.pop(name) for name in LBFGS.options if name in settings}
+    return Case(
+        objective, {"max_iter": iterations, "max_eval": _AMPLE, **options}, calls, **settings
+    )
+
+
+def fixed_cases() -> Iterator[Case]:
+    """The ordinary come first, since a row ends at its first failure."""
+    yield _case("bowl", 1, 4, lr=0.5, history_size=2)  # the state is seen after each iteration
+    yield _case("bowl", 5, history_size=2)
+    yield _case("bowl", 2, 2, lr=0.25, loss_scale=-2, shapes=((2, 1), (), (0,), (2,)))
+    yield _case("bowl", 3, shapes=((2,), (2,), (1,)), unused=1, history_size=1)
+    # Long steps near 0 leave two pairs a telling bound even in 16 bits.
+    for objective, lr in (("bowl", 1.0), ("bowl", 2.0), ("valley", 2.0)):
+        yield _case(objective, 1, 3, shapes=((2,),), start=(0.25, 0.5), lr=lr)
+    yield _case("valley", 4, shapes=((4,),), lr=0.5)
+    yield _case("rosenbrock", 4, shapes=((2,),), start=(-1.25, 1.0), loss_scale=-4)
+    yield _case("wells", 3, start_scale=-2, lr=0.5)  # y·s < 0
+    yield _case("wells", 4, shapes=((2,),), start=(4.25, 0.5))  # between two that are not
+    yield _case("ledge", 2, shapes=((1,),), start=(0.5,), lr=16.0)  # level, but no lower
+    yield _case("bowl", 2, lr=2.0**-6)  # lower, but no more level
+    yield _case("parabola", 1, shapes=((1,),), start=(0.5,), lr=31 / 32)  # past the minimum
+    yield _case("bowl", 3, start_scale=-14, **_NO_TOLERANCE)  # y·s is just above 10⁻¹⁰
+    yield _case("bowl", 3, start_scale=-20, **_NO_TOLERANCE)  # and just below it
+    yield _case("bowl", 3, loss_scale=20, start_scale=4)
+    yield _case("bowl", 2, loss_scale=-10, **_NO_TOLERANCE)
+    yield from _stopping_cases()
+    yield Case("bowl", shapes=((2,),))
+    yield _case("kinks", 2, shapes=((2,),), max_eval=30)  # no length meets both conditions
+    yield _case("plane", 2, shapes=((2,),), max_eval=4)  # y = 0, and no minimum
+    yield _case("parabola", 1, shapes=((1,),), start=(0.125,), max_eval=None)  # a small budget
+    yield _case("bowl", 2, shapes=((2, 2),), layout="transposed")
+    for each in NOT_FINITE:
+        yield _case(each.__name__, 3, shapes=((2,),), lr=8.0)
+        yield _case(each.__name__, 2, shapes=((2,),), lr=8.0, max_eval=2)
+
+
+def _stopping_cases() -> Iterator[Case]:
+    """In each, one test alone ends the call."""
+    yield _case("flat", 2, 2, **_NO_TOLERANCE)
+    yield _case("plateau", 3, 2, shapes=((1,),), **_NO_TOLERANCE)
+    yield _case("bowl", 6, lr=0.5, max_eval=3)
+    yield _case("bowl", 6, lr=0.5, tolerance_grad=0.625)
+    yield _case("bowl", 2, tolerance_grad=2.0)
+    yield _case("bowl", 2, 2, tolerance_change=8.0)  # g·d
+    yield _case("bowl", 4, loss_scale=5, tolerance_change=0.75)  # the step
+    low = {"shapes": ((1,),), "start": (0.5,), "loss_scale": -5}
+    yield _case("parabola", 3, lr=0.5, tolerance_change=3 / 64, **low)  # the loss
+
+
+_CHOICES: dict[str, tuple[Any, ...]] = {
+    "lr": (1.0, 0.5, 0.1, 1.0, 3.0),
+    "max_iter": (1, 2, 3, 4),
+    "max_eval": (_AMPLE, None, 1, 3, 6),
+    "tolerance_grad": (1e-7, 0.0, 0.125),
+    "tolerance_change": (1e-9, 0.0, 2.0**-6),
+    "history_size": (100, 1, 2, 3),
+}
+
+
+@lru_cache(maxsize=64)
+def generated_cases(seed: int) -> list[Case]:
+    shapes = st.sampled_from(((2,), (3,), (), (1,), (2, 2), (5,), (1, 3)))
+    scales = st.sampled_from((0, 0, 0, -3, 3, -12, 12, -40, 40))
+    values = st.sampled_from([each / 16 for each in range(-31, 32, 2)] + [0.0, 0.1, -1 / 3])
+    strategy = st.builds(
+        Case,
+        objective=st.sampled_from(list(OBJECTIVES)),
+        options=st.fixed_dictionaries({name: st.sampled_from(x) for name, x in _CHOICES.items()}),
+        calls=st.integers(1, 2),
+        shapes=st.lists(shapes, min_size=1, max_size=3).map(tuple),
+        start=st.tuples(*[values] * 5),
+        loss_scale=scales,
+        start_scale=scales,
+        unused=st.sampled_from((None, None, 0, 1)),
+        layout=st.sampled_from(("contiguous", "contiguous", "transposed", "strided")),
+    )
+    return examples(strategy, GENERATED_CASES, seed)
+
+
+def simpler_cases(case: Case) -> Iterator[Case]:
+    for calls in range(1, case.calls):
+        yield replace(case, calls=calls)
+    for count in range(1, min(case.options.get("max_iter", 5), 5)):
+        yield replace(case, options={**case.options, "max_iter": count})
+    for size in range(1, min(sum(case.sizes), 3) + 1):
+        yield replace(case, shapes=((size,),), unused=None)
+    plain = Case("parabola")
+    for name in ("layout", "unused", "loss_scale", "start_scale", "objective"):
+        yield replace(case, **{name: getattr(plain, name)})
+    for name in case.options:
+        if name != "max_iter":
+            yield replace(case, options={key: x for key, x in case.options.items() if key != name})

@@ -1,0 +1,157 @@
+"""A row for L-BFGS, with or without its line search."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from truestep.bounds.verdict import Tally
+from truestep.core.formats import HARDWARE_FORMATS
+from truestep.core.options import as_floats
+from truestep.judge.failure import Failure, Refusal
+from truestep.judge.findings import counterexample_of, expectation_comment
+from truestep.judge.results import Counterexample
+from truestep.judge.steps import Oracle
+from truestep.spec.optim.lbfgs import NAMES
+from truestep.suite.lbfgs.calls import check_end, check_start
+from truestep.suite.lbfgs.cases import Case, fixed_cases, generated_cases, simpler_cases
+from truestep.suite.lbfgs.reading import Reader
+from truestep.suite.lbfgs.record import STATE_NAMES, Call, Fault, Run
+from truestep.suite.lbfgs.target import Session, Target
+from truestep.suite.row import Row, Setup
+
+# What `--without` can leave out of this row, beside "layouts" and "absent-gradients".
+OMISSIONS = ("non-finite", "small-budgets")
+# Without "small-budgets", `max_eval` is at least this.
+_AMPLE_BUDGET = 25
+# The kinds of failure that another budget for the search can explain.
+_OF_BUDGETS = ("budget", "go on", "search")
+_HIDDEN = "the state is not under torch's names, so only the evaluations were judged"
+
+
+class LbfgsRow(Row[Case]):
+    def __init__(self, target: Target, variant: str, setup: Setup) -> None:
+        super().__init__(setup)
+        if self._format not in HARDWARE_FORMATS:
+            raise Refusal(f"L-BFGS is not judged in {self._format}")
+        self._target, self._variant = target, variant
+        self._has_read_state, self._reads_state = False, True
+        self._options: dict[str, Any] = {}
+        self._notes += filter(None, [target.binding.advice])
+        if target.is_users:
+            self._probe_state()
+
+    def _probe_state(self) -> None:
+        """A class may give torch's names other meanings. Its evaluations then show it right."""
+        # One pair is enough to show the meanings, and too few to hide a fault of the history.
+        case = replace(next(iter(self._fixed_cases())), calls=2)
+        if not self._conforms([case], self._oracle):
+            self._reads_state = False
+            passes_unread = self._conforms([case], self._oracle)
+            self._reads_state = True  # a failure that does not repeat was not one of meanings
+            self._reads_state = not passes_unread or self._conforms([case], self._oracle)
+        self._has_read_state = False
+
+    def _fixed_cases(self) -> Iterable[Case]:
+        return self._fitted(fixed_cases())
+
+    def _generated_cases(self) -> Iterable[Case]:
+        return self._fitted(generated_cases(self._setup.seed))
+
+    def _simpler(self, case: Case) -> Iterable[Case]:
+        return self._fitted(simpler_cases(case))
+
+    def _fitted(self, cases: Iterable[Case]) -> Iterator[Case]:
+        without, free = self._setup.without, self._target.binding.free
+        for case in cases:
+            options = dict(case.options)
+            if "small-budgets" in without:
+                options["max_eval"] = max(options.get("max_eval") or 0, _AMPLE_BUDGET)
+            can_omit = "absent-gradients" not in without and len(case.shapes) > 1
+            yield replace(
+                case,
+                options={name: value for name, value in options.items() if name in free},
+                unused=case.unused if can_omit else None,
+                layout="contiguous" if "layouts" in without else case.layout,
+            )
+
+    def _play(self, case: Case, oracle: Oracle, tally: Tally) -> None:
+        session = Session(self._target, case, self._format)
+        self._options = as_floats(session.options)
+        calls: list[Call] = []
+        late: Failure | None = None
+        try:
+            for call in session.calls(self._reads_state):
+                check_start(call)
+                if not self._can_be_judged(session):
+                    break
+                check_end(call)
+                calls.append(call)
+        except Failure as failure:
+            failure.calls = len(calls) + 1
+            late = failure if self._can_be_judged(session) else None
+        self._has_read_state |= any(each.state for each in calls)
+        run = Run(self._target.name, session.options, calls)
+        Reader(run, oracle.assumptions, self._target.state_source).judge(tally)
+        if late:
+            raise late
+        if any(not np.isfinite(each.end).all() for each in calls):
+            self._hazards.add("an overflow in the last iteration leaves the parameters not finite")
+
+    def _can_be_judged(self, session: Session) -> bool:
+        """A call is not, if it begins where the objective is not finite."""
+        evaluations = session.evaluations
+        matter = evaluations if "non-finite" in self._setup.without else evaluations[:1]
+        return all(each.is_finite for each in matter)
+
+    def _counterexample(self, case: Case, failure: Failure, first: Case) -> Counterexample:
+        lines = self._target.source(case, self._format, failure.calls or 1)
+        if isinstance(failure, Fault):
+            lines.append(f"print({failure.shown})  # {expectation_comment(failure, self._format)}")
+        conditions = [f"the objective {case.objective}"]
+        conditions += [f"{case.layout} parameters"] * (case.layout != "contiguous")
+        conditions += ["a tensor with no gradient"] * (case.unused is not None)
+        return counterexample_of(
+            failure,
+            self._format,
+            case.shapes,
+            options=[self._target.keywords(case)],
+            step=failure.calls or None,
+            conditions=conditions,
+            causes=self._other_dialects(case, first) if failure.kind in _OF_BUDGETS else (),
+            looser_profile=self._looser_profile(case) if failure.violation else None,
+            reproduction="\n".join(lines),
+        )
+
+    def _other_dialects(self, *cases: Case) -> list[str]:
+        """Those that fit these cases and every fixed one, if the first case fails again."""
+        own, causes = self._target, list[str]()
+        if self._conforms(cases[:1], self._oracle):
+            return causes
+        for name in (each for each in NAMES if each != own.name):
+            self._target = replace(own, name=name)
+            if self._conforms(cases, self._oracle) and self._passes(self._fixed_cases()):
+                causes.append(f"its search has the budget of {name}")
+        self._target = own
+        return causes
+
+    def _fields(self, has_failed: bool) -> dict[str, Any]:
+        target, mapping = self._target, None
+        if self._has_read_state:
+            mapping = {name: f"state[{target.state_key(name)!r}]" for name in STATE_NAMES}
+        elif not has_failed or not self._reads_state:
+            self._notes.append(_HIDDEN)
+        held = {
+            name: {"value": self._options.get(name), "reason": reason}
+            for name, reason in target.binding.held.items()
+            if name != "line_search_fn" or not self._variant
+        }
+        subject, _, dialect = target.name.partition("@")
+        return {
+            "subject": subject,
+            "dialect": dialect,
+            "variant": self._variant,
+            "options": {"not_varied": held},
+            "state_mapping": mapping if target.is_users else None,
+        }

@@ -1,0 +1,168 @@
+"""The targets for each subject of this package: ours, torch's or a user's."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from operator import attrgetter
+from typing import Any
+
+from truestep.adapters.devices import current_device, require_cpu
+from truestep.adapters.loading import is_subclass, require_installed
+from truestep.adapters.origin import Origin
+from truestep.adapters.torch_paths import PATH_FLAGS, chosen_paths
+from truestep.core.errors import UsageError, unknown
+from truestep.core.formats import FLOAT64
+from truestep.core.options import Options
+from truestep.judge.results import with_dialect
+from truestep.spec.optim import clipping, loss_scaling
+from truestep.spec.optim.schedules import DIALECTS, SCHEDULES, get_schedule, read_argument
+from truestep.suite.loop import accumulation_row, clipping_row
+from truestep.suite.loop.base import LoopTarget
+from truestep.suite.loop.callee import Interface, bind, require_methods
+from truestep.suite.loop.library_choice import with_library
+from truestep.suite.loop.scaling_row import ScalingRow
+from truestep.suite.loop.schedule_row import ScheduleRow
+from truestep.suite.request import NotOffered
+from truestep.suite.row import RowTarget
+
+NAMES = (*SCHEDULES, "clip_grad_norm", "accumulation", "loss_scaling")
+
+Renames = Mapping[str, str]
+
+_OURS = {
+    "clip_grad_norm": "clip_grad_norm",
+    "accumulation": "Accumulator",
+    "loss_scaling": "LossScaler",
+}
+# The path that torch has beside its loop.
+_TORCH_PATHS = {"clip_grad_norm": "foreach", "loss_scaling": "fused"}
+
+
+def offered(library: str) -> tuple[str, ...]:
+    # A schedule is arithmetic on the host, whatever the device.
+    ours = NAMES if current_device() == "cpu" else tuple(_OURS)
+    return {"numpy": ours, "torch": tuple(_TORCH_PATHS)}.get(library, ())
+
+
+def option_names(name: str) -> tuple[str, ...]:
+    """What `--set` can hold."""
+    subject, _ = _split(name)
+    if subject in SCHEDULES:
+        return ("lr", *SCHEDULES[subject].options)
+    others = {"clip_grad_norm": ("max_norm",), "loss_scaling": tuple(loss_scaling.OPTIONS.options)}
+    return others.get(subject, ())
+
+
+def loop_targets(
+    source: str | Origin, name: str, settings: Options, renames: Renames
+) -> list[RowTarget]:
+    """`name` is one of `NAMES`, with or without `@dialect`."""
+    subject, dialect = _split(name)
+    if isinstance(source, Origin):
+        return [with_library(_target(source, subject, dialect, settings, renames))]
+    if subject not in offered(source):
+        raise UsageError(f"the {source} target has no {subject}")
+    if source == "torch":
+        return list(_torchs(subject, settings, renames))
+    return [_target(_ours(subject), subject, dialect, settings, renames)]
+
+
+def _split(name: str) -> tuple[str, str]:
+    subject, at, dialect = name.partition("@")
+    if subject not in NAMES:
+        raise unknown("rule", subject, NAMES)
+    if any(each.startswith(f"{subject}@") for each in DIALECTS):
+        get_schedule(name)
+        return subject, dialect
+    if at and subject != "clip_grad_norm":
+        raise UsageError(f"{subject} has no dialects")
+    return subject, clipping.read_dialect(dialect if at else None)
+
+
+def _ours(subject: str) -> Origin:
+    from truestep.impl import optim
+
+    path = _OURS.get(subject) or f"schedules.{subject.title().replace('_', '')}"
+    return _member(optim, f"optim.{path}", "from truestep.impl import optim")
+
+
+def _member(module: Any, name: str, import_line: str) -> Origin:
+    return Origin(attrgetter(name.partition(".")[2])(module), name, (import_line,))
+
+
+def _torchs(subject: str, settings: Options, renames: Renames) -> Iterator[RowTarget]:
+    torch = require_installed("torch", "the torch target")
+    own = {name: x for name, x in settings.items() if name not in PATH_FLAGS}
+    asked = chosen_paths(settings)
+    paths = [each for each in asked if each in ("loop", _TORCH_PATHS[subject])]
+    for path in () if paths else asked:
+        yield NotOffered(f"torch's {subject} has no {path} path", subject, path)
+    for path in paths:
+        if subject == "clip_grad_norm":
+            origin = _member(torch, "torch.nn.utils.clip_grad_norm_", "import torch")
+            target = _target(origin, subject, "torch", own | {"foreach": path != "loop"}, renames)
+            yield replace(target, library="torch", variant=path, reads_grad=True)
+        else:
+            origin = _member(torch, "torch.amp.GradScaler", "import torch")
+            yield replace(_scaler(origin, own, renames), variant=path)
+
+
+def _target(
+    origin: Origin, subject: str, dialect: str, settings: Options, renames: Renames
+) -> LoopTarget:
+    if subject in SCHEDULES:
+        return _schedule(origin, subject, dialect, settings, renames)
+    if subject == "loss_scaling":
+        return _scaler(origin, settings, renames)
+    if subject == "accumulation":
+        require_methods(origin, "add", "take")
+        leading = () if origin.is_class else ("batches", "counts")
+        interface = Interface(subject, leading, optional=("window",))
+        callee = bind(origin, interface, settings, renames)
+        return LoopTarget(subject, accumulation_row.AccumulationRow, callee)
+    interface = Interface(
+        subject, ("grads",), ("max_norm",), lambda _, x: clipping.read_max_norm(x)
+    )
+    callee = bind(origin, interface, settings, renames)
+    return LoopTarget(subject, clipping_row.ClippingRow, callee, dialect=dialect)
+
+
+def _schedule(
+    origin: Origin, subject: str, dialect: str, settings: Options, renames: Renames
+) -> LoopTarget:
+    require_cpu("a schedule")
+    require_methods(origin, "rate")
+    schedule = get_schedule(with_dialect(subject, dialect))
+    if origin.is_class:  # `lr` goes to its method, not to its constructor
+        own = {name: x for name, x in settings.items() if name != "lr"}
+        callee = bind(origin, Interface(subject, (), schedule.options, read_argument), own, renames)
+        if "lr" in settings:
+            callee = callee.holding("lr", read_argument("lr", settings["lr"]))
+    else:
+        options, counters = option_names(subject), ("step", "epoch")
+        interface = Interface(subject, (), options, read_argument, optional=counters)
+        callee = bind(origin, interface, settings, renames)
+        for name in (each for each in schedule.follows if each not in callee.arguments):
+            raise UsageError(f"{origin.name} has no argument {name!r}; give --map {name}=NAME")
+    return LoopTarget(subject, ScheduleRow, callee, dialect=dialect, formats=(FLOAT64,))
+
+
+def _scaler(origin: Origin, settings: Options, renames: Renames) -> LoopTarget:
+    if not origin.is_class:
+        raise UsageError(f"a loss scaler must be a class, and {origin.name} is not one")
+    require_methods(origin, "step")
+    is_torch = is_subclass(origin.unwrapped, "torch.amp", "GradScaler")
+    declared = loss_scaling.OPTIONS
+    interface = Interface(
+        "loss_scaling",
+        (),
+        tuple(declared.options),
+        lambda name, value: declared.resolve({name: value})[name],
+        declared.defaults,
+    )
+    callee = bind(
+        origin,
+        interface,
+        {"device": current_device(), **settings} if is_torch else settings,
+        renames,
+    )
+    return LoopTarget("loss_scaling", ScalingRow, callee, "torch" if is_torch else "numpy")

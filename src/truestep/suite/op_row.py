@@ -1,0 +1,294 @@
+"""A row for an op or its VJP."""
+
+import math
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from truestep.adapters.base import Inputs, OpTarget
+from truestep.adapters.inputs.cases import OpCase
+from truestep.adapters.inputs.layouts import GuardedArray, place
+from truestep.adapters.inputs.space import fit_layouts
+from truestep.bounds.verdict import Tally
+from truestep.core.formats import Format
+from truestep.judge.accuracy import accuracy_hazards, hidden_errors, looks_right
+from truestep.judge.arrays import Array, floats, same_values
+from truestep.judge.elements import outside_bound
+from truestep.judge.failure import Failure, Refusal, require_form, require_real
+from truestep.judge.findings import counterexample_of, expectation_comment
+from truestep.judge.long_sums import long_sum_hazards
+from truestep.judge.ops import OpCall, Results, judge_op
+from truestep.judge.results import Counterexample, Result
+from truestep.judge.steps import Oracle
+from truestep.judge.torch_flags import causes_of, flag_for
+from truestep.suite.huge_ops import (
+    batched,
+    distinct_repeats,
+    huge_case,
+    repeated,
+    whole_shapes,
+)
+from truestep.suite.inputs.long_sums import PROBE_CASES
+from truestep.suite.inputs.op_edge_cases import op_cases, tiled_case
+from truestep.suite.inputs.op_strategies import generated_op_cases
+from truestep.suite.inputs.op_values import PERIOD, PROBES, op_values
+from truestep.suite.inputs.shrinking import simpler_op_cases
+from truestep.suite.row import Row, Setup
+
+# Up to so many terms, a case is cheap enough for a second bound, and needs no screen.
+_SMALL = 1024
+
+
+class OpRow(Row[OpCase]):
+    def __init__(self, target: OpTarget, is_vjp: bool, setup: Setup) -> None:
+        super().__init__(setup)
+        self._target, self._op, self._is_vjp = target, target.op, is_vjp
+        self._has_products = self._op.has_products
+        self._notes += target.notes
+        self._last: tuple[OpCase, OpCall] | None = None
+        self._doubt: str | None = None  # why a large case that conforms may be wrong
+        every = list(op_cases(self._op, is_vjp))
+        self._fixed = list(self._fitted(every))
+        if not self._fixed:
+            raise Refusal("no case fits what the target takes")
+        if dropped := len(every) - len(self._fixed):
+            self._notes.append(f"{dropped} of {len(every)} fixed cases do not fit the target")
+        self._probes = list(self._fitted(filter(None, [PROBE_CASES.get((self._op.name, is_vjp))])))
+        self._huge = huge_case(target, self._format, is_vjp) if setup.huge else None
+        if self._huge:
+            self._notes.append(f"the huge case has shape {whole_shapes(self._huge)[0]}")
+        elif setup.huge:
+            self._notes.append("no huge case was run: the op has no batch axis to repeat")
+        flag, is_on_cuda = flag_for(self._op, self._format), setup.device == "cuda"
+        self._flag = flag if flag and is_on_cuda and target.is_torch and flag.is_on() else None
+
+    def run(self) -> Result:
+        result = super().run()
+        if result.verdict == "fail":
+            return result
+        for argument, target in self._target.rewritten.items():
+            if self._is_vjp and not target.has_vjp:
+                result = replace(result, notes=[*result.notes, f"not judged: {argument}"])
+            elif found := OpRow(target, self._is_vjp, self._setup).run().counterexample:
+                found = replace(found, conditions=[*found.conditions, f"{argument} given"])
+                failed = replace(result, verdict="fail", reason=found.problem, resolution={})
+                return replace(failed, counterexample=found)
+        if result.verdict == "pass" and self._doubt:
+            return replace(result, verdict="undecided", reason=self._doubt)
+        return result
+
+    def _fixed_cases(self) -> Iterable[OpCase]:
+        return self._fixed
+
+    def _costly_cases(self) -> Iterable[OpCase]:
+        tiled, huge = (self._fitted(filter(None, [x])) for x in (tiled_case(self._op), self._huge))
+        return [*tiled, *(self._probes if self._setup.has_time() else ()), *huge]
+
+    def _is_huge(self, case: OpCase) -> bool:
+        return case.repeats > 1
+
+    def _may_replay(self, case: OpCase) -> bool:
+        return not self._is_huge(case)
+
+    def _generated_cases(self) -> Iterable[OpCase]:
+        return self._fitted(generated_op_cases(self._op, self._setup.seed))
+
+    def _fitted(self, cases: Iterable[OpCase]) -> Iterator[OpCase]:
+        features = self._target.features - self._setup.without
+        for case in filter(None, map(self._target.fit, cases)):
+            frozen = case.frozen if "frozen-inputs" in features else ()
+            layouts = fit_layouts(case.layouts, features)
+            yield replace(case, layouts=layouts, frozen=frozen, seed=self._setup.seed)
+
+    @cached_property
+    def _output_format(self) -> Format:
+        """That of a cotangent, which may not be the inputs': a loss is often in float32."""
+        if self._target.keeps_format:
+            return self._format
+        case = self._fixed[0]
+        inputs = self._target.fit_values(op_values(self._op, case, self._format)[0])
+        try:
+            placed = [None if each is None else place(each) for each in inputs]
+            (output,) = self._target.call(placed, None, case.attributes)
+            return self._format if output is None else require_real("output", output, output.shape)
+        except (Failure, Refusal):
+            return self._format
+
+    def _call(self, case: OpCase) -> OpCall:
+        """Cases that differ only in how they are passed share one call and its bounds."""
+        is_expanded = case.layout(len(case.shapes)) == "expanded"
+        plain = replace(case, layouts=("expanded",) * is_expanded, frozen=())
+        if self._last is None or self._last[0] != plain:
+            inputs, drawn = op_values(self._op, case, self._format)
+            cotangent = None
+            if self._is_vjp:
+                cotangent = np.ones_like(drawn) if is_expanded else drawn
+                if self._output_format != self._format:
+                    cotangent = floats(cotangent).astype(self._output_format.dtype)
+            given = self._target.fit_values(inputs)
+            self._last = plain, OpCall(self._op, given, case.attributes, cotangent)
+        return self._last[1]
+
+    def _prepare(
+        self, case: OpCase
+    ) -> tuple[OpCall, list[GuardedArray | None], GuardedArray | None]:
+        """The call as the judge sees it, and the copies of its arrays that the target gets."""
+        call = self._call(case)
+        *inputs, cotangent = (
+            None if each is None else place(each, case.layout(at), at in case.frozen)
+            for at, each in enumerate([*call.inputs, call.cotangent])
+        )
+        return call, inputs, cotangent
+
+    def _play(self, case: OpCase, oracle: Oracle, tally: Tally) -> None:
+        if self._is_huge(case):
+            return self._play_huge(case, oracle, tally)
+        call, inputs, cotangent = self._prepare(case)
+        if case in self._probes:
+            results = self._probed(inputs, cotangent, case)
+            self._hazards.update(long_sum_hazards(call, results, self._setup.assumptions))
+        else:
+            results = self._target.call(inputs, cotangent, case.attributes)
+        if not case.is_screened or self._op.work(case.shapes, case.attributes) <= _SMALL:
+            self._judge(call, results, oracle, tally, PERIOD)
+        elif not looks_right(call, results, oracle.assumptions):
+            self._judge(call, results, oracle, own := Tally(), 1)
+            tally.add(own)
+            if oracle is self._oracle:
+                self._doubt = self._doubt or self._hidden_errors(call, results, own)
+        given = filter(None, (*inputs, cotangent))
+        for (name, values), placed in zip(call.arrays.items(), given, strict=True):
+            if not placed.is_intact():
+                raise Failure("stray", f"the call wrote outside {name}")
+            if not same_values(placed.array, values):
+                self._hazards.add(f"the call overwrites {name}")
+        is_probe = case.values in PROBES and oracle is self._oracle
+        if is_probe and self._op.work(case.shapes, case.attributes) <= _SMALL:
+            self._hazards.update(accuracy_hazards(call, results, oracle.assumptions))
+
+    def _probed(
+        self, inputs: Inputs, cotangent: GuardedArray | None, case: OpCase
+    ) -> list[Array | None]:
+        """A target need not take so large a call. What it returns is judged."""
+        try:
+            return self._target.call(inputs, cotangent, case.attributes)
+        except Failure as failure:
+            if failure.kind != "raised":
+                raise
+            raise Refusal(f"it raises on an input of shape {case.shapes[0]}") from None
+
+    def _judge(
+        self, call: OpCall, results: Results, oracle: Oracle, tally: Tally, period: int
+    ) -> None:
+        for name, got in zip(call.result_names, results, strict=False):
+            if got is not None and name in call.outputs and got.dtype != self._format.dtype:
+                self._note_format(name, got, call)
+        if self._flag is None:
+            return judge_op(call, results, oracle.assumptions, tally, period)
+        try:
+            judge_op(call, results, oracle.assumptions, strict := Tally(), period)
+        except Failure:
+            judge_op(call, results, oracle.assumptions.changed(self._flag.setting), tally, period)
+            self._hazards.add(str(self._flag))
+        else:
+            tally.add(strict)
+
+    def _hidden_errors(self, call: OpCall, results: Results, tally: Tally) -> str | None:
+        reason = hidden_errors(call, results, self._setup.assumptions, tally)
+        if reason is None or self._flag is None:
+            return reason
+        self._hazards.add(str(self._flag))
+        allowed = self._setup.assumptions.changed(self._flag.setting)
+        return hidden_errors(call, results, allowed, tally)
+
+    def _note_format(self, name: str, got: Array, call: OpCall) -> None:
+        """An output may be narrower than the inputs, as under autocast. A gradient may not."""
+        shape = call.outputs[name].shape
+        format = require_real(name, got, shape)
+        is_narrower = not format.contains(self._format)
+        if self._target.keeps_format or (is_narrower and self._is_vjp):
+            require_form(name, got, shape, next(iter(call.reals.values())))
+        elif is_narrower:
+            self._hazards.add(f"{name} is in {format}, and so was held only to that precision")
+        elif (note := f"{name} is in {format}") not in self._notes:
+            self._notes.append(note)
+
+    def _play_huge(self, case: OpCase, oracle: Oracle, tally: Tally) -> None:
+        """A gradient that is summed over the batch is not the small call's, and is left out."""
+        call, has_batch = self._call(case), batched(case)
+        inputs: list[GuardedArray | None] = [None] * len(has_batch)
+        for at, each in enumerate(call.inputs):
+            if each is not None:
+                inputs[at] = (
+                    repeated(each, case.repeats) if has_batch[at] else place(each, is_frozen=True)
+                )
+        cotangent = None if call.cotangent is None else repeated(call.cotangent, case.repeats)
+        results = self._target.call(inputs, cotangent, case.attributes)
+        for at, (name, got) in enumerate(zip(call.result_names, results, strict=False)):
+            if got is None or name not in call.outputs or not has_batch[at]:
+                continue
+            length, *others = call.outputs[name].shape
+            require_form(name, got, (length * case.repeats, *others), None)
+            for repeat, part in distinct_repeats(got, case.repeats):
+                alone = [part if each == at else None for each in range(len(results))]
+                try:
+                    self._judge(call, alone, oracle, tally, PERIOD)
+                except Failure as failure:
+                    if (found := failure.violation) is None or not found.index:
+                        raise
+                    index = (found.index[0] + repeat * length, *found.index[1:])
+                    raise outside_bound(replace(found, index=index), None, failure.inputs) from None
+
+    def _simpler(self, case: OpCase) -> Iterable[OpCase]:
+        return () if self._is_huge(case) else self._fitted(simpler_op_cases(case, self._op))
+
+    def _counterexample(self, case: OpCase, failure: Failure, first: OpCase) -> Counterexample:
+        failure = replace(failure, tensor=None)
+        shapes = [each for each in whole_shapes(case) if each is not None]
+        if self._is_huge(case):
+            conditions = [f"{max(map(math.prod, shapes)):,} elements, as --huge gives"]
+            fields = {"options": [case.attributes], "conditions": conditions}
+            return counterexample_of(failure, self._format, shapes, **fields)
+        call, inputs, cotangent = self._prepare(case)
+        lines = self._target.source(inputs, cotangent, case.attributes)
+        if failure.kind != "raised":
+            comment = expectation_comment(failure, self._format)
+            lines.append(f"print({_shown(failure, call)})  # {comment}")
+        causes = self._target.causes if failure.violation else ()
+        looser = self._looser_profile(case) if failure.violation and not causes else None
+        given = list(zip(call.arrays, filter(None, (*inputs, cotangent)), strict=True))
+        conditions = [f"{x.layout} {name}" for name, x in given if x.layout != "contiguous"]
+        conditions += [f"no gradient wanted of {name}" for name, x in given if x.is_frozen]
+        return counterexample_of(
+            failure,
+            self._format,
+            shapes,
+            options=[case.attributes],
+            conditions=conditions,
+            causes=[*causes, *causes_of(self._op, self._format, looser)],
+            looser_profile=looser,
+            reproduction="\n".join(lines),
+        )
+
+    def _fields(self, has_failed: bool) -> dict[str, Any]:
+        return {"subject": self._op.name, "variant": "vjp" if self._is_vjp else "forward"}
+
+
+def _shown(failure: Failure, call: OpCall) -> str:
+    """Source text for the value at fault, or for all results if no one value is."""
+    if failure.violation is None:
+        return failure.shown or "results"
+    elements, terms = failure.summed or [(failure.violation.output, failure.violation.index)], []
+    for name in dict.fromkeys(name for name, _ in elements):
+        result = f"results[{call.result_names.index(name)}]"
+        indices = [index for each, index in elements if each == name]
+        if len(indices) == 1:
+            terms.append(f"{result}{list(indices[0]) or ''}.item()")
+        elif len(indices) == math.prod(call.outputs[name].shape):
+            terms.append(f"sum({result}.reshape(-1).tolist())")
+        else:
+            terms.append(f"sum({result}[at].item() for at in {indices})")
+    return " + ".join(terms)

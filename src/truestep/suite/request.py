@@ -1,0 +1,48 @@
+"""What a call asks of a target."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from truestep.adapters.base import OpTarget, OptimizerTarget
+from truestep.adapters.op_request import OpRequest
+from truestep.core.errors import UsageError
+from truestep.core.signatures import OpSignature
+from truestep.judge.failure import Refusal
+from truestep.judge.results import Result
+from truestep.spec.optim.rule import Rule
+from truestep.suite.row import RowTarget, Setup
+
+Target = OptimizerTarget | OpTarget | RowTarget
+
+
+@dataclass(frozen=True)
+class Request:
+    rules: Sequence[str | Rule]
+    ops: Sequence[str]
+    settings: Mapping[str, Any]
+    renames: Mapping[str, str]
+    rank: int | None = None
+    without: frozenset[str] = frozenset()
+    library: str | None = None
+
+    def of(self, op: OpSignature) -> OpRequest:
+        return OpRequest(op, self.settings, self.renames, self.rank, self.without, self.library)
+
+
+@dataclass
+class NotOffered(RowTarget):
+    """Its rows are skipped."""
+
+    reason: str
+    subject: str
+    variant: str = ""
+
+    def run(self, setup: Setup) -> Result:
+        raise Refusal(self.reason)
+
+
+def as_mapping(value: Any, what: str) -> dict[str, Any]:
+    if not isinstance(value, Mapping | None):
+        raise UsageError(f"{what} must be a dict, not {type(value).__name__}")
+    return dict(value or {})
