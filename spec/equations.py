@@ -1,5 +1,8 @@
-"""What a rule of your own is written with, beside `+ - * / **`, `abs` and comparisons."""
+"""What your own rule or op is written with, beside the operators of an expression."""
 
+from collections.abc import Callable
+
+from truestep.core.shapes import Shape, kept_shape, reduced_axes
 from truestep.spec.arithmetic import primitives, tensors
 from truestep.spec.arithmetic.expression import Comparison, Expression, Operand, lift
 from truestep.spec.arithmetic.forms import any_of, in_accumulator_range
@@ -17,13 +20,17 @@ __all__ = [
     "mean",
     "minimum",
     "norm",
+    "reshape",
     "rsqrt",
     "sign",
     "sqrt",
     "tanh",
     "total",
+    "transpose",
     "where",
 ]
+
+Axis = int | tuple[int, ...] | None
 
 
 def average(old: Operand, new: Operand, keep: Operand) -> Expression:
@@ -50,19 +57,42 @@ def where(condition: Comparison | bool, when_true: Operand, when_false: Operand)
     return by_sign(condition.excess, negative=when_false, zero=at_zero, positive=when_true)
 
 
-def total(value: Expression) -> Expression:
-    """The sum of a whole tensor."""
-    return tensors.total(value, ())
+def transpose(value: Expression, first: int = -2, second: int = -1) -> Expression:
+    return value.transpose(first, second)
 
 
-def mean(value: Expression) -> Expression:
-    return tensors.mean(value, ())
+def reshape(value: Expression, shape: Shape) -> Expression:
+    return value.reshape(shape)
 
 
-def greatest(value: Expression) -> Expression:
-    return tensors.greatest(value, ())
+def total(value: Expression, axis: Axis = None, keepdim: bool = False) -> Expression:
+    """The sum along one axis or several, or else of the whole tensor."""
+    return _reduced(tensors.total, value, axis, keepdim)
 
 
-def norm(value: Expression) -> Expression:
-    """The Euclidean norm of a whole tensor."""
-    return in_accumulator_range(sqrt(tensors.dot(value, value, ())))
+def mean(value: Expression, axis: Axis = None, keepdim: bool = False) -> Expression:
+    return _reduced(tensors.mean, value, axis, keepdim)
+
+
+def greatest(value: Expression, axis: Axis = None, keepdim: bool = False) -> Expression:
+    return _reduced(tensors.greatest, value, axis, keepdim)
+
+
+def norm(value: Expression, axis: Axis = None, keepdim: bool = False) -> Expression:
+    """The Euclidean norm, which for a whole matrix is the Frobenius norm."""
+
+    def root(value: Expression, shape: Shape) -> Expression:
+        return in_accumulator_range(sqrt(tensors.dot(value, value, shape)))
+
+    return _reduced(root, value, axis, keepdim)
+
+
+def _reduced(
+    reduce: Callable[[Expression, Shape], Expression], value: Expression, axis: Axis, keepdim: bool
+) -> Expression:
+    if axis is None and not keepdim:
+        return reduce(value, ())
+    axes = reduced_axes(value.ndim, axis)
+    result = reduce(value, kept_shape(value.shape, axes))
+    rest = tuple(size for at, size in enumerate(value.shape) if at not in axes)
+    return result if keepdim else result.reshape(rest)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 from fractions import Fraction
 from functools import lru_cache
@@ -10,7 +11,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from truestep.core.options import rational
-from truestep.core.shapes import Shape
+from truestep.core.shapes import Shape, broadcast
 from truestep.spec.arithmetic.enclosure import Enclosure
 
 Operand: TypeAlias = "Expression | Fraction | float"
@@ -100,6 +101,57 @@ class Expression:
 
     def __rpow__(self, base: Operand) -> Expression:
         return apply("power", base, self)
+
+    def __matmul__(self, other: Expression) -> Expression:
+        return _matrix_product(self, lift(other))
+
+    def __getitem__(self, index: Any) -> Expression:
+        """As NumPy indexes, by integers, slices, None, `...` and arrays that are known already."""
+        parts = index if isinstance(index, tuple) else (index,)
+        if any(isinstance(each, Expression | Comparison) for each in parts):
+            raise TypeError("an index cannot be a computed value; use where")
+        return self._moved(self._positions()[index])
+
+    @property
+    def T(self) -> Expression:
+        """With its last two axes exchanged. A vector or a scalar stays as it is."""
+        return self.transpose(-2, -1) if self.ndim > 1 else self
+
+    def transpose(self, first: int = -2, second: int = -1) -> Expression:
+        """With two axes exchanged, as in torch."""
+        return self._moved(np.swapaxes(self._positions(), first, second))
+
+    def reshape(self, *shape: Any) -> Expression:
+        """The sizes come as a tuple or one by one, and one of them may be -1."""
+        sizes = np.broadcast_to(False, self.shape).reshape(*shape).shape
+        return self if sizes == self.shape else apply("reshape", self, shape=sizes)
+
+    def _positions(self) -> Any:
+        return np.arange(math.prod(self.shape)).reshape(self.shape)
+
+    def _moved(self, positions: Any) -> Expression:
+        positions = np.asarray(positions)
+        if np.array_equal(positions.ravel(), self._positions().ravel()):
+            return self.reshape(positions.shape)
+        return apply("take", self, attribute=positions, shape=positions.shape)
+
+
+def _matrix_product(left: Expression, right: Expression) -> Expression:
+    """As torch's `matmul`. A tensor core takes its operands in storage, so they are `saved`."""
+    if not (left.ndim and right.ndim) or left.shape[-1] != right.shape[-min(right.ndim, 2)]:
+        raise ValueError(f"the shapes {left.shape} and {right.shape} have no matrix product")
+    rows, inner = left.shape[-2:-1], left.shape[-1]
+    columns = right.shape[-1:] if right.ndim > 1 else ()
+    batch = broadcast(left.shape[:-2], right.shape[:-2])
+    height, width = math.prod(rows), math.prod(columns)
+    laid = (
+        apply("saved", left).reshape(*left.shape[:-2], height, inner, 1),
+        apply("saved", right).reshape(*right.shape[:-2], 1, inner, width),
+    )
+    terms = (apply("broadcast", x, shape=(*batch, height, inner, width)) for x in laid)
+    axes = () if inner == 1 else (len(batch) + 1,)
+    product = apply("dot", *terms, attribute=axes, shape=(*batch, height, 1, width))
+    return product.reshape((*batch, *rows, *columns))
 
 
 @dataclass(frozen=True)
