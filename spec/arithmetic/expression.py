@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 from functools import lru_cache
-from typing import Any, TypeAlias
+from typing import Any, Literal, TypeAlias, TypeVar
 
 import numpy as np
 
@@ -16,7 +17,45 @@ from truestep.spec.arithmetic.enclosure import Enclosure
 
 Operand: TypeAlias = "Expression | Fraction | float"
 
+Item = TypeVar("Item")
+# An annotation has the exact value of its first argument, and says how else it may be evaluated.
+Kind = Literal["input", "elementwise", "moving", "reducing", "annotation"]
+
+ANY_NUMBER = range(1, 1 << 62)
 _NO_BRANCH = "a rule may branch on an option, but on no computed value; use where"
+
+
+@dataclass(frozen=True)
+class Primitive:
+    """One row of the table in `table.py`."""
+
+    kind: Kind
+    arity: int | range
+    # (arithmetic, node, *arrays) gives the node's array. It is handed `reads` arguments, or all.
+    meaning: Callable[..., Any]
+    # (cotangent, node, *arguments) gives what the leading arguments get of the cotangent.
+    derivative: Callable[..., Sequence[Expression | None]] = lambda *_: ()
+    # The axes of its operands along which an element depends on others.
+    axes: Callable[[Expression], tuple[int, ...]] = lambda node: ()
+    reads: int | None = None
+
+    def takes(self, count: int) -> bool:
+        return count == self.arity if isinstance(self.arity, int) else count in self.arity
+
+
+# Derivatives are expressions themselves, so `table.py` fills this in, when the package is imported.
+PRIMITIVES: dict[str, Primitive] = {}
+
+
+@dataclass(frozen=True, eq=False)
+class Composite:
+    """A call of an op that has a VJP of its own, which stands in for those of its primitives."""
+
+    arguments: tuple[Expression, ...]
+    shapes: tuple[Shape, ...]  # of its outputs
+    # From the cotangent of each output, and the arguments: the gradient of each argument.
+    vjp: Callable[[Sequence[Expression], Sequence[Expression]], Sequence[Expression | None]]
+    is_elementwise: bool
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -32,6 +71,7 @@ class Expression:
     attribute: Any
     shape: Shape
     is_coefficient: bool
+    output_of: tuple[Composite, int] | None = None  # only differentiation looks at it
 
     @property
     def ndim(self) -> int:
@@ -186,6 +226,8 @@ def apply(
     primitive: str, *operands: Operand, attribute: Any = None, shape: Shape | None = None
 ) -> Expression:
     """A new node. Its operands broadcast, unless it is a tensor whose `shape` is given."""
+    if (known := PRIMITIVES.get(primitive)) is None or not known.takes(len(operands)):
+        raise TypeError(f"there is no primitive {primitive!r} of {len(operands)} argument(s)")
     arguments = tuple(map(lift, operands))
     if shape is not None:
         return Expression(primitive, arguments, attribute, shape, False)
@@ -203,7 +245,11 @@ def variable(name: str, shape: Shape) -> Expression:
 
 def lift(value: Operand) -> Expression:
     """`value` as an expression; a number becomes a constant."""
-    return value if isinstance(value, Expression) else _constant(*value.as_integer_ratio())
+    if isinstance(value, Expression):
+        return value
+    if not hasattr(value, "as_integer_ratio"):
+        raise TypeError(f"an operand must be an expression or a number, not {type(value).__name__}")
+    return _constant(*value.as_integer_ratio())
 
 
 def constant(value: Any, what: str) -> Expression:
@@ -211,6 +257,24 @@ def constant(value: Any, what: str) -> Expression:
     if isinstance(value, Enclosure):
         return apply("constant", attribute=value)
     return lift(rational(value, what))
+
+
+def ordered(roots: Iterable[Item], below: Callable[[Item], Iterable[Item]]) -> list[Item]:
+    """All that can be reached from `roots`, each once, and after all that is below it."""
+    done: dict[Item, None] = {}
+    waiting = [(each, False) for each in reversed(list(roots))]
+    while waiting:
+        item, is_ready = waiting.pop()
+        if is_ready:
+            done[item] = None
+        elif item not in done:
+            waiting += [(item, True), *((each, False) for each in reversed(list(below(item))))]
+    return list(done)
+
+
+def nodes_of(outputs: Iterable[Expression]) -> list[Expression]:
+    """Every node of these expressions, each after its arguments."""
+    return ordered(outputs, lambda node: node.arguments)
 
 
 # Equal coefficients are mostly one object, so that their bounds can be reused from step to step.

@@ -2,12 +2,6 @@
 
 from truestep.spec.arithmetic.expression import Expression, Operand, apply
 
-# To every arithmetic but the bounded one, each of these is its first argument.
-ANNOTATIONS = frozenset(
-    {"any_of", "between", "saved", "extra_roundings", "undecided_unless", "widened_range", "shared"}
-    | {"running_mean", "running_squares"}
-)
-
 
 def any_of(*forms: Operand) -> Expression:
     """One value in several algebraically equal forms, the most accurate first. Any may be used."""

@@ -16,7 +16,7 @@ FUNCTIONS = {
     "cos": "cos",
 }
 
-PI = apply("pi")
+PI = Expression("pi", (), None, (), is_coefficient=True)
 
 
 def sqrt(radicand: Operand) -> Expression:

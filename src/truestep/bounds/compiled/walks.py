@@ -40,8 +40,8 @@ from truestep.core.formats import get_format
 from truestep.core.profiles import Assumptions
 from truestep.spec.arithmetic.arrays import taken
 from truestep.spec.arithmetic.expression import Expression
-from truestep.spec.arithmetic.forms import ANNOTATIONS
 from truestep.spec.arithmetic.primitives import FUNCTIONS
+from truestep.spec.arithmetic.table import ANNOTATIONS
 
 
 class FusedWalk(Walk):
