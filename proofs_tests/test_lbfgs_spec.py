@@ -12,7 +12,7 @@ from truestep.core.errors import UsageError, WorkLimitError
 from truestep.spec import Exact, Rounded, lbfgs_step
 from truestep.spec.optim import lbfgs, lbfgs_machine
 from truestep.spec.optim.lbfgs_machine import Machine
-from truestep.suite.lbfgs import objectives
+from truestep.suite.lbfgs import cases as objectives
 
 WOLFE = {"line_search_fn": "strong_wolfe"}
 

@@ -13,9 +13,9 @@ from hypothesis import strategies as st
 
 import truestep
 from truestep import UsageError, spec, strategies
+from truestep.adapters.loading import find_rule
 from truestep.core.op_table import OPS
 from truestep.spec.optim import RULES
-from truestep.suite.rule_catalog import find_rule
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 EXAMPLES = Path(__file__).parent.parent / "examples"

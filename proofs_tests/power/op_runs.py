@@ -11,8 +11,7 @@ import torch
 
 from power.trials import Outputs, Trial
 from truestep.adapters.inputs.layouts import place
-from truestep.adapters.torch_arrays import as_tensor
-from truestep.adapters.torch_ops import TorchOp
+from truestep.adapters.torch import TorchOp, as_tensor
 from truestep.core.signatures import OpSignature
 from truestep.impl import ops
 from truestep.judge.arrays import Array, to_numpy

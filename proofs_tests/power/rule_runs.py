@@ -10,7 +10,7 @@ import torch
 
 from power.trials import Outputs, Trial
 from truestep.adapters.inputs.layouts import place
-from truestep.adapters.torch_arrays import as_tensor
+from truestep.adapters.torch import as_tensor
 from truestep.core.options import Options, RuleOptions
 from truestep.impl import optim
 from truestep.impl.numbers.dtypes import COMPUTE_DTYPE

@@ -7,7 +7,7 @@ import torch
 from power.op_runs import Call
 from power.trials import Outputs, Run, Trial
 from truestep.adapters.inputs.layouts import place
-from truestep.adapters.torch_arrays import as_tensor
+from truestep.adapters.torch import as_tensor
 from truestep.core.signatures import OpSignature
 from truestep.judge.arrays import Array
 

@@ -12,7 +12,8 @@ import pytest
 from program_support import command
 
 import truestep
-from truestep.suite.programs.process import Breach, Process
+from truestep.suite.programs.connection import Process
+from truestep.suite.programs.protocol import Breach
 
 HELLO = {"id": 1, "protocol": 1, "formats": ["float32"], "rules": {"sgd": ["lr"]}}
 # Only a program that is meant to hang gets a short limit, so a busy machine changes no result.

@@ -11,8 +11,8 @@ from program_support import FAULTS, HERE, command, compiled, offering
 
 import truestep
 from truestep.judge.failure import Failure
-from truestep.suite.programs.messages import Message
-from truestep.suite.programs.reproduction import piped
+from truestep.suite.programs.protocol import Message
+from truestep.suite.programs.targets import piped
 
 ALL = ["lr", "momentum", "dampening", "weight_decay", "nesterov", "maximize"]
 OWN = """

@@ -13,7 +13,7 @@ from program_support import FAULTS, command, compiled
 
 import truestep
 from truestep.core.formats import NAMED_FORMATS
-from truestep.suite.programs.rounding import allowed_ends, nearest
+from truestep.suite.programs.protocol import allowed_ends, nearest
 
 
 def written(folder, arguments):

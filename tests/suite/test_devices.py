@@ -11,10 +11,10 @@ import numpy as np
 import pytest
 
 import truestep
-from truestep.adapters.cupy_arrays import as_array
 from truestep.adapters.devices import on_device
 from truestep.adapters.inputs.layouts import LAYOUTS, place
-from truestep.adapters.scripts import numpy_imports, numpy_source
+from truestep.adapters.numpy import as_array
+from truestep.adapters.transcript import numpy_imports, numpy_source
 from truestep.core.formats import BFLOAT16, FLOAT32, FLOAT64
 from truestep.core.profiles import resolve_profile
 from truestep.impl.cuda import updates

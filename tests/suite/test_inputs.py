@@ -5,7 +5,7 @@ import pytest
 
 import truestep
 from truestep.adapters.inputs.layouts import LAYOUTS, place
-from truestep.adapters.scripts import numpy_source
+from truestep.adapters.transcript import numpy_source
 from truestep.bounds.verdict import Tally, expect
 from truestep.core.formats import FLOAT32
 from truestep.core.profiles import resolve_profile

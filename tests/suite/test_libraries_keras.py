@@ -13,8 +13,8 @@ from reproductions import printed_by
 import truestep
 from truestep.adapters.inputs.actions import Group, Start
 from truestep.adapters.inputs.layouts import place
-from truestep.adapters.keras_import import import_keras
 from truestep.adapters.libraries import library_targets
+from truestep.adapters.loading import import_keras
 from truestep.spec.optim import get_rule
 
 keras = import_keras()

@@ -9,8 +9,8 @@ import pytest
 from reproductions import printed_by
 
 import truestep
+from truestep.adapters.libraries import is_optax_factory
 from truestep.adapters.loading import origin_of
-from truestep.adapters.users_optimizers import is_optax_factory
 
 
 def check(target, rule, dtype="float32", **arguments):

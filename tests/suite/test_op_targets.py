@@ -7,14 +7,13 @@ import numpy as np
 import pytest
 
 import truestep
-from truestep.adapters.forms import INTEGER, aspects_of
-from truestep.adapters.impl_ops import ImplOp
 from truestep.adapters.inputs.cases import OpCase
 from truestep.adapters.inputs.layouts import place
-from truestep.adapters.jax_ops import JaxOp
-from truestep.adapters.limits import MOST_WORK, Limits
-from truestep.adapters.probing import plain_arrays, plain_case
-from truestep.adapters.torch_ops import TorchOp
+from truestep.adapters.jax.ops import JaxOp
+from truestep.adapters.limits import INTEGER, MOST_WORK, Limits, aspects_of
+from truestep.adapters.numpy import ImplOp
+from truestep.adapters.op_calls import plain_arrays, plain_case
+from truestep.adapters.torch import TorchOp
 from truestep.core.op_table import OPS, get_op
 from truestep.judge.arrays import to_numpy
 

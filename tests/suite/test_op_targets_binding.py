@@ -14,8 +14,8 @@ from torch import nn
 from torch.nn import functional
 
 import truestep
-from truestep.adapters.probing import plain_arrays, plain_case
-from truestep.adapters.torch_ops import TorchOp
+from truestep.adapters.op_calls import plain_arrays, plain_case
+from truestep.adapters.torch import TorchOp
 from truestep.judge.arrays import to_numpy
 from truestep.suite.catalog import find_targets
 from truestep.suite.request import Request

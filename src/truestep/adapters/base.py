@@ -11,7 +11,7 @@ from truestep.adapters.inputs.actions import Inject, Start
 from truestep.adapters.inputs.cases import OpCase
 from truestep.adapters.inputs.layouts import GuardedArray
 from truestep.adapters.inputs.space import Space
-from truestep.adapters.scripts import Script
+from truestep.adapters.transcript import Script
 from truestep.core.formats import HARDWARE_FORMATS, get_format
 from truestep.core.signatures import OpSignature
 from truestep.judge.arrays import Array, is_discrete

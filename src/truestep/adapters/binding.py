@@ -2,13 +2,14 @@
 
 import inspect
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
+from inspect import Parameter
 from numbers import Real
 from typing import Any, Never
 
-from truestep.adapters.origin import Origin
-from truestep.adapters.signatures import annotation_of, named
+from truestep.adapters.loading import Origin
 from truestep.core.errors import UsageError, unknown
 from truestep.core.options import Option, Options, RuleOptions, as_floats
 from truestep.spec.optim.rule import Rule
@@ -227,3 +228,30 @@ def _advice(unbound: list[inspect.Parameter], takes_any: bool) -> str | None:
         listed = ", ".join(numbers)
         return f"the target also takes {listed}; if that is an option, give --map OPTION=NAME"
     return "to vary an option through **kwargs, give --map NAME=NAME" if takes_any else None
+
+
+def signature_of(function: Callable[..., Any]) -> list[Parameter] | None:
+    """None if it publishes none. A class's own may be hidden by a metaclass or a `__new__`."""
+    given = function if isinstance(function, partial) else partial(function)
+    kind: Any = given.func
+    if isinstance(kind, type) and inspect.isfunction(kind.__init__):  # type: ignore[misc]
+        function = partial(kind.__init__, None, *given.args, **given.keywords)  # type: ignore[misc]
+    try:
+        return list(inspect.signature(function).parameters.values())
+    except (TypeError, ValueError):
+        return None
+
+
+def named(parameters: Iterable[Parameter]) -> dict[str, Parameter]:
+    """All but `*args` and `**kwargs`."""
+    return {x.name: x for x in parameters if x.kind not in (x.VAR_POSITIONAL, x.VAR_KEYWORD)}
+
+
+def annotation_of(parameter: Parameter) -> str:
+    return str(getattr(parameter.annotation, "__name__", parameter.annotation))
+
+
+def as_mapping(value: Any, what: str) -> dict[str, Any]:
+    if not isinstance(value, Mapping | None):
+        raise UsageError(f"{what} must be a dict, not {type(value).__name__}")
+    return dict(value or {})

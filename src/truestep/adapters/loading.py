@@ -1,15 +1,46 @@
-"""Finds a user's class or function from `module:name` or `file.py:name`."""
+"""Finds what a user names: a class, a function or a rule as `file.py:name`, or a library."""
 
 import importlib
+import json
+import os
 import sys
-from dataclasses import replace
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import partial
+from importlib.util import find_spec
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from truestep.adapters.origin import Origin
 from truestep.adapters.watching import Phase, timed
 from truestep.core.errors import UsageError, summarize, unknown
+from truestep.spec.optim import RULES, get_rule
+from truestep.spec.optim.rule import Rule
+from truestep.spec.optim.schedules import SCHEDULES
+
+# What `--rule` can name beside the rules. Each has rows of its own in the suite.
+OTHER_SUBJECTS = ("lbfgs", *SCHEDULES, "clip_grad_norm", "accumulation", "loss_scaling")
+RULE_NAMES = (*RULES, *OTHER_SUBJECTS)
+_KERAS_BACKENDS = ("tensorflow", "jax", "torch")  # Keras's own default comes first
+
+
+@dataclass(frozen=True)
+class Origin:
+    """A callable, and the source text by which a reproduction reaches it."""
+
+    value: Callable[..., Any]
+    name: str
+    imports: tuple[str, ...]
+    file: str | None = None  # if it was loaded from one
+
+    @property
+    def unwrapped(self) -> Any:
+        return self.value.func if isinstance(self.value, partial) else self.value
+
+    @property
+    def is_class(self) -> bool:
+        return isinstance(self.unwrapped, type)
 
 
 def load(text: str) -> Origin:
@@ -98,3 +129,44 @@ def is_subclass(value: Any, module: str, name: str) -> bool:
     """If the module was never imported, nothing can derive from its class."""
     base = getattr(sys.modules.get(module), name, None)
     return base is not None and isinstance(value, type) and issubclass(value, base)
+
+
+def import_keras() -> Any:
+    """Keras, on the backend that the user chose, or else on one that is installed."""
+    is_chosen = "keras" in sys.modules or os.environ.get("KERAS_BACKEND")
+    if not is_chosen:
+        os.environ["KERAS_BACKEND"] = _installed_backend()
+    try:
+        return require_installed("keras", "the keras target")
+    except UsageError:
+        raise
+    except ValueError as error:  # what Keras raises for a backend that it does not know
+        raise UsageError(f"Keras failed to import: {summarize(error)}") from None
+    finally:
+        if not is_chosen:
+            del os.environ["KERAS_BACKEND"]
+
+
+def _installed_backend() -> str:
+    names = list(_KERAS_BACKENDS)
+    with suppress(KeyError, OSError, RuntimeError, TypeError, ValueError):
+        home = Path(os.environ.get("KERAS_HOME") or Path.home() / ".keras")
+        names.insert(0, str(json.loads((home / "keras.json").read_bytes())["backend"]))
+    for name in names:
+        if name.isidentifier() and find_spec(name):
+            return name
+    raise UsageError(f"the keras target needs a backend installed: {', '.join(_KERAS_BACKENDS)}")
+
+
+def find_rule(name: Any) -> Rule:
+    if callable(name):
+        raise UsageError("a rule of your own must be decorated with define_rule")
+    if isinstance(name, str) and (":" in name or name.endswith(".py")):
+        if not isinstance(found := load_value(name, "rule"), Rule):
+            raise UsageError(f"{name} is no rule; decorate its equations with define_rule")
+        return found
+    if isinstance(name, str) and (plain := name.partition("@")[0]) not in RULES:
+        if plain in OTHER_SUBJECTS:
+            raise UsageError(f"{plain} is no elementwise rule, and only those are taken here")
+        raise unknown("rule", plain, RULE_NAMES)
+    return get_rule(name)

@@ -3,25 +3,24 @@
 from collections.abc import Callable, Sequence
 
 from truestep.adapters.base import OpTarget
-from truestep.adapters.impl_ops import ImplOp
 from truestep.adapters.limits import Limits
 from truestep.adapters.loading import require_installed
-from truestep.adapters.op_request import OpRequest
-from truestep.adapters.probing import plain_case
+from truestep.adapters.numpy import ImplOp
+from truestep.adapters.op_calls import OpRequest, plain_case
 from truestep.core.errors import UsageError
 from truestep.core.signatures import OpSignature
 
 
 def _torch_op(op: OpSignature, limits: Limits) -> OpTarget:
     require_installed("torch", "the torch target")
-    from truestep.adapters.torch_ops import TorchOp
+    from truestep.adapters.torch import TorchOp
 
     return TorchOp(op, limits)
 
 
 def _jax_op(op: OpSignature, limits: Limits) -> OpTarget:
     require_installed("jax", "the jax target")
-    from truestep.adapters.jax_ops import JaxOp
+    from truestep.adapters.jax.ops import JaxOp
 
     return JaxOp(op, limits)
 

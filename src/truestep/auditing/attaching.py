@@ -4,16 +4,15 @@ import sys
 from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
-from truestep.adapters.loading import is_subclass, require_installed
+from truestep.adapters.binding import as_mapping
+from truestep.adapters.libraries import in_own_dialect
+from truestep.adapters.loading import find_rule, is_subclass, require_installed
 from truestep.auditing.audits import Audit
 from truestep.auditing.settings import Settings
 from truestep.core.errors import UsageError
 from truestep.core.files import PathLike
 from truestep.core.profiles import Profile
 from truestep.spec.optim.rule import Rule
-from truestep.suite.built_in import in_own_dialect
-from truestep.suite.request import as_mapping
-from truestep.suite.rule_catalog import find_rule
 
 if TYPE_CHECKING:
     from truestep.auditing.optax_audit import OptaxAudit

@@ -10,7 +10,7 @@ import jax
 import numpy as np
 import optax
 
-from truestep.adapters.factories import numbered
+from truestep.adapters.optimizers import numbered
 from truestep.auditing.audits import Audit
 from truestep.auditing.optax_reading import OptaxReading
 from truestep.auditing.reading import Names

@@ -6,8 +6,8 @@ from typing import Any
 import jax
 import optax
 
-from truestep.adapters.libraries import LIBRARY_RULES, library_targets
-from truestep.adapters.probed import Count, ProbedTarget, StateMap
+from truestep.adapters.libraries import get_library
+from truestep.adapters.probed import Count, StateMap
 from truestep.auditing.probing import find_rule_and_state
 from truestep.auditing.reading import NO_DEFAULT, Found, Names, Reading, arguments_of, reading_of
 from truestep.auditing.views import Terms, Unjudged
@@ -16,8 +16,9 @@ from truestep.core.options import as_floats
 from truestep.spec.optim import get_rule
 from truestep.spec.optim.rule import Rule
 
-_RULES = LIBRARY_RULES["optax"]
-_OWN = {**{getattr(optax, name): name for name in _RULES}, optax.amsgrad: "adam"}
+_OPTAX = get_library("optax")
+_RULES = {get_rule(title).name: each.value for title, each in _OPTAX.optimizers.items()}
+_OWN = {**{factory: name for name, factory in _RULES.items()}, optax.amsgrad: "adam"}
 # The dtype of the state is seen in the state itself, and a mask is applied here.
 _INERT = ("mu_dtype", "accumulator_dtype", "mask")
 
@@ -90,7 +91,7 @@ class OptaxReading:
                 "a transformation hides its options; pass its factory, as in "
                 "audit_optax(optax.adam, learning_rate=1e-3), or give rule= and its arguments"
             )
-        own = arguments_of(getattr(optax, rule.name))[0] if rule.name in _RULES else {}
+        own = arguments_of(_RULES[rule.name])[0] if rule.name in _RULES else {}
         arguments = dict.fromkeys(self._given, NO_DEFAULT) | own
         found = Found(rule, _state_by_names(rule, names))
         reading = reading_of(self.title, arguments, found, names, self._ignored)
@@ -116,13 +117,7 @@ def _built(factory: Any, arguments: Mapping[str, Any]) -> Any:
 
 
 def _state_by_names(rule: Rule, names: Names) -> StateMap:
-    own: Mapping[str, Any] = {}
-    if rule.name in _RULES:
-        target = library_targets("optax", rule, {}, {})[0]
-        own = (
-            target.state_map.buffers
-            if isinstance(target, ProbedTarget) and target.state_map
-            else {}
-        )
+    known = _OPTAX.state_map(rule) if rule.name in _RULES else None
+    own = known.buffers if known else {}
     buffers = {name: names.get(name, own.get(name, name)) for name in rule.buffers}
     return StateMap(buffers, Count(names.get("step", "count"), shared=True))

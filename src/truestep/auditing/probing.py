@@ -5,11 +5,15 @@ import sys
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 import numpy as np
 
+from truestep.adapters.identification.black_box import BlackBox, identity_of
 from truestep.adapters.identification.fitting import Fitting
+from truestep.adapters.libraries import users_optimizer
+from truestep.adapters.loading import origin_of
 from truestep.adapters.probe_options import find_space
 from truestep.adapters.probed import ProbedTarget, StateMap
 from truestep.adapters.state_mapping import probe
@@ -20,11 +24,8 @@ from truestep.core.formats import FLOAT32
 from truestep.core.profiles import resolve_profile
 from truestep.judge.failure import Failure, Refusal
 from truestep.judge.steps import Oracle
-from truestep.spec.optim import RULES, get_rule
+from truestep.spec.optim import get_rule
 from truestep.spec.optim.rule import Rule
-from truestep.suite.catalog import BlackBox, black_box
-from truestep.suite.identify import identity_of
-from truestep.suite.request import Request
 
 _SHORT_RUNS = frozenset({"late-states"})
 
@@ -33,7 +34,8 @@ def find_rule_and_state(
     factory: Any, rule: Rule | None, names: Names, by_names: Callable[[Rule, Names], StateMap]
 ) -> Found:
     """Runs new optimizers of the same kind on a few elements. Raises Unjudged."""
-    box = black_box(factory, Request((), (), {}, names))
+    origin = origin_of(factory)
+    box = BlackBox(origin.name, partial(users_optimizer, origin, settings={}, renames=names))
     with _leaving_no_trace():
         is_identified, rule = rule is None, rule or _identified(box)
         if names.keys() & {"step", *rule.buffers}:
@@ -53,8 +55,6 @@ def _identified(box: BlackBox) -> Rule:
         raise Unjudged(f"{error}; say what it should be with rule=") from None
     if identity.rule is None:
         raise Unjudged(f"{identity.headline}; say what it should be with rule=")
-    if identity.rule.partition("@")[0] not in RULES:
-        raise Unjudged(f"{identity.headline}, which is no elementwise rule")
     if "=" in identity.rule:  # more often a slip than a choice, so it gets no pass
         raise Unjudged(f"{identity.headline}, which is no library's dialect; give rule=")
     return get_rule(identity.rule)

@@ -7,7 +7,7 @@ from numbers import Real
 from typing import Any
 
 from truestep.adapters.binding import bind
-from truestep.adapters.origin import Origin
+from truestep.adapters.loading import Origin
 from truestep.adapters.probed import Count, StateMap
 from truestep.auditing.views import Terms, Unjudged, hardware_format
 from truestep.core.errors import UsageError

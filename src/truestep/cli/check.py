@@ -8,6 +8,7 @@ import typer
 from rich.console import Console
 
 from truestep.adapters.inputs.cases import FEATURES
+from truestep.adapters.loading import RULE_NAMES
 from truestep.cli import arguments
 from truestep.cli.arguments import Several, option, split
 from truestep.core.errors import UsageError
@@ -17,8 +18,7 @@ from truestep.judge.results import Report, is_decided
 from truestep.reports.check_terminal import show
 from truestep.reports.terminal import progress_bar
 from truestep.suite import check as suite
-from truestep.suite.built_in import LIBRARIES
-from truestep.suite.rule_catalog import RULE_NAMES
+from truestep.suite.catalog import LIBRARIES
 from truestep.suite.workers import forking
 
 _TARGETS = f"{', '.join(LIBRARIES)}, file.py:name, module:name or a saved case. Default: numpy."

@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import Annotated
 
+from truestep.adapters.loading import find_rule
 from truestep.cli.arguments import (
     ProfileText,
     Several,
@@ -16,8 +17,7 @@ from truestep.core.files import require_replaceable, write_atomically
 from truestep.core.formats import HARDWARE_FORMATS, get_format
 from truestep.core.op_table import get_op
 from truestep.reports.terminal import printable, progress_bar
-from truestep.suite.rule_catalog import find_rule
-from truestep.suite.vectors.lines import vector_lines
+from truestep.suite.vectors import vector_lines
 
 
 def vectors(

@@ -10,8 +10,7 @@ from hypothesis import strategies as st
 
 from truestep.adapters.inputs.cases import OpCase
 from truestep.adapters.limits import Limits
-from truestep.adapters.op_request import read_rank
-from truestep.adapters.written_op import plain_value, site_of, written_out
+from truestep.adapters.op_calls import plain_value, read_rank, site_of, written_out
 from truestep.core.errors import UsageError
 from truestep.core.op_table import get_op
 from truestep.core.signatures import REQUIRED, OpSignature

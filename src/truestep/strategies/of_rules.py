@@ -8,9 +8,11 @@ import hypothesis
 import numpy as np
 from hypothesis import strategies as st
 
+from truestep.adapters.binding import as_mapping
 from truestep.adapters.inputs import cases, step_values
 from truestep.adapters.inputs.edge_cases import LATE_STARTS
 from truestep.adapters.inputs.space import fit_shape, without_conflict
+from truestep.adapters.loading import find_rule
 from truestep.core.attributes import at_least
 from truestep.core.errors import UsageError
 from truestep.core.formats import Format, format_of
@@ -22,8 +24,6 @@ from truestep.spec.optim.rule import Rule
 from truestep.strategies import arguments
 from truestep.strategies.of_tensors import laid_out
 from truestep.suite.inputs.strategies import seeds
-from truestep.suite.request import as_mapping
-from truestep.suite.rule_catalog import find_rule
 
 # Early steps are the ones that tell bias corrections apart.
 _STEPS_TAKEN = st.integers(0, 3) | st.sampled_from(LATE_STARTS)

@@ -7,8 +7,10 @@ from functools import partial
 from numbers import Real
 from typing import Any
 
+from truestep.adapters.binding import as_mapping
 from truestep.adapters.devices import on_device, read_device
-from truestep.adapters.op_request import LIBRARY_NAMES, read_rank
+from truestep.adapters.identification.black_box import identity_of
+from truestep.adapters.op_calls import LIBRARY_NAMES, read_rank
 from truestep.core.attributes import at_least
 from truestep.core.errors import UsageError, unknown
 from truestep.core.files import PathLike
@@ -20,12 +22,11 @@ from truestep.judge.case_files import is_case_file
 from truestep.judge.results import Report
 from truestep.spec.optim.rule import Rule
 from truestep.suite.catalog import black_box, is_library
-from truestep.suite.expected.gating import open_gate
-from truestep.suite.identify import identity_of
+from truestep.suite.expected import open_gate
 from truestep.suite.plan import Plan
 from truestep.suite.programs import Program, connected
 from truestep.suite.replay import replay
-from truestep.suite.request import Request, as_mapping
+from truestep.suite.request import Request
 from truestep.suite.row import Setup
 from truestep.suite.running import Progress, Run
 from truestep.suite.workers import Worker, ask, default_limit, read_limit

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from truestep.adapters.loading import find_rule
 from truestep.core.errors import UsageError
 from truestep.core.formats import format_of
 from truestep.core.options import Options, rational
@@ -17,7 +18,6 @@ from truestep.judge.recorded_step import Moment, RecordedStep
 from truestep.judge.results import Report
 from truestep.judge.rounded_stores import rule_under
 from truestep.spec.optim.rule import Rule
-from truestep.suite.rule_catalog import find_rule
 
 # Entries of a torch parameter group that have no bearing on the result.
 _NO_OPTIONS = (

@@ -14,7 +14,7 @@ import numpy as np
 from truestep.adapters.base import OpTarget
 from truestep.adapters.inputs.cases import OpCase
 from truestep.adapters.inputs.layouts import GuardedArray, place
-from truestep.adapters.probing import plain_case
+from truestep.adapters.op_calls import plain_case
 from truestep.core.errors import UsageError, WorkLimitError
 from truestep.core.formats import Format
 from truestep.core.shapes import Shape

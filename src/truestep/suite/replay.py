@@ -12,6 +12,7 @@ from truestep.adapters.base import OptimizerTarget
 from truestep.adapters.inputs.actions import Group, Inject, Start
 from truestep.adapters.inputs.layouts import place
 from truestep.adapters.inputs.values import tile
+from truestep.adapters.loading import find_rule
 from truestep.adapters.probe_options import find_space
 from truestep.adapters.state_mapping import probe
 from truestep.core.errors import UsageError
@@ -28,7 +29,6 @@ from truestep.judge.steps import Oracle
 from truestep.suite.catalog import black_box
 from truestep.suite.programs import connected
 from truestep.suite.request import Request
-from truestep.suite.rule_catalog import find_rule
 
 _MOST_ELEMENTS = 2**31
 

@@ -5,7 +5,7 @@ from itertools import islice
 
 from truestep.adapters.inputs import actions
 from truestep.adapters.inputs.cases import StepCase
-from truestep.adapters.scripts import Script
+from truestep.adapters.transcript import Script
 from truestep.core.formats import Format
 from truestep.judge.failure import Failure
 from truestep.judge.findings import element_source, expectation_comment

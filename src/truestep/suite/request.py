@@ -5,8 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from truestep.adapters.base import OpTarget, OptimizerTarget
-from truestep.adapters.op_request import OpRequest
-from truestep.core.errors import UsageError
+from truestep.adapters.op_calls import OpRequest
 from truestep.core.signatures import OpSignature
 from truestep.judge.failure import Refusal
 from truestep.judge.results import Result
@@ -40,9 +39,3 @@ class NotOffered(RowTarget):
 
     def run(self, setup: Setup) -> Result:
         raise Refusal(self.reason)
-
-
-def as_mapping(value: Any, what: str) -> dict[str, Any]:
-    if not isinstance(value, Mapping | None):
-        raise UsageError(f"{what} must be a dict, not {type(value).__name__}")
-    return dict(value or {})

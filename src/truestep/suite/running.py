@@ -16,7 +16,7 @@ from truestep.core.errors import TruestepError
 from truestep.judge.environment import environment
 from truestep.judge.results import Counterexample, Report, Result
 from truestep.suite.catalog import is_library
-from truestep.suite.expected.gating import Gate
+from truestep.suite.expected import Gate
 from truestep.suite.plan import Plan, PlannedRow
 from truestep.suite.row import OUT_OF_MEMORY
 from truestep.suite.workers import Task, Worker, WorkerDied, fatal_error, finish

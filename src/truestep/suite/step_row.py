@@ -7,12 +7,12 @@ from functools import cache, partial
 from typing import Any
 
 from truestep.adapters.base import OptimizerTarget
-from truestep.adapters.function import FunctionTarget
 from truestep.adapters.identification.recording import ignored_options
 from truestep.adapters.identification.search import identified_cause
 from truestep.adapters.inputs import edge_cases
 from truestep.adapters.inputs.cases import StepCase
 from truestep.adapters.inputs.space import MOST_REDUCED
+from truestep.adapters.numpy.optimizers import FunctionTarget
 from truestep.adapters.probe_options import describe_space, find_space, find_window
 from truestep.adapters.probed import ProbedTarget
 from truestep.adapters.quantised_state import refuse_quantised

@@ -21,7 +21,7 @@ from typing import Any, Self, TypeVar
 from truestep.adapters.watching import Activity, Death, Phase, begin_job
 from truestep.core.errors import TruestepError, UsageError, summarize
 from truestep.core.streams import outliving_readers
-from truestep.suite.programs.process import ending
+from truestep.suite.programs.connection import ending
 
 Answer = TypeVar("Answer")
 # It yields what it waits on, so that one thread can serve several workers.

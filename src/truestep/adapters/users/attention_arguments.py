@@ -14,13 +14,11 @@ import numpy as np
 from truestep.adapters.inputs.cases import OpCase
 from truestep.adapters.inputs.layouts import place
 from truestep.adapters.limits import Limits
-from truestep.adapters.probing import plain_arrays, problem_of
+from truestep.adapters.op_calls import Site, plain_arrays, problem_of
 from truestep.adapters.users.arguments import Variable
-from truestep.adapters.users.bound_op import BoundOp
 from truestep.adapters.users.conventions import TORCH
-from truestep.adapters.users.plain_call import PlainCall
+from truestep.adapters.users.target import BoundOp, PlainCall
 from truestep.adapters.watching import FATAL_KINDS
-from truestep.adapters.written_op import Site
 from truestep.bounds.verdict import Tally
 from truestep.core import families
 from truestep.core.formats import get_format

@@ -1,17 +1,19 @@
 """A user's function, bound to an op."""
 
+import inspect
 import sys
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
+from importlib.util import find_spec
 from inspect import Parameter
+from types import CodeType, ModuleType
 from typing import Any, NamedTuple, TypeVar
 
-from truestep.adapters.forms import INTEGER, aspects_of
-from truestep.adapters.limits import Limits
-from truestep.adapters.loading import is_subclass
-from truestep.adapters.op_request import OpRequest
-from truestep.adapters.origin import Origin
-from truestep.adapters.signatures import annotation_of, named, signature_of
+from truestep.adapters.binding import annotation_of, named, signature_of
+from truestep.adapters.limits import INTEGER, Limits, aspects_of
+from truestep.adapters.loading import Origin, from_file, is_subclass, origin_of
+from truestep.adapters.op_calls import LIBRARY_NAMES, OpRequest, Scope, Site, written_out
 from truestep.adapters.users.arguments import (
     Arguments,
     Variable,
@@ -19,7 +21,6 @@ from truestep.adapters.users.arguments import (
     require_complete,
 )
 from truestep.adapters.users.conventions import Convention
-from truestep.adapters.written_op import Scope, Site, written_out
 from truestep.core import families
 from truestep.core.errors import UsageError, unknown
 from truestep.core.signatures import REQUIRED, OpSignature
@@ -180,3 +181,131 @@ def _function_signature(function: Any, op: OpSignature) -> Sequence[Parameter]:
         each.replace(default=each.empty) if name in op.attributes else each
         for name, each in op.signature.parameters.items()
     ]
+
+
+_COTANGENTS = {"cotangent", "ct", "dout", "dy", "g", "grad", "grad_out", "grad_output", "u"}
+_SAVED = {"ans", "cache", "ctx", "out", "output", "res", "residuals", "result"}
+
+
+def has_backward(origin: Origin) -> bool:
+    return callable(getattr(origin.value, "vjp", None)) or _sibling(origin) is not None
+
+
+def find_vjp(callee: Callee) -> Backward | None:
+    """Its `.vjp`, or else `<name>_vjp` in the same module."""
+    function = callee.origin.value
+    if callable(vjp := getattr(function, "vjp", None)):
+        text = f"{callee.name}.vjp"
+    elif sibling := _sibling(callee.origin):
+        vjp, text = sibling.value, hold(callee.scope, sibling, callee.op)
+    else:
+        return None
+    if (signature := signature_of(vjp)) is None:
+        return Backward(text, callee.bound[0])
+    _require_order(text, [each.name for each in signature], callee.bound[0])
+    return Backward(text, _arguments(text, signature, callee))
+
+
+def _require_order(text: str, names: Sequence[str], function: Arguments) -> None:
+    """In another order, or with the output for the input, the shapes could well agree."""
+    own = {name for name in names[1:] if name not in function.parameters}
+    first = names[0] if names else None
+    is_late = first in function.parameters or (first not in _COTANGENTS and own & _COTANGENTS)
+    # One `y` in place of the one argument is the output.
+    if is_late or own & _SAVED or (own == {"y"} and len(names) == 2):
+        raise UsageError(f"{text} must take the cotangent, then the arguments of the function")
+
+
+def _arguments(text: str, signature: Sequence[Parameter], callee: Callee) -> Arguments:
+    """The function's, with each that the VJP names written out, since its default may differ."""
+    function, named = callee.bound[0], {each.name for each in signature[1:]}
+    takes_any = any(each.kind is each.VAR_KEYWORD for each in signature)
+    for ours, theirs in function.names.items():
+        is_varied = ours in callee.op.attributes and ours not in callee.limits.held
+        by_name = function.parameters[theirs].kind is not Parameter.POSITIONAL_ONLY
+        if is_varied and by_name and theirs not in named and not takes_any:
+            raise UsageError(
+                f"{text} lacks the argument {theirs!r} of {callee.name}; add it, or hold it at "
+                f"its default with --set {theirs}=VALUE"
+            )
+    stated = named & {*function.names.values(), *function.extra}
+    parameters = {
+        name: each.replace(default=each.empty) if name in stated else each
+        for name, each in function.parameters.items()
+    }
+    return replace(function, parameters=parameters)
+
+
+def _sibling(origin: Origin) -> Origin | None:
+    function, name = inspect.unwrap(origin.value), f"{origin.name}_vjp"
+    module = sys.modules.get(getattr(function, "__module__", ""))
+    home = getattr(function, "__globals__", vars(module) if module else {})
+    # A local function has no sibling among the globals.
+    if home.get(origin.name) is not origin.value or not callable(home.get(name)):
+        return None
+    return from_file(home[name], name, origin.file) if origin.file else origin_of(home[name])
+
+
+def gradient_order(callee: Callee) -> list[str] | None:
+    """The inputs in the order of the function's own arguments."""
+    if callee.op.takes_list:
+        return None
+    theirs = list(callee.bound[0].parameters)
+    taken = [each.name for each in callee.op.inputs if each.name in callee.names]
+    return sorted(taken, key=lambda name: theirs.index(callee.names[name]))
+
+
+_PACKAGES = {"torch": "torch", "jax": "jax", "jaxlib": "jax", "optax": "jax", "numpy": "numpy"}
+_DEPTH = 3  # of helpers that call helpers
+
+
+def likely_libraries(origin: Origin) -> list[str]:
+    """Those that its type, its annotations, its code and its module point to; then the others."""
+    function = origin.value
+    annotations = str(getattr(_plain(function), "__annotations__", ""))
+    signs: list[set[str | None]] = [
+        {_library_of(function), _library_of(_plain(function))},
+        {name for name in LIBRARY_NAMES if f"{name}." in annotations},
+        set(_used(function, _DEPTH)),
+        {"numpy" if has_backward(origin) else None},
+        {_library_of(x) for x in getattr(_plain(function), "__globals__", {}).values()},
+    ]
+    pointed = [name for found in signs for name in LIBRARY_NAMES if name in found]
+    return list(dict.fromkeys([*pointed, *(x for x in reversed(LIBRARY_NAMES) if find_spec(x))]))
+
+
+def _library_of(value: Any) -> str | None:
+    is_module = isinstance(value, ModuleType)
+    homes = [value.__name__] if is_module else [type(value).__module__]
+    if inspect.isroutine(value) or isinstance(value, type):
+        homes.append(getattr(value, "__module__", ""))
+    packages = (str(each).partition(".")[0] for each in homes)
+    return next((_PACKAGES[each] for each in packages if each in _PACKAGES), None)
+
+
+def _plain(function: Any) -> Any:
+    """The Python function inside a partial, a decorator or a callable object."""
+    if isinstance(function, partial):
+        return _plain(function.func)
+    function = inspect.unwrap(function)
+    return function if inspect.isroutine(function) else type(function).__call__
+
+
+def _used(function: Any, depth: int) -> Iterator[str | None]:
+    """The libraries of the globals that its code names, and of those of the helpers it calls."""
+    function = _plain(function)
+    if not isinstance(code := getattr(function, "__code__", None), CodeType):
+        return
+    names = set(_names(code))
+    yield from (_PACKAGES.get(name) for name in names)  # an import inside the function
+    for value in (function.__globals__[name] for name in names & set(function.__globals__)):
+        yield _library_of(value)
+        if depth and inspect.isfunction(value):
+            yield from _used(value, depth - 1)
+
+
+def _names(code: CodeType) -> Iterator[str]:
+    yield from code.co_names
+    for inner in code.co_consts:
+        if isinstance(inner, CodeType):
+            yield from _names(inner)

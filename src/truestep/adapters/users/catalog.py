@@ -1,15 +1,27 @@
 """Binds a user's op: as which kind of callable, on whose arrays, and in whose convention."""
 
-from collections.abc import Callable
-from dataclasses import replace
+import itertools
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 
-from truestep.adapters.forms import TUPLE
-from truestep.adapters.op_request import OpRequest
-from truestep.adapters.origin import Origin
+import numpy as np
+
+from truestep.adapters.devices import require_cpu
+from truestep.adapters.limits import TUPLE, Limits, aspects_of
+from truestep.adapters.loading import Origin, require_installed
+from truestep.adapters.numpy import NumpyLibrary
+from truestep.adapters.op_calls import Library, OpRequest, plain_arrays, problem_of
+from truestep.adapters.users.arguments import under_our_names
 from truestep.adapters.users.attention_arguments import rewritten_calls
-from truestep.adapters.users.callee import Callee, FunctionCallee, first_bound
-from truestep.adapters.users.capabilities import Capabilities, first_taken, probe_capabilities
+from truestep.adapters.users.callee import (
+    Callee,
+    FunctionCallee,
+    find_vjp,
+    first_bound,
+    gradient_order,
+    likely_libraries,
+)
 from truestep.adapters.users.conventions import (
     TORCH,
     Convention,
@@ -17,15 +29,31 @@ from truestep.adapters.users.conventions import (
     other_convention,
 )
 from truestep.adapters.users.frameworks import framework_of
-from truestep.adapters.users.library_choice import likely_libraries
-from truestep.adapters.users.module_class import ModuleClass
-from truestep.adapters.users.module_instance import ModuleInstance
-from truestep.adapters.users.names import under_our_names
-from truestep.adapters.users.plain_call import PlainCall
+from truestep.adapters.users.modules import ModuleClass, ModuleInstance
 from truestep.adapters.users.readings import check_reading, conforms, is_for_one_axis
-from truestep.adapters.users.remarks import remarks_on
-from truestep.adapters.users.target import UsersOp
+from truestep.adapters.users.target import PlainCall, UsersOp
+from truestep.adapters.watching import FATAL_KINDS
+from truestep.core import families
 from truestep.core.errors import UsageError
+from truestep.core.formats import get_format
+from truestep.core.shapes import Shape
+from truestep.judge.arrays import floats
+from truestep.judge.failure import Failure, Refusal
+
+_RANKS = (2, 3, 4, 1)
+_DTYPES = [get_format(each).dtype for each in ("float32", "float64", "bfloat16", "float16")]
+# Attributes whose built-in value would explain a result of another shape.
+_SHAPING = {
+    "dim": "if it works along one axis, give that as in --set dim=-1",
+    "reduction": "if it returns each loss, give --set reduction=none",
+}
+
+
+@dataclass(frozen=True)
+class Capabilities:
+    taken: PlainCall
+    calls: Sequence[PlainCall]  # one for each rank that it takes
+    limits: Limits
 
 
 def users_op(origin: Origin, request: OpRequest) -> UsersOp:
@@ -86,3 +114,161 @@ def _target(found: Capabilities) -> UsersOp:
     target = UsersOp(taken.callee, taken.library, found.limits, case, notes, causes)
     target.rewritten = rewritten
     return target
+
+
+def _library(name: str, callee: Callee, jit: bool = True) -> Library:
+    require_installed(name, f"--library {name}")
+    if name == "torch":
+        from truestep.adapters.torch import TorchLibrary
+
+        return TorchLibrary()
+    if name == "jax":
+        require_cpu("jax")
+        from truestep.adapters.jax import JaxLibrary
+
+        return JaxLibrary(jit)
+    return NumpyLibrary(gradient_order(callee))
+
+
+def _open_aspects(callee: Callee) -> dict[str, Sequence[str]]:
+    """The forms that are still in question, for each aspect."""
+    limits = callee.limits
+    closed = {*limits.held, *limits.defaulted}
+    closed |= {"a kernel", "normalized_shape"} if limits.sizes else set()
+    aspects = aspects_of(callee.op).items()
+    return {name: limits.forms.get(name, x.forms) for name, x in aspects if name not in closed}
+
+
+def _probes(callee: Callee, library: Library) -> Iterator[PlainCall]:
+    aspects = _open_aspects(callee)
+    # A function that branches on its values cannot be traced.
+    ways = [library, *([_library("jax", callee, jit=False)] if library.name == "jax" else [])]
+    for dtype, way, rank in itertools.product(_DTYPES, ways, callee.limits.ranks or _RANKS):
+        for forms in itertools.product(*aspects.values()):
+            yield PlainCall(callee, way, dtype, rank, dict(zip(aspects, forms, strict=True)))
+
+
+def first_taken(callee: Callee, library: str) -> PlainCall:
+    """Raises UsageError unless some plain call gives a result of the right shape."""
+    first = None
+    for each in (x for x in _probes(callee, _library(library, callee)) if x.case is not None):
+        if (problem := problem_of(each.run)) is None or problem.kind in FATAL_KINDS:
+            _require_heads_first(each)
+            return each
+        if problem.kind != "raised":
+            raise _misbound(each, problem)
+        first = first or _misbound(each, problem)
+    raise first or UsageError(callee.limits.why_nothing_fits(callee.op))
+
+
+def _misbound(tried: PlainCall, problem: Failure) -> UsageError:
+    op = tried.callee.op
+    advice = "--map names an argument and --set fixes one"
+    if problem.kind != "raised":
+        unnamed = (text for name, text in _SHAPING.items() if name in tried.callee.limits.defaulted)
+        advice = next(unnamed, advice)
+    return UsageError(
+        f"{tried}: {problem.problem}. It must act as {op.name}{op.signature}; {advice}"
+    )
+
+
+def _with_backward(taken: PlainCall) -> PlainCall:
+    callee = taken.callee
+    if taken.library.name == "numpy" and "vjp" not in callee.limits.without:
+        callee.vjp = find_vjp(callee)
+    if taken.library.name == "jax" and taken.target.has_vjp and taken.raises(is_vjp=True):
+        return replace(taken, library=_library("jax", callee, jit=False))
+    if taken.library.name == "torch" and taken.target.has_vjp and taken.raises(is_vjp=True):
+        callee.is_in_place = True
+        callee.is_in_place = not taken.raises(is_vjp=True)  # only if that is what it took
+    return taken
+
+
+def probe_capabilities(taken: PlainCall) -> Capabilities:
+    taken, callee = _with_backward(taken), taken.callee
+    forms = {
+        name: [x for x in all if _is_taken(replace(taken, forms={**taken.forms, name: x}), taken)]
+        for name, all in _open_aspects(callee).items()
+    }
+    ranks = callee.limits.ranks
+    tried = [x for x in (replace(taken, rank=rank) for rank in ranks or _RANKS) if x.case]
+    if len(kept := [each for each in tried if _is_taken(each, taken)]) < len(tried):
+        ranks = tuple(sorted(each.rank for each in kept))
+    return Capabilities(taken, kept, replace(callee.limits, forms=forms, ranks=ranks))
+
+
+def _require_heads_first(taken: PlainCall) -> None:
+    """The two orders of attention's axes give the same shapes where the lengths are equal."""
+    op, case = taken.callee.op, taken.case
+    assert case is not None
+
+    def takes(*shapes: Shape) -> bool:
+        query, key = (
+            plain_arrays(op, replace(case, shapes=(x,) * 3), taken.dtype)[0] for x in shapes
+        )
+        call = partial(taken.target.call, [query[0], *key[1:]], None, case.attributes)
+        return problem_of(call) is None
+
+    is_in_doubt = op.family is families.ATTENTION and taken.callee.convention is TORCH
+    if is_in_doubt and takes((2, 5, 4, 8), (2, 3, 4, 8)) and not takes((2, 3, 5, 8), (2, 3, 4, 8)):
+        raise UsageError(f"{taken.callee.origin.name} has the positions before the heads")
+
+
+def _is_taken(other: PlainCall, taken: PlainCall) -> bool:
+    return other == taken or other.case is None or not other.raises()
+
+
+def remarks_on(taken: PlainCall, judged: Collection[str]) -> list[str]:
+    """Raises UsageError if a hand-written VJP cannot be called.
+
+    `judged` names the arguments that are varied although the op lacks them.
+    """
+    callee = taken.callee
+    unvaried = _unvaried(callee, judged)
+    return [_binding_note(taken), *_convention(callee), *unvaried, *_gradient_notes(taken)]
+
+
+def _convention(callee: Callee) -> list[str]:
+    convention = callee.convention
+    exact = "; only weights for which that sum is exact were tried" * convention.adds_one
+    return [f"it has {convention.meaning}{exact}"] * (convention is not TORCH)
+
+
+def _binding_note(taken: PlainCall) -> str:
+    callee = taken.callee
+    ours = [each.name for each in callee.op.parameters]
+    renamed = [f"{x} is {callee.names[x]}" for x in ours if callee.names.get(x, x) != x]
+    renamed += [f"the VJP is {callee.vjp.name}"] if callee.vjp else []
+    return "; ".join([f"called on {taken.library}", *[", ".join(renamed)] * bool(renamed)])
+
+
+def _unvaried(callee: Callee, judged: Collection[str]) -> Iterator[str]:
+    unbound = [x for each in callee.bound for x in each.unbound if x.name not in judged]
+    if unbound:
+        yield f"not judged: any value of {', '.join(x.name for x in unbound)} but the default"
+    numbers = [each.name for each in unbound if type(each.default) in (int, float, tuple)]
+    if numbers and callee.limits.defaulted:
+        yield f"it also takes {', '.join(numbers)}; if that is an attribute, give --map OURS=THEIRS"
+
+
+def _gradient_notes(taken: PlainCall) -> list[str]:
+    """A missing gradient fails its row. These say how to leave it out, if that was meant."""
+    callee = taken.callee
+    if not taken.target.has_vjp:
+        return ["no VJP was found, so only the forward is judged"] * (
+            "vjp" not in callee.limits.without
+        )
+    try:
+        gradients = taken.run(is_vjp=True)
+    except Refusal:
+        return []
+    except Failure as failure:
+        if callee.vjp:
+            raise UsageError(
+                f"{callee.vjp.name}: {failure.problem}; it takes the cotangent and then the "
+                "function's arguments, and --without NAME-gradient leaves one gradient out"
+            ) from None
+        return ["if it is meant to have no backward, give --without vjp"]
+    pairs = zip(callee.op.inputs, gradients, strict=False)
+    zero = [x.name for x, got in pairs if got is not None and not np.any(floats(got))]
+    return [f"if {x} is meant to have no gradient, give --without {x}-gradient" for x in zero]

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from truestep.adapters.inputs.layouts import GuardedArray, place
-from truestep.adapters.written_op import Site
+from truestep.adapters.op_calls import Site
 from truestep.core.errors import unknown
 from truestep.core.formats import get_format
 from truestep.core.shapes import Shape

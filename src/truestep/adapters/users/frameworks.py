@@ -9,10 +9,9 @@ from inspect import Parameter
 from typing import Any, NamedTuple
 
 from truestep.adapters.devices import current_device
-from truestep.adapters.loading import is_subclass
-from truestep.adapters.origin import Origin
-from truestep.adapters.scripts import call_source
-from truestep.adapters.written_op import Scope
+from truestep.adapters.loading import Origin, is_subclass
+from truestep.adapters.op_calls import Scope
+from truestep.adapters.transcript import call_source
 from truestep.core.errors import UsageError
 from truestep.core.shapes import Shape
 

@@ -1,31 +1,42 @@
 """What a module's class and an instance have in common: its tensors are replaced for each call."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from inspect import Parameter
 from typing import Any
 
 import numpy as np
 
-from truestep.adapters.forms import INTEGER
-from truestep.adapters.limits import Limits
-from truestep.adapters.op_request import OpRequest
-from truestep.adapters.origin import Origin
-from truestep.adapters.probing import plain_arrays, plain_case
-from truestep.adapters.signatures import signature_of
+from truestep.adapters.binding import signature_of
+from truestep.adapters.limits import INTEGER, MOST_WORK, Limits
+from truestep.adapters.loading import Origin
+from truestep.adapters.op_calls import (
+    OpRequest,
+    Site,
+    plain_arrays,
+    plain_case,
+    plain_value,
+    site_of,
+)
+from truestep.adapters.transcript import call_source, keywords_source
 from truestep.adapters.users.arguments import (
     Arguments,
+    as_meant,
     bind_arguments,
+    match,
+    require_complete,
+    spellings,
 )
-from truestep.adapters.users.callee import Callee
-from truestep.adapters.users.conventions import Convention
-from truestep.adapters.users.frameworks import Framework
-from truestep.adapters.users.names import match
+from truestep.adapters.users.callee import Callee, first_bound
+from truestep.adapters.users.conventions import TORCH, Convention
+from truestep.adapters.users.frameworks import Framework, Texts
 from truestep.adapters.watching import Phase, timed
-from truestep.adapters.written_op import Site, site_of
+from truestep.core import families
 from truestep.core.errors import UsageError, summarize
 from truestep.core.shapes import Shape
 from truestep.core.signatures import Input
+from truestep.judge.failure import Refusal
 
 _HELD = ("weight", "bias", "running_mean", "running_var")
 
@@ -107,3 +118,151 @@ class ModuleCallee(Callee):
 
     def _is_mapped(self, name: str) -> bool:
         return name in self._tensors or super()._is_mapped(name)
+
+
+def _one_or_more(sizes: tuple[int, ...]) -> Any:
+    return sizes if sizes[1:] else sizes[0]
+
+
+def _sizes(site: Site, convention: Convention) -> dict[str, Any]:
+    """What a constructor needs to know of the shapes, in the order of torch's modules."""
+    shapes = site.shapes
+    match site.op.family.name:
+        case "norm":
+            return {"features": _one_or_more(families.normalized_shape(shapes, site.resolved))}
+        case "batch_norm":
+            return {"features": shapes[0][1]}
+        case "linear":
+            return {"in_features": shapes[1][1], "out_features": shapes[1][0]}
+        case "embedding":
+            return {"num_embeddings": shapes[1][0], "embedding_dim": shapes[1][1]}
+        case "convolution":
+            filters, _, height, width = shapes[1]
+            # Outside torch, one integer may ask for a convolution along one axis.
+            kernel = height if height == width and convention is TORCH else (height, width)
+            return {"in_channels": shapes[0][1], "out_channels": filters, "kernel_size": kernel}
+    return {}
+
+
+class ModuleClass(ModuleCallee):
+    """Built anew for each call, with the sizes and the attributes of that call."""
+
+    def __init__(
+        self, origin: Origin, request: OpRequest, convention: Convention, framework: Framework
+    ) -> None:
+        super().__init__(origin, request, convention, framework)
+        site, self._signature = self._plain_site(), signature_of(origin.value) or []
+        has_shape = any(each.name == "normalized_shape" for each in self._signature)
+        sizes = [] if has_shape else list(_sizes(site, convention))
+        # Sizes whose names do not tell may have the outputs first.
+        orders = [sizes, sizes[1::-1] + sizes[2:]]
+        module = first_bound(partial(self._built, site, each) for each in orders)
+        self.bound = [self._forward(module), self._constructor]
+        self.limits = self._with_tensors(self._settle({}, varied=framework.modes))
+
+    def _built(self, site: Site, sizes: Sequence[str]) -> Any:
+        others = [each for each in self._signature if each.name not in self._supplied(site)]
+        self._constructor = bind_arguments(others, self.request, sizes=sizes)
+        require_complete(self.origin.name, self._constructor, self.op.name)
+        text = self._construction(site)
+        try:
+            with self._framework.building(), timed(Phase.CALL):
+                module = self.scope.function([], text)()
+        except Exception as error:
+            raise UsageError(
+                f"{text} raised {summarize(error)}; give other arguments with --set or --map, "
+                "or an instance"
+            ) from error
+        for name, shape in self._bind_module(module).items():
+            if shape != (wanted := site.present[name].array.shape):
+                raise UsageError(
+                    f"{text} holds {self._tensors[name]} in the shape {shape}, "
+                    f"but {self.op.name} needs {wanted}"
+                )
+        return module
+
+    def _supplied(self, site: Site) -> Texts:
+        unset = [each for each in self._signature if each.name not in self.request.extra]
+        return self._framework.supplied(unset, site.example.array.dtype.name, self.scope)
+
+    def _is_open(self, parameter: Parameter) -> bool:
+        is_built_in = parameter.name in self._constructor.names.values()
+        return parameter.default is not None or not is_built_in
+
+    def _construction(self, site: Site) -> str:
+        values = self._values_of(site) | _sizes(site, self.convention)
+        if "features" in values:
+            values["normalized_shape"] = values["features"]
+        positional, named = self._constructor.texts(values, self.scope)
+        return call_source(self.name, positional, {**named, **self._supplied(site)})
+
+    def _module(self, site: Site) -> str:
+        dtype, training = site.example.array.dtype.name, site.attributes.get("training")
+        return self._framework.converted(self._construction(site), dtype, training)
+
+
+_COPIED = (
+    "import copy",
+    "def copied(module, **attributes):\n"
+    "    module = copy.deepcopy(module)\n"
+    "    vars(module).update(attributes)\n"
+    "    return module",
+)
+
+
+class ModuleInstance(ModuleCallee):
+    """Each call is made on a copy. Its sizes, and the attributes that it shows, are held."""
+
+    def __init__(
+        self, origin: Origin, request: OpRequest, convention: Convention, framework: Framework
+    ) -> None:
+        super().__init__(origin, request, convention, framework)
+        self.scope.run(*_COPIED)
+        module: Any = origin.value
+        sizes = self._bind_module(module)
+        self.bound = [self._forward(module)]
+        self._shown = self._shown_attributes(vars(module))
+        held = self._values(vars(module))
+        # What the user set goes to the copy, as does what the module leaves open (eps=None).
+        self._given = [x for x in self._shown if x in request.held or x not in held]
+        limits = self._settle(held, varied=[*framework.modes, *self._shown])
+        if self.op.family is families.NORM and sizes:
+            limits = replace(limits, forms={})
+        self.limits = replace(self._with_tensors(limits), sizes=sizes)
+        if sizes and self.limits.fit(self.op, plain_case(self.op)) is None:
+            raise UsageError(
+                f"{origin.name} holds {', '.join(f'{x} of shape {y}' for x, y in sizes.items())}, "
+                f"which no case of {self.op.name} with up to {MOST_WORK} terms fits; "
+                "give the class or a smaller instance"
+            )
+
+    def _shown_attributes(self, own: Mapping[str, Any]) -> dict[str, str]:
+        passed = (*self.bound[0].names, *self._framework.modes)
+        found = {x: spellings(x, self.request.renames) for x in self.op.attributes}
+        found = {x: [each for each in names if each in own] for x, names in found.items()}
+        return {x: names[0] for x, names in found.items() if names and x not in passed}
+
+    def _values(self, own: Mapping[str, Any]) -> dict[str, Any]:
+        values = {}
+        for name, theirs in self._shown.items():
+            value = own[theirs]
+            if name == "approximate" and isinstance(value, bool):
+                value = "tanh" if value else "none"
+            try:
+                values[name] = plain_value(self.op, name, as_meant(theirs, value))
+            except UsageError as error:
+                if value is not None and name not in self.request.held:
+                    raise UsageError(f"{self.origin.name}.{theirs} does not fit {error}") from None
+        return values
+
+    def _is_mapped(self, name: str) -> bool:
+        return name in self._shown or super()._is_mapped(name)
+
+    def _module(self, site: Site) -> str:
+        dtype, only = site.example.array.dtype.name, self._framework.only_format(self.origin.value)
+        if only not in (None, dtype):
+            raise Refusal(f"{self.origin.name} was built for {only}")
+        values, shown = self._values_of(site), self._shown
+        given = keywords_source({shown[x]: as_meant(shown[x], values[x]) for x in self._given})
+        copy = f"copied({self.name}{given})"
+        return self._framework.converted(copy, dtype, site.attributes.get("training"))

@@ -9,12 +9,12 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from truestep.adapters.base import Results
-from truestep.adapters.forms import TUPLE
 from truestep.adapters.inputs.layouts import place
-from truestep.adapters.probing import plain_arrays
+from truestep.adapters.limits import TUPLE
+from truestep.adapters.op_calls import plain_arrays
+from truestep.adapters.users.arguments import is_telling
 from truestep.adapters.users.callee import Callee
-from truestep.adapters.users.names import is_telling
-from truestep.adapters.users.plain_call import PlainCall
+from truestep.adapters.users.target import PlainCall
 from truestep.bounds.verdict import Tally
 from truestep.core.errors import UsageError
 from truestep.core.formats import get_format

@@ -1,19 +1,80 @@
-"""A user's op as a target."""
+"""The bare call of a user's op, with its tensors in its own convention."""
 
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
+from typing import Any
 
 from truestep.adapters.base import Attributes, Inputs, Results
 from truestep.adapters.inputs.cases import OpCase
 from truestep.adapters.inputs.layouts import GuardedArray, place
 from truestep.adapters.limits import Limits
-from truestep.adapters.probing import probe, problem_of, refusing_unsupported_formats
-from truestep.adapters.users.bound_op import BoundOp
+from truestep.adapters.op_calls import (
+    Call,
+    Library,
+    Site,
+    WrittenOp,
+    plain_arrays,
+    plain_case,
+    probe,
+    problem_of,
+    refusing_unsupported_formats,
+    site_of,
+)
 from truestep.adapters.users.callee import Callee
+from truestep.adapters.users.conventions import RESULT, TORCH
 from truestep.adapters.watching import FATAL_KINDS
-from truestep.adapters.written_op import Library, Site, site_of
+from truestep.judge.arrays import Array
 from truestep.judge.failure import Failure, Refusal, require_form
+
+
+class BoundOp(WrittenOp):
+    keeps_format = False
+
+    def __init__(self, callee: Callee, library: Library, limits: Limits) -> None:
+        super().__init__(callee.op, library, callee.scope, limits)
+        self.has_vjp &= library.name != "numpy" or callee.vjp is not None
+        self._callee, self._convention = callee, callee.convention
+
+    def _expression(self, site: Site) -> str:
+        return self._callee.expression(site)
+
+    def fit_values(self, inputs: Sequence[Array | None]) -> Sequence[Array | None]:
+        pairs = zip(self.op.declared(len(inputs)), inputs, strict=True)
+        return [x if x is None else self._convention.fit_values(each.name, x) for each, x in pairs]
+
+    def _write(
+        self, inputs: Inputs, cotangent: GuardedArray | None, attributes: Attributes
+    ) -> Call:
+        call = super()._write(inputs, cotangent, attributes)
+        return replace(call, site=self._convention.their_site(call.site))
+
+    def _run(self, call: Call) -> Results:
+        results = super()._run(call)
+        if self._convention is TORCH:
+            return results
+        # The row looks at its own arrays, which are not those that the target got.
+        for name in (name for name, each in call.site.arrays.items() if not each.is_intact()):
+            raise Failure("stray", f"the call wrote outside {name}")
+        return [
+            x if x is None else x.transpose(self._convention.our_order(name, x.ndim))
+            for name, x in zip(_result_names(call), results, strict=True)
+        ]
+
+    def _lines(self, call: Call) -> list[str]:
+        lines = super()._lines(call)
+        method = "permute" if self._library.name == "torch" else "transpose"
+        for at, name in enumerate(_result_names(call)):
+            if name in self._convention.orders and name in (*call.wanted, RESULT):
+                rank = call.site.arrays.get(name, call.site.example).array.ndim
+                moved = f"results[{at}].{method}({self._convention.our_order(name, rank)})"
+                lines.append(f"results = [*results[:{at}], {moved}, *results[{at + 1}:]]")
+        return lines
+
+
+def _result_names(call: Call) -> list[str]:
+    """For each result, the array whose axes it has."""
+    return [RESULT] if call.site.cotangent is None else list(call.site.inputs)
 
 
 class UsersOp(BoundOp):
@@ -95,3 +156,39 @@ def _edge(site: Site) -> str | None:
     if any(not each.array.size for each in site.present.values()):
         return "an empty input"
     return None if all(each.array.ndim for each in site.present.values()) else "a scalar"
+
+
+@dataclass(frozen=True)
+class PlainCall:
+    """At one rank, and with each aspect in one form."""
+
+    callee: Callee
+    library: Library
+    dtype: Any
+    rank: int
+    forms: Mapping[str, str]
+
+    @property
+    def case(self) -> OpCase | None:
+        forms = {name: (form,) for name, form in self.forms.items()}
+        limits = replace(self.callee.limits, ranks=(self.rank,), forms=forms)
+        return limits.fit(self.callee.op, plain_case(self.callee.op))
+
+    @property
+    def target(self) -> BoundOp:
+        return BoundOp(self.callee, self.library, self.callee.limits)
+
+    def run(self, is_vjp: bool = False) -> Any:
+        assert self.case is not None
+        return probe(self.callee.op, self.target.call, self.case, self.dtype, is_vjp)
+
+    def raises(self, is_vjp: bool = False) -> bool:
+        problem = problem_of(lambda: self.run(is_vjp))
+        return problem is not None and problem.kind == "raised"
+
+    def __str__(self) -> str:
+        op, case = self.callee.op, self.case
+        assert case is not None
+        site = site_of(op, plain_arrays(op, case, self.dtype)[0], None, case.attributes)
+        shapes = ", ".join(f"{name} {x.array.shape}" for name, x in site.present.items())
+        return f"{self.callee.expression(site)} on {self.library} ({shapes})"

@@ -1,25 +1,27 @@
-"""A row for L-BFGS, with or without its line search."""
+"""The rows of `--rule lbfgs`, with and without its line search."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
+from truestep.adapters.binding import argument_names, bind_options
+from truestep.adapters.loading import Origin, is_subclass, require_installed
 from truestep.bounds.verdict import Tally
+from truestep.core.errors import UsageError, unknown
 from truestep.core.formats import HARDWARE_FORMATS
-from truestep.core.options import as_floats
+from truestep.core.options import LBFGS, as_floats
 from truestep.judge.failure import Failure, Refusal
 from truestep.judge.findings import counterexample_of, expectation_comment
-from truestep.judge.results import Counterexample
+from truestep.judge.results import Counterexample, Result
 from truestep.judge.steps import Oracle
 from truestep.spec.optim.lbfgs import NAMES
-from truestep.suite.lbfgs.calls import check_end, check_start
 from truestep.suite.lbfgs.cases import Case, fixed_cases, generated_cases, simpler_cases
 from truestep.suite.lbfgs.reading import Reader
-from truestep.suite.lbfgs.record import STATE_NAMES, Call, Fault, Run
-from truestep.suite.lbfgs.target import Session, Target
-from truestep.suite.row import Row, Setup
+from truestep.suite.lbfgs.record import STATE_NAMES, Call, Fault, Run, check_end, check_start
+from truestep.suite.lbfgs.target import NUMPY, TORCH, Library, Session, Target
+from truestep.suite.row import Row, RowTarget, Setup
 
 # What `--without` can leave out of this row, beside "layouts" and "absent-gradients".
 OMISSIONS = ("non-finite", "small-budgets")
@@ -28,6 +30,8 @@ _AMPLE_BUDGET = 25
 # The kinds of failure that another budget for the search can explain.
 _OF_BUDGETS = ("budget", "go on", "search")
 _HIDDEN = "the state is not under torch's names, so only the evaluations were judged"
+OPTION_NAMES = tuple(LBFGS.options)
+_VARIANTS = {"fixed": None, "wolfe": "strong_wolfe"}
 
 
 class LbfgsRow(Row[Case]):
@@ -155,3 +159,58 @@ class LbfgsRow(Row[Case]):
             "options": {"not_varied": held},
             "state_mapping": mapping if target.is_users else None,
         }
+
+
+class LbfgsTarget(RowTarget):
+    def __init__(self, target: Target, variant: str) -> None:
+        self._target, self.variant = target, variant
+        self.subject, _, self.dialect = target.name.partition("@")
+
+    def run(self, setup: Setup) -> Result:
+        return LbfgsRow(self._target, self.variant, setup).run()
+
+
+def lbfgs_targets(
+    source: str | Origin, name: str, settings: Mapping[str, Any], renames: Mapping[str, str]
+) -> list[RowTarget]:
+    """`source` is "numpy", "torch" or a user's class. torch itself is held to its own dialect."""
+    if name not in NAMES:
+        raise unknown("rule", name, NAMES)
+    origin, library = _origin(source)
+    binding = bind_options(origin, LBFGS, STATE_NAMES, settings, renames)
+    LBFGS.resolve(binding.fixed)  # settings that conflict are an error before any row
+    name = "lbfgs@torch" if source == "torch" else name
+    target = Target(name, binding, library, isinstance(source, Origin))
+    if "line_search_fn" in binding.fixed:
+        return [LbfgsTarget(target, "wolfe" if binding.fixed["line_search_fn"] else "fixed")]
+    if "line_search_fn" not in binding.free:
+        return [LbfgsTarget(target, "")]
+    chosen = {x: {**binding.fixed, "line_search_fn": value} for x, value in _VARIANTS.items()}
+    return [
+        LbfgsTarget(replace(target, binding=replace(binding, fixed=fixed)), variant)
+        for variant, fixed in chosen.items()
+    ]
+
+
+def candidates(origin: Origin) -> list[str]:
+    """The dialects differ in the budget of the search alone, and most classes are torch's."""
+    if not origin.is_class or not {"max_iter", "history_size"} & set(argument_names(origin)):
+        return []
+    return list(NAMES)[:: -1 if is_subclass(origin.unwrapped, "torch.optim", "Optimizer") else 1]
+
+
+def _origin(source: str | Origin) -> tuple[Origin, Library]:
+    if isinstance(source, Origin):
+        if is_subclass(source.unwrapped, "torch.optim", "Optimizer"):
+            return source, TORCH
+        if source.is_class and hasattr(source.unwrapped, "step"):
+            return source, NUMPY
+        raise UsageError(f"{source.name} must be a class with step(closure) to be checked as lbfgs")
+    if source == "torch":
+        torch = require_installed("torch", "the torch target")
+        return Origin(torch.optim.LBFGS, "torch.optim.LBFGS", ("import torch",)), TORCH
+    if source != "numpy":
+        raise UsageError(f"the {source} target has no L-BFGS that truestep can check")
+    from truestep.impl import optim
+
+    return Origin(optim.LBFGS, "optim.LBFGS", ("from truestep.impl import optim",)), NUMPY

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from truestep.adapters.binding import parameters_after
-from truestep.adapters.origin import Origin
+from truestep.adapters.loading import Origin
 from truestep.core.errors import UsageError, unknown
 from truestep.core.options import Options, as_floats
 

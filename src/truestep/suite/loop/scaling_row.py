@@ -1,6 +1,7 @@
-"""The row of dynamic loss scaling."""
+"""How a loss scaler is driven: ours and its like, or torch's. Each steps SGD with momentum."""
 
 import math
+from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from fractions import Fraction
@@ -10,13 +11,14 @@ from typing import Any
 import numpy as np
 from hypothesis import strategies as st
 
+from truestep.adapters.transcript import keywords_source, torch_device
 from truestep.bounds.verdict import Expected, Floats, Tally, expect
 from truestep.core.options import Options
 from truestep.core.profiles import Assumptions
 from truestep.core.shapes import Shape
 from truestep.judge.arrays import Array, floats, same_values
 from truestep.judge.elements import Expectation, Sample, judge_elements
-from truestep.judge.failure import Failure, require_array
+from truestep.judge.failure import Failure, Refusal, require_array
 from truestep.judge.steps import Oracle
 from truestep.spec.arithmetic.expression import Expression, lift, variable
 from truestep.spec.optim import get_rule
@@ -25,7 +27,75 @@ from truestep.suite.inputs.smaller import subsets
 from truestep.suite.inputs.strategies import examples
 from truestep.suite.loop.base import LoopRow
 from truestep.suite.loop.gradients import ASSORTED, PERIOD, Gradients, gradients
-from truestep.suite.loop.scalers import SGD_OPTIONS, STATE, OurScaler, Scaler, TorchScaler
+from truestep.suite.loop.transcript import Transcript
+
+# The first step is not damped, so a skipped step that counts as one shows in the next.
+SGD_OPTIONS = {"lr": 1.0, "momentum": 0.5, "dampening": 0.5}
+STATE = "optimizer.state_dict()['state']"
+
+
+class Scaler(ABC):
+    """The transcript holds `params` before `start`, and `grads` before each `step`."""
+
+    scale: str  # source text
+
+    def __init__(self, transcript: Transcript) -> None:
+        self._transcript = transcript
+
+    @abstractmethod
+    def start(self, options: Options) -> None: ...
+
+    @abstractmethod
+    def step(self, times: int = 1) -> bool | None:
+        """Whether it says that it stepped, if it says."""
+
+    def state(self) -> dict[tuple[int, str], Any]:
+        """The optimizer's state by tensor and name. None and a count of 0 are as good as absent."""
+        saved: Mapping[int, Mapping[str, Any]] = self._transcript.value(STATE)
+        entries = (((at, name), x) for at, each in saved.items() for name, x in each.items())
+        return {key: x for key, x in entries if x is not None and (key[1] != "step" or x)}
+
+    def _repeat(self, line: str, times: int) -> None:
+        self._transcript.run(line if times == 1 else f"for _ in range({times}): {line}")
+
+
+class OurScaler(Scaler):
+    scale = "scaler.scale"
+
+    def start(self, options: Options) -> None:
+        self._transcript.imports("from truestep.impl import optim")
+        self._transcript.run(f"optimizer = optim.SGD(params{keywords_source(SGD_OPTIONS)})")
+        self._transcript.construct("scaler", options)
+
+    def step(self, times: int = 1) -> bool | None:
+        self._repeat("stepped = scaler.step(optimizer, grads)", times)
+        return bool(self._transcript.value("bool(stepped)"))
+
+
+class TorchScaler(Scaler):
+    """With a fused optimizer, it is the optimizer that unscales and skips."""
+
+    scale = "scaler.get_scale()"
+
+    def __init__(self, transcript: Transcript, is_fused: bool) -> None:
+        super().__init__(transcript)
+        self._options = SGD_OPTIONS | ({"fused": True} if is_fused else {})
+
+    def start(self, options: Options) -> None:
+        self._transcript.run(f"optimizer = torch.optim.SGD(params{keywords_source(self._options)})")
+        self._transcript.construct("scaler", options)
+        self._transcript.run(f"scaler.scale(torch.ones((){torch_device()}))  # makes the scale")
+
+    def step(self, times: int = 1) -> bool | None:
+        self._transcript.run("for p, g in zip(params, grads): p.grad = g")
+        try:
+            self._repeat("scaler.step(optimizer); scaler.update()", times)
+        except Failure as failure:
+            if "unscale FP16" in failure.problem:
+                raise Refusal("GradScaler does not unscale float16 gradients") from None
+            raise
+        return None
+
 
 # The first of each rounds nowhere, and the second is the default but for the interval.
 _CHOICES: dict[str, tuple[Any, ...]] = {

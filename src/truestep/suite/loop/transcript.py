@@ -5,9 +5,9 @@ from functools import lru_cache
 from types import CodeType
 from typing import Any
 
-from truestep.adapters.cupy_arrays import array_kinds, as_array
 from truestep.adapters.inputs.layouts import GuardedArray
-from truestep.adapters.scripts import (
+from truestep.adapters.numpy import array_kinds, as_array
+from truestep.adapters.transcript import (
     call_source,
     literal,
     numpy_imports,
@@ -43,7 +43,7 @@ class Transcript:
     ) -> None:
         """A list of arrays. The target gets the `copies`, which it may change."""
         if self._is_torch:
-            from truestep.adapters.torch_arrays import as_tensor
+            from truestep.adapters.torch import as_tensor
 
             self._names[name] = list(map(as_tensor, copies))
         else:

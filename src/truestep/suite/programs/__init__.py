@@ -1,7 +1,6 @@
 """Targets in other languages: programs that speak the protocol of docs/protocol.md."""
 
-from truestep.suite.programs.connection import connected
-from truestep.suite.programs.program import Program
-from truestep.suite.programs.subjects import program_optimizer, program_targets
+from truestep.suite.programs.connection import Program, connected
+from truestep.suite.programs.targets import program_optimizer, program_targets
 
 __all__ = ["Program", "connected", "program_optimizer", "program_targets"]

@@ -1,1 +1,0 @@
-"""Cases with their allowed intervals, for use with no Python. docs/protocol.md has the format."""
