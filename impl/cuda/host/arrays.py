@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from truestep.bounds.overriding import Unsupported
 from truestep.impl.cuda.host import known
 
 _SCALARS = (bool, int, float, np.generic)

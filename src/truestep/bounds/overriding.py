@@ -1,7 +1,7 @@
-"""Lets the error rules run on recorded numbers, for `compiled/`, as well as on MPFR's.
+"""Lets the error rules run on the recorded numbers of the fast engines, as well as on MPFR's.
 
-Most of a rule is operators, which serve both. A step that looks inside its numbers is
-`overridable`, and `compiled/` registers what it is for its own.
+Most of a rule is operators, which serve all of them. A step that looks inside its numbers is
+`overridable`, and each engine registers what that step is for its own.
 """
 
 from collections.abc import Callable
@@ -13,41 +13,47 @@ from gmpy2 import mpfr
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
-_overrides: dict[Any, Callable[..., Any]] = {}
+_overrides: dict[tuple[Any, type | None], Callable[..., Any]] = {}
 _NEVER_LAZY = frozenset({np.ndarray, np.bool_, bool, mpfr})  # a quick answer for most calls
 
 
+class Unsupported(Exception):
+    """A fast engine does not offer this, and leaves it to the exact one."""
+
+
 class Lazy:
-    """A tensor of numbers or of conditions that is not worked out yet, but has a known range."""
+    """A tensor of numbers or of conditions that is not worked out yet, but has a known range.
+
+    Each engine has one direct subclass.
+    """
 
     __slots__ = ()
     floor: float
     ceiling: float
 
 
-def is_lazy(value: Any) -> bool:
-    """Also for an interval, a list or a dict that holds such a tensor."""
+def lazy_kind(value: Any) -> type | None:
+    """That subclass, also for an interval, a list, a tuple or a dict that holds such a tensor."""
     if (kind := type(value)) in _NEVER_LAZY:
-        return False
-    if kind is dict or kind is list:
-        return any(map(is_lazy, value.values() if kind is dict else value))
-    if hasattr(value, "is_bounded"):
-        return is_lazy(value.low) or is_lazy(value.high) or is_lazy(value.is_bounded)
-    return isinstance(value, Lazy)
+        return None
+    if kind is dict or kind is list or kind is tuple:
+        return next(filter(None, map(lazy_kind, value.values() if kind is dict else value)), None)
+    if hasattr(kind, "is_point"):
+        return lazy_kind(value.low) or lazy_kind(value.high) or lazy_kind(value.is_bounded)
+    return kind.__mro__[-3] if isinstance(value, Lazy) else None
 
 
 def overridable(function: Function) -> Function:
     @wraps(function)
     def call(*arguments: Any, **options: Any) -> Any:
-        chosen = _overrides[call] if _overrides and any(map(is_lazy, arguments)) else function
-        return chosen(*arguments, **options)
+        return _overrides.get((call, lazy_kind(arguments)), function)(*arguments, **options)
 
     return cast(Function, call)
 
 
-def overrides(function: Callable[..., Any]) -> Callable[[Function], Function]:
+def overrides(function: Callable[..., Any], kind: type[Lazy]) -> Callable[[Function], Function]:
     def register(override: Function) -> Function:
-        _overrides[function] = override
+        _overrides[function, kind] = override
         return override
 
     return register

@@ -161,12 +161,17 @@ def shares(values: Interval, present: Any) -> Interval:
 def rescalings(values: Interval, axes: Axes) -> Any:
     """How often a running maximum can change after each element: once for each greater value."""
     values = values.rearranged()
-    counts = np.empty(values.low.shape, np.int64)
-    for row in rows(np.arange(counts.size).reshape(counts.shape), axes):
-        low, high = values.low.flat[row].tolist(), values.high.flat[row].tolist()
-        above = {value: count for count, value in enumerate(sorted(set(low), reverse=True))}
-        counts.flat[row] = [above[each] for each in low] if low == high else len(row) - 1
-    return np.arange(counts.max(initial=0) + 1).astype(object)[counts.ravel()].reshape(counts.shape)
+    return greater_values(values.low, values.high, axes).astype(object)
+
+
+def greater_values(low: Any, high: Any, axes: Axes) -> Any:
+    """How many distinct values of its row are above each. With any width in the row, all may be."""
+    places, matrix = (rows(each, axes) for each in (np.arange(low.size).reshape(low.shape), low))
+    each_row, order = np.arange(len(matrix))[:, None], np.argsort(matrix, axis=1)[:, ::-1]
+    falling, counts = matrix[each_row, order], np.zeros(low.size, np.int64)
+    counts[places[each_row, order[:, 1:]]] = np.cumsum(falling[:, 1:] != falling[:, :-1], axis=1)
+    is_known = np.all(low == high, axis=axes, keepdims=True)
+    return np.where(is_known, counts.reshape(low.shape), matrix.shape[1] - 1)
 
 
 def rescaled(value: Interval, count: Any, ulps: Any, rounding: Rounding) -> Interval:

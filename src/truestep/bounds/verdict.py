@@ -1,75 +1,213 @@
 """Compares results with their bounds, element by element, and adds up the evidence."""
 
 import math
-from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from typing import Any, Literal
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import lru_cache, partial, reduce
+from typing import Any, Generic, Literal, NamedTuple, TypeVar
 
 import numpy as np
+from gmpy2 import mpfr
 from numpy.typing import NDArray
 
 from truestep.bounds.bounded import bound, given
 from truestep.bounds.evidence import Evidence, Measures
-from truestep.bounds.interval import PRECISION, ZERO, Interval, enclosing, once_each, points, upward
-from truestep.bounds.overriding import overridable
+from truestep.bounds.interpreted.walks import Enclosed, Engine, engines_for, plan_for
+from truestep.bounds.interval import ZERO, Interval, greater, lesser, points, upward, where
+from truestep.bounds.overriding import Unsupported, overridable
 from truestep.bounds.rounding import rounding_to
+from truestep.bounds.truth import exact_truth
 from truestep.core.errors import TruestepError
 from truestep.core.lru_cache import LruCache
 from truestep.core.profiles import Assumptions
+from truestep.core.shapes import Shape
+from truestep.core.subnormals import keeping_subnormals
 from truestep.spec.arithmetic.enclosure import Enclosure
-from truestep.spec.arithmetic.exact import Exact
 from truestep.spec.arithmetic.expression import Expression
 from truestep.spec.arithmetic.repeats import find_repeats
 
+Answer = TypeVar("Answer")
 Verdict = Literal["pass", "fail", "undecided", "skip"]
 Floats = NDArray[np.float64]
 
 MISSED_TRUTH = "a bound misses the true value; this is a bug in truestep"
-_TRUTH = Exact(PRECISION, rational_bits=4 * PRECISION)
 _MOST_KEPT = 5000
 
 
-@dataclass(frozen=True)
-class Expected:
-    """One output's true value, as an enclosure, and the interval that a result must lie in."""
+class Outcomes(NamedTuple):
+    """What a bound says of each element of a result."""
 
-    true: Interval
-    allowed: Interval
-    underflow: float = 0.0  # a true value up to this size may be stored as zero
+    is_bounded: Any
+    is_outside: Any
+    changing: Any  # the true value differs from the one before
+    telling: Any  # and the bound excludes that one
+    measures: Measures
+
+
+class Expected:
+    """One output's true value, as an enclosure, and the interval that a result must lie in.
+
+    A true value up to the size `underflow` may be stored as zero.
+    """
+
+    def __init__(self, true: Interval, allowed: Interval, underflow: float = 0.0) -> None:
+        self.true, self.allowed, self.underflow = true, allowed, underflow
+
+    @property
+    def shape(self) -> Shape:
+        return tuple(self.true.low.shape)
+
+    @property
+    def is_bounded(self) -> Any:
+        return self.allowed.is_bounded
 
     def undecided_unless(self, condition: Any) -> "Expected":
-        return replace(self, allowed=self.allowed.undecided_unless(condition))
+        return Expected(self.true, self.allowed.undecided_unless(condition), self.underflow)
 
     def take(self, indices: Any) -> "Expected":
         true, allowed = (x.rearranged(lambda a: a[indices]) for x in (self.true, self.allowed))
         return Expected(true, allowed, self.underflow)
 
-    def measure(self, got: Floats, before: Any) -> Measures:
+    def outcomes(self, got: Floats, before: Any) -> Outcomes:
+        """`before` is what "no change" would leave: the previous value, or zero for an op."""
         is_bounded = np.broadcast_to(self.allowed.is_bounded, got.shape)
-        numbers = (got, before, self.true.low, self.true.high, self.allowed.low, self.allowed.high)
         with upward():
-            lengths = np.frompyfunc(_lengths, 6, 3)(*numbers)
-        error, room, size = (np.where(is_bounded, each, 0).astype(float) for each in lengths)
-        return Measures(error, room, np.where(size > self.underflow, size, 0))
+            numbers = np.frompyfunc(mpfr, 1, 1)(got) if got.dtype != object else got
+            *flags, error, room, size = _compared(self.true, self.allowed, numbers, before)
+        is_inside, changing, telling = (np.broadcast_to(each, got.shape) for each in flags)
+        error, room, size = (np.where(is_bounded, x, 0).astype(float) for x in (error, room, size))
+        measures = Measures(error, room, np.where(size > self.underflow, size, 0))
+        return Outcomes(is_bounded, is_bounded & ~is_inside, changing, telling, measures)
 
 
-def _lengths(
-    got: float, before: Any, true: Any, above: Any, low: Any, high: Any
-) -> tuple[Any, ...]:
-    """The truth lies from `true` to `above`. Its size is the least that it can have."""
-    size = max(true, -above, true - before, before - above, 0)
-    return abs(got - true), max(high - true, true - low), size
+def _compared(true: Interval, allowed: Interval, got: Any, before: Any) -> list[Any]:
+    """Whether it is inside, changing and telling; and its error, room and least possible size."""
+    changing = (before < true.low) | (before > true.high)
+    sizes = (true.low, -true.high, true.low - before, before - true.high)
+    return [
+        (allowed.low <= got) & (got <= allowed.high),
+        changing,
+        allowed.is_bounded & changing & ((before < allowed.low) | (before > allowed.high)),
+        abs(got - true.low),
+        greater(allowed.high - true.low, true.low - allowed.low),
+        reduce(greater, sizes, ZERO),
+    ]
 
 
+class _Later(Generic[Answer]):
+    """An answer that is worked out when it is first asked for, after those that it `needs`."""
+
+    def __init__(self, work_out: Callable[[], Answer], needs: Sequence["_Later[Any]"] = ()) -> None:
+        self._work_out: Callable[[], Answer] | None = work_out
+        self._needs = needs
+
+    def __call__(self) -> Answer:
+        waiting: list[_Later[Any]] = [self]
+        while waiting:  # a bound may have been carried through more steps than Python can recurse
+            if needed := [each for each in waiting[-1]._needs if each._work_out]:
+                waiting += needed
+            elif work_out := (last := waiting.pop())._work_out:
+                last._answer, last._work_out, last._needs = work_out(), None, ()
+        return self._answer
+
+    _answer: Answer
+
+
+class Deferred(Expected):
+    """Results are judged by the interpreter's bound, which encloses the exact one.
+
+    The exact one is worked out for a failure, for what the interpreter's numbers are too coarse to
+    tell, and for whoever reads `true` or `allowed`.
+    """
+
+    def __init__(self, fast: _Later[Enclosed | None], exact: _Later[Expected]) -> None:
+        self.fast, self.exact = fast, exact
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.exact(), name)
+
+    @property
+    def shape(self) -> Shape:
+        return tuple(fast.true.shape[1:]) if (fast := self.fast()) else self.exact().shape
+
+    @property
+    def is_bounded(self) -> Any:
+        return fast.allowed[2] != 0 if (fast := self.fast()) else self.exact().is_bounded
+
+    def undecided_unless(self, condition: Any) -> Expected:
+        def narrowed(fast: Enclosed) -> Enclosed:
+            low, high, is_bounded = fast.allowed
+            return fast._replace(allowed=np.stack([low, high, is_bounded * condition]))
+
+        if np.all(condition):
+            return self
+        return self._derived(narrowed, lambda exact: exact.undecided_unless(condition))
+
+    def take(self, indices: Any) -> Expected:
+        return self._derived(
+            lambda fast: Enclosed(fast.engine, fast.true[:, indices], fast.allowed[:, indices]),
+            lambda exact: exact.take(indices),
+        )
+
+    def _derived(
+        self, fast: Callable[[Enclosed], Enclosed], exact: Callable[[Expected], Expected]
+    ) -> Expected:
+        return Deferred(
+            _Later(lambda: (own := self.fast()) and fast(own), [self.fast]),
+            _Later(lambda: exact(self.exact()), [self.exact]),
+        )
+
+    def outcomes(self, got: Floats, before: Any) -> Outcomes:
+        if got.dtype == object or not (fast := self.fast()):
+            return super().outcomes(got, before)
+        seen = np.empty((3, *got.shape), fast.engine.dtype)
+        seen[0], seen[1:] = got, before if isinstance(before, np.ndarray) else float(before)
+        operands = [fast.true, fast.allowed, seen]
+        found = fast.engine.each("outcomes", _outcomes, operands, got.shape)
+        with np.errstate(all="ignore"):
+            measures = Measures(*found[5:].astype(float))
+        flags = found[:5] != 0
+        is_open, may_change, is_changing = flags[:3].reshape(3, -1).any(axis=1)
+        if is_open or (may_change and not is_changing):
+            return super().outcomes(got, before)
+        return Outcomes(flags[4], flags[0], flags[2], flags[3], measures)
+
+
+def _outcomes(engine: Engine, true: Interval, allowed: Interval, seen: Interval) -> list[Any]:
+    """An element is left open if it is outside the bound, or so near an end that outward rounding
+    may have taken it in. So is one whose truth is not known well enough to measure from."""
+    got, before, underflow = seen.low, seen.high, mpfr(underflow_of(engine.assumed))
+    is_bounded, is_defined = allowed.is_bounded, true.is_bounded
+    true = Interval(
+        where(is_bounded, greater(true.low, allowed.low), true.low),
+        where(is_bounded, lesser(true.high, allowed.high), true.high),
+    )
+    is_inside, changing, telling, error, room, size = _compared(true, allowed, got, before)
+    margin = (allowed.high - allowed.low) * mpfr(engine.machine.kind.margin)
+    is_clear = is_inside & is_defined & (true.low <= true.high) & (true.high - true.low <= margin)
+    for gap in (got - allowed.low, allowed.high - got):
+        is_clear &= (gap == 0) | (gap >= margin)
+    lengths = (error, room, where(size > underflow, size, ZERO))
+    return [
+        is_bounded & ~is_clear,
+        is_bounded & (true.low < true.high),
+        changing & is_defined,
+        telling,
+        is_bounded,
+        *(where(is_bounded, each, ZERO) for each in lengths),
+    ]
+
+
+@lru_cache(maxsize=256)
 def underflow_of(assumptions: Assumptions) -> float:
     format = assumptions.result_format
     return 2 * float(rounding_to(format, assumptions.flushes(format)).absolute)
 
 
-_Inputs = Mapping[str, "Floats | Expected"]
-# A small case comes again for each target of a row, and often in each format.
+_Inputs = Mapping[str, Floats | Expected]
+# A small case comes again for each target of a row.
 _expectations: LruCache[dict[str, Expected]] = LruCache(512)
-_truths: LruCache[list[Interval]] = LruCache(512)
 
 
 @overridable
@@ -83,21 +221,9 @@ def expect(
 
     With `first_forms`, the bounds are those of the most accurate forms alone.
     """
-    nodes, case = list(outputs.values()), _case(outputs, inputs)
-
-    def work_out() -> dict[str, Expected]:
-        read = {name: _input(each, assumptions) for name, each in inputs.items()}
-        intervals, values = ({name: x[part] for name, x in read.items()} for part in (0, 1))
-        allowed = bound(nodes, intervals, assumptions, first_forms)
-        truths = _truths.get(case, lambda: _truth(nodes, values))
-        found = zip(outputs, truths, allowed, strict=True)
-        return {name: _pair(true, x, underflow_of(assumptions)) for name, true, x in found}
-
+    case = _case(outputs, inputs)
+    work_out = partial(_deferred, dict(outputs), inputs, assumptions, first_forms)
     return dict(_expectations.get(case and (case, assumptions, first_forms), work_out))
-
-
-def true_value(coefficient: Expression) -> Interval:
-    return _truths.get(coefficient, lambda: _truth([coefficient], {}))[0]
 
 
 def _case(outputs: Mapping[str, Expression], inputs: _Inputs) -> Hashable | None:
@@ -108,10 +234,50 @@ def _case(outputs: Mapping[str, Expression], inputs: _Inputs) -> Hashable | None
     return *outputs.items(), *((name, each.tobytes()) for name, each in arrays.items())
 
 
-def _truth(nodes: Sequence[Expression], values: Mapping[str, Any]) -> list[Interval]:
-    results = _TRUTH.evaluate(nodes, values)
-    with upward():
-        return [once_each(lambda x: enclosing(x.low), [Interval(x, x)]) for x in results]
+def _deferred(
+    outputs: Mapping[str, Expression], given: _Inputs, assumptions: Assumptions, first_forms: bool
+) -> dict[str, Expected]:
+    inputs = {name: x if isinstance(x, Expected) else np.array(x) for name, x in given.items()}
+    exactly = partial(expect_exactly, outputs, inputs, assumptions, first_forms)
+    carried = {name: each for name, each in inputs.items() if isinstance(each, Deferred)}
+    arrays = {
+        name: x for name, x in inputs.items() if isinstance(x, np.ndarray) and x.dtype == float
+    }
+    if not inputs or len(carried) + len(arrays) < len(inputs):
+        return exactly()
+
+    @keeping_subnormals()
+    def quickly() -> list[Enclosed] | None:
+        known = {name: fast for name, each in carried.items() if (fast := each.fast())}
+        for engine in engines_for(assumptions) if len(known) == len(carried) else ():
+            with suppress(Unsupported):
+                plan = plan_for(tuple(outputs.values()), first_forms)
+                return engine.evaluate(plan, {**arrays, **known})
+        return None
+
+    fast = _Later(quickly, [each.fast for each in carried.values()])
+    exact = _Later(exactly, [each.exact for each in carried.values()])
+
+    def one(at: int, name: str) -> Deferred:
+        own = _Later(lambda: every[at] if (every := fast()) else None, [fast])
+        return Deferred(own, _Later(lambda: exact()[name], [exact]))
+
+    return {name: one(at, name) for at, name in enumerate(outputs)}
+
+
+@keeping_subnormals()
+def expect_exactly(
+    outputs: Mapping[str, Expression],
+    inputs: _Inputs,
+    assumptions: Assumptions,
+    first_forms: bool = False,
+) -> dict[str, Expected]:
+    nodes = list(outputs.values())
+    read = {name: _input(each, assumptions) for name, each in inputs.items()}
+    intervals, values = ({name: x[part] for name, x in read.items()} for part in (0, 1))
+    allowed = bound(nodes, intervals, assumptions, first_forms)
+    found = zip(outputs, exact_truth(nodes, values), allowed, strict=True)
+    return {name: _pair(true, x, underflow_of(assumptions)) for name, true, x in found}
 
 
 def _input(values: Floats | Expected, assumptions: Assumptions) -> tuple[Interval, Any]:
@@ -171,24 +337,25 @@ class Tally:
         `before` is what "no change" would leave: the previous value, or zero for an op. `rows`
         numbers the row of each element, which is otherwise a row of its own.
         """
-        true, allowed = expected.true, expected.allowed
-        is_bounded = np.broadcast_to(allowed.is_bounded, got.shape)
-        with upward():
-            inside = (allowed.low <= got) & (got <= allowed.high)
-            changing = (before < true.low) | (before > true.high)
-            telling = is_bounded & changing & ((before < allowed.low) | (before > allowed.high))
-        measures = self.latest[output] = expected.measure(got, before)
-        self.note_ratios(measures, inside)
+        outcomes = expected.outcomes(got, before)
+        measures = self.latest[output] = outcomes.measures
+        self.note_ratios(measures, ~outcomes.is_outside)
         self.note_bits(got)
         evidence = self.outputs.setdefault(output, Evidence())
-        counts = np.broadcast_to(weights, got.shape)
-        evidence.elements += int(counts.sum())
-        evidence.undecided += int(counts[~is_bounded].sum())
-        evidence.changing += int(counts[changing].sum())
-        evidence.telling += int(counts[telling].sum())
-        evidence.count_rows(measures, rows, counts)
-        found = None
-        for at in map(tuple, np.argwhere(is_bounded & ~inside).tolist()):
+
+        def count(flags: Any) -> int:
+            return int(np.vdot(flags, weights) if np.ndim(weights) else np.count_nonzero(flags))
+
+        elements = int(np.sum(weights)) if np.ndim(weights) else got.size
+        evidence.elements += elements
+        evidence.undecided += elements - count(outcomes.is_bounded)
+        evidence.changing += count(outcomes.changing)
+        evidence.telling += count(outcomes.telling)
+        evidence.count_rows(measures, rows, weights)
+        if not np.count_nonzero(outcomes.is_outside):
+            return None
+        true, allowed, found = expected.true, expected.allowed, None
+        for at in map(tuple, np.argwhere(outcomes.is_outside).tolist()):
             # Where the truth is 0, its enclosure may still have a width.
             shown = ZERO if true.low[at] < 0 < true.high[at] else true.low[at]
             each = Violation(output, at, shown, allowed.low[at], allowed.high[at], float(got[at]))

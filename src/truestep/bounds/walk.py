@@ -12,6 +12,7 @@ import numpy as np
 from truestep.bounds import error_rules, row_rules
 from truestep.bounds.expansion import ALGEBRAIC, Monomial, expand
 from truestep.bounds.interval import OUTWARD, ZERO, Interval, image, once_each, point
+from truestep.bounds.overriding import lazy_kind
 from truestep.bounds.rounding import Rounding
 from truestep.bounds.stages import Range, Stages
 from truestep.core.formats import TF32, Format
@@ -21,7 +22,7 @@ from truestep.spec.arithmetic.expression import Expression
 from truestep.spec.arithmetic.primitives import FUNCTIONS
 
 # The annotations that only add forms, which the most accurate form does without.
-_FURTHER_FORMS = ("any_of", "saved", "extra_roundings", "undecided_unless")
+FURTHER_FORMS = ("any_of", "saved", "extra_roundings", "undecided_unless")
 _SHORTEST_PART = 32  # of a split matrix product: the depth of one tile
 
 
@@ -42,7 +43,7 @@ class Walk:
 
     def value(self, node: Expression) -> Interval:
         if node.is_coefficient:
-            return _coefficient(node, self._assumed)
+            return coefficient_bound(node, self._assumed)
         if node not in self._known:
             result = self.compute(node)
             if node in self._stored:
@@ -58,7 +59,7 @@ class Walk:
             return self._sum_of_products(node)
         if node.primitive == "widened_range":
             return self._widened_range(node)
-        if self._first_forms and node.primitive in _FURTHER_FORMS:
+        if self._first_forms and node.primitive in FURTHER_FORMS:
             return self._operand(node.arguments[0], node)
         arguments = [self._operand(each, node) for each in node.arguments]
         if node.primitive == "shifted_exp":
@@ -210,7 +211,8 @@ class Walk:
             [value[each] for each in term.factors],
             [value[each] for each in term.divisors],
             can_be_factored_out,
-            [each for each in scales if each.magnitude() > 0],
+            # A coefficient of 0 is never traced: it stays a constant.
+            [each for each in scales if lazy_kind(each) or each.magnitude() > 0],
             [value[each] for each in term.divisors if not each.is_coefficient],
             rounding,
             self._stages.division(format),
@@ -277,5 +279,5 @@ class Walk:
 
 
 @lru_cache(maxsize=1 << 14)
-def _coefficient(node: Expression, assumptions: Assumptions) -> Interval:
+def coefficient_bound(node: Expression, assumptions: Assumptions) -> Interval:
     return Walk((), {}, Stages(assumptions)).compute(node)

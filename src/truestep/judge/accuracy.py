@@ -117,4 +117,6 @@ def _accurate_rooms(
         if call.op.work(call.shapes, call.attributes) > 64 * MOST_EXACT:
             raise WorkLimitError("so large a result needs the exact arithmetic; check a slice")
     expected = call.expected(assumed, first_forms=True)
-    return {name: expected[name].measure(floats(x), 0.0).room for name, x in outputs.items()}
+    return {
+        name: expected[name].outcomes(floats(x), 0.0).measures.room for name, x in outputs.items()
+    }

@@ -88,7 +88,7 @@ def judge_in_place(
     alike: EquivalenceClasses | None = None,
 ) -> None:
     """With a bound for each element, or for each kind of them."""
-    period = len(next(iter(expected.values())).true.low)
+    period = next(iter(expected.values())).shape[0]
     kinds = alike.kinds if alike else np.arange(period)
     placed = replace(sample, inputs={**sample.inputs, "": kinds.reshape(sample.shape)})
 

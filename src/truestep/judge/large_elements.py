@@ -15,7 +15,7 @@ import gmpy2
 import numpy as np
 
 from truestep.bounds.compiled.leaves import raw
-from truestep.bounds.compiled.nodes import Node, Unsupported
+from truestep.bounds.compiled.nodes import Node
 from truestep.bounds.compiled.outcomes import DISAGREEMENT, Outcomes, outcome_nodes
 from truestep.bounds.compiled.programs import (
     PIECE,
@@ -28,6 +28,7 @@ from truestep.bounds.compiled.programs import (
 )
 from truestep.bounds.evidence import Evidence
 from truestep.bounds.interval import points
+from truestep.bounds.overriding import Unsupported
 from truestep.bounds.verdict import Tally
 from truestep.core.errors import TruestepError, WorkLimitError
 from truestep.core.formats import FLOAT64

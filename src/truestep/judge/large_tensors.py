@@ -9,11 +9,11 @@ import numpy as np
 
 from truestep.bounds.compiled.leaves import ends_at, raw
 from truestep.bounds.compiled.narrowing import Narrowing
-from truestep.bounds.compiled.nodes import Unsupported
 from truestep.bounds.compiled.outcomes import DISAGREEMENT, Outcomes, outcome_nodes, room_of
 from truestep.bounds.compiled.programs import Program, is_paired, working_at
 from truestep.bounds.evidence import Evidence, row_numbers
 from truestep.bounds.interval import Interval, points
+from truestep.bounds.overriding import Unsupported
 from truestep.bounds.verdict import Expected, Tally, expect
 from truestep.core.errors import TruestepError, WorkLimitError
 from truestep.core.formats import FLOAT64

@@ -7,10 +7,11 @@ from typing import Any
 import numpy as np
 
 from truestep.bounds.compiled.leaves import raw
-from truestep.bounds.compiled.nodes import Unsupported, condition, real
+from truestep.bounds.compiled.nodes import condition, real
 from truestep.bounds.compiled.programs import Named, Program, working_at
 from truestep.bounds.compiled.walks import true_values
 from truestep.bounds.interval import points
+from truestep.bounds.overriding import Unsupported
 from truestep.bounds.verdict import Floats
 from truestep.core.formats import FLOAT64
 from truestep.core.subnormals import keeping_subnormals

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from truestep.bounds.evidence import row_length, row_numbers
-from truestep.bounds.overriding import is_lazy
+from truestep.bounds.overriding import lazy_kind
 from truestep.bounds.verdict import Expected, Floats, Tally, expect
 from truestep.core.families import ELEMENTWISE, MASKED
 from truestep.core.formats import Format, format_of, get_format
@@ -121,7 +121,7 @@ class OpCall:
             outputs = self._outputs(inputs, elements.get("cotangent"))
             return expect(outputs, {name: elements[name] for name in self.reals}, assumptions)
 
-        if is_lazy(elements):
+        if lazy_kind(elements):
             return work_out()
         return self._last.get((assumptions, *(x.tobytes() for x in elements.values())), work_out)
 

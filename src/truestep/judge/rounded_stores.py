@@ -43,7 +43,10 @@ def expect_stored(
         if assumed.rounding == "kahan":
             return expected | _compensated(expected["param"], step, inputs, stages)
         neighbours = stages.rounding(assumed.storage).neighbours
-        return {name: replace(x, allowed=neighbours(x.allowed)) for name, x in expected.items()}
+        return {
+            name: Expected(x.true, neighbours(x.allowed), x.underflow)
+            for name, x in expected.items()
+        }
 
 
 def expect_unstored(
@@ -63,7 +66,7 @@ def expect_unstored(
     own = expect({"param": new}, inputs, widened)["param"]
     with upward():
         unstored = old + step + (own.allowed - own.true)
-    return {**expected, "param": replace(own, allowed=unstored)}, step
+    return {**expected, "param": Expected(own.true, unstored, own.underflow)}, step
 
 
 def _compensated(

@@ -151,12 +151,12 @@ class Oracle:
 
 def _is_known(values: Any) -> Any:
     if isinstance(values, Expected):
-        return values.allowed.is_bounded
+        return values.is_bounded
     return np.isfinite(values) if isinstance(values, np.ndarray) else points(values).is_bounded
 
 
 def _shape_of(values: Any) -> Shape:
-    return tuple((values.true.low if isinstance(values, Expected) else values).shape)
+    return tuple(values.shape)
 
 
 def _carried(name: str, number: Expected) -> Expression:

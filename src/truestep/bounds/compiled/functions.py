@@ -16,8 +16,8 @@ import numpy as np
 from truestep.bounds.compiled.grids import is_integer
 from truestep.bounds.compiled.leaves import above, arrays_of, from_ends, lifted, settled
 from truestep.bounds.compiled.nodes import (
+    Node,
     Real,
-    Unsupported,
     greater,
     lesser,
     real,
@@ -27,7 +27,7 @@ from truestep.bounds.compiled.nodes import (
 from truestep.bounds.compiled.programs import is_paired
 from truestep.bounds.compiled.upper import pair_above
 from truestep.bounds.interval import ONE, ZERO, Interval, choose, image
-from truestep.bounds.overriding import overrides
+from truestep.bounds.overriding import Unsupported, overrides
 
 TRUSTED = 2.0**-47
 _UNDERFLOW = 2.0**-1040
@@ -106,7 +106,7 @@ def _greatest(bounds: Sequence[tuple[Any, Any]]) -> tuple[Any, Any]:
     return head, reduce(np.maximum, (above(above(own, -head), tail) for own, tail in bounds))
 
 
-@overrides(image)
+@overrides(image, Node)
 def _image(function: Callable[..., Any], *arguments: Interval) -> Interval:
     return range_of(function.__name__, *arguments)
 

@@ -3,8 +3,8 @@
 import math
 from typing import Any
 
-from truestep.bounds.compiled.nodes import Real, Unsupported, real
-from truestep.bounds.overriding import overrides
+from truestep.bounds.compiled.nodes import Node, Real, real
+from truestep.bounds.overriding import Unsupported, overrides
 from truestep.bounds.rounding import Rounding
 
 
@@ -15,7 +15,7 @@ def _on_grid(numbers: Any, precision: int, smallest_normal: float) -> Real:
     return Real("on_grid", [x], span, (precision, smallest_normal))
 
 
-@overrides(Rounding.above)
+@overrides(Rounding.above, Node)
 def _above(rounding: Rounding, numbers: Any) -> Real:
     smallest_normal = float(rounding.smallest_normal)
     if rounding.precision > 53 or math.ldexp(smallest_normal, 1 - rounding.precision) == 0:
@@ -23,7 +23,7 @@ def _above(rounding: Rounding, numbers: Any) -> Real:
     return _on_grid(numbers, rounding.precision, smallest_normal)
 
 
-@overrides(Rounding.has)
+@overrides(Rounding.has, Node)
 def _has(rounding: Rounding, numbers: Any) -> Any:
     return (rounding.above(numbers) <= numbers) & (abs(numbers) <= rounding.largest)
 

@@ -14,7 +14,6 @@ from truestep.bounds.compiled.nodes import (
     Node,
     Real,
     Test,
-    Unsupported,
     condition,
     constant,
     real,
@@ -24,7 +23,7 @@ from truestep.bounds.compiled.nodes import (
 from truestep.bounds.compiled.programs import Named, Program, is_paired
 from truestep.bounds.compiled.upper import double_above, negated, pair_above
 from truestep.bounds.interval import Interval, points
-from truestep.bounds.overriding import overrides
+from truestep.bounds.overriding import Unsupported, overrides
 from truestep.core.shapes import Shape
 
 _LOADED = ("arrays", "flags")
@@ -49,7 +48,7 @@ def restricted(values: Real, low: float, high: float) -> Interval:
     return Interval(point, point, is_within)
 
 
-@overrides(points)
+@overrides(points, Node)
 def _points(values: Real) -> Interval:
     largest = float(ml_dtypes.finfo(values.data[0].dtype).max)
     return restricted(values, -largest, largest)
@@ -192,7 +191,7 @@ def moved(node: Node, move: Callable[[Any], Any]) -> Any:
     return type(done)(done.operation, (), span, list(map(_compact, parts)), parts[0].shape)
 
 
-@overrides(Interval.rearranged)
+@overrides(Interval.rearranged, Node)
 def _rearranged(value: Interval, move: Callable[[Any], Any] = np.asarray) -> Interval:
     if move is np.asarray:
         return lifted(value)

@@ -6,7 +6,7 @@ The arithmetic is written with LLVM's constrained intrinsics, which it may not r
 import ctypes
 import math
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cache, lru_cache
 from typing import Any
 
@@ -65,17 +65,23 @@ def loaded_as(dtype: np.dtype[Any]) -> str:
     return dtype.name if dtype.name in _ELEMENTS else "float32"
 
 
+def native_code(lines: Iterable[str]) -> Any:
+    """LLVM's engine for a module. The code lives as long as that does."""
+    with _compiling:
+        llvm.initialize_native_target()
+        llvm.initialize_native_asmprinter()
+        target = llvm.Target.from_triple(llvm.get_process_triple()).create_target_machine(
+            llvm.get_host_cpu_name(), llvm.get_host_cpu_features().flatten(), opt=1, jit=True
+        )
+        module = llvm.parse_assembly("\n".join(lines), llvm.create_context())
+        engine = llvm.create_mcjit_compiler(module, target)
+        engine.finalize_object()
+    return engine
+
+
 class Machine:
     def __init__(self, listing: Listing) -> None:
-        with _compiling:
-            llvm.initialize_native_target()
-            llvm.initialize_native_asmprinter()
-            target = llvm.Target.from_triple(llvm.get_process_triple()).create_target_machine(
-                llvm.get_host_cpu_name(), llvm.get_host_cpu_features().flatten(), opt=1, jit=True
-            )
-            module = llvm.parse_assembly("\n".join(_module(listing)), llvm.create_context())
-            self._engine = llvm.create_mcjit_compiler(module, target)
-            self._engine.finalize_object()
+        self._engine = native_code(_module(listing))
         self._function = _SIGNATURE(self._engine.get_function_address("run"))
         self._stored = [dtype for _, dtype in listing.stores]
 

@@ -23,10 +23,6 @@ from truestep.core.shapes import Shape
 _serials = count()
 
 
-class Unsupported(Exception):
-    """The compiled arithmetic does not offer this, and leaves it to the exact one."""
-
-
 class Node(Lazy):
     """The `data` of a leaf is its arrays, or the names that they will be given under."""
 
@@ -290,7 +286,7 @@ def greater(left: Any, right: Any) -> Any:
     return Real("greater", [a, b], (max(a.floor, b.floor), max(a.ceiling, b.ceiling)))
 
 
-@overrides(greater_multiple)
+@overrides(greater_multiple, Node)
 def _greater_multiple(numbers: Any, is_not_positive: Any, least: Any, most: Any) -> Any:
     """It needs no test, and so has no doubt near 0."""
     x, c, d = real(numbers), real(least), real(most)
@@ -307,7 +303,7 @@ def _greater_multiple(numbers: Any, is_not_positive: Any, least: Any, most: Any)
     return Real("greater_multiple", [x, c, d], span)
 
 
-@overrides(Interval.with_signs)
+@overrides(Interval.with_signs, Node)
 def _with_signs(value: Interval, never_negative: Any, never_positive: Any) -> Interval:
     low = where(never_negative, greater(value.low, ZERO), value.low)
     return Interval(

@@ -12,9 +12,10 @@ import numpy as np
 
 from truestep.bounds.compiled.lowering import Ends, Lowering
 from truestep.bounds.compiled.machine import loaded_as, machine_for, rounds_upward
-from truestep.bounds.compiled.nodes import Node, Unsupported
+from truestep.bounds.compiled.nodes import Node
 from truestep.bounds.compiled.tape import Register
 from truestep.bounds.interval import upward
+from truestep.bounds.overriding import Unsupported
 from truestep.core.cores import usable_cores
 
 Item = TypeVar("Item")

@@ -21,6 +21,7 @@ from truestep.bounds.compiled.leaves import (
     spread,
 )
 from truestep.bounds.compiled.nodes import (
+    Node,
     Real,
     between,
     both,
@@ -45,29 +46,29 @@ from truestep.bounds.overriding import overrides
 from truestep.bounds.row_rules import Terms
 from truestep.spec.arithmetic.arrays import rows
 
-overrides(row_rules.roots)(square_root)
+overrides(row_rules.roots, Node)(square_root)
 
 
 def _along_last(reduction: Any) -> Any:
     return lambda values: moved(reduction(values, (len(values.shape) - 1,)), lambda x: x[..., 0])
 
 
-overrides(row_rules.row_sums)(_along_last(summed))
-overrides(row_rules.row_all)(_along_last(all_along))
-overrides(row_rules.row_greatest)(_along_last(greatest_along))
+overrides(row_rules.row_sums, Node)(_along_last(summed))
+overrides(row_rules.row_all, Node)(_along_last(all_along))
+overrides(row_rules.row_greatest, Node)(_along_last(greatest_along))
 
 
-@overrides(row_rules.row_counts)
+@overrides(row_rules.row_counts, Node)
 def _row_counts(tests: Any) -> Any:
     return row_rules.row_sums(real(where(tests, ONE, ZERO)))
 
 
-@overrides(row_rules.column)
+@overrides(row_rules.column, Node)
 def _column(values: Any) -> Any:
     return moved(values, lambda each: each[..., None])
 
 
-@overrides(row_rules.raised)
+@overrides(row_rules.raised, Node)
 def _raised(base: Any, counts: Real) -> Any:
     """Few counts differ, so each power is taken once, in the exact arithmetic's own numbers."""
     (counts,) = settled(counts)
@@ -80,7 +81,7 @@ def _raised(base: Any, counts: Real) -> Any:
     return from_ends(ends, counts.shape, 1.0, math.inf)
 
 
-@overrides(row_rules.rescalings)
+@overrides(row_rules.rescalings, Node)
 def _rescalings(values: Interval, axes: Axes) -> Any:
     values = settled_interval(values)
     shape, parts = values.low.shape, spread(values.low, 2)
@@ -96,7 +97,7 @@ def _rescalings(values: Interval, axes: Axes) -> Any:
     return where(all_along(values.low == values.high, axes), counted, most)
 
 
-@overrides(row_rules.terms_of)
+@overrides(row_rules.terms_of, Node)
 def _terms_of(factors: Sequence[Interval], axes: Axes, start: Interval | None) -> Terms:
     done = {each: settled_interval(each) for each in factors}
     operands = [done[each] for each in factors]

@@ -34,7 +34,8 @@ from truestep.bounds.compiled.sums import dot, greatest_along, summed
 from truestep.bounds.interval import ZERO, Interval, points
 from truestep.bounds.overriding import overrides
 from truestep.bounds.stages import Stages
-from truestep.bounds.verdict import Expected, expect, true_value, underflow_of
+from truestep.bounds.truth import true_value
+from truestep.bounds.verdict import Expected, expect, underflow_of
 from truestep.bounds.walk import Walk
 from truestep.core.formats import get_format
 from truestep.core.profiles import Assumptions
@@ -80,7 +81,7 @@ def entering(values: Real, interval: Interval, assumptions: Assumptions) -> Inte
     return interval if is_held else given(interval, assumptions)
 
 
-@overrides(expect)
+@overrides(expect, Node)
 def _expect(
     outputs: Mapping[str, Expression],
     inputs: Mapping[str, Real],

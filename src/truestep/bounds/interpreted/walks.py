@@ -1,0 +1,399 @@
+"""The bound and the true value of expressions, by one kernel for each node.
+
+A value is three planes: the low end, the high end, and 1 where it is bounded. It has its node's
+rank, but may be short along an axis that is broadcast.
+"""
+
+import math
+import operator
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from fractions import Fraction
+from functools import lru_cache, partial
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from truestep.bounds import error_rules, row_rules
+from truestep.bounds.bounded import given
+from truestep.bounds.compiled.upper import negated
+from truestep.bounds.expansion import ALGEBRAIC, expand
+from truestep.bounds.interpreted.kernels import Kernel, Trace, range_of
+from truestep.bounds.interpreted.machine import DOUBLE, EXTENDED, Kind, Machine, machine_of
+from truestep.bounds.interval import ZERO, Interval, point, upward
+from truestep.bounds.overriding import Unsupported
+from truestep.bounds.stages import Range, Stages
+from truestep.bounds.truth import true_value
+from truestep.bounds.walk import FURTHER_FORMS, Walk, coefficient_bound
+from truestep.core.formats import FLOAT32, FLOAT64, Format
+from truestep.core.profiles import Assumptions
+from truestep.core.shapes import Shape
+from truestep.spec.arithmetic.expression import PRIMITIVES, Expression
+from truestep.spec.arithmetic.primitives import FUNCTIONS
+
+Planes = NDArray[Any]
+# A step of a plan. It is given the engine, and the results of the steps before it.
+Step = Callable[["Engine", list[Planes]], Planes]
+# What a kernel is traced from. It is given the engine, and an interval for each operand.
+Rule = Callable[..., Any]
+
+_MOST_KERNELS = 4096
+
+
+class Enclosed(NamedTuple):
+    """The truth and the bound of one tensor."""
+
+    engine: "Engine"
+    true: Planes
+    allowed: Planes
+
+
+class Engine:
+    """Runs plans under one set of assumptions, and keeps their kernels."""
+
+    def __init__(self, machine: Machine, assumptions: Assumptions) -> None:
+        self.machine, self.dtype, self.assumed = machine, machine.dtype, assumptions
+        self.stages = lru_cache(None)(partial(Stages, assumptions))
+        self.coefficient = lru_cache(1 << 12)(self._coefficient)
+        self.zero = np.array([0, 0, 1], self.dtype)  # a kernel is traced with it as a constant
+        self._kernels: dict[Hashable, Kernel] = {}
+
+    def evaluate(self, plan: "Plan", inputs: Mapping[str, Planes | Enclosed]) -> list[Enclosed]:
+        """Raises Unsupported where a bound may be missing only because these numbers overflowed."""
+        values = [planes for name in plan.inputs for planes in self._entering(inputs[name])]
+        for step in plan.steps:
+            values.append(step(self, values))
+        found = [
+            Enclosed(self, _full(values[true], shape), _full(values[allowed], shape))
+            for true, allowed, shape in plan.outputs
+        ]
+        may_overflow = not all(values[each][2].all() for each in plan.unlimited)
+        if may_overflow and not all(each.allowed[2].all() for each in found):
+            raise Unsupported("an intermediate that may have any size")
+        return found
+
+    def _entering(self, values: Planes | Enclosed) -> tuple[Planes, Planes]:
+        """Nothing is claimed for a NaN or an infinity."""
+        if isinstance(values, Enclosed):
+            if values.engine.dtype.itemsize > self.dtype.itemsize:
+                raise Unsupported("an input in wider numbers")
+            return values.true, values.allowed
+        planes = np.empty((3, *values.shape), self.dtype)
+        planes[2] = is_finite = np.isfinite(values)
+        planes[:2] = np.where(is_finite, values, 1.0)
+        return planes, self.each("given", _given, [planes], values.shape)
+
+    def each(self, key: Hashable, rule: Rule, operands: Sequence[Planes], shape: Shape) -> Planes:
+        """An elementwise `rule`, which may depend on nothing but `key` and the assumptions."""
+        kernel = self._kernel(key, rule, operands)
+        if kernel.program is None:
+            same = operands[kernel.same_as]
+            return same if same.ndim > len(shape) else _aligned(same, len(shape))
+        planes = np.empty((max(3 * len(operands), kernel.planes), *shape), self.dtype)
+        at, rank = 0, len(shape)
+        for each in operands:
+            planes[at : (at := at + 3)] = each if each.ndim > rank else _aligned(each, rank)
+        self.machine.run(kernel.program, planes, planes.size // len(planes))
+        return planes[: kernel.planes]
+
+    def along_rows(
+        self,
+        key: Hashable,
+        rule: Rule,
+        wide: Sequence[Planes],
+        narrow: Sequence[Planes],
+        rows: "Rows",
+    ) -> Planes:
+        """A `rule` on operands that have whole rows, and others with one element in each."""
+        kernel = self._kernel(key, rule, [*wide, *narrow], len(wide), rows.length)
+        assert kernel.program
+        matrices = np.empty((3 * len(wide), *rows.laid_out), self.dtype)
+        for at, each in enumerate(wide):
+            matrices[3 * at : 3 * at + 3] = each.transpose(rows.order)
+        columns = np.empty((3 * max(len(narrow), 1), *rows.result), self.dtype)
+        for at, each in enumerate(narrow):
+            columns[3 * at : 3 * at + 3] = each
+        self.machine.run(kernel.program, columns, rows.count, matrices, rows.length)
+        return (matrices if kernel.is_wide else columns)[:3]
+
+    def _kernel(
+        self, key: Hashable, rule: Rule, operands: Sequence[Planes], wide: int = 0, length: int = 1
+    ) -> Kernel:
+        # An operand that is given twice stays one interval, whose square is never negative.
+        identities = [id(self.zero), *map(id, operands)]
+        pattern = tuple(map(identities.index, identities))
+        if (kernel := self._kernels.get((key, pattern))) is None:
+            trace, intervals = Trace(self.machine, length), [Interval(ZERO, ZERO)]
+            for at in range(len(operands)):
+                intervals.append(trace.operand(at if at < wide else at - wide, at < wide))
+            if len(self._kernels) >= _MOST_KERNELS:
+                self._kernels.clear()
+            kernel = trace.kernel(partial(rule, self), [intervals[each] for each in pattern[1:]])
+            self._kernels[key, pattern] = kernel
+        return kernel
+
+    def _coefficient(self, node: Expression, cast_in: Range | None, is_true: bool) -> Planes:
+        """Coefficients are few and cancel most, so they are left to the exact arithmetic."""
+        with upward():
+            value = true_value(node) if is_true else coefficient_bound(node, self.assumed)
+            if cast_in:
+                formats = self.assumed.coefficient, self.assumed.compute
+                value = self.stages(cast_in).convert(value, *formats)
+        low, high = (np.asarray(each).item() for each in (value.low, value.high))
+        if value.is_bounded and low == high == 0:
+            return self.zero
+        ends = -self.machine.above(negated(low)), self.machine.above(high)
+        return np.array([*ends, bool(value.is_bounded)], self.dtype)
+
+
+def engines_for(assumptions: Assumptions) -> Iterator[Engine]:
+    """The fastest first. Each has 11 bits or more beyond any format that a tensor is rounded to."""
+    return filter(
+        None, (_engine(assumptions, *x) for x in ((DOUBLE, FLOAT32), (EXTENDED, FLOAT64)))
+    )
+
+
+@lru_cache(maxsize=128)
+def _engine(assumptions: Assumptions, kind: Kind, widest: Format) -> Engine | None:
+    formats = (assumptions.storage, assumptions.compute, assumptions.accumulator)
+    if all(map(widest.contains, (*formats, assumptions.result_format))):
+        machine = machine_of(kind)
+        return machine and Engine(machine, assumptions)
+    return None
+
+
+def _given(engine: Engine, value: Interval) -> Interval:
+    return given(value, engine.assumed)
+
+
+def _aligned(planes: Planes, rank: int) -> Planes:
+    return planes.reshape(3, *[1] * (rank + 1 - planes.ndim), *planes.shape[1:])
+
+
+def _full(planes: Planes, shape: Shape) -> Planes:
+    if planes.shape[1:] == shape:
+        return planes
+    full = np.empty((3, *shape), planes.dtype)
+    full[...] = _aligned(planes, len(shape))
+    return full
+
+
+class Rows(NamedTuple):
+    """How planes are transposed, so that they are `count` rows of `length` elements."""
+
+    order: tuple[int, ...]
+    laid_out: Shape
+    result: Shape
+    count: int
+    length: int
+
+    @staticmethod
+    def of(shape: Shape, axes: Sequence[int], result: Shape | None) -> "Rows":
+        others = [at for at in range(len(shape)) if at not in axes]
+        order = (0, *(at + 1 for at in (*others, *axes)))
+        laid_out = tuple(shape[at - 1] for at in order[1:])
+        count, length = math.prod(laid_out[: len(others)]), math.prod(laid_out[len(others) :])
+        return Rows(order, laid_out, (count,) if result is None else result, count, length)
+
+
+class _OneNode(Walk):
+    """Its inputs are one node's operands: each under itself, or under (itself,) if not cast."""
+
+    _inputs: Any
+
+    def value(self, node: Expression) -> Interval:
+        return self._inputs[node,]  # type: ignore[no-any-return]
+
+    def _operand(self, operand: Expression, user: Expression) -> Interval:
+        return self._inputs[operand]  # type: ignore[no-any-return]
+
+
+class Plan:
+    """The steps that give the truth and the bound of some outputs, in any format."""
+
+    def __init__(self, outputs: Sequence[Expression], first_forms: bool) -> None:
+        self._stored, self._first_forms = set(outputs), first_forms
+        # The first values are the truth and the bound of each of these.
+        self.inputs = list(dict.fromkeys(each.attribute for each in _variables(outputs)))
+        self.steps: list[Step] = []
+        self.unlimited: list[int] = []  # the values that may go past any format's range
+        self._known: dict[Hashable, int] = {}
+        self.outputs = [(self._true(x), self._bound(x, "own"), x.shape) for x in outputs]
+
+    def _add(self, step: Step) -> int:
+        self.steps.append(step)
+        return 2 * len(self.inputs) + len(self.steps) - 1
+
+    def _each(self, key: Hashable, rule: Rule, operands: Sequence[int], shape: Shape) -> int:
+        return self._add(
+            lambda engine, x: engine.each(key, rule, [x[at] for at in operands], shape)
+        )
+
+    def _coefficient(self, node: Expression, cast_in: Range | None, is_true: bool = False) -> int:
+        if (at := self._known.get(key := (node, cast_in, is_true))) is None:
+            at = self._known[key] = self._add(lambda engine, values: engine.coefficient(*key))
+        return at
+
+    def _bound(self, node: Expression, range: Range, is_cast: bool = False) -> int:
+        """As `Walk.value`."""
+        if node.is_coefficient:
+            return self._coefficient(node, range if is_cast else None)
+        if (at := self._known.get((node, range))) is None:
+            at = self._computed(node, range)
+            if node in self._stored:
+                output = lambda engine, x: engine.stages(range).output(x)  # noqa: E731
+                at = self._each(("output", range), output, [at], node.shape)
+            self._known[node, range] = at
+        return at
+
+    def _computed(self, node: Expression, range: Range) -> int:
+        """A kernel is traced from `Walk.compute`. Its key holds all that this reads of the node."""
+        primitive, arguments = node.primitive, node.arguments
+        if self._first_forms and primitive in FURTHER_FORMS:
+            return self._bound(arguments[0], range, True)
+        detail: Any = None
+        if primitive in ALGEBRAIC:
+            terms = expand(node, self._stored)
+            order = {x: None for term in terms for x in term.factors + term.divisors}
+            numbers = {x: -1 - at if x.is_coefficient else at for at, x in enumerate(order)}.get
+            arguments = tuple(order)
+            detail = tuple(
+                (x.negative, tuple(map(numbers, x.factors)), tuple(map(numbers, x.divisors)))
+                for x in terms
+            )
+        elif primitive in ("integer_power", "extra_roundings", "shared", "widened_range"):
+            detail = node.attribute
+        names: list[Any] = [*arguments]
+        if primitive == "variable":
+            names, operands = [node.attribute], [2 * self.inputs.index(node.attribute) + 1]
+        elif primitive == "widened_range":
+            names, operands = [arguments[:1]], [self._bound(arguments[0], node.attribute)]
+            self.unlimited += operands * (node.attribute == "unlimited")
+        else:
+            operands = [self._bound(each, range, True) for each in arguments]
+        if PRIMITIVES[primitive].kind == "moving":
+            return self._moved(node, operands)
+        if primitive == "interpolate":
+            names.append(arguments[2:3])
+            operands.append(self._bound(arguments[2], range))
+        elif primitive == "shifted_exp":
+            operands[1] = operands[0] if self._first_forms else self._rescalings(node, operands[1])
+        elif primitive in ("total", "dot"):
+            detail = len(set(arguments[:2]))
+        elif primitive == "running_mean":
+            detail = node.attribute[1]
+        stored, first_forms = self._stored, self._first_forms
+
+        def rule(engine: Engine, *intervals: Interval) -> Interval:
+            inputs = dict(zip(names, intervals, strict=True))
+            return _OneNode(stored, inputs, engine.stages(range), first_forms).compute(node)
+
+        return self._applied(node, (primitive, detail, range, first_forms), rule, operands)
+
+    def _applied(self, node: Expression, key: Hashable, rule: Rule, operands: list[int]) -> int:
+        """Elementwise or along rows, as the node's primitive is."""
+        primitive = node.primitive
+        if primitive == "shares":
+            present = node.attribute[0]
+            flags = self._add(lambda engine, values: np.broadcast_to(present, (3, *node.shape)))
+            operands, rule = [*operands, flags], _shares
+        elif primitive not in ("total", "dot", "greatest", "running_mean", "running_squares"):
+            return self._each(key, rule, operands, node.shape)
+        # The first argument of a running form is the plain form, which has no rows.
+        skipped = int(primitive.startswith("running"))
+        wide, narrow = operands[skipped:2], operands[:skipped] + operands[2:]
+        in_order = (lambda engine, x, plain: rule(engine, plain, x)) if skipped else rule
+        result = None if primitive == "shares" else node.shape
+        rows = Rows.of(node.arguments[skipped].shape, PRIMITIVES[primitive].axes(node), result)
+        key = key, rows.length
+
+        def step(engine: Engine, values: list[Planes]) -> Planes:
+            planes = ([values[at] for at in each] for each in (wide, narrow))
+            return engine.along_rows(key, in_order, next(planes), next(planes), rows)
+
+        return self._add(step)
+
+    def _moved(self, node: Expression, operands: Sequence[int]) -> int:
+        first, shape = operands[0] if operands else 0, node.shape
+        if node.primitive == "broadcast":
+            return self._add(lambda engine, values: _aligned(values[first], len(shape)))
+        sources = [(at, each.shape) for at, each in zip(operands, node.arguments, strict=True)]
+        if node.primitive == "reshape":
+            return self._add(lambda engine, x: _full(x[first], sources[0][1]).reshape(3, *shape))
+
+        def take(engine: Engine, values: list[Planes]) -> Planes:
+            flat = [_full(values[at], own).reshape(3, -1) for at, own in sources]
+            return np.concatenate([*flat, engine.zero[:, None]], 1).take(node.attribute, 1)
+
+        return self._add(take)
+
+    def _rescalings(self, node: Expression, at: int) -> int:
+        def counted(engine: Engine, values: list[Planes]) -> Planes:
+            low, high, _ = _full(values[at], node.arguments[1].shape)
+            counts = row_rules.greater_values(low, high, node.attribute)
+            return np.broadcast_to(counts, (3, *counts.shape))
+
+        return self._add(counted)
+
+    def _true(self, node: Expression) -> int:
+        if node.is_coefficient:
+            return self._coefficient(node, None, True)
+        if node.primitive == "variable":
+            return 2 * self.inputs.index(node.attribute)
+        if (at := self._known.get(node)) is None:
+            primitive = PRIMITIVES[node.primitive]
+            operands = list(map(self._true, node.arguments[: primitive.reads]))
+            if primitive.kind == "annotation":
+                at = operands[0]
+            elif primitive.kind == "moving":
+                at = self._moved(node, operands)
+            else:
+                exponent = node.attribute if node.primitive == "integer_power" else None
+                rule = partial(_true_rule, node.primitive, exponent)
+                at = self._applied(node, (node.primitive, exponent), rule, operands)
+            self._known[node] = at
+        return at
+
+
+plan_for = lru_cache(maxsize=512)(Plan)
+
+
+def _variables(outputs: Sequence[Expression]) -> list[Expression]:
+    seen, waiting = {}, list(outputs)
+    while waiting:
+        if not (node := waiting.pop()).is_coefficient and node not in seen:
+            seen[node] = None
+            waiting += node.arguments
+    return [each for each in seen if each.primitive == "variable"]
+
+
+def _shares(engine: Engine, values: Interval, present: Interval) -> Interval:
+    return row_rules.shares(values, present.is_bounded)
+
+
+def _sum(*terms: Interval) -> Interval:
+    return row_rules.terms_of(list(terms[:2]), (), next(iter(terms[2:]), None)).total
+
+
+_TRUE: dict[str, Callable[..., Interval]] = {
+    "negate": operator.neg,
+    "add": operator.add,
+    "multiply": lambda *factors: error_rules.multiply(factors),
+    "divide": lambda x, y: x * y.reciprocal(),
+    "maximum": error_rules.maximum,
+    "by_sign": error_rules.by_sign,
+    "interpolate": lambda old, new, keep, weight: old + weight * (new - old),
+    **{name: partial(range_of, name) for name in (*FUNCTIONS, "sqrt", "power")},
+    "shifted_exp": partial(range_of, "exp"),
+    "total": _sum,
+    "dot": _sum,
+    "greatest": lambda values: row_rules.greatest(values, ()),
+}
+
+
+def _true_rule(name: str, exponent: int | None, engine: Engine, *operands: Interval) -> Interval:
+    if exponent is None:
+        return _TRUE[name](*operands)
+    if exponent < 4:  # which keeps an exact result a point
+        return error_rules.multiply(operands * exponent)
+    return range_of("power", *operands, point(Fraction(exponent)))
