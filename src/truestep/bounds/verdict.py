@@ -43,6 +43,8 @@ class Outcomes(NamedTuple):
     changing: Any  # the true value differs from the one before
     telling: Any  # and the bound excludes that one
     measures: Measures
+    # If no element is seen to change though some may: how many do, by the exact arithmetic.
+    unseen: Callable[[], int] | None = None
 
 
 class Expected:
@@ -169,9 +171,14 @@ class Deferred(Expected):
             measures = Measures(*found[5:].astype(float))
         flags = found[:5] != 0
         is_open, may_change, is_changing = flags[:3].reshape(3, -1).any(axis=1)
-        if is_open or (may_change and not is_changing):
+        if is_open:
             return super().outcomes(got, before)
-        return Outcomes(flags[4], flags[0], flags[2], flags[3], measures)
+
+        def unseen() -> int:
+            return int(np.count_nonzero(self.exact().outcomes(*seen[:2].astype(float)).changing))
+
+        is_unseen = may_change and not is_changing
+        return Outcomes(flags[4], flags[0], *flags[2:4], measures, unseen if is_unseen else None)
 
 
 def _outcomes(engine: Engine, true: Interval, allowed: Interval, seen: Interval) -> list[Any]:
@@ -322,6 +329,9 @@ class Tally:
     worst_ratio: float = 0.0
     latest: dict[str, Measures] = field(default_factory=dict)  # of what was judged last
     result_bits: int = 0  # every bit that is set in some result, as a double
+    # Changes too small for the interpreter matter only if no other is seen. Where other cases
+    # follow, they wait here by output.
+    unseen: list[tuple[str, Callable[[], int]]] | None = None
 
     def judge(
         self,
@@ -352,6 +362,11 @@ class Tally:
         evidence.changing += count(outcomes.changing)
         evidence.telling += count(outcomes.telling)
         evidence.count_rows(measures, rows, weights)
+        if outcomes.unseen and not evidence.changing:
+            if self.unseen is None:
+                evidence.changing += outcomes.unseen()
+            else:
+                self.unseen.append((output, outcomes.unseen))
         if not np.count_nonzero(outcomes.is_outside):
             return None
         true, allowed, found = expected.true, expected.allowed, None

@@ -104,7 +104,7 @@ class Row(ABC, Generic[Case]):
         refusals: Counter[str] = Counter()
         for case in self._cases():
             try:
-                self._play(case, self._oracle, own := Tally())
+                self._play(case, self._oracle, own := Tally(unseen=[]))
             except Refusal as refusal:
                 refusals[str(refusal)] += 1
                 continue
@@ -228,6 +228,10 @@ def _earning(cases: Sequence[Tally]) -> Tally:
     result = Tally()
     for name in dict.fromkeys(name for case in cases for name in case.outputs):
         every = [case.outputs[name] for case in cases if name in case.outputs]
+        if not any(each.changing for each in every):
+            for case in cases:
+                for count in (count for output, count in case.unseen or () if output == name):
+                    case.outputs[name].changing += count()
         moving = [each for each in every if each.changing] or every
         fewest = min(max(each.elements for each in moving), _FEWEST_ELEMENTS)
         large = [each for each in moving if each.elements >= fewest]

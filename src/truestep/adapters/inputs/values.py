@@ -10,9 +10,13 @@ from truestep.core.shapes import Shape
 from truestep.judge.arrays import Array
 
 
+def random_signs(rng: Generator, length: int) -> Array:
+    return np.asarray(rng.integers(0, 2, length) * 2.0 - 1)
+
+
 def draw(kind: str, rng: Generator, length: int, format: Format) -> Array:
     """`length` float64 values of a kind, not yet rounded to the format."""
-    signs: Array = rng.choice((-1.0, 1.0), length)
+    signs = random_signs(rng, length)
     match kind:
         case "ones":
             return np.ones(length)
@@ -49,11 +53,12 @@ def _whole_range(rng: Generator, length: int, format: Format) -> Array:
 def stored(values: Array, format: Format) -> Array:
     """`values` as finite numbers of the format."""
     largest = float(format.largest)
-    return np.asarray(np.clip(values, -largest, largest)).astype(format.dtype)
+    return np.asarray(np.minimum(np.maximum(values, -largest), largest)).astype(format.dtype)
 
 
 def tile(pattern: Array, shape: Shape, shift: int = 0) -> Array:
     """`pattern`, from its element `shift` on, repeated to fill `shape`."""
     size = math.prod(shape)
     rolled = np.concatenate((pattern[shift:], pattern[:shift]))
-    return np.tile(rolled, -(-size // len(pattern)))[:size].reshape(shape)
+    repeated = rolled[None].repeat(-(-size // len(pattern)), axis=0)
+    return repeated.reshape(-1)[:size].reshape(shape)

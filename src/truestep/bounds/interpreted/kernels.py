@@ -73,7 +73,9 @@ class Number(Lazy):
         return -self + other
 
     def __mul__(self, other: Any) -> "Number":
-        if not isinstance(other, Number) and other == 1:
+        if isinstance(other, Number):
+            return self.trace("multiply", self, other)
+        if other == 1:
             return self
         ends = self.trace.above(other), -self.trace.above(_minus(other))
         return self.trace("greater", *(self.trace("multiply", self, each) for each in ends))

@@ -98,27 +98,24 @@ class Machine:
         code: list[int] = []
         count = 0
 
-        def emit(operation: str, is_wide: bool, *operands: tuple[int, int]) -> None:
-            padded = (*operands, *[(_SCRATCH, 0)] * (4 - len(operands)))
-            code.extend((self._handlers[operation], is_wide, *(x for y in padded for x in y)))
-
         for at, (operation, *arguments) in enumerate(instructions):
             places.append(free.pop() if free else (count := count + 1) - 1)
-            own = _SCRATCH, places[at]
+            sources = [_SCRATCH, 0] * 3
             if operation == "load":
-                are_wide.append(is_wide := arguments[1] == "wide")
-                emit("copy", is_wide, own, (_WIDE if is_wide else _NARROW, loads[arguments[0]]))
+                operation, is_wide = "copy", arguments[1] == "wide"
+                sources[:2] = _WIDE if is_wide else _NARROW, loads[arguments[0]]
             elif operation == "number":
-                are_wide.append(False)
-                emit("fill", False, own, (_NUMBERS, arguments[0]))
+                operation, is_wide = "fill", False
+                sources[:2] = _NUMBERS, arguments[0]
             else:
-                is_wide = operation == "spread" or any(are_wide[each] for each in arguments)
-                are_wide.append(is_wide and operation not in REDUCTIONS)
-                emit(operation, is_wide, own, *((_SCRATCH, places[each]) for each in arguments))
-                free += [places[each] for each in set(arguments) if last_use[each] == at]
+                is_wide = operation == "spread" or are_wide[arguments[0]]
+                sources[1 : 2 * len(arguments) : 2] = [places[each] for each in arguments]
+                free += {places[each] for each in arguments if last_use[each] == at}
+            are_wide.append(is_wide and operation not in REDUCTIONS)
+            code += (self._handlers[operation], is_wide, _SCRATCH, places[at], *sources)
         for plane, (register, width) in enumerate(listing.stores):
-            target = _WIDE if width == "wide" else _NARROW, plane
-            emit("copy", width == "wide", target, (_SCRATCH, places[register]))
+            target = (True, _WIDE) if width == "wide" else (False, _NARROW)
+            code += (self._handlers["copy"], *target, plane, *[_SCRATCH, places[register]] * 3)
         held = np.array([*numbers, 0], self.dtype)
         whole = np.array([len(code) // 10, held.ctypes.data, *code], np.int64)
         return Program(whole, held, whole.ctypes.data, count)

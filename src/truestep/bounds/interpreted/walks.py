@@ -288,7 +288,8 @@ class Plan:
             inputs = dict(zip(names, intervals, strict=True))
             return _OneNode(stored, inputs, engine.stages(range), first_forms).compute(node)
 
-        return self._applied(node, (primitive, detail, range, first_forms), rule, operands)
+        key = primitive, detail, range, first_forms and primitive not in ALGEBRAIC
+        return self._applied(node, key, rule, operands)
 
     def _applied(self, node: Expression, key: Hashable, rule: Rule, operands: list[int]) -> int:
         """Elementwise or along rows, as the node's primitive is."""
@@ -305,11 +306,12 @@ class Plan:
         in_order = (lambda engine, x, plain: rule(engine, plain, x)) if skipped else rule
         result = None if primitive == "shares" else node.shape
         rows = Rows.of(node.arguments[skipped].shape, PRIMITIVES[primitive].axes(node), result)
-        key = key, rows.length
+        reads_length = bool(skipped or self._first_forms)
 
         def step(engine: Engine, values: list[Planes]) -> Planes:
             planes = ([values[at] for at in each] for each in (wide, narrow))
-            return engine.along_rows(key, in_order, next(planes), next(planes), rows)
+            own = (key, rows.length) if reads_length or engine.assumed.partial_sums else key
+            return engine.along_rows(own, in_order, next(planes), next(planes), rows)
 
         return self._add(step)
 

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.random import Generator
 
 from truestep.adapters.inputs.cases import OpCase
-from truestep.adapters.inputs.values import draw, stored, tile
+from truestep.adapters.inputs.values import draw, random_signs, stored, tile
 from truestep.core.families import ELEMENTWISE, MASKED, class_axis
 from truestep.core.formats import Format
 from truestep.core.shapes import Shape
@@ -88,7 +88,7 @@ def op_values(op: OpSignature, case: OpCase, format: Format) -> tuple[list[Array
         return tile(pattern, shape, case.shift)
 
     inputs = [None if shape is None else array(at, shape) for at, shape in enumerate(case.shapes)]
-    return inputs, array(len(inputs), op.output_shape(case.shapes, case.attributes))
+    return inputs, array(len(inputs), shapes[-1])
 
 
 def _pattern(
@@ -96,7 +96,7 @@ def _pattern(
 ) -> Array:
     """`lengths` holds that of the pattern and that of the tensor."""
     length, size = lengths
-    signs = rng.choice((-1.0, 1.0), length)
+    signs = random_signs(rng, length)
     match kind:
         case "ties":
             shared = np.random.default_rng((case.variation, case.seed)).standard_normal(length)
