@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from truestep.bounds.bounded import bound, given
 from truestep.bounds.evidence import Evidence, Measures
-from truestep.bounds.interpreted.walks import Enclosed, Engine, engines_for, plan_for
+from truestep.bounds.interpreted.walks import Enclosed, Engine, engines_for
 from truestep.bounds.interval import ZERO, Interval, greater, lesser, points, upward, where
 from truestep.bounds.overriding import Unsupported, overridable
 from truestep.bounds.rounding import rounding_to
@@ -53,6 +53,8 @@ class Expected:
     A true value up to the size `underflow` may be stored as zero.
     """
 
+    _enclosed: Enclosed | None = None
+
     def __init__(self, true: Interval, allowed: Interval, underflow: float = 0.0) -> None:
         self.true, self.allowed, self.underflow = true, allowed, underflow
 
@@ -70,6 +72,17 @@ class Expected:
     def take(self, indices: Any) -> "Expected":
         true, allowed = (x.rearranged(lambda a: a[indices]) for x in (self.true, self.allowed))
         return Expected(true, allowed, self.underflow)
+
+    def enclosed(self, engine: Engine) -> Enclosed | None:
+        """As an input of that engine."""
+        if self._enclosed is None:
+            both = (engine.enclosing(each.rearranged()) for each in (self.true, self.allowed))
+            self._enclosed = Enclosed(engine, *both)
+        return self._enclosed
+
+    def outer(self) -> "Expected":
+        """With the interpreter's bound in place of the exact one, for a first look."""
+        return self
 
     def outcomes(self, got: Floats, before: Any) -> Outcomes:
         """`before` is what "no change" would leave: the previous value, or zero for an op."""
@@ -151,6 +164,23 @@ class Deferred(Expected):
             lambda fast: Enclosed(fast.engine, fast.true[:, indices], fast.allowed[:, indices]),
             lambda exact: exact.take(indices),
         )
+
+    def enclosed(self, engine: Engine) -> Enclosed | None:
+        return self.fast()
+
+    def outer(self) -> Expected:
+        if (fast := self.fast()) is None:
+            return self
+        outer = Deferred(
+            self.fast,
+            _Later(
+                lambda: Expected(
+                    *map(fast.engine.interval, fast[1:]), underflow_of(fast.engine.assumed)
+                )
+            ),
+        )
+        outer.allowed = fast.engine.interval(fast.allowed)
+        return outer
 
     def _derived(
         self, fast: Callable[[Enclosed], Enclosed], exact: Callable[[Expected], Expected]
@@ -246,24 +276,24 @@ def _deferred(
 ) -> dict[str, Expected]:
     inputs = {name: x if isinstance(x, Expected) else np.array(x) for name, x in given.items()}
     exactly = partial(expect_exactly, outputs, inputs, assumptions, first_forms)
-    carried = {name: each for name, each in inputs.items() if isinstance(each, Deferred)}
-    arrays = {
-        name: x for name, x in inputs.items() if isinstance(x, np.ndarray) and x.dtype == float
-    }
-    if not inputs or len(carried) + len(arrays) < len(inputs):
+    carried = {name: each for name, each in inputs.items() if isinstance(each, Expected)}
+    deferred = [each for each in carried.values() if isinstance(each, Deferred)]
+    if not inputs or any(
+        getattr(x, "dtype", 0) != float for k, x in inputs.items() if k not in carried
+    ):
         return exactly()
 
     @keeping_subnormals()
     def quickly() -> list[Enclosed] | None:
-        known = {name: fast for name, each in carried.items() if (fast := each.fast())}
-        for engine in engines_for(assumptions) if len(known) == len(carried) else ():
+        for engine in engines_for(assumptions):
+            known: dict[str, Any] = {name: x.enclosed(engine) for name, x in carried.items()}
             with suppress(Unsupported):
-                plan = plan_for(tuple(outputs.values()), first_forms)
-                return engine.evaluate(plan, {**arrays, **known})
+                if all(known.values()):
+                    return engine.evaluate(tuple(outputs.values()), inputs | known, first_forms)
         return None
 
-    fast = _Later(quickly, [each.fast for each in carried.values()])
-    exact = _Later(exactly, [each.exact for each in carried.values()])
+    fast = _Later(quickly, [each.fast for each in deferred])
+    exact = _Later(exactly, [each.exact for each in deferred])
 
     def one(at: int, name: str) -> Deferred:
         own = _Later(lambda: every[at] if (every := fast()) else None, [fast])

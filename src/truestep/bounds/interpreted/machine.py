@@ -22,6 +22,7 @@ _BLOCK = 256  # elements at a time, so that the registers stay in the cache
 _SCRATCH, _WIDE, _NARROW, _NUMBERS = range(4)  # where an operand lies
 _SIGNATURE = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 6)
 _OPERANDS = "ptr %d, ptr %a, ptr %b, ptr %c, i64 %rows, i64 %length"
+_TWO = gmpy2.mpfr(2)
 _own = threading.local()
 
 
@@ -82,6 +83,16 @@ class Machine:
         return np.ldexp(self.dtype.type(np.uint64(abs(digits))), exponent) * (
             -1 if digits < 0 else 1
         )
+
+    def exactly(self, numbers: Any) -> Any:
+        """An array of this machine's numbers as MPFR's, inside `upward()`."""
+        if self.kind is DOUBLE:
+            return np.frompyfunc(gmpy2.mpfr, 1, 1)(numbers)
+        fractions, exponents = np.frexp(numbers)
+        heads = fractions.astype(float)
+        tails = np.subtract(fractions, heads, np.zeros_like(fractions), where=np.isfinite(heads))
+        joined = np.frompyfunc(lambda x, y, power: (gmpy2.mpfr(x) + y) * _TWO**power, 3, 1)
+        return joined(heads, tails.astype(float), exponents)
 
     def assemble(self, listing: Listing, loads: Sequence[int], numbers: Sequence[Any]) -> Program:
         """A load or a store is "wide" or "narrow". Store k goes to plane k of its array."""

@@ -26,6 +26,7 @@ from truestep.bounds.stages import Range, Stages
 from truestep.bounds.truth import true_value
 from truestep.bounds.walk import FURTHER_FORMS, Walk, coefficient_bound
 from truestep.core.formats import FLOAT32, FLOAT64, Format
+from truestep.core.lru_cache import LruCache
 from truestep.core.profiles import Assumptions
 from truestep.core.shapes import Shape
 from truestep.spec.arithmetic.expression import PRIMITIVES, Expression
@@ -54,15 +55,25 @@ class Engine:
     def __init__(self, machine: Machine, assumptions: Assumptions) -> None:
         self.machine, self.dtype, self.assumed = machine, machine.dtype, assumptions
         self.stages = lru_cache(None)(partial(Stages, assumptions))
-        self.coefficient = lru_cache(1 << 12)(self._coefficient)
+        self._coefficients = lru_cache(1 << 12)(self._coefficient)
         self.zero = np.array([0, 0, 1], self.dtype)  # a kernel is traced with it as a constant
         self._kernels: dict[Hashable, Kernel] = {}
 
-    def evaluate(self, plan: "Plan", inputs: Mapping[str, Planes | Enclosed]) -> list[Enclosed]:
+    def evaluate(
+        self,
+        outputs: tuple[Expression, ...],
+        inputs: Mapping[str, Planes | Enclosed],
+        first_forms: bool,
+    ) -> list[Enclosed]:
         """Raises Unsupported where a bound may be missing only because these numbers overflowed."""
-        values = [planes for name in plan.inputs for planes in self._entering(inputs[name])]
-        for step in plan.steps:
-            values.append(step(self, values))
+        plan, nodes = _planned(outputs, first_forms)
+        values: list[Any] = [None] * plan.size
+        for name, at in plan.inputs.items():
+            values[at : at + 2] = self._entering(inputs[name])
+        for (position, cast_in, is_true), at in plan.coefficients.items():
+            values[at] = self._coefficients(nodes[position], cast_in, is_true)
+        for at, step in plan.steps:
+            values[at] = step(self, values)
         found = [
             Enclosed(self, _full(values[true], shape), _full(values[allowed], shape))
             for true, allowed, shape in plan.outputs
@@ -139,11 +150,20 @@ class Engine:
             if cast_in:
                 formats = self.assumed.coefficient, self.assumed.compute
                 value = self.stages(cast_in).convert(value, *formats)
-        low, high = (np.asarray(each).item() for each in (value.low, value.high))
-        if value.is_bounded and low == high == 0:
-            return self.zero
-        ends = -self.machine.above(negated(low)), self.machine.above(high)
-        return np.array([*ends, bool(value.is_bounded)], self.dtype)
+        planes = self.enclosing(value.rearranged())
+        return self.zero if planes.tolist() == [0, 0, 1] else planes
+
+    def enclosing(self, value: Interval) -> Planes:
+        """For an interval of MPFR numbers in arrays."""
+        planes, above = np.empty((3, value.low.size), self.dtype), self.machine.above
+        planes[0] = [-above(negated(each)) for each in value.low.flat]
+        planes[1], planes[2] = list(map(above, value.high.flat)), value.is_bounded.ravel()
+        return planes.reshape(3, *value.low.shape)
+
+    def interval(self, planes: Planes) -> Interval:
+        with upward():
+            ends = self.machine.exactly(planes[:2])
+        return Interval(ends[0, ...], ends[1, ...], np.asarray(planes[2] != 0))
 
 
 def engines_for(assumptions: Assumptions) -> Iterator[Engine]:
@@ -209,20 +229,33 @@ class _OneNode(Walk):
 
 
 class Plan:
-    """The steps that give the truth and the bound of some outputs, in any format."""
+    """The steps that give the truth and the bound of some outputs, in any format.
 
-    def __init__(self, outputs: Sequence[Expression], first_forms: bool) -> None:
-        self._stored, self._first_forms = set(outputs), first_forms
-        # The first values are the truth and the bound of each of these.
-        self.inputs = list(dict.fromkeys(each.attribute for each in _variables(outputs)))
-        self.steps: list[Step] = []
-        self.unlimited: list[int] = []  # the values that may go past any format's range
+    It serves any outputs of the same structure. `positions` numbers their nodes, and so says where
+    to find each coefficient. The other numbers here are places in a list of `size` values.
+    """
+
+    def __init__(
+        self, outputs: Sequence[Expression], positions: Mapping[Expression, int], first_forms: bool
+    ) -> None:
+        self._stored, self._positions, self._first_forms = set(outputs), positions, first_forms
         self._known: dict[Hashable, int] = {}
+        self.size = 0
+        self.inputs: dict[str, int] = {}  # its truth, and then its bound
+        self.coefficients: dict[tuple[int, Range | None, bool], int] = {}
+        self.steps: list[tuple[int, Step]] = []
+        self.unlimited: list[int] = []  # the values that may go past any format's range
         self.outputs = [(self._true(x), self._bound(x, "own"), x.shape) for x in outputs]
 
+    def _place(self, places: dict[Any, int], key: Hashable, count: int = 1) -> int:
+        if key not in places:
+            places[key], self.size = self.size, self.size + count
+        return places[key]
+
     def _add(self, step: Step) -> int:
-        self.steps.append(step)
-        return 2 * len(self.inputs) + len(self.steps) - 1
+        self.steps.append((self.size, step))
+        self.size += 1
+        return self.size - 1
 
     def _each(self, key: Hashable, rule: Rule, operands: Sequence[int], shape: Shape) -> int:
         return self._add(
@@ -230,9 +263,7 @@ class Plan:
         )
 
     def _coefficient(self, node: Expression, cast_in: Range | None, is_true: bool = False) -> int:
-        if (at := self._known.get(key := (node, cast_in, is_true))) is None:
-            at = self._known[key] = self._add(lambda engine, values: engine.coefficient(*key))
-        return at
+        return self._place(self.coefficients, (self._positions[node], cast_in, is_true))
 
     def _bound(self, node: Expression, range: Range, is_cast: bool = False) -> int:
         """As `Walk.value`."""
@@ -265,7 +296,7 @@ class Plan:
             detail = node.attribute
         names: list[Any] = [*arguments]
         if primitive == "variable":
-            names, operands = [node.attribute], [2 * self.inputs.index(node.attribute) + 1]
+            names, operands = [node.attribute], [self._place(self.inputs, node.attribute, 2) + 1]
         elif primitive == "widened_range":
             names, operands = [arguments[:1]], [self._bound(arguments[0], node.attribute)]
             self.unlimited += operands * (node.attribute == "unlimited")
@@ -341,7 +372,7 @@ class Plan:
         if node.is_coefficient:
             return self._coefficient(node, None, True)
         if node.primitive == "variable":
-            return 2 * self.inputs.index(node.attribute)
+            return self._place(self.inputs, node.attribute, 2)
         if (at := self._known.get(node)) is None:
             primitive = PRIMITIVES[node.primitive]
             operands = list(map(self._true, node.arguments[: primitive.reads]))
@@ -357,16 +388,30 @@ class Plan:
         return at
 
 
-plan_for = lru_cache(maxsize=512)(Plan)
+_plans: LruCache[Plan] = LruCache(1024)
 
 
-def _variables(outputs: Sequence[Expression]) -> list[Expression]:
-    seen, waiting = {}, list(outputs)
-    while waiting:
-        if not (node := waiting.pop()).is_coefficient and node not in seen:
-            seen[node] = None
-            waiting += node.arguments
-    return [each for each in seen if each.primitive == "variable"]
+@lru_cache(maxsize=512)
+def _planned(outputs: tuple[Expression, ...], first_forms: bool) -> tuple[Plan, list[Expression]]:
+    """And the nodes by position. Steps of a rule differ only in coefficients, so they share one."""
+    positions: dict[Expression, int] = {}
+    structure: list[Hashable] = []
+
+    def position(node: Expression) -> int:
+        if (at := positions.get(node)) is None:
+            primitive, attribute = node.primitive, node.attribute
+            if primitive in ("take", "shares"):
+                attribute = (attribute if primitive == "take" else attribute[0]).tobytes()
+            # A product of coefficients joins the product that it is a factor of.
+            if node.is_coefficient and primitive not in ("negate", "multiply", "divide"):
+                structure.append(None)
+            else:
+                structure.append((primitive, attribute, node.shape, *map(position, node.arguments)))
+            at = positions[node] = len(positions)
+        return at
+
+    key = (*map(position, outputs), first_forms, *structure)
+    return _plans.get(key, partial(Plan, outputs, positions, first_forms)), list(positions)
 
 
 def _shares(engine: Engine, values: Interval, present: Interval) -> Interval:

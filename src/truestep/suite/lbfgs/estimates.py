@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 
-from truestep.bounds.bounded import bound
 from truestep.bounds.interval import ONE, ZERO, Interval, greater, lesser, points, upward
 from truestep.bounds.stages import Stages
 from truestep.bounds.verdict import Expected, Floats, expect
@@ -38,8 +37,10 @@ def is_sure(value: Interval) -> bool:
 
 
 class Estimator:
-    def __init__(self, assumptions: Assumptions) -> None:
-        self._assumptions = assumptions
+    """Unless it `is_exact`, its bounds are the interpreter's, which enclose the exact ones."""
+
+    def __init__(self, assumptions: Assumptions, is_exact: bool = True) -> None:
+        self._assumptions, self._is_exact = assumptions, is_exact
         rounding = Stages(assumptions).rounding
         self._vector = rounding(assumptions.storage).or_coarser(rounding(assumptions.compute))
         self._product = self._vector.or_coarser(rounding(assumptions.coefficient))
@@ -50,7 +51,7 @@ class Estimator:
         value = np.array([value]) if isinstance(value, float) else value
         name = str(len(self._inputs))
         self._inputs[name] = value
-        return variable(name, _interval(value).low.shape)
+        return variable(name, (value.low if isinstance(value, Interval) else value).shape)
 
     def variables(self, *values: Known) -> list[Expression]:
         return [self.variable(each) for each in values]
@@ -58,11 +59,12 @@ class Estimator:
     def expect(self, *outputs: Expression) -> list[Expected]:
         inputs, self._inputs = self._inputs, {}
         named = {str(index): each for index, each in enumerate(outputs)}
-        return list(expect(named, inputs, self._assumptions).values())
+        found = expect(named, inputs, self._assumptions).values()
+        return [each if self._is_exact else each.outer() for each in found]
 
     def bounds(self, *outputs: Expression) -> list[Interval]:
-        inputs, self._inputs = {name: _interval(x) for name, x in self._inputs.items()}, {}
-        return bound(outputs, inputs, self._assumptions)
+        self._inputs = {name: _as_expected(each) for name, each in self._inputs.items()}
+        return [each.allowed for each in self.expect(*outputs)]
 
     def outcomes(self, *tests: Comparison) -> list[Outcome]:
         sides = self.bounds(*(x for each in tests for x in (each.left, each.right)))
@@ -125,7 +127,8 @@ class Estimator:
         return value.widened(value.magnitude() * (growth - ONE) + underflow)
 
 
-def _interval(value: Known) -> Interval:
+def _as_expected(value: Known) -> Expected:
     if isinstance(value, Expected):
-        return value.allowed
-    return value if isinstance(value, Interval) else points(value)
+        return value
+    interval = (value if isinstance(value, Interval) else points(value)).rearranged()
+    return Expected(interval, interval)

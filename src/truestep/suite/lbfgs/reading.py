@@ -157,12 +157,14 @@ class Reader:
         self, run: Run, assumptions: Assumptions, state_source: Callable[[str], str]
     ) -> None:
         self._run, self._options, self._state_source = run, run.options, state_source
-        self._estimator = Estimator(assumptions)
+        self._assumptions, self._estimator = assumptions, Estimator(assumptions, is_exact=False)
         self._dead: list[_Dead] = []
 
     def judge(self, tally: Tally) -> None:
         """Raises the fault of the reading that went furthest, if none stands."""
-        place = self._reading()
+        if (place := self._reading()) is None:  # the exact arithmetic has the last word
+            self._estimator, self._dead = Estimator(self._assumptions), []
+            place = self._reading()
         if place is None:
             raise self._fault(max(self._dead, key=lambda each: each.depth), tally)
         evidence.count(tally, place.found)
