@@ -19,6 +19,7 @@ from truestep.bounds.compiled.tape import Listing, Tape
 LIBRARY = ("exp", "log", "log1p", "tanh", "erf", "erfc", "pow")
 REDUCTIONS = ("row_sum", "row_greatest")
 _BLOCK = 256  # elements at a time, so that the registers stay in the cache
+_PART = 64
 _SCRATCH, _WIDE, _NARROW, _NUMBERS = range(4)  # where an operand lies
 _SIGNATURE = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 6)
 _OPERANDS = "ptr %d, ptr %a, ptr %b, ptr %c, i64 %rows, i64 %length"
@@ -289,26 +290,45 @@ def _handlers(kind: Kind) -> Iterator[tuple[str, str]]:
     filling = _repeat("i", "%n", 1, store("z", "%i", word))
     yield function("fill", load("z", "a", "0", word) + filling)
 
-    def along_rows(before: str, body: str, after: str = "") -> str:
-        inner = _repeat("j", "%length", 1, f"%at = add i64 %first, %j\n{body}")
-        return _repeat("i", "%rows", 1, f"%first = mul i64 %i, %length\n{before}{inner}{after}")
+    def each_row(*parts: str) -> str:
+        return _repeat("i", "%rows", 1, "%first = mul i64 %i, %length\n" + "".join(parts))
 
-    yield function("spread", along_rows(load("z", "a", "%i", word), store("z", "%at", word)))
-    folds = {
-        "row_sum": (0.0, f"%new = fadd {one} %old, %x"),
-        "row_greatest": (
-            -np.inf,
-            f"%t = fcmp oge {one} %old, %x\n%new = select i1 %t, {one} %old, {one} %x",
-        ),
-    }
-    for name, (start, combine) in folds.items():
-        body = f"%old = load {one}, ptr %held\n{combine}\nstore {one} %new, ptr %held"
-        rows = along_rows(
-            f"store {word} {_bits(kind, start)}, ptr %held",
-            load("x", "a", "%at", one) + body,
-            f"%z = load {word}, ptr %held" + store("z", "%i", word),
+    spreading = _repeat("j", "%length", 1, "%at = add i64 %first, %j" + store("z", "%at", word))
+    yield function("spread", each_row(load("z", "a", "%i", word), spreading))
+    # A row is taken in parts, so that the outward rounding of a long sum adds little to it.
+    for name, start in (("row_sum", 0.0), ("row_greatest", -np.inf)):
+
+        def into(held: str, term: str, name: str = name) -> str:
+            old = f"{held}.old"
+            combined = {
+                "row_sum": f"fadd {one} {old}, {term}",
+                "row_greatest": f"select i1 {held}.stays, {one} {old}, {one} {term}",
+            }
+            return f"""
+                {old} = load {one}, ptr {held}
+                {held}.stays = fcmp oge {one} {old}, {term}
+                {held}.new = {combined[name]}
+                store {one} {held}.new, ptr {held}
+            """
+
+        term = "%at = add i64 %offset, %k" + load("x", "a", "%at", one) + into("%part", "%x")
+        part = f"""
+            %offset = add i64 %first, %j
+            %left = sub i64 %length, %j
+            %count = call i64 @llvm.smin.i64(i64 %left, i64 {_PART})
+            store {word} {_bits(kind, start)}, ptr %part
+            {_repeat("k", "%count", 1, term)}
+            %y = load {one}, ptr %part
+            {into("%whole", "%y")}
+        """
+        row = each_row(
+            f"store {word} {_bits(kind, start)}, ptr %whole",
+            _repeat("j", "%length", _PART, part),
+            f"%z = load {word}, ptr %whole" + store("z", "%i", word),
         )
-        yield function(name, f"%held = alloca {word}, align 16\n{rows}")
+        yield function(
+            name, f"%part = alloca {word}, align 16\n%whole = alloca {word}, align 16{row}"
+        )
 
 
 def _loop(kind: Kind) -> str:

@@ -1,0 +1,165 @@
+"""The interpreter's bound encloses the exact one closely, and gives the same verdicts."""
+
+import math
+from fractions import Fraction
+
+import gmpy2
+import numpy as np
+import pytest
+from extent import SEEDS, in_formats
+from test_compiled import DIALECTS, PROFILES, around_the_ends, op_calls, step_inputs
+
+from truestep.bounds import verdict
+from truestep.bounds.interpreted.machine import DOUBLE, EXTENDED, LIBRARY, machine_of
+from truestep.bounds.interpreted.walks import engines_for
+from truestep.bounds.interval import upward
+from truestep.bounds.verdict import Tally, expect, expect_exactly
+from truestep.core.formats import FLOAT32, FLOAT64, get_format
+from truestep.core.op_table import OPS
+from truestep.core.profiles import resolve_profile
+from truestep.judge.arrays import floats
+from truestep.judge.steps import Oracle, StepQuery
+from truestep.spec.arithmetic.expression import lift, variable
+from truestep.spec.optim import RULES, get_rule
+from truestep.spec.optim.option_values import corners
+
+MACHINES = [pytest.param(x, id=x.kind.real) for x in map(machine_of, (DOUBLE, EXTENDED)) if x]
+
+
+def agree(expected, format, before=0.0, is_verdict=True):
+    """Gives the number of elements whose bounds were compared."""
+    if (fast := expected.fast()) is None:
+        return 0
+    exact, (true, allowed) = expected.exact(), map(fast.engine.interval, fast[1:])
+    np.testing.assert_array_equal(allowed.is_bounded, exact.allowed.is_bounded)
+    at = allowed.is_bounded
+    with upward():
+        width = allowed.high[at] - allowed.low[at]
+        for added in (
+            exact.allowed.low[at] - allowed.low[at],
+            allowed.high[at] - exact.allowed.high[at],
+        ):
+            # The exact arithmetic rounds outward too, at 192 bits.
+            assert np.all(added >= -width * 2.0**-100)
+            assert np.all(
+                added <= width * fast.engine.machine.kind.margin * (1 if is_verdict else 8)
+            )
+        assert np.all((true.low <= exact.true.high) & (true.high >= exact.true.low) | ~at)
+    for got in map(floats, around_the_ends(exact, format) if is_verdict else ()):
+        ours, theirs = (each.outcomes(got, before) for each in (expected, exact))
+        np.testing.assert_array_equal(ours.is_outside, theirs.is_outside)
+        assert not np.any(ours.telling & ~theirs.telling)
+    return np.count_nonzero(at)
+
+
+def check_op(op, assumed, seed):
+    compared = 0
+    for call in op_calls(OPS[op], assumed.storage, seed):
+        compared += sum(agree(x, assumed.storage) for x in call.expected(assumed).values())
+        # The bound of the most accurate forms is narrower, and is only a yardstick for hazards.
+        for each in call.expected(assumed, first_forms=True).values():
+            agree(each, assumed.storage, is_verdict=False)
+    assert compared
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.parametrize(("op", "format"), in_formats(OPS), ids=str)
+def test_ops(op, format, seed):
+    check_op(op, resolve_profile(None, format), seed)
+
+
+@pytest.mark.parametrize("op", ["linear", "scaled_dot_product_attention", "layer_norm"])
+@pytest.mark.parametrize(
+    ("format", "profile"),
+    [
+        ("float16", "cuda,compute=float32,partial_sums=float16"),
+        ("float32", "cuda,compute=tf32"),
+        ("bfloat16", "loose"),
+        ("float8_e4m3fn", "cuda,compute=float32"),
+    ],
+)
+def test_other_profiles(op, format, profile):
+    check_op(op, resolve_profile(profile, get_format(format)), 0)
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.parametrize(("name", "format"), in_formats([*RULES, *DIALECTS]), ids=str)
+def test_steps(name, format, seed):
+    """Steps of one structure share a plan, so each here is another test of that sharing."""
+    rule, rng = get_rule(name), np.random.default_rng([seed, *name.encode(), format.precision])
+    usual, others = rule.options.defaults, corners(rule)
+    trials = [(usual, None, 0), (usual, None, 7), (usual | {"lr": 0.0}, None, 7)]
+    trials += [(others[x], rng.choice(PROFILES), 5000) for x in rng.choice(len(others), 2)]
+    for options, profile, count in trials:
+        options, running = rule.options.resolve(options), dict.fromkeys(rule.running, lift(0.5))
+        inputs = step_inputs(rule, options, format, FLOAT32, rng)
+        inputs = {key: floats(each[::3]) for key, each in inputs.items()}
+        query = StepQuery(rule, options, count, previous=running)
+        found = Oracle(resolve_profile(profile, format)).expect(query, inputs)
+        assert sum(agree(x, format, inputs[key]) for key, x in found.items())
+
+
+@pytest.mark.parametrize("machine", MACHINES)
+@pytest.mark.parametrize("name", LIBRARY)
+def test_the_c_library_is_as_accurate_as_it_is_trusted_to_be(machine, name, rng):
+    from truestep.bounds.compiled.tape import Tape
+
+    planes = np.exp2(rng.uniform(-30, 4.5, (2, 2000))).astype(machine.dtype) / 3
+    planes[0] *= 1 if name in ("log", "log1p", "pow") else rng.choice([-1, 1], 2000)
+    tape = Tape()
+    operands = [tape("load", at, "narrow") for at in range(1 + (name == "pow"))]
+    program = machine.assemble(*tape.listing([(tape(name, *operands), "narrow")]))
+    with upward():
+        true = np.frompyfunc(getattr(gmpy2.get_context(), name), len(operands), 1)(
+            *machine.exactly(planes[: len(operands)])
+        )
+        machine.run(program, planes, 2000)
+        assert max(abs(machine.exactly(planes[0]) / true - 1)) <= machine.kind.trusted / 2
+    assert 1 + math.ulp(1) / 4 * rng.uniform(1, 1.5) == 1  # the rounding is put back
+
+
+@pytest.mark.parametrize("machine", MACHINES)
+def test_numbers_pass_between_mpfr_and_the_machine(machine):
+    with upward():
+        for number in (gmpy2.mpfr(1) / 3, gmpy2.mpfr(-7) / 11, gmpy2.mpfr(2) ** -20000):
+            above = np.array([machine.above(number)])
+            assert machine.exactly(np.nextafter(above, -np.inf)) < number <= machine.exactly(above)
+        assert machine.above(gmpy2.mpfr(2) ** 20000) == np.inf
+
+
+@pytest.mark.parametrize("format", [FLOAT32, FLOAT64], ids=str)
+def test_only_a_failure_takes_the_exact_arithmetic(format, monkeypatch, rng):
+    assumed, calls = resolve_profile(None, format), []
+    if not any(engines_for(assumed)):
+        pytest.skip("this CPU has no numbers that are wider than a double")
+    counted = lambda *given: calls.append(1) or expect_exactly(*given)  # noqa: E731
+    monkeypatch.setattr(verdict, "expect_exactly", counted)
+    x = rng.uniform(1, 2, 20).astype(format.dtype)
+    (expected,) = expect({"y": variable("x", (20,)) ** 3 + 1}, {"x": floats(x)}, assumed).values()
+    assert Tally().judge("y", expected, floats(x**3 + 1), 0.0) is None and not calls
+    found = Tally().judge("y", expected, floats(x**3 + 2), 0.0)
+    assert calls and found.true == gmpy2.mpq(Fraction(float(x[0])) ** 3 + 1)
+
+
+def test_a_bound_that_was_carried_far_is_still_worked_out_exactly():
+    assumed, carried = resolve_profile(None, FLOAT32), np.zeros(1)
+    for _ in range(1500):
+        carried = expect({"y": variable("x", (1,)) + 1}, {"x": carried}, assumed)["y"]
+    assert Tally().judge("y", carried, np.array([1500.0]), 0.0) is None
+    assert Tally().judge("y", carried, np.array([1501.0]), 0.0).true == 1500
+
+
+def test_an_input_may_be_overwritten_before_its_bound_is_needed():
+    x = np.full(3, 1.25)
+    expected = expect({"y": -variable("x", (3,))}, {"x": x}, resolve_profile(None, FLOAT32))["y"]
+    x[:] = 7
+    assert Tally().judge("y", expected, -x, 0.0).true == -1.25
+
+
+def test_a_change_that_doubles_cannot_see_earns_no_pass():
+    x = np.ones(8)
+    moved = {"y": variable("x", (8,)) + Fraction(1, 2**80)}
+    (tally := Tally()).judge(
+        "y", expect(moved, {"x": x}, resolve_profile(None, FLOAT32))["y"], x, x
+    )
+    assert tally.shortfall() == "y should change, but would also conform unchanged"
