@@ -47,8 +47,8 @@ def agree(expected, format, before=0.0, is_verdict=True):
         assert np.all((true.low <= exact.true.high) & (true.high >= exact.true.low) | ~at)
     for got in map(floats, around_the_ends(exact, format) if is_verdict else ()):
         ours, theirs = (each.outcomes(got, before) for each in (expected, exact))
-        np.testing.assert_array_equal(ours.is_outside, theirs.is_outside)
-        assert not np.any(ours.telling & ~theirs.telling)
+        assert np.all(ours.is_open | ~theirs.is_open)
+        assert np.all(ours.is_open | theirs.telling | ~ours.telling)
     return np.count_nonzero(at)
 
 

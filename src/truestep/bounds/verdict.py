@@ -39,7 +39,7 @@ class Outcomes(NamedTuple):
     """What a bound says of each element of a result."""
 
     is_bounded: Any
-    is_outside: Any
+    is_open: Any  # outside the bound, or else left to the exact arithmetic
     changing: Any  # the true value differs from the one before
     telling: Any  # and the bound excludes that one
     measures: Measures
@@ -79,6 +79,17 @@ class Expected:
             both = (engine.enclosing(each.rearranged()) for each in (self.true, self.allowed))
             self._enclosed = Enclosed(engine, *both)
         return self._enclosed
+
+    def least_true(self) -> Floats:
+        """The number nearest to 0 that the truth can be, or NaN where it is undefined."""
+        low, high, is_defined = self._true_ends()
+        return np.where(is_defined, np.clip(0, low, high), np.nan)
+
+    def _true_ends(self) -> Any:
+        return self.true.low.astype(float), self.true.high.astype(float), self.true.is_bounded
+
+    def exact(self) -> "Expected":
+        return self
 
     def outer(self) -> "Expected":
         """With the interpreter's bound in place of the exact one, for a first look."""
@@ -137,7 +148,10 @@ class Deferred(Expected):
     """
 
     def __init__(self, fast: _Later[Enclosed | None], exact: _Later[Expected]) -> None:
-        self.fast, self.exact = fast, exact
+        self.fast, self._exact = fast, exact
+
+    def exact(self) -> Expected:
+        return self._exact()
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.exact(), name)
@@ -160,8 +174,9 @@ class Deferred(Expected):
         return self._derived(narrowed, lambda exact: exact.undecided_unless(condition))
 
     def take(self, indices: Any) -> Expected:
+        at = (slice(None), *(indices if isinstance(indices, tuple) else [indices]))
         return self._derived(
-            lambda fast: Enclosed(fast.engine, fast.true[:, indices], fast.allowed[:, indices]),
+            lambda fast: Enclosed(fast.engine, fast.true[at], fast.allowed[at]),
             lambda exact: exact.take(indices),
         )
 
@@ -182,12 +197,15 @@ class Deferred(Expected):
         outer.allowed = fast.engine.interval(fast.allowed)
         return outer
 
+    def _true_ends(self) -> Any:
+        return fast.true.astype(float) if (fast := self.fast()) else super()._true_ends()
+
     def _derived(
         self, fast: Callable[[Enclosed], Enclosed], exact: Callable[[Expected], Expected]
     ) -> Expected:
         return Deferred(
             _Later(lambda: (own := self.fast()) and fast(own), [self.fast]),
-            _Later(lambda: exact(self.exact()), [self.exact]),
+            _Later(lambda: exact(self.exact()), [self._exact]),
         )
 
     def outcomes(self, got: Floats, before: Any) -> Outcomes:
@@ -198,17 +216,16 @@ class Deferred(Expected):
         operands = [fast.true, fast.allowed, seen]
         found = fast.engine.each("outcomes", _outcomes, operands, got.shape)
         with np.errstate(all="ignore"):
-            measures = Measures(*found[5:].astype(float))
+            lengths = found[5:].astype(float)
+        measures = Measures(lengths[0, ...], lengths[1, ...], lengths[2, ...])
         flags = found[:5] != 0
-        is_open, may_change, is_changing = flags[:3].reshape(3, -1).any(axis=1)
-        if is_open:
-            return super().outcomes(got, before)
+        may_change, is_changing = flags[1:3].reshape(2, -1).any(axis=1)
 
         def unseen() -> int:
             return int(np.count_nonzero(self.exact().outcomes(*seen[:2].astype(float)).changing))
 
-        is_unseen = may_change and not is_changing
-        return Outcomes(flags[4], flags[0], *flags[2:4], measures, unseen if is_unseen else None)
+        own = (flags[at, ...] for at in (4, 0, 2, 3))
+        return Outcomes(*own, measures, unseen if may_change and not is_changing else None)
 
 
 def _outcomes(engine: Engine, true: Interval, allowed: Interval, seen: Interval) -> list[Any]:
@@ -279,7 +296,7 @@ def _deferred(
     carried = {name: each for name, each in inputs.items() if isinstance(each, Expected)}
     deferred = [each for each in carried.values() if isinstance(each, Deferred)]
     if not inputs or any(
-        getattr(x, "dtype", 0) != float for k, x in inputs.items() if k not in carried
+        getattr(x, "dtype", None) != np.float64 for k, x in inputs.items() if k not in carried
     ):
         return exactly()
 
@@ -293,7 +310,7 @@ def _deferred(
         return None
 
     fast = _Later(quickly, [each.fast for each in deferred])
-    exact = _Later(exactly, [each.exact for each in deferred])
+    exact = _Later(exactly, [each._exact for each in deferred])
 
     def one(at: int, name: str) -> Deferred:
         own = _Later(lambda: every[at] if (every := fast()) else None, [fast])
@@ -371,15 +388,23 @@ class Tally:
         before: Any,
         weights: Any = 1,
         rows: Any = None,
+        narrowed: Callable[[Any], Expected] | None = None,
     ) -> Violation | None:
         """Counts `got`, where each element stands for `weights` equal ones; gives the first fault.
 
         `before` is what "no change" would leave: the previous value, or zero for an op. `rows`
-        numbers the row of each element, which is otherwise a row of its own.
+        numbers the row of each element, which is otherwise a row of its own. `narrowed` is a
+        cheaper `expected.take`, for the elements that need the exact arithmetic.
         """
         outcomes = expected.outcomes(got, before)
+        is_open = is_outside = outcomes.is_open
+        if has_open := np.count_nonzero(is_open):
+            exact = (narrowed or expected.take)(is_open).exact()
+            again = exact.outcomes(got[is_open], before[is_open] if np.ndim(before) else before)
+            outcomes = _patched(outcomes, again)
+            is_outside = outcomes.is_open
         measures = self.latest[output] = outcomes.measures
-        self.note_ratios(measures, ~outcomes.is_outside)
+        self.note_ratios(measures, ~is_outside)
         self.note_bits(got)
         evidence = self.outputs.setdefault(output, Evidence())
 
@@ -397,15 +422,17 @@ class Tally:
                 evidence.changing += outcomes.unseen()
             else:
                 self.unseen.append((output, outcomes.unseen))
-        if not np.count_nonzero(outcomes.is_outside):
-            return None
-        true, allowed, found = expected.true, expected.allowed, None
-        for at in map(tuple, np.argwhere(outcomes.is_outside).tolist()):
+        found = None
+        for at in np.flatnonzero(again.is_open) if has_open else ():
+            if found is None:
+                positions = np.argwhere(is_open)
+            index, true, allowed = tuple(positions[at].tolist()), exact.true, exact.allowed
             # Where the truth is 0, its enclosure may still have a width.
             shown = ZERO if true.low[at] < 0 < true.high[at] else true.low[at]
-            each = Violation(output, at, shown, allowed.low[at], allowed.high[at], float(got[at]))
+            ends = allowed.low[at], allowed.high[at]
+            each = Violation(output, index, shown, *ends, float(got[index]))
             with upward():
-                self.worst_ratio = max(self.worst_ratio, _excess(got[at], each))
+                self.worst_ratio = max(self.worst_ratio, _excess(got[index], each))
             found = found or each
         return found
 
@@ -450,6 +477,16 @@ class Tally:
     def resolutions(self) -> dict[str, float]:
         found = {name: each.resolution for name, each in self.outputs.items()}
         return {name: each for name, each in found.items() if each is not None}
+
+
+def _patched(whole: Outcomes, at_open: Outcomes) -> Outcomes:
+    def patched(old: Any, new: Any) -> Any:
+        (copy := np.array(old))[whole.is_open] = new
+        return copy
+
+    flags = map(patched, whole[:4], at_open[:4])
+    measures = Measures(*map(patched, whole.measures, at_open.measures))
+    return Outcomes._make([*flags, measures, whole.unseen])
 
 
 def _excess(got: Any, outside: Violation) -> float:

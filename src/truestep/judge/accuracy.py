@@ -14,8 +14,9 @@ from truestep.bounds.verdict import Floats, Tally
 from truestep.core.errors import WorkLimitError
 from truestep.core.profiles import Assumptions, at_least
 from truestep.judge.arrays import Array, floats, is_discrete
+from truestep.judge.engines import MOST_WHOLE
 from truestep.judge.large_tensors import rooms_of
-from truestep.judge.ops import MOST_EXACT, OpCall, Results, by_format
+from truestep.judge.ops import OpCall, Results, by_format
 
 # How many times its own bound the error of the most accurate form must be, to be far from it.
 FAR = 8
@@ -110,11 +111,11 @@ def _accurate_rooms(
     """The bounds of the most accurate forms, in at least float32 unless the profile says less."""
     if assumed.compute == assumed.storage:
         assumed = replace(assumed, compute=at_least(assumed.storage))
-    if call.op.work(call.shapes, call.attributes) > MOST_EXACT:
+    if call.op.work(call.shapes, call.attributes) > MOST_WHOLE:
         traced = {name: call.outputs[name] for name in outputs}
         if (rooms := rooms_of(traced, call.reals, assumed)) is not None:
             return rooms
-        if call.op.work(call.shapes, call.attributes) > 64 * MOST_EXACT:
+        if call.op.work(call.shapes, call.attributes) > 64 * MOST_WHOLE:
             raise WorkLimitError("so large a result needs the exact arithmetic; check a slice")
     expected = call.expected(assumed, first_forms=True)
     return {

@@ -1,19 +1,45 @@
 """Judges elementwise results, working out each distinct bound only once."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
 
 from truestep.bounds.verdict import Expected, Floats, Tally, Violation
+from truestep.core.profiles import Assumptions
 from truestep.core.shapes import Shape
 from truestep.judge.arrays import Array, bits, floats
 from truestep.judge.failure import Failure
+from truestep.spec.arithmetic.expression import Expression
 
-_CHUNK = 2048
+_CHUNK = 2048  # elements at a time, which bounds the exact arithmetic's work on a failure
+_FEW = 128  # past so many, it takes only the elements that need it
 
 Expectation = Callable[[Mapping[str, Floats]], Mapping[str, Expected]]
+
+
+# From the inputs and the outputs as nodes: where every output surely passes.
+FastAccept = Callable[[Mapping[str, Any], Mapping[str, Any]], Any]
+
+
+@dataclass(frozen=True)
+class Claim:
+    """What the outputs of a step or of an op should be.
+
+    Where an element depends on others, `traced` has the expressions, of so many `terms`. Otherwise
+    `expectation` takes vectors of any elements. `initial` has the old value of an output of a step
+    that is no input, and an op has none.
+    """
+
+    expectation: Expectation
+    assumptions: Assumptions
+    traced: Mapping[str, Expression] | None = None
+    terms: int = 0
+    is_step: bool = False
+    initial: Mapping[str, Any] = field(default_factory=dict)
+    fast_accept: FastAccept | None = None
 
 
 @dataclass(frozen=True)
@@ -36,13 +62,22 @@ def judge_elements(
     tally: Tally,
     period: int,
     initial: Mapping[str, Any],
+    stands_for: Array | None = None,
 ) -> None:
     """Raises at the first element outside its bound.
 
     Every sample has the same names. `initial` holds the old value of an output that is no input.
+    `stands_for` says how many elements of a larger tensor each one of a single sample counts as.
     """
     inputs, outputs = list(samples[0].inputs), list(samples[0].outputs)
-    table, weights, owners, positions = _gather(samples, period)
+    table, weights, owners, positions = _gather(samples, period, stands_for)
+
+    def narrowed(name: str, rows: Array, chosen: Array) -> Expected:
+        first, inverse = _distinct(rows[chosen, : len(inputs)])
+        return expectation(dict(zip(inputs, rows[chosen][first].T, strict=False)))[name].take(
+            inverse
+        )
+
     for start in range(0, len(table), _CHUNK):
         rows, counts = table[start : start + _CHUNK], weights[start : start + _CHUNK]
         first, inverse = _distinct(rows[:, : len(inputs)])
@@ -52,7 +87,8 @@ def judge_elements(
             if name in expected:
                 before = rows[:, inputs.index(name)] if name in inputs else initial.get(name, 0.0)
                 own = expected[name].take(inverse)
-                violations.append(tally.judge(name, own, got, before, counts, numbers))
+                few = partial(narrowed, name, rows) if len(first) > _FEW else None
+                violations.append(tally.judge(name, own, got, before, counts, numbers, few))
         for violation in filter(None, violations):
             row = start + violation.index[0]
             values = dict(zip(inputs, table[row].tolist(), strict=False))
@@ -98,15 +134,19 @@ def judge_in_place(
     judge_elements([placed], expectation, tally, period, initial)
 
 
-def _gather(samples: Sequence[Sample], period: int) -> tuple[Array, ...]:
+def _gather(samples: Sequence[Sample], period: int, stands_for: Array | None) -> tuple[Array, ...]:
     """One row of values for each element that needs judging, its weight, and where it came from."""
     parts = []
     for owner, sample in enumerate(samples):
         columns = [each.reshape(-1) for each in (*sample.inputs.values(), *sample.outputs.values())]
         # Where rows are counted, equal neighbours count too.
-        is_whole = period == 1 and sample.row_length > 1
+        is_whole = period == 1 and (sample.row_length > 1 or stands_for is not None)
         positions, weights = _representatives(columns, len(columns[0]) if is_whole else period)
-        rows = np.stack([floats(each[positions]) for each in columns], axis=1)
+        rows = np.empty((len(positions), len(columns)))
+        with np.errstate(invalid="ignore"):
+            for at, each in enumerate(columns):
+                rows[:, at] = each[positions]
+        weights = weights if stands_for is None else stands_for
         parts.append((rows, weights, np.full(len(positions), owner), positions))
     table, weights, owners, positions = (np.concatenate(each) for each in zip(*parts, strict=True))
     if len(table) <= _CHUNK or samples[0].row_length > 1:
@@ -140,9 +180,17 @@ def _representatives(columns: Sequence[Array], period: int) -> tuple[Array, Arra
 
 def _distinct(rows: Array) -> tuple[Array, Array]:
     """Where each distinct row first is, and which of them each row equals."""
-    keys = np.ascontiguousarray(rows).view(f"V{rows.itemsize * rows.shape[1]}").ravel()
-    _, first, inverse = np.unique(keys, return_index=True, return_inverse=True)
+    patterns = np.ascontiguousarray(rows).view(np.uint64)
+    digests = (patterns ^ patterns >> 32) @ _odd_numbers(rows.shape[1])
+    _, first, inverse = np.unique(digests, return_index=True, return_inverse=True)
+    if len(first) < len(rows) and not np.array_equal(patterns[first][inverse], patterns):
+        return np.arange(len(rows)), np.arange(len(rows))  # two digests collided
     return first, inverse
+
+
+@cache
+def _odd_numbers(count: int) -> Array:
+    return np.random.default_rng(0).integers(0, 2**64, count, np.uint64) | 1
 
 
 def _failure(found: Violation, sample: Sample, position: int, inputs: dict[str, float]) -> Failure:

@@ -1,13 +1,15 @@
 """Judges elementwise results on large tensors, with the compiled arithmetic first.
 
-A quick screen passes most elements, the whole bound decides nearly all of the rest, and the exact
+A narrower bound accepts most elements, the whole bound decides nearly all others, and the exact
 arithmetic has the last word on what is left, and on every failure.
 """
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
+from functools import cached_property
 from itertools import islice
 from typing import Any, NamedTuple
 
@@ -27,14 +29,15 @@ from truestep.bounds.compiled.programs import (
     working_at,
 )
 from truestep.bounds.evidence import Evidence
+from truestep.bounds.interpreted.walks import engines_for
 from truestep.bounds.interval import points
 from truestep.bounds.overriding import Unsupported
 from truestep.bounds.verdict import Tally
 from truestep.core.errors import TruestepError, WorkLimitError
 from truestep.core.formats import FLOAT64
 from truestep.core.profiles import Assumptions
-from truestep.judge.arrays import Array
-from truestep.judge.elements import Expectation, Sample, judge_elements, outside_bound
+from truestep.judge.arrays import Array, floats
+from truestep.judge.elements import Claim, Sample, judge_elements, outside_bound
 from truestep.judge.failure import Failure
 
 MOST_LEFT_OPEN = 2**20
@@ -43,8 +46,6 @@ _LEAST_SCREENED = 2**17
 _FEW = 256  # more open elements than this are tried again in pairs of doubles
 _WAVE = 32  # pieces that are screened at a time
 _NEW = "new "  # before the name of an output
-
-FastAccept = Callable[[Mapping[str, Any], Mapping[str, Any]], Node]
 
 
 class _Picked(NamedTuple):
@@ -60,32 +61,31 @@ class _Picked(NamedTuple):
         return _Picked(vectors, self.owners[chosen], self.positions[chosen], self.weights[chosen])
 
 
-def judge_large(
-    samples: Sequence[Sample],
-    expectation: Expectation,
-    tally: Tally,
-    initial: Mapping[str, Any],
-    assumptions: Assumptions,
-    fast_accept: FastAccept | None = None,
-) -> None:
+def most_interpreted(assumptions: Assumptions) -> int:
+    """The compiled arithmetic takes as long to start as so many elements take without it."""
+    engine = next(engines_for(assumptions), None)
+    if engine is None or assumptions.parameter_rounding != "nearest":
+        return 2**10
+    return 2**14 if engine.dtype == np.float64 else 2**13
+
+
+def judge_large(claim: Claim, samples: Sequence[Sample], tally: Tally) -> None:
     """As `judge_elements`, in memory that does not grow with the tensors."""
     alike = defaultdict(list)
     for sample in (each for each in samples if 0 not in each.shape):
         alike[tuple(x.dtype for x in (*sample.inputs.values(), *sample.outputs.values()))].append(
             sample
         )
-    with working_at(assumptions.result_format.precision):
+    with working_at(claim.assumptions.result_format.precision):
         for each in alike.values():
-            _Judge(each, expectation, initial).judge(tally, fast_accept)
+            _Judge(claim, each).judge(tally)
 
 
 class _Judge:
     """For samples with the same names and dtypes."""
 
-    def __init__(
-        self, samples: Sequence[Sample], expectation: Expectation, initial: Mapping[str, Any]
-    ) -> None:
-        self._samples, self._expectation, self._initial = samples, expectation, initial
+    def __init__(self, claim: Claim, samples: Sequence[Sample]) -> None:
+        self._claim, self._samples = claim, samples
         self._arrays = [
             {**x.inputs, **{_NEW + k: y for k, y in x.outputs.items()}} for x in samples
         ]
@@ -93,27 +93,33 @@ class _Judge:
         self._size = sum(self._sizes)
         self._named = {name: Named(name, each.dtype) for name, each in self._arrays[0].items()}
         self._left_open = 0
-        self._names: list[str] = []  # of the outputs that the spec has
-        try:
-            self._fused: Program | None = self._program(self._named)
-        except Unsupported:
-            self._fused = None
+        one = claim.expectation({name: floats(x.flat[:1]) for name, x in samples[0].inputs.items()})
+        self._names = [name for name in samples[0].outputs if name in one]
 
-    def judge(self, tally: Tally, fast_accept: FastAccept | None = None) -> None:
+    @cached_property
+    def _fused(self) -> Program | None:
+        try:
+            return self._program(self._named)
+        except Unsupported:
+            return None
+
+    def judge(self, tally: Tally) -> None:
         """Raises at the first element outside its bound."""
-        if not (fast_accept and self._fused and self._size >= _LEAST_SCREENED):
-            for picked in self._batches(None):
-                self._decide(picked, tally, self._fused)
-            return
-        inputs, outputs = self._leaves(self._named)
-        quick = Program([fast_accept(inputs, {name: outputs[name] for name in self._names})], True)
-        unpicked = self._size
+        quick, accept = None, self._claim.fast_accept
+        if accept and self._size >= _LEAST_SCREENED:
+            with suppress(Unsupported):
+                inputs, outputs = self._leaves(self._named)
+                quick = Program([accept(inputs, {x: outputs[x] for x in self._names})], True)
+        counted = {x: tally.outputs.setdefault(x, Evidence()).elements for x in self._names}
         for picked in self._batches(quick):
-            self._decide(picked, tally, self._fused)
-            unpicked -= len(picked.positions)
-        for name in self._names:
-            tally.outputs[name].elements += unpicked
-        self._seek_telling(tally)
+            if quick and len(picked.positions) <= most_interpreted(self._claim.assumptions):
+                self._judge_few(picked, tally, picked.weights)
+            else:
+                self._decide(picked, tally, self._fused)
+        if quick:
+            for name, before in counted.items():
+                tally.outputs[name].elements = before + self._size
+            self._seek_telling(tally)
 
     def _seek_telling(self, tally: Tally) -> None:
         """A pass needs one telling element in each output, which the sample may have missed."""
@@ -139,11 +145,12 @@ class _Judge:
 
     def _program(self, vectors: Mapping[str, Any]) -> Program:
         inputs, outputs = self._leaves(vectors)
-        expected = self._expectation(inputs)
-        self._names = [name for name in outputs if name in expected]
+        expected = self._claim.expectation(inputs)
         roots: list[Node] = []
         for name in self._names:
-            before = points(inputs[name]).low if name in inputs else self._initial.get(name, 0)
+            before = (
+                points(inputs[name]).low if name in inputs else self._claim.initial.get(name, 0)
+            )
             roots += outcome_nodes(expected[name], outputs[name], before)
         return Program(roots, brief=True)
 
@@ -216,6 +223,9 @@ class _Judge:
             raise WorkLimitError(
                 f"over {MOST_LEFT_OPEN:,} elements need the exact arithmetic; check a slice"
             )
+        self._judge_few(picked, tally)
+
+    def _judge_few(self, picked: _Picked, tally: Tally, weights: Array | None = None) -> None:
         first = self._samples[0]
         inputs = {name: picked.vectors[name] for name in first.inputs}
         outputs = {name: picked.vectors[_NEW + name] for name in first.outputs}
@@ -223,7 +233,8 @@ class _Judge:
             # These lie all over the tensor, and their rows were counted without them.
             length = 1 if first.row_length == 1 else max(first.row_length, len(picked.positions))
             sample = Sample(0, picked.positions.shape, inputs, outputs, length)
-            judge_elements([sample], self._expectation, tally, 1, self._initial)
+            claim = self._claim
+            judge_elements([sample], claim.expectation, tally, 1, claim.initial, weights)
         except Failure as failure:
             assert failure.violation
             (at,) = failure.violation.index

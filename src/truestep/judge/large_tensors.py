@@ -20,7 +20,7 @@ from truestep.core.formats import FLOAT64
 from truestep.core.profiles import Assumptions
 from truestep.core.shapes import Shape
 from truestep.judge.arrays import Array, floats
-from truestep.judge.elements import Expectation, Sample, outside_bound
+from truestep.judge.elements import Claim, Sample, outside_bound
 from truestep.spec.arithmetic.expression import Expression
 
 # Both count the elements of every node of the expression. A compiled one takes some 30 bytes.
@@ -29,32 +29,25 @@ _MOST_EXACT = 2**24
 _PER_CALL = 1000  # a call of the exact arithmetic takes as long as so many elements
 
 
-def judge_tensors(
-    traced: Mapping[str, Expression],
-    expectation: Expectation,
-    sample: Sample,
-    assumptions: Assumptions,
-    tally: Tally,
-    exactly: Callable[[], None],
-    initial: Mapping[str, Any],
-) -> None:
-    """`expectation` gives the bounds of `traced`. `exactly` judges it all without compiling.
+def judge_tensors(claim: Claim, sample: Sample, tally: Tally, exactly: Callable[[], None]) -> None:
+    """`exactly` judges it all without compiling.
 
     A few open elements go to the exact arithmetic one by one. With many, it tries pairs of doubles,
     and then the exact arithmetic on the whole.
     """
+    traced, assumptions = claim.traced or {}, claim.assumptions
     if (held := _held(traced.values())) > MOST_HELD:
         raise WorkLimitError(
             f"{held:,} intermediates are past the limit of {MOST_HELD:,}; check a slice"
         )
-    judge = _Judge(traced, sample, assumptions, initial)
+    judge = _Judge(traced, sample, assumptions, claim.initial)
     leaves: dict[str, Any] = {name: raw(each) for name, each in sample.inputs.items()}
     why = "so much of this result"
     for precision in (assumptions.result_format.precision, FLOAT64.precision):
         with working_at(precision):
             is_last = is_paired()
             try:
-                expected = expectation(leaves)
+                expected = claim.expectation(leaves)
             except Unsupported as unsupported:
                 why = str(unsupported)
                 break

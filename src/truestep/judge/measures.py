@@ -9,33 +9,29 @@ import numpy as np
 from truestep.bounds.compiled.leaves import raw
 from truestep.bounds.compiled.nodes import condition, real
 from truestep.bounds.compiled.programs import Named, Program, working_at
-from truestep.bounds.compiled.walks import true_values
-from truestep.bounds.interval import points
 from truestep.bounds.overriding import Unsupported
-from truestep.bounds.verdict import Floats
-from truestep.core.formats import FLOAT64
+from truestep.bounds.verdict import Floats, expect
+from truestep.core.formats import FLOAT32
+from truestep.core.profiles import resolve_profile
 from truestep.core.subnormals import keeping_subnormals
 from truestep.judge.arrays import Array
 from truestep.judge.rounded_stores import expect_unstored
 from truestep.judge.steps import Oracle, StepQuery
+from truestep.spec.arithmetic.expression import variable
+from truestep.spec.optim.compensation import change
 
 
 @keeping_subnormals()
 def true_changes(
     oracle: Oracle, query: StepQuery, inputs: Mapping[str, Floats]
 ) -> dict[str, Floats]:
-    """For each output that is an input too, worked out in pairs of doubles. NaN if undefined."""
-    with working_at(FLOAT64.precision):
-        old = {name: points(raw(each)).low for name, each in inputs.items()}
-        traced = {name: x for name, x in oracle.trace(query, old)[1].items() if name in old}
-        new = true_values(list(traced.values()), old)
-        changes = [after - old[name] for name, after in zip(traced, new, strict=True)]
-        ends = Program([*changes, *(-each for each in changes)], brief=True).evaluate()
-        is_finite = np.logical_and.reduce([np.isfinite(each) for each in inputs.values()])
-        return {
-            name: np.where(is_finite & np.isfinite(up + down), up / 2 - down / 2, np.nan)
-            for name, (up,), (down,) in zip(traced, ends, ends[len(traced) :], strict=False)
-        }
+    """For each output that is an input too: the least that it can be. NaN if it is undefined."""
+    traced = oracle.trace(query, inputs)[1]
+    changes = {x: change(y, variable(x, y.shape)) for x, y in traced.items() if x in inputs}
+    is_finite = np.logical_and.reduce([np.isfinite(each) for each in inputs.values()])
+    # The truth is the same in any format, and this one takes the fastest engine.
+    expected = expect(changes, inputs, resolve_profile(None, FLOAT32))
+    return {name: np.where(is_finite, x.least_true(), np.nan) for name, x in expected.items()}
 
 
 @keeping_subnormals()

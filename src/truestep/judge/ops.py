@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from truestep.bounds.evidence import row_length, row_numbers
+from truestep.bounds.evidence import row_length
 from truestep.bounds.overriding import lazy_kind
 from truestep.bounds.verdict import Expected, Floats, Tally, expect
 from truestep.core.families import ELEMENTWISE, MASKED
@@ -19,10 +19,9 @@ from truestep.core.shapes import Shape
 from truestep.core.signatures import OpSignature
 from truestep.core.subnormals import keeping_subnormals
 from truestep.judge.arrays import Array, floats, is_discrete
-from truestep.judge.elements import Sample, judge_elements, outside_bound
+from truestep.judge.elements import Claim, Sample
+from truestep.judge.engines import judge
 from truestep.judge.failure import Failure, require_real
-from truestep.judge.large_elements import judge_large
-from truestep.judge.large_tensors import judge_tensors
 from truestep.judge.masks import Masks, find_masks
 from truestep.judge.ties import judge_ties
 from truestep.spec.arithmetic.expression import Expression
@@ -32,7 +31,6 @@ from truestep.spec.ops import Traced
 Results = Sequence[Array | None]
 
 _MOST_KEPT = 5000
-MOST_EXACT = 2**14  # terms; past so many, the compiled arithmetic is sooner done
 
 _traces: LruCache[dict[str, Expression]] = LruCache(512)
 
@@ -173,33 +171,18 @@ def by_format(
 def _judge_bounds(
     call: OpCall, outputs: Mapping[str, Array], assumptions: Assumptions, tally: Tally, period: int
 ) -> None:
-    # The suite's large tensors repeat a short pattern, which the exact arithmetic sees.
-    is_large = period == 1 and call.op.work(call.shapes, call.attributes) > MOST_EXACT
-    exactly = partial(_judge_exactly, call, outputs, assumptions, tally)
     if call.is_elementwise:
         shape = next(iter(call.arrays.values())).shape
-        samples = [Sample(0, shape, call.arrays, outputs, row_length(shape))]
-        expectation = partial(call.expected_of, assumptions=assumptions)
-        if is_large:
-            judge_large(samples, expectation, tally, {}, assumptions)
-        else:
-            judge_elements(samples, expectation, tally, period, {})
-    elif is_large:
-        traced = {name: call.outputs[name] for name in outputs}
-        whole = partial(expect, traced, assumptions=assumptions)
-        sample = Sample(0, (), call.reals, outputs)
-        judge_tensors(traced, whole, sample, assumptions, tally, exactly, {})
-    else:
-        exactly()
+        sample = Sample(0, shape, call.arrays, outputs, row_length(shape))
+        claim = Claim(partial(call.expected_of, assumptions=assumptions), assumptions)
+        return judge(claim, [sample], tally, period)
+    traced = {name: call.outputs[name] for name in outputs}
 
+    def expectation(inputs: Mapping[str, Any]) -> Mapping[str, Expected]:
+        """On large tensors, a gradient that was left out is not worked out."""
+        return (
+            expect(traced, inputs, assumptions) if lazy_kind(inputs) else call.expected(assumptions)
+        )
 
-def _judge_exactly(
-    call: OpCall, outputs: Mapping[str, Array], assumptions: Assumptions, tally: Tally
-) -> None:
-    expected = call.expected(assumptions)
-    found = [
-        tally.judge(name, expected[name], floats(got), 0.0, rows=row_numbers(got.shape))
-        for name, got in outputs.items()
-    ]
-    for violation in filter(None, found):
-        raise outside_bound(violation, None, {})
+    claim = Claim(expectation, assumptions, traced, call.op.work(call.shapes, call.attributes))
+    judge(claim, [Sample(0, (), call.reals, outputs)], tally, period)

@@ -21,9 +21,13 @@ from truestep.core.profiles import Assumptions, resolve_profile
 from truestep.core.shapes import Shape
 from truestep.core.subnormals import keeping_subnormals
 from truestep.judge.arrays import floats
-from truestep.judge.elements import EquivalenceClasses, Sample, judge_elements, judge_in_place
-from truestep.judge.large_elements import judge_large
-from truestep.judge.large_tensors import judge_tensors
+from truestep.judge.elements import (
+    Claim,
+    EquivalenceClasses,
+    Sample,
+    judge_in_place,
+)
+from truestep.judge.engines import judge
 from truestep.judge.rounded_stores import Traced, expect_stored
 from truestep.spec.arithmetic.enclosure import UNKNOWN, Enclosure
 from truestep.spec.arithmetic.expression import Expression, constant, variable
@@ -199,39 +203,12 @@ class VisibleJudge:
         def expectation(inputs: Mapping[str, Floats]) -> Mapping[str, Expected]:
             return self.oracle.expect(query, inputs)
 
-        def exactly(sample: Sample) -> None:
-            expected = expectation({name: floats(x).ravel() for name, x in sample.inputs.items()})
-            judge_in_place(sample, expected, self.tally, initial)
-
-        assumed, size = self.oracle.assumptions, sum(math.prod(x.shape) for x in samples)
-        # The suite's large tensors repeat a short pattern, which the exact arithmetic sees.
-        is_large = self.period == 1 and size > _MOST_EXACT
-        if not query.reduces:
-            if is_large:
-                quick = (
-                    partial(self._fast_accept, query)
-                    if assumed.parameter_rounding == "nearest"
-                    else None
-                )
-                judge_large(samples, expectation, self.tally, initial, assumed, quick)
-            else:
-                judge_elements(samples, expectation, self.tally, self.period, initial)
-            return
-        for sample in samples:
-            if is_large:
-                inputs = {name: each.reshape(-1) for name, each in sample.inputs.items()}
-                traced = self.oracle.trace(query, inputs)[1]
-                judge_tensors(
-                    traced,
-                    expectation,
-                    replace(sample, inputs=inputs),
-                    assumed,
-                    self.tally,
-                    partial(exactly, sample),
-                    initial,
-                )
-            else:
-                exactly(sample)
+        assumed = self.oracle.assumptions
+        accept = (
+            partial(self._fast_accept, query) if assumed.parameter_rounding == "nearest" else None
+        )
+        claim = Claim(expectation, assumed, is_step=True, initial=initial, fast_accept=accept)
+        judge(claim, samples, self.tally, self.period)
 
     def _fast_accept(
         self, query: StepQuery, inputs: Mapping[str, Any], outputs: Mapping[str, Any]

@@ -19,11 +19,12 @@ from truestep.judge.accuracy import (
     relative_error,
 )
 from truestep.judge.arrays import Array, floats, is_on_gpu, is_real, to_numpy
+from truestep.judge.engines import MOST_WHOLE
 from truestep.judge.environment import environment
 from truestep.judge.failure import Failure
 from truestep.judge.findings import counterexample_of, result_of
 from truestep.judge.long_sums import long_sum_hazards
-from truestep.judge.ops import MOST_EXACT, OpCall, Results, judge_op
+from truestep.judge.ops import OpCall, Results, judge_op
 from truestep.judge.rejudge import conforming, looser_profile
 from truestep.judge.results import Report, Result
 from truestep.judge.steps import Oracle
@@ -127,7 +128,7 @@ def _judged(call: OpCall, got: Results, assumptions: Assumptions) -> Result:
             looser_profile=looser,
         )
         return result_of(tally, assumptions, found, **names)
-    is_small = call.op.work(call.shapes, call.attributes) <= MOST_EXACT
+    is_small = call.op.work(call.shapes, call.attributes) <= MOST_WHOLE
     hazards = accuracy_hazards(call, got, assumptions) if is_small else []
     hazards += long_sum_hazards(call, got, assumptions)
     result = result_of(tally, assumptions, None, hazards=hazards, **names)
@@ -162,7 +163,7 @@ def _looser_profile(
 
 def _stagnates(call: OpCall, found: Violation, assumed: Assumptions) -> bool:
     """Whether adding up in index order, in a short accumulator, gives that very result."""
-    is_small = call.op.work(call.shapes, call.attributes) <= MOST_EXACT
+    is_small = call.op.work(call.shapes, call.attributes) <= MOST_WHOLE
     if not is_small or assumed.accumulator.contains(FLOAT32):
         return False
     reals = {name: objects(floats(each)) for name, each in call.reals.items()}

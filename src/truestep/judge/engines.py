@@ -1,0 +1,60 @@
+"""The one way in to the engines, for steps and ops alike: picks one by the size of the work.
+
+The interpreter starts at once, and the compiled arithmetic is faster for each element. Both leave
+each failure, and what their numbers cannot tell, to the exact arithmetic. An engine that judges by
+other means than bounds is one more case of `judge`, which adds its evidence to the same tally.
+"""
+
+import math
+from collections.abc import Sequence
+from functools import partial
+
+import numpy as np
+
+from truestep.bounds.evidence import row_numbers
+from truestep.bounds.verdict import Tally
+from truestep.core.subnormals import keeping_subnormals
+from truestep.judge.arrays import floats
+from truestep.judge.elements import Claim, Sample, judge_elements, outside_bound
+from truestep.judge.large_elements import judge_large, most_interpreted
+from truestep.judge.large_tensors import judge_tensors
+
+# Where elements depend on one another, a failure takes the exact arithmetic over all the terms.
+MOST_WHOLE = 2**14
+
+
+@keeping_subnormals()
+def judge(claim: Claim, samples: Sequence[Sample], tally: Tally, period: int = 1) -> None:
+    """Raises at the first result outside its bound.
+
+    A `period` above 1 says that the inputs repeat a short pattern, as the suite's large ones do.
+    """
+    if claim.traced is None:
+        size = sum(math.prod(each.shape) for each in samples)
+        if period == 1 and size > most_interpreted(claim.assumptions):
+            judge_large(claim, samples, tally)
+        else:
+            judge_elements(samples, claim.expectation, tally, period, claim.initial)
+        return
+    for sample in samples:
+        whole = partial(_judge_whole, claim, sample, tally)
+        if period == 1 and claim.terms > MOST_WHOLE:
+            judge_tensors(claim, sample, tally, whole)
+        else:
+            whole()
+
+
+def _judge_whole(claim: Claim, sample: Sample, tally: Tally) -> None:
+    """An op's evidence is counted by rows. In a step, each element must tell for itself."""
+    inputs = {name: floats(each) for name, each in sample.inputs.items()}
+    expected, is_step, found = claim.expectation(inputs), claim.is_step, []
+    for name, got in sample.outputs.items():
+        if name in expected:
+            before = inputs.get(name, claim.initial.get(name, 0.0)) if is_step else 0.0
+            rows = None if is_step else row_numbers(got.shape)
+            found.append(tally.judge(name, expected[name], floats(got), before, rows=rows))
+    for violation in filter(None, found):
+        shape = np.shape(sample.outputs[violation.output])
+        alike = {name: x for name, x in inputs.items() if is_step and x.shape == shape}
+        values = {name: float(each[violation.index]) for name, each in alike.items()}
+        raise outside_bound(violation, sample.tensor if is_step else None, values)
