@@ -1,7 +1,9 @@
 """The package as it is installed."""
 
+import ast
 import importlib
 import os
+import pickle
 import pkgutil
 import shutil
 import subprocess
@@ -11,7 +13,10 @@ from pathlib import Path
 
 import pytest
 
+import truestep
+
 ROOT = Path(__file__).parent.parent
+ONLY_FOR_TRAINING = {"truestep.training", "matplotlib", "pyarrow", "jinja2"}
 
 
 def python(*arguments, **options):
@@ -20,10 +25,69 @@ def python(*arguments, **options):
     return done.stdout
 
 
-def test_importing_loads_no_heavy_library():
-    exact_run = "truestep.grad(lambda x: x * x)(3)"
-    loaded = python("-c", f"import sys, truestep; {exact_run}; print(*sys.modules)").split()
-    assert not {"numba", "torch", "jax", "cupy", "matplotlib", "pyarrow"} & set(loaded)
+def loaded_by(*steps):
+    """The modules that a fresh process holds after each of these statements."""
+    lines = (f"{each}\nprint('loaded:', *sys.modules)" for each in steps)
+    out = python("-c", "\n".join(["import sys", *lines]))
+    return [set(line.split()) for line in out.splitlines() if line.startswith("loaded:")]
+
+
+def test_a_call_loads_only_what_it_needs():
+    imported, differentiated, checked = loaded_by(
+        "import truestep",
+        "assert truestep.grad(lambda x: x * x)(3) == 6",
+        "import numpy as np; x = np.float32([-1, 2])\n"
+        "assert truestep.check_op('relu', [x], x.clip(0)).verdict == 'pass'",
+    )
+    assert {each for each in imported if each.startswith(("truestep", "numpy"))} == {"truestep"}
+    assert not {"numba", "truestep.judge"} & differentiated
+    assert not {"torch", "jax", "cupy", "hypothesis", *ONLY_FOR_TRAINING} & checked
+
+
+def test_a_command_loads_only_what_it_needs():
+    def run(line):
+        call = f"sys.argv = {line.split()}; main()"
+        return f"try: {call}\nexcept SystemExit as end: assert not end.code"
+
+    _, helped, checked = loaded_by(
+        "from truestep.cli.main import main",
+        run("truestep --help"),
+        run("truestep check --op relu --dtype float32 --budget 0 --in-process"),
+    )
+    assert not {"numpy", "hypothesis", "truestep.suite", *ONLY_FOR_TRAINING} & helped
+    assert "truestep.suite" in checked
+    assert not ONLY_FOR_TRAINING & checked
+
+
+def test_every_public_name_is_there_before_its_module_is_loaded():
+    python(
+        "-c",
+        """if True:
+        import truestep
+        submodules = ["nn", "ops", "strategies", "spec", "impl", "training"]
+        assert {*truestep.__all__, *submodules} <= set(dir(truestep))
+        assert all(getattr(truestep, x).__name__ == f"truestep.{x}" for x in submodules)
+        assert truestep.training.data.load_data
+        from truestep import *
+        assert all(globals()[x] is getattr(truestep, x) for x in truestep.__all__)
+        assert not hasattr(truestep, "chekc") and not hasattr(truestep, "a.b")
+        """,
+    )
+
+
+def test_public_classes_and_functions_are_pickled_by_name():
+    for each in (truestep.Report, truestep.UsageError, truestep.check_op, truestep.train):
+        assert pickle.loads(pickle.dumps(each)) is each
+
+
+def test_type_checkers_see_the_names_that_a_program_gets():
+    nodes = ast.walk(ast.parse(Path(truestep.__file__).read_text()))
+    imports = [each for each in nodes if isinstance(each, ast.ImportFrom)]
+    seen = {x.asname: each.module for each in imports for x in each.names if x.asname}
+    assert set(truestep.__all__) <= set(seen)
+    for name, module in seen.items():
+        found, defined = getattr(truestep, name), getattr(importlib.import_module(module), name)
+        assert defined in (found, getattr(found, "__wrapped__", found))
 
 
 @pytest.mark.parametrize("name", ["", ".spec", ".impl.ops", ".impl.optim"])

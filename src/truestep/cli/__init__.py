@@ -1,1 +1,1 @@
-"""The `truestep` command, with one file for each subcommand."""
+"""The `truestep` command."""

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from truestep import comparing
-from truestep.cli import training_arguments as shared
+from truestep.cli import train as shared
 from truestep.cli.arguments import JsonPath, Several, option, split
 from truestep.comparison.requests import DEFAULT_STEPS, DEFAULT_TOLERANCE, check_request
 from truestep.core.errors import UsageError

@@ -2,27 +2,39 @@
 
 import sys
 import traceback
+from collections.abc import Sequence
+from importlib import import_module
 from typing import Annotated, cast
 
 import typer
 
-from truestep.cli.check import check
-from truestep.cli.compare import compare
-from truestep.cli.identify import identify
-from truestep.cli.predict import predict
-from truestep.cli.train import train
-from truestep.cli.vectors import vectors
 from truestep.core.errors import TruestepError, summarize
 from truestep.core.streams import outliving_readers
 from truestep.judge.environment import version
 from truestep.reports.terminal import printable
 
-app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
-for command in (check, compare, identify, predict, train, vectors):
-    app.command()(command)
+# The module of each command, and its line in `truestep --help`.
+_COMMANDS = {
+    "check": ("truestep.cli.check", "Judge optimizers and ops against the exact spec."),
+    "compare": ("truestep.cli.compare", "Train a ReLU MLP in several precisions."),
+    "identify": ("truestep.cli.check", "Say which rule and dialect an optimizer follows."),
+    "predict": ("truestep.cli.train", "Print a trained model's prediction for each row."),
+    "train": ("truestep.cli.train", "Fit a ReLU MLP to a table."),
+    "vectors": ("truestep.cli.check", "Write cases with their allowed intervals."),
+}
 
 
-@app.callback(invoke_without_command=True)
+def app_for(words: Sequence[str]) -> typer.Typer:
+    """Imports only the command that `words` name. The others are there to be listed."""
+    app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+    app.callback(invoke_without_command=True)(_root)
+    named = next((each for each in words if not each.startswith("-")), None)
+    for name, (module, summary) in _COMMANDS.items():
+        command = getattr(import_module(module), name) if name == named else lambda: None
+        app.command(name, short_help=summary)(command)
+    return app
+
+
 def _root(
     context: typer.Context,
     show_version: Annotated[bool, typer.Option("--version", help="Show the version.")] = False,
@@ -46,7 +58,7 @@ def main() -> None:
 
 def _status() -> int | None:
     try:
-        return cast(int | None, app(prog_name="truestep", standalone_mode=False))
+        return cast(int | None, app_for(sys.argv[1:])(prog_name="truestep", standalone_mode=False))
     except TruestepError as error:
         message = str(error)
     except Exception as error:

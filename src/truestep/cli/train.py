@@ -1,21 +1,44 @@
-"""`truestep train`."""
+"""`truestep train` and `predict`, and the arguments that name a data file, a config and an MLP."""
 
 import os
 import re
 import sys
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any, cast
 
 import typer
 
 from truestep import training
-from truestep.cli import training_arguments as shared
-from truestep.cli.arguments import JsonPath, option
-from truestep.core.files import require_replaceable
+from truestep.cli.arguments import JsonPath, Several, option, pairs
+from truestep.core.errors import UsageError
+from truestep.core.files import require_replaceable, require_writable, write_atomically
 from truestep.reports.terminal import printable, progress_bar
-from truestep.training.folders import Files
+from truestep.training.config import PRESETS, TrainingConfig
+from truestep.training.data import Dataset, load_data
+from truestep.training.folders import MODEL, Files
+from truestep.training.mlp import HIDDEN
+from truestep.training.models import load_model
 from truestep.training.problem import default_model
 from truestep.training.results import row_text
+from truestep.training.settings import Digits, whole
+
+Label = Annotated[str | None, option("--label", "COLUMN", "The column to predict.")]
+Task = Annotated[
+    str | None, option("--task", "T", "classification or regression, if the labels are in doubt.")
+]
+Ignored = Annotated[Several, option("--ignore", "COLUMN", "Leave out a column.")]
+Decimal = Annotated[str | None, option("--decimal", "MARK", "'.' or ',', if it is in doubt.")]
+Encoding = Annotated[str | None, option("--encoding", "NAME", "That of DATA, such as cp1252.")]
+ConfigPath = Annotated[Path | None, option("--config", "FILE", "Settings, in TOML or JSON.")]
+Preset = Annotated[str | None, option("--preset", "P", f"One of {', '.join(PRESETS)}.")]
+Changes = Annotated[
+    Several, option("--set", "KEY=VALUE", "A setting, as in epochs=20 or optimizer.kind=sgd.")
+]
+Hidden = Annotated[
+    str | None,
+    option("--hidden", "N,N,...", "The hidden layers' widths, or none. Default: 128,64."),
+]
+DeviceName = Annotated[str, option("--device", "D", "cpu, cuda or cuda:N. Default: cpu.")]
 
 _RUNS = Path("runs")
 _ENDINGS = {
@@ -23,27 +46,31 @@ _ENDINGS = {
     "early_stopping": "stopped early after epoch {}",
     "diverged": "diverged in epoch {}: the loss is not finite; try a lower rate or a wider --dtype",
 }
+# A spreadsheet runs a cell that starts so, unless it is a number or a lone sign.
+_FORMULA = re.compile(r"[=@＝＠]|[-+－＋](?!$|[.,]?[0-9][0-9.,]*([eE][-+]?[0-9]+)?$)")
+# Some spreadsheets split at a semicolon or a tab, and a formula could follow it.
+_NEEDS_QUOTES = re.compile(r'[,;\t"\r\n]')
 
 
 def train(
     data: Annotated[Path, typer.Argument(metavar="DATA", help="A CSV, TSV or .npz file.")],
-    label: shared.Label = None,
-    config: shared.ConfigPath = None,
-    preset: shared.Preset = None,
-    changes: shared.Changes = None,
-    hidden: shared.Hidden = None,
+    label: Label = None,
+    config: ConfigPath = None,
+    preset: Preset = None,
+    changes: Changes = None,
+    hidden: Hidden = None,
     dtype: Annotated[
         str, option("--dtype", "D", "A format, or a recipe such as bf16+kahan. Default: float32.")
     ] = "float32",
-    device: shared.DeviceName = "cpu",
+    device: DeviceName = "cpu",
     out: Annotated[
         Path | None, option("--out", "DIR", "For the results. Default: a new folder in runs/.")
     ] = None,
     resume: Annotated[bool, typer.Option("--resume", help="Go on from the checkpoint.")] = False,
-    task: shared.Task = None,
-    ignore: shared.Ignored = None,
-    decimal: shared.Decimal = None,
-    encoding: shared.Encoding = None,
+    task: Task = None,
+    ignore: Ignored = None,
+    decimal: Decimal = None,
+    encoding: Encoding = None,
     json: JsonPath = None,
 ) -> None:
     """Fit a ReLU MLP to a table, and write the model and its metrics.
@@ -52,17 +79,17 @@ def train(
     """
     from truestep.impl.devices import get_device
 
-    settings, widths = shared.chosen_config(config, preset, changes), shared.hidden_widths(hidden)
+    settings, widths = chosen_config(config, preset, changes), hidden_widths(hidden)
     recipe, device = settings.recipe(dtype), get_device(device).name
     out = out or _default_folder(data, resume)
     files = Files.of(out, settings.checkpoint_dir)
-    shared.require_apart(json, data, config, out, files.checkpoint, files.model)
+    require_apart(json, data, config, out, files.checkpoint, files.model)
     is_in_out = json and os.path.realpath(json.parent) == os.path.realpath(out)
     if json and (os.path.lexists(json) or not is_in_out):  # `out` may not exist yet
         require_replaceable(json, "JSON")
     # A pipe may close and end the process, so it gets nothing until the files are written.
     is_quiet = not sys.stdout.isatty()
-    rows = shared.chosen_data(data, label, task, ignore, decimal, encoding, quiet=is_quiet)
+    rows = chosen_data(data, label, task, ignore, decimal, encoding, quiet=is_quiet)
     try:
         with progress_bar() as progress:
             result = training.train(
@@ -106,3 +133,101 @@ def _summary(result: training.TrainingResult) -> list[str]:
         _ENDINGS[result.stop_reason].format(last["epoch"]) + skipped * bool(result.skipped_steps),
         f"kept epoch {result.metrics['epoch']}: {row_text(figures)}",
     ]
+
+
+def predict(
+    model: Annotated[
+        Path, typer.Argument(metavar="MODEL", help="A model's file, or the folder of its run.")
+    ],
+    data: Annotated[Path, typer.Argument(metavar="DATA", help="A file with the model's columns.")],
+    out: Annotated[Path | None, option("--out", "FILE", "A new CSV file for the result.")] = None,
+    device: DeviceName = "cpu",
+    decimal: Decimal = None,
+    encoding: Encoding = None,
+) -> None:
+    """Print a trained model's prediction for each row, as CSV."""
+    if out is not None:
+        require_writable(out)
+        if out.is_file():
+            raise UsageError(f"{out} is there already; choose another file")
+    trained = load_model(model / MODEL if os.path.isdir(model) else model, device=device)
+    if trained.feature_names is None:
+        raise UsageError(f"{model} was trained on arrays, so its features have no names")
+    table = trained.read(data, decimal=decimal, encoding=encoding)
+    text = "".join(f"{_cell(str(x))}\n" for x in (trained.label_name, *trained.predict(table)))
+    if out is not None:
+        write_atomically(out, text.encode())
+    for note in table.notes:
+        print(printable(note), file=sys.stderr)
+    if out is None:
+        print(printable(text) if sys.stdout.isatty() else text, end="")
+
+
+def _cell(text: str) -> str:
+    """As CSV that a spreadsheet shows, and does not run."""
+    text = f"'{text}" if _FORMULA.match(text) else text
+    return '"{}"'.format(text.replace('"', '""')) if _NEEDS_QUOTES.search(text) else text
+
+
+def chosen_config(path: Path | None, preset: str | None, changes: Several) -> TrainingConfig:
+    """The preset, under the file, under each --set."""
+    base = TrainingConfig.preset("default" if preset is None else preset)
+    config = base if path is None else TrainingConfig.load(path, preset)
+    nested = _nested(pairs(changes, "--set"))
+    optimizer = nested.get("optimizer")
+    if isinstance(optimizer, dict) and isinstance(options := optimizer.get("options"), dict):
+        is_same = optimizer.get("kind", config.optimizer.kind) == config.optimizer.kind
+        optimizer["options"] = {**(config.optimizer.options if is_same else {}), **options}
+    try:
+        return config.updated(nested)
+    except UsageError as error:
+        raise UsageError(f"--set: {error}") from None
+
+
+def chosen_data(
+    path: Path,
+    label: str | None,
+    task: str | None,
+    ignore: Several,
+    decimal: str | None,
+    encoding: str | None,
+    *,
+    quiet: bool = False,
+) -> Dataset:
+    """Prints what the reader skipped or assumed, unless it is `quiet`."""
+    if label is None:
+        raise UsageError("name the column to predict, with --label COLUMN")
+    rows = load_data(
+        path, label, task=cast(Any, task), ignore=ignore or (), decimal=decimal, encoding=encoding
+    )
+    for note in () if quiet else rows.notes:
+        print(printable(note))
+    return rows
+
+
+def hidden_widths(text: str | None) -> tuple[int, ...]:
+    if text is None:
+        return HIDDEN
+    if text.strip().lower() in ("", "none"):
+        return ()
+    return tuple(whole()("each width of --hidden", each) for each in text.split(","))
+
+
+def require_apart(path: Path | None, *others: Path | None) -> None:
+    """An output must be none of the files that the command reads, or writes besides."""
+    if path and os.path.realpath(path) in map(os.path.realpath, filter(None, others)):
+        raise UsageError(f"cannot write {path}: the command needs that file itself")
+
+
+def _nested(flat: dict[str, str]) -> dict[str, Any]:
+    tree: dict[str, Any] = {}
+    for key, text in flat.items():
+        *parents, name = key.split(".")
+        table = tree
+        for parent in parents:
+            if not isinstance(table := table.setdefault(parent, {}), dict):
+                raise UsageError(f"--set gives both {parent} and {key}")
+        if name in table:
+            raise UsageError(f"--set gives both {key} and a part of it")
+        table[name] = Digits(text)
+    return tree
