@@ -12,6 +12,7 @@ import sysconfig
 from pathlib import Path
 
 import pytest
+import torch
 
 import truestep
 
@@ -39,7 +40,7 @@ def test_a_call_loads_only_what_it_needs():
         "import numpy as np; x = np.float32([-1, 2])\n"
         "assert truestep.check_op('relu', [x], x.clip(0)).verdict == 'pass'",
     )
-    assert {each for each in imported if each.startswith(("truestep", "numpy"))} == {"truestep"}
+    assert not {"numpy", "truestep.spec", "truestep.graph", "truestep.core.formats"} & imported
     assert not {"numba", "truestep.judge"} & differentiated
     assert not {"torch", "jax", "cupy", "hypothesis", *ONLY_FOR_TRAINING} & checked
 
@@ -75,6 +76,24 @@ def test_every_public_name_is_there_before_its_module_is_loaded():
     )
 
 
+def test_a_name_that_is_first_used_under_flush_to_zero_is_imported_with_subnormals(monkeypatch):
+    def import_module(name):
+        halves.append(sys.float_info.min / 2)
+        return real(name)
+
+    halves, real, check_op = [], importlib.import_module, truestep.check_op
+    monkeypatch.delattr(truestep, "check_op")
+    monkeypatch.setattr(importlib, "import_module", import_module)
+    if not torch.set_flush_denormal(True):
+        pytest.skip("this processor cannot flush subnormals")
+    try:
+        assert truestep.check_op is check_op
+        assert sys.float_info.min / 2 == 0
+    finally:
+        torch.set_flush_denormal(False)
+    assert halves == [2.0**-1023]
+
+
 def test_public_classes_and_functions_are_pickled_by_name():
     for each in (truestep.Report, truestep.UsageError, truestep.check_op, truestep.train):
         assert pickle.loads(pickle.dumps(each)) is each
@@ -83,7 +102,7 @@ def test_public_classes_and_functions_are_pickled_by_name():
 def test_type_checkers_see_the_names_that_a_program_gets():
     nodes = ast.walk(ast.parse(Path(truestep.__file__).read_text()))
     imports = [each for each in nodes if isinstance(each, ast.ImportFrom)]
-    seen = {x.asname: each.module for each in imports for x in each.names if x.asname}
+    seen = {x.asname: each.module for each in imports for x in each.names if x.asname == x.name}
     assert set(truestep.__all__) <= set(seen)
     for name, module in seen.items():
         found, defined = getattr(truestep, name), getattr(importlib.import_module(module), name)

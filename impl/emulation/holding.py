@@ -8,7 +8,6 @@ from typing import Any
 import gmpy2
 import numpy as np
 
-from truestep.core.binary128 import has_binary128, require_binary128
 from truestep.core.formats import (
     BINARY128,
     FLOAT32,
@@ -16,6 +15,8 @@ from truestep.core.formats import (
     HARDWARE_FORMATS,
     NAMED_FORMATS,
     Format,
+    has_binary128,
+    require_binary128,
 )
 from truestep.core.recipes import is_emulated, working_format
 from truestep.impl.numbers.dtypes import Array, DType

@@ -7,9 +7,8 @@ import gmpy2
 import numpy as np
 import safetensors
 
-from truestep.core.binary128 import require_binary128
 from truestep.core.errors import UsageError
-from truestep.core.formats import BFLOAT16, MAX_FRACTION_BITS, NAMED_FORMATS
+from truestep.core.formats import BFLOAT16, MAX_FRACTION_BITS, NAMED_FORMATS, require_binary128
 from truestep.impl.numbers.dtypes import Array, DType
 from truestep.impl.numbers.quad import QUAD
 

@@ -6,8 +6,7 @@ from fractions import Fraction
 
 import numpy as np
 
-from truestep.core.binary128 import has_binary128
-from truestep.core.formats import BINARY128
+from truestep.core.formats import BINARY128, has_binary128
 from truestep.impl.numbers.dtypes import Array, DType
 from truestep.impl.numbers.rounding import nearest
 

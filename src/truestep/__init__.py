@@ -7,6 +7,9 @@ import importlib as _importlib
 import pkgutil as _pkgutil
 import typing as _typing
 
+# Imported now, since it saves the floating-point mode before the program can change it.
+from truestep.core.subnormals import keeping_subnormals as _keeping_subnormals
+
 # The module that defines each public name. The imports below tell type checkers the same.
 _MODULE_OF = {
     "Audit": "truestep.auditing.audits",
@@ -100,9 +103,9 @@ else:
 
     def __getattr__(name: str) -> object:
         if name in _MODULE_OF:
-            value = getattr(_importlib.import_module(_MODULE_OF[name]), name)
+            value = getattr(_load(_MODULE_OF[name]), name)
         elif name in _submodules():
-            value = _importlib.import_module(f"truestep.{name}")
+            value = _load(f"truestep.{name}")
         else:
             raise AttributeError(f"module 'truestep' has no attribute {name!r}")
         if name in ("check", "identify"):  # the command shares them, and their advice names flags
@@ -113,6 +116,12 @@ else:
 
     def __dir__() -> list[str]:
         return sorted({*globals(), *__all__, *_submodules()})
+
+
+def _load(module: str) -> object:
+    """A constant that a module computes under flush-to-zero would stay wrong."""
+    with _keeping_subnormals(required=False):
+        return _importlib.import_module(module)
 
 
 def _submodules() -> set[str]:

@@ -9,7 +9,7 @@ from pathlib import Path, PurePosixPath
 
 
 def usable_cores() -> int:
-    """Those that it may run on, or as many as a container's CPU quota pays for."""
+    """The cores this process may run on, or as many as a container's CPU quota pays for."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     return min(cores or 1, quota_in_cores(Path("/")) or cores or 1)
 

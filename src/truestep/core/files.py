@@ -1,4 +1,4 @@
-"""Writes files so that a crash or a full disk leaves the old one or the new one, whole."""
+"""Reads small text files, and writes files so that a crash leaves the old or the new one, whole."""
 
 import json
 import os
@@ -22,6 +22,7 @@ Chunks = Sequence[bytes | memoryview]
 _DRAFT = ".truestep-{}.draft"
 _OPENINGS = {"JSON": rb'\s*\{\s*["}]', "HTML": rb"\s*<[!A-Za-z]"}
 _OPENING_BYTES = 256
+_MAX_TEXT_BYTES = 2**20
 
 
 def read_path(path: object) -> Path:
@@ -47,7 +48,7 @@ def require_writable(path: PathLike) -> None:
 
 
 def require_replaceable(path: PathLike, kind: Literal["JSON", "HTML"]) -> None:
-    """For a report's file. One of another kind is more likely an input, given in its place."""
+    """Refuses to overwrite a file of another kind, which is likely an input named by mistake."""
     require_writable(path)
     given = read_path(path)
     with _writing(given):
@@ -135,7 +136,7 @@ def _draft(target: Path, chunks: Chunks) -> Iterator[Path]:
 
 
 def _remove_stale_drafts(folder: Path) -> None:
-    """Those of writers that were killed."""
+    """Removes the drafts that killed writers have left."""
     for path in folder.glob(_DRAFT.format("[0-9a-f]" * 16)):
         with suppress(OSError):
             if path.is_file():
@@ -152,3 +153,19 @@ def _lock(file: BinaryIO) -> bool:
         except OSError as error:  # any other error is from a file system with no locks
             return not isinstance(error, BlockingIOError)
     return True
+
+
+def read_text(path: PathLike, what: str) -> str:
+    """UTF-8 or UTF-16. `what` names the kind of file that was wanted, as in "config"."""
+    try:
+        with read_path(path).open("rb") as file:
+            content = file.read(_MAX_TEXT_BYTES + 1)
+    except OSError as error:
+        raise UsageError(f"cannot read {path}: {error.strerror}") from None
+    if len(content) > _MAX_TEXT_BYTES:
+        raise UsageError(f"{path} is no {what}: it is larger than 1 MB")
+    try:
+        return content.decode(json.detect_encoding(content))  # it knows each byte-order mark
+    except UnicodeDecodeError as error:
+        line = content.count(b"\n", 0, error.start) + 1
+        raise UsageError(f"{path} is no {what}: line {line} is not UTF-8 or UTF-16") from None

@@ -3,7 +3,8 @@
 import re
 from dataclasses import dataclass, field
 from fractions import Fraction
-from functools import cached_property
+from functools import cache, cached_property
+from importlib import import_module
 from typing import Any, Literal
 
 import ml_dtypes
@@ -166,3 +167,26 @@ def format_of(array: np.ndarray[Any, Any], what: str) -> Format:
     if array.dtype not in _BY_DTYPE:
         raise UsageError(f"{what} has dtype {array.dtype}; it must be a floating-point array")
     return _BY_DTYPE[array.dtype]
+
+
+# Arrays of binary128 come from numpy-quaddtype, which is an extra since it needs NumPy 2.4.
+BINARY128_ADVICE = 'install the "binary128" extra, or pip install numpy-quaddtype'
+
+
+@cache
+def has_binary128() -> bool:
+    try:
+        import_module("numpy_quaddtype")
+    except Exception:  # it may also be there, with a NumPy that is too old for it
+        return False
+    return True
+
+
+def require_binary128() -> None:
+    if not has_binary128():
+        raise UsageError(f"binary128 needs numpy-quaddtype and NumPy 2.4; {BINARY128_ADVICE}")
+
+
+def wider_than_a_double() -> Format:
+    """For our own use: binary128, or else a format that holds it and runs one number at a time."""
+    return BINARY128 if has_binary128() else get_format("e15m113")

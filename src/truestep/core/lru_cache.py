@@ -1,4 +1,4 @@
-"""A cache for answers whose key is not the arguments that they are worked out from."""
+"""A cache whose caller supplies the key, where the arguments themselves cannot be one."""
 
 from collections.abc import Callable, Hashable
 from functools import lru_cache

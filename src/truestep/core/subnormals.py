@@ -29,8 +29,11 @@ _KEEPING = _LINUX_DEFAULT if _flushes() else _environment()
 
 
 @contextmanager
-def keeping_subnormals() -> Iterator[None]:
-    """In an XLA callback, or after `torch.set_flush_denormal(True)`, NumPy reads them as zero."""
+def keeping_subnormals(required: bool = True) -> Iterator[None]:
+    """Turns flush-to-zero off in this block. If it cannot, and that is `required`, it raises.
+
+    The mode is on in an XLA callback, and after `torch.set_flush_denormal(True)`.
+    """
     if not _flushes():
         yield
         return
@@ -38,7 +41,7 @@ def keeping_subnormals() -> Iterator[None]:
     try:
         if _KEEPING is not None:
             _C_LIBRARY.fesetenv(_KEEPING)
-        if _flushes():
+        if required and _flushes():
             raise UsageError("this thread flushes subnormals to zero; turn that off for the check")
         yield
     finally:

@@ -8,8 +8,7 @@ from typing import Any
 import tomlkit
 
 from truestep.core.errors import UsageError
-from truestep.core.files import PathLike, read_path, write_atomically
-from truestep.core.text_files import read_text
+from truestep.core.files import PathLike, read_path, read_text, write_atomically
 from truestep.training.settings import Digits
 
 

@@ -9,8 +9,7 @@ import numpy as np
 
 from truestep.backends import get_backend
 from truestep.core.backend import Tensor
-from truestep.core.binary128 import wider_than_a_double
-from truestep.core.formats import FLOAT64, Format, get_format
+from truestep.core.formats import FLOAT64, Format, get_format, wider_than_a_double
 from truestep.training.arrays import converted
 
 

@@ -19,8 +19,14 @@ from truestep.comparison.numbers import Array, doubles, is_finite
 from truestep.comparison.results import Kind
 from truestep.comparison.trials import layer_of
 from truestep.core.backend import Backend, Kernel
-from truestep.core.binary128 import wider_than_a_double
-from truestep.core.formats import BINARY128, FLOAT64, MAX_EXPONENT_BITS, Format, get_format
+from truestep.core.formats import (
+    BINARY128,
+    FLOAT64,
+    MAX_EXPONENT_BITS,
+    Format,
+    get_format,
+    wider_than_a_double,
+)
 from truestep.graph.nodes import Node
 from truestep.graph.runs import LruCache
 from truestep.impl.emulation.holding import converted

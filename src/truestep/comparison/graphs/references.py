@@ -3,9 +3,17 @@
 from truestep.comparison.graphs.workloads import Workload
 from truestep.comparison.requests import DEFAULT_STEPS, Request
 from truestep.comparison.tracks import MEASURED_STEPS
-from truestep.core.binary128 import has_binary128, wider_than_a_double
 from truestep.core.errors import WorkLimitError
-from truestep.core.formats import BINARY128, FLOAT32, FLOAT64, MAX_FRACTION_BITS, Format, get_format
+from truestep.core.formats import (
+    BINARY128,
+    FLOAT32,
+    FLOAT64,
+    MAX_FRACTION_BITS,
+    Format,
+    get_format,
+    has_binary128,
+    wider_than_a_double,
+)
 from truestep.core.recipes import working_format
 from truestep.graph.graphs import Graph
 from truestep.graph.schedule import schedule

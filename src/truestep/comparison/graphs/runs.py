@@ -11,9 +11,8 @@ from truestep.comparison.measuring import compare_trials
 from truestep.comparison.requests import DEFAULT_STEPS, Request
 from truestep.comparison.results import Comparison
 from truestep.comparison.trials import Trial
-from truestep.core.binary128 import HOW_TO_GET, has_binary128
 from truestep.core.errors import UsageError, WorkLimitError
-from truestep.core.formats import FLOAT32, Format
+from truestep.core.formats import BINARY128_ADVICE, FLOAT32, Format, has_binary128
 from truestep.core.recipes import Recipe
 from truestep.spec.meter import MAX_RUN_WORK
 
@@ -34,7 +33,9 @@ def compare_workload(
     cost = Cost(workload, request)
     steps, notes = cost.steps(), list(remarks)
     if not has_binary128():
-        notes.append(f"To have float64 and binary128 among the default formats, {HOW_TO_GET}.")
+        notes.append(
+            f"To have float64 and binary128 among the default formats, {BINARY128_ADVICE}."
+        )
     if request.steps is None and steps < DEFAULT_STEPS:
         notes.append(f"The run has only {steps} steps, because a format runs one number at a time.")
 

@@ -6,8 +6,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from truestep.core.errors import UsageError
-from truestep.core.files import PathLike, read_path, require_writable, write_atomically
-from truestep.core.text_files import read_text
+from truestep.core.files import PathLike, read_path, read_text, require_writable, write_atomically
 from truestep.judge.results import Expectations, Report, Result
 from truestep.suite.expected.fitting import require_fit
 from truestep.suite.expected.reading import WHAT, ExpectedFile, Source, outcome_of, parse
