@@ -28,7 +28,7 @@ _MODULE_OF = {
     "Result": "truestep.judge.results",
     "Run": "truestep.graph.runs",
     "State": "truestep.graph.state",
-    "TensorType": "truestep.graph.tensor_types",
+    "TensorType": "truestep.graph.nodes",
     "TrainingConfig": "truestep.training",
     "TruestepError": "truestep.core.errors",
     "UsageError": "truestep.core.errors",
@@ -47,7 +47,7 @@ _MODULE_OF = {
     "identify": "truestep.suite.identify",
     "load_model": "truestep.training",
     "rationals": "truestep.autodiff",
-    "sgd_step": "truestep.graph.descent",
+    "sgd_step": "truestep.graph.state",
     "trace": "truestep.autodiff",
     "train": "truestep.training",
     "value_and_grad": "truestep.autodiff",
@@ -78,12 +78,12 @@ if _typing.TYPE_CHECKING:
     from truestep.core.profiles import Profile as Profile
     from truestep.core.recipes import Recipe as Recipe
     from truestep.core.recipes import get_recipe as get_recipe
-    from truestep.graph.descent import sgd_step as sgd_step
     from truestep.graph.graphs import Graph as Graph
+    from truestep.graph.nodes import TensorType as TensorType
     from truestep.graph.runs import Record as Record
     from truestep.graph.runs import Run as Run
     from truestep.graph.state import State as State
-    from truestep.graph.tensor_types import TensorType as TensorType
+    from truestep.graph.state import sgd_step as sgd_step
     from truestep.graph.values import Value as Value
     from truestep.judge.results import Counterexample as Counterexample
     from truestep.judge.results import Report as Report

@@ -3,15 +3,19 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from truestep.comparison.requests import DEFAULT_TOLERANCE, Request, check_request, read_recipes
+from truestep.comparison.trials import (
+    DEFAULT_TOLERANCE,
+    CompareOptions,
+    check_options,
+    read_recipes,
+)
 from truestep.core import attributes as read
 from truestep.core.errors import UsageError
 from truestep.graph.graphs import Graph
 from truestep.graph.state import State
-from truestep.reports.comparison_report import ComparisonReport, report_of
-from truestep.training.callables import is_torch_module, read_function
-from truestep.training.problem import Problem
-from truestep.training.states import read_state
+from truestep.reports.comparison_report import ComparisonReport
+from truestep.training.arrays import read_state
+from truestep.training.problem import Problem, is_torch_module, read_function
 
 
 def compare(
@@ -42,32 +46,35 @@ def compare(
     tolerance  how far, relatively, a recipe's loss may be from the reference's
     progress   called before each run with the runs done, their total and the next one's name
     """
-    check_request(steps, tolerance)
+    check_options(steps, tolerance)
     report = read_function("progress", progress) or _no_progress
 
-    def request(defaults: Sequence[str]) -> Request:
+    def request(defaults: Sequence[str]) -> CompareOptions:
         recipes = read_recipes(defaults if formats is None else formats)
-        return Request(recipes, steps and int(steps), tolerance, report)
+        return CompareOptions(recipes, steps and int(steps), tolerance, report)
 
     batches = inputs if targets is None else [(inputs, targets)]
     if is_torch_module(model):
-        from truestep.comparison.pytorch.recipes import DEFAULT_RECIPES
+        from truestep.comparison.pytorch.copies import DEFAULT_RECIPES
         from truestep.comparison.pytorch.runs import compare_module
 
         _refuse("a torch module", config=config, task=task, standardize=standardize, state=state)
         own = {"loss": loss, "optimizer": optimizer, "metric": metric, "seed": seed}
-        return report_of(compare_module(model, batches, request(DEFAULT_RECIPES), **own))
-    from truestep.comparison.graphs import runs, subjects  # they load numba
+        found = compare_module(model, batches, request(DEFAULT_RECIPES), **own)
+        return ComparisonReport(**vars(found))
+    from truestep.comparison.graphs import runs  # it loads numba
 
     _refuse("a truestep model or graph", optimizer=optimizer, metric=metric)
     asked, start = request(runs.DEFAULT_RECIPES), read_state(state)
-    settings, notes = subjects.read_settings(config, seed)
+    settings, notes = runs.read_settings(config, seed)
     if isinstance(model, Graph):
         _refuse("a graph", loss=loss, task=task, standardize=standardize)
-        return report_of(subjects.compare_graph(model, batches, settings, start, asked, notes))
-    scales = standardize is None or read.flag("standardize", standardize)
-    problem = Problem(model, inputs, targets, settings, loss=loss, task=task, standardize=scales)
-    return report_of(subjects.compare_problem(problem, start, asked, notes))
+        found = runs.compare_graph(model, batches, settings, start, asked, notes)
+    else:
+        scales = standardize is None or read.flag("standardize", standardize)
+        data = Problem(model, inputs, targets, settings, loss=loss, task=task, standardize=scales)
+        found = runs.compare_problem(data, start, asked, notes)
+    return ComparisonReport(**vars(found))
 
 
 def _no_progress(done: int, total: int, name: str) -> None:

@@ -264,15 +264,15 @@ def test_a_torch_module_gets_the_same_report():
 
 
 def test_a_slow_format_shortens_the_default_run(monkeypatch):
-    monkeypatch.setattr("truestep.comparison.graphs.references._DEFAULT_SPEC_TERMS", 10_000)
+    monkeypatch.setattr("truestep.comparison.graphs.runs._DEFAULT_SPEC_TERMS", 10_000)
     report = truestep.compare(slope(1), [1], formats="e8m40")
     assert 1 < report.steps < 10
     assert f"only {report.steps} steps" in report.notes[0]
 
 
 def test_a_large_model_in_narrow_formats_is_judged_by_float64(monkeypatch):
-    monkeypatch.setattr("truestep.comparison.graphs.references._SPEC_TERMS", 0)
-    monkeypatch.setattr("truestep.comparison.graphs.references._BINARY128_TERMS", 0)
+    monkeypatch.setattr("truestep.comparison.graphs.runs._SPEC_TERMS", 0)
+    monkeypatch.setattr("truestep.comparison.graphs.runs._BINARY128_TERMS", 0)
     report = truestep.compare(slope(0), ["1/3"], None, sgd(1), formats="bf16", steps=1)
     reference = report.reference
     assert (reference.name, reference.witness) == ("float64", "float32")

@@ -5,7 +5,7 @@ import pytest
 
 import truestep
 from truestep import nn, ops
-from truestep.comparison.graphs.op_events import GraphWatcher
+from truestep.comparison.graphs.events import GraphWatcher
 from truestep.comparison.results import Event
 
 

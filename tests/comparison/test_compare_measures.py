@@ -10,10 +10,10 @@ import pytest
 from truestep import get_format
 from truestep.backends import get_backend
 from truestep.comparison.errors import count_updates, error_of, lost_updates, pooled
-from truestep.comparison.gaps import loss_gap
 from truestep.comparison.measuring import compare_trials
+from truestep.comparison.recommending import loss_gap
 from truestep.comparison.results import Bits, Event, Memory
-from truestep.comparison.trials import Outcome, TrialError
+from truestep.comparison.trials import TrialError, TrialStep
 from truestep.spec.arithmetic.enclosure import Enclosure
 
 BFLOAT16 = get_format("bfloat16")
@@ -26,9 +26,9 @@ class Scripted:
     storage = get_format("float64")
     final = 1.0
 
-    def __init__(self, name, size=8, slip=0.0, loss_error=0.0, has_twin=True, accidents=None):
+    def __init__(self, name, size=8, slip=0.0, loss_error=0.0, has_shadow=True, accidents=None):
         self.name, self.size, self.slip, self.loss_error = name, size, slip, loss_error
-        self.has_twin, self.accidents = has_twin, accidents or {}
+        self.has_shadow, self.accidents = has_shadow, accidents or {}
         self.values, self.watched = {"a.w": np.array([32.0]), "b.w": np.array([32.0])}, []
 
     def weights(self):
@@ -45,13 +45,13 @@ class Scripted:
             self.values = Copy(self.values).stepped(step, gradients)
         if accident == "diverge":
             self.values["a.w"] = np.array([np.inf])
-        return Outcome((1 + self.loss_error) * 0.75**step, gradients, events, accident == "skip")
+        return TrialStep((1 + self.loss_error) * 0.75**step, gradients, events, accident == "skip")
 
     def losses(self, steps):
         return [float(self.values["b.w"][0])] * len(steps)
 
-    def twin(self):
-        return Copy(self.values) if self.has_twin else None
+    def shadow(self):
+        return Copy(self.values) if self.has_shadow else None
 
     def metrics(self):
         return {"val_loss": self.final}
@@ -72,7 +72,7 @@ class Copy:
 
 
 def compared(*trials, witness=None, steps=64, tolerance=0.01, reference=None):
-    reference = reference or Scripted("true", has_twin=False)
+    reference = reference or Scripted("true", has_shadow=False)
     return compare_trials(reference, witness, trials, steps=steps, tolerance=tolerance, subject="")
 
 
@@ -214,7 +214,7 @@ def test_only_the_first_event_of_a_kind_is_kept_and_skipped_steps_are_not_judged
 
 
 def test_a_reference_that_diverges_judges_nothing():
-    reference = Scripted("true", has_twin=False, accidents={64: "diverge"})
+    reference = Scripted("true", has_shadow=False, accidents={64: "diverge"})
     comparison = compared(Scripted("x"), reference=reference, witness=Scripted("witness"))
     assert comparison.recommendation.recipe is None
     assert "diverged in step 64" in comparison.reference.statement
@@ -230,7 +230,7 @@ def test_a_recipe_whose_trained_model_gives_no_finite_loss_does_not_meet_the_tol
     advice = compared(ending_at(math.nan, size=1), Scripted("dear")).recommendation
     assert advice.recipe == "dear"
     assert advice.rejected == {"x": "Its final loss, in evaluation mode, is not finite."}
-    reference = ending_at(math.nan, "true", has_twin=False)
+    reference = ending_at(math.nan, "true", has_shadow=False)
     assert compared(ending_at(math.nan), reference=reference).recommendation.recipe == "x"
 
 

@@ -27,7 +27,7 @@ from truestep.comparison.results import (
     Reference,
     StepError,
 )
-from truestep.reports import comparison_plots
+from truestep.reports import comparison_page as comparison_plots
 from truestep.reports import comparison_text as text
 from truestep.reports.comparison_report import ComparisonReport
 

@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 
 from truestep import UsageError
-from truestep.training.data import archives, load_data, load_features
+from truestep.training.data import load_data, load_features
+from truestep.training.data import npz as archives
 
 X = np.array([[1.5, 2], [3, 4], [5, 6]])
 Y = np.array([0, 1, 0])

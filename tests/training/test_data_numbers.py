@@ -16,7 +16,7 @@ from truestep.backends import get_backend
 from truestep.spec.arithmetic.rounded import Rounded
 from truestep.spec.backend import fractions
 from truestep.training.data import load_data, load_features
-from truestep.training.data.spellings import AMBIGUOUS, BAD, COMMA, EXACT, POINT, parse
+from truestep.training.data.cells import AMBIGUOUS, BAD, COMMA, EXACT, POINT, parse
 
 FORMATS = [
     *("float4_e2m1fn", "float8_e4m3fn", "float8_e5m2fnuz", "float16", "bfloat16", "tf32"),

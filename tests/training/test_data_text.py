@@ -12,15 +12,10 @@ import pyarrow.parquet
 import pytest
 
 from truestep import UsageError
-from truestep.training.data import (
-    decoding,
-    grids,
-    headers,
-    load_data,
-    load_digits,
-    load_features,
-)
-from truestep.training.data.limits import MAX_BYTES
+from truestep.training.data import delimited as headers
+from truestep.training.data import grids, load_data, load_digits, load_features
+from truestep.training.data import grids as decoding
+from truestep.training.data.options import MAX_BYTES
 
 CLEAN = "width,top speed,kind\n1.5,1200,café\n-0.25,3,tea\n2.125,45000,café\n"
 HEADER, *ROWS = CLEAN.splitlines()

@@ -11,12 +11,11 @@ import pytest
 import truestep
 from truestep import UsageError, nn, rationals
 from truestep.training import MLP, MemoryBudgetError, RegularizationConfig, TrainingConfig
+from truestep.training.batches import BatchLoader
 from truestep.training.data import load_digits
-from truestep.training.feed import Feed
 from truestep.training.learner import Learner
 from truestep.training.optimizer_config import KINDS
-from truestep.training.prepared import Prepared
-from truestep.training.problem import Problem
+from truestep.training.problem import PreparedData, Problem
 
 _rng = np.random.default_rng(0)
 X = _rng.normal(size=(40, 3)) * [1, 10, 100] + [5, 0, -300]
@@ -49,7 +48,7 @@ def parts(dtype="float64", model=MODEL, **changes):
     problem = Problem(model, X, Y, PLAIN.updated(changes))
     recipe = problem.config.recipe(dtype)
     learner = Learner(problem.init(recipe), problem.config, recipe, problem.seed)
-    return Feed(Prepared(problem, recipe.compute), recipe.compute), learner
+    return BatchLoader(PreparedData(problem, recipe.compute), recipe.compute), learner
 
 
 def test_each_field_has_a_test_here():

@@ -1,4 +1,4 @@
-"""What the commands have in common: how arguments are declared and read."""
+"""Declares and reads the kinds of argument that all commands share."""
 
 from pathlib import Path
 from typing import Annotated, Any

@@ -233,7 +233,7 @@ def _chosen_target(target: str | None, command: str | None, timeout: float | Non
 def _time_limit(
     command: str | None, timeout: float | None, in_process: bool, huge: bool = False
 ) -> float | None:
-    """For the workers, or None if there are none. A program is a process of its own already."""
+    """The workers' limit in seconds, or None for no workers. A program is its own process."""
     if command is None and in_process and timeout is not None:
         raise UsageError("--in-process has no time limit; leave out one of it and --timeout")
     if command is not None or in_process:

@@ -8,7 +8,7 @@ import typer
 from truestep import comparing
 from truestep.cli import train as shared
 from truestep.cli.arguments import JsonPath, Several, option, split
-from truestep.comparison.requests import DEFAULT_STEPS, DEFAULT_TOLERANCE, check_request
+from truestep.comparison.trials import DEFAULT_STEPS, DEFAULT_TOLERANCE, check_options
 from truestep.core.errors import UsageError
 from truestep.core.files import require_replaceable
 from truestep.core.recipes import get_recipe
@@ -54,7 +54,7 @@ def compare(
 
     The exit status is 0 if the comparison ran, whatever it found, and 2 if the call is wrong.
     """
-    check_request(steps, tolerance)
+    check_options(steps, tolerance)
     recipes = list(map(get_recipe, split(formats))) or None
     settings, widths = shared.chosen_config(config, preset, changes), shared.hidden_widths(hidden)
     shared.require_apart(html, data, config, json)

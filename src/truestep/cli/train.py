@@ -15,12 +15,11 @@ from truestep.core.files import require_replaceable, require_writable, write_ato
 from truestep.reports.terminal import printable, progress_bar
 from truestep.training.config import PRESETS, TrainingConfig
 from truestep.training.data import Dataset, load_data
-from truestep.training.folders import MODEL, Files
-from truestep.training.mlp import HIDDEN
-from truestep.training.models import load_model
+from truestep.training.models import load_model, metrics_text
+from truestep.training.objective import HIDDEN
 from truestep.training.problem import default_model
-from truestep.training.results import row_text
-from truestep.training.settings import Digits, whole
+from truestep.training.running import MODEL, OutputFiles
+from truestep.training.settings import DecimalText, whole
 
 Label = Annotated[str | None, option("--label", "COLUMN", "The column to predict.")]
 Task = Annotated[
@@ -82,7 +81,7 @@ def train(
     settings, widths = chosen_config(config, preset, changes), hidden_widths(hidden)
     recipe, device = settings.recipe(dtype), get_device(device).name
     out = out or _default_folder(data, resume)
-    files = Files.of(out, settings.checkpoint_dir)
+    files = OutputFiles.of(out, settings.checkpoint_dir)
     require_apart(json, data, config, out, files.checkpoint, files.model)
     is_in_out = json and os.path.realpath(json.parent) == os.path.realpath(out)
     if json and (os.path.lexists(json) or not is_in_out):  # `out` may not exist yet
@@ -131,7 +130,7 @@ def _summary(result: training.TrainingResult) -> list[str]:
         f"{aim} {model.label_name!r} from {len(model.feature_names or ())} feature(s), in "
         f"{model.recipe}: {result.train_rows:,} rows to train, {result.val_rows:,} to validate",
         _ENDINGS[result.stop_reason].format(last["epoch"]) + skipped * bool(result.skipped_steps),
-        f"kept epoch {result.metrics['epoch']}: {row_text(figures)}",
+        f"kept epoch {result.metrics['epoch']}: {metrics_text(figures)}",
     ]
 
 
@@ -229,5 +228,5 @@ def _nested(flat: dict[str, str]) -> dict[str, Any]:
                 raise UsageError(f"--set gives both {parent} and {key}")
         if name in table:
             raise UsageError(f"--set gives both {key} and a part of it")
-        table[name] = Digits(text)
+        table[name] = DecimalText(text)
     return tree

@@ -1,25 +1,53 @@
-"""Turns trials into a comparison. No figure claims more bits than the reference has."""
+"""Runs each recipe's trial, measures some of its steps, and makes the comparison from them.
+
+No figure claims more correct bits than the reference is known to have.
+"""
 
 import math
 from collections.abc import Iterable, Sequence
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
-from truestep.comparison.errors import lost_updates, pooled
-from truestep.comparison.gaps import final_distance, loss_gap, mean_fall, progress
-from truestep.comparison.numbers import doubles
-from truestep.comparison.recommending import recommend
+import numpy as np
+
+from truestep.comparison.errors import (
+    Array,
+    ErrorNorms,
+    UpdateCounts,
+    count_updates,
+    difference,
+    doubles,
+    error_of,
+    is_finite,
+    lost_updates,
+    pooled,
+)
+from truestep.comparison.recommending import (
+    final_distance,
+    loss_gap,
+    mean_fall,
+    recommend,
+    relative_progress,
+)
 from truestep.comparison.results import (
+    EVENT_KINDS,
     Bits,
     Comparison,
+    Event,
+    EventKind,
     LossGap,
+    Memory,
     Point,
     RecipeResult,
     Reference,
     StepError,
 )
-from truestep.comparison.tracks import Probe, Track, follow
-from truestep.comparison.trials import Trial
-from truestep.core.errors import UsageError
+from truestep.comparison.trials import NamedArrays, RecipeTrial, Shadow, TrialError, layer_of
+from truestep.core.errors import UsageError, WorkLimitError
+
+MEASURED_STEPS = 10
+# Progress is measured on the batches of so many steps, or of one in `_ONE_IN` if that is more.
+_PROGRESS_STEPS, _ONE_IN = 32, 10
 
 _SHARED_CODE = (
     "The reference shares the model's code, so correct bits count rounding only: a wrong formula "
@@ -27,10 +55,139 @@ _SHARED_CODE = (
 )
 
 
+class _Measurement(NamedTuple):
+    """One parameter in one measured step."""
+
+    step: int
+    layer: str
+    gradient: ErrorNorms
+    update: ErrorNorms
+    counts: UpdateCounts
+
+
+@dataclass
+class _RunRecord:
+    """What was seen of one run. The reference keeps `weights`, and the others `drifts`.
+
+    `falls` has how far the loss of some batches fell over the whole run, if it came to its end.
+    """
+
+    name: str
+    description: str
+    measured: list[int] = field(default_factory=list)
+    losses: list[Any] = field(default_factory=list)
+    weights: dict[int, NamedArrays] = field(default_factory=dict)
+    drifts: dict[int, float] = field(default_factory=dict)
+    measurements: list[_Measurement] = field(default_factory=list)
+    events: dict[EventKind, Event] = field(default_factory=dict)
+    metrics: dict[str, float] = field(default_factory=dict)
+    falls: Array | None = None
+    memory: Memory = field(init=False)
+    skipped: int = 0
+    diverged_at: int | None = None
+    failure: str | None = None
+
+
+def _run_trial(trial: RecipeTrial, steps: int, reference: _RunRecord | None) -> _RunRecord:
+    """With no `reference`, the trial is the reference, and only its last step is measured."""
+    record = _RunRecord(trial.name, trial.description)
+    record.measured = [] if reference is None else reference.measured or _spread(1, steps)
+    measured, start = record.measured or [steps], trial.weights()
+    sampled = _sampled(steps)
+    try:
+        initial = trial.losses(sampled)
+        for step in range(1, steps + 1):
+            weights = _take_step(trial, record, step, step in measured)
+            if not all(map(is_finite, weights.values())):
+                record.diverged_at = step
+                break
+            # A warm-up starts at a rate of zero, and such a step says nothing about updates.
+            if not record.measured and (step == steps or _drift_bits(weights, start) < math.inf):
+                record.measured = _spread(step, steps)
+            if step in record.measured and reference is None:
+                record.weights[step] = weights
+            elif step in record.measured and reference is not None:
+                record.drifts[step] = _drift_bits(weights, reference.weights.get(step))
+        else:
+            pairs = zip(initial, trial.losses(sampled), strict=True)
+            record.falls = np.array([doubles(difference(*each)) for each in pairs])
+            record.metrics = trial.metrics()
+    except TrialError as error:
+        record.failure = str(error)
+    record.memory = trial.memory()
+    return record
+
+
+def _spread(first: int, last: int) -> list[int]:
+    gaps = MEASURED_STEPS - 1
+    return sorted({first + (last - first) * each // gaps for each in range(MEASURED_STEPS)})
+
+
+def _sampled(steps: int) -> list[int]:
+    """The steps whose batches measure progress, the same for every run.
+
+    Evenly spread steps could all meet one batch of a short epoch.
+    """
+    count = min(steps, max(_PROGRESS_STEPS, steps // _ONE_IN))
+    return sorted(1 + int(x) for x in np.random.default_rng(0).choice(steps, count, replace=False))
+
+
+def _take_step(trial: RecipeTrial, record: _RunRecord, step: int, is_measured: bool) -> NamedArrays:
+    """Takes and records one step, and returns the weights after it."""
+    shadow = trial.shadow() if is_measured else None
+    before = {} if shadow is None else trial.weights()
+    outcome = trial.step(step, set(EVENT_KINDS) - set(record.events), shadow is not None)
+    after = trial.weights()
+    record.losses.append(outcome.loss)
+    record.skipped += outcome.is_skipped
+    for event in outcome.events:
+        record.events.setdefault(event.kind, event)
+    if shadow is not None and outcome.gradients is not None and not outcome.is_skipped:
+        record.measurements += _measure_step(trial, shadow, step, before, outcome.gradients, after)
+    return after
+
+
+def _measure_step(
+    trial: RecipeTrial,
+    shadow: Shadow,
+    step: int,
+    before: NamedArrays,
+    gradients: NamedArrays,
+    after: NamedArrays,
+) -> list[_Measurement]:
+    try:
+        true_gradients = shadow.gradients(step)
+        if not all(map(is_finite, true_gradients.values())):  # there is nothing to be right about
+            return []
+        true_after = shadow.stepped(step, true_gradients)
+        # With the run's own gradients, what is missing from an update is down to storing it.
+        due_after = shadow.stepped(step, gradients)
+    except WorkLimitError:
+        return []
+    storage = trial.storage
+    assert storage is not None  # an exact run has no shadow
+
+    def measure(name: str) -> _Measurement:
+        old, new, true = before[name], after[name], true_after[name]
+        update = ErrorNorms(error_of(new, true).error, error_of(true, old).error)
+        changes = difference(due_after[name], old), difference(new, old)
+        counts = count_updates(old, *changes, storage)
+        gradient = error_of(gradients[name], true_gradients[name])
+        return _Measurement(step, layer_of(name), gradient, update, counts)
+
+    return [measure(name) for name in before]
+
+
+def _drift_bits(weights: NamedArrays, true: NamedArrays | None) -> float:
+    if true is None:  # the reference did not get so far
+        return 0.0
+    return pooled(error_of(weights[name], true[name]) for name in true).bits
+
+
 def compare_trials(
-    reference: Trial,
-    witness: Trial | None,
-    trials: Iterable[Trial],
+    reference: RecipeTrial,
+    witness: RecipeTrial | None,
+    trials: Iterable[RecipeTrial],
     *,
     steps: int,
     tolerance: float,
@@ -41,52 +198,52 @@ def compare_trials(
 
     Trials run in turn. One with the name of the reference or the witness is not run again.
     """
-    true = follow(reference, steps, None)
+    true = _run_trial(reference, steps, None)
     if true.failure is not None:
         raise UsageError(f"the {true.name} reference could not run: {true.failure}")
-    check = None if witness is None else follow(witness, steps, true)
-    known = _Known(true, check, steps)
+    check = None if witness is None else _run_trial(witness, steps, true)
+    known = _Scorer(true, check, steps)
     done = {each.name: each for each in (true, check) if each is not None}
-    results = tuple(known.result(done.get(x.name) or follow(x, steps, true)) for x in trials)
+    results = tuple(known.result(done.get(x.name) or _run_trial(x, steps, true)) for x in trials)
     summary = known.reference()
     recommendation = recommend(results, summary, true.diverged_at is not None, float(tolerance))
     return Comparison(subject, steps, summary, results, recommendation, tuple(notes))
 
 
-class _Known:
-    """What is known of the reference, and each run's figures within that."""
+class _Scorer:
+    """Gives each run's figures, capped at what the reference itself is known to have."""
 
-    def __init__(self, true: Track, witness: Track | None, steps: int) -> None:
+    def __init__(self, true: _RunRecord, witness: _RunRecord | None, steps: int) -> None:
         self._true, self._witness, self._steps = true, witness, steps
         self._gap = 0.0 if witness is None else loss_gap(witness.losses, true.losses, steps).value
 
-    def result(self, track: Track) -> RecipeResult:
-        gap = loss_gap(track.losses, self._true.losses, self._steps)
-        if final_distance(track.metrics, self._true.metrics) == math.inf:
+    def result(self, record: _RunRecord) -> RecipeResult:
+        gap = loss_gap(record.losses, self._true.losses, self._steps)
+        if final_distance(record.metrics, self._true.metrics) == math.inf:
             gap = LossGap(math.inf, 0.0)
-        drifts = dict.fromkeys(track.weights, math.inf) or track.drifts
-        layers = dict.fromkeys(each.layer for each in track.probes)
+        drifts = dict.fromkeys(record.weights, math.inf) or record.drifts
+        layers = dict.fromkeys(each.layer for each in record.measurements)
         return RecipeResult(
-            track.name,
-            track.description,
-            _floats(track.losses),
-            track.metrics,
+            record.name,
+            record.description,
+            _floats(record.losses),
+            record.metrics,
             LossGap(gap.value, gap.noise + self._gap),
-            tuple(self._point(track, *each) for each in drifts.items()),
-            self._error(track) if track.probes else None,
-            {layer: self._error(track, layer=layer) for layer in layers},
-            tuple(track.events.values()),
-            track.memory,
-            track.skipped,
-            track.diverged_at,
-            track.failure,
-            progress(track.falls, self._true.falls),
+            tuple(self._point(record, *each) for each in drifts.items()),
+            self._error(record) if record.measurements else None,
+            {layer: self._error(record, layer=layer) for layer in layers},
+            tuple(record.events.values()),
+            record.memory,
+            record.skipped,
+            record.diverged_at,
+            record.failure,
+            relative_progress(record.falls, self._true.falls),
         )
 
     def reference(self) -> Reference:
         true, witness = self._true, self._witness.name if self._witness else None
         drift, (gradient, update) = self._drift(self._steps), self._step_bits(None, None)
-        step_witness = witness and ("exact" if true.probes else witness)
+        step_witness = witness and ("exact" if true.measurements else witness)
         if witness is None:
             statement = "The reference is exact."
         elif true.diverged_at is not None:
@@ -94,7 +251,7 @@ class _Known:
         else:
             checked = (
                 "Against exact arithmetic, its last step has"
-                if true.probes
+                if true.measurements
                 else "From the same state, a step of each agrees to"
             )
             statement = (
@@ -107,15 +264,17 @@ class _Known:
         statement = f"{statement} {_SHARED_CODE}"
         return Reference(true.name, _floats(true.losses), true.metrics, *known, statement, fall)
 
-    def _point(self, track: Track, step: int, drift: float) -> Point:
-        is_probed = any(each.step == step for each in track.probes)
-        error = self._error(track, step=step) if is_probed else None
+    def _point(self, record: _RunRecord, step: int, drift: float) -> Point:
+        is_measured = any(each.step == step for each in record.measurements)
+        error = self._error(record, step=step) if is_measured else None
         return Point(step, _capped(drift, self._drift(step)), error)
 
-    def _error(self, track: Track, step: int | None = None, layer: str | None = None) -> StepError:
-        probes = _select(track.probes, step, layer)
-        gradient, update = map(_capped, _bits(probes), self._step_bits(step, layer))
-        return StepError(gradient, update, lost_updates(each.counts for each in probes))
+    def _error(
+        self, record: _RunRecord, step: int | None = None, layer: str | None = None
+    ) -> StepError:
+        measurements = _select(record.measurements, step, layer)
+        gradient, update = map(_capped, _bits(measurements), self._step_bits(step, layer))
+        return StepError(gradient, update, lost_updates(each.counts for each in measurements))
 
     def _drift(self, step: int) -> float:
         return math.inf if self._witness is None else self._witness.drifts.get(step, 0.0)
@@ -124,17 +283,21 @@ class _Known:
         """The bits that one step of the reference is known to have in its gradient and update."""
         if self._witness is None:
             return math.inf, math.inf
-        probes = _select(self._true.probes, None, layer)
-        probes = probes or _select(self._witness.probes, step, layer)
-        return _bits(probes) if probes else (0.0, 0.0)
+        measurements = _select(self._true.measurements, None, layer)
+        measurements = measurements or _select(self._witness.measurements, step, layer)
+        return _bits(measurements) if measurements else (0.0, 0.0)
 
 
-def _select(probes: Sequence[Probe], step: int | None, layer: str | None) -> list[Probe]:
-    return [x for x in probes if step in (None, x.step) and layer in (None, x.layer)]
+def _select(
+    measurements: Sequence[_Measurement], step: int | None, layer: str | None
+) -> list[_Measurement]:
+    return [x for x in measurements if step in (None, x.step) and layer in (None, x.layer)]
 
 
-def _bits(probes: Sequence[Probe]) -> tuple[float, float]:
-    return pooled(x.gradient for x in probes).bits, pooled(x.update for x in probes).bits
+def _bits(measurements: Sequence[_Measurement]) -> tuple[float, float]:
+    return pooled(x.gradient for x in measurements).bits, pooled(
+        x.update for x in measurements
+    ).bits
 
 
 def _capped(bits: float, known: float) -> Bits:

@@ -1,23 +1,100 @@
-"""Picks the cheapest recipe that keeps to the reference's loss and makes its progress."""
+"""Measures how far a recipe's loss is from the reference's, and picks the cheapest that is close.
+
+A recipe must keep to the reference's loss curve, and make as much progress as it does.
+"""
 
 import math
-from collections.abc import Sequence
-from typing import Literal
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal
 
 import numpy as np
 
-from truestep.comparison.events import words
-from truestep.comparison.gaps import final_distance, final_loss, quarters, two_standard_errors
-from truestep.comparison.results import Event, RecipeResult, Recommendation, Reference
+from truestep.comparison.errors import Array, difference, doubles
+from truestep.comparison.results import (
+    Event,
+    LossGap,
+    Progress,
+    RecipeResult,
+    Recommendation,
+    Reference,
+    event_words,
+)
 
-Verdict = Literal["meets", "too close", "misses", "unknown", "diverged", "failed"]
+_LEAST_STEPS = 4
 
-_WORST_FIRST: tuple[Verdict, ...] = ("misses", "unknown", "too close", "meets")
+RecipeVerdict = Literal["meets", "too close", "misses", "unknown", "diverged", "failed"]
+
+_WORST_FIRST: tuple[RecipeVerdict, ...] = ("misses", "unknown", "too close", "meets")
 # A smaller share of lost updates is not worth a sentence.
 _NOTABLE_LOSS = 0.05
 # A recipe's progress may be this far from the reference's, or as far as the tolerance if that is
 # more. Progress is a difference of losses, so it is far less steady than their level.
 _PROGRESS_TOLERANCE = 0.05
+
+
+def loss_gap(losses: Sequence[Any], true: Sequence[Any], steps: int) -> LossGap:
+    """Steps are paired and their distances have no sign, so curves that cross do not look close."""
+    if min(len(losses), len(true)) < steps:
+        return LossGap(math.inf, 0.0)
+    distances = np.abs([doubles(difference(*pair)) for pair in zip(losses, true, strict=True)])
+    sizes = np.abs([doubles(each) for each in true])
+    gaps = map(_gap, _quarters(distances), _quarters(sizes))
+    return max(gaps, key=lambda gap: gap.value)
+
+
+@np.errstate(all="ignore")  # a loss may be near the end of the range
+def mean_fall(falls: Array) -> Progress:
+    return Progress(float(falls.mean()), _two_standard_errors(falls))
+
+
+@np.errstate(all="ignore")
+def relative_progress(falls: Array | None, true: Array | None) -> Progress | None:
+    """One run's fall in the loss over the reference's, if that is clear of its own noise."""
+    if falls is None or true is None:
+        return None
+    whole = mean_fall(true)
+    if not whole.noise < abs(whole.value) < math.inf:
+        return None
+    share = float(falls.mean()) / whole.value
+    if not math.isfinite(share):
+        return Progress(-math.inf, 0.0)
+    return Progress(share, _two_standard_errors((falls - share * true) / whole.value))
+
+
+def _final_loss(metrics: Mapping[str, float]) -> float | None:
+    """The trained model's loss in evaluation mode. A run that ended early has none."""
+    return metrics.get("train_loss", metrics.get("val_loss"))
+
+
+def final_distance(metrics: Mapping[str, float], true: Mapping[str, float]) -> float | None:
+    """The distance between the final losses. It is infinite if only the true one is finite."""
+    own, wanted = _final_loss(metrics), _final_loss(true)
+    if own is None or wanted is None or not math.isfinite(wanted):
+        return None
+    return abs(own - wanted) if math.isfinite(own) else math.inf
+
+
+def _quarters(values: Array) -> list[Array]:
+    """A short run has fewer parts, since the noise of a mean shows only among several steps."""
+    return np.array_split(values, min(max(len(values) // _LEAST_STEPS, 1), 4))
+
+
+def _two_standard_errors(values: Array) -> float:
+    """The noise of their mean. One value alone may be off by its own size."""
+    if len(values) < 2:
+        return abs(float(values[0]))
+    with np.errstate(all="ignore"):
+        return 2 * float(np.std(values, ddof=1)) / math.sqrt(len(values))
+
+
+def _gap(distances: Array, sizes: Array) -> LossGap:
+    if not distances.any():
+        return LossGap(0.0, 0.0)
+    with np.errstate(all="ignore"):
+        shares = distances / sizes.mean()
+    if not np.isfinite(shares).all():
+        return LossGap(math.inf, 0.0)
+    return LossGap(float(shares.mean()), _two_standard_errors(shares))
 
 
 def recommend(
@@ -36,7 +113,7 @@ def recommend(
 
     rejected: dict[str, str] = {}
     for each in sorted(recipes, key=rank):
-        if (against := objection(each, tolerance)) is None:
+        if (against := _objection(each, tolerance)) is None:
             reason = (
                 f"{each.name} is the cheapest recipe whose loss stays within {percent(tolerance)} "
                 f"of the reference's and makes its progress: it is {_gap_text(each)} away and "
@@ -61,13 +138,13 @@ def percent(share: float) -> str:
     return f"{100 * share:,.0f}%" if share >= 0.1 else f"{100 * share:.2g}%"
 
 
-def verdict(result: RecipeResult, tolerance: float) -> Verdict:
+def verdict(result: RecipeResult, tolerance: float) -> RecipeVerdict:
     gap = result.loss_gap
     if result.failure is not None:
         return "failed"
     if result.diverged_at is not None or not all(map(math.isfinite, result.losses)):
         return "diverged"
-    if gap.value == math.inf and not math.isfinite(final_loss(result.metrics) or 0):
+    if gap.value == math.inf and not math.isfinite(_final_loss(result.metrics) or 0):
         return "diverged"
     if _never_stepped(result):
         return "misses"
@@ -75,23 +152,23 @@ def verdict(result: RecipeResult, tolerance: float) -> Verdict:
     return next(each for each in _WORST_FIRST if each in found)
 
 
-def _on_level(result: RecipeResult, tolerance: float) -> Verdict:
+def _on_level(result: RecipeResult, tolerance: float) -> RecipeVerdict:
     return _within(result.loss_gap.value, result.loss_gap.noise, tolerance)
 
 
-def _on_progress(result: RecipeResult, tolerance: float) -> Verdict:
+def _on_progress(result: RecipeResult, tolerance: float) -> RecipeVerdict:
     if (made := result.progress) is None:
         return "unknown"
     return _within(abs(made.value - 1), made.noise, max(tolerance, _PROGRESS_TOLERANCE))
 
 
-def _within(distance: float, noise: float, limit: float) -> Verdict:
+def _within(distance: float, noise: float, limit: float) -> RecipeVerdict:
     if distance + noise <= limit:
         return "meets"
     return "too close" if distance - noise <= limit else "misses"
 
 
-def objection(result: RecipeResult, tolerance: float) -> str | None:
+def _objection(result: RecipeResult, tolerance: float) -> str | None:
     """Why a recipe does not meet the tolerance, or None if it does."""
     match verdict(result, tolerance):
         case "meets":
@@ -124,7 +201,7 @@ def objection(result: RecipeResult, tolerance: float) -> str | None:
 
 
 def _never_stepped(result: RecipeResult) -> bool:
-    """Its loss says nothing of training then, and torch has not yet made the optimizer's state."""
+    """Whether every step was skipped. Neither its loss nor its memory then shows a real run."""
     return result.skipped == len(result.losses)
 
 
@@ -143,12 +220,12 @@ def _origin(events: Sequence[Event]) -> str:
 
 
 def _event_text(event: Event) -> str:
-    kind, phase, layer = words(event)
+    kind, phase, layer = event_words(event)
     return f"the first {kind} came from {event.op}{layer}, in {phase} of step {event.step}"
 
 
 def _symptoms(result: RecipeResult) -> str:
-    """What may explain a gap. An underflow in the graph is too common to."""
+    """What may explain a gap. An underflow in the graph is too common to count."""
     found = [_event_text(each) for each in result.events if each.phase == "update"]
     if (lost := _lost(result)) is not None:
         found.append(f"{percent(lost)} of its updates are lost")
@@ -173,7 +250,7 @@ def _cautions(chosen: RecipeResult, reference: Reference, tolerance: float) -> t
             "more than the tolerance, so the verdict rests on that little progress. Run more steps."
         )
     distance = final_distance(chosen.metrics, reference.metrics)
-    size = final_loss(reference.metrics)
+    size = _final_loss(reference.metrics)
     if distance and size and distance > tolerance * abs(size):
         found.append(
             f"The verdict is on the losses in training. The final loss of {chosen.name}, in "
@@ -189,7 +266,7 @@ def _cautions(chosen: RecipeResult, reference: Reference, tolerance: float) -> t
 
 @np.errstate(all="ignore")  # a loss may be near the end of the range
 def _has_moved(losses: Sequence[float], tolerance: float) -> bool:
-    parts = quarters(np.array(losses))
+    parts = _quarters(np.array(losses))
     first, last = parts[0], parts[-1]
-    noise = math.hypot(two_standard_errors(first), two_standard_errors(last))
+    noise = math.hypot(_two_standard_errors(first), _two_standard_errors(last))
     return bool(abs(first.mean() - last.mean()) - noise > tolerance * np.abs(last).mean())

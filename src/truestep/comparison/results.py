@@ -1,11 +1,19 @@
-"""What a comparison found, as plain data. Steps count from 1. See docs/compare.md."""
+"""What a comparison found, as plain data. Steps count from 1."""
 
+from collections.abc import Iterable, Set
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
-Kind = Literal["overflow", "underflow", "nan"]
-Phase = Literal["input", "forward", "backward", "update"]
-KINDS: tuple[Kind, ...] = ("overflow", "underflow", "nan")
+EventKind = Literal["overflow", "underflow", "nan"]
+StepPhase = Literal["input", "forward", "backward", "update"]
+EVENT_KINDS: tuple[EventKind, ...] = ("overflow", "underflow", "nan")
+
+PHASES: dict[StepPhase, str] = {
+    "input": "rounding the input",
+    "forward": "the forward pass",
+    "backward": "the backward pass",
+    "update": "the update",
+}
 
 
 @dataclass(frozen=True)
@@ -56,11 +64,11 @@ class Point:
 
 @dataclass(frozen=True)
 class Event:
-    """Where a kind of accident began. `layer` is empty outside any layer."""
+    """The first overflow, underflow or NaN of a run. `layer` is empty outside any layer."""
 
-    kind: Kind
+    kind: EventKind
     step: int
-    phase: Phase
+    phase: StepPhase
     op: str
     layer: str
 
@@ -187,3 +195,31 @@ class Comparison:
     recipes: tuple[RecipeResult, ...]
     recommendation: Recommendation
     notes: tuple[str, ...] = ()
+
+
+class Occurrence(NamedTuple):
+    """An `Event` without its step."""
+
+    kind: EventKind
+    phase: StepPhase
+    op: str
+    layer: str
+
+
+class EventLog:
+    """Keeps a step's first event of each kind. `watch` holds the kinds that are still sought."""
+
+    def __init__(self, step: int, watch: Set[EventKind]) -> None:
+        self._step, self.watch, self.events = step, set(watch), list[Event]()
+
+    def add(self, occurrences: Iterable[Occurrence]) -> None:
+        for kind, phase, op, layer in occurrences:
+            if kind in self.watch:
+                self.watch.remove(kind)
+                self.events.append(Event(kind, self._step, phase, op, layer))
+
+
+def event_words(event: Event) -> tuple[str, str, str]:
+    """Words for an event's kind, phase and layer. The last is empty or starts with a space."""
+    layer = f" in layer {event.layer!r}" if event.layer else ""
+    return "NaN" if event.kind == "nan" else event.kind, PHASES[event.phase], layer

@@ -1,17 +1,68 @@
-"""What the measuring loop needs of one run. Graphs and torch modules each supply it."""
+"""The options of a comparison, and what it needs of one recipe's run.
 
-from collections.abc import Mapping, Sequence, Set
+Graphs and torch modules each implement these protocols.
+"""
+
+import math
+import numbers
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
 from typing import Any, NamedTuple, Protocol
 
 from numpy.typing import NDArray
 
-from truestep.comparison.results import Event, Kind, Memory
-from truestep.core.errors import TruestepError
+from truestep.comparison.results import Event, EventKind, Memory
+from truestep.core import attributes as read
+from truestep.core.errors import TruestepError, UsageError
 from truestep.core.formats import Format
+from truestep.core.recipes import Recipe, get_recipe
+
+DEFAULT_STEPS = 300
+DEFAULT_TOLERANCE = 0.01
+MAX_STEPS = 1_000_000
+MAX_RECIPES = 64
 
 # One array for each trainable parameter, by name, with its exact values: NumPy floats of any width,
 # binary128, or gmpy2 numbers and enclosures. Nothing writes to them later.
-Arrays = Mapping[str, NDArray[Any]]
+NamedArrays = Mapping[str, NDArray[Any]]
+
+
+class CompareOptions(NamedTuple):
+    recipes: Sequence[Recipe]
+    steps: int | None
+    tolerance: float
+    progress: Callable[[int, int, str], None]
+
+    def begin(self) -> Iterator[Recipe]:
+        """Announces the reference now, and each recipe as its turn comes."""
+        total = len(self.recipes) + 1
+        self.progress(0, total, "the reference")
+
+        def in_turn() -> Iterator[Recipe]:
+            for done, recipe in enumerate(self.recipes, 1):
+                self.progress(done, total, str(recipe))
+                yield recipe
+
+        return in_turn()
+
+
+def check_options(steps: Any, tolerance: Any) -> None:
+    if steps is not None and not 1 <= read.integer("steps", steps) <= MAX_STEPS:
+        raise UsageError(f"steps must be from 1 to {MAX_STEPS:,}, not {steps}")
+    is_number = isinstance(tolerance, numbers.Real) and not isinstance(tolerance, bool)
+    if not (is_number and 0 < tolerance < math.inf):
+        raise UsageError(f"the tolerance must be a number above 0, such as 0.01, not {tolerance!r}")
+
+
+def read_recipes(formats: Any) -> list[Recipe]:
+    """Distinct recipes, from a list of them or their names, or from names with commas between."""
+    if isinstance(formats, str):
+        formats = formats.split(",")
+    elif not isinstance(formats, Iterable):
+        formats = [formats]
+    recipes = list(dict.fromkeys(map(get_recipe, formats)))
+    if not 1 <= len(recipes) <= MAX_RECIPES:
+        raise UsageError(f"formats must name from 1 to {MAX_RECIPES} recipes, not {len(recipes)}")
+    return recipes
 
 
 def layer_of(name: str) -> str:
@@ -23,7 +74,7 @@ class TrialError(TruestepError):
     """A run cannot go on in its recipe. The comparison reports that, and goes on with the rest."""
 
 
-class Outcome(NamedTuple):
+class TrialStep(NamedTuple):
     """One step.
 
     loss        Unscaled: a float, or a number of a wider format.
@@ -33,22 +84,25 @@ class Outcome(NamedTuple):
     """
 
     loss: Any
-    gradients: Arrays | None
+    gradients: NamedArrays | None
     events: Sequence[Event] = ()
     is_skipped: bool = False
 
 
-class Mutant(Protocol):
-    """A copy of a run's weights and optimizer in a better arithmetic. No call changes it."""
+class Shadow(Protocol):
+    """A copy of a run's weights and optimizer in a wider arithmetic. No call changes it.
 
-    def gradients(self, step: int) -> Arrays:
-        """On the batch and the random draws of `step`, as in `Outcome`."""
+    It shows what one step from the run's own state should have given.
+    """
 
-    def stepped(self, step: int, gradients: Arrays) -> Arrays:
+    def gradients(self, step: int) -> NamedArrays:
+        """The gradients on the batch and the draws of `step`, as in `TrialStep`."""
+
+    def stepped(self, step: int, gradients: NamedArrays) -> NamedArrays:
         """The weights after clipping these gradients, and the optimizer's `step` with them."""
 
 
-class Trial(Protocol):
+class RecipeTrial(Protocol):
     """A run under one recipe. Each has the same initial numbers, batches and random draws."""
 
     @property
@@ -61,22 +115,22 @@ class Trial(Protocol):
     def storage(self) -> Format | None:
         """The format of the weights that the optimizer updates. None if they are exact."""
 
-    def weights(self) -> Arrays:
-        """Those weights, plus any remainder that the optimizer carries for them."""
+    def weights(self) -> NamedArrays:
+        """The stored weights, plus any remainder that the optimizer carries for them."""
 
-    def step(self, step: int, watch: Set[Kind], keep: bool) -> Outcome:
+    def step(self, step: int, watch: Set[EventKind], keep: bool) -> TrialStep:
         """Takes the next step, from 1, and looks for the events in `watch`."""
 
     def losses(self, steps: Sequence[int]) -> list[Any]:
-        """Of its present `weights`, on the batches and draws of these steps, in at least float64.
+        """The loss of its `weights` on the batch and draws of each step, in at least float64.
 
         It leaves the run as it is.
         """
 
-    def twin(self) -> Mutant | None:
-        """In the reference's arithmetic. The reference's own twin is exact, or None."""
+    def shadow(self) -> Shadow | None:
+        """A copy in the reference's arithmetic. The reference's own is exact, or None."""
 
     def metrics(self) -> dict[str, float]: ...
 
     def memory(self) -> Memory:
-        """It is asked at the end, however the run ended."""
+        """The bytes that the run held. It is called last, however the run ended."""

@@ -118,7 +118,7 @@ def _draft(target: Path, chunks: Chunks) -> Iterator[Path]:
     path = target.with_name(_DRAFT.format(secrets.token_hex(8)))
     try:
         with path.open("xb") as file:
-            if not _lock(file) or not path.exists():  # another writer took it for a stale one
+            if not try_lock(file) or not path.exists():  # another writer took it for a stale one
                 with _draft(target, chunks) as another:
                     yield another
                 return
@@ -141,12 +141,12 @@ def _remove_stale_drafts(folder: Path) -> None:
         with suppress(OSError):
             if path.is_file():
                 with path.open("r+b") as file:
-                    if _lock(file):
+                    if try_lock(file):
                         path.unlink()
 
 
-def _lock(file: BinaryIO) -> bool:
-    """False if another writer holds the file."""
+def try_lock(file: BinaryIO | int) -> bool:
+    """Locks an open file or folder until it is closed. False if another writer holds it."""
     if sys.platform != "win32":
         try:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)

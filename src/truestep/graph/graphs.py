@@ -8,13 +8,12 @@ from typing import Any
 from truestep.core import attributes as read
 from truestep.core.errors import UsageError
 from truestep.graph.layouts import Backends, Layout
-from truestep.graph.listing import listing
-from truestep.graph.nodes import Program
-from truestep.graph.plan import Plan, Request, check_format, make_plan
+from truestep.graph.nodes import TensorType, TracedProgram
+from truestep.graph.plan import ExecutionPlan, PlanKey, check_format, make_plan
+from truestep.graph.printing import listing
 from truestep.graph.reading import Seed, read_label
 from truestep.graph.runs import Run
-from truestep.graph.state import State, build, check_state, initial_values
-from truestep.graph.tensor_types import TensorType
+from truestep.graph.state import State, build_state, check_state, initial_values
 
 Keep = bool | str | Iterable[str]
 # Each plan holds buffers for a whole run.
@@ -23,7 +22,7 @@ MAX_PLANS = 16
 
 class _Plans(threading.local):
     def __init__(self) -> None:
-        self.made: dict[tuple[Any, ...], Plan] = {}
+        self.made: dict[tuple[Any, ...], ExecutionPlan] = {}
 
 
 class Graph:
@@ -36,7 +35,7 @@ class Graph:
     keep       the labels of the intermediates to keep in the `Run`, or True for all
     """
 
-    def __init__(self, program: Program, backends: Backends) -> None:
+    def __init__(self, program: TracedProgram, backends: Backends) -> None:
         self._program, self._backends = program, backends
         self._plans = _Plans()
         self._reals = tuple(at for at, x in enumerate(self.input_types) if x.kind == "real")
@@ -63,8 +62,8 @@ class Graph:
         layout = Layout(self._backends, format, self._program.initializers, accumulator, device)
         check_format(self._program, layout)
         if fill is not None:
-            return build(layout, repeat(fill, len(layout.entries)))
-        return build(layout, initial_values(self._program.initializers, seed))
+            return build_state(layout, repeat(fill, len(layout.entries)))
+        return build_state(layout, initial_values(self._program.initializers, seed))
 
     def forward(
         self,
@@ -163,7 +162,7 @@ class Graph:
         keep: Keep,
         seeded: tuple[int, ...],
         varied: tuple[int, ...],
-    ) -> Plan:
+    ) -> ExecutionPlan:
         check_state(state)
         if len(inputs) != len(self._program.inputs):
             names = ", ".join(repr(self._program.nodes[x].label) for x in self._program.inputs)
@@ -173,7 +172,7 @@ class Graph:
         labels = keep if type(keep) is bool else _labels(keep)
         key, made = (state._layout, training, labels, seeded, varied), self._plans.made
         if (plan := made.get(key)) is None:
-            plan = made[key] = make_plan(self._program, Request(*key))
+            plan = made[key] = make_plan(self._program, PlanKey(*key))
             if len(made) > MAX_PLANS:
                 del made[next(iter(made))]
         return plan

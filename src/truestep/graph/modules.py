@@ -1,12 +1,83 @@
-"""Modules: functions that declare their own parameters."""
+"""Modules, and the parameters that they declare. Neither holds numbers: a `State` does."""
 
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
+import numpy as np
+
+from truestep.core import attributes as read
 from truestep.core.errors import UsageError
-from truestep.graph.parameters import Parameter
-from truestep.graph.tracer import Tracer, active_tracer
-from truestep.graph.values import Value
+from truestep.core.shapes import Shape
+from truestep.graph.nodes import EntryRole, Node, TensorType
+from truestep.graph.reading import read_label, read_reals
+from truestep.graph.values import TracedValue, Tracer, Value, active_tracer, by_mode, node_of
+
+Initializer = Callable[[np.random.Generator, Shape], Any]
+
+
+class Parameter(Value):
+    """An entry of the state, which acts as a traced value.
+
+    `init` is a number, an array, or a function of a NumPy generator and the shape. In a module, the
+    entry is named after the attribute; elsewhere it needs a `name`.
+    """
+
+    def __init__(
+        self,
+        shape: int | Shape,
+        init: Initializer | Any = 0,
+        *,
+        frozen: bool = False,
+        name: str | None = None,
+        format: object = None,
+    ) -> None:
+        self._type = TensorType(shape, "real", format)
+        self.init = init if callable(init) else read_reals(init, "init")
+        self.role: EntryRole = "frozen" if read.flag("frozen", frozen) else "trainable"
+        self.name = None if name is None else read_label(name)
+
+    @property
+    def type(self) -> TensorType:
+        return self._type
+
+    def _node(self, tracer: Tracer) -> int:
+        if id(self) not in tracer.reads:
+            _, label = tracer.paths.get(id(self), (self, self.name))
+            tracer.reads[id(self)] = self, tracer.add(Node("state", self._type, label=label))
+        return tracer.latest.get(id(self), tracer.reads[id(self)][1])
+
+    def __repr__(self) -> str:
+        return f"<{self.__class__.__name__} {self._type}>"
+
+
+class Statistic(Parameter):
+    """A running statistic: an entry with no gradient, which runs in training update."""
+
+    def __init__(
+        self, shape: int | Shape, init: Initializer | Any = 0, *, name: str | None = None
+    ) -> None:
+        super().__init__(shape, init, name=name)
+        self.role = "statistic"
+
+    def update(self, value: Any) -> None:
+        """In training, `value` is the statistic from here on, and in the state that is returned."""
+        tracer = active_tracer("update")
+        new = TracedValue(tracer, node_of(tracer, value, "a statistic")).detach()
+        if (new.shape, new.type.kind) != (self.shape, "real"):
+            raise UsageError(f"{self!r} cannot be updated to {new.type}")
+        tracer.latest[id(self)] = by_mode(new, self)._node(tracer)
+
+
+def uniform(bound: float) -> Initializer:
+    """Draws from −`bound` to `bound`."""
+    limit = float(read.not_negative("bound", bound))
+    return lambda generator, shape: generator.uniform(-limit, limit, shape)
+
+
+def normal(std: float = 1.0) -> Initializer:
+    """Draws around 0."""
+    spread = float(read.not_negative("std", std))
+    return lambda generator, shape: generator.normal(0, spread, shape)
 
 
 class Module:
@@ -21,7 +92,7 @@ class Module:
 
     def __call__(self, *inputs: Any, **options: Any) -> Any:
         tracer = active_tracer(f"calling a {type(self).__name__}")
-        outer, path = tracer.scope, adopt(tracer, self)
+        outer, path = tracer.scope, register_module(tracer, self)
         tracer.scope = path or outer
         try:
             result = self.forward(*inputs, **options)
@@ -60,7 +131,7 @@ class Sequential(Module):
         return {**dict(enumerate(self.layers)), **vars(self)}
 
 
-def adopt(tracer: Tracer, module: Module) -> str:
+def register_module(tracer: Tracer, module: Module) -> str:
     """The module's path. One that no module of this trace holds becomes an outermost one."""
     if id(module) not in tracer.paths:
         tracer.paths.update((id(each), (each, path)) for path, each in _walk("", module, set()))

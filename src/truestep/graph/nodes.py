@@ -1,18 +1,46 @@
-"""A traced function as plain data.
+"""A traced function as plain data: tensor types, nodes, and the ops that only rearrange.
 
-Nodes refer to one another by position, so no walk over them, and no release of them, recurses.
+Nodes refer to one another by position, so neither a walk over them nor their release recurses.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from truestep.core.formats import Format
+import numpy as np
+
+from truestep.core import attributes as read
+from truestep.core.backend import Tensor
+from truestep.core.errors import UsageError
+from truestep.core.formats import Format, get_format
 from truestep.core.shapes import Shape
 from truestep.core.signatures import OpSignature
-from truestep.graph.tensor_types import TensorType
+
+Kind = Literal["real", "index", "mask"]
 
 EntryRole = Literal["trainable", "frozen", "statistic"]
+
+
+@dataclass(frozen=True, init=False)
+class TensorType:
+    """A shape and a kind. A real with no declared `format` takes that of each run."""
+
+    shape: Shape
+    kind: Kind
+    format: Format | None
+
+    def __init__(self, shape: int | Shape, kind: Kind = "real", format: object = None) -> None:
+        sizes = read.integers("a shape", shape)
+        if any(size < 0 for size in sizes):
+            raise UsageError(f"a shape cannot have a negative size: {sizes}")
+        if read.one_of("real", "index", "mask")("kind", kind) != "real" and format is not None:
+            raise UsageError(f"only a real has a format, not the kind {kind!r}")
+        object.__setattr__(self, "shape", sizes)
+        object.__setattr__(self, "kind", kind)
+        object.__setattr__(self, "format", None if format is None else get_format(format))
+
+    def __str__(self) -> str:
+        return f"{self.format or self.kind}[{', '.join(map(str, self.shape))}]"
 
 
 @dataclass(slots=True)
@@ -50,7 +78,7 @@ class Entry:
 
 
 @dataclass(frozen=True)
-class Program:
+class TracedProgram:
     nodes: Sequence[Node]
     inputs: Sequence[int]
     outputs: Sequence[int]
@@ -64,11 +92,49 @@ class Program:
     cannot_train: str | None
 
 
-def title(index: int, node: Node) -> str:
+def node_title(index: int, node: Node) -> str:
     """How a listing refers to a node. `repr` escapes any control character in the label."""
     return f"%{index} {node.label!r}" if node.label else f"%{index}"
 
 
-def where(index: int, name: str, scope: str) -> str:
+def node_location(index: int, name: str, scope: str) -> str:
     """How an error refers to a node."""
     return f"node %{index} ({name} in layer {scope!r})" if scope else f"node %{index} ({name})"
+
+
+def _transpose(node: Node, input: Tensor) -> Tensor:
+    return input.swapaxes(node.attributes["dim0"], node.attributes["dim1"]) if input.ndim else input
+
+
+def _slice(node: Node, input: Tensor) -> Tensor:
+    part = slice(*(node.attributes[each] for each in ("start", "end", "step")))
+    return input[(*[slice(None)] * (node.attributes["dim"] % input.ndim), part)]
+
+
+def _concatenate(node: Node, *inputs: Tensor) -> Tensor:
+    return np.concatenate(inputs, axis=int(node.attributes["dim"]))
+
+
+# These ops do no arithmetic, so they take an index or a mask too, and then give one.
+REARRANGING_OPS: dict[str, Callable[..., Tensor]] = {
+    "reshape": lambda node, input: input.reshape(node.type.shape),
+    "transpose": _transpose,
+    "slice": _slice,
+    "concatenate": _concatenate,
+}
+
+
+class RearrangingKernel:
+    """Hands its input on, or rearranges an index or a mask. It needs no backend."""
+
+    def __init__(self, node: Node) -> None:
+        self._node = node
+        self._move: Callable[..., Tensor] = REARRANGING_OPS.get(
+            node.name, lambda node, input: input
+        )
+
+    def forward(self, *inputs: Tensor | None) -> Tensor:
+        return self._move(self._node, *inputs)
+
+    def backward(self, cotangent: Tensor, *inputs: Tensor | None) -> Sequence[Tensor | None]:
+        return (cotangent,)

@@ -1,4 +1,7 @@
-"""Checks on what a caller hands in. `what` names it in an error."""
+"""Checks and converts the arrays, seeds and labels that a caller hands in.
+
+`what` names the argument in an error.
+"""
 
 from typing import Any
 
@@ -10,10 +13,13 @@ from truestep.core.errors import UsageError, summarize
 from truestep.core.options import rational
 from truestep.core.shapes import Shape
 from truestep.core.signatures import check_discrete
-from truestep.graph.places import check_place, is_on_gpu, on_host, placed
+from truestep.graph.layouts import check_device, is_on_gpu, on_host, to_device
+from truestep.graph.nodes import Kind, TensorType
 
 Seed = int | np.random.Generator
 _INT64 = np.dtype(np.int64)
+
+_KIND_OF_DTYPE: dict[str, Kind] = {"i": "index", "u": "index", "b": "mask"}
 
 
 def shape_of(values: Any, what: str) -> Shape:
@@ -56,9 +62,9 @@ def read_discrete(values: Any, kind: str, what: str) -> Tensor:
 
 def read_input(backend: Backend, values: Any, shape: Shape, kind: str, what: str) -> Tensor:
     """As `read_tensor`, but an array must be on the backend's device."""
-    check_place(backend, values, what)
+    check_device(backend, values, what)
     tensor = read_tensor(backend, values, shape, kind, what)
-    return tensor if kind == "real" else placed(backend, tensor)
+    return tensor if kind == "real" else to_device(backend, tensor)
 
 
 def read_tensor(backend: Backend, values: Any, shape: Shape, kind: str, what: str) -> Tensor:
@@ -87,3 +93,12 @@ def read_label(label: Any) -> str:
     if not isinstance(label, str) or not label:
         raise UsageError(f"a name must be text that is not empty, not {label!r}")
     return str(label)
+
+
+def type_of(values: Any, what: str) -> TensorType:
+    """An array of integers is an index, and one of booleans a mask. Python's numbers are real."""
+    shape = shape_of(values, what)
+    if not hasattr(values, "dtype"):
+        read_reals(values, what)
+        return TensorType(shape)
+    return TensorType(shape, _KIND_OF_DTYPE.get(dtype_of(values).kind, "real"))

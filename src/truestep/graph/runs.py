@@ -3,21 +3,22 @@
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from truestep.core import attributes as read
 from truestep.core.backend import Backend, Tensor
 from truestep.core.errors import UsageError, unknown
-from truestep.graph.files import write_files
-from truestep.graph.listing import listing, record_text
-from truestep.graph.nodes import Node, Program, title
-from truestep.graph.number_text import brief_text
+from truestep.core.files import replace_files
+from truestep.graph.nodes import Node, TracedProgram, node_title
+from truestep.graph.printing import brief_text, listing, record_text, tree_lines
 from truestep.graph.state import State
-from truestep.graph.tree import tree_lines
 
 
-class LruCache(NamedTuple):
-    program: Program
+class KeptNodes(NamedTuple):
+    """The intermediates that a run was asked to keep, and what it takes to print them."""
+
+    program: TracedProgram
     backend: Backend
     training: bool
     copies: Mapping[int, tuple[Tensor, Tensor | None]]  # the value and gradient of each kept node
@@ -52,7 +53,7 @@ class Run:
     """
 
     __slots__ = ("_kept", "grads", "input_grads", "output", "state")
-    _kept: LruCache
+    _kept: KeptNodes
 
     def __init__(self, output: Any, state: State) -> None:
         self.output, self.state = output, state
@@ -90,7 +91,7 @@ class Run:
 
         def text(index: int) -> str:
             node = program.nodes[index]
-            words = [f"{title(index, node)}: {node.name}"]
+            words = [f"{node_title(index, node)}: {node.name}"]
             words += [str(node.type)] if node.type.shape else []
             for word, tensor in zip(("value", "grad"), known.get(index, ()), strict=False):
                 words += [] if tensor is None else [f"{word} {self._brief(index, tensor)}"]
@@ -107,7 +108,7 @@ class Run:
             "graph.txt": listing(self._kept.program),
             "log.txt": "\n".join(each._text(is_whole=True) for each in self.nodes),
         }
-        write_files(directory, texts, read.flag("overwrite", overwrite))
+        _write_files(directory, texts, read.flag("overwrite", overwrite))
 
     def _outputs(self) -> dict[int, Tensor]:
         program = self._kept.program
@@ -127,3 +128,18 @@ class Run:
 
     def _brief(self, index: int, tensor: Tensor) -> str:
         return brief_text(self._kept.backend, tensor, self._kept.program.nodes[index].type.kind)
+
+
+def _write_files(
+    directory: str | os.PathLike[str], texts: Mapping[str, str], replace: bool
+) -> None:
+    if not isinstance(directory, str | os.PathLike):
+        raise UsageError(f"a directory must be a path, not {directory!r}")
+    for path in (Path(directory, name) for name in texts):
+        if os.path.lexists(path) and not replace:
+            raise UsageError(f"{str(path)!r} exists; choose another directory or overwrite=True")
+    try:
+        Path(directory).mkdir(parents=True, exist_ok=True)
+        replace_files(Path(directory), {name: [f"{x}\n".encode()] for name, x in texts.items()})
+    except (OSError, ValueError) as error:
+        raise UsageError(f"cannot write to {os.fspath(directory)!r}: {error}") from None

@@ -1,4 +1,4 @@
-"""The numbers of a model, apart from its graph."""
+"""The numbers of a model, apart from its graph, and plain gradient descent on them."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -6,16 +6,19 @@ from typing import Any
 
 import numpy as np
 
+from truestep.core import attributes as read
 from truestep.core.backend import Backend, Tensor
-from truestep.core.errors import UsageError, unknown
+from truestep.core.errors import UsageError, WorkLimitError, unknown
 from truestep.core.formats import FLOAT64, Format
+from truestep.core.op_table import OPS
 from truestep.core.recipes import working_format
-from truestep.graph.layouts import Layout
+from truestep.graph.layouts import Layout, device_context, gpu_of, on_host, owned_copy, to_device
 from truestep.graph.nodes import Entry, EntryRole
-from truestep.graph.places import entered, gpu_of, on_host, placed
-from truestep.graph.reading import Seed, read_seed, read_tensor, shape_of
+from truestep.graph.reading import Seed, read_input, read_seed, read_tensor, shape_of
 
 _UNCHANGED: Any = ...
+
+_WIDEST = 2.0**-53  # relative to the number, or to 1 if that is greater
 
 
 class State(Mapping[str, Tensor]):
@@ -96,7 +99,7 @@ class State(Mapping[str, Tensor]):
         for name in values:
             if name not in self._layout.positions:
                 raise unknown("entry", name, self)
-        with entered(backend := self._layout.backend):
+        with device_context(backend := self._layout.backend):
             arrays = [
                 _filled(backend, x, values[x.name]) if x.name in values else array.copy()
                 for x, array in zip(self._layout.entries, self._arrays, strict=True)
@@ -120,7 +123,7 @@ class State(Mapping[str, Tensor]):
         if self.format is None and new.backend.format is not None:
             host = old.backends(format)
             values = (_rounded(host, *x) for x in zip(old.entries, values, strict=True))
-        return build(new, values)
+        return build_state(new, values)
 
     def freeze(self, *names: str) -> "State":
         """With these entries frozen. The name of a layer stands for all of its parameters."""
@@ -143,11 +146,11 @@ class State(Mapping[str, Tensor]):
         return State(new, self.copy()._arrays)
 
 
-def build(layout: Layout, values: Iterable[Any]) -> State:
+def build_state(layout: Layout, values: Iterable[Any]) -> State:
     """A state from the values of each entry in turn."""
     layout.backend.admit(layout.size)
     pairs = zip(layout.entries, values, strict=True)
-    with entered(layout.backend):
+    with device_context(layout.backend):
         return State(layout, [_filled(layout.backend, entry, each) for entry, each in pairs])
 
 
@@ -168,7 +171,7 @@ def check_state(state: Any) -> None:
 
 
 def _restored(layout: Layout, arrays: Sequence[Tensor]) -> State:
-    return State(layout, [placed(layout.backend, each) for each in arrays])
+    return State(layout, [to_device(layout.backend, each) for each in arrays])
 
 
 def _rounded(backend: Backend, entry: Entry, exact: Tensor) -> Tensor:
@@ -187,3 +190,58 @@ def _filled(backend: Backend, entry: Entry, values: Any) -> Tensor:
     values = values if gpu_of(backend) else on_host(values)
     shape = entry.shape if shape_of(values, what) else ()
     return np.broadcast_to(read_tensor(backend, values, shape, "real", what), entry.shape).copy()
+
+
+def sgd_step(state: State, grads: Mapping[str, Any], lr: Any) -> State:
+    """A new state, with p − lr·g for each trainable p. The rate, lr·g and p are each rounded once.
+
+    A model with running statistics is refused, since this step would leave them stale.
+    """
+    check_state(state)
+    if statistics := state.statistics:
+        raise UsageError(
+            f"sgd_step cannot train a model with running statistics, such as "
+            f"{next(iter(statistics))!r}; use truestep.impl.optim.SGD, and keep each run.state"
+        )
+    trainable, backend = state.trainable, state._layout.backend
+    _check_names(state, grads)
+    rate = backend.tensor(read.not_negative("lr", lr))
+    backend.admit(2 * sum(each.size for each in trainable.values()))
+
+    def stepped(name: str, value: Tensor) -> Tensor:
+        grad = read_input(backend, grads[name], value.shape, "real", f"the gradient of {name!r}")
+        new = _apply_op(backend, "subtract", value, _apply_op(backend, "multiply", rate, grad))
+        if backend.format is None:
+            _require_narrow(name, new)
+        return new
+
+    pairs = zip(state, state._arrays, strict=True)
+    arrays = (stepped(name, x) if name in trainable else x for name, x in pairs)
+    with device_context(backend):
+        return State(state._layout, list(map(owned_copy, arrays)))
+
+
+def _check_names(state: State, grads: Any) -> None:
+    if not isinstance(grads, Mapping):
+        raise UsageError(f"grads must be a dict, such as run.grads, not {type(grads).__name__}")
+    for name in grads:
+        if name not in state:
+            raise unknown("entry", name, state)
+    for name in state.trainable:
+        if name not in grads:
+            raise UsageError(f"grads has no gradient for {name!r}")
+
+
+def _require_narrow(name: str, exact: Tensor) -> None:
+    """Enclosures widen with each step. They stay true, but would soon say nothing."""
+    for each in (x for x in exact.flat if hasattr(x, "low")):
+        if (width := each.high - each.low) > _WIDEST * max(1, min(abs(each.low), abs(each.high))):
+            raise WorkLimitError(
+                f"this exact step leaves {name!r} in an enclosure {width:.1e} wide, which says "
+                "less than a double; use binary128 or float64, which have no limit"
+            )
+
+
+def _apply_op(backend: Backend, name: str, left: Tensor, right: Tensor) -> Tensor:
+    kernel = backend.kernel(OPS[name], [left.shape, right.shape], {}, [False, False])
+    return kernel.forward(left, right)

@@ -5,31 +5,29 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from truestep.core.errors import UsageError
-from truestep.graph.modules import Module, adopt
-from truestep.graph.nodes import Entry, Node, Program
-from truestep.graph.parameters import Parameter
-from truestep.graph.tensor_types import TensorType, type_of
-from truestep.graph.tracer import ACTIVE, Tracer, common_format
-from truestep.graph.values import Traced, Value, node_of
+from truestep.graph.modules import Module, Parameter, register_module
+from truestep.graph.nodes import Entry, Node, TensorType, TracedProgram
+from truestep.graph.reading import type_of
+from truestep.graph.values import ACTIVE, TracedValue, Tracer, Value, common_format, node_of
 
 
-def record(function: Callable[..., Any], examples: Sequence[Any]) -> Program:
+def record(function: Callable[..., Any], examples: Sequence[Any]) -> TracedProgram:
     tracer = Tracer()
     inputs = []
-    for name, example in zip(input_names(function, len(examples)), examples, strict=True):
+    for name, example in zip(_input_names(function, len(examples)), examples, strict=True):
         inputs.append(tracer.add(Node("input", _declared(example, f"the input {name}"))))
         tracer.label(inputs[-1], name)
     if isinstance(owner := getattr(function, "__self__", None), Module):
-        adopt(tracer, owner)
+        register_module(tracer, owner)
     token = ACTIVE.set(tracer)
     try:
-        result = function(*(Traced(tracer, each) for each in inputs))
+        result = function(*(TracedValue(tracer, each) for each in inputs))
     finally:
         ACTIVE.reset(token)
     return _program(tracer, inputs, result)
 
 
-def input_names(function: Callable[..., Any], count: int) -> list[str]:
+def _input_names(function: Callable[..., Any], count: int) -> list[str]:
     if isinstance(function, type) or not callable(function):
         raise UsageError(f"only a function or a module can be traced, not {function!r}")
     try:
@@ -54,7 +52,7 @@ def _declared(example: Any, what: str) -> TensorType:
     return TensorType(example) if isinstance(example, tuple) else type_of(example, what)
 
 
-def _program(tracer: Tracer, inputs: Sequence[int], result: Any) -> Program:
+def _program(tracer: Tracer, inputs: Sequence[int], result: Any) -> TracedProgram:
     gives_tuple = isinstance(result, tuple | list)
     results = result if gives_tuple else [result]
     if not results or any(
@@ -68,7 +66,7 @@ def _program(tracer: Tracer, inputs: Sequence[int], result: Any) -> Program:
     }
     for name, index in reads.items():
         tracer.nodes[index].label = name
-    return Program(
+    return TracedProgram(
         nodes=tracer.nodes,
         inputs=inputs,
         outputs=outputs,
@@ -84,7 +82,7 @@ def _program(tracer: Tracer, inputs: Sequence[int], result: Any) -> Program:
 
 
 def _named_parameters(tracer: Tracer) -> dict[str, Parameter]:
-    """Those of the modules, used or not, and then those that stand alone."""
+    """The modules' parameters, used or not, and then those that are in no module."""
     held = [pair for pair in tracer.paths.values() if isinstance(pair[0], Value)]
     alone = [(x, x.name) for x, _ in tracer.reads.values() if id(x) not in tracer.paths]
     parameters: dict[str, Parameter] = {}

@@ -11,7 +11,7 @@ from rich.text import Text
 from truestep.core.errors import escaped
 from truestep.core.op_table import OPS
 from truestep.judge.results import Expectations, Report, Result
-from truestep.reports.terminal import bare_table, printable
+from truestep.reports.terminal import bare_table, fits, printable
 
 _STYLES = {"pass": "green", "fail": "bold red", "undecided": "yellow", "skip": "dim"}
 _MOST_ROWS = 32  # beyond this, the formats of a subject share a line
@@ -23,7 +23,7 @@ Line = tuple[str, str]  # text and its style
 def show(report: Report, console: Console) -> None:
     is_long = len(report.results) > _MOST_ROWS
     table = _grid(report.results) if is_long else _table(report.results)
-    if console.measure(table, options=console.options.update_width(999)).maximum > console.width:
+    if not fits(table, console):
         table.padding = 0  # rather than cut a figure short
     console.print(table)
     for text, style in _below_the_table(report, is_long, console.width):

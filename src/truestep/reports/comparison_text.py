@@ -4,7 +4,6 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from truestep.comparison.events import words
 from truestep.comparison.recommending import percent, verdict
 from truestep.comparison.results import (
     Bits,
@@ -14,6 +13,7 @@ from truestep.comparison.results import (
     RecipeResult,
     Recommendation,
     StepError,
+    event_words,
 )
 
 ABSENT = "–"
@@ -23,7 +23,7 @@ _FEW = 0.001
 
 
 @dataclass(frozen=True)
-class Row:
+class SummaryRow:
     """A recipe's line in the summary."""
 
     result: RecipeResult
@@ -35,18 +35,18 @@ class Row:
     lost: str
 
 
-def summary_rows(comparison: Comparison) -> list[Row]:
+def summary_rows(comparison: Comparison) -> list[SummaryRow]:
     return [_row(comparison, each) for each in by_cost(comparison)]
 
 
-def _row(comparison: Comparison, result: RecipeResult) -> Row:
+def _row(comparison: Comparison, result: RecipeResult) -> SummaryRow:
     advice = comparison.recommendation
     word = "use" if result.name == advice.recipe else verdict_under(advice, result)
     memory = size(result.memory.total) if result.failure is None else ABSENT
     missed = lost(result.error.lost) if result.error and result.drift else ABSENT
     made = result.progress.value if result.progress else math.nan
     progress = f"{made:z,.0%}" if math.isfinite(made) else ABSENT
-    return Row(
+    return SummaryRow(
         result, word, gap(result), progress, metrics(comparison, result.metrics), memory, missed
     )
 
@@ -143,8 +143,8 @@ def harm(error: StepError) -> tuple[float, float]:
     return round(error.lost.lost, 2) if error.lost else 0.0, -error.update.value
 
 
-def accidents(result: RecipeResult) -> Iterator[str]:
-    yield from map(_accident, result.events)
+def event_lines(result: RecipeResult) -> Iterator[str]:
+    yield from map(_event_line, result.events)
     if result.skipped:
         yield f"loss scaling skipped {result.skipped:,} step{'s' * (result.skipped > 1)}"
     if result.diverged_at is not None:
@@ -153,8 +153,8 @@ def accidents(result: RecipeResult) -> Iterator[str]:
         yield f"could not run: {result.failure}"
 
 
-def _accident(event: Event) -> str:
-    kind, phase, layer = words(event)
+def _event_line(event: Event) -> str:
+    kind, phase, layer = event_words(event)
     op = "" if event.op == event.phase else f": {event.op}"
     return f"{kind} in step {event.step:,}, {phase}{op}{layer}"
 

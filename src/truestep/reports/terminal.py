@@ -36,5 +36,11 @@ def progress_bar() -> Iterator[Callable[[int, int, str], None]]:
         )
 
 
+def fits(table: Table, console: Console) -> bool:
+    """Whether no cell would be folded or cut at the console's width."""
+    unlimited = console.options.update_width(9999)
+    return console.measure(table, options=unlimited).maximum <= console.width
+
+
 def bare_table() -> Table:
     return Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False, padding=(0, 0, 0, 1))

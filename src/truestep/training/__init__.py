@@ -1,11 +1,14 @@
 """Configs, data, the training loop and checkpoints."""
 
-from truestep.training.config import EarlyStopping, RegularizationConfig, TrainingConfig
-from truestep.training.memory import MemoryBudgetError
-from truestep.training.mlp import MLP
-from truestep.training.models import TrainedModel, load_model
+from truestep.training.config import (
+    EarlyStopping,
+    MemoryBudgetError,
+    RegularizationConfig,
+    TrainingConfig,
+)
+from truestep.training.models import TrainedModel, TrainingResult, load_model
+from truestep.training.objective import MLP
 from truestep.training.optimizer_config import OptimizerConfig
-from truestep.training.results import TrainingResult
 from truestep.training.running import train
 from truestep.training.schedule_config import LRSchedule
 

@@ -1,7 +1,8 @@
-"""The settings of a training run."""
+"""The settings of a training run, and the estimate of its memory that the budget is held to."""
 
+import math
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from fractions import Fraction
 from typing import Any, ClassVar, Self
@@ -9,22 +10,35 @@ from typing import Any, ClassVar, Self
 from truestep.core import attributes as read
 from truestep.core.errors import UsageError
 from truestep.core.files import PathLike
-from truestep.core.formats import FLOAT16, FLOAT32
-from truestep.core.recipes import Recipe, get_recipe
-from truestep.training.config_files import read_file, write_file
-from truestep.training.memory import MemoryBudgetError, megabytes, memory_parts
-from truestep.training.optimizer_config import OptimizerConfig
+from truestep.core.formats import BINARY128, FLOAT16, FLOAT32, HARDWARE_FORMATS, Format
+from truestep.core.recipes import Recipe, get_recipe, is_emulated
+from truestep.training.optimizer_config import KINDS, OptimizerConfig
 from truestep.training.schedule_config import LRSchedule, read_schedule
-from truestep.training.settings import Settings, choice, flag, optional, part, real, setting, whole
+from truestep.training.settings import (
+    Settings,
+    choice,
+    flag,
+    optional,
+    part,
+    read_file,
+    real,
+    setting,
+    whole,
+    write_file,
+)
 
 VERSION = 1
 MAX_BATCH_SIZE = 8192
 PRESETS = ("default", "quick", "thorough")
 MONITORS = ("val_loss", "val_accuracy", "train_loss", "train_accuracy")
 
+_ACTIVATIONS = 6  # arrays of a batch's size
+_HEADROOM = Fraction(6, 5)
+_MPFR_OVERHEAD = 80  # bytes of a pointer, an object and a block of limbs
+
 
 def _concentration(name: str, value: Any) -> Fraction:
-    """Its draws are made in double."""
+    """Mixup's alpha. Its draws are made in float64, which limits its range."""
     if not 1e-300 <= (number := read.positive(name, value)) <= 1e300:
         raise UsageError(f"{name} must be from 1e-300 to 1e300, not {value!r}")
     return number
@@ -200,7 +214,7 @@ class TrainingConfig(Settings):
         """For a model whose widest tensor has `dim` numbers for each example."""
         count = whole(least=0, most=2**256)
         sizes = count("num_params", num_params), self.batch_size * count("dim", dim)
-        return megabytes(sum(memory_parts(self.optimizer, self.recipe(dtype), *sizes).values()))
+        return _megabytes(sum(memory_parts(self.optimizer, self.recipe(dtype), *sizes).values()))
 
     def check_memory_budget(self, num_params: int, dim: int, dtype: object = "float32") -> int:
         """The estimate, or a `MemoryBudgetError` if that is above `memory_budget_mb`."""
@@ -219,3 +233,55 @@ def read_config(config: Any) -> TrainingConfig:
     if isinstance(config, str | os.PathLike):
         return TrainingConfig.load(config)
     return TrainingConfig.from_dict({} if config is None else config)
+
+
+class MemoryBudgetError(UsageError):
+    """The estimate, `required_mb`, is above the budget, `allowed_mb`."""
+
+    def __init__(self, required_mb: int, allowed_mb: int, limit: str = "memory_budget_mb") -> None:
+        super().__init__(f"training needs about {required_mb} MB, but {limit} is {allowed_mb} MB")
+        self.required_mb, self.allowed_mb, self._limit = required_mb, allowed_mb, limit
+
+    def __reduce__(self) -> tuple[type, tuple[int, int, str]]:
+        return type(self), (self.required_mb, self.allowed_mb, self._limit)
+
+
+def _held_bytes(format: Format) -> int:
+    """What one number takes in truestep's own arrays."""
+    if format in HARDWARE_FORMATS:
+        return format.dtype.itemsize
+    if format == BINARY128:
+        return 16
+    return 8 if is_emulated(format) else _MPFR_OVERHEAD + 8 * math.ceil(format.precision / 64)
+
+
+def memory_parts(
+    optimizer: OptimizerConfig,
+    recipe: Recipe,
+    parameters: int,
+    batch_elements: int,
+    size: Callable[[Format], Fraction | int] = _held_bytes,
+) -> dict[str, Fraction | int]:
+    """The bytes of each part, if a number of a format takes `size(format)`."""
+    copy = size(recipe.compute) if recipe.compute != recipe.storage else 0
+    buffers = _buffers(optimizer) + (recipe.rounding == "kahan")
+    is_widened = optimizer.kind == "lbfgs" and FLOAT32.contains(recipe.state)
+    return {
+        "parameters": parameters * (size(recipe.storage) + copy),
+        "gradients": parameters * size(recipe.compute),
+        "optimizer": parameters * buffers * size(FLOAT32 if is_widened else recipe.state),
+        "activations": _ACTIVATIONS * batch_elements * size(recipe.compute),
+    }
+
+
+def _megabytes(total: Fraction | int) -> int:
+    return math.ceil(total * _HEADROOM / 2**20)
+
+
+def _buffers(optimizer: OptimizerConfig) -> int:
+    if optimizer.kind == "sgd_momentum" and not optimizer.momentum:
+        return 0
+    options = optimizer.options
+    extra = sum(bool(options.get(name)) for name in ("amsgrad", "centered", "momentum"))
+    history: int = optimizer.arguments().get("history_size", 0)
+    return KINDS[optimizer.kind].buffers + extra + 2 * history

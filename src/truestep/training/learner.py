@@ -19,11 +19,10 @@ from truestep.impl.numbers.exact import double
 from truestep.impl.optim.averaging import Averaging
 from truestep.impl.optim.groups import Unscaled
 from truestep.impl.optim.rounding import COMPENSATION
-from truestep.training.arrays import converted
+from truestep.training.arrays import converted, in_compute_format
+from truestep.training.batches import MicroBatch
 from truestep.training.config import TrainingConfig
-from truestep.training.feed import Batch
 from truestep.training.optimizer_config import KINDS
-from truestep.training.states import computing
 
 _FIRST_SCALE_EXPONENT = 16
 
@@ -32,8 +31,8 @@ def loss_of(run: Run) -> Any:
     return run.output[0] if isinstance(run.output, tuple) else run.output
 
 
-class Gradients(NamedTuple):
-    """Of the mean loss over all the examples: unscaled, and in the learner's `gradient_format`."""
+class StepGradients(NamedTuple):
+    """The unscaled gradients of a step's mean loss, in the learner's `gradient_format`."""
 
     arrays: dict[str, Tensor]
     runs: list[Run]  # of each micro-batch; their own gradients still carry the loss scale
@@ -50,15 +49,15 @@ class Gradients(NamedTuple):
         return total / sum(self.counts)
 
 
-class Outcome(NamedTuple):
-    gradients: Gradients  # at the state before the step, as clipping left them
+class StepOutcome(NamedTuple):
+    gradients: StepGradients  # at the state before the step, as clipping left them
     rate: Any
     norm: Any  # before clipping; None if that is off
     stepped: bool  # false if the scaled gradients overflowed
 
 
 class Learner:
-    """Keeps a copy of `state` in the recipe's storage format, on the state's device."""
+    """Takes optimizer steps on a copy of `state`, in the recipe's storage format."""
 
     def __init__(self, state: State, config: TrainingConfig, recipe: Recipe, seed: int) -> None:
         self.config, self.recipe, self.steps, self._seed = config, recipe, 0, seed
@@ -83,16 +82,16 @@ class Learner:
         """A copy of the state to evaluate, which under Schedule-Free is the average."""
         if not isinstance(self.optimizer, Averaging):
             return self.state.copy()
-        twin = self.copy(self.recipe)  # a switch of mode rounds, so this one is left alone
-        assert isinstance(twin.optimizer, Averaging)
-        twin.optimizer.eval()
-        return twin.state
+        averaged = self.copy(self.recipe)  # a switch of mode rounds, so this one is left alone
+        assert isinstance(averaged.optimizer, Averaging)
+        averaged.optimizer.eval()
+        return averaged.state
 
-    def step(self, batches: Sequence[Batch], epoch: int) -> Outcome:
+    def step(self, batches: Sequence[MicroBatch], epoch: int) -> StepOutcome:
         """For a first-order optimizer, this is `apply` of `gradients`."""
         if not isinstance(self.optimizer, optim.LBFGS):
             return self.apply(self.gradients(batches), epoch)
-        rate, first = self._set_rate(epoch), list[tuple[Gradients, Any]]()
+        rate, first = self._set_rate(epoch), list[tuple[StepGradients, Any]]()
 
         def closure() -> tuple[Any, list[Tensor]]:
             gradients = self.gradients(batches)
@@ -103,12 +102,12 @@ class Learner:
 
         self.optimizer.step(closure)
         gradients, norm = first[0]
-        return self._ended(Outcome(gradients, rate, norm, stepped=True))
+        return self._ended(StepOutcome(gradients, rate, norm, stepped=True))
 
-    def gradients(self, batches: Sequence[Batch], keep: Keep = False) -> Gradients:
-        """Takes no step. `keep` picks the intermediates that each run holds on to."""
+    def gradients(self, batches: Sequence[MicroBatch], keep: Keep = False) -> StepGradients:
+        """Computes gradients and takes no step. `keep` picks the intermediates to keep."""
         self._enter_training()
-        state, runs = computing(self.state, self.recipe), []
+        state, runs = in_compute_format(self.state, self.recipe), []
         accumulator = optim.Accumulator(format=self.gradient_format)
         for batch in batches:
             runs.append(run := self._run(state, batch, keep))
@@ -121,9 +120,11 @@ class Learner:
         means: list[Any] = accumulator.take() if len(batches) > 1 else arrays
         if self.scaler:
             means = self.scaler.unscale(means)
-        return Gradients(dict(zip(run.grads, means, strict=True)), runs, [x.count for x in batches])
+        return StepGradients(
+            dict(zip(run.grads, means, strict=True)), runs, [x.count for x in batches]
+        )
 
-    def apply(self, gradients: Gradients, epoch: int) -> Outcome:
+    def apply(self, gradients: StepGradients, epoch: int) -> StepOutcome:
         """Clips the gradients in place, and steps at the schedule's rate."""
         self._enter_training()
         rate, norm = self._set_rate(epoch), self._clip(gradients)
@@ -132,7 +133,7 @@ class Learner:
             stepped = self.scaler.step(self.optimizer, Unscaled(arrays))
         else:
             self.optimizer.step(arrays)
-        return self._ended(Outcome(gradients, rate, norm, stepped))
+        return self._ended(StepOutcome(gradients, rate, norm, stepped))
 
     def copy(self, recipe: Recipe) -> "Learner":
         """A learner at this one's state, buffers and count, under this recipe or a wider one."""
@@ -149,7 +150,7 @@ class Learner:
         return other
 
     def state_dict(self) -> dict[str, Any]:
-        """All but `state`."""
+        """The step count, the optimizer and the loss scaler. The weights are in `state`."""
         scaler = self.scaler and self.scaler.state_dict()
         return {"steps": self.steps, "optimizer": self.optimizer.state_dict(), "scaler": scaler}
 
@@ -163,7 +164,7 @@ class Learner:
         if isinstance(self.optimizer, Averaging):
             self.optimizer.train()
 
-    def _run(self, state: State, batch: Batch, keep: Keep) -> Run:
+    def _run(self, state: State, batch: MicroBatch, keep: Keep) -> Run:
         graph, inputs, seed = batch.graph, batch.inputs, batch.seed
         if self.scaler is None:
             return graph.grad(state, *inputs, training=True, seed=seed, keep=keep)
@@ -172,7 +173,7 @@ class Learner:
             scale = (scale, *[None] * (len(graph.output_types) - 1))
         return graph.vjp(state, *inputs, cotangent=scale, training=True, seed=seed, keep=keep)
 
-    def _clip(self, gradients: Gradients) -> Any:
+    def _clip(self, gradients: StepGradients) -> Any:
         arrays = list(gradients.arrays.values())
         return self.config.regularization.apply_gradient_clip(arrays, self.gradient_format)
 
@@ -182,7 +183,7 @@ class Learner:
         self.optimizer.lr = rate = self.config.lr_schedule.get_lr(base, self.steps, epoch)
         return rate
 
-    def _ended(self, outcome: Outcome) -> Outcome:
+    def _ended(self, outcome: StepOutcome) -> StepOutcome:
         """The schedule goes on after an overflow, but the running statistics stay."""
         if outcome.stepped and outcome.gradients.runs:
             new, storage = outcome.gradients.runs[-1].state.statistics, self.recipe.storage
@@ -190,7 +191,7 @@ class Learner:
         self.steps += 1
         return outcome
 
-    def _with_decay(self, gradients: Gradients) -> tuple[Any, list[Tensor]]:
+    def _with_decay(self, gradients: StepGradients) -> tuple[Any, list[Tensor]]:
         """L-BFGS has no decay of its own, and its search needs a loss that fits the gradient."""
         storage, decay = self.recipe.storage, self.config.optimizer.weight_decay
         loss = gradients.exact_loss
@@ -207,7 +208,7 @@ def _decay(shape: Shape, rate: Fraction) -> Graph:
 
 
 def _gradient_format(recipe: Recipe) -> Format:
-    """A master copy's own; and unscaled gradients need float32's range."""
+    """The wider of storage and compute. Under loss scaling it must have float32's range too."""
     wider = recipe.storage if recipe.storage.contains(recipe.compute) else recipe.compute
     roomy = (FLOAT32, FLOAT64) if recipe.loss_scaling else ()
     return next((each for each in roomy if each.contains(wider)), wider)

@@ -1,50 +1,59 @@
-"""A trained model, with all that it needs to take raw rows and give answers in the user's terms."""
+"""What a run gives back: its metrics, and a model that takes raw rows and is saved to a file."""
 
+import math
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cache
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
 from truestep.backends import get_backend
 from truestep.core.backend import Tensor
 from truestep.core.errors import UsageError, unknown
-from truestep.core.files import PathLike
+from truestep.core.files import PathLike, write_json
 from truestep.core.formats import get_format
 from truestep.core.recipes import Recipe, get_recipe
 from truestep.core.shapes import Shape
 from truestep.graph.graphs import Graph
-from truestep.graph.places import on_host
+from truestep.graph.layouts import on_host
+from truestep.graph.nodes import TensorType
 from truestep.graph.reading import read_discrete
 from truestep.graph.state import State
-from truestep.graph.tensor_types import TensorType
-from truestep.training.arrays import converted, doubles
-from truestep.training.checkpoints import OPS, reading
-from truestep.training.config import TrainingConfig
-from truestep.training.data import Table
-from truestep.training.data.datasets import Style
-from truestep.training.data.loading import load
-from truestep.training.data.names import option, shown
-from truestep.training.data.requests import Request
-from truestep.training.examples import read_reals, read_rows
-from truestep.training.mlp import MLP
-from truestep.training.objective import Model, trace_model
-from truestep.training.prepared import require_finite
-from truestep.training.problem import training_rows
-from truestep.training.scaling import Scaling, wide_format
-from truestep.training.states import computing, restored
-from truestep.training.structure import (
+from truestep.training.arrays import (
+    Scaling,
+    converted,
+    doubles,
+    in_compute_format,
+    read_rows,
+    restored,
+    rounded_rows,
+    wide_format,
+)
+from truestep.training.checkpoints import (
+    OP_LIST,
+    naming_file,
     op_names,
     require_same_ops,
     require_same_structure,
     structure,
 )
+from truestep.training.config import TrainingConfig
+from truestep.training.data import Table
+from truestep.training.data.datasets import Style
+from truestep.training.data.loading import load
+from truestep.training.data.options import ReadOptions, option_text, quoted
+from truestep.training.objective import MLP, Model, trace_model
+from truestep.training.problem import require_finite, training_rows
 
 KIND, VERSION = "model", 2
 _NAMES = ("task", "classes", "feature_names", "label_name")
 _USUAL_LOSSES = (["reshape", "mse_loss"], ["mse_loss"], ["cross_entropy"])
+
+SCHEMA = 1
+StopReason = Literal["epochs", "early_stopping", "diverged"]
+Metrics = dict[str, Any]
 
 
 @dataclass(frozen=True, eq=False)
@@ -97,7 +106,7 @@ class TrainedModel:
         from truestep.impl.devices import get_device
 
         device = get_device(self.state.device)
-        rows, state = device.put(self._prepared(inputs)), computing(self.state, self.recipe)
+        rows, state = device.put(self._prepared(inputs)), in_compute_format(self.state, self.recipe)
         graph = cache(lambda count: Graph(trace_model(self.model, self._row, count), get_backend))
         parts = (rows[at : at + self._batch_size] for at in range(0, len(rows), self._batch_size))
         runs = (graph(len(x)).forward(state, x, training=False, seed=0) for x in parts)
@@ -111,8 +120,8 @@ class TrainedModel:
         if (names := self.feature_names) is None:
             raise UsageError("the model has no names for its features, so give it an array")
         trained = self._styles or (Style(),) * len(names)
-        request = Request(features=names, decimal=decimal, encoding=encoding, trained=trained)
-        return load(path, request)
+        options = ReadOptions(features=names, decimal=decimal, encoding=encoding, trained=trained)
+        return load(path, options)
 
     def save(self, path: PathLike) -> None:
         """It replaces a model file, and no other."""
@@ -144,7 +153,7 @@ class TrainedModel:
             raise UsageError(f"the inputs have shape {rows.shape}, but must have shape ({wanted})")
         if self._row.kind == "index":
             return read_discrete(rows, "index", "inputs")
-        rows = rows if is_table else read_reals(rows, wide, "inputs")
+        rows = rows if is_table else rounded_rows(rows, wide, "inputs")
         require_finite(rows, "inputs")
         scaled = self.input_scaling.apply(rows) if self.input_scaling else rows
         return converted(scaled, self.recipe.compute)
@@ -160,9 +169,9 @@ class TrainedModel:
         for at, then in zip(picked, self._styles or (), strict=False):
             if table._styles and table._styles[at].is_assumed and then.mark == ",":
                 raise UsageError(
-                    f"the column {shown(names[at])} was taken to have decimal points, but had "
+                    f"the column {quoted(names[at])} was taken to have decimal points, but had "
                     f"commas in training; give the file's path, or load it with "
-                    f"{option('decimal', ',')}"
+                    f"{option_text('decimal', ',')}"
                 )
         return rows[:, picked]
 
@@ -172,7 +181,7 @@ def load_model(path: PathLike, model: Model | None = None, *, device: str = "cpu
     from truestep.impl.devices import get_device
 
     saved, device = read_model_file(path), get_device(device).name
-    with reading(path, "load"):
+    with naming_file(path, "load"):
         if model is None:
             if saved["mlp"] is None:
                 raise UsageError("it holds the weights of a model of your own; give that model too")
@@ -207,7 +216,7 @@ def _require_trained_model(model: Model, row: TensorType, saved: Mapping[str, An
         require_same_structure(run["structure"]["model"], structure(program))
         return
     # Version 1 has only the names of the model's ops, followed by those of the loss.
-    was, now = run["model"][OPS], op_names(program)
+    was, now = run["model"][OP_LIST], op_names(program)
     has_own_loss = saved["target_shape"] is None
     require_same_ops(was[: len(now)], now)
     if not has_own_loss and was[len(now) :] not in _USUAL_LOSSES:
@@ -234,3 +243,59 @@ def _loaded(saved: Mapping[str, Any] | None) -> Scaling | None:
     if saved is None:
         return None
     return Scaling(get_format(saved["format"]), saved["mean"], saved["scale"])
+
+
+@dataclass(frozen=True, eq=False)
+class TrainingResult:
+    """model     the best epoch's under early stopping, and otherwise the last one's
+    metrics   the row of `history` for that epoch
+    history   a row for each epoch
+    log       a row for every `log_interval` steps
+    config    with the seed that was used
+    notes     what the user should know of the run, a line each
+    """
+
+    model: TrainedModel = field(repr=False)
+    metrics: Metrics
+    stop_reason: StopReason
+    history: list[Metrics] = field(repr=False)
+    log: list[Metrics] = field(repr=False)
+    skipped_steps: int = field(repr=False)
+    config: TrainingConfig = field(repr=False)
+    train_rows: int = field(repr=False)
+    val_rows: int = field(repr=False)
+    memory_mb: int = field(repr=False)
+    notes: tuple[str, ...] = field(repr=False)
+
+    def as_dict(self) -> dict[str, Any]:
+        """For JSON, so a number that is not finite is None."""
+        model = self.model
+        return {
+            "schema": SCHEMA,
+            "task": model.task,
+            "label": model.label_name,
+            "classes": model.classes and list(map(str, model.classes)),
+            "dtype": str(model.recipe),
+            "device": model.state.device,
+            "train_rows": self.train_rows,
+            "val_rows": self.val_rows,
+            "memory_mb": self.memory_mb,
+            "stop_reason": self.stop_reason,
+            "skipped_steps": self.skipped_steps,
+            "metrics": _finite(self.metrics),
+            "config": self.config.as_dict(),
+            "history": list(map(_finite, self.history)),
+            "log": list(map(_finite, self.log)),
+        }
+
+    def write_json(self, path: PathLike) -> None:
+        write_json(self.as_dict(), path)
+
+
+def metrics_text(row: Metrics) -> str:
+    figures = (f"{x} {y:.4g}" if isinstance(y, float) else f"{x} {y}" for x, y in row.items())
+    return ", ".join(figures)
+
+
+def _finite(row: Metrics) -> Metrics:
+    return {name: value if math.isfinite(value) else None for name, value in row.items()}

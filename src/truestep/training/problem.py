@@ -1,41 +1,52 @@
-"""A model, its data and a config: all of a run that no format or device changes."""
+"""A model, its config and its checked data: all of a run that no device or recipe changes."""
 
+import hashlib
 import math
 import os
 import secrets
-from collections.abc import Sequence
+import sys
+from collections.abc import Iterator, Sequence
 from enum import IntEnum
 from typing import Any
 
 import numpy as np
 
 from truestep.backends import get_backend
+from truestep.core.backend import Tensor
 from truestep.core.errors import UsageError
-from truestep.core.formats import FLOAT64
+from truestep.core.formats import FLOAT64, Format
 from truestep.core.recipes import Recipe
 from truestep.graph.graphs import Graph
-from truestep.graph.nodes import Program
+from truestep.graph.nodes import TensorType, TracedProgram
 from truestep.graph.state import State
-from truestep.graph.tensor_types import TensorType
-from truestep.training.callables import require_traceable
-from truestep.training.config import TrainingConfig
+from truestep.training.arrays import (
+    ArrayDataset,
+    Scaling,
+    converted,
+    doubles,
+    is_integer,
+    read_rows,
+    wide_format,
+)
+from truestep.training.config import MemoryBudgetError, RegularizationConfig, TrainingConfig
 from truestep.training.data import Dataset
-from truestep.training.examples import Arrays, is_whole, read_rows
-from truestep.training.memory import MemoryBudgetError
-from truestep.training.mlp import HIDDEN, MLP
 from truestep.training.objective import (
+    HIDDEN,
+    MLP,
     Loss,
     Model,
     Objective,
+    hidden_layers,
     trace_model,
     weight_count,
     widest_row,
 )
+from truestep.training.optimizer_config import OptimizerConfig
 from truestep.training.settings import choice
 
 
-class Purpose(IntEnum):
-    """Each has draws of its own, so that no setting shifts those of another."""
+class RandomStream(IntEnum):
+    """Each use of randomness has its own stream, so that a setting shifts no other's draws."""
 
     SPLIT = 1
     ORDER = 2
@@ -56,7 +67,10 @@ def default_model(data: Dataset, hidden: Sequence[int] = HIDDEN) -> MLP:
 
 
 class Problem:
-    """It allocates no state and converts no data. `inputs` is an array, or a `Dataset` alone."""
+    """A model, its data and a config, checked against each other before anything is allocated.
+
+    `inputs` is an array, or a `Dataset` that has its own targets.
+    """
 
     def __init__(
         self,
@@ -69,13 +83,13 @@ class Problem:
         task: str | None = None,
         standardize: bool = True,
     ) -> None:
-        require_traceable("the model", model)
-        require_traceable("loss", loss)
+        _require_traceable("the model", model)
+        _require_traceable("loss", loss)
         self.model, self.has_own_loss = model, loss is not None
         self.seed = seed_of(config)
         self.config = config.with_seed(self.seed)
         task = None if task is None else choice("task", "classification", "regression")("", task)
-        self.data: Dataset | Arrays
+        self.data: Dataset | ArrayDataset
         if isinstance(inputs, Dataset):
             target = self._take_dataset(inputs, targets, task)
         else:
@@ -93,9 +107,9 @@ class Problem:
     def output(self) -> TensorType:
         return self.program.nodes[self.program.outputs[0]].type
 
-    def draws(self, purpose: Purpose, *position: int) -> np.random.Generator:
-        """They depend on the seed and the position alone, so the position is the random state."""
-        key = (int(purpose), *position)
+    def draws(self, stream: RandomStream, *position: int) -> np.random.Generator:
+        """A generator that depends on the seed and the position alone, so none need be saved."""
+        key = (int(stream), *position)
         return np.random.default_rng(np.random.SeedSequence(self.seed, spawn_key=key))
 
     def check_memory(self, recipe: Recipe, device: str = "cpu") -> int:
@@ -108,7 +122,7 @@ class Problem:
         return required
 
     def init(self, recipe: Recipe, device: str = "cpu") -> State:
-        """Every format rounds the same draws."""
+        """The initial state. Every format rounds the same random draws."""
         graph = Graph(self.program, get_backend)
         return graph.init(recipe.storage, seed=self.seed, device=device)
 
@@ -127,7 +141,7 @@ class Problem:
             raise UsageError(
                 f"val_split={float(self.config.val_split)} leaves no row of {count} to train on"
             )
-        order = self.draws(Purpose.SPLIT).permutation(count)
+        order = self.draws(RandomStream.SPLIT).permutation(count)
         self.train_rows, self.val_rows = order[:kept], order[kept:]
         self._count = min(kept, self.config.batch_size)
 
@@ -144,16 +158,16 @@ class Problem:
         if len(inputs) != len(targets):
             raise UsageError(f"there are {len(inputs)} inputs, but {len(targets)} targets")
         self._split(len(inputs))
-        self.input, self.program = self._traced(inputs.shape[1:], is_whole(inputs))
+        self.input, self.program = self._traced(inputs.shape[1:], is_integer(inputs))
         has_classes = self.output.shape[1:2] > (1,) and self.output.shape[1:] != targets.shape[1:]
         is_discrete = targets.dtype.kind in "iubUS" or isinstance(targets.flat[0], str)
         classify = task == "classification" if task else has_classes and is_discrete
         if classify and targets.shape[1:] == (1,) and len(self.output.shape) == 2:
             targets = targets[:, 0]
-        self.data = Arrays(inputs, targets, classify)
+        self.data = ArrayDataset(inputs, targets, classify)
         return TensorType(targets.shape[1:], "index" if classify else "real")
 
-    def _traced(self, shape: tuple[int, ...], may_index: bool) -> tuple[TensorType, Program]:
+    def _traced(self, shape: tuple[int, ...], may_index: bool) -> tuple[TensorType, TracedProgram]:
         """Integers are indices only for a model that takes no reals."""
         try:
             return TensorType(shape), trace_model(self.model, TensorType(shape), self._count)
@@ -175,3 +189,83 @@ class Problem:
                 f"the target in row {wrong[0][0]} is {indices[tuple(wrong[0])]}, "
                 f"but the model's classes are 0 to {scores - 1}"
             )
+
+
+class PreparedData:
+    """The standardised data, on the host, in a format that holds float64 and `format`."""
+
+    def __init__(self, problem: Problem, format: Format) -> None:
+        self.problem, self.format = problem, wide_format(format)
+        data = problem.data
+        if isinstance(data, ArrayDataset) and problem.input.kind == "index":
+            inputs = data.indices()
+        else:
+            inputs = data.features(self.format)
+        self.inputs, self.input_scaling = self._scaled(inputs, problem.scales_inputs, "inputs")
+        targets = data.targets(self.format)
+        self.targets, self.target_scaling = self._scaled(targets, problem.scales_targets, "targets")
+        self.digests = {"inputs": _digest(inputs), "targets": _digest(targets)}
+
+    def require_in_range(self, format: Format) -> None:
+        for what, rows in (("inputs", self.inputs), ("targets", self.targets)):
+            ends = np.stack([rows.min(keepdims=True), rows.max(keepdims=True)])
+            if rows.dtype != np.int64 and _not_finite(converted(ends, format)).any():
+                peak = np.abs(doubles(ends)).max()
+                raise UsageError(f"the {what} reach {peak:.3g}, past the range of {format}")
+
+    def _scaled(self, rows: Tensor, scales: bool, what: str) -> tuple[Tensor, Scaling | None]:
+        require_finite(rows, what)
+        if not scales:
+            return rows, None
+        scaling = Scaling.fit(rows[self.problem.train_rows], self.format)
+        return scaling.apply(rows), scaling
+
+
+def _not_finite(values: Tensor) -> Tensor:
+    with np.errstate(all="ignore"):
+        return np.asarray(values - values != 0)
+
+
+def require_finite(rows: Tensor, what: str) -> None:
+    if len(wrong := np.argwhere(_not_finite(rows))):
+        raise UsageError(f"row {wrong[0][0]} of the {what} holds {rows[tuple(wrong[0])]}")
+
+
+def _digest(rows: Tensor) -> str:
+    if rows.dtype == object:
+        rows = np.array([x.as_integer_ratio() for x in rows.flat], str)
+    return hashlib.sha256(np.ascontiguousarray(rows).view(np.uint8).data).hexdigest()
+
+
+def unused_settings(problem: Problem) -> list[str]:
+    """A note for each setting that was changed from its default, but that the run never reads."""
+    return [f"the setting {name} has no effect, since {why}" for name, why in _unused(problem)]
+
+
+def _unused(problem: Problem) -> Iterator[tuple[str, str]]:
+    optimizer, given = problem.config.optimizer, problem.config.regularization
+    for name in optimizer._unread():
+        if getattr(optimizer, name) != getattr(OptimizerConfig(), name):
+            yield f"optimizer.{name}", f"{optimizer.kind} does not read it"
+    usual = RegularizationConfig()
+    if given.dropout not in (0, usual.dropout) and not hidden_layers(problem.program):
+        yield "regularization.dropout", "the model has no hidden layer without its own"
+    has_entropy = problem.data.task == "classification" and not problem.has_own_loss
+    if given.label_smoothing not in (0, usual.label_smoothing) and not has_entropy:
+        yield "regularization.label_smoothing", "the loss is not the default cross-entropy"
+
+
+def is_torch_module(value: object) -> bool:
+    return "torch" in sys.modules and isinstance(value, sys.modules["torch"].nn.Module)
+
+
+def read_function(name: str, value: Any) -> Any:
+    """`value`, if it is a function or None."""
+    if value is not None and not callable(value):
+        raise UsageError(f"{name} must be a function, not {value!r}")
+    return value
+
+
+def _require_traceable(name: str, value: Any) -> None:
+    if is_torch_module(read_function(name, value)):
+        raise UsageError(f"{name} must be made of truestep's ops, but it is a torch module")

@@ -1,29 +1,93 @@
-"""`train`: from a model and its data to a result and its files."""
+"""`train`: from a model and its data to a result and its files.
 
-from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any
+A run has its folders to itself, and never overwrites the files of another run.
+"""
+
+import os
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from truestep.core import attributes as read
 from truestep.core.errors import UsageError
-from truestep.core.files import PathLike
+from truestep.core.files import PathLike, read_path, require_writable, try_lock
 from truestep.core.recipes import Recipe
 from truestep.graph.state import State
 from truestep.training import checkpoints
-from truestep.training.callables import read_function
+from truestep.training.arrays import read_state, restored
+from truestep.training.batches import BatchLoader
 from truestep.training.config import TrainingConfig, read_config
 from truestep.training.data import Dataset
-from truestep.training.feed import Feed
-from truestep.training.folders import Files, claimed
-from truestep.training.idle_settings import idle_settings
-from truestep.training.models import TrainedModel, read_model_file
+from truestep.training.models import StopReason, TrainedModel, TrainingResult, read_model_file
 from truestep.training.objective import Loss, Model
-from truestep.training.prepared import Prepared
-from truestep.training.problem import Problem
-from truestep.training.results import StopReason, TrainingResult
-from truestep.training.states import read_state, restored
+from truestep.training.problem import PreparedData, Problem, read_function, unused_settings
+
+CHECKPOINT, MODEL, METRICS = "checkpoint.safetensors", "model.safetensors", "metrics.json"
+
+
+class OutputFiles(NamedTuple):
+    """The paths that a run writes to. None is a file that it does not write."""
+
+    checkpoint: Path | None
+    model: Path | None
+    metrics: Path | None
+
+    @classmethod
+    def of(cls, out: PathLike | None, checkpoint_dir: str | None) -> "OutputFiles":
+        folder = None if out is None else _folder(out)
+        kept = _folder(checkpoint_dir) if checkpoint_dir else folder
+        return cls(
+            kept and kept / CHECKPOINT, folder and folder / MODEL, folder and folder / METRICS
+        )
+
+
+def _folder(path: PathLike) -> Path:
+    return Path(os.path.expanduser(read_path(path)))  # Path's own raises on an unknown ~name
+
+
+@contextmanager
+def _locked_folders(files: OutputFiles, resume: bool) -> Iterator[None]:
+    if resume and files.checkpoint is None:
+        raise UsageError("there is nothing to resume from; give out, or set checkpoint_dir")
+    paths = [each for each in files if each]
+    with ExitStack() as stack:
+        for folder in dict.fromkeys(os.path.realpath(each.parent) for each in paths):
+            _make_and_lock(stack, Path(folder))
+        goes_on = resume and files.checkpoint is not None and files.checkpoint.exists()
+        for path in paths:
+            if not goes_on and os.path.lexists(path):
+                can_resume = files.checkpoint is not None and files.checkpoint.exists()
+                remedy = "resume that run, or choose" if can_resume else "choose"
+                raise UsageError(f"{path} is there already; {remedy} another folder")
+            require_writable(path)
+        yield
+
+
+def _make_and_lock(stack: ExitStack, folder: Path) -> None:
+    """A folder that this makes is removed again if nothing is written there."""
+    try:
+        for each in reversed([folder, *folder.parents]):
+            if not each.exists():
+                each.mkdir(exist_ok=True)
+                stack.callback(_remove_if_empty, each)
+        if sys.platform != "win32":
+            descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
+            stack.callback(os.close, descriptor)
+            if not try_lock(descriptor):
+                raise UsageError(f"another run is writing to {folder}")
+    except OSError as error:
+        raise UsageError(f"cannot use the folder {folder}: {error.strerror}") from None
+
+
+def _remove_if_empty(folder: Path) -> None:
+    with suppress(OSError):
+        folder.rmdir()
+
 
 if TYPE_CHECKING:
-    from truestep.training.loop import Loop
+    from truestep.training.loop import TrainingLoop
 
 
 def train(
@@ -54,16 +118,16 @@ def train(
     progress     called after each step with the steps taken, their total and a line of news
     """
     from truestep.impl.devices import get_device  # these load numba
-    from truestep.training.loop import Loop
+    from truestep.training.loop import TrainingLoop
 
     read_function("progress", progress)
     settings, device = read_config(config), get_device(device).name
-    recipe, files = settings.recipe(dtype), Files.of(out, settings.checkpoint_dir)
-    with claimed(files, read.flag("resume", resume)), get_device(device).current():
+    recipe, files = settings.recipe(dtype), OutputFiles.of(out, settings.checkpoint_dir)
+    with _locked_folders(files, read.flag("resume", resume)), get_device(device).current():
         path = files.checkpoint
         saved = checkpoints.read_checkpoint(path) if resume and path and path.exists() else None
         if path and saved is not None and settings.seed is None:
-            with checkpoints.reading(path, "resume"):
+            with checkpoints.naming_file(path, "resume"):
                 settings = settings.with_seed(saved["run"]["config"]["seed"])
         scales = read.flag("standardize", standardize)
         problem = Problem(
@@ -71,19 +135,19 @@ def train(
         )
         memory_mb = problem.check_memory(recipe, device)
         start = _start(problem, recipe, device, read_state(state))
-        prepared = Prepared(problem, recipe.compute)
+        prepared = PreparedData(problem, recipe.compute)
         prepared.require_in_range(recipe.compute)
-        feed = Feed(prepared, recipe.compute, device)
-        loop = Loop(feed, start, recipe, path)
+        loader = BatchLoader(prepared, recipe.compute, device)
+        loop = TrainingLoop(loader, start, recipe, path)
         del start  # the learner has a copy
         if path and saved is not None:
-            with checkpoints.reading(path, "resume"):
+            with checkpoints.naming_file(path, "resume"):
                 loop.resume(saved)
             _require_own(files, loop)
         elif resume:
             loop.notes.append(f"there is no {path} yet, so the run began at its first step")
         del saved
-        result = _result(loop, feed, loop.run(progress), memory_mb)
+        result = _result(loop, loader, loop.run(progress), memory_mb)
         if files.model and files.metrics:
             result.model.save(files.model)
             result.write_json(files.metrics)
@@ -95,24 +159,26 @@ def _start(problem: Problem, recipe: Recipe, device: str, given: State | None) -
     if given is None:
         return state
     moved = given.to(recipe.storage, device="cpu")
-    with checkpoints.reading("the state that was given", "start from"):
+    with checkpoints.naming_file("the state that was given", "start from"):
         state = restored(state, moved)
     state = state.unfreeze(*given.trainable) if given.trainable else state
     return state.freeze(*given.frozen) if given.frozen else state
 
 
-def _require_own(files: Files, loop: "Loop") -> None:
+def _require_own(files: OutputFiles, loop: "TrainingLoop") -> None:
     """A resumed run replaces its own model and metrics, and no others. The model goes first."""
     if files.model and files.model.exists():
         saved = read_model_file(files.model)
-        with checkpoints.reading(files.model, "replace"):
+        with checkpoints.naming_file(files.model, "replace"):
             checkpoints.require_same(saved["run"], loop.identity)
     elif files.metrics and files.metrics.exists():
         raise UsageError(f"{files.metrics} is there without its model; move it away")
 
 
-def _result(loop: "Loop", feed: Feed, reason: StopReason, memory_mb: int) -> TrainingResult:
-    problem, prepared, data = feed.problem, feed.prepared, feed.problem.data
+def _result(
+    loop: "TrainingLoop", loader: BatchLoader, reason: StopReason, memory_mb: int
+) -> TrainingResult:
+    problem, prepared, data = loader.problem, loader.prepared, loader.problem.data
     state, metrics = loop.chosen()
     is_table = isinstance(data, Dataset)
     model = TrainedModel(
@@ -142,5 +208,5 @@ def _result(loop: "Loop", feed: Feed, reason: StopReason, memory_mb: int) -> Tra
         len(problem.train_rows),
         len(problem.val_rows),
         memory_mb,
-        (*loop.notes, *idle_settings(problem)),
+        (*loop.notes, *unused_settings(problem)),
     )

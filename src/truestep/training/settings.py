@@ -1,5 +1,10 @@
-"""What the parts of a config share: checked fields, setters, and the way to plain data and back."""
+"""What the parts of a config share: checked fields, setters, and TOML and JSON files.
 
+No number passes through a double on its way in.
+"""
+
+import json
+import tomllib
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, fields, replace
 from fractions import Fraction
@@ -7,17 +12,19 @@ from functools import partial
 from typing import Any, ClassVar, Self
 
 import numpy as np
+import tomlkit
 
 from truestep.core import attributes as read
 from truestep.core.attributes import Reader
 from truestep.core.errors import UsageError, unknown
+from truestep.core.files import PathLike, read_path, read_text, write_atomically
 from truestep.core.options import rational
 
 MAX_COUNT = 2**63 - 1
 _SHORT_NAMES = {"lr": "learning_rate", "eps": "epsilon", "betas": "beta1", "name": "kind"}
 
 
-class Digits(str):
+class DecimalText(str):
     """The text of a number, which no double has rounded. It shows without quotes."""
 
     def __repr__(self) -> str:
@@ -26,7 +33,7 @@ class Digits(str):
 
 def decimal(value: Any) -> Any:
     """A float as its shortest digits, so that 0.1 means 1/10 in Python as it does in a file."""
-    return Digits(value) if isinstance(value, float | np.floating) else value
+    return DecimalText(value) if isinstance(value, float | np.floating) else value
 
 
 def real(reader: Reader) -> Reader:
@@ -166,3 +173,42 @@ def flattened(data: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
         is_table = isinstance(value, Mapping)
         flat |= flattened(value, f"{prefix}{name}.") if is_table else {f"{prefix}{name}": value}
     return flat
+
+
+def read_file(path: PathLike) -> Any:
+    language, text = _language(path), read_text(path, "config")
+    try:
+        if not text.strip():
+            raise ValueError("it is empty")
+        if language == "TOML":
+            return tomllib.loads(text, parse_float=DecimalText)
+        return json.loads(text, parse_float=DecimalText, object_pairs_hook=_without_repeats)
+    except (RecursionError, ValueError) as error:
+        raise UsageError(f"{path} is not valid {language}: {error}") from None
+
+
+def write_file(path: PathLike, data: Mapping[str, Any]) -> None:
+    is_json = _language(path) == "JSON"
+    text = json.dumps(data, indent=2) + "\n" if is_json else tomlkit.dumps(_no_null(data))
+    write_atomically(path, text.encode())
+
+
+def _language(path: PathLike) -> str:
+    if (suffix := read_path(path).suffix.lower()) not in (".toml", ".json"):
+        raise UsageError(f"{path} is no name for a config, which ends in .toml or .json")
+    return suffix[1:].upper()
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    table: dict[str, Any] = {}
+    for name, value in pairs:
+        if name in table:
+            raise ValueError(f"the key {name!r} is given twice")
+        table[name] = value
+    return table
+
+
+def _no_null(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return {name: _no_null(each) for name, each in value.items()}
+    return "none" if value is None else value

@@ -1,4 +1,4 @@
-"""Training steps in the spec's exact arithmetic: the twin of a run, or a whole reference."""
+"""Training steps in the spec's exact arithmetic: the shadow of a run, or a whole reference."""
 
 from collections.abc import Mapping, Sequence, Set
 from typing import Any
@@ -7,11 +7,10 @@ import numpy as np
 
 from truestep import spec
 from truestep.autodiff import rationals
-from truestep.comparison.errors import error_of, pooled
+from truestep.comparison.errors import Array, error_of, pooled
 from truestep.comparison.graphs.workloads import Workload, loss_at
-from truestep.comparison.numbers import Array
-from truestep.comparison.results import Kind, Memory
-from truestep.comparison.trials import Arrays, Outcome
+from truestep.comparison.results import EventKind, Memory
+from truestep.comparison.trials import NamedArrays, TrialStep
 from truestep.core.errors import WorkLimitError
 from truestep.core.formats import Format
 from truestep.graph.state import State
@@ -33,25 +32,25 @@ def rule_state(saved: Mapping[str, Any], at: int) -> RuleState:
 def exact_step(
     saved: Mapping[str, Any], weight: Array, gradient: Array, state: RuleState
 ) -> tuple[Array, RuleState]:
-    """With the rule and the options of a `state_dict`."""
+    """One exact step, with the rule and the options of an optimizer's `state_dict`."""
     group = saved["param_groups"][0]
     options = {key: each for key, each in group.items() if key not in ("params", "running")}
     return spec.step(saved["rule"], weight, gradient, state, arithmetic=_EXACT, **options)
 
 
-class ExactTwin:
+class ExactShadow:
     """`state` is exact, and `states` has the optimizer's state for each trainable entry."""
 
     def __init__(self, workload: Workload, state: State, states: Mapping[str, RuleState]) -> None:
         self.workload, self.state, self.states = workload, state, states
 
-    def gradients(self, step: int) -> Arrays:
+    def gradients(self, step: int) -> NamedArrays:
         return self.evaluated(step)[1]
 
-    def stepped(self, step: int, gradients: Arrays) -> Arrays:
+    def stepped(self, step: int, gradients: NamedArrays) -> NamedArrays:
         return {name: each[0] for name, each in self.advanced(step, gradients).items()}
 
-    def evaluated(self, step: int) -> tuple[Array, Arrays, State]:
+    def evaluated(self, step: int) -> tuple[Array, NamedArrays, State]:
         """The loss, its gradients, and the state with the new running statistics."""
         state, results, batches = self.state, [], self.workload.batches(step, None)
         for batch in batches:
@@ -62,7 +61,7 @@ class ExactTwin:
         loss, *means = spec.accumulate(results, counts) if len(batches) > 1 else results[0]
         return loss, dict(zip(run.grads, means, strict=True)), state
 
-    def advanced(self, step: int, gradients: Arrays) -> dict[str, tuple[Array, RuleState]]:
+    def advanced(self, step: int, gradients: NamedArrays) -> dict[str, tuple[Array, RuleState]]:
         """The new value and optimizer's state of each trainable entry."""
         config, arrays = self.workload.config, list(gradients.values())
         if (limit := config.regularization.gradient_clip) is not None:
@@ -84,27 +83,27 @@ class ExactTrial:
     name, description, storage = "exact", "exact arithmetic", None
 
     def __init__(self, workload: Workload, bits: int, metrics_format: Format) -> None:
-        self._now = ExactTwin(workload, workload.init(None), {})
+        self._now = ExactShadow(workload, workload.init(None), {})
         self._bits, self._metrics_format = bits, metrics_format
 
-    def weights(self) -> Arrays:
+    def weights(self) -> NamedArrays:
         return self._now.state.trainable
 
-    def step(self, step: int, watch: Set[Kind], keep: bool) -> Outcome:
+    def step(self, step: int, watch: Set[EventKind], keep: bool) -> TrialStep:
         loss, gradients, state = self._now.evaluated(step)
         new = self._now.advanced(step, gradients)
         weights = {name: each[0] for name, each in new.items()}
         states = {name: each[1] for name, each in new.items()}
         if pooled(error_of(each, each) for each in weights.values()).bits < self._bits:
             raise WorkLimitError(f"the exact run has fewer than {self._bits} bits in step {step}")
-        self._now = ExactTwin(self._now.workload, state.replace(weights), states)
-        return Outcome(loss, gradients)
+        self._now = ExactShadow(self._now.workload, state.replace(weights), states)
+        return TrialStep(loss, gradients)
 
     def losses(self, steps: Sequence[int]) -> list[Any]:
         state = self._rounded()
         return [loss_at(self._now.workload, state, each) for each in steps]
 
-    def twin(self) -> None:
+    def shadow(self) -> None:
         return None
 
     def metrics(self) -> dict[str, float]:

@@ -8,72 +8,72 @@ from typing import Any
 import numpy as np
 
 from truestep.backends import get_backend
-from truestep.comparison.events import Log
-from truestep.comparison.graphs.exact_steps import ExactTwin, rule_state
-from truestep.comparison.graphs.op_events import GraphWatcher
-from truestep.comparison.graphs.update_events import (
+from truestep.comparison.errors import Array, is_finite
+from truestep.comparison.graphs.events import (
+    GraphWatcher,
     Snapshot,
-    clipping_findings,
-    mean_findings,
-    optimizer_findings,
+    averaging_events,
+    clipping_events,
+    optimizer_events,
 )
+from truestep.comparison.graphs.exact_steps import ExactShadow, rule_state
 from truestep.comparison.graphs.workloads import Workload, loss_at
-from truestep.comparison.numbers import Array, is_finite
-from truestep.comparison.results import Kind, Memory
-from truestep.comparison.trials import Arrays, Mutant, Outcome
+from truestep.comparison.results import EventKind, EventLog, Memory
+from truestep.comparison.trials import NamedArrays, Shadow, TrialStep
 from truestep.core.formats import FLOAT32, FLOAT64, Format
 from truestep.core.recipes import Recipe
 from truestep.graph.graphs import Graph
-from truestep.graph.moves import MOVES
-from truestep.graph.schedule import schedule
+from truestep.graph.nodes import REARRANGING_OPS
+from truestep.graph.plan import order_nodes
 from truestep.graph.state import State
 from truestep.impl.emulation.holding import computing_in, converted
-from truestep.impl.optim.averaging import Averaging
 from truestep.impl.optim.rounding import COMPENSATION
-from truestep.training.learner import Gradients, Learner
-from truestep.training.memory import memory_parts
-from truestep.training.states import computing
+from truestep.training.arrays import in_compute_format
+from truestep.training.config import memory_parts
+from truestep.training.learner import Learner, StepGradients
 
 
 class GraphTrial:
-    """`truth` is the format of its twins, if it has any. None makes them exact."""
+    """One recipe's run. `truth` is the format of its shadows, and None makes them exact."""
 
     def __init__(
-        self, workload: Workload, recipe: Recipe, truth: Format | None, has_twin: bool = True
+        self, workload: Workload, recipe: Recipe, truth: Format | None, has_shadow: bool = True
     ) -> None:
         self.name, self.description, self.storage = str(recipe), _described(recipe), recipe.storage
         self._workload, self._recipe = workload, recipe
-        self._truth, self._has_twin = truth, has_twin
+        self._truth, self._has_shadow = truth, has_shadow
         state = workload.init(recipe.storage)
         self._learner = Learner(state, workload.config, recipe, workload.seed)
         self._watcher = GraphWatcher(recipe.compute, recipe.accumulator)
         self._now = self._snapshot()
 
-    def weights(self) -> Arrays:
+    def weights(self) -> NamedArrays:
         weights, saved = self._now
         remainders = (saved["state"][at].get(COMPENSATION) for at in range(len(weights)))
         pairs = zip(weights.items(), remainders, strict=True)
         return {name: x if c is None else _sum(x, c, self._truth) for (name, x), c in pairs}
 
-    def step(self, step: int, watch: Set[Kind], keep: bool) -> Outcome:
-        learner, recipe, log = self._learner, self._recipe, Log(step, watch)
+    def step(self, step: int, watch: Set[EventKind], keep: bool) -> TrialStep:
+        learner, recipe, log = self._learner, self._recipe, EventLog(step, watch)
         scale = learner.scaler.scale if learner.scaler else 1.0
         gradients = learner.gradients(self._workload.batches(step, recipe.compute), keep=True)
-        is_first = step == 1 and self._has_twin  # the initial numbers were rounded too
+        is_first = step == 1 and self._has_shadow  # the initial numbers were rounded too
         state = self._workload.init(self._truth) if is_first else learner.state
         for run, batch in zip(gradients.runs, self._workload.batches(step, None), strict=True):
             log.add(self._watcher.forward(run._kept, batch.inputs, state, log.watch))
             log.add(self._watcher.backward(run._kept, scale, log.watch))
-        log.add(mean_findings(gradients, scale, recipe.compute, learner.gradient_format, log.watch))
+        log.add(
+            averaging_events(gradients, scale, recipe.compute, learner.gradient_format, log.watch)
+        )
         loss = self._loss(step, gradients)
         unclipped = {name: np.array(each) for name, each in gradients.arrays.items()}
         has_stepped = learner.apply(gradients, self._workload.epoch(step)).stepped
         before, self._now = self._now, self._snapshot()
         if "underflow" in log.watch:
-            log.add(clipping_findings(unclipped, gradients.arrays))
+            log.add(clipping_events(unclipped, gradients.arrays))
         if has_stepped:
-            log.add(optimizer_findings(before, gradients.arrays, self._now, recipe, log.watch))
-        return Outcome(loss, unclipped, log.events, not has_stepped)
+            log.add(optimizer_events(before, gradients.arrays, self._now, recipe, log.watch))
+        return TrialStep(loss, unclipped, log.events, not has_stepped)
 
     def losses(self, steps: Sequence[int]) -> list[Any]:
         state = self._learner.state.to(FLOAT64 if FLOAT64.contains(self.storage) else self.storage)
@@ -81,22 +81,22 @@ class GraphTrial:
             state = state.replace(self.weights())
         return [loss_at(self._workload, state, each) for each in steps]
 
-    def twin(self) -> Mutant | None:
-        if not self._has_twin:
+    def shadow(self) -> Shadow | None:
+        if not self._has_shadow:
             return None
         weights = self.weights()
         if self._truth is not None:
-            return _Twin(self._workload, self._learner, weights, self._truth)
+            return _GraphShadow(self._workload, self._learner, weights, self._truth)
         states = {name: rule_state(self._now.optimizer, at) for at, name in enumerate(weights)}
-        return ExactTwin(self._workload, self._learner.state.to("exact").replace(weights), states)
+        return ExactShadow(self._workload, self._learner.state.to("exact").replace(weights), states)
 
     def metrics(self) -> dict[str, float]:
-        return self._workload.metrics(computing(self._learner.result(), self._recipe))
+        return self._workload.metrics(in_compute_format(self._learner.result(), self._recipe))
 
     def memory(self) -> Memory:
         return _memory(self._workload, self._learner.state, self._recipe)
 
-    def _loss(self, step: int, gradients: Gradients) -> Any:
+    def _loss(self, step: int, gradients: StepGradients) -> Any:
         """A narrow format's rounding of the loss would hide how well its weights are doing."""
         own = gradients.exact_loss
         if self._recipe.compute.precision >= FLOAT32.precision or not is_finite(own):
@@ -108,9 +108,9 @@ class GraphTrial:
         return Snapshot(weights, self._learner.optimizer.state_dict())
 
 
-class _Twin:
+class _GraphShadow:
     def __init__(
-        self, workload: Workload, learner: Learner, weights: Arrays, format: Format
+        self, workload: Workload, learner: Learner, weights: NamedArrays, format: Format
     ) -> None:
         self._workload, self._recipe = workload, Recipe(format)
         self._learner = learner.copy(self._recipe)
@@ -118,16 +118,14 @@ class _Twin:
             for name, each in self._learner.state.trainable.items():
                 each[...] = weights[name]
 
-    def gradients(self, step: int) -> Arrays:
+    def gradients(self, step: int) -> NamedArrays:
         batches = self._workload.batches(step, self._recipe.compute)
         return self._learner.copy(self._recipe).gradients(batches).arrays
 
-    def stepped(self, step: int, gradients: Arrays) -> Arrays:
+    def stepped(self, step: int, gradients: NamedArrays) -> NamedArrays:
         learner, format = self._learner.copy(self._recipe), self._recipe.storage
         arrays = {name: np.array(converted(x, format)) for name, x in gradients.items()}
-        if isinstance(learner.optimizer, Averaging):
-            learner.optimizer.train()
-        learner.apply(Gradients(arrays, [], []), self._workload.epoch(step))
+        learner.apply(StepGradients(arrays, [], []), self._workload.epoch(step))
         return learner.state.trainable
 
 
@@ -140,7 +138,7 @@ def _sum(weight: Array, remainder: Array, format: Format | None) -> Array:
 
 
 def _memory(workload: Workload, state: State, recipe: Recipe) -> Memory:
-    """With each number in its format's own width, and not in that of the array that emulates it."""
+    """Counts each number at its format's own width, and not that of the array that emulates it."""
     trainable = sum(each.size for each in state.trainable.values())
     parts = memory_parts(workload.config.optimizer, recipe, trainable, 0, _bytes)
     entries = Fraction(sum(each.size for each in state.values()), trainable)
@@ -155,8 +153,12 @@ def _bytes(format: Format) -> Fraction:
 
 def _activations(graph: Graph) -> int:
     program = graph._program
-    nodes = (program.nodes[index] for index in schedule(program, True, (), ()).order)
-    held = (x for x in nodes if x.name == "input" or (x.op is not None and x.name not in MOVES))
+    nodes = (program.nodes[index] for index in order_nodes(program, True, (), ()).order)
+    held = (
+        x
+        for x in nodes
+        if x.name == "input" or (x.op is not None and x.name not in REARRANGING_OPS)
+    )
     return sum(math.prod(each.type.shape) for each in held if each.type.kind == "real")
 
 

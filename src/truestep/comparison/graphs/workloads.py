@@ -9,21 +9,19 @@ from typing import Any, Protocol
 import numpy as np
 
 from truestep.backends import get_backend
-from truestep.comparison.numbers import Array, doubles
+from truestep.comparison.errors import Array, doubles
 from truestep.core.errors import UsageError
 from truestep.core.formats import Format
 from truestep.graph.graphs import Graph
+from truestep.graph.nodes import TensorType
 from truestep.graph.reading import read_reals, read_tensor
 from truestep.graph.state import State
-from truestep.graph.tensor_types import TensorType
+from truestep.training.batches import BatchLoader, MicroBatch, evaluate
 from truestep.training.config import TrainingConfig
-from truestep.training.evaluation import evaluate
-from truestep.training.feed import Batch, Feed
-from truestep.training.learner import Gradients, loss_of
-from truestep.training.prepared import Prepared
-from truestep.training.problem import Problem, seed_of
+from truestep.training.learner import StepGradients, loss_of
+from truestep.training.problem import PreparedData, Problem, seed_of
 
-_JUDGED_ROWS = 4096  # for the final metrics, which a wide format pays for row by row
+_METRIC_ROWS = 4096  # for the final metrics, which a wide format pays for row by row
 
 
 class Workload(Protocol):
@@ -35,7 +33,7 @@ class Workload(Protocol):
 
     def init(self, format: Format | None) -> State: ...
 
-    def batches(self, step: int, format: Format | None) -> list[Batch]: ...
+    def batches(self, step: int, format: Format | None) -> list[MicroBatch]: ...
 
     def epoch(self, step: int) -> int: ...
 
@@ -50,28 +48,28 @@ class ModelWorkload:
         self._split = "val" if len(problem.val_rows) else "train"
         judged = problem.val_rows if len(problem.val_rows) else problem.train_rows
         self._problem, self._state = copy(problem), state
-        self._problem.val_rows = judged[:_JUDGED_ROWS]  # they are shuffled
-        self._prepared = Prepared(self._problem, widest)
-        self._feeds: dict[Format, Feed] = {}
+        self._problem.val_rows = judged[:_METRIC_ROWS]  # they are shuffled
+        self._prepared = PreparedData(self._problem, widest)
+        self._loaders: dict[Format, BatchLoader] = {}
         self.graph = self.batches(1, None)[0].graph
 
     def init(self, format: Format | None) -> State:
         return _initial(Graph(self._problem.program, get_backend), self._state, format, self.seed)
 
-    def batches(self, step: int, format: Format | None) -> list[Batch]:
-        return self._feed(format).batches(step - 1)
+    def batches(self, step: int, format: Format | None) -> list[MicroBatch]:
+        return self._loader(format).batches(step - 1)
 
     def epoch(self, step: int) -> int:
-        return (step - 1) // self._feed(None).steps_per_epoch
+        return (step - 1) // self._loader(None).steps_per_epoch
 
     def metrics(self, state: State) -> dict[str, float]:
-        found = evaluate(self._feed(state.format), state, "val")
+        found = evaluate(self._loader(state.format), state, "val")
         return {f"{self._split}_{name}": value for name, value in found.items()}
 
-    def _feed(self, format: Format | None) -> Feed:
-        if (format := format or self._prepared.format) not in self._feeds:
-            self._feeds[format] = Feed(self._prepared, format)
-        return self._feeds[format]
+    def _loader(self, format: Format | None) -> BatchLoader:
+        if (format := format or self._prepared.format) not in self._loaders:
+            self._loaders[format] = BatchLoader(self._prepared, format)
+        return self._loaders[format]
 
 
 class GraphWorkload:
@@ -93,7 +91,7 @@ class GraphWorkload:
     def init(self, format: Format | None) -> State:
         return _initial(self.graph, self._state, format, self.seed)
 
-    def batches(self, step: int, format: Format | None) -> list[Batch]:
+    def batches(self, step: int, format: Format | None) -> list[MicroBatch]:
         """Their inputs are as given, and each run rounds them."""
         size = self.config.accumulation_steps
         return [self._batch(number) for number in range((step - 1) * size, step * size)]
@@ -106,12 +104,12 @@ class GraphWorkload:
         losses = [float(doubles(loss_of(each))) for each in runs]
         return {"train_loss": sum(losses) / len(losses)}
 
-    def _batch(self, number: int) -> Batch:
+    def _batch(self, number: int) -> MicroBatch:
         seed = np.random.SeedSequence(self.seed, spawn_key=(number,)).generate_state(1, np.uint64)
-        return Batch(self.graph, self.inputs[number % len(self.inputs)], 1, int(seed[0]))
+        return MicroBatch(self.graph, self.inputs[number % len(self.inputs)], 1, int(seed[0]))
 
     def _read(self, number: int, batch: Any) -> tuple[Any, ...]:
-        """A generator may fill one array again for each batch."""
+        """A checked copy of a batch, since a generator may fill one array again for each."""
         types = self.graph.input_types
         is_bare = len(types) == 1 and not isinstance(batch, tuple)
         inputs = (batch,) if is_bare else batch
@@ -122,12 +120,12 @@ class GraphWorkload:
 
 
 def loss_at(workload: Workload, state: State, step: int) -> Any:
-    """On a step's batches and draws, in the state's format. A Fraction, unless it is not finite."""
+    """The loss on a step's batches and draws, in the state's format. A Fraction if it is finite."""
     runs, batches = [], workload.batches(step, state.format)
     for batch in batches:
         runs.append(batch.graph.forward(state, *batch.inputs, training=True, seed=batch.seed))
         state = runs[-1].state
-    return Gradients({}, runs, [each.count for each in batches]).exact_loss
+    return StepGradients({}, runs, [each.count for each in batches]).exact_loss
 
 
 def _copied(given: Any, declared: TensorType, what: str) -> Array:

@@ -1,20 +1,35 @@
-"""Copies of a user's module, loss and optimizer in another dtype."""
+"""The recipes that torch can run, and copies of a user's module, loss and optimizer for each."""
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch.nn.parameter import is_lazy
 
+from truestep.comparison.pytorch.batches import Loss
 from truestep.comparison.pytorch.dispatch import tensors
-from truestep.comparison.pytorch.feeding import Loss
 from truestep.core.errors import UsageError, summarize
+from truestep.core.formats import Format
+from truestep.core.recipes import Recipe, get_recipe
+
+REFERENCE, WITNESS = get_recipe("float64"), get_recipe("float32")
+_AUTOCAST = "float32 weights under torch.autocast to"
+DESCRIPTIONS = {
+    REFERENCE: "module.double()",
+    WITNESS: "module.float()",
+    get_recipe("bfloat16+mixed"): f"{_AUTOCAST} bfloat16",
+    get_recipe("float16+mixed"): f"{_AUTOCAST} float16, with a GradScaler",
+    get_recipe("float16+mixed+unscaled"): f"{_AUTOCAST} float16",
+    get_recipe("bfloat16"): "module.bfloat16(): weights, gradients and state in 16 bits",
+    get_recipe("float16"): "module.half(): weights, gradients and state in 16 bits",
+}
+DEFAULT_RECIPES = ("float32", "bfloat16+mixed", "float16+mixed", "bfloat16", "float16")
 
 LOSS = "(loss)"
 # Unlike `to`, these methods leave complex buffers alone.
-CASTS = {
+_CASTS = {
     torch.float64: "double",
     torch.float32: "float",
     torch.float16: "half",
@@ -24,16 +39,28 @@ CASTS = {
 _SCALAR_STATE = ("mu_product", "eta", "mu")
 
 
+def require_runnable(recipes: Iterable[Recipe]) -> None:
+    for each in recipes:
+        if each not in DESCRIPTIONS:
+            choices = ", ".join(map(str, DESCRIPTIONS))
+            raise UsageError(f"a torch module cannot run in {each}; choose from {choices}")
+
+
+def dtype_of(format: Format) -> torch.dtype:
+    dtype: torch.dtype = getattr(torch, format.name)
+    return dtype
+
+
 @dataclass(frozen=True)
-class Setup:
-    """The optimizer is a factory only in the user's own setup. A copy has an instance."""
+class ModuleSetup:
+    """A module, its loss and its optimizer, which may be a factory until it is copied."""
 
     module: torch.nn.Module
     loss: Loss
     optimizer: Any
 
     def modules(self) -> dict[str, torch.nn.Module]:
-        """Each once, by its first name. A loss may be a module too."""
+        """Each module once, by its first name. A loss may be a module too."""
         found = dict(self.module.named_modules())
         if isinstance(self.loss, torch.nn.Module):
             found |= self.loss.named_modules(set(found.values()), LOSS)
@@ -83,7 +110,7 @@ class Setup:
             if each.is_complex() and each.requires_grad:
                 raise UsageError(f"{name} is complex; only real parameters can be compared")
 
-    def copied(self, dtype: torch.dtype) -> "Setup":
+    def copied(self, dtype: torch.dtype) -> "ModuleSetup":
         is_live = isinstance(self.optimizer, torch.optim.Optimizer)
         try:
             module, loss, optimizer = self._deep_copy(is_live)
@@ -92,12 +119,12 @@ class Setup:
         for each in (module, loss):
             if isinstance(each, torch.nn.Module):
                 each.zero_grad()
-                getattr(each, CASTS[dtype])()
+                getattr(each, _CASTS[dtype])()
         if is_live:
             _cast_state(optimizer, dtype)
         else:
-            optimizer = _built(self.optimizer, Setup(module, loss, None).parameters())
-        made = Setup(module, loss, optimizer)
+            optimizer = _built(self.optimizer, ModuleSetup(module, loss, None).parameters())
+        made = ModuleSetup(module, loss, optimizer)
         made._check_optimizer()
         return made
 
@@ -142,7 +169,7 @@ def _held(optimizer: torch.optim.Optimizer) -> Iterator[torch.Tensor]:
 
 
 def _cast_state(optimizer: torch.optim.Optimizer, dtype: torch.dtype) -> None:
-    """As the optimizer would have made it for parameters of this dtype."""
+    """Casts the state to what the optimizer would have made for parameters of this dtype."""
     for state in optimizer.state.values():
         for name, value in state.items() if isinstance(state, dict) else ():
             for each in tensors(value):

@@ -1,11 +1,18 @@
-"""What the modes that see each of torch's kernels have in common."""
+"""Calls of torch's kernels, as a dispatch mode sees them, and their random draws.
 
+Every copy of a module gets the same random numbers, and the user's generators are left alone.
+"""
+
+import random
 from collections.abc import Callable, Container, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
+import numpy as np
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 
 def tensors(value: Any) -> Iterator[torch.Tensor]:
@@ -35,20 +42,20 @@ def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
 
-def convert(value: Any, change: Callable[[Any], Any]) -> Any:
+def _convert(value: Any, change: Callable[[Any], Any]) -> Any:
     """A kernel's argument or result, which is one thing or a list, with each thing changed."""
     return type(value)(map(change, value)) if isinstance(value, list | tuple) else change(value)
 
 
 @dataclass(frozen=True)
-class Call:
+class KernelCall:
     """One call of a kernel, with its arguments by name."""
 
     kernel: Any
     arguments: Mapping[str, Any]
 
     @classmethod
-    def of(cls, kernel: Any, args: Sequence[Any], kwargs: Mapping[str, Any] | None) -> "Call":
+    def of(cls, kernel: Any, args: Sequence[Any], kwargs: Mapping[str, Any] | None) -> "KernelCall":
         names = (each.name for each in kernel._schema.arguments)
         return cls(kernel, {**dict(zip(names, args, strict=False)), **(kwargs or {})})
 
@@ -77,19 +84,21 @@ class Call:
             positional.append(given.pop(each.name))
         return self.kernel(*positional, **given)
 
-    def changed(self, change: Callable[[Any], Any], names: Container[str] | None = None) -> "Call":
+    def changed(
+        self, change: Callable[[Any], Any], names: Container[str] | None = None
+    ) -> "KernelCall":
         """The same call, with the named arguments changed, or all of them."""
         arguments = {
-            name: convert(value, change) if names is None or name in names else value
+            name: _convert(value, change) if names is None or name in names else value
             for name, value in self.arguments.items()
         }
-        return Call(self.kernel, arguments)
+        return KernelCall(self.kernel, arguments)
 
-    def in_float64(self) -> "Call":
+    def in_float64(self) -> "KernelCall":
         """The same call on contiguous float64 copies of its real arguments."""
         wide = self.changed(_as_float64).changed(_copy_of_integers, self.written_names)
         if "dtype" in (x.name for x in self.kernel._schema.arguments) and self.real_dtype:
-            return Call(self.kernel, {**wide.arguments, "dtype": torch.float64})
+            return KernelCall(self.kernel, {**wide.arguments, "dtype": torch.float64})
         return wide
 
     @property
@@ -124,3 +133,69 @@ def _as_float64(value: Any) -> Any:
 
 def _copy_of_integers(value: Any) -> Any:
     return value.clone() if isinstance(value, torch.Tensor) and not reals(value) else value
+
+
+class FusedDropout(BaseException):
+    """A kernel would draw a mask inside itself, where no other dtype can be given the same.
+
+    It is no Exception, so that it passes the handlers that report a copy's failure.
+    """
+
+
+@contextmanager
+def seeded(device: torch.device, *keys: int) -> Iterator[None]:
+    """Seeds torch's, NumPy's and Python's global generators, and puts them back afterwards."""
+    seed = int(np.random.SeedSequence(keys).generate_state(1)[0])
+    python_state, numpy_state = random.getstate(), np.random.get_state()
+    accelerators = [] if device.type == "cpu" else [device]
+    with torch.random.fork_rng(accelerators, device_type=device.type):
+        try:
+            random.seed(seed)
+            np.random.seed(seed)
+            # torch.manual_seed would also reseed the devices that are not ours.
+            torch.default_generator.manual_seed(seed)
+            for each in accelerators:
+                state = torch.Generator(each).manual_seed(seed).get_state()
+                getattr(torch, each.type).set_rng_state(state, each)
+            yield
+        finally:
+            random.setstate(python_state)
+            np.random.set_state(numpy_state)
+
+
+@contextmanager
+def unfused_dropout() -> Iterator[None]:
+    """Attention and recurrent layers call the ordinary dropout, in place of their own."""
+    was_enabled = torch.backends.cudnn.enabled
+    try:
+        torch.backends.cudnn.enabled = False
+        with sdpa_kernel(SDPBackend.MATH):
+            yield
+    finally:
+        torch.backends.cudnn.enabled = was_enabled
+
+
+def draws(call: KernelCall) -> bool:
+    """Whether the call draws. Attention and recurrent kernels are marked random, but may not be."""
+    if not call.is_random:
+        return False
+    rates = {"dropout", "dropout_p"} & {each.name for each in call.kernel._schema.arguments}
+    if any(call.arguments.get(name) for name in rates) and call.arguments.get("train", True):
+        raise FusedDropout(call.name)
+    return not rates
+
+
+def draw(call: KernelCall) -> Any:
+    """Draws in float64 and rounds: torch gives each dtype and layout numbers of its own."""
+    dtype = call.real_dtype
+    if dtype is None:
+        return call.run()
+    wide = call.in_float64()
+    result = wide.run()
+    for narrow, drawn in zip(call.written, wide.written, strict=True):
+        narrow.copy_(drawn)
+    originals = {id(x): narrow for x, narrow in zip(wide.written, call.written, strict=True)}
+    result = _convert(result, lambda x: originals.get(id(x), x.to(dtype) if reals(x) else x))
+    if call.name in ("rand", "rand_like", "uniform_") and call.arguments.get("to", 1) == 1:
+        result.clamp_(max=1 - torch.finfo(dtype).eps / 2)  # rounding must not reach the open end
+    return result

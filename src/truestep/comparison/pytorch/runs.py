@@ -1,4 +1,4 @@
-"""Compares precisions on copies of a torch module. See docs/compare-torch.md."""
+"""Compares precisions on copies of a torch module."""
 
 import dataclasses
 from collections.abc import Callable, Iterator
@@ -7,17 +7,12 @@ from typing import Any
 import torch
 
 from truestep.comparison.measuring import compare_trials
-from truestep.comparison.pytorch.batches import read_batches
-from truestep.comparison.pytorch.copies import Setup
-from truestep.comparison.pytorch.dispatch import address
-from truestep.comparison.pytorch.draws import FusedDropout, seeded, unfused_dropout
-from truestep.comparison.pytorch.evaluation import can_evaluate, read_metrics
-from truestep.comparison.pytorch.feeding import Feeder
-from truestep.comparison.pytorch.recipes import REFERENCE, WITNESS, require_runnable
-from truestep.comparison.pytorch.steps import Job
-from truestep.comparison.pytorch.trials import ModuleTrial
-from truestep.comparison.requests import DEFAULT_STEPS, Request
+from truestep.comparison.pytorch.batches import Feeder, read_batches
+from truestep.comparison.pytorch.copies import REFERENCE, WITNESS, ModuleSetup, require_runnable
+from truestep.comparison.pytorch.dispatch import FusedDropout, address, seeded, unfused_dropout
+from truestep.comparison.pytorch.trials import ModuleTrial, SharedInputs, can_evaluate, read_metrics
 from truestep.comparison.results import Comparison
+from truestep.comparison.trials import DEFAULT_STEPS, CompareOptions
 from truestep.core import attributes as read
 from truestep.core.errors import UsageError
 
@@ -35,29 +30,29 @@ _UNFUSED = (
 def compare_module(
     module: torch.nn.Module,
     batches: Any,
-    request: Request,
+    options: CompareOptions,
     *,
     loss: Any,
     optimizer: Any,
     metric: Any,
     seed: Any,
 ) -> Comparison:
-    require_runnable(request.recipes)
-    steps, metrics = request.steps or DEFAULT_STEPS, read_metrics(metric)
+    require_runnable(options.recipes)
+    steps, metrics = options.steps or DEFAULT_STEPS, read_metrics(metric)
     seed = read.at_least("seed", 0 if seed is None else seed, 0)
-    setup = Setup(getattr(module, "_orig_mod", module), loss, optimizer)  # from torch.compile
+    setup = ModuleSetup(getattr(module, "_orig_mod", module), loss, optimizer)  # from torch.compile
     setup.check()
     device, originals = setup.device(), set(map(address, setup.tensors().values()))
 
-    def run(job: Job) -> Comparison:
-        recipes = request.begin()
+    def run(job: SharedInputs) -> Comparison:
+        recipes = options.begin()
         job = dataclasses.replace(job, has_evaluation_mode=can_evaluate(job, setup))
         true, witness = (
-            ModuleTrial(job, setup, x, x in request.recipes) for x in (REFERENCE, WITNESS)
+            ModuleTrial(job, setup, x, x in options.recipes) for x in (REFERENCE, WITNESS)
         )
         trials, subject = (ModuleTrial(job, setup, x) for x in recipes), _subject(job, setup)
         found = compare_trials(
-            true, witness, trials, steps=steps, tolerance=request.tolerance, subject=subject
+            true, witness, trials, steps=steps, tolerance=options.tolerance, subject=subject
         )
         return _with_notes(
             found, _FLOOR, *_narrowing(true), *[_TRAINING] * (not job.has_evaluation_mode)
@@ -66,7 +61,7 @@ def compare_module(
     no_autocast = torch.autocast(device.type, enabled=False)  # the caller may be inside one
     with seeded(device, seed), torch.inference_mode(False), torch.enable_grad(), no_autocast:
         feeder = Feeder(setup.module, loss)
-        job = Job(read_batches(batches, steps), feeder, metrics, device, seed, originals)
+        job = SharedInputs(read_batches(batches, steps), feeder, metrics, device, seed, originals)
         return _with_shared_masks(lambda: run(job))
 
 
@@ -94,7 +89,7 @@ def _narrowing(reference: ModuleTrial) -> Iterator[str]:
         )
 
 
-def _subject(job: Job, setup: Setup) -> str:
+def _subject(job: SharedInputs, setup: ModuleSetup) -> str:
     count = sum(each.numel() for each in setup.parameters())
     batches = len(set(map(id, job.batches)))
     return (

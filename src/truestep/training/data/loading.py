@@ -12,13 +12,17 @@ from typing import cast
 import numpy as np
 
 from truestep.core.errors import UsageError
-from truestep.training.data.arrays import side_by_side
-from truestep.training.data.datasets import Dataset, Table, Task
+from truestep.training.data.datasets import Dataset, Table, Task, side_by_side
 from truestep.training.data.labels import numeric_labels
-from truestep.training.data.limits import MAX_BYTES, check_limit
-from truestep.training.data.names import option, shown
 from truestep.training.data.npz import read_npz
-from truestep.training.data.requests import Request, column_names
+from truestep.training.data.options import (
+    MAX_BYTES,
+    ReadOptions,
+    check_limit,
+    column_names,
+    option_text,
+    quoted,
+)
 
 _ZIP = (b"PK\x03\x04", b"PK\x05\x06")
 _ID = re.compile(r"(?i:(.*[ _.-])?id|index|idx|row|#|no\.?)|.*[a-z]I[dD]")
@@ -39,8 +43,10 @@ def load_data(
     `task`, `decimal` ("." or ",") and `encoding` come from the file unless they are given.
     """
     (label,) = column_names([label], "label")
-    request = Request(label, (), column_names(ignore, "each of ignore"), task, decimal, encoding)
-    return cast(Dataset, load(path, request))
+    options = ReadOptions(
+        label, (), column_names(ignore, "each of ignore"), task, decimal, encoding
+    )
+    return cast(Dataset, load(path, options))
 
 
 def load_features(
@@ -52,7 +58,7 @@ def load_features(
 ) -> Table:
     """The columns with these names, in this order, for prediction. The others are not read."""
     features = column_names(names, "each of names")
-    return load(path, Request(features=features, decimal=decimal, encoding=encoding))
+    return load(path, ReadOptions(features=features, decimal=decimal, encoding=encoding))
 
 
 def load_digits() -> Dataset:
@@ -67,7 +73,7 @@ def load_digits() -> Dataset:
     return Dataset(tuple(names), (), pixels, label, labels.classes, labels.targets)
 
 
-def load(path: str | os.PathLike[str], request: Request) -> Table:
+def load(path: str | os.PathLike[str], options: ReadOptions) -> Table:
     if not isinstance(path, str | os.PathLike):
         raise UsageError(f"a data file must be a path, not {type(path).__name__}")
     name = repr(os.fspath(path))
@@ -75,12 +81,12 @@ def load(path: str | os.PathLike[str], request: Request) -> Table:
         raise UsageError(f"cannot read {name}: a path holds no zero byte")
     try:
         with open(path, "rb") as file:
-            table = _read(file, request)
+            table = _read(file, options)
     except UsageError as error:
         raise UsageError(f"{name}: {error}") from None
     except OSError as error:
         raise UsageError(f"cannot read {name}: {error.strerror or error}") from None
-    notes = table.notes + (_id_notes(table) if request.label else ())
+    notes = table.notes + (_id_notes(table) if options.label else ())
     return replace(table, notes=tuple(f"{name}: {each}" for each in notes))
 
 
@@ -91,15 +97,15 @@ def _id_notes(table: Table) -> tuple[str, ...]:
     may_count = (steps == 1).all(axis=0) & (len(doubles) >= _FEW_ROWS)
     for name, column, counts in zip(table.feature_names, doubles.T, may_count, strict=True):
         if _ID.fullmatch(name) or (counts and (np.diff(column) == 1).all()):
-            fix = f"if it numbers the rows, use {option('ignore', name)}"
-            notes.append(f"{shown(name)} is a feature; {fix}")
+            fix = f"if it numbers the rows, use {option_text('ignore', name)}"
+            notes.append(f"{quoted(name)} is a feature; {fix}")
     return tuple(notes)
 
 
-def _read(file: BufferedReader, request: Request) -> Table:
+def _read(file: BufferedReader, options: ReadOptions) -> Table:
     check_limit(os.fstat(file.fileno()).st_size, MAX_BYTES, "bytes")
     if file.peek(4).startswith(_ZIP):
-        return read_npz(file, request)
+        return read_npz(file, options)
     from truestep.training.data.delimited import read_delimited  # it loads pyarrow
 
-    return read_delimited(file, request)
+    return read_delimited(file, options)
