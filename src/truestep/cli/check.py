@@ -14,6 +14,7 @@ import typer
 from rich.console import Console
 
 from truestep.adapters.inputs.cases import FEATURES
+from truestep.adapters.loading import RULE_NAMES, find_rule
 from truestep.cli.arguments import JsonPath, Several, option, pairs, split
 from truestep.core.errors import UsageError
 from truestep.core.files import require_replaceable, write_atomically, write_json
@@ -24,10 +25,9 @@ from truestep.reports.check_terminal import show
 from truestep.reports.terminal import printable, progress_bar
 from truestep.suite import check as suite
 from truestep.suite import identify as naming
-from truestep.suite.built_in import LIBRARIES
+from truestep.suite.catalog import LIBRARIES
 from truestep.suite.programs import Program
-from truestep.suite.rule_catalog import RULE_NAMES, find_rule
-from truestep.suite.vectors.lines import vector_lines
+from truestep.suite.vectors import vector_lines
 from truestep.suite.workers import Worker, ask, default_limit, forking, read_limit
 
 _TARGETS = f"{', '.join(LIBRARIES)}, file.py:name, module:name or a saved case. Default: numpy."
