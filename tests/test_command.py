@@ -69,11 +69,15 @@ def test_a_failure(run, tmp_path):
     assert str(printed) == "[nan]"
 
 
-def test_several_processes_give_the_same_report(run, tmp_path):
-    line = "check mine.py:right --rule sgd,adagrad --dtype fp32,bf16 --seed 2 --timeout 600"
-    assert run(f"{line} --json one.json") == run(f"{line} --json two.json --jobs 2")
+@pytest.mark.parametrize(
+    ("dtypes", "alone"),
+    [("fp32", "--in-process"), pytest.param("fp32,bf16", "--timeout 600", marks=pytest.mark.full)],
+)
+def test_several_processes_give_the_same_report(run, tmp_path, dtypes, alone):
+    line = f"check mine.py:right --rule sgd,adagrad --dtype {dtypes} --seed 2"
+    assert run(f"{line} --json one.json {alone}") == run(f"{line} --json two.json --jobs 2")
     assert strict_json(tmp_path / "one.json") == strict_json(tmp_path / "two.json")
-    assert strict_json(tmp_path / "two.json")["results"][3]["counterexample"]
+    assert strict_json(tmp_path / "two.json")["results"][-1]["counterexample"]
 
 
 def test_a_targets_text_stays_text(run):

@@ -8,7 +8,7 @@ import pkgutil
 import shutil
 import subprocess
 import sys
-import sysconfig
+import tomllib
 from pathlib import Path
 
 import pytest
@@ -17,6 +17,7 @@ import torch
 import truestep
 
 ROOT = Path(__file__).parent.parent
+SUBMODULES = ["nn", "ops", "strategies", "spec", "impl", "training"]
 ONLY_FOR_TRAINING = {"truestep.training", "matplotlib", "pyarrow", "jinja2"}
 
 
@@ -26,54 +27,53 @@ def python(*arguments, **options):
     return done.stdout
 
 
-def loaded_by(*steps):
-    """The modules that a fresh process holds after each of these statements."""
-    lines = (f"{each}\nprint('loaded:', *sys.modules)" for each in steps)
+def command(line):
+    return f"try: sys.argv = {line.split()}; main()\nexcept SystemExit as end: assert not end.code"
+
+
+STEPS = {
+    "import": "import truestep",
+    "dir": f"assert {{*truestep.__all__, *{SUBMODULES}}} <= set(dir(truestep))",
+    "--help": "from truestep.cli.main import main\n" + command("truestep --help"),
+    "grad": "assert truestep.grad(lambda x: x * x)(3) == 6",
+    "check_op": "import numpy as np; x = np.float32([-1, 2])\n"
+    "assert truestep.check_op('relu', [x], x.clip(0)).verdict == 'pass'",
+    "check": command("truestep check numpy:negative --op neg --dtype f32 --budget 0 --in-process"),
+    "submodules": f"for x in {SUBMODULES}: assert getattr(truestep, x).__name__[9:] == x\n"
+    "assert truestep.training.data.load_data",
+    "*": "from truestep import *\n"
+    "assert all(globals()[x] is getattr(truestep, x) for x in truestep.__all__)",
+}
+
+
+@pytest.fixture(scope="module")
+def loaded():
+    """The modules that one fresh process holds after each of the steps."""
+    lines = (f"{each}\nprint('loaded:', *sys.modules)" for each in STEPS.values())
     out = python("-c", "\n".join(["import sys", *lines]))
-    return [set(line.split()) for line in out.splitlines() if line.startswith("loaded:")]
+    found = (set(line.split()) for line in out.splitlines() if line.startswith("loaded:"))
+    return dict(zip(STEPS, found, strict=True))
 
 
-def test_a_call_loads_only_what_it_needs():
-    imported, differentiated, checked = loaded_by(
-        "import truestep",
-        "assert truestep.grad(lambda x: x * x)(3) == 6",
-        "import numpy as np; x = np.float32([-1, 2])\n"
-        "assert truestep.check_op('relu', [x], x.clip(0)).verdict == 'pass'",
-    )
-    assert not {"numpy", "truestep.spec", "truestep.graph", "truestep.core.formats"} & imported
-    assert not {"numba", "truestep.judge"} & differentiated
-    assert not {"torch", "jax", "cupy", "hypothesis", *ONLY_FOR_TRAINING} & checked
+@pytest.mark.parametrize(
+    ("step", "needed", "absent"),
+    [
+        ("import", "truestep", {"numpy", "typer", "truestep.spec", "truestep.graph"}),
+        ("--help", "typer", {"numpy", "hypothesis", "truestep.suite", *ONLY_FOR_TRAINING}),
+        ("grad", "truestep.graph", {"numba", "truestep.judge", *ONLY_FOR_TRAINING}),
+        ("check_op", "truestep.judge", {"hypothesis", *ONLY_FOR_TRAINING}),
+        ("check", "hypothesis", ONLY_FOR_TRAINING),
+        ("*", "truestep.training", {"torch", "jax", "cupy", "matplotlib", "pyarrow", "jinja2"}),
+    ],
+    ids=lambda each: each if isinstance(each, str) else "",
+)
+def test_a_call_loads_only_what_it_needs(loaded, step, needed, absent):
+    assert needed in loaded[step]
+    assert not absent & loaded[step]
 
 
-def test_a_command_loads_only_what_it_needs():
-    def run(line):
-        call = f"sys.argv = {line.split()}; main()"
-        return f"try: {call}\nexcept SystemExit as end: assert not end.code"
-
-    _, helped, checked = loaded_by(
-        "from truestep.cli.main import main",
-        run("truestep --help"),
-        run("truestep check --op relu --dtype float32 --budget 0 --in-process"),
-    )
-    assert not {"numpy", "hypothesis", "truestep.suite", *ONLY_FOR_TRAINING} & helped
-    assert "truestep.suite" in checked
-    assert not ONLY_FOR_TRAINING & checked
-
-
-def test_every_public_name_is_there_before_its_module_is_loaded():
-    python(
-        "-c",
-        """if True:
-        import truestep
-        submodules = ["nn", "ops", "strategies", "spec", "impl", "training"]
-        assert {*truestep.__all__, *submodules} <= set(dir(truestep))
-        assert all(getattr(truestep, x).__name__ == f"truestep.{x}" for x in submodules)
-        assert truestep.training.data.load_data
-        from truestep import *
-        assert all(globals()[x] is getattr(truestep, x) for x in truestep.__all__)
-        assert not hasattr(truestep, "chekc") and not hasattr(truestep, "a.b")
-        """,
-    )
+def test_an_unknown_name_is_an_attribute_error():
+    assert not any(hasattr(truestep, each) for each in ("chekc", "a.b", "__main__"))
 
 
 def test_a_name_that_is_first_used_under_flush_to_zero_is_imported_with_subnormals(monkeypatch):
@@ -116,6 +116,20 @@ def test_no_submodule_hides_a_function(name):
     assert not submodules & {each for each in package.__all__ if callable(getattr(package, each))}
 
 
+def test_every_folder_and_data_file_is_listed_for_the_wheel():
+    listed = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["setuptools"]
+    packages = set()
+    for name, folder in listed["package-dir"].items():
+        for file in (ROOT / folder).rglob("*"):
+            package = ".".join([name, *file.parent.relative_to(ROOT / folder).parts])
+            if file.suffix == ".py":
+                packages.add(package)
+            elif file.is_file() and "__pycache__" not in file.parts:
+                assert any(map(file.match, listed["package-data"].get(package, ()))), file
+    assert packages == set(listed["packages"])
+
+
+@pytest.mark.full
 def test_a_wheel_holds_every_module_and_runs_outside_the_checkout(tmp_path):
     source, site = tmp_path / "source", tmp_path / "site"
     for folder in ("src", "spec", "impl"):
@@ -126,7 +140,7 @@ def test_a_wheel_holds_every_module_and_runs_outside_the_checkout(tmp_path):
     modules = [each for name in ("src", "spec", "impl") for each in (ROOT / name).rglob("*.py")]
     assert len(list((site / "truestep").rglob("*.py"))) == len(modules)
     # -S leaves out the .pth files, and with them the editable install.
-    path = os.pathsep.join([str(site), sysconfig.get_path("purelib")])
+    path = os.pathsep.join([str(site), str(Path(pytest.__file__).parents[1])])
     arguments = ("check", "--rule", "sgd", "--op", "relu", "--dtype", "float32", "--budget", "0")
     out = python(
         "-S", "-m", "truestep", *arguments, cwd=site, env={**os.environ, "PYTHONPATH": path}

@@ -6,8 +6,7 @@ from itertools import product
 import numpy as np
 import pytest
 
-from truestep import UsageError, get_format
-from truestep.core.recipes import Recipe, get_recipe
+from truestep import Recipe, UsageError, get_format, get_recipe
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,7 @@
 
 import math
 import re
+from dataclasses import astuple
 from fractions import Fraction
 
 import numpy as np
@@ -9,10 +10,14 @@ import pytest
 
 import truestep
 from truestep import UsageError, WorkLimitError, nn, ops
-from truestep.comparison.results import Bits, Memory
 from truestep.training import MLP, train
-from truestep.training.config import PRESETS
 from truestep.training.optimizer_config import KINDS
+
+
+def bits(*figures):
+    """Their values. None may be capped at the reference's own precision."""
+    assert not any(each.is_capped for each in figures)
+    return [each.value for each in figures]
 
 
 def sgd(lr, **more):
@@ -40,9 +45,9 @@ def test_a_third_has_two_bits_more_than_a_format_has_fraction_bits():
     formats = {"bfloat16": 9, "float32": 25, "float64": 54, "binary128": 114, "e15m200": 202}
     report = truestep.compare(slope(0), ["1/3"], None, sgd(1), formats=list(formats), steps=1)
     assert (report.reference.name, report.reference.witness) == ("exact", None)
-    for result, bits in zip(report.recipes, formats.values(), strict=True):
-        assert result.error.gradient == result.layers["w"].update == Bits(pytest.approx(bits))
-        assert result.drift == Bits(pytest.approx(bits))
+    for result, count in zip(report.recipes, formats.values(), strict=True):
+        assert result.error.gradient == result.layers["w"].update
+        assert bits(result.error.gradient, result.drift) == pytest.approx([count] * 2)
 
 
 def test_bfloat16_loses_the_updates_that_kahan_and_a_master_copy_keep():
@@ -51,14 +56,14 @@ def test_bfloat16_loses_the_updates_that_kahan_and_a_master_copy_keep():
     report = truestep.compare(slope(1.5), [1], None, sgd(2**-10), formats=formats, steps=64)
     pure, kahan, mixed, half = report.recipes
     assert (pure.error.lost.small, pure.error.lost.recovered, pure.error.lost.lost) == (1, 0, 1)
-    assert (pure.error.gradient, pure.error.update) == (Bits(math.inf), Bits(0))
+    assert bits(pure.error.gradient, pure.error.update) == [math.inf, 0]
     assert pure.drift.value == pytest.approx(math.log2(23))
     assert pure.losses == (1.5,) * 64
     assert report.reference.losses == tuple(1.5 - step / 1024 for step in range(64))
     assert report.reference.metrics == {"train_loss": 23 / 16}
     assert (kahan.error.lost.small, kahan.error.lost.recovered, kahan.error.lost.lost) == (1, 1, 0)
     assert mixed.error.lost.small == half.error.lost.small == 0
-    assert kahan.drift == mixed.drift == half.drift == kahan.error.update == Bits(math.inf)
+    assert bits(kahan.drift, mixed.drift, half.drift, kahan.error.update) == [math.inf] * 4
     assert report.recommendation.recipe == "float16"
     report = truestep.compare(slope(1.5), [1], None, sgd(2**-10), formats=formats[:15], steps=64)
     assert report.recommendation.recipe == "bfloat16+kahan"
@@ -87,7 +92,7 @@ def test_a_step_is_judged_from_the_run_s_own_state():
     graph = truestep.trace(lambda x: x * weight * weight, ())
     (result,) = truestep.compare(graph, [0.5], None, sgd(0.5), formats="bf16", steps=5).recipes
     assert [point.drift.value for point in result.points] == pytest.approx([9] * 5)
-    assert result.error.gradient == result.error.update == Bits(math.inf)
+    assert bits(result.error.gradient, result.error.update) == [math.inf] * 2
 
 
 def test_the_idle_first_step_of_a_warm_up_is_not_measured():
@@ -110,10 +115,10 @@ def test_memory_counts_each_format_s_own_width():
     formats = "fp6,bf16+kahan+state=fp32,fp16+mixed"
     report = truestep.compare(MLP(3, 2, [5]), x, y, config, formats=formats, steps=1)
     weights, activations = 3 * 5 + 5 + 5 * 2 + 2, 4 * (3 + 5 + 5 + 2) + 1
-    assert [each.memory for each in report.recipes] == [
-        Memory(24, 24, 48, math.ceil(activations * 6 / 8)),
-        Memory(2 * weights, 2 * weights, 3 * 4 * weights, 2 * activations),
-        Memory(6 * weights, 2 * weights, 2 * 4 * weights, 2 * activations),
+    assert [astuple(each.memory) for each in report.recipes] == [
+        (24, 24, 48, math.ceil(activations * 6 / 8)),
+        (2 * weights, 2 * weights, 3 * 4 * weights, 2 * activations),
+        (6 * weights, 2 * weights, 2 * 4 * weights, 2 * activations),
     ]
 
 
@@ -135,7 +140,7 @@ def test_every_recipe_has_the_trainer_s_data_order_and_draws():
     reference = report.reference
     assert (reference.name, reference.witness) == ("binary128", "float64")
     assert 20 < single.drift.value < 26 < 48 < double.drift.value == reference.drift_bits < 55
-    assert quad.drift == Bits(reference.drift_bits, is_capped=True)
+    assert (quad.drift.value, quad.drift.is_capped) == (reference.drift_bits, True)
     assert reference.step_witness == "exact"
     assert 105 < quad.error.gradient.value == reference.gradient_bits < 115
     assert list(single.layers) == ["0", "2"]
@@ -190,7 +195,7 @@ def test_a_seed_that_was_drawn_is_stated(subject):
     assert (again.recipes, again.notes) == (report.recipes, ())
 
 
-@pytest.mark.parametrize("preset", PRESETS)
+@pytest.mark.parametrize("preset", ["default", "quick", "thorough"])
 def test_the_formats_take_the_place_of_a_presets_mixed_precision(preset):
     report = truestep.compare(MLP(3, 2, [2]), *blobs(10), preset, formats="bf16", steps=1)
     assert [each.name for each in report.recipes] == ["bfloat16"]

@@ -14,17 +14,31 @@ def command(cli, tmp_path):
     return lambda *arguments: cli(shlex.join(["compare", *arguments]))
 
 
-def test_the_digits_show_what_bfloat16_loses_and_kahan_recovers(command, tmp_path):
-    short = "--steps", "10", "--hidden", "none", "--set", "batch_size=512"
+@pytest.mark.parametrize(
+    ("options", "count"),
+    [
+        (("--formats", "bfloat16,bfloat16+kahan", "--set", "batch_size=32"), 2),
+        pytest.param(("--set", "batch_size=512"), 11, marks=pytest.mark.full),
+    ],
+)
+def test_the_digits_show_what_bfloat16_loses_and_kahan_recovers(command, tmp_path, options, count):
+    short = "--steps", "10", "--hidden", "none", *options
     status, out, _ = command(*short, "--json", "out.json", "--html", "out.html")
     assert status == 0
     assert "10 steps" in out
     assert "bfloat16+kahan" in (tmp_path / "out.html").read_text()
     recipes = {x["name"]: x for x in json.loads((tmp_path / "out.json").read_text())["recipes"]}
-    assert len(recipes) == 11
+    assert len(recipes) == count
     pure, kahan = (recipes[name]["error"]["lost"] for name in ("bfloat16", "bfloat16+kahan"))
     assert pure["lost"] > 0.5
     assert pure["recovered"] < 0.01 < 0.95 < kahan["recovered"]
+
+
+def test_every_default_recipe_runs(command, tmp_path):
+    short = "--steps", "1", "--hidden", "none", "--set", "batch_size=4", "--json", "out.json"
+    assert command("data.csv", "--label", "[bold]y", *short)[0] == 0
+    recipes = json.loads((tmp_path / "out.json").read_text())["recipes"]
+    assert [(len(each["losses"]), each["failure"]) for each in recipes] == [(1, None)] * 11
 
 
 def test_a_regression_from_a_file_replaces_earlier_reports(command, tmp_path):

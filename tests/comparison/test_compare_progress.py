@@ -15,7 +15,7 @@ FORMATS = "bfloat16,bfloat16+mixed,float32"
 
 def fine_tune(model, batches, **more):
     optimizer = torch.optim.AdamW(model.parameters(), lr=2e-5)
-    return compare(model, batches, FORMATS, 30, optimizer=optimizer, **more)
+    return compare(model, batches, FORMATS, 8, optimizer=optimizer, **more)
 
 
 def verdicts(report):

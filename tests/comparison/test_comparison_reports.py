@@ -27,7 +27,7 @@ from truestep.comparison.results import (
     Reference,
     StepError,
 )
-from truestep.reports import comparison_page as comparison_plots
+from truestep.reports import comparison_page
 from truestep.reports import comparison_text as text
 from truestep.reports.comparison_report import ComparisonReport
 
@@ -189,7 +189,8 @@ class Page(HTMLParser):
     def __init__(self, made):
         super().__init__()
         self.tags, self.attributes, self.texts, self.rows, self.cell = [], [], [], [], None
-        self.feed(made.as_html())
+        self.source = made.as_html()
+        self.feed(self.source)
 
     def handle_starttag(self, tag, attributes):
         self.tags.append(tag)
@@ -233,8 +234,8 @@ def test_the_page_has_the_advice_the_figures_and_a_plot_of_each_run(page):
 
 def test_the_plots_draw_the_reports_own_figures(monkeypatch):
     drawn = []
-    monkeypatch.setattr(comparison_plots, "_plot", lambda _, x, y, *__, **___: drawn.append((x, y)))
-    plots, (_, kahan, pure, *_) = comparison_plots.Plots(USUAL), USUAL.recipes
+    monkeypatch.setattr(comparison_page, "_plot", lambda _, x, y, *__, **___: drawn.append((x, y)))
+    plots, (_, kahan, pure, *_) = comparison_page.Plots(USUAL), USUAL.recipes
     for draw, run in (
         (plots.loss, pure),
         (plots.distance, pure),
@@ -261,13 +262,12 @@ def test_the_page_refers_to_nothing_outside_itself(page):
 
 
 def test_names_stay_text_in_the_page_and_its_plots():
-    made = awkward()
-    page = Page(made)
+    page = Page(awkward())
     names = (*AWKWARD[:3], r"\x1b[2J\u202e\udc80", AWKWARD[-1])
     for name in names:
         assert page.texts.count(name) >= 10
         assert f"The loss of {name}, by step" in page.values("aria-label")
-    assert made.as_html().encode().count(b"<b>&amp;") == 0
+    assert page.source.encode().count(b"<b>&amp;") == 0
 
 
 def test_the_worst_of_200_layers_come_first_and_none_is_missing():

@@ -24,7 +24,6 @@ from torch_support import (
 )
 
 from truestep import UsageError
-from truestep.comparison.pytorch import batches as torch_batches
 
 Pair = collections.namedtuple("Pair", "x y")
 
@@ -74,11 +73,13 @@ def test_an_iterator_is_read_once_and_no_further_than_needed():
 
 
 def test_a_loader_is_shuffled_anew_for_each_epoch():
-    read = torch_batches.read_batches(DataLoader(torch.arange(9), 9, shuffle=True), 2)
-    assert read[0].tolist() != read[1].tolist()
+    loader = DataLoader(torch.arange(9.0)[:, None], 1, shuffle=True)
+    losses = only(constant(1), loader, steps=18, loss=total, optimizer=at_rate(0)).losses
+    assert sorted(losses[:9]) == sorted(losses[9:]) == list(range(9))
+    assert losses[:9] != losses[9:]
 
 
 def test_batches_past_the_limit_are_refused(monkeypatch):
-    monkeypatch.setattr(torch_batches, "MAX_BYTES", 300)
+    monkeypatch.setattr("truestep.comparison.pytorch.batches.MAX_BYTES", 300)
     with pytest.raises(UsageError, match="first 2 batches hold more"):
         compare(mlp(), pairs())

@@ -75,9 +75,8 @@ def drawn_numbers(draw, formats, device="cpu"):
 @pytest.mark.parametrize("name", DRAWS)
 def test_every_copy_draws_the_same_numbers(name):
     first, second = drawn_numbers(DRAWS[name], "bfloat16")
-    assert (
-        len(first) == 3 * 3 + 2
-    )  # three runs, each with its first and last weights, and two shadows
+    # Three runs, each with its first and last weights, and two shadow copies.
+    assert len(first) == 3 * 3 + 2
     assert np.allclose(first, first[0], rtol=2**-7, atol=0)
     assert np.allclose(second, second[0], rtol=2**-7, atol=0)
     assert not np.allclose(first[0], second[0], atol=0.1)

@@ -29,13 +29,14 @@ def run_and_print(graph, format):
     return run, str(graph), run.tree()
 
 
+@pytest.mark.parametrize("nodes", [3000, pytest.param(100_000, marks=pytest.mark.full)])
 @pytest.mark.parametrize("format", ["exact", "float32"])
-def test_a_chain_of_100000_nodes_is_differentiated_printed_and_freed(format):
-    graph = chain(100_000)
+def test_a_chain_past_the_recursion_limit_is_differentiated_printed_and_freed(format, nodes):
+    graph = chain(nodes)
     run, listing, tree = run_and_print(graph, format)
     assert rationals((run.output, *run.input_grads)) == (3, 1)
-    assert listing.endswith("return %100001")
-    assert tree.endswith("%1: constant") and len(tree) < 200 * 100_000
+    assert listing.endswith(f"return %{nodes + 1}")
+    assert tree.endswith("%1: constant") and len(tree) < 200 * nodes
     program = weakref.ref(graph._program)
     del graph, run
     gc.collect()

@@ -9,7 +9,6 @@ import pytest
 
 from truestep import UsageError
 from truestep.training.data import load_data, load_features
-from truestep.training.data import npz as archives
 
 X = np.array([[1.5, 2], [3, 4], [5, 6]])
 Y = np.array([0, 1, 0])
@@ -106,7 +105,7 @@ def test_a_claimed_shape_allocates_nothing(tmp_path, descr, shape, message):
 
 
 def test_the_limit_is_on_the_unpacked_size(saved, monkeypatch):
-    monkeypatch.setattr(archives, "MAX_BYTES", 10_000)
+    monkeypatch.setattr("truestep.training.data.npz.MAX_BYTES", 10_000)
     with pytest.raises(UsageError, match="10,000 bytes, unpacked"):
         load_data(saved(X=np.zeros((3, 1000)), y=Y), "y")
 

@@ -12,10 +12,7 @@ import pyarrow.parquet
 import pytest
 
 from truestep import UsageError
-from truestep.training.data import delimited as headers
 from truestep.training.data import grids, load_data, load_digits, load_features
-from truestep.training.data import grids as decoding
-from truestep.training.data.options import MAX_BYTES
 
 CLEAN = "width,top speed,kind\n1.5,1200,café\n-0.25,3,tea\n2.125,45000,café\n"
 HEADER, *ROWS = CLEAN.splitlines()
@@ -340,17 +337,17 @@ def test_a_wrong_call(saved, options, message):
 
 def test_the_limits_of_a_file(saved, monkeypatch):
     with saved(CLEAN).open("ab") as file:
-        file.truncate(MAX_BYTES + 1)  # sparse
+        file.truncate(2**31 + 1)  # sparse
         with pytest.raises(UsageError, match="limit of 2,147,483,648 bytes"):
             load_data(file.name, "kind")
     with pytest.raises(UsageError, match=r"line 1 .*limit of 200,000 columns"):
         load_data(saved("a," * 200_000 + "kind\n1\n"), "kind")
     with pytest.raises(UsageError, match=r"line 5 .*limit of 8,388,608 bytes"):
-        load_data(saved(CLEAN + "1,2," + "a" * headers.MAX_ROW_BYTES), "kind")
+        load_data(saved(CLEAN + "1,2," + "a" * 2**23), "kind")
     monkeypatch.setattr(grids, "MAX_CELLS", 100)
     with pytest.raises(UsageError, match="limit of 100 cells"):
         load_data(saved(CLEAN + BODY * 30), "kind")
-    monkeypatch.setattr(decoding, "MAX_BYTES", 1000)
+    monkeypatch.setattr(grids, "MAX_BYTES", 1000)
     with pytest.raises(UsageError, match="limit of 1,000 bytes"):
         load_data(saved(gzip.compress(bytes(5000))), "kind")
 

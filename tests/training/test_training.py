@@ -65,8 +65,8 @@ def test_epochs():
 
 def test_batch_size():
     assert [run(batch_size=x).metrics["step"] for x in (8, 10, 100)] == [8, 8, 2]
-    feed, _ = parts(batch_size=10)
-    assert [feed.batches(step)[0].count for step in range(5)] == [10, 10, 10, 2, 10]
+    loader, _ = parts(batch_size=10)
+    assert [loader.batches(step)[0].count for step in range(5)] == [10, 10, 10, 2, 10]
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -118,9 +118,9 @@ def test_regularisation_that_has_no_effect_is_noted():
 
 def test_schedule_free_hands_over_its_average_and_is_not_disturbed():
     optimizer = {"kind": "schedule_free_sgd", "momentum": 0.75}
-    feed, learner = parts(optimizer=optimizer)
+    loader, learner = parts(optimizer=optimizer)
     for step in range(8):
-        learner.step(feed.batches(step), 0)
+        learner.step(loader.batches(step), 0)
     iterates = [each["z"] for each in learner.optimizer.state_dict()["state"].values()]
     y, z = weights(learner.state), np.concatenate([each.ravel() for each in iterates])
     result = run(optimizer=optimizer)
@@ -156,9 +156,9 @@ def test_lr_schedule():
 
 
 def test_a_rate_of_a_tenth_is_not_a_double_in_binary128():
-    feed, learner = parts("binary128", optimizer={"learning_rate": 0.1})
+    loader, learner = parts("binary128", optimizer={"learning_rate": 0.1})
     before = rationals(learner.state)["2.bias"][0]
-    grad = rationals(learner.step(feed.batches(0), 0).gradients.arrays)["2.bias"][0]
+    grad = rationals(learner.step(loader.batches(0), 0).gradients.arrays)["2.bias"][0]
     assert abs(rationals(learner.state)["2.bias"][0] - (before - grad / 10)) < Fraction(1, 2**110)
 
 
@@ -172,8 +172,8 @@ class Handmade(nn.Module):
 
 @pytest.mark.parametrize("model", [MLP(3, 2, [50]), Handmade()], ids=["mlp", "handmade"])
 def test_dropout(model):
-    feed, learner = parts(model=model, regularization={"dropout": 0.25}, batch_size=32)
-    nodes = [learner.gradients(feed.batches(x), keep=True).runs[0].nodes for x in (0, 1)]
+    loader, learner = parts(model=model, regularization={"dropout": 0.25}, batch_size=32)
+    nodes = [learner.gradients(loader.batches(x), keep=True).runs[0].nodes for x in (0, 1)]
     (mask,), (later,) = ([x.value for x in each if x.op == "random_mask"] for each in nodes)
     assert mask.shape == (32, 50) and 0.7 < mask.mean() < 0.8 and (mask != later).any()
     result = run(model=model, regularization={"dropout": 1})
@@ -189,8 +189,8 @@ def test_a_model_with_its_own_dropout_gets_no_more():
 
 def test_label_smoothing():
     def bias_gradient(smoothing):
-        feed, learner = parts(regularization={"label_smoothing": smoothing}, batch_size=32)
-        return learner.gradients(feed.batches(0)).arrays["2.bias"], feed.problem.train_rows
+        loader, learner = parts(regularization={"label_smoothing": smoothing}, batch_size=32)
+        return learner.gradients(loader.batches(0)).arrays["2.bias"], loader.problem.train_rows
 
     (sharp, rows), (smooth, _) = bias_gradient(0), bias_gradient(0.25)
     assert Y[rows].mean() != 0.5
@@ -209,8 +209,8 @@ def test_gradient_clip():
 
 def test_mixup_alpha():
     def shares(alpha):
-        feed, _ = parts(regularization={"mixup_alpha": alpha})
-        return np.array([feed.batches(step)[0].inputs[4] for step in range(40)])
+        loader, _ = parts(regularization={"mixup_alpha": alpha})
+        return np.array([loader.batches(step)[0].inputs[4] for step in range(40)])
 
     assert np.median(np.abs(shares(0.05) - 0.5)) > 0.49 and np.abs(shares(500) - 0.5).max() < 0.1
     assert run(regularization={"mixup_alpha": 1}).model.state != run().model.state
@@ -220,13 +220,13 @@ def test_steps_agree_with_torch_under_all_regularisation():
     torch = pytest.importorskip("torch")
     settings = {"dropout": 0.25, "label_smoothing": 0.1, "gradient_clip": 0.2, "mixup_alpha": 1}
     optimizer = {"kind": "adamw", "weight_decay": 0.1}
-    feed, learner = parts(
+    loader, learner = parts(
         regularization=settings, optimizer=optimizer, batch_size=7, accumulation_steps=3
     )
     params = [torch.tensor(each, requires_grad=True) for each in learner.state.values()]
     theirs, f = torch.optim.AdamW(params, 0.125, weight_decay=0.1), torch.nn.functional
     for step in range(6):
-        batches = feed.batches(step)
+        batches = loader.batches(step)
         runs, total = learner.apply(learner.gradients(batches, keep=True), 0).gradients.runs, 0
         for batch, each in zip(batches, runs, strict=True):
             (mask,) = (torch.tensor(x.value) for x in each.nodes if x.op == "random_mask")
@@ -298,9 +298,9 @@ def test_validation_rows_reach_neither_the_weights_nor_the_scaling():
 
 def test_seed():
     assert run(seed=1).model.state == run(seed=1).model.state != run(seed=2).model.state
-    feeds = [parts(seed=seed, batch_size=32)[0] for seed in (1, 2)]
-    assert set(feeds[0].problem.val_rows) != set(feeds[1].problem.val_rows)
-    first, second = (feeds[0].batches(epoch)[0].inputs[0][:, 0] for epoch in (0, 1))
+    loaders = [parts(seed=seed, batch_size=32)[0] for seed in (1, 2)]
+    assert set(loaders[0].problem.val_rows) != set(loaders[1].problem.val_rows)
+    first, second = (loaders[0].batches(epoch)[0].inputs[0][:, 0] for epoch in (0, 1))
     assert list(first) != list(second) and sorted(first) == sorted(second)
     one, other = run(seed=None), run(seed=None)
     assert other.model.state != one.model.state == run(seed=one.config.seed).model.state
@@ -309,8 +309,8 @@ def test_seed():
 @pytest.mark.parametrize("dtype", ["bf16+stochastic", "fp16+mixed", "fp8", "binary128", "e8m40"])
 def test_every_format_gets_the_same_order_and_draws(dtype):
     def drawn(dtype):
-        feed, learner = parts(dtype, regularization={"dropout": 0.5, "mixup_alpha": 1})
-        batches = feed.batches(5)
+        loader, learner = parts(dtype, regularization={"dropout": 0.5, "mixup_alpha": 1})
+        batches = loader.batches(5)
         nodes = learner.gradients(batches, keep=True).runs[0].nodes
         masks = [each.value.tolist() for each in nodes if each.op == "random_mask"]
         x, y, x2, y2, share = batches[0].inputs
@@ -395,7 +395,9 @@ def test_a_run_that_diverges_ends():
     assert result.as_dict()["metrics"]["train_loss"] is None
 
 
-@pytest.mark.parametrize("seed", range(5))
+@pytest.mark.parametrize(
+    "seed", [0, *(pytest.param(x, marks=pytest.mark.full) for x in range(1, 5))]
+)
 def test_the_default_preset_learns_the_digits(seed):
     result = truestep.train(MLP(64, 10), load_digits(), config={"seed": seed})
     assert result.metrics["val_accuracy"] >= 0.95

@@ -10,7 +10,6 @@ import typer
 
 from truestep.core.errors import TruestepError, summarize
 from truestep.core.streams import outliving_readers
-from truestep.judge.environment import version
 from truestep.reports.terminal import printable
 
 # The module of each command, and its line in `truestep --help`.
@@ -41,6 +40,8 @@ def _root(
 ) -> None:
     """Is my training step right?"""
     if show_version:
+        from truestep.judge.environment import version
+
         print(f"truestep {version('truestep')}")
         raise typer.Exit(0)
     if context.invoked_subcommand is None:
