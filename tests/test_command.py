@@ -69,15 +69,19 @@ def test_a_failure(run, tmp_path):
     assert str(printed) == "[nan]"
 
 
-@pytest.mark.parametrize(
-    ("dtypes", "alone"),
-    [("fp32", "--in-process"), pytest.param("fp32,bf16", "--timeout 600", marks=pytest.mark.full)],
-)
-def test_several_processes_give_the_same_report(run, tmp_path, dtypes, alone):
-    line = f"check mine.py:right --rule sgd,adagrad --dtype {dtypes} --seed 2"
-    assert run(f"{line} --json one.json {alone}") == run(f"{line} --json two.json --jobs 2")
+def test_two_jobs_give_the_results_of_one(run, tmp_path):
+    line = "check mine.py:wrong --rule sgd --dtype fp32,bf16 --seed 2"
+    assert run(f"{line} --json one.json") == run(f"{line} --json two.json --jobs 2")
+    one, two = (strict_json(tmp_path / each)["results"] for each in ("one.json", "two.json"))
+    assert one == two and two[-1]["counterexample"]
+
+
+@pytest.mark.full
+def test_several_processes_give_the_same_report(run, tmp_path):
+    line = "check mine.py:right --rule sgd,adagrad --dtype fp32,bf16 --seed 2 --timeout 600"
+    assert run(f"{line} --json one.json") == run(f"{line} --json two.json --jobs 2")
     assert strict_json(tmp_path / "one.json") == strict_json(tmp_path / "two.json")
-    assert strict_json(tmp_path / "two.json")["results"][-1]["counterexample"]
+    assert strict_json(tmp_path / "two.json")["results"][3]["counterexample"]
 
 
 def test_a_targets_text_stays_text(run):
@@ -93,7 +97,15 @@ def test_nothing_checked_is_status_2(run):
     assert "no array dtype stores binary128" in out
 
 
-def test_a_setting_with_no_rule_picks_the_rules_that_have_it(run):
+def test_a_setting_with_no_rule_picks_the_rules_that_have_it(run, tmp_path):
+    run("check --set betas=0.5,0.75 --dtype binary128 --json out.json")  # each row is a skip
+    picked = {each["subject"] for each in strict_json(tmp_path / "out.json")["results"]}
+    assert {"adam", "adamw", "schedule_free_adamw"} <= picked
+    assert not picked & {"sgd", "adagrad", "rmsprop", "lbfgs", "schedule_free_sgd", *OPS}
+
+
+@pytest.mark.full
+def test_the_rules_that_a_setting_picks_are_judged_with_it(run):
     status, out, _ = run("check --set betas=0.5,0.75 --dtype float32 --budget 0 --jobs 1")
     assert status == 0
     assert [line.split()[0] for line in out.splitlines()[2:4]] == ["adam", "adamw"]

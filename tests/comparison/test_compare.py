@@ -132,7 +132,7 @@ def test_every_recipe_has_the_trainer_s_data_order_and_draws():
         "lr_schedule": {"kind": "exponential_decay", "gamma": 0.5},
         "early_stopping": None,
     }
-    model = MLP(3, 2, [100])
+    model = MLP(3, 2, [24])  # too large for an exact reference
     report = truestep.compare(model, x, y, config, formats="f32,f64,binary128", steps=6)
     single, double, quad = report.recipes
     trained = train(model, x, y, config, dtype="float64").metrics

@@ -74,13 +74,13 @@ def assert_resumes(folder, **options):
     return whole
 
 
-def killed_and_resumed(tmp_path, plans):
+def killed_and_resumed(tmp_path, plans, epochs):
     """A plan is a signal, and whether it must come during a write. Each run must end the same."""
     if sys.platform == "win32":
         pytest.skip("it forks")
     rows = np.column_stack([X, Y])
     np.savetxt(tmp_path / "d.csv", rows, delimiter=",", header="a,b,y", comments="")
-    CONFIG.updated({"epochs": 8, "checkpoint_interval": 1}).save(tmp_path / "c.toml")
+    CONFIG.updated({"epochs": epochs, "checkpoint_interval": 1}).save(tmp_path / "c.toml")
     command = ["d.csv", "--label=y", "--config=c.toml", "--hidden=3", "--dtype=fp16+mixed"]
     script = Path(__file__).with_name("training_killer.py")
     done = subprocess.run(
@@ -96,14 +96,14 @@ def killed_and_resumed(tmp_path, plans):
 
 def test_killed_by_each_signal(tmp_path):
     plans = [("SIGKILL", False), *[("SIGKILL", True)] * 3, ("SIGINT", False), ("SIGTERM", False)]
-    assert any(each["step"] for each in killed_and_resumed(tmp_path, plans))
+    assert any(each["step"] for each in killed_and_resumed(tmp_path, plans, 3))
 
 
 @pytest.mark.full
 def test_killed_at_random_moments(tmp_path):
     plans = [("SIGKILL", False)] * 20 + [("SIGKILL", True)] * 12
     plans += [("SIGINT", False)] * 6 + [("SIGINT", True), ("SIGTERM", False)] * 2
-    trials = killed_and_resumed(tmp_path, plans)
+    trials = killed_and_resumed(tmp_path, plans, 8)
     assert len({each["step"] for each in trials[:20]}) >= 5
     assert sum(each["left_a_draft"] for each in trials) >= 2
     assert any((each["step"] or 0) % 3 for each in trials[32:])  # in the middle of an epoch
