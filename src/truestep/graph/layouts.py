@@ -1,4 +1,7 @@
-"""How a state's arrays are held: their names and shapes, their format and their device."""
+"""How a state's arrays are held: their names and shapes, their format and their device.
+
+A pickled `State` refers to `Layout` and `Entry` by their modules, so those two must not move.
+"""
 
 import math
 from collections.abc import Callable, Iterable
