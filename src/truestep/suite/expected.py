@@ -15,10 +15,9 @@ from typing import Any
 
 from truestep.adapters.loading import RULE_NAMES
 from truestep.core.errors import UsageError, escaped, unknown
-from truestep.core.files import PathLike, read_path, require_writable, write_atomically
+from truestep.core.files import PathLike, read_path, read_text, require_writable, write_atomically
 from truestep.core.formats import get_format
 from truestep.core.op_table import OPS, get_op
-from truestep.core.text_files import read_text
 from truestep.judge.failure import PUBLIC_KINDS
 from truestep.judge.results import Expectations, Report, Result, row_title
 from truestep.suite.plan import Plan, PlannedRow
