@@ -12,7 +12,7 @@ from truestep.core.errors import UsageError
 from truestep.core.formats import FLOAT32
 from truestep.core.profiles import resolve_profile
 from truestep.spec.optim import lbfgs
-from truestep.suite.lbfgs.estimates import Estimator, Outcome
+from truestep.suite.lbfgs.estimates import Branches, Estimator
 
 FIXED, WOLFE = {"line_search_fn": None}, {"line_search_fn": "strong_wolfe"}
 TORCHS_FAULTS = ["non-finite", "small-budgets", "layouts"]
@@ -121,7 +121,7 @@ def test_a_run_that_never_moves_gives_no_pass():
 
 @pytest.mark.parametrize(
     ("value", "outcome"),
-    [(0.0999, Outcome(True, False)), (0.1, Outcome(True, True)), (0.1001, Outcome(False, True))],
+    [(0.0999, Branches(True, False)), (0.1, Branches(True, True)), (0.1001, Branches(False, True))],
 )
 def test_both_branches_are_open_only_where_rounding_can_flip_the_test(value, outcome):
     estimator, grad = Estimator(resolve_profile(None, FLOAT32)), np.float32([value]).astype(float)

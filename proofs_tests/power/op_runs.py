@@ -11,7 +11,8 @@ import torch
 
 from power.trials import Outputs, Trial
 from truestep.adapters.inputs.layouts import place
-from truestep.adapters.torch import TorchOp, as_tensor
+from truestep.adapters.torch import LIBRARY as TORCH
+from truestep.adapters.torch import TorchOp
 from truestep.core.signatures import OpSignature
 from truestep.impl import ops
 from truestep.judge.arrays import Array, to_numpy
@@ -65,7 +66,7 @@ def written_call(op: OpSignature, target: Any, built_in: Attributes) -> Call:
     fixed = {k: x for k, x in {**defaults, "training": True, **built_in}.items() if k not in named}
 
     def call(inputs: Arrays, cotangent: Array | None, attributes: Attributes) -> Arrays:
-        tensors = [None if each is None else as_tensor(place(each)) for each in inputs]
+        tensors = [None if each is None else TORCH.array(place(each)) for each in inputs]
         given = [each for each in tensors if each is not None]
         differs = any(x != fixed.get(name, x) for name, x in {**defaults, **attributes}.items())
         if differs or len(given) != len(set(named) - set(op.attributes)):
@@ -77,7 +78,7 @@ def written_call(op: OpSignature, target: Any, built_in: Attributes) -> Call:
         except (RuntimeError, TypeError, IndexError) as error:  # a rank or a form that it lacks
             raise NotImplementedError from error
         if cotangent is not None:
-            torch.autograd.backward(output, as_tensor(place(cotangent)), inputs=reals)
+            torch.autograd.backward(output, TORCH.array(place(cotangent)), inputs=reals)
         results = [output] if cotangent is None else [getattr(x, "grad", None) for x in tensors]
         return [None if each is None else to_numpy(each, "a result") for each in results]
 

@@ -10,7 +10,7 @@ import torch
 
 from power.trials import Outputs, Trial
 from truestep.adapters.inputs.layouts import place
-from truestep.adapters.torch import as_tensor
+from truestep.adapters.torch import LIBRARY as TORCH
 from truestep.core.options import Options, RuleOptions
 from truestep.impl import optim
 from truestep.impl.numbers.dtypes import COMPUTE_DTYPE
@@ -91,7 +91,7 @@ def run_step(ours: Any, step: StepFunction, trial: Trial) -> Outputs:
 
 def run_class(ours: Any, optimizer_class: Any, trial: Trial) -> Outputs:
     """Only a peer's state is read, since another class may name or scale it in any way."""
-    param, *grads = (as_tensor(place(each)) for each in trial.arrays if each is not None)
+    param, *grads = (TORCH.array(place(each)) for each in trial.arrays if each is not None)
     rule, outputs = ours._definition, Outputs()
     optimizer = optimizer_class([param], **_named(optimizer_class, rule.options, trial.options))
     if hasattr(optimizer, "train"):

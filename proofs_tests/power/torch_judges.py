@@ -7,7 +7,7 @@ import torch
 from power.op_runs import Call
 from power.trials import Outputs, Run, Trial
 from truestep.adapters.inputs.layouts import place
-from truestep.adapters.torch import as_tensor
+from truestep.adapters.torch import LIBRARY as TORCH
 from truestep.core.signatures import OpSignature
 from truestep.judge.arrays import Array
 
@@ -56,4 +56,4 @@ def passes_gradcheck(op: OpSignature, call: Call, trial: Trial) -> bool | None:
 
 
 def _tensor(values: Array) -> torch.Tensor:
-    return as_tensor(place(values))
+    return TORCH.array(place(values))

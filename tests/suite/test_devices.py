@@ -13,8 +13,7 @@ import pytest
 import truestep
 from truestep.adapters.devices import on_device
 from truestep.adapters.inputs.layouts import LAYOUTS, place
-from truestep.adapters.numpy import as_array
-from truestep.adapters.transcript import numpy_imports, numpy_source
+from truestep.adapters.numpy import LIBRARY as NUMPY
 from truestep.core.formats import BFLOAT16, FLOAT32, FLOAT64
 from truestep.core.profiles import resolve_profile
 from truestep.impl.cuda import updates
@@ -38,8 +37,9 @@ def test_a_copy_and_its_source_text_have_the_layout_of_the_original(device, layo
     values = np.arange(np.prod(shape)).reshape(shape).astype(ml_dtypes.bfloat16)
     placed, names = place(values, layout), {}
     with on_device(name_of(device)):
-        copy = as_array(placed)
-        exec("\n".join([*numpy_imports(placed), f"written = {numpy_source(placed)}"]), names)
+        copy = NUMPY.array(placed)
+        lines = [*NUMPY.preamble([values.dtype]), f"written = {NUMPY.source(placed)}"]
+        exec("\n".join(lines), names)
     for each in (copy, names["written"]):
         assert device_of(each) is device and np.array_equal(each.get(), values)
         axes = zip(each.strides, placed.array.strides, shape, strict=True)

@@ -5,7 +5,7 @@ import pytest
 
 import truestep
 from truestep.adapters.inputs.layouts import LAYOUTS, place
-from truestep.adapters.transcript import numpy_source
+from truestep.adapters.numpy import LIBRARY as NUMPY
 from truestep.bounds.verdict import Tally, expect
 from truestep.core.formats import FLOAT32
 from truestep.core.profiles import resolve_profile
@@ -20,7 +20,7 @@ def test_a_placed_array_keeps_its_values_and_shows_any_stray_write(layout, shape
     values = np.arange(np.prod(shape), dtype=np.float32).reshape(shape)
     placed = place(values, layout)
     np.testing.assert_array_equal(placed.array, values)
-    np.testing.assert_array_equal(eval(numpy_source(placed)), values)
+    np.testing.assert_array_equal(eval(NUMPY.source(placed)), values)
     placed.array[...] = -1
     assert placed.is_intact()
     for cell in np.flatnonzero(placed.buffer != -1)[[0, 63, 64, -1]]:

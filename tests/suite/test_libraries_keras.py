@@ -13,7 +13,7 @@ from reproductions import printed_by
 import truestep
 from truestep.adapters.inputs.actions import Group, Start
 from truestep.adapters.inputs.layouts import place
-from truestep.adapters.libraries import library_targets
+from truestep.adapters.libraries import get_library
 from truestep.adapters.loading import import_keras
 from truestep.spec.optim import get_rule
 
@@ -47,7 +47,7 @@ def test_options_are_rounded_to_float32_in_float64_and_the_settings_are_restored
 
     before = settings()
     rule, one = get_rule("sgd@keras"), np.ones(1)
-    (target,) = library_targets("keras", rule, {}, {})
+    (target,) = get_library("keras").own_targets(rule, {}, {}).values()
     run = target.start(Start([place(one)], [Group(rule.options.defaults, [0])]))
     run.step([place(one)])
     assert settings() == before

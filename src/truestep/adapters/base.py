@@ -11,11 +11,12 @@ from truestep.adapters.inputs.actions import Inject, Start
 from truestep.adapters.inputs.cases import OpCase
 from truestep.adapters.inputs.layouts import GuardedArray
 from truestep.adapters.inputs.space import Space
-from truestep.adapters.transcript import Script
-from truestep.core.formats import HARDWARE_FORMATS, get_format
+from truestep.adapters.transcript import Transcript
+from truestep.core.formats import HARDWARE_FORMATS, Format, get_format
 from truestep.core.signatures import OpSignature
 from truestep.judge.arrays import Array, is_discrete
 from truestep.judge.failure import Failure, Refusal, require_array
+from truestep.judge.findings import element_source
 from truestep.spec.optim.rule import Rule
 
 Inputs = Sequence[GuardedArray | None]
@@ -32,7 +33,12 @@ class State:
 
 
 class Run(ABC):
-    """A live optimizer. Each method raises Failure if the target's own code raises."""
+    """A live optimizer, driven by lines that keep its parameters in `params`.
+
+    Each method raises Failure if the target's own code raises.
+    """
+
+    transcript: Transcript
 
     @abstractmethod
     def step(self, grads: Sequence[GuardedArray | None]) -> None: ...
@@ -63,6 +69,23 @@ class Run(ABC):
     def reloaded(self, space: Space) -> "Run":
         """A new optimizer over the same parameters, which has loaded this one's state."""
         raise Refusal("it cannot save its state")
+
+    def reproduction(self, failure: Failure, format: Format) -> str:
+        """The lines that were run, and one that prints what is at fault."""
+        tensor = failure.tensor or 0
+        shown = param = self._param_source(tensor)
+        if failure.violation is None:
+            shown = f"repr({param}), {self._state_source(tensor, None)}"
+        elif (name := failure.violation.output) != "param":
+            shown = self._state_source(tensor, name)
+        return self.transcript.reproduction(failure, element_source(shown, failure), format)
+
+    def _param_source(self, tensor: int) -> str:
+        return f"params[{tensor}]"
+
+    @abstractmethod
+    def _state_source(self, tensor: int, name: str | None) -> str:
+        """An expression for one buffer of a tensor, or for its whole state."""
 
 
 @dataclass(frozen=True)
@@ -114,10 +137,6 @@ class OptimizerTarget(ABC):
     @abstractmethod
     def start(self, start: Start) -> Run:
         """Raises Refusal if the target does not take these parameters or options."""
-
-    @abstractmethod
-    def script(self, space: Space) -> Script:
-        """Writes the source text of what `start` and its run do."""
 
 
 class OpTarget(ABC):

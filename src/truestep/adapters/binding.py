@@ -1,9 +1,14 @@
-"""Binds a rule's options to the arguments of a user's class or function, by name."""
+"""Binds our names to the arguments of a user's class or function.
+
+`bind_arguments` matches names, for every kind of subject. `bind_options` builds on it for a subject
+with options, and `bind` on that for an update rule.
+"""
 
 import inspect
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from functools import partial
 from inspect import Parameter
 from numbers import Real
@@ -11,18 +16,147 @@ from typing import Any, Never
 
 from truestep.adapters.loading import Origin
 from truestep.core.errors import UsageError, unknown
-from truestep.core.options import Option, Options, RuleOptions, as_floats
+from truestep.core.options import Options, RuleOptions, as_floats
 from truestep.spec.optim.rule import Rule
 
-# Other libraries' names, tried in this order where the signature lacks the rule's own.
-_SYNONYMS = {
-    "lr": ("learning_rate",),
-    "betas": ("b1,b2", "beta1,beta2", "beta_1,beta_2"),
-    "eps": ("epsilon",),
-    "alpha": ("rho", "decay"),
-    "momentum": ("beta",),
+# Their name for each of ours. A pair may go to two arguments, as "b1,b2".
+Names = Mapping[str, str]
+
+# Other libraries' names, tried in this order where the signature lacks the option's own.
+_OPTION_SYNONYMS = {
+    "lr": "learning_rate",
+    "eps": "epsilon",
+    "alpha": "rho decay",
+    "momentum": "beta",
 }
+_PAIR_SYNONYMS = {"betas": "b1,b2 beta1,beta2 beta_1,beta_2"}
 _WINDOW = re.compile(r"\w*accum\w*(steps?|batches|iters?)|every_k(_schedule)?|window")
+
+
+def signature_of(function: Callable[..., Any]) -> list[Parameter] | None:
+    """None if it publishes none. A class's own may be hidden by a metaclass or a `__new__`."""
+    try:
+        listed = list(inspect.signature(function).parameters.values())
+    except (TypeError, ValueError):
+        listed = None
+    given = function if isinstance(function, partial) else partial(function)
+    init = given.func.__init__ if isinstance(given.func, type) else None  # type: ignore[misc]
+    if inspect.isfunction(init) and not named(listed or ()):
+        return signature_of(partial(init, None, *given.args, **given.keywords))
+    return listed
+
+
+def named(parameters: Iterable[Parameter]) -> dict[str, Parameter]:
+    """All but `*args` and `**kwargs`."""
+    return {x.name: x for x in parameters if x.kind not in (x.VAR_POSITIONAL, x.VAR_KEYWORD)}
+
+
+def annotation_of(parameter: Parameter) -> str:
+    return str(getattr(parameter.annotation, "__name__", parameter.annotation))
+
+
+def as_mapping(value: Any, what: str) -> dict[str, Any]:
+    if not isinstance(value, Mapping | None):
+        raise UsageError(f"{what} must be a dict, not {type(value).__name__}")
+    return dict(value or {})
+
+
+def _takes_any(signature: Iterable[Parameter]) -> bool:
+    return any(x.kind is x.VAR_KEYWORD and x.annotation is not Never for x in signature)
+
+
+def spellings(name: str, renames: Names, synonyms: Names) -> list[str]:
+    return [renames[name]] if name in renames else [name, *synonyms.get(name, "").split()]
+
+
+def short_name(name: str) -> str:
+    """A module's tensor may lie in a submodule."""
+    return name.rpartition(".")[2].lower()
+
+
+def match(
+    candidates: Mapping[str, Iterable[str]], renames: Names, synonyms: Names
+) -> dict[str, str]:
+    """Their name for each of ours, from its candidates: as mapped, the same, or a synonym."""
+    found: dict[str, str] = {}
+    for is_exact in (True, False):
+        left = [ours for ours in candidates if ours not in found]
+        for ours in sorted(left, key=lambda name: name not in renames):
+            taken = ",".join(found.values()).split(",")
+            free = [each for each in candidates[ours] if each not in taken]
+            for name in spellings(ours, renames, synonyms)[: 1 if is_exact else None]:
+                hits = [name] if set(name.split(",")) <= set(free) else []
+                if hits := hits or [each for each in free if short_name(each) == name]:
+                    found[ours] = hits[0]
+                    break
+    return found
+
+
+@dataclass(frozen=True)
+class Arguments:
+    """How one signature is filled."""
+
+    parameters: Mapping[str, Parameter]
+    names: Names  # of those that we pass
+    extra: Mapping[str, Any]  # the other arguments that the user set
+
+    @property
+    def unbound(self) -> list[Parameter]:
+        passed = {*",".join(self.names.values()).split(","), *self.extra}
+        return [each for name, each in self.parameters.items() if name not in passed]
+
+
+def bind_arguments(
+    signature: Sequence[Parameter],
+    candidates: Mapping[str, Iterable[str]],
+    settings: Mapping[str, Any],
+    renames: Names,
+    synonyms: Names,
+) -> Arguments:
+    """Takes what it can of our names and of the settings. Another signature may take the rest."""
+    parameters, takes_any = named(signature), _takes_any(signature)
+    names = match(candidates, renames, synonyms)
+    if takes_any:
+        names = {ours: renames[ours] for ours in candidates if ours in renames} | names
+    taken = (name for name in settings if name in parameters or takes_any)
+    extra = {name: settings[name] for name in taken if name not in names.values()}
+    return Arguments(parameters, names, extra)
+
+
+def require_known(what: str, names: Iterable[str], known: Collection[str]) -> None:
+    for name in (each for each in names if each not in known):
+        raise unknown(what, name, known)
+
+
+def require_complete(label: str, arguments: Arguments, subject: str, ours: str = "OURS") -> None:
+    for name in (each.name for each in arguments.unbound if each.default is each.empty):
+        raise UsageError(
+            f"{label} needs the argument {name!r}, which {subject} does not have; "
+            f"give --set {name}=VALUE or --map {ours}={name}"
+        )
+
+
+@dataclass(frozen=True)
+class Interface:
+    """How a subject with options is called."""
+
+    subject: str
+    leading: Sequence[str]  # the arguments that go by position
+    options: Mapping[str, str | None]  # those that go by name, each with its kind if that is known
+    read: Callable[[str, Any], Any] = lambda name, value: value  # in exact form, if it is valid
+    optional: Collection[str] = ()  # given only if the target names them, and never held
+    state: Collection[str] = ()  # what else `--map` may name
+    # Which options that the signature does not name go into its `**kwargs`.
+    through_kwargs: Collection[str] = ()
+
+
+def interface_of(options: RuleOptions, leading: Sequence[str], **fields: Any) -> Interface:
+    kinds: dict[str, str | None] = {name: each.kind for name, each in options.options.items()}
+    return Interface(options.rule, leading, kinds, partial(_read, options), **fields)
+
+
+def _read(options: RuleOptions, name: str, value: Any) -> Any:
+    return options.option(name).read(name, value)
 
 
 @dataclass(frozen=True)
@@ -64,18 +198,31 @@ class Binding(OptionBinding):
     window: int = 1  # that argument's value, or its default
 
 
-def bind(origin: Origin, rule: Rule, settings: Options, renames: Mapping[str, str]) -> Binding:
-    """Binds a class, called as `(params, ...)`, or a function of `(param, grad, state, ...)`."""
-    state = [*rule.buffers, *rule.running, "step", "window"]
-    bound = bind_options(origin, rule.options, state, settings, renames)
-    parameters, takes_any = _parameters(origin)
+def bind(
+    origin: Origin, rule: Rule, settings: Options, renames: Names, is_factory: bool = False
+) -> Binding:
+    """Binds a class of `(params, ...)`, a function of `(param, grad, state, ...)`, or a factory.
+
+    A factory, as in optax and Keras, takes the options alone.
+    """
+    is_function = not (is_factory or origin.is_class)
+    interface = interface_of(
+        rule.options,
+        ("param", "grad", "state") if is_function else ("params",) * (not is_factory),
+        state=[*rule.buffers, *rule.running, "step", "window"],
+        # A class may hand its `**kwargs` on to a base that has defaults of its own.
+        through_kwargs=rule.options.options if is_function else settings,
+    )
+    bound = bind_options(origin, interface, settings, renames)
+    signature = _signature_after(origin, interface.leading)
+    parameters = named(signature)
     taken = {each for names in bound.arguments.values() for each in names}
     others = (each for each in (*parameters, *bound.extra) if each not in taken)
     name = bound.state_names.get("window") or next(filter(_WINDOW.fullmatch, others), None)
     if name is None:
         return Binding(**vars(bound), rule=rule)
-    if name not in parameters and not takes_any:
-        raise unknown(f"argument of {origin.name}", name, parameters)
+    if not _takes_any(signature):
+        require_known(f"argument of {origin.name}", [name], parameters)
     value = bound.extra.get(name, parameters[name].default if name in parameters else None)
     window = max(value, 1) if isinstance(value, int) else 1
     # A function keeps its accumulator in the state, under any name.
@@ -83,175 +230,132 @@ def bind(origin: Origin, rule: Rule, settings: Options, renames: Mapping[str, st
 
 
 def bind_options(
-    origin: Origin,
-    options: RuleOptions,
-    state: Iterable[str],
-    settings: Options,
-    renames: Mapping[str, str],
+    origin: Origin, interface: Interface, settings: Options, renames: Names
 ) -> OptionBinding:
-    """`state` has the names that `renames` may hold beside those of the options."""
-    declared, known = options.options, [*options.options, *state]
-    for name in (each for each in renames if each not in known):
-        raise unknown(f"{options.rule} option or state", name, known)
-    parameters, takes_any = _parameters(origin)
-    renames = {**_synonyms(declared, parameters, renames), **renames}
-    ours = {theirs: name for name, theirs in renames.items() if name in declared}
-    settings = {ours.get(name, name): value for name, value in settings.items()}
+    kinds, ours = interface.options, [*interface.options, *interface.optional]
+    what = f"{interface.subject} option{' or state' * bool(interface.state)}"
+    require_known(what, renames, [*ours, *interface.state])
+    signature = _signature_after(
+        origin, interface.leading, ["**options"] if interface.state else kinds
+    )
+    bound = _matched(origin, interface, signature, settings, renames)
+    our_name = {theirs: name for name, theirs in bound.names.items()}
+    settings = {our_name.get(name, name): value for name, value in settings.items()}
+    for name in (each for each in settings if each in interface.optional):
+        raise UsageError(f"{name} differs from call to call, so it cannot be set")
     arguments, held, defaults = {}, {}, {}
-    for name, option in declared.items():
-        theirs = _their_names(name, option, renames)
-        found = [parameters[each] for each in theirs if each in parameters]
-        if name in renames and len(found) < len(theirs) and not takes_any:
-            raise unknown(f"argument of {origin.name}", renames[name], parameters)
-        if len(found) == len(theirs) == 1 and not _is_kind(option, found[0]):
+    for name in (each for each in ours if each in bound.names or each in kinds):
+        theirs = tuple(bound.names.get(name, name).split(","))
+        found = [bound.parameters[each] for each in theirs if each in bound.parameters]
+        if name not in bound.names:
+            held[name] = "the signature does not name it"
+            if _takes_any(signature) and name in interface.through_kwargs and not found:
+                arguments[name] = theirs
+        elif len(found) == len(theirs) == 1 and not _is_kind(kinds.get(name), found[0]):
             held[name] = "the signature gives it another type"
-        elif found or name in renames:
+        else:
             arguments[name] = theirs
             defaults[name] = found[0].default if len(found) == 1 else [x.default for x in found]
-        else:
-            held[name] = "the signature does not name it"
-            # A class may hand its `**kwargs` on to a base that has defaults of its own.
-            if takes_any and (name in settings or not origin.is_class):
-                arguments[name] = theirs
-    fixed = {name: declared[name].read(name, x) for name, x in settings.items() if name in declared}
-    extra = {name: value for name, value in settings.items() if name not in declared}
-    passed = {*extra, *(each for names in arguments.values() for each in names)}
-    unbound = [each for name, each in parameters.items() if name not in passed]
-    for name in extra:
-        if name not in parameters and not takes_any:
-            raise unknown(f"option of {origin.name}", name, dict.fromkeys([*declared, *parameters]))
+    fixed = {name: interface.read(name, x) for name, x in settings.items() if name in kinds}
+    others = (name for name in settings if name not in fixed and name not in bound.extra)
+    require_known(f"option of {origin.name}", others, dict.fromkeys([*ours, *bound.parameters]))
     for name, theirs in arguments.items():
-        for half in set(theirs) & set(extra):
+        for half in set(theirs) & set(bound.extra):
             raise UsageError(f"{half} is one half of {name}; give --set {name}=FIRST,SECOND")
-    _require_defaults(origin, unbound)
+    bound = replace(bound, names={name: ",".join(each) for name, each in arguments.items()})
+    require_complete(origin.name, bound, interface.subject, "OPTION")
     return OptionBinding(
         origin,
         arguments,
         held | dict.fromkeys(fixed, "it was set"),
-        valid_options(options, defaults),
+        _valid(interface.read, {name: x for name, x in defaults.items() if name in kinds}),
         as_floats(fixed),
-        extra,
-        {name: theirs for name, theirs in renames.items() if name not in declared},
-        _advice(unbound, takes_any) if set(held) - set(fixed) else None,
+        bound.extra,
+        {name: theirs for name, theirs in renames.items() if name not in ours},
+        _advice(bound.unbound, _takes_any(signature)) if set(held) - set(fixed) else None,
     )
 
 
-def _synonyms(
-    declared: Mapping[str, Option],
-    parameters: Mapping[str, inspect.Parameter],
-    renames: Mapping[str, str],
-) -> dict[str, str]:
-    free = set(parameters) - {*declared, *",".join(renames.values()).split(",")}
-    found = {}
-    for name in (each for each in declared if each not in parameters):
-        for theirs in reversed(_SYNONYMS.get(name, ())):
-            if set(theirs.split(",")) <= free and ("," in theirs) == (
-                declared[name].kind == "pair"
-            ):
-                found[name] = theirs
-    return found
+def _matched(
+    origin: Origin,
+    interface: Interface,
+    signature: Sequence[Parameter],
+    settings: Options,
+    renames: Names,
+) -> Arguments:
+    """Raises UsageError unless each argument that `renames` names is there."""
+    kinds, parameters = interface.options, named(signature)
+    candidates = dict.fromkeys([*kinds, *interface.optional], parameters)
+    renames = {name: x.replace(" ", "") for name, x in renames.items() if name in candidates}
+    for name, theirs in renames.items():
+        if len(parts := theirs.split(",")) > (2 if kinds.get(name) == "pair" else 1):
+            raise UsageError(f"{name} cannot be mapped to {len(parts)} arguments")
+        if not _takes_any(signature) and not set(parts) <= set(parameters):
+            raise unknown(f"argument of {origin.name}", theirs, parameters)
+        # The optional ones may share an argument, as a schedule's step and epoch do.
+        if name in kinds and list(renames.values()).count(theirs) > 1:
+            raise UsageError(f"more than one option is mapped to {theirs}")
+    synonyms = {
+        name: (_PAIR_SYNONYMS if kind == "pair" else _OPTION_SYNONYMS).get(name, "")
+        for name, kind in kinds.items()
+    }
+    others = {name: value for name, value in settings.items() if name not in candidates}
+    bound = bind_arguments(signature, candidates, others, renames, synonyms)
+    return replace(bound, names={**bound.names, **renames})
 
 
-def _their_names(name: str, option: Option, renames: Mapping[str, str]) -> tuple[str, ...]:
-    theirs = tuple(each.strip() for each in renames.get(name, name).split(","))
-    if len(theirs) > (2 if option.kind == "pair" else 1):
-        raise UsageError(f"{name} cannot be mapped to {len(theirs)} arguments")
-    return theirs
-
-
-def argument_names(origin: Origin) -> list[str]:
-    """What an optimizer class takes by name, after its parameters."""
-    return list(_parameters(origin)[0])
+def argument_names(origin: Origin, is_factory: bool = False) -> list[str]:
+    """What an optimizer's class takes by name after its parameters, or all that a factory takes."""
+    return list(named(_signature_after(origin, ("params",) * (not is_factory))))
 
 
 def valid_options(declared: RuleOptions, values: Mapping[str, Any]) -> dict[str, Any]:
     """Those of a target's own `values` that are valid options of the rule."""
+    return _valid(partial(_read, declared), values)
+
+
+def _valid(read: Callable[[str, Any], Any], values: Mapping[str, Any]) -> dict[str, Any]:
     valid: dict[str, Any] = {}
     for name, value in values.items():
-        try:
-            valid |= as_floats({name: declared.options[name].read(name, value)})
-        except (KeyError, UsageError):
-            continue
+        with suppress(UsageError):
+            valid |= as_floats({name: read(name, value)})
     return valid
 
 
-def _parameters(origin: Origin) -> tuple[dict[str, inspect.Parameter], bool]:
-    leading = ("params",) if origin.is_class else ("param", "grad", "state")
-    return parameters_after(origin, leading, ["**options"])
+def _signature_after(
+    origin: Origin, leading: Sequence[str], options: Iterable[str] = ("**options",)
+) -> list[Parameter]:
+    """What is left of its signature once the `leading` arguments are given."""
+    if (signature := signature_of(origin.value)) is not None:
+        with suppress(TypeError):
+            taken = inspect.Signature(signature).bind_partial(*leading).arguments
+            return [each for each in signature if each.name not in taken]
+    wanted = ", ".join([*leading, *options])
+    raise UsageError(f"{origin.name} cannot be called as ({wanted})")
 
 
-def parameters_after(
-    origin: Origin, leading: Sequence[str], others: Sequence[str]
-) -> tuple[dict[str, inspect.Parameter], bool]:
-    """The arguments that can be passed by name, and whether any other name is taken too.
-
-    An error shows the call with `others` after the `leading` arguments.
-    """
-    try:
-        signature = inspect.signature(origin.value)
-        taken = signature.bind_partial(*leading).arguments
-    except (TypeError, ValueError):
-        wanted = ", ".join([*leading, *others])
-        raise UsageError(f"{origin.name} cannot be called as ({wanted})") from None
-    rest = [each for each in signature.parameters.values() if each.name not in taken]
-    return named(rest), any(x.kind is x.VAR_KEYWORD and x.annotation is not Never for x in rest)
-
-
-def _is_kind(option: Option, parameter: inspect.Parameter) -> bool:
+def _is_kind(kind: str | None, parameter: Parameter) -> bool:
     """Judged by the default, or else by the annotation. With neither, the name is enough."""
     default = parameter.default
+    if kind is None:
+        return True
     if isinstance(default, bool):
-        return option.kind == "flag"
+        return kind == "flag"
     if isinstance(default, Real):
-        return option.kind in ("real", "count")
+        return kind in ("real", "count")
     if isinstance(default, tuple | list):
-        return option.kind == "pair" and len(default) == 2
+        return kind == "pair" and len(default) == 2
     if isinstance(default, str):
-        return option.kind == "choice"
+        return kind == "choice"
     annotation = annotation_of(parameter).lower()
     kinds = {"bool": "flag", "float": "real", "tuple": "pair", "str": "choice"}
-    return annotation not in kinds or kinds[annotation] == option.kind.replace("count", "real")
+    return annotation not in kinds or kinds[annotation] == kind.replace("count", "real")
 
 
-def _require_defaults(origin: Origin, unbound: list[inspect.Parameter]) -> None:
-    for name in (each.name for each in unbound if each.default is each.empty):
-        raise UsageError(
-            f"{origin.name} needs the argument {name!r}, which the rule does not have; "
-            f"give --set {name}=VALUE or --map OPTION={name}"
-        )
-
-
-def _advice(unbound: list[inspect.Parameter], takes_any: bool) -> str | None:
+def _advice(unbound: list[Parameter], takes_any: bool) -> str | None:
     numbers = [each.name for each in unbound if type(each.default) in (int, float, tuple)]
     numbers = [each for each in numbers if not _WINDOW.fullmatch(each)]
     if numbers:
         listed = ", ".join(numbers)
         return f"the target also takes {listed}; if that is an option, give --map OPTION=NAME"
     return "to vary an option through **kwargs, give --map NAME=NAME" if takes_any else None
-
-
-def signature_of(function: Callable[..., Any]) -> list[Parameter] | None:
-    """None if it publishes none. A class's own may be hidden by a metaclass or a `__new__`."""
-    given = function if isinstance(function, partial) else partial(function)
-    kind: Any = given.func
-    if isinstance(kind, type) and inspect.isfunction(kind.__init__):  # type: ignore[misc]
-        function = partial(kind.__init__, None, *given.args, **given.keywords)  # type: ignore[misc]
-    try:
-        return list(inspect.signature(function).parameters.values())
-    except (TypeError, ValueError):
-        return None
-
-
-def named(parameters: Iterable[Parameter]) -> dict[str, Parameter]:
-    """All but `*args` and `**kwargs`."""
-    return {x.name: x for x in parameters if x.kind not in (x.VAR_POSITIONAL, x.VAR_KEYWORD)}
-
-
-def annotation_of(parameter: Parameter) -> str:
-    return str(getattr(parameter.annotation, "__name__", parameter.annotation))
-
-
-def as_mapping(value: Any, what: str) -> dict[str, Any]:
-    if not isinstance(value, Mapping | None):
-        raise UsageError(f"{what} must be a dict, not {type(value).__name__}")
-    return dict(value or {})

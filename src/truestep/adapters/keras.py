@@ -2,35 +2,80 @@
 
 import copy
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import keras
 import numpy as np
 
-from truestep.adapters.base import Run, require_hardware_format
-from truestep.adapters.binding import Binding
+from truestep.adapters.base import OptimizerTarget, Run, require_hardware_format
+from truestep.adapters.binding import Binding, Names, bind
 from truestep.adapters.inputs.actions import Inject, Start
 from truestep.adapters.inputs.cases import FEATURES
 from truestep.adapters.inputs.layouts import GuardedArray
 from truestep.adapters.inputs.space import Space
-from truestep.adapters.optimizers import (
-    Place,
-    constructing,
-    construction_source,
-    late_values,
-    numbered,
-    widest_dtype,
-)
-from truestep.adapters.probed import ProbedRun, ProbedTarget, StateMap
-from truestep.adapters.transcript import Script, numpy_imports, numpy_source
-from truestep.adapters.watching import target_code
+from truestep.adapters.libraries import FactoryLibrary, get_library
+from truestep.adapters.loading import Origin
+from truestep.adapters.optimizers import Place, late_values, numbered, refusing, widest_dtype
+from truestep.adapters.probed import ProbedRun, ProbedTarget
+from truestep.adapters.transcript import Transcript, comment
+from truestep.core.options import Options
 from truestep.judge.arrays import Array, to_numpy
-from truestep.judge.failure import Failure, Refusal
+from truestep.judge.failure import REFUSALS, Refusal
+from truestep.spec.optim.rule import Rule
 
 _HAS_X64_MODE = hasattr(keras.config, "set_x64_mode")
+
+
+class KerasLibrary(FactoryLibrary):
+    name = "keras"
+    optimizer_module = ("keras.optimizers", "keras.optimizers", "import keras")
+    count_name = "iteration"
+    state_names: ClassVar[Names] = {
+        "momentum_buffer": "momentum",
+        "sum": "accumulator",
+        "exp_avg": "momentum",
+        "exp_avg_sq": "velocity",
+        "max_exp_avg_sq": "velocity_hat",
+        "grad_avg": "average_gradient",
+        "square_avg": "velocity",
+    }
+
+    def array(self, placed: GuardedArray) -> Any:
+        """To be called within `_scope`."""
+        return keras.ops.convert_to_tensor(placed.array.copy(), str(placed.array.dtype))
+
+    def source(self, placed: GuardedArray) -> str:
+        return f"tensor({get_library('numpy').source(placed)})"
+
+    def imports(self) -> tuple[str, ...]:
+        return ("import keras",)
+
+    def preamble(self, dtypes: Collection[np.dtype[Any]]) -> Sequence[str]:
+        return [
+            "import os",
+            f'os.environ.setdefault("KERAS_BACKEND", "{keras.config.backend()}")',
+            *get_library("numpy").preamble(dtypes),
+            *self.imports(),
+            *(_lines_for_64_bits() if np.dtype(np.float64) in dtypes else []),
+            "def tensor(array): return keras.ops.convert_to_tensor(array, str(array.dtype))",
+        ]
+
+    def own_targets(
+        self, rule: Rule, settings: Options, renames: Names
+    ) -> Mapping[str, OptimizerTarget | str]:
+        binding = self._bind_own(self.optimizer(rule), rule, settings, renames)
+        return {"": KerasTarget(binding, "", self.state_map(rule))}
+
+    def users_target(
+        self, origin: Origin, rule: Rule, settings: Options, renames: Names
+    ) -> OptimizerTarget:
+        return KerasTarget(bind(origin, rule, settings, renames, is_factory=True))
+
+
+LIBRARY = KerasLibrary()
 
 
 @dataclass(frozen=True)
@@ -52,9 +97,6 @@ class KerasTarget(ProbedTarget):
     def start(self, start: Start) -> ProbedRun:
         require_hardware_format(start.params[0], "Keras")
         return _KerasRun(self, start)
-
-    def script(self, space: Space) -> Script:
-        return _KerasScript(self)
 
 
 @contextmanager
@@ -106,148 +148,85 @@ def _place(name: str) -> Place:
 class _KerasRun(ProbedRun):
     def __init__(self, target: KerasTarget, start: Start) -> None:
         super().__init__(target.state_map)
-        self._binding, self._keywords = (
-            target.binding,
-            target.binding.all_keywords(start.groups[0].options),
+        self._binding, self._dtype = target.binding, str(widest_dtype(start))
+        self._keywords = target.binding.all_keywords(start.groups[0].options)
+        self.transcript = Transcript(LIBRARY)
+        values = {f"w{index}": each for index, each in enumerate(start.params)}
+        variables = (
+            f"keras.Variable(${name}, dtype='{each.array.dtype}', name='{name}')"
+            for name, each in values.items()
         )
-        self._dtype = str(widest_dtype(start))
         with _scope(self._dtype):
-            self._params = [
-                keras.Variable(
-                    self._tensor(each.array), dtype=str(each.array.dtype), name=f"w{index}"
-                )
-                for index, each in enumerate(start.params)
-            ]
-            with constructing():
-                self._optimizer = self._binding.origin.value(**self._keywords)
+            self.transcript.prepare(f"params = [{', '.join(variables)}]", **values)
+            with refusing(*REFUSALS):
+                self._construct()
             self._build()
 
+    def _construct(self) -> None:
+        line = "optimizer = $target(**$options)"
+        self.transcript.run(line, target=self._binding.origin, options=self._keywords)
+
     def _build(self) -> None:
-        with target_code():
-            self._optimizer.build(self._params)
+        self.transcript.run("optimizer.build(params)")
+        self._optimizer = self.transcript.names["optimizer"]
         self._find_variables()
 
     def _find_variables(self) -> None:
         every = self._optimizer.variables
-        self.variables = dict(zip(numbered(_place(x.name) for x in every), every, strict=True))
-
-    def _tensor(self, array: Array) -> Any:
-        return keras.ops.convert_to_tensor(array.copy(), str(array.dtype))
+        self._variables = dict(zip(numbered(_place(x.name) for x in every), every, strict=True))
 
     def _step(self, grads: Sequence[GuardedArray | None]) -> None:
         if all(each is None for each in grads):
             raise Refusal("Keras takes no step without a gradient")
         with _scope(self._dtype):
-            given = [None if each is None else self._tensor(each.array) for each in grads]
-            with target_code():
-                self._optimizer.apply(given, self._params)
+            self.transcript.run("optimizer.apply($grads, params)", grads=list(grads))
         self._find_variables()
 
     def params(self) -> list[Array]:
-        return [to_numpy(each.value, "param") for each in self._params]
+        return [to_numpy(each.value, "param") for each in self.transcript.names["params"]]
 
     def held(self, tensor: int, shared: bool = False) -> dict[Any, Array]:
-        owner, every = None if shared else tensor, self.variables.items()
+        owner, every = None if shared else tensor, self._variables.items()
         return {name: to_numpy(x.value, name) for (at, name), x in every if at == owner}
 
     def inject(self, late: Inject) -> None:
-        for place, value in late_values(self._map, late, self.variables).items():
-            with _scope(self._dtype):
-                new = self._tensor(value.array) if isinstance(value, GuardedArray) else value
-                self.variables[place].assign(new)
+        with _scope(self._dtype):
+            for place, value in late_values(self._map, late, self._variables).items():
+                line = f"{self._variable_source(place)}.assign($value)  # {comment(place[1])}"
+                self.transcript.prepare(line, value=value)
 
     def set_rate(self, rate: float) -> None:
-        with _scope(self._dtype), target_code():
-            self._optimizer.learning_rate = rate
+        with _scope(self._dtype):
+            self.transcript.run("optimizer.learning_rate = $rate", rate=rate)
 
     def zero_params(self) -> None:
         with _scope(self._dtype):
-            for each in self._params:
-                each.assign(self._tensor(np.zeros(each.shape, each.dtype)))
+            self.transcript.prepare("for p in params: p.assign(keras.ops.zeros(p.shape, p.dtype))")
 
     def group_settings(self) -> Mapping[str, Any]:
         return {**vars(self._optimizer), **self._keywords}
 
     def reloaded(self, space: Space) -> Run:
         """By the calls that Keras makes to save a model and to load it."""
-        loaded, saved = copy.copy(self), self._optimizer
-        store: dict[str, Any] = {}
+        loaded, transcript = copy.copy(self), self.transcript
         with _scope(self._dtype):
-            with target_code():
-                if _has_config(self._binding):
-                    loaded._optimizer = type(saved).from_config(saved.get_config())
-                else:
-                    loaded._optimizer = self._binding.origin.value(**self._keywords)
+            transcript.prepare("source, store = optimizer, {}")
+            if _has_config(self._binding):
+                transcript.run("optimizer = type(source).from_config(source.get_config())")
+            else:
+                loaded._construct()
             loaded._build()
-            with target_code():
-                saved.save_own_variables(store)
-                loaded._optimizer.load_own_variables(store)
+            transcript.run("source.save_own_variables(store)")
+            transcript.run("optimizer.load_own_variables(store)")
         return loaded
 
+    def _param_source(self, tensor: int) -> str:
+        return f"params[{tensor}].value"
 
-class _KerasScript(Script):
-    def __init__(self, target: KerasTarget) -> None:
-        self._target, self._map = target, target.state_map or StateMap({}, None)
+    def _state_source(self, tensor: int, name: str | None) -> str:
+        if (place := (tensor, self._map.buffers.get(str(name), ""))) in self._variables:
+            return f"{self._variable_source(place)}.value"
+        return "optimizer.variables"
 
-    def start(self, start: Start) -> list[str]:
-        binding, dtype = self._target.binding, str(widest_dtype(start))
-        self._construction = construction_source(
-            binding, binding.all_keywords(start.groups[0].options)
-        )
-        try:
-            self._places = list(_KerasRun(self._target, start).variables)
-        except Failure:
-            self._places = []  # the script raises at the same place
-        imports = [*numpy_imports(*start.params), "import keras", *binding.origin.imports]
-        params = (
-            f"keras.Variable(tensor({numpy_source(each)}), "
-            f"dtype='{each.array.dtype}', name='w{index}')"
-            for index, each in enumerate(start.params)
-        )
-        return [
-            "import os",
-            f'os.environ.setdefault("KERAS_BACKEND", "{keras.config.backend()}")',
-            *dict.fromkeys(imports),
-            *(_lines_for_64_bits() if dtype == "float64" else []),
-            "def tensor(array): return keras.ops.convert_to_tensor(array, str(array.dtype))",
-            f"weights = [{', '.join(params)}]",
-            "params = [w.value for w in weights]",
-            f"optimizer = {self._construction}",
-            "optimizer.build(weights)",
-        ]
-
-    def step(self, grads: Sequence[GuardedArray | None]) -> list[str]:
-        texts = ("None" if each is None else f"tensor({numpy_source(each)})" for each in grads)
-        call = f"optimizer.apply([{', '.join(texts)}], weights)"
-        return [call, "params = [w.value for w in weights]"]
-
-    def inject(self, late: Inject) -> list[str]:
-        return [
-            f"{self._variable(place)}.assign("
-            f"{f'tensor({numpy_source(x)})' if isinstance(x, GuardedArray) else x})  # {place[1]}"
-            for place, x in late_values(self._map, late, self._places).items()
-        ]
-
-    def set_rate(self, rate: float) -> list[str]:
-        return [f"optimizer.learning_rate = {rate}"]
-
-    def zero_params(self) -> list[str]:
-        return ["for w in weights: w.assign(keras.ops.zeros_like(w.value))"]
-
-    def reload(self) -> list[str]:
-        from_config = "type(optimizer).from_config(optimizer.get_config())"
-        rebuilt = from_config if _has_config(self._target.binding) else self._construction
-        return [
-            "store = {}",
-            "optimizer.save_own_variables(store)",
-            f"optimizer = {rebuilt}",
-            "optimizer.build(weights)",
-            "optimizer.load_own_variables(store)",
-        ]
-
-    def state(self, tensor: int, name: str | None) -> str:
-        place = (tensor, self._map.buffers.get(str(name), ""))
-        return f"{self._variable(place)}.value" if place in self._places else "optimizer.variables"
-
-    def _variable(self, place: Place) -> str:
-        return f"optimizer.variables[{self._places.index(place)}]"
+    def _variable_source(self, place: Place) -> str:
+        return f"optimizer.variables[{list(self._variables).index(place)}]"

@@ -1,96 +1,250 @@
-"""Finds a rule's optimizer in each library by the rule's name, and tells a user's by its kind."""
+"""What truestep needs from an array library, and which library a name or a user's optimizer means.
+
+Each library has one subclass of `Library`, in a module that is imported when it is first needed.
+"""
 
 import importlib
-from collections.abc import Mapping
+import sys
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
-from functools import cache, cached_property
-from typing import Any
+from functools import cached_property
+from inspect import Parameter
+from operator import attrgetter
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
-from truestep.adapters.base import OptimizerTarget
-from truestep.adapters.binding import Binding, bind, named, signature_of
+import numpy as np
+
+from truestep.adapters.base import OpTarget, OptimizerTarget, Results
+from truestep.adapters.binding import (
+    Binding,
+    Names,
+    argument_names,
+    bind,
+    named,
+    require_known,
+    signature_of,
+)
 from truestep.adapters.devices import require_cpu
+from truestep.adapters.inputs.layouts import GuardedArray
+from truestep.adapters.limits import Limits
 from truestep.adapters.loading import Origin, import_keras, is_subclass, require_installed
-from truestep.adapters.numpy.optimizers import FunctionTarget, ImplTarget
-from truestep.adapters.optimizers import bind_factory, factory_signature
 from truestep.adapters.probed import Count, StateMap
+from truestep.adapters.transcript import Scope
 from truestep.adapters.watching import Phase, timed
-from truestep.core.errors import UsageError, unknown
+from truestep.core.errors import UsageError
 from truestep.core.options import Options
+from truestep.core.shapes import Shape
+from truestep.core.signatures import OpSignature
 from truestep.spec.optim import RULES, get_rule
 from truestep.spec.optim.rule import Rule
 
-Renames = Mapping[str, str]
+if TYPE_CHECKING:
+    from truestep.adapters.op_calls import WrittenCall
 
-_HOMES = {
-    "numpy": ("truestep.impl.optim", "optim", "from truestep.impl import optim"),
-    "torch": ("torch.optim", "torch.optim", "import torch"),
-    "optax": ("optax", "optax", "import optax"),
-    "keras": ("keras.optimizers", "keras.optimizers", "import keras"),
+# The module that holds each library's adapter. Ours goes by the name of its arrays.
+ADAPTERS = {
+    "numpy": "numpy",
+    "torch": "torch",
+    "jax": "jax",
+    "optax": "jax.optax",
+    "keras": "keras",
 }
-_STATE_NAMES = {
-    "optax": {
-        "exp_avg": "mu",
-        "exp_avg_sq": "nu",
-        "max_exp_avg_sq": "nu_max",
-        "momentum_buffer": "trace",
-        "sum": "sum_of_squares",
-        "square_avg": "nu",
-        "grad_avg": "mu",
-    },
-    "keras": {
-        "exp_avg": "momentum",
-        "exp_avg_sq": "velocity",
-        "max_exp_avg_sq": "velocity_hat",
-        "momentum_buffer": "momentum",
-        "sum": "accumulator",
-        "square_avg": "velocity",
-        "grad_avg": "average_gradient",
-    },
+# A step function's first three arguments have none of these names, and a factory's are likely to.
+_OPTION_WORDS = ("lr", "rate", "step_size", "beta", "b1", "b2", "eps", "decay", "momentum")
+# The flags that choose among the paths that torch has for one step.
+PATH_FLAGS = ("foreach", "fused")
+_PATHS = {
+    "loop": {"foreach": False, "fused": False},
+    "foreach": {"foreach": True, "fused": False},
+    "fused": {"foreach": False, "fused": True},
 }
 
+Texts = Mapping[str, str]
+# Calls a function with the arguments of a plain forward call.
+Example = Callable[[Callable[..., Any]], Any]
 
-class Library:
-    def __init__(self, name: str) -> None:
-        self.name = name
+
+class HeldTensors(NamedTuple):
+    shapes: Mapping[str, Shape]  # of each tensor, by its dotted name
+    parameters: Collection[str]
+
+
+class ModuleKind(ABC):
+    """How to find the tensors of a kind of module, and to call it with others.
+
+    The methods that return text write source, in which `lines` have been run.
+    """
+
+    library: str
+    lines: Sequence[str]
+    forward: str  # the method whose signature a call has
+    modes: Sequence[str] = ()  # the attributes that `converted` sets
+
+    @abstractmethod
+    def held(self, module: Any, scope: Scope, example: Example) -> HeldTensors: ...
+
+    @abstractmethod
+    def call(self, module: str, held: Texts, positional: Sequence[str], named: Texts) -> str: ...
+
+    @abstractmethod
+    def converted(self, module: str, dtype: str, training: bool | None) -> str:
+        """A module that is ours to change, in this format and mode."""
+
+    def supplied(self, signature: Sequence[Parameter], dtype: str, scope: Scope) -> Texts:
+        """The arguments of a constructor that only say how to fill its tensors."""
+        return {}
+
+    def building(self) -> AbstractContextManager[Any]:
+        return nullcontext()
+
+    def only_format(self, instance: Any) -> str | None:
+        """The format that it computes in, whatever its tensors are."""
+        return None
+
+
+class Library(ABC):
+    """A library's arrays, and those of its ops, modules and optimizers that it has."""
+
+    name: str
+    features: frozenset[str] = frozenset()  # the kinds of op case that its arrays can show
+    has_ops = False
+    # The module of its optimizers: its name, the name in a reproduction, and the line for that.
+    optimizer_module: tuple[str, str, str] | None = None
+
+    def __str__(self) -> str:
+        return f"{self.name} arrays"
+
+    def require_device(self) -> None:
+        """Raises UsageError unless it can run on the current device."""
+        require_cpu(self.name)
+
+    @abstractmethod
+    def array(self, placed: GuardedArray) -> Any:
+        """One of its arrays on the current device, in the same layout if it has layouts."""
+
+    @abstractmethod
+    def source(self, placed: GuardedArray) -> str:
+        """An expression for what `array` gives."""
+
+    @abstractmethod
+    def imports(self) -> tuple[str, ...]:
+        """The names that every line may use."""
+
+    def preamble(self, dtypes: Collection[np.dtype[Any]]) -> Sequence[str]:
+        """The first lines of a reproduction that has arrays of these dtypes."""
+        return self.imports()
+
+    def array_types(self) -> tuple[type, ...]:
+        """Those that a result may have."""
+        raise NotImplementedError
+
+    def op(self, op: OpSignature, limits: Limits) -> OpTarget:
+        """Its own version of an op."""
+        raise NotImplementedError
+
+    def op_lines(self, call: "WrittenCall") -> list[str]:
+        """Lines that make the call on its named arrays, and leave the list `results`."""
+        raise NotImplementedError
+
+    def run_op(self, call: "WrittenCall", scope: Scope) -> Results:
+        """Runs `op_lines`, and checks the form of what they give."""
+        raise NotImplementedError
+
+    def without_jit(self) -> "Library | None":
+        """The same library with each op called eagerly, if it compiles them."""
+        return None
+
+    def module_kind(self, kind: type) -> ModuleKind | None:
+        return None
+
+    def member(self, path: str) -> Origin:
+        """Something in the module of its optimizers."""
+        assert self.optimizer_module
+        module, alias, line = self.optimizer_module
+        return Origin(attrgetter(path)(importlib.import_module(module)), f"{alias}.{path}", (line,))
 
     @cached_property
     def optimizers(self) -> dict[str, Origin]:
-        """Its optimizer for each rule that it has, by the rule's title."""
-        if self.name not in _HOMES:
+        """Its optimizer for each rule that it has, by the rule's title.
+
+        It is spelled as the rule is, but for case and underscores. A dialect may stand before that,
+        as in CortexScheduleFreeSGD. Another library than ours must have a dialect of the rule.
+        """
+        if self.optimizer_module is None:
             return {}
-        home, prefix, line = _HOMES[self.name]
-        module, found = importlib.import_module(home), {}
+        module, found = importlib.import_module(self.optimizer_module[0]), {}
         spelled = {_plain(x): x for x in dir(module) if callable(getattr(module, x))}
         for rule in RULES:
-            own = in_own_dialect(self.name, rule)
+            if (own := in_own_dialect(self.name, rule)) == rule and self.name != "numpy":
+                continue
             for key in sorted((x for x in spelled if x.endswith(_plain(rule))), key=len):
-                dialect, name = key.removesuffix(_plain(rule)), spelled[key]
-                title = f"{rule}@{dialect}" if dialect else own
-                if _is_rule(title) and (own != rule or self.name == "numpy"):
-                    origin = Origin(getattr(module, name), f"{prefix}.{name}", (line,))
-                    found[get_rule(title).title] = origin
+                dialect = key.removesuffix(_plain(rule))
+                if _is_rule(title := f"{rule}@{dialect}" if dialect else own):
+                    found[get_rule(title).title] = self.member(spelled[key])
         return found
 
-    def optimizer(self, rule: Rule) -> Origin | None:
+    def optimizer(self, rule: Rule) -> Origin:
         """That for the rule's dialect, or else the first for the rule."""
         alike = (x for title, x in self.optimizers.items() if get_rule(title).name == rule.name)
-        return self.optimizers.get(rule.title.partition("+")[0]) or next(alike, None)
+        return self.optimizers.get(rule.title.partition("+")[0]) or next(alike)
 
     def state_map(self, rule: Rule) -> StateMap | None:
-        """Where its own optimizer keeps the rule's state. None if that is left to probing."""
-        if self.name == "torch":
-            return StateMap({each: each for each in rule.buffers}, Count("step"))
-        names = _STATE_NAMES[self.name]
-        if any(each not in names for each in rule.buffers):
+        """Where its optimizer keeps the rule's state. None leaves that to probing."""
+        return None
+
+    def argument_names(self, rule: Rule) -> list[str]:
+        """What `--set` can hold of its optimizer."""
+        return argument_names(self.optimizer(rule))
+
+    def own_targets(
+        self, rule: Rule, settings: Options, renames: Names
+    ) -> Mapping[str, OptimizerTarget | str]:
+        """Its optimizer on each path that the settings leave open, or why it lacks that path."""
+        raise NotImplementedError
+
+    def users_target(
+        self, origin: Origin, rule: Rule, settings: Options, renames: Names
+    ) -> OptimizerTarget:
+        """A user's optimizer that is written for this library."""
+        raise NotImplementedError
+
+
+class FactoryLibrary(Library):
+    """As in optax and Keras, an optimizer is built from its options alone."""
+
+    state_names: ClassVar[Names]  # its word for each buffer
+    count_name: str
+
+    def state_map(self, rule: Rule) -> StateMap | None:
+        if any(each not in self.state_names for each in rule.buffers):
             return None
-        count = Count("count" if self.name == "optax" else "iteration", shared=True)
-        return StateMap({each: names[each] for each in rule.buffers}, count)
+        buffers = {each: self.state_names[each] for each in rule.buffers}
+        return StateMap(buffers, Count(self.count_name, shared=True))
+
+    def argument_names(self, rule: Rule) -> list[str]:
+        """Under its own names, and under the rule's."""
+        origin = self.optimizer(rule)
+        ours = bind(origin, rule, {}, {}, is_factory=True).arguments
+        return [*argument_names(origin, is_factory=True), *ours]
+
+    def _bind_own(self, origin: Origin, rule: Rule, settings: Options, renames: Names) -> Binding:
+        binding = bind(origin, rule, settings, renames, is_factory=True)
+        # Keras's `**kwargs` only serve to turn a name down, and a library has no option built in.
+        unpassed = [name for name in binding.fixed if name not in binding.arguments]
+        given = (*binding.extra, *binding.keywords(binding.fixed), *unpassed)
+        require_known(f"option of {origin.name}", given, self.argument_names(rule))
+        return replace(binding, advice=None)
 
 
-@cache
-def get_library(name: str) -> Library:
-    import_keras() if name == "keras" else require_installed(name, f"the {name} target")
-    return Library(name)
+def get_library(name: str, user: str | None = None) -> Library:
+    """`user` is what needs it, for the error where it is not installed."""
+    if name == "keras":
+        import_keras()
+    require_installed(name, user or f"the {name} target")
+    library: Library = importlib.import_module(f"truestep.adapters.{ADAPTERS[name]}").LIBRARY
+    return library
 
 
 def _plain(name: str) -> str:
@@ -111,85 +265,40 @@ def in_own_dialect(library: str, name: Any) -> Any:
     return f"{name}@{library}" if is_plain and _is_rule(f"{name}@{library}") else name
 
 
-def library_targets(
-    library: str, rule: Rule, settings: Options, renames: Renames
-) -> list[OptimizerTarget]:
-    own, known = get_library(library), library_arguments(library, rule)
-    origin, found = own.optimizer(rule), own.state_map(rule)
-    assert origin
-    if library == "keras":
-        from truestep.adapters.keras import KerasTarget
-
-        return [KerasTarget(_bind_own(origin, known, rule, settings, renames), "", found)]
-    from truestep.adapters.jax.optax import OptaxTarget
-
-    paths = [("", origin, settings)]
-    if rule.name == "adam":  # AMSGrad is a factory of its own
-        wanted = rule.options.option("amsgrad").read("amsgrad", settings.get("amsgrad", False))
-        paths = paths * (not wanted)
-        if wanted or "amsgrad" not in settings:
-            factory = Origin(
-                importlib.import_module("optax").amsgrad, "optax.amsgrad", origin.imports
-            )
-            paths.append(("amsgrad", factory, {**settings, "amsgrad": True}))
-    return [
-        OptaxTarget(
-            _bind_own(factory, known, rule, held, renames), path, found, is_optax_itself=True
-        )
-        for path, factory, held in paths
-    ]
+def chosen_paths(settings: Mapping[str, Any]) -> dict[str, dict[str, bool]]:
+    paths = {
+        path: flags
+        for path, flags in _PATHS.items()
+        if all(settings.get(flag, value) is value for flag, value in flags.items())
+    }
+    if not paths:
+        raise UsageError("foreach and fused must be true or false, and not both true")
+    return paths
 
 
-def library_arguments(library: str, rule: Rule) -> list[str]:
-    """What the library's optimizer takes, under its names and under the rule's."""
-    origin = get_library(library).optimizer(rule)
-    assert origin
-    names = list(named(factory_signature(origin)))
-    names += bind_factory(origin, rule, {}, {}).arguments
-    return [*names, "amsgrad"] if (library, rule.name) == ("optax", "adam") else names
-
-
-def _bind_own(
-    origin: Origin, known: list[str], rule: Rule, settings: Options, renames: Renames
-) -> Binding:
-    binding = bind_factory(origin, rule, settings, renames)
-    # Keras's `**kwargs` only serve to turn a name down, and a library has no option built in.
-    unpassed = [name for name in binding.fixed if name not in binding.arguments]
-    for name in (*binding.extra, *binding.keywords(binding.fixed), *unpassed):
-        if name not in known:
-            raise unknown(f"option of {origin.name}", name, known)
-    return replace(binding, advice=None)
-
-
-# A step function's first three arguments have none of these names, and a factory's are likely to.
-_OPTION_WORDS = ("lr", "rate", "step_size", "beta", "b1", "b2", "eps", "decay", "momentum")
+def module_kind_of(origin: Origin) -> ModuleKind | None:
+    """None if the target is no module, as a class or an instance."""
+    kind = origin.unwrapped if origin.is_class else type(origin.value)
+    loaded = (get_library(name) for name in ("torch", "jax") if sys.modules.get(name))
+    return next(filter(None, (each.module_kind(kind) for each in loaded)), None)
 
 
 def users_optimizer(
-    origin: Origin, rule: Rule, settings: Options, renames: Renames
+    origin: Origin, rule: Rule, settings: Options, renames: Names
 ) -> OptimizerTarget:
-    arguments = (origin, rule, settings, renames)
+    """Tells for which library a user's class or function is written, and binds it."""
     if is_subclass(origin.unwrapped, "torch.optim", "Optimizer"):
-        from truestep.adapters.torch.optimizers import TorchTarget, with_habits
-
-        return with_habits(TorchTarget(bind(*arguments)))
-    if is_subclass(origin.unwrapped, "truestep.impl.optim", "Optimizer"):
-        return ImplTarget(bind(*arguments))
-    if is_subclass(origin.unwrapped, "keras.optimizers", "Optimizer"):
-        require_cpu("keras")
-        from truestep.adapters.keras import KerasTarget
-
-        return KerasTarget(bind_factory(*arguments))
-    if origin.is_class:
+        name = "torch"
+    elif is_subclass(origin.unwrapped, "keras.optimizers", "Optimizer"):
+        name = "keras"
+    elif origin.is_class and not is_subclass(origin.unwrapped, "truestep.impl.optim", "Optimizer"):
         bases = "torch.optim.Optimizer or keras.optimizers.Optimizer"
         raise UsageError(f"the class {origin.name} must be a subclass of {bases}")
-    if is_optax_factory(origin):
-        require_cpu("optax")
-        require_installed("optax", f"the factory {origin.name}")
-        from truestep.adapters.jax.optax import OptaxTarget
-
-        return OptaxTarget(bind_factory(*arguments))
-    return FunctionTarget(bind(*arguments))
+    else:
+        name = "optax" if is_optax_factory(origin) else "numpy"
+    library = get_library(name, f"the factory {origin.name}")
+    library.require_device()
+    return library.users_target(origin, rule, settings, renames)
 
 
 def is_optax_factory(origin: Origin) -> bool:

@@ -5,7 +5,7 @@ Plain calls show what a target takes, before anything is judged.
 
 import math
 import warnings
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from fractions import Fraction
@@ -17,8 +17,9 @@ import numpy as np
 from truestep.adapters.base import Attributes, Inputs, OpTarget, Results
 from truestep.adapters.inputs.cases import OpCase
 from truestep.adapters.inputs.layouts import GuardedArray, place
+from truestep.adapters.libraries import Library
 from truestep.adapters.limits import Limits
-from truestep.adapters.transcript import call_source, literal
+from truestep.adapters.transcript import Scope, Transcript, call_source, literal
 from truestep.core import families
 from truestep.core.errors import UsageError
 from truestep.core.signatures import REQUIRED, OpSignature
@@ -27,7 +28,7 @@ from truestep.judge.failure import Failure, Refusal, require_form
 
 
 @dataclass(frozen=True)
-class Site:
+class CallSite:
     """The arguments of one call."""
 
     op: OpSignature
@@ -84,67 +85,24 @@ class Site:
 
 
 @dataclass(frozen=True)
-class Call:
+class WrittenCall:
     """`expression` uses the names of the inputs that are present, and those of a `Scope`."""
 
-    site: Site
+    site: CallSite
     expression: str
     wanted: Sequence[str]  # the inputs whose gradient is judged
+    # The inputs as a hand-written VJP returns their gradients, if not as the op has them.
+    order: Sequence[str] | None = None
 
     def spread(self, gradients: Sequence[Any]) -> list[Any]:
         """One entry for each input, from one for each that is wanted."""
         found = dict(zip(self.wanted, gradients, strict=True))
         return [found.get(name) for name in self.site.inputs]
 
-    def results_source(self, gradients: str) -> list[str]:
-        """Lines that do the same as `spread`."""
-        if len(self.wanted) == len(self.site.inputs):
-            return [f"results = {gradients}"]
-        entries = self.spread([f"grads[{at}]" for at in range(len(self.wanted))])
-        return [f"grads = {gradients}", f"results = [{', '.join(map(str, entries))}]"]
-
-
-class Scope:
-    """The names that an expression may use, and the lines by which a reproduction gets them."""
-
-    def __init__(self, *lines: str) -> None:
-        self._names: dict[str, Any] = {}
-        self.lines: list[str] = []
-        self.run(*lines)
-
-    def run(self, *lines: str) -> None:
-        exec("\n".join(lines), self._names)
-        self.lines += lines
-
-    def hold(self, name: str, value: Any, lines: Sequence[str]) -> None:
-        """Adds an object that exists already. The lines are not run."""
-        self._names[name] = value
-        self.lines += [each for each in lines if each not in self.lines]
-
-    def function(self, arguments: Sequence[str], expression: str) -> Callable[..., Any]:
-        source = f"lambda {', '.join(arguments)}: {expression}"
-        function: Callable[..., Any] = eval(source, self._names)
-        return function
-
-
-class Library(ABC):
-    """Makes a call on one library's arrays, and differentiates it in that library's way."""
-
-    name: str
-    features: frozenset[str]
-
-    def __str__(self) -> str:
-        return f"{self.name} arrays"
-
-    @abstractmethod
-    def run(self, call: Call, scope: Scope) -> Results: ...
-
-    @abstractmethod
-    def imports(self, site: Site) -> list[str]: ...
-
-    @abstractmethod
-    def lines(self, call: Call) -> list[str]:
-        """What `run` does, leaving its list in `results`."""
+    def spread_line(self, entries: Sequence[str] = ()) -> str:
+        """The line that does as `spread` does, with `grads` or with these entries of it."""
+        entries = entries or [f"grads[{at}]" for at in range(len(self.wanted))]
+        return f"results = [{', '.join(map(str, self.spread(entries)))}]"
 
 
 class WrittenOp(OpTarget):
@@ -157,7 +115,7 @@ class WrittenOp(OpTarget):
         self._library, self._scope = library, scope
 
     @abstractmethod
-    def _expression(self, site: Site) -> str:
+    def _expression(self, site: CallSite) -> str:
         """Raises Refusal for a call that is not offered."""
 
     def fit(self, case: OpCase) -> OpCase | None:
@@ -172,33 +130,35 @@ class WrittenOp(OpTarget):
         self, inputs: Inputs, cotangent: GuardedArray | None, attributes: Attributes
     ) -> list[str]:
         call = self._write(inputs, cotangent, attributes)
-        imports = dict.fromkeys([*self._library.imports(call.site), *self._scope.lines])
-        return [*imports, *self._lines(call)]
+        transcript = Transcript(self._library, self._scope)
+        for name, each in call.site.arrays.items():
+            transcript.write(f"{name} = $array", array=each)
+        return [*transcript.source(), *self._lines(call)]
 
-    def _run(self, call: Call) -> Results:
-        return self._library.run(call, self._scope)
+    def _run(self, call: WrittenCall) -> Results:
+        return self._library.run_op(call, self._scope)
 
-    def _lines(self, call: Call) -> list[str]:
-        return self._library.lines(call)
+    def _lines(self, call: WrittenCall) -> list[str]:
+        return self._library.op_lines(call)
 
     def _write(
         self, inputs: Inputs, cotangent: GuardedArray | None, attributes: Attributes
-    ) -> Call:
+    ) -> WrittenCall:
         site = site_of(self.op, inputs, cotangent, attributes)
         wanted = self.limits.wanted(site.real)
         if cotangent is not None and not wanted:
             raise Refusal("every gradient was left out")
         needed = [name for name in wanted if not site.present[name].is_frozen]
         is_chosen = needed and "frozen-inputs" in self.features
-        return Call(site, self._expression(site), needed if is_chosen else wanted)
+        return WrittenCall(site, self._expression(site), needed if is_chosen else wanted)
 
 
 def site_of(
     op: OpSignature, inputs: Inputs, cotangent: GuardedArray | None, given: Attributes
-) -> Site:
+) -> CallSite:
     inputs = op.complete(inputs)
     names = [each.name for each in op.declared(len(inputs))]
-    return Site(op, dict(zip(names, inputs, strict=True)), given, cotangent)
+    return CallSite(op, dict(zip(names, inputs, strict=True)), given, cotangent)
 
 
 def plain_value(op: OpSignature, name: str, written: Any) -> Any:
@@ -209,7 +169,7 @@ def plain_value(op: OpSignature, name: str, written: Any) -> Any:
     return float(value) if isinstance(value, Fraction) else value
 
 
-def written_out(site: Site) -> dict[str, Any]:
+def written_out(site: CallSite) -> dict[str, Any]:
     """The attributes, with none of the short forms that only our own ops take."""
     attributes = dict(site.attributes)
     if site.op.family is families.NORM:

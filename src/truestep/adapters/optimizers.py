@@ -1,37 +1,37 @@
-"""What optimizer classes in torch's style have in common: groups, a rate and a `state_dict`."""
+"""What several libraries' optimizers have in common.
+
+A class in torch's style has groups, a rate and a `state_dict`. A factory, as in optax and Keras,
+keeps its state in one flat list.
+"""
 
 import copy
-import inspect
 from collections import Counter
 from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager
-from dataclasses import replace
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 
 from truestep.adapters.base import Run
-from truestep.adapters.binding import Binding, bind, signature_of
+from truestep.adapters.binding import Binding
 from truestep.adapters.inputs.actions import Group, Inject, Start
 from truestep.adapters.inputs.cases import FEATURES
 from truestep.adapters.inputs.layouts import GuardedArray
 from truestep.adapters.inputs.space import Space
-from truestep.adapters.loading import Origin
 from truestep.adapters.probed import StateMap
-from truestep.adapters.transcript import Script, call_source, keywords_source, literal
-from truestep.adapters.watching import target_code
+from truestep.adapters.transcript import Transcript
 from truestep.core.errors import UsageError, summarize
-from truestep.core.options import Options
 from truestep.judge.failure import REFUSALS, Failure, Refusal
-from truestep.spec.optim.rule import Rule
+
+# The tensor that a piece of state belongs to, or None if it is shared, and its name.
+Place = tuple[int | None, str]
 
 
 @contextmanager
 def refusing(*kinds: type[Exception]) -> Iterator[None]:
-    """Wraps the target's own code, which turns a value down by raising one of `kinds`."""
+    """Wraps a line in which the target turns a value down by raising one of `kinds`."""
     try:
-        with target_code():
-            yield
+        yield
     except Failure as failure:
         if isinstance(failure.__cause__, UsageError):  # ours, about what the user set
             raise failure.__cause__ from None
@@ -60,141 +60,59 @@ def class_features(binding: Binding) -> frozenset[str]:
     return frozenset(FEATURES) - (set() if has_modes else {"modes"})
 
 
-def _on_start(binding: Binding) -> list[str]:
-    """A Schedule-Free class starts in eval mode, unless it has `pre_step`."""
-    return ["train"] if hasattr(binding.origin.unwrapped, "train") and not _on_step(binding) else []
-
-
-def _on_step(binding: Binding) -> list[str]:
-    return ["pre_step"] if hasattr(binding.origin.unwrapped, "pre_step") else []
-
-
 class ClassRun(Run):
-    def __init__(self, binding: Binding, params: Sequence[Any], groups: Sequence[Group]) -> None:
-        self._binding, self._params, self._groups = binding, list(params), groups
-        self._optimizer = self._construct(groups)
-        self._call(_on_start(binding))
+    def __init__(self, transcript: Transcript, binding: Binding, groups: Sequence[Group]) -> None:
+        """The transcript holds `params` already."""
+        self.transcript, self._binding, self._groups = transcript, binding, groups
+        self._params = transcript.names["params"]
+        self._has_pre_step = hasattr(binding.origin.unwrapped, "pre_step")
+        self._construct(groups)
+
+    def _construct(self, groups: Sequence[Group]) -> None:
+        binding, argument, overrides = self._binding, "list(params)", {}
+        if len(groups) > 1:
+            overrides = {f"group{at}": x for at, x in enumerate(_overrides(binding, groups))}
+            texts = (
+                f"dict(params=[params[i] for i in {group.members}], **${name})"
+                for group, name in zip(groups, overrides, strict=True)
+            )
+            argument = f"[{', '.join(texts)}]"
+        options = binding.all_keywords(groups[0].options)
+        with refusing(*REFUSALS):
+            line = f"optimizer = $target({argument}, **$options)"
+            self.transcript.run(line, target=binding.origin, options=options, **overrides)
+        self._optimizer = self.transcript.names["optimizer"]
+        # A Schedule-Free class starts in eval mode, unless it has `pre_step`.
+        if hasattr(binding.origin.unwrapped, "train") and not self._has_pre_step:
+            self.switch("train")
 
     def switch(self, mode: str) -> None:
-        self._call([mode])
+        self.transcript.run(f"optimizer.{mode}()")
 
     def _before_step(self) -> None:
-        self._call(_on_step(self._binding))
-
-    def _call(self, methods: Sequence[str]) -> None:
-        with target_code():
-            for name in methods:
-                getattr(self._optimizer, name)()
-
-    def _construct(self, groups: Sequence[Group]) -> Any:
-        argument: list[Any] = list(self._params)
-        if len(groups) > 1:
-            argument = [
-                {"params": [self._params[index] for index in group.members], **overrides}
-                for group, overrides in zip(groups, _overrides(self._binding, groups), strict=True)
-            ]
-        with refusing(*REFUSALS):
-            return self._binding.origin.value(
-                argument, **self._binding.all_keywords(groups[0].options)
-            )
+        if self._has_pre_step:
+            self.switch("pre_step")
 
     def set_rate(self, rate: float) -> None:
-        with target_code():
-            for name, value in self._binding.keywords({"lr": rate}).items():
-                self._optimizer.param_groups[0][name] = value
+        for name in self._binding.keywords({"lr": rate}):
+            self.transcript.run(f"optimizer.param_groups[0][{name!r}] = $rate", rate=rate)
 
     def group_settings(self) -> Mapping[str, Any]:
         return dict(getattr(self._optimizer, "defaults", {}))
 
     def reloaded(self, space: Space) -> Run:
+        """The transcript goes on with the new run, so this one can only be read."""
         loaded = copy.copy(self)
-        loaded._optimizer = self._construct(_blank_groups(self._groups, space))
-        loaded._call(_on_start(self._binding))
-        with target_code():
-            loaded._optimizer.load_state_dict(self._optimizer.state_dict())
+        self.transcript.prepare("source = optimizer")
+        loaded._construct(_blank_groups(self._groups, space))
+        self.transcript.run("optimizer.load_state_dict(source.state_dict())")
         return loaded
-
-
-class ClassScript(Script):
-    def __init__(self, binding: Binding, space: Space) -> None:
-        self._binding, self._space = binding, space
-        self._groups: Sequence[Group] = ()
-
-    def _begin(self, start: Start, imports: list[str], params: Sequence[str]) -> list[str]:
-        self._groups = start.groups
-        return [
-            *dict.fromkeys([*imports, *self._binding.origin.imports]),
-            f"params = [{', '.join(params)}]",
-            f"optimizer = {self._construction(start.groups)}",
-            *_calls(_on_start(self._binding)),
-        ]
-
-    def _before_step(self) -> list[str]:
-        return _calls(_on_step(self._binding))
-
-    def switch(self, mode: str) -> list[str]:
-        return _calls([mode, mode])
-
-    def _construction(self, groups: Sequence[Group]) -> str:
-        argument = "params"
-        if len(groups) > 1:
-            texts = (
-                f"dict(params=[params[i] for i in {group.members}]{keywords_source(overrides)})"
-                for group, overrides in zip(groups, _overrides(self._binding, groups), strict=True)
-            )
-            argument = f"[{', '.join(texts)}]"
-        keywords = keywords_source(self._binding.all_keywords(groups[0].options))
-        return f"{self._binding.origin.name}({argument}{keywords})"
-
-    def set_rate(self, rate: float) -> list[str]:
-        keywords = self._binding.keywords({"lr": rate}).items()
-        return [f"optimizer.param_groups[0][{name!r}] = {value}" for name, value in keywords]
-
-    def reload(self) -> list[str]:
-        blank = self._construction(_blank_groups(self._groups, self._space))
-        return [
-            f"source, optimizer = optimizer, {blank}",
-            *_calls(_on_start(self._binding)),
-            "optimizer.load_state_dict(source.state_dict())",
-        ]
-
-
-def _calls(methods: Sequence[str]) -> list[str]:
-    return [f"optimizer.{each}()" for each in methods]
-
-
-# The tensor that a piece of state belongs to, or None if it is shared, and its name.
-Place = tuple[int | None, str]
-
-
-def factory_signature(origin: Origin) -> list[inspect.Parameter]:
-    if (signature := signature_of(origin.value)) is None:
-        raise UsageError(f"{origin.name} cannot be called as (**options)")
-    return signature
-
-
-def bind_factory(
-    origin: Origin, rule: Rule, settings: Options, renames: Mapping[str, str]
-) -> Binding:
-    """Bound as a class is, but for the parameters, which a factory does not take."""
-    first = inspect.Parameter("_params", inspect.Parameter.POSITIONAL_ONLY)
-    signature = inspect.Signature([first, *factory_signature(origin)])
-    as_class = replace(origin, value=type("Factory", (), {"__signature__": signature}))
-    return replace(bind(as_class, rule, settings, renames), origin=origin)
 
 
 def widest_dtype(start: Start) -> np.dtype[Any]:
     """Which decides whether the library is run with 64-bit numbers."""
     dtypes: list[np.dtype[Any]] = [each.array.dtype for each in start.params]
     return max(dtypes, key=lambda each: each.itemsize)
-
-
-def construction_source(binding: Binding, keywords: Mapping[str, Any]) -> str:
-    return call_source(binding.origin.name, [], {k: literal(x) for k, x in keywords.items()})
-
-
-def constructing() -> AbstractContextManager[None]:
-    return refusing(*REFUSALS)
 
 
 def numbered(places: Iterable[Place]) -> list[Place]:

@@ -1,56 +1,202 @@
-"""Source text for a reproduction, which needs the target's own library and nothing else."""
+"""Drives a target by lines of source and keeps them, so that a reproduction is what was run.
+
+A line names a value as `$grads` or `**$options`. It is compiled once, with a variable in that
+place. The values are written out only in a reproduction, which needs no more than their library.
+"""
 
 import itertools
 import math
-from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
-from typing import Any
+import re
+import textwrap
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import cache, lru_cache, partial
+from types import CodeType
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from truestep.adapters.devices import current_device
-from truestep.adapters.inputs.actions import Inject, Start
-from truestep.adapters.inputs.layouts import SENTINEL, GuardedArray
+from truestep.adapters.inputs.layouts import GuardedArray, place
+from truestep.adapters.inputs.values import tile
+from truestep.adapters.loading import Origin
+from truestep.adapters.watching import target_code
+from truestep.core.formats import Format
 from truestep.judge.arrays import Array, bits, floats, is_discrete
+from truestep.judge.failure import Failure
+from truestep.judge.findings import expectation_comment
 
-_CUPY_IMPORTS = {
-    "cpu": [],
-    "cuda": ["import cupy"],
-    "cuda-host": ["from truestep.impl.cuda.host import namespace as cupy"],
-}
+if TYPE_CHECKING:
+    from truestep.adapters.libraries import Library
 
+_PLACEHOLDER = re.compile(r"((?:, )?\*\*)?\$(\w+)")
+_LONGEST_PERIOD = 32  # of the values in an array
+_LONGEST_LOOP = 256  # in lines
+_MOST_COPIED = 2**20  # elements; of a larger array that repeats, one period is kept
 
-class Script(ABC):
-    """Lines of Python for each thing that a run does. They keep the parameters in `params`."""
-
-    @abstractmethod
-    def start(self, start: Start) -> list[str]: ...
-
-    @abstractmethod
-    def step(self, grads: Sequence[GuardedArray | None]) -> list[str]: ...
-
-    @abstractmethod
-    def inject(self, late: Inject) -> list[str]: ...
-
-    @abstractmethod
-    def set_rate(self, rate: float) -> list[str]: ...
-
-    @abstractmethod
-    def zero_params(self) -> list[str]: ...
-
-    @abstractmethod
-    def state(self, tensor: int, name: str | None) -> str:
-        """An expression for one buffer of a tensor, or for its whole state."""
-
-    def switch(self, mode: str) -> list[str]:
-        raise AssertionError("this target has no modes")
-
-    def reload(self) -> list[str]:
-        raise AssertionError("this target is never reloaded")
+_Line = tuple[str, Mapping[str, Any]]
 
 
-def keywords_source(keywords: Mapping[str, Any]) -> str:
-    return "".join(f", {name}={literal(value)}" for name, value in keywords.items())
+class Scope:
+    """The names that lines may use, and the header by which a reproduction gets them."""
+
+    def __init__(self, parent: "Scope | None" = None) -> None:
+        self.names: dict[str, Any] = dict(parent.names) if parent else {}
+        self.header: list[str] = list(parent.header) if parent else []
+
+    def include(self, *lines: str) -> None:
+        """Imports and helpers. They are run once in a process, so they see only each other."""
+        self.names |= _defined_by(lines)
+        self.header += lines
+
+    def hold(self, name: str, value: Any, lines: Sequence[str]) -> None:
+        """Adds an object that exists already. The lines are not run."""
+        self.names[name] = value
+        self.header += [each for each in lines if each not in self.header]
+
+    def function(self, arguments: Sequence[str], expression: str) -> Callable[..., Any]:
+        code = _compiled(f"lambda {', '.join(arguments)}: {expression}", "eval")
+        function: Callable[..., Any] = eval(code, self.names)
+        return function
+
+
+class Transcript(Scope):
+    """The lines of one case. A value may be an array, an `Origin`, a literal, a list or a dict."""
+
+    def __init__(self, library: "Library", parent: Scope | None = None) -> None:
+        super().__init__(parent)
+        self.library = library
+        self.names |= _defined_by(library.imports())
+        self.lines: list[_Line] = []
+
+    def write(self, line: str, /, **values: Any) -> None:
+        """Keeps a line without running it, where its effect is at hand already."""
+        self.lines.append((line, _mapped(_kept, values)))
+
+    def prepare(self, line: str, /, **values: Any) -> None:
+        """Runs a line of our own, whose exception is no fault of the target."""
+        self.write(line, **values)
+        exec(self._code(line, "exec", values), self.names)
+
+    def run(self, line: str, /, **values: Any) -> None:
+        """Runs a line that calls the target. Raises Failure if that raises."""
+        self.write(line, **values)
+        self._call(self._code(line, "exec", values), None)
+
+    def evaluate(self, expression: str, /, **values: Any) -> Any:
+        """Asks the target for something. A reproduction shows that only if it raised."""
+        return self._call(self._code(expression, "eval", values), (expression, values))
+
+    def source(self, *more: _Line) -> list[str]:
+        """A script of the lines so far, with a loop in place of lines that repeat."""
+        dtypes: set[np.dtype[Any]] = set()
+        header = list(self.header)
+
+        def text_of(value: Any) -> str:
+            if isinstance(value, _Snapshot):
+                dtypes.add(value.values.dtype)
+                return self.library.source(value.placed())
+            if isinstance(value, Origin):
+                header.extend(value.imports)
+                return value.name
+            if type(value) is dict:
+                return dict_source({key: text_of(each) for key, each in value.items()})
+            return f"[{', '.join(map(text_of, value))}]" if type(value) is list else literal(value)
+
+        def filled(values: Mapping[str, Any], found: re.Match[str]) -> str:
+            stars, value = found[1], values[found[2]]
+            if not stars:
+                return text_of(value)
+            listed = ", ".join(f"{name}={text_of(x)}" for name, x in value.items())
+            return listed and stars.removesuffix("**") + listed
+
+        lines = [
+            _PLACEHOLDER.sub(partial(filled, _mapped(_kept, values)), line) if values else line
+            for line, values in (*self.lines, *more)
+        ]
+        return [*dict.fromkeys([*self.library.preamble(dtypes), *header]), *_folded(lines)]
+
+    def reproduction(self, failure: Failure, shown: str, format: Format) -> str:
+        """The script, which ends by printing `shown` unless the failure is an exception."""
+        if failure.kind == "raised":
+            return self._script()
+        return self._script((f"print({shown})  # {expectation_comment(failure, format)}", {}))
+
+    def _script(self, *more: _Line) -> str:
+        return "\n".join(self.source(*more))
+
+    def _code(self, line: str, mode: str, values: Mapping[str, Any]) -> CodeType:
+        for name, value in values.items():
+            self.names[f"_{name}"] = _mapped(self._live, value)
+        return _compiled(line, mode, bool(values))
+
+    def _live(self, value: Any) -> Any:
+        if isinstance(value, GuardedArray):
+            return self.library.array(value)
+        return value.value if isinstance(value, Origin) else value
+
+    def _call(self, code: CodeType, unwritten: _Line | None) -> Any:
+        try:
+            with target_code():
+                return eval(code, self.names)
+        except Failure as failure:
+            failure.reproduce = partial(self._script, *filter(None, [unwritten]))
+            raise
+
+
+class _Snapshot:
+    """An array as it was handed over, since the target may write to it."""
+
+    def __init__(self, placed: GuardedArray) -> None:
+        array = placed.array
+        self._shape, self._layout = array.shape, placed.layout
+        period = _period(np.ravel(array)) if array.size > _MOST_COPIED else None
+        self.values = array.flat[:period] if period else array.copy()
+
+    def placed(self) -> GuardedArray:
+        is_whole = self.values.shape == self._shape
+        return place(self.values if is_whole else tile(self.values, self._shape), self._layout)
+
+
+def _kept(value: Any) -> Any:
+    return _Snapshot(value) if isinstance(value, GuardedArray) else value
+
+
+def _mapped(function: Callable[[Any], Any], value: Any) -> Any:
+    if type(value) is list:
+        return [_mapped(function, each) for each in value]
+    if type(value) is dict:
+        return {key: _mapped(function, each) for key, each in value.items()}
+    return function(value)
+
+
+@lru_cache(maxsize=4096)
+def _compiled(source: str, mode: str, has_values: bool = False) -> CodeType:
+    source = _PLACEHOLDER.sub(r"\1_\2", source) if has_values else source
+    code: CodeType = compile(source, "<truestep>", mode)
+    return code
+
+
+@cache
+def _defined_by(lines: tuple[str, ...]) -> dict[str, Any]:
+    names: dict[str, Any] = {}
+    exec("\n".join(lines), names)
+    return names
+
+
+def _folded(lines: Sequence[str]) -> Iterator[str]:
+    """At each place, the loop that saves the most lines, if it saves more than two."""
+    at = 0
+    while at < len(lines):
+        length, count = 1, 1
+        for size in range(1, min(_LONGEST_LOOP, (len(lines) - at) // 2) + 1):
+            end = at + size
+            while end < len(lines) and lines[end] == lines[end - size]:
+                end += 1
+            if size * ((times := (end - at) // size) - 1) > max(length * (count - 1), 2):
+                length, count = size, times
+        if count > 1:
+            yield f"for _ in range({count}):"
+        yield from (textwrap.indent(x, "    " * (count > 1)) for x in lines[at : at + length])
+        at += length * count
 
 
 def literal(value: Any) -> str:
@@ -58,94 +204,40 @@ def literal(value: Any) -> str:
     return f"float('{value}')" if is_special else repr(value)
 
 
+def comment(name: str) -> str:
+    """A name that the target chose, in a form that cannot end a comment or name a value."""
+    return re.sub(r"[^\w.#\[\]']", " ", name)
+
+
 def call_source(function: str, positional: Sequence[str], named: Mapping[str, str]) -> str:
     """The arguments are source text already."""
     return f"{function}({', '.join([*positional, *map('='.join, named.items())])})"
 
 
-def numpy_imports(*examples: GuardedArray) -> list[str]:
-    dtypes = ["import ml_dtypes"] * any(_dtype_module(x.array) == "ml_dtypes" for x in examples)
-    return [*dtypes, "import numpy as np", *_CUPY_IMPORTS[current_device()]]
+def dict_source(texts: Mapping[Any, str]) -> str:
+    return f"{{{', '.join(f'{name!r}: {text}' for name, text in texts.items())}}}"
 
 
-def _dtype_module(array: Array) -> str:
-    is_builtin = is_discrete(array) or (array.dtype.kind == "f" and array.itemsize > 1)
-    return "np" if is_builtin else "ml_dtypes"
+def array_source(constructor: str, array: Array, dtype: str) -> str:
+    """A call such as `np.array([...], np.float32)`, with the array's values and shape."""
+    reshaped = "" if array.ndim == 1 else f".reshape({array.shape})"
+    return f"{constructor}({_values_source(np.ravel(array))}, {dtype}){reshaped}"
 
 
-def numpy_source(placed: GuardedArray) -> str:
-    """An expression for the same values in the same layout. On a GPU it is a CuPy array."""
-    if placed.layout == "expanded":
-        library = "np" if current_device() == "cpu" else "cupy"
-        return f"{library}.broadcast_to({numpy_source(placed.cell)}, {placed.array.shape})"
-    dtype, module = placed.array.dtype, _dtype_module(placed.array)
-    values = f"np.array({_flat(placed.array)}, {module}.{dtype}){_reshaped(placed.array)}"
-    if placed.layout == "contiguous" or not placed.array.size:
-        return moved_source(values)
-    buffer = f"np.full({placed.buffer.size}, {SENTINEL}, {module}.{dtype})"
-    where = f"{placed.offset * dtype.itemsize}, {placed.array.strides}"
-    view = f"np.ndarray({placed.array.shape}, {module}.{dtype}, {buffer}, {where})"
-    copy = "ceil" if is_discrete(placed.array) else "positive"  # which refuses booleans
-    filled = f"np.{copy}({values}, out={view})"
-    if current_device() == "cpu":
-        return filled
-    return moved_source(f"{filled}.base") + view_source(placed)
+def _period(flat: Array) -> int | None:
+    keys, start = bits(flat), bits(flat[: 8 * _LONGEST_PERIOD])
+    for period in range(1, min(flat.size // 2, _LONGEST_PERIOD) + 1):
+        if all(np.array_equal(each[period:], each[:-period]) for each in (start, keys)):
+            return period
+    return None
 
 
-def moved_source(values: str) -> str:
-    """An expression for a NumPy array, on the device."""
-    return values if current_device() == "cpu" else f"cupy.asarray({values})"
-
-
-def view_source(placed: GuardedArray) -> str:
-    """The subscripts and calls that take the array out of its buffer."""
-    shape, size, first = placed.array.shape, placed.array.size, placed.offset
-    if size and shape and placed.layout == "strided":
-        rows = (*shape[:-1], 2 * shape[-1] + 1)
-        return f"[{first}:{first + math.prod(rows)}].reshape({rows})[..., :-1:2]"
-    if size and shape and placed.layout == "reversed":
-        backwards = ", ".join(["::-1"] * len(shape))
-        return f"[{first - size + 1}:{first + 1}].reshape({shape})[{backwards}]"
-    if placed.layout == "transposed":
-        return f"[{first}:{first + size}].reshape({shape[::-1]}).T"
-    return f"[{first}:{first + size}].reshape({shape})"
-
-
-def torch_device() -> str:
-    """The last argument of a call that makes a tensor."""
-    return "" if current_device() == "cpu" else f", device={current_device()!r}"
-
-
-def jax_source(placed: GuardedArray) -> str:
-    array = placed.array
-    dtype = {"b": "bool", "i": "int"}.get(array.dtype.kind, f"jnp.{array.dtype}")
-    return f"jnp.array({_flat(array)}, {dtype}){_reshaped(array)}"
-
-
-def torch_source(placed: GuardedArray) -> str:
-    if placed.layout == "expanded":
-        return f"{torch_source(placed.cell)}.expand({placed.array.shape})"
-    dtype = f"dtype=torch.{placed.array.dtype}{torch_device()}"
-    values = f"torch.tensor({_flat(placed.array)}, {dtype}){_reshaped(placed.array)}"
-    if placed.layout == "contiguous" or not placed.array.size:
-        return values
-    buffer = f"torch.full(({placed.buffer.size},), {SENTINEL}, {dtype})"
-    view = f"as_strided({placed.array.shape}, {placed.strides}, {placed.offset})"
-    return f"{buffer}.{view}.copy_({values})"
-
-
-def _reshaped(array: Array) -> str:
-    return "" if array.ndim == 1 else f".reshape({array.shape})"
-
-
-def _flat(array: Array) -> str:
-    """The flat values, with a repeating pattern or long runs of one value written once."""
-    flat = np.ravel(array)
+def _values_source(flat: Array) -> str:
+    """With a repeating pattern, or long runs of one value, written once."""
     keys, size = bits(flat), flat.size
-    for period in range(1, min(size // 2, 32) + 1):
-        if size > 4 and np.array_equal(keys[period:], keys[:-period]):
-            whole = f"{_listed(flat[:period])} * {size // period}"
-            return f"{whole} + {_listed(flat[: size % period])}" if size % period else whole
+    if size > 4 and (period := _period(flat)):
+        whole = f"{_listed(flat[:period])} * {size // period}"
+        return f"{whole} + {_listed(flat[: size % period])}" if size % period else whole
     starts = [0, *(np.flatnonzero(keys[1:] != keys[:-1]) + 1).tolist(), size]
     if size > 4 * len(starts):
         runs = itertools.pairwise(starts)

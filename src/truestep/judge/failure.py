@@ -39,9 +39,9 @@ class Failure(Exception):
     violation: Violation | None = None
     inputs: Mapping[str, float] = field(default_factory=dict)  # of the element at fault
     calls: int = 0  # how many steps the case had begun
-    actions: int | None = None  # how many actions, where it failed between two steps
     summed: Sequence[tuple[str, Shape]] = ()  # the elements, if it is their sum that is at fault
     shown: str = ""  # source text for what is at fault, if that is no result
+    reproduce: Callable[[], str] | None = None  # writes the script of what was run up to it
 
     @property
     def public_kind(self) -> str:

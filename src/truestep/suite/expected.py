@@ -35,7 +35,7 @@ RowPath = tuple[str, str]  # a subject with its dialect, and one of its paths
 
 
 @dataclass(frozen=True)
-class Entry:
+class ExpectedRow:
     key: str  # as it is written
     subject: str  # with its dialect
     path: str
@@ -49,7 +49,7 @@ class Entry:
 
 
 @dataclass(frozen=True)
-class Source:
+class _FileText:
     path: Path
     text: str
 
@@ -70,9 +70,9 @@ class Source:
 
 @dataclass(frozen=True)
 class ExpectedFile:
-    source: Source
+    source: _FileText
     target: str
-    entries: Mapping[str, Entry]  # by title
+    entries: Mapping[str, ExpectedRow]  # by title
 
 
 def _outcome_of(result: Result) -> str:
@@ -80,7 +80,7 @@ def _outcome_of(result: Result) -> str:
     return result.counterexample.kind if result.counterexample else result.verdict
 
 
-def _parse(source: Source) -> ExpectedFile:
+def _parse(source: _FileText) -> ExpectedFile:
     data = _toml(source)
     with source.at("version"):
         _check_version(data.get("version"))
@@ -93,7 +93,7 @@ def _parse(source: Source) -> ExpectedFile:
     with source.at("rows"):
         if not isinstance(rows := data.get("rows", {}), dict):
             raise UsageError("rows must be a table, under the heading [rows]")
-    entries: dict[str, Entry] = {}
+    entries: dict[str, ExpectedRow] = {}
     for key, fields in rows.items():
         with source.at(key):
             entry = _entry(key, fields)
@@ -102,7 +102,7 @@ def _parse(source: Source) -> ExpectedFile:
     return ExpectedFile(source, target, entries)
 
 
-def _toml(source: Source) -> dict[str, Any]:
+def _toml(source: _FileText) -> dict[str, Any]:
     try:
         return tomllib.loads(source.text)
     except (RecursionError, ValueError) as error:
@@ -120,7 +120,7 @@ def _check_version(version: Any) -> None:
         raise UsageError(f"version {version} needs a newer truestep; this one reads {VERSION}")
 
 
-def _entry(key: str, fields: Any) -> Entry:
+def _entry(key: str, fields: Any) -> ExpectedRow:
     if (row := _ROW.fullmatch(key)) is None:
         raise UsageError(f"{key!r} is no row: write its subject, any path and its dtype, in quotes")
     if not isinstance(fields, dict):
@@ -131,7 +131,7 @@ def _entry(key: str, fields: Any) -> Entry:
     subject, path, dtype = row.groups("")
     with suppress(UsageError):
         subject = get_op(subject).name  # the table shows some ops by an alias
-    return Entry(key, subject, path, get_format(dtype).name, outcome, _text(fields, "reason"))
+    return ExpectedRow(key, subject, path, get_format(dtype).name, outcome, _text(fields, "reason"))
 
 
 def _require_among(what: str, name: str, known: Collection[str]) -> None:
@@ -213,7 +213,7 @@ def _paths_of(subject: str, plan: Plan) -> set[RowPath]:
     return set()
 
 
-def _no_such_row(entry: Entry, known: set[RowPath], target: str) -> UsageError:
+def _no_such_row(entry: ExpectedRow, known: set[RowPath], target: str) -> UsageError:
     rule = entry.subject.partition("@")[0]
     near = sorted(row_title(*x, entry.dtype) for x in known if x[0].partition("@")[0] == rule)
     if near:
@@ -249,11 +249,11 @@ class Gate:
 
     def _read(self, target: str) -> ExpectedFile:
         if self.updates and not self.path.exists():
-            return _parse(Source(self.path, _empty_text(target)))
-        return _parse(Source(self.path, read_text(self.path, _WHAT)))
+            return _parse(_FileText(self.path, _empty_text(target)))
+        return _parse(_FileText(self.path, read_text(self.path, _WHAT)))
 
     def _rewrite(self, file: ExpectedFile, results: Sequence[Result]) -> ExpectedFile:
-        updated = _parse(Source(self.path, _updated_text(file, results)))
+        updated = _parse(_FileText(self.path, _updated_text(file, results)))
         write_atomically(self.path, updated.source.text.encode())
         return updated
 

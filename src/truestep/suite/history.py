@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 import numpy as np
 
@@ -54,16 +55,16 @@ class History:
 
     def play(self, case: StepCase) -> None:
         """Raises Failure, or Refusal if the target does not take the case."""
-        self._calls, begun, action = 0, 0, None
+        self._calls = 0
         try:
             self._begin(case)
             for action in actions.actions_of(case, self._rule, self._format):
-                begun += 1
                 self._perform(action)
         except Failure as failure:
             failure.calls = self._calls
-            is_between = isinstance(action, actions.Switch) or case.window > 1
-            failure.actions = begun if is_between else None
+            if failure.reproduce is None:
+                format = self._formats[failure.tensor or 0]
+                failure.reproduce = partial(self._run.reproduction, failure, format)
             raise
 
     def _begin(self, case: StepCase) -> None:

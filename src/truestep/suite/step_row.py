@@ -32,7 +32,6 @@ from truestep.suite.hazards import Hazards
 from truestep.suite.history import History
 from truestep.suite.inputs.shrinking import simpler_step_cases
 from truestep.suite.inputs.strategies import generated_step_cases
-from truestep.suite.reproduction import reproduce
 from truestep.suite.row import Row, Setup
 
 
@@ -140,7 +139,6 @@ class StepRow(Row[StepCase]):
                 fields["looser_profile"] = self._looser_profile(case) or self._compensation()
             if not any(fields.values()):
                 fields["causes"] = list(self._symptoms(case, failure))
-        script = self._target_for(case).script(self._space)
         return counterexample_of(
             failure,
             case.tensors[failure.tensor or 0].format(self._format),
@@ -148,7 +146,7 @@ class StepRow(Row[StepCase]):
             options=case.groups,
             step=failure.calls or None,
             conditions=list(_conditions(case, self._format)),
-            reproduction=reproduce(script, case, self._rule, self._format, failure),
+            reproduction=failure.reproduce and failure.reproduce(),
             **fields,
         )
 

@@ -1,4 +1,4 @@
-"""An optimizer case as concrete actions. The runner performs them; a reproduction prints them."""
+"""An optimizer case as concrete actions."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace

@@ -1,4 +1,4 @@
-"""Each op as a user of jax would write it, with every function at its default settings."""
+"""jax's ops and optax's losses, each as a user would write it, at its default settings."""
 
 import math
 from collections.abc import Callable, Mapping
@@ -7,10 +7,11 @@ from typing import Any
 
 from truestep.adapters.base import Attributes, Inputs, Results
 from truestep.adapters.inputs.layouts import GuardedArray
-from truestep.adapters.jax import JaxLibrary
+from truestep.adapters.libraries import get_library
 from truestep.adapters.limits import EQUAL, Limits
 from truestep.adapters.loading import require_installed
-from truestep.adapters.op_calls import Scope, Site, WrittenOp, refusing_unsupported_formats
+from truestep.adapters.op_calls import CallSite, WrittenOp, refusing_unsupported_formats
+from truestep.adapters.transcript import Scope
 from truestep.core import families
 from truestep.core.errors import UsageError
 from truestep.core.shapes import axis_of, reduced_axes
@@ -20,29 +21,29 @@ from truestep.judge.failure import Refusal
 
 
 @dataclass(frozen=True)
-class Entry:
+class _Spelling:
     """`source` is a template over the attributes and `axes`, or else it writes the text."""
 
-    source: str | Callable[[Site], str]
+    source: str | Callable[[CallSite], str]
     held: Mapping[str, Any] = field(default_factory=dict)  # what jax has no argument for
     forms: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
     is_composed: bool = False  # jax has no such function
     needs_optax: bool = False
 
-    def write(self, site: Site) -> str:
+    def write(self, site: CallSite) -> str:
         if callable(self.source):
             return self.source(site)
         return self.source.format(**site.attributes, axes=_axes(site))
 
 
-def _axes(site: Site) -> Any:
+def _axes(site: CallSite) -> Any:
     """Unlike torch, jax gives a scalar no axis, and reduces nothing over an empty tuple."""
     rank = len(site.shapes[0])
     dim = site.attributes.get("dim")
     return dim if rank and isinstance(dim, int) else reduced_axes(rank, dim)
 
 
-def _carefully(site: Site, expression: str, *names: str) -> str:
+def _carefully(site: CallSite, expression: str, *names: str) -> str:
     """A composition of ours works in float32, so that its own rounding is not blamed on jax."""
     if site.example.array.itemsize >= 4:
         return expression.format(*names)
@@ -51,23 +52,23 @@ def _carefully(site: Site, expression: str, *names: str) -> str:
     return f"(lambda {', '.join(names)}: {expression.format(*names)})({wide}).astype(input.dtype)"
 
 
-def _dropout(site: Site) -> str:
+def _dropout(site: CallSite) -> str:
     p = site.attributes["p"]
     return _carefully(site, f"jnp.where(mask, {{}} * {0.0 if p == 1 else 1 / (1 - p)}, 0)", "input")
 
 
-def _transpose(site: Site) -> str:
+def _transpose(site: CallSite) -> str:
     dims = "{dim0}, {dim1}".format(**site.attributes)
     return f"jnp.swapaxes(input, {dims})" if site.shapes[0] else "jnp.transpose(input)"
 
 
-def _slice(site: Site) -> str:
+def _slice(site: CallSite) -> str:
     given = site.attributes
     cut = ":".join("" if given[x] is None else str(given[x]) for x in ("start", "end", "step"))
     return f"input[{':, ' * axis_of(len(site.shapes[0]), given['dim'])}{cut}]"
 
 
-def _gather(site: Site) -> str:
+def _gather(site: CallSite) -> str:
     input, index = site.shapes
     axis = axis_of(len(input), site.attributes["dim"])
     # Where torch lets the index be shorter than the input, jax would broadcast it.
@@ -76,7 +77,7 @@ def _gather(site: Site) -> str:
     return f"jnp.take_along_axis(input{cut}, index, {axis})"
 
 
-def _affine(site: Site, text: str, trailing: int = 0, weight: bool = True) -> str:
+def _affine(site: CallSite, text: str, trailing: int = 0, weight: bool = True) -> str:
     """With the weight and the bias, which lie along the axis before the `trailing` last."""
     for name, sign in (("weight", "*"), ("bias", "+"))[not weight :]:
         text += f" {sign} {_lined_up(name, trailing)}" if name in site.present else ""
@@ -87,7 +88,7 @@ def _lined_up(name: str, trailing: int) -> str:
     return f"{name}[:{', None' * trailing}]" if trailing else name
 
 
-def _convolution(site: Site) -> str:
+def _convolution(site: CallSite) -> str:
     given = site.resolved
     padding = "SAME" if given["padding"] == "same" else [(x, x) for x in given["padding"]]
     rest = f"rhs_dilation={given['dilation']}, feature_group_count={given['groups']}"
@@ -95,7 +96,7 @@ def _convolution(site: Site) -> str:
     return _affine(site, call, 2, weight=False)
 
 
-def _windows(site: Site) -> str:
+def _windows(site: CallSite) -> str:
     """The arguments of `reduce_window`. It has no `ceil_mode`, so the overhang is padded."""
     both = sweeps(site.shapes[0], site.resolved["kernel_size"], site.resolved)
     reach = [(x.count - 1) * x.stride + x.dilation * (x.kernel - 1) + 1 - x.size for x in both]
@@ -107,13 +108,13 @@ def _windows(site: Site) -> str:
     return text if max(dilation) == 1 else f"{text}, window_dilation={dilation}"
 
 
-def _max_pool(site: Site) -> str:
+def _max_pool(site: CallSite) -> str:
     if site.cotangent is not None and site.resolved["dilation"] != (1, 1):
         raise Refusal("jax has no VJP of a dilated maximum")
     return f"jax.lax.reduce_window(input, -jnp.inf, jax.lax.max, {_windows(site)})"
 
 
-def _avg_pool(site: Site) -> str:
+def _avg_pool(site: CallSite) -> str:
     total = f"jax.lax.reduce_window({{}}, 0.0, jax.lax.add, {_windows(site)})"
     count = total.format("jnp.ones_like({0})")
     if site.resolved["count_include_pad"]:
@@ -121,22 +122,22 @@ def _avg_pool(site: Site) -> str:
     return _carefully(site, f"{total.format('{0}')} / {count}", "input")
 
 
-def _normalized(site: Site) -> tuple[int, ...]:
+def _normalized(site: CallSite) -> tuple[int, ...]:
     return tuple(range(-len(families.normalized_shape(site.shapes, site.resolved)), 0))
 
 
-def _layer_norm(site: Site) -> str:
+def _layer_norm(site: CallSite) -> str:
     eps = site.attributes["eps"]
     return _affine(site, f"jax.nn.standardize(input, {_normalized(site)}, epsilon={eps})")
 
 
-def _rms_norm(site: Site) -> str:
+def _rms_norm(site: CallSite) -> str:
     square = f"jnp.mean(jnp.square({{0}}), {_normalized(site)}, keepdims=True)"
     text = f"{{0}} * jax.lax.rsqrt({square} + {site.attributes['eps']})"
     return _carefully(site, text + " * {1}" * ("weight" in site.present), *site.present)
 
 
-def _batch_norm(site: Site) -> str:
+def _batch_norm(site: CallSite) -> str:
     trailing = len(site.shapes[0]) - 2
     arguments = [str((0, *range(2, 2 + trailing)))]
     if not site.attributes["training"]:
@@ -145,7 +146,7 @@ def _batch_norm(site: Site) -> str:
     return _affine(site, call, trailing)
 
 
-def _attention(site: Site) -> str:
+def _attention(site: CallSite) -> str:
     """jax has the heads after the positions, so all leading axes become its batch."""
     arguments = [
         f"{name}.reshape({math.prod(shape[:-2])}, {shape[-2]}, 1, {shape[-1]})"
@@ -155,14 +156,14 @@ def _attention(site: Site) -> str:
     return f"jax.nn.dot_product_attention({', '.join(arguments)}).reshape(query.shape)"
 
 
-def _reduced(site: Site, losses: str, where: str = "") -> str:
+def _reduced(site: CallSite, losses: str, where: str = "") -> str:
     reduction = site.attributes["reduction"]
     if reduction == "none":
         return f"jnp.where({where}, {losses}, 0)" if where else losses
     return f"{losses}.{reduction}({f'where={where}' if where else ''})"
 
 
-def _cross_entropy(site: Site) -> str:
+def _cross_entropy(site: CallSite) -> str:
     input, target = site.shapes
     axis, smoothing = families.class_axis(input), site.attributes["label_smoothing"]
     counted = "" if target == input else f"target != {site.attributes['ignore_index']}"
@@ -177,60 +178,62 @@ def _cross_entropy(site: Site) -> str:
     return _reduced(site, f"optax.softmax_cross_entropy(input, {labels}, {axis})", counted)
 
 
-def _loss(function: str) -> Entry:
-    return Entry(lambda site: _reduced(site, f"optax.{function}(input, target)"), needs_optax=True)
+def _loss(function: str) -> _Spelling:
+    return _Spelling(
+        lambda site: _reduced(site, f"optax.{function}(input, target)"), needs_optax=True
+    )
 
 
 _BINARY = ("add", "subtract", "multiply", "divide", "maximum", "matmul")
-TABLE = {
-    **{name: Entry(f"jnp.{name}(input, other)") for name in _BINARY},
-    **{name: Entry(f"jnp.{name}(input)") for name in ("exp", "log", "sqrt", "abs", "tanh")},
-    **{name: Entry(f"jax.nn.{name}(input)") for name in ("relu", "sigmoid", "silu")},
-    "negate": Entry("jnp.negative(input)"),
-    "power": Entry("jnp.power(input, exponent)"),
-    "where": Entry("jnp.where(condition, input, other)"),
-    "softplus": Entry("jax.nn.softplus(input)", {"beta": 1.0, "threshold": None}),
-    "gelu": Entry(lambda x: f"jax.nn.gelu(input, {x.attributes['approximate'] == 'tanh'})"),
-    "dropout": Entry(_dropout, is_composed=True),
-    "sum": Entry("jnp.sum(input, {axes}, keepdims={keepdim})"),
-    "mean": Entry("jnp.mean(input, {axes}, keepdims={keepdim})"),
-    "var": Entry("jnp.var(input, {axes}, ddof={correction}, keepdims={keepdim})"),
-    "max": Entry("jnp.max(input, {axes}, keepdims={keepdim})"),
-    "logsumexp": Entry("jax.nn.logsumexp(input, {axes}, keepdims={keepdim})"),
-    "softmax": Entry("jax.nn.softmax(input, {axes})"),
-    "log_softmax": Entry("jax.nn.log_softmax(input, {axes})"),
-    "reshape": Entry("jnp.reshape(input, {shape})"),
-    "transpose": Entry(_transpose),
-    "slice": Entry(_slice),
-    "concatenate": Entry(lambda x: f"jnp.concatenate({x.tensors['tensors']}, {_axes(x)})"),
-    "gather": Entry(_gather),
-    "embedding": Entry("jnp.take(weight, input, axis=0)", {"padding_idx": None}),
-    "linear": Entry(lambda site: _affine(site, "input @ weight.T", weight=False)),
-    "conv2d": Entry(_convolution),
-    "max_pool2d": Entry(_max_pool),
-    "avg_pool2d": Entry(_avg_pool, {"ceil_mode": False}, is_composed=True),
-    "layer_norm": Entry(_layer_norm),
-    "rms_norm": Entry(_rms_norm, is_composed=True),
-    "batch_norm": Entry(_batch_norm),
-    "scaled_dot_product_attention": Entry(_attention, forms={"value and key widths": (EQUAL,)}),
+_TABLE = {
+    **{name: _Spelling(f"jnp.{name}(input, other)") for name in _BINARY},
+    **{name: _Spelling(f"jnp.{name}(input)") for name in ("exp", "log", "sqrt", "abs", "tanh")},
+    **{name: _Spelling(f"jax.nn.{name}(input)") for name in ("relu", "sigmoid", "silu")},
+    "negate": _Spelling("jnp.negative(input)"),
+    "power": _Spelling("jnp.power(input, exponent)"),
+    "where": _Spelling("jnp.where(condition, input, other)"),
+    "softplus": _Spelling("jax.nn.softplus(input)", {"beta": 1.0, "threshold": None}),
+    "gelu": _Spelling(lambda x: f"jax.nn.gelu(input, {x.attributes['approximate'] == 'tanh'})"),
+    "dropout": _Spelling(_dropout, is_composed=True),
+    "sum": _Spelling("jnp.sum(input, {axes}, keepdims={keepdim})"),
+    "mean": _Spelling("jnp.mean(input, {axes}, keepdims={keepdim})"),
+    "var": _Spelling("jnp.var(input, {axes}, ddof={correction}, keepdims={keepdim})"),
+    "max": _Spelling("jnp.max(input, {axes}, keepdims={keepdim})"),
+    "logsumexp": _Spelling("jax.nn.logsumexp(input, {axes}, keepdims={keepdim})"),
+    "softmax": _Spelling("jax.nn.softmax(input, {axes})"),
+    "log_softmax": _Spelling("jax.nn.log_softmax(input, {axes})"),
+    "reshape": _Spelling("jnp.reshape(input, {shape})"),
+    "transpose": _Spelling(_transpose),
+    "slice": _Spelling(_slice),
+    "concatenate": _Spelling(lambda x: f"jnp.concatenate({x.tensors['tensors']}, {_axes(x)})"),
+    "gather": _Spelling(_gather),
+    "embedding": _Spelling("jnp.take(weight, input, axis=0)", {"padding_idx": None}),
+    "linear": _Spelling(lambda site: _affine(site, "input @ weight.T", weight=False)),
+    "conv2d": _Spelling(_convolution),
+    "max_pool2d": _Spelling(_max_pool),
+    "avg_pool2d": _Spelling(_avg_pool, {"ceil_mode": False}, is_composed=True),
+    "layer_norm": _Spelling(_layer_norm),
+    "rms_norm": _Spelling(_rms_norm, is_composed=True),
+    "batch_norm": _Spelling(_batch_norm),
+    "scaled_dot_product_attention": _Spelling(_attention, forms={"value and key widths": (EQUAL,)}),
     "mse_loss": _loss("squared_error"),
     "binary_cross_entropy_with_logits": _loss("sigmoid_binary_cross_entropy"),
-    "cross_entropy": Entry(_cross_entropy, needs_optax=True),
+    "cross_entropy": _Spelling(_cross_entropy, needs_optax=True),
 }
 
 
-def _not_listed(site: Site) -> str:
+def _not_listed(site: CallSite) -> str:
     raise Refusal(f"truestep knows no jax function for {site.op.name}")
 
 
 class JaxOp(WrittenOp):
     def __init__(self, op: OpSignature, limits: Limits | None = None) -> None:
-        self._entry = entry = TABLE.get(op.name, Entry(_not_listed))
-        scope = Scope("import jax", "import jax.numpy as jnp")
+        self._entry = entry = _TABLE.get(op.name, _Spelling(_not_listed))
+        scope = Scope()
         if entry.needs_optax:
             require_installed("optax", f"{op.name} in jax")
-            scope.run("import optax")
-        super().__init__(op, JaxLibrary(), scope, _narrowed(op, limits or Limits(), entry))
+            scope.include("import optax")
+        super().__init__(op, get_library("jax"), scope, _narrowed(op, limits or Limits(), entry))
         if entry.is_composed:
             self.notes = [*self.notes, "jax has no such function, so this is a composition"]
 
@@ -239,11 +242,11 @@ class JaxOp(WrittenOp):
     ) -> Results:
         return refusing_unsupported_formats(self, super().call, inputs, cotangent, attributes)
 
-    def _expression(self, site: Site) -> str:
+    def _expression(self, site: CallSite) -> str:
         return self._entry.write(site)
 
 
-def _narrowed(op: OpSignature, limits: Limits, entry: Entry) -> Limits:
+def _narrowed(op: OpSignature, limits: Limits, entry: _Spelling) -> Limits:
     for name, value in entry.held.items():
         read = op.attributes[name].read
         if read(name, limits.held.get(name, value)) != read(name, value):

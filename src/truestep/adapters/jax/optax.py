@@ -3,42 +3,88 @@
 import inspect
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import lru_cache
-from typing import Any, Self
+from functools import lru_cache, partial
+from typing import Any, ClassVar, Self
 
 import jax
 import numpy as np
 import optax
 
-from truestep.adapters.base import require_hardware_format
+from truestep.adapters.base import OptimizerTarget, require_hardware_format
+from truestep.adapters.binding import Names, bind
 from truestep.adapters.inputs.actions import Inject, Start
-from truestep.adapters.inputs.layouts import GuardedArray
-from truestep.adapters.inputs.space import Space
-from truestep.adapters.jax import has_x64, jitted, on_cpu, x64_lines
-from truestep.adapters.optimizers import (
-    Place,
-    constructing,
-    construction_source,
-    late_values,
-    numbered,
-    refusing,
-    widest_dtype,
-)
-from truestep.adapters.probed import ProbedRun, ProbedTarget, StateMap
-from truestep.adapters.transcript import Script, jax_source, keywords_source
-from truestep.adapters.watching import target_code
+from truestep.adapters.inputs.layouts import GuardedArray, place
+from truestep.adapters.jax import JaxLibrary, awaited, has_x64, on_cpu
+from truestep.adapters.libraries import FactoryLibrary
+from truestep.adapters.loading import Origin
+from truestep.adapters.optimizers import Place, late_values, numbered, refusing, widest_dtype
+from truestep.adapters.probed import ProbedRun, ProbedTarget
+from truestep.adapters.transcript import Transcript, comment
+from truestep.core.options import Options
 from truestep.judge.arrays import Array, same_values
-from truestep.judge.failure import Failure, Refusal
+from truestep.judge.failure import REFUSALS, Failure, Refusal
+from truestep.spec.optim.rule import Rule
 
 _MOST_COMPILED = 64
+_HELPERS = (
+    "import optax",
+    "from functools import partial",
+    # Named as a model's parameters are, so that each one's state can be told by its path.
+    'def tree(arrays): return {f"w{i}": x for i, x in enumerate(arrays)}',
+    "def take_step(optimizer, params, grads, state):\n"
+    "    updates, state = optimizer.update(grads, state, params)\n"
+    "    return optax.apply_updates(params, updates), state",
+)
+
+
+class OptaxLibrary(FactoryLibrary, JaxLibrary):
+    name, has_ops = "optax", False
+    optimizer_module = ("optax", "optax", "import optax")
+    count_name = "count"
+    state_names: ClassVar[Names] = {
+        "momentum_buffer": "trace",
+        "sum": "sum_of_squares",
+        "exp_avg": "mu",
+        "exp_avg_sq": "nu",
+        "max_exp_avg_sq": "nu_max",
+        "grad_avg": "mu",
+        "square_avg": "nu",
+    }
+
+    def argument_names(self, rule: Rule) -> list[str]:
+        return [*super().argument_names(rule), *["amsgrad"] * (rule.name == "adam")]
+
+    def own_targets(
+        self, rule: Rule, settings: Options, renames: Names
+    ) -> Mapping[str, OptimizerTarget | str]:
+        paths = {"": (self.optimizer(rule), settings)}
+        if rule.name == "adam":  # AMSGrad is a factory of its own
+            wanted = rule.options.option("amsgrad").read("amsgrad", settings.get("amsgrad", False))
+            paths = {} if wanted else paths
+            if wanted or "amsgrad" not in settings:
+                paths["amsgrad"] = (self.member("amsgrad"), {**settings, "amsgrad": True})
+        state = self.state_map(rule)
+        return {
+            path: OptaxTarget(self._bind_own(origin, rule, held, renames), path, state, True)
+            for path, (origin, held) in paths.items()
+        }
+
+    def users_target(
+        self, origin: Origin, rule: Rule, settings: Options, renames: Names
+    ) -> OptimizerTarget:
+        return OptaxTarget(bind(origin, rule, settings, renames, is_factory=True))
+
+
+LIBRARY = OptaxLibrary()
 
 
 @dataclass(frozen=True)
 class OptaxTarget(ProbedTarget):
     is_optax_itself: bool = False
     multi_steps: int = 1  # above 1, it is wrapped in optax.MultiSteps
-    # Shared with the copies of this target that are held to other rules.
-    _built: dict[str, "_Optimizer"] = field(default_factory=dict, compare=False, repr=False)
+    # The latest transformations, each with its step and whether that is compiled. The copies of
+    # this target that are held to other rules share them.
+    built: dict[str, tuple[Any, Any, bool]] = field(default_factory=dict, compare=False, repr=False)
 
     @property
     def offers(self) -> frozenset[str]:
@@ -64,56 +110,129 @@ class OptaxTarget(ProbedTarget):
         require_hardware_format(start.params[0], "jax")
         return _OptaxRun(self, start)
 
-    def script(self, space: Space) -> Script:
-        return _OptaxScript(self)
-
     def keywords(self, start: Start) -> dict[str, Any]:
         keywords = self.binding.all_keywords(start.groups[0].options)
         if self.is_optax_itself and keywords.get("momentum") == 0:
             keywords["momentum"] = None  # as users leave it; a zero would still keep a trace
         return keywords
 
-    def build(self, keywords: Mapping[str, Any], dtype: np.dtype[Any]) -> "_Optimizer":
-        """The latest are kept, and with them their compiled steps."""
-        key = repr(
-            (id(self.binding.origin.value), keywords, dtype, has_x64(dtype), self.multi_steps)
-        )
-        built = self._built.pop(key, None) or _Optimizer(self, keywords, dtype)
-        self._built[key] = built
-        if len(self._built) > _MOST_COMPILED:
-            del self._built[next(iter(self._built))]
-        return built
 
+class _OptaxRun(ProbedRun):
+    def __init__(self, target: OptaxTarget, start: Start) -> None:
+        super().__init__(target.state_map)
+        self._target, self._keywords = target, target.keywords(start)
+        self._dtype, self._tensors = widest_dtype(start), len(start.params)
+        self.transcript = Transcript(LIBRARY)
+        self.transcript.include(*_HELPERS)
+        with on_cpu(self._dtype):
+            self.transcript.prepare("params = tree($params)", params=start.params)
+            self._build()
+            self.transcript.run("state = optimizer.init(params)")
 
-class _Optimizer:
-    """One transformation, and the training step that a user would write around it."""
+    def _build(self) -> None:
+        """Defines `optimizer` and `train_step`. Those of an earlier run need not compile again."""
+        transcript, target, dtype = self.transcript, self._target, self._dtype
+        origin, window, names = target.binding.origin, target.multi_steps, transcript.names
+        key = repr((id(origin.value), self._keywords, dtype, has_x64(dtype), window))
+        built = target.built.pop(key, None)
+        play = transcript.write if built else transcript.run
+        with refusing(*REFUSALS):
+            play("optimizer = $target(**$options)", target=origin, options=self._keywords)
+        if window > 1:
+            line = f"optimizer = optax.MultiSteps(optimizer, {window}, **$options)"
+            play(line, options=_accumulator(dtype))
+        if built is None:
+            step, jit = partial(names["take_step"], names["optimizer"]), self._can_be_traced()
+            built = names["optimizer"], awaited(step, jit), jit
+        names["optimizer"], names["train_step"], jit = target.built[key] = built
+        text = "partial(take_step, optimizer)"
+        transcript.write(f"train_step = jax.jit({text})" if jit else f"train_step = {text}")
+        if len(target.built) > _MOST_COMPILED:
+            del target.built[next(iter(target.built))]
 
-    def __init__(self, target: OptaxTarget, keywords: Mapping[str, Any], dtype: Any) -> None:
-        with on_cpu(dtype):
-            with constructing():
-                self._transformation = target.binding.origin.value(**keywords)
-            if target.multi_steps > 1:
-                self._transformation = optax.MultiSteps(
-                    self._transformation, target.multi_steps, **_accumulator(dtype)
-                )
+    def _can_be_traced(self) -> bool:
+        arguments = "tree($ones), tree($ones), optimizer.init(tree($ones))"
+        line = f"jax.eval_shape(partial(take_step, optimizer), {arguments})"
+        try:
             # optax turns an ε down only when it sees the state's dtype, in the update.
             with refusing(AssertionError, ValueError):
-                self.is_jitted = self._can_be_traced(_tree([np.ones((2, 3), dtype)]))
-        self.step = jitted(self._step) if self.is_jitted else self._step
-
-    def init(self, params: Mapping[str, Any]) -> Any:
-        return self._transformation.init(params)
-
-    def _step(self, params: Any, grads: Any, state: Any) -> tuple[Any, Any]:
-        updates, state = self._transformation.update(grads, state, params)
-        return optax.apply_updates(params, updates), state
-
-    def _can_be_traced(self, params: Mapping[str, Any]) -> bool:
-        try:
-            jax.eval_shape(self._step, params, params, self.init(jax.device_put(params)))
-        except (jax.errors.JAXTypeError, jax.errors.JAXIndexError):
-            return False
+                self.transcript.evaluate(line, ones=[place(np.ones((2, 3), self._dtype))])
+        except Failure as failure:
+            if isinstance(failure.__cause__, jax.errors.JAXTypeError | jax.errors.JAXIndexError):
+                return False
+            raise
         return True
+
+    def _step(self, grads: Sequence[GuardedArray | None]) -> None:
+        with on_cpu(self._dtype):
+            line = "params, state = train_step(params, tree($grads), state)"
+            self.transcript.run(line, grads=[each for each in grads if each is not None])
+
+    def params(self) -> list[Array]:
+        params = self.transcript.names["params"]
+        return [np.asarray(params[f"w{index}"]) for index in range(self._tensors)]
+
+    def _paths(self) -> dict[Place, str]:
+        return _paths(jax.tree.structure(self.transcript.names["state"]), self._tensors)
+
+    def _leaves(self) -> dict[Place, Any]:
+        leaves, structure = jax.tree.flatten(self.transcript.names["state"])
+        return dict(zip(_paths(structure, self._tensors), leaves, strict=True))
+
+    def held(self, tensor: int, shared: bool = False) -> dict[Any, Array]:
+        owner = None if shared else tensor
+        every = ((name, _as_numpy(x)) for (at, name), x in self._leaves().items() if at == owner)
+        return {name: each for name, each in every if each.dtype.kind not in "OSU"}
+
+    def inject(self, late: Inject) -> None:
+        leaves, new = self._leaves(), {}
+        with on_cpu(self._dtype):
+            for where, value in late_values(self._map, late, leaves).items():
+                values = np.array(value.array if isinstance(value, GuardedArray) else value)
+                new[where] = place(values.astype(jax.numpy.result_type(leaves[where])))
+            self._replace(new)
+
+    def _replace(self, leaves: Mapping[Place, GuardedArray | None]) -> None:
+        """Sets leaves of the state. None stands for what a fresh state has."""
+        transcript = self.transcript
+        transcript.prepare("leaves, structure = jax.tree.flatten(state)")
+        for at, (where, path) in enumerate(self._paths().items()):
+            if where in leaves:
+                value = (
+                    "$leaf" if leaves[where] else f"jax.tree.leaves(optimizer.init(params))[{at}]"
+                )
+                transcript.run(
+                    f"leaves[{at}] = {value}  # state{comment(path)}", leaf=leaves[where]
+                )
+        transcript.prepare("state = structure.unflatten(leaves)")
+
+    def set_rate(self, rate: float) -> None:
+        """The state goes on under a new transformation, but for a rate that is kept in it."""
+        self._keywords |= self._target.binding.keywords({"lr": rate})
+        with on_cpu(self._dtype):
+            old = self.transcript.evaluate("optimizer.init(params)")
+            self._build()
+            new = self.transcript.evaluate("optimizer.init(params)")
+            structure: Any = jax.tree.structure(self.transcript.names["state"])
+            if any(jax.tree.structure(each) != structure for each in (old, new)):
+                raise Refusal("the form of its state changes, so its rate cannot be changed")
+            every = zip(self._paths(), jax.tree.leaves(old), jax.tree.leaves(new), strict=True)
+            if changed := [at for at, *pair in every if not same_values(*map(_as_numpy, pair))]:
+                self._replace(dict.fromkeys(changed))
+
+    def zero_params(self) -> None:
+        zeros = [place(np.zeros_like(each)) for each in self.params()]
+        with on_cpu(self._dtype):
+            self.transcript.prepare("params = tree($zeros)", zeros=zeros)
+
+    def group_settings(self) -> Mapping[str, Any]:
+        return self._keywords
+
+    def _param_source(self, tensor: int) -> str:
+        return f"params['w{tensor}']"
+
+    def _state_source(self, tensor: int, name: str | None) -> str:
+        return "state" + ("" if name is None else self._paths()[tensor, self._map.buffers[name]])
 
 
 def _accumulator(dtype: Any) -> dict[str, str]:
@@ -122,15 +241,10 @@ def _accumulator(dtype: Any) -> dict[str, str]:
     return {"accumulator_dtype": "float64"} if can_be_told and dtype.itemsize == 8 else {}
 
 
-def _tree(arrays: Sequence[Any]) -> dict[str, Any]:
-    """Named as a model's parameters are, so that each one's state can be told by its path."""
-    return {f"w{index}": each for index, each in enumerate(arrays)}
-
-
 @lru_cache(maxsize=64)
 def _paths(structure: Any, tensors: int) -> dict[Place, str]:
     """Each leaf's path, in order. Its name leaves out its position in a chain, which may vary."""
-    indices = _tree(range(tensors))
+    indices = {f"w{index}": index for index in range(tensors)}
     outline = structure.unflatten(range(structure.num_leaves))
     paths = [path for path, _ in jax.tree_util.tree_leaves_with_path(outline)]
     places = []
@@ -145,137 +259,3 @@ def _paths(structure: Any, tensors: int) -> dict[Place, str]:
 def _as_numpy(leaf: Any) -> Array:
     is_key = isinstance(leaf, jax.Array) and jax.numpy.issubdtype(leaf.dtype, jax.dtypes.prng_key)
     return np.asarray(jax.random.key_data(leaf) if is_key else leaf)
-
-
-class _OptaxRun(ProbedRun):
-    def __init__(self, target: OptaxTarget, start: Start) -> None:
-        super().__init__(target.state_map)
-        self._target, self._keywords = target, target.keywords(start)
-        self._dtype = widest_dtype(start)
-        self._optimizer = target.build(self._keywords, self._dtype)
-        with on_cpu(self._dtype):
-            self._params = self._on_device([each.array for each in start.params])
-            with target_code():
-                self._keep(self._optimizer.init(self._params))
-
-    def _on_device(self, arrays: Sequence[Array]) -> Any:
-        return _tree(jax.device_put([each.copy() for each in arrays]))
-
-    def _keep(self, state: Any) -> None:
-        self._state_tree = state
-        self._structure: Any = jax.tree.structure(state)
-        leaves = jax.tree.leaves(state)
-        self._leaves = dict(zip(_paths(self._structure, len(self._params)), leaves, strict=True))
-
-    def _step(self, grads: Sequence[GuardedArray | None]) -> None:
-        with on_cpu(self._dtype):
-            given = self._on_device([each.array for each in grads if each is not None])
-            with target_code():
-                result = self._optimizer.step(self._params, given, self._state_tree)
-                self._params, state = jax.block_until_ready(result)  # type: ignore[no-untyped-call]
-        self._keep(state)
-
-    def params(self) -> list[Array]:
-        return [np.asarray(self._params[name]) for name in _tree(range(len(self._params)))]
-
-    def held(self, tensor: int, shared: bool = False) -> dict[Any, Array]:
-        owner = None if shared else tensor
-        every = ((name, _as_numpy(x)) for (at, name), x in self._leaves.items() if at == owner)
-        return {name: each for name, each in every if each.dtype.kind not in "OSU"}
-
-    def inject(self, late: Inject) -> None:
-        leaves = dict(self._leaves)
-        for place, value in late_values(self._map, late, leaves).items():
-            values = np.array(value.array if isinstance(value, GuardedArray) else value)
-            with on_cpu(self._dtype):
-                leaves[place] = jax.device_put(values.astype(jax.numpy.result_type(leaves[place])))
-        self._keep(self._structure.unflatten(leaves.values()))
-
-    def set_rate(self, rate: float) -> None:
-        """The state goes on under a new transformation, but for a rate that is kept in it."""
-        self._keywords |= self._target.binding.keywords({"lr": rate})
-        old, self._optimizer = self._optimizer, self._target.build(self._keywords, self._dtype)
-
-        def kept(now: Any, old: Any, new: Any) -> Any:
-            return now if same_values(_as_numpy(old), _as_numpy(new)) else new
-
-        with on_cpu(self._dtype), target_code():
-            fresh = [each.init(self._params) for each in (old, self._optimizer)]
-        if any(jax.tree.structure(each) != self._structure for each in fresh):
-            raise Refusal("the form of its state changes, so its rate cannot be changed")
-        self._keep(jax.tree.map(kept, self._state_tree, *fresh))
-
-    def zero_params(self) -> None:
-        with on_cpu(self._dtype):
-            self._params = self._on_device([np.zeros_like(each) for each in self.params()])
-
-    def group_settings(self) -> Mapping[str, Any]:
-        return self._keywords
-
-
-class _OptaxScript(Script):
-    def __init__(self, target: OptaxTarget) -> None:
-        self._target, self._map = target, target.state_map or StateMap({}, None)
-
-    def start(self, start: Start) -> list[str]:
-        self._keywords, dtype = self._target.keywords(start), widest_dtype(start)
-        self._jit, self._paths, self._accumulator = "jax.jit", {}, _accumulator(dtype)
-        try:
-            built = self._target.build(self._keywords, dtype)
-            with on_cpu(dtype), target_code():
-                state = built.init(jax.device_put(_tree([each.array for each in start.params])))
-            self._jit = "jax.jit" if built.is_jitted else ""
-            self._paths = _paths(jax.tree.structure(state), len(start.params))
-        except Failure:
-            pass  # the script raises at the same place
-        imports = ["import jax", "import jax.numpy as jnp", "import optax"]
-        return [
-            *dict.fromkeys([*imports, *self._target.binding.origin.imports]),
-            *x64_lines(dtype),
-            'def tree(arrays): return {f"w{i}": x for i, x in enumerate(arrays)}',
-            "def take_step(params, grads, state):",
-            "    updates, state = optimizer.update(tree(grads), state, tree(params))",
-            "    return optax.apply_updates(params, [updates[w] for w in tree(params)]), state",
-            f"params = [{', '.join(map(jax_source, start.params))}]",
-            self._construction(),
-            "state = optimizer.init(tree(params))",
-        ]
-
-    def _construction(self) -> str:
-        made = construction_source(self._target.binding, self._keywords)
-        if (window := self._target.multi_steps) > 1:
-            made = f"optax.MultiSteps({made}, {window}{keywords_source(self._accumulator)})"
-        return f"optimizer = {made}"
-
-    def step(self, grads: Sequence[GuardedArray | None]) -> list[str]:
-        texts = ", ".join(jax_source(each) for each in grads if each is not None)
-        # A new lambda, since jax would reuse code that was compiled for an earlier rate.
-        call = f"{self._jit}(lambda *x: take_step(*x))" if self._jit else "take_step"
-        return [f"params, state = {call}(params, [{texts}], state)"]
-
-    def inject(self, late: Inject) -> list[str]:
-        values = (
-            f"{self._paths[place]!r}: {jax_source(x) if isinstance(x, GuardedArray) else x}"
-            for place, x in late_values(self._map, late, self._paths).items()
-        )
-        return [
-            f"late = {{{', '.join(values)}}}",
-            "def setting(path, x):",
-            "    return jnp.array(late.get(jax.tree_util.keystr(path), x), jnp.result_type(x))",
-            "state = jax.tree_util.tree_map_with_path(setting, state)",
-        ]
-
-    def set_rate(self, rate: float) -> list[str]:
-        self._keywords |= self._target.binding.keywords({"lr": rate})
-        return [
-            "old = optimizer.init(tree(params))",
-            self._construction(),
-            "def kept(now, old, new): return now if jnp.all(old == new) else new",
-            "state = jax.tree.map(kept, state, old, optimizer.init(tree(params)))",
-        ]
-
-    def zero_params(self) -> list[str]:
-        return ["params = [jnp.zeros_like(p) for p in params]"]
-
-    def state(self, tensor: int, name: str | None) -> str:
-        return "state" + ("" if name is None else self._paths[tensor, self._map.buffers[name]])

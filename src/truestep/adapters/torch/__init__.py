@@ -1,76 +1,167 @@
-"""Calls on torch tensors, with their gradients by autograd."""
+"""torch: its tensors, its ops with their gradients by autograd, its modules and its optimizers."""
 
 import zlib
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
 
-from truestep.adapters.base import Results, require_hardware_format, require_own
+from truestep.adapters.base import (
+    OpTarget,
+    OptimizerTarget,
+    Results,
+    require_hardware_format,
+    require_own,
+)
+from truestep.adapters.binding import Names, bind
 from truestep.adapters.devices import current_device, transferring
-from truestep.adapters.inputs.layouts import GuardedArray
+from truestep.adapters.inputs.layouts import SENTINEL, GuardedArray
+from truestep.adapters.libraries import (
+    PATH_FLAGS,
+    Example,
+    HeldTensors,
+    Library,
+    ModuleKind,
+    Texts,
+    chosen_paths,
+)
 from truestep.adapters.limits import Limits
-from truestep.adapters.op_calls import Call, Library, Scope, Site, WrittenOp, written_out
-from truestep.adapters.transcript import torch_source
-from truestep.adapters.watching import target_code
+from truestep.adapters.loading import Origin
+from truestep.adapters.op_calls import CallSite, WrittenCall, WrittenOp, written_out
+from truestep.adapters.probed import Count, StateMap
+from truestep.adapters.torch.optimizers import TorchTarget, with_traits
+from truestep.adapters.transcript import Scope, Transcript, array_source, call_source, dict_source
 from truestep.core import families
 from truestep.core.errors import UsageError
+from truestep.core.options import Options
 from truestep.core.signatures import OpSignature
 from truestep.judge.failure import Failure, require_array, require_form
+from truestep.spec.optim.rule import Rule
 
 
 class TorchLibrary(Library):
-    name = "torch"
+    name, has_ops = "torch", True
     features = frozenset({"layouts", "frozen-inputs"})
+    optimizer_module = ("torch.optim", "torch.optim", "import torch")
 
-    def run(self, call: Call, scope: Scope) -> Results:
+    def require_device(self) -> None:
+        if current_device() == "cuda-host":
+            raise UsageError("cuda-host stands in for CuPy, and has no torch tensors")
+        if current_device() == "cuda" and not torch.cuda.is_available():
+            cause = "it finds no GPU" if torch.version.cuda else "it was built without CUDA"
+            raise UsageError(f"torch {torch.__version__} cannot run on cuda: {cause}")
+
+    def array(self, placed: GuardedArray) -> torch.Tensor:
+        """In the same memory, or on a GPU in a copy of all of it."""
+        require_hardware_format(placed, "torch")
+        integers = torch.from_numpy(placed.buffer.view(f"i{placed.buffer.itemsize}"))
+        buffer = integers.view(getattr(torch, placed.buffer.dtype.name))
+        if current_device() != "cpu":
+            self.require_device()
+            with transferring():
+                buffer = buffer.to(current_device())
+            placed.follow(buffer)
+        return buffer.as_strided(placed.array.shape, placed.strides, placed.offset)
+
+    def source(self, placed: GuardedArray) -> str:
+        if placed.layout == "expanded":
+            return f"{self.source(placed.cell)}.expand({placed.array.shape})"
+        device = "" if current_device() == "cpu" else f", device={current_device()!r}"
+        dtype = f"dtype=torch.{placed.array.dtype}{device}"
+        values = array_source("torch.tensor", placed.array, dtype)
+        if placed.layout == "contiguous" or not placed.array.size:
+            return values
+        buffer = f"torch.full(({placed.buffer.size},), {SENTINEL}, {dtype})"
+        view = f"as_strided({placed.array.shape}, {placed.strides}, {placed.offset})"
+        return f"{buffer}.{view}.copy_({values})"
+
+    def imports(self) -> tuple[str, ...]:
+        return ("import torch",)
+
+    def array_types(self) -> tuple[type, ...]:
+        return (torch.Tensor,)
+
+    def op(self, op: OpSignature, limits: Limits) -> OpTarget:
+        return TorchOp(op, limits)
+
+    def op_lines(self, call: WrittenCall) -> list[str]:
+        if call.site.cotangent is None:
+            return [f"results = [{call.expression}]"]
+        return [
+            f"wanted = [x.requires_grad_() for x in [{', '.join(call.wanted)}]]",
+            f"output = {call.expression}",
+            "grads = torch.autograd.grad(output, wanted, cotangent, materialize_grads=True)",
+            call.spread_line(),
+        ]
+
+    def run_op(self, call: WrittenCall, scope: Scope) -> Results:
         # A module that is built for the call would draw its weights from the user's generator.
         with torch.inference_mode(False), torch.enable_grad(), torch.random.fork_rng(devices=[]):
-            return _run(call, scope)
+            transcript = Transcript(self, scope)
+            transcript.names |= {name: self.array(x) for name, x in call.site.arrays.items()}
+            if call.site.cotangent is not None:
+                return self._run_vjp(call, transcript, call.site.cotangent)
+            transcript.run(*self.op_lines(call))
+            return [require_own("the result", transcript.names["results"][0], (torch.Tensor,))]
 
-    def imports(self, site: Site) -> list[str]:
-        return ["import torch"]
+    def _run_vjp(
+        self, call: WrittenCall, transcript: Transcript, cotangent: GuardedArray
+    ) -> Results:
+        names, present = transcript.names, call.site.present
+        tracking, forward, backward, _ = self.op_lines(call)
+        transcript.prepare(tracking)
+        before = {x: (names[x]._version, _checksum(present[x])) for x in call.site.real}
+        transcript.run(forward)
+        result = require_own("the result", names["output"], (torch.Tensor,))
+        require_form("the result", result, cotangent.array.shape, None)
+        transcript.run(backward)
+        # Whatever made an input may have saved it for its own backward, which then misreads it.
+        for name, (version, checksum) in before.items():
+            is_changed = _checksum(present[name]) != checksum
+            if is_changed and names[name]._version == version and present[name].is_intact():
+                problem = f"{name} is overwritten without autograd's knowledge"
+                raise Failure("overwritten", problem, shown=name)
+        return call.spread([require_array("a gradient", each) for each in names["grads"]])
 
-    def lines(self, call: Call) -> list[str]:
-        cotangent = call.site.cotangent
-        tracked = call.wanted if cotangent else ()
-        lines = [
-            f"{name} = {torch_source(each)}{'.requires_grad_()' * (name in tracked)}"
-            for name, each in call.site.present.items()
-        ]
-        if cotangent is None:
-            return [*lines, f"results = [{call.expression}]"]
-        lines += [f"cotangent = {torch_source(cotangent)}", f"output = {call.expression}"]
-        arguments = f"output, [{', '.join(call.wanted)}], cotangent, materialize_grads=True"
-        return [*lines, *call.results_source(f"torch.autograd.grad({arguments})")]
+    def module_kind(self, kind: type) -> ModuleKind | None:
+        return _TorchModules() if issubclass(kind, torch.nn.Module) else None
+
+    def state_map(self, rule: Rule) -> StateMap | None:
+        return StateMap({each: each for each in rule.buffers}, Count("step"))
+
+    def own_targets(
+        self, rule: Rule, settings: Options, renames: Names
+    ) -> Mapping[str, OptimizerTarget | str]:
+        origin, found = self.optimizer(rule), dict[str, OptimizerTarget | str]()
+        others = {name: x for name, x in settings.items() if name not in PATH_FLAGS}
+        for path, flags in chosen_paths(settings).items():
+            if flags["fused"] and "fused" not in self.argument_names(rule):
+                bind(origin, rule, others, renames)  # a bad setting is still an error
+                found[path] = f"{origin.name} has no fused path"
+            else:
+                chosen = {"fused": True} if flags["fused"] else {"foreach": flags["foreach"]}
+                binding = bind(origin, rule, others | chosen, renames)
+                found[path] = TorchTarget(binding, path, self.state_map(rule))
+        return found
+
+    def users_target(
+        self, origin: Origin, rule: Rule, settings: Options, renames: Names
+    ) -> OptimizerTarget:
+        return with_traits(TorchTarget(bind(origin, rule, settings, renames)))
 
 
-def _run(call: Call, scope: Scope) -> Results:
-    cotangent = call.site.cotangent
-    tensors = {name: as_tensor(each) for name, each in call.site.present.items()}
-    wanted = [tensors[name].requires_grad_() for name in call.wanted if cotangent]
-    reals = call.site.real if cotangent else []
-    before = {x: (tensors[x]._version, _checksum(call.site.present[x])) for x in reals}
-    function = scope.function(list(tensors), call.expression)
-    with target_code():
-        output = function(*tensors.values())
-    result = require_own("the result", output, (torch.Tensor,))
-    if cotangent is None:
-        return [result]
-    require_form("the result", result, cotangent.array.shape, None)
-    seed = as_tensor(cotangent)
-    with target_code():
-        grads = torch.autograd.grad(output, wanted, seed, materialize_grads=True)
-    # Whatever made an input may have saved it for its own backward, which then reads other values.
-    for name, (version, checksum) in before.items():
-        placed = call.site.present[name]
-        if (
-            _checksum(placed) != checksum
-            and tensors[name]._version == version
-            and placed.is_intact()
-        ):
-            problem = f"{name} is overwritten without autograd's knowledge"
-            raise Failure("overwritten", problem, shown=name)
-    return call.spread([require_array("a gradient", each) for each in grads])
+LIBRARY = TorchLibrary()
+
+
+class TorchOp(WrittenOp):
+    """One of torch's own ops."""
+
+    def __init__(self, op: OpSignature, limits: Limits | None = None) -> None:
+        super().__init__(op, LIBRARY, Scope(), limits or Limits())
+
+    def _expression(self, site: CallSite) -> str:
+        return site.as_declared(f"torch.{self.op.torch_name}", _as_torch_takes(site))
 
 
 def _checksum(placed: GuardedArray) -> int:
@@ -79,36 +170,7 @@ def _checksum(placed: GuardedArray) -> int:
     return zlib.crc32(placed.buffer.view("u1").data)
 
 
-def require_device() -> None:
-    if current_device() == "cuda-host":
-        raise UsageError("cuda-host stands in for CuPy, and has no torch tensors")
-    if current_device() == "cuda" and not torch.cuda.is_available():
-        cause = "it finds no GPU" if torch.version.cuda else "it was built without CUDA"
-        raise UsageError(f"torch {torch.__version__} cannot run on cuda: {cause}")
-
-
-def as_tensor(placed: GuardedArray) -> torch.Tensor:
-    """With the same strides and offset, in the same memory or in a copy of all of it."""
-    require_hardware_format(placed, "torch")
-    integers = torch.from_numpy(placed.buffer.view(f"i{placed.buffer.itemsize}"))
-    buffer = integers.view(getattr(torch, placed.buffer.dtype.name))
-    if current_device() != "cpu":
-        require_device()
-        with transferring():
-            buffer = buffer.to(current_device())
-        placed.follow(buffer)
-    return buffer.as_strided(placed.array.shape, placed.strides, placed.offset)
-
-
-class TorchOp(WrittenOp):
-    def __init__(self, op: OpSignature, limits: Limits | None = None) -> None:
-        super().__init__(op, TorchLibrary(), Scope("import torch"), limits or Limits())
-
-    def _expression(self, site: Site) -> str:
-        return site.as_declared(f"torch.{self.op.torch_name}", _as_torch_takes(site))
-
-
-def _as_torch_takes(site: Site) -> dict[str, Any]:
+def _as_torch_takes(site: CallSite) -> dict[str, Any]:
     attributes = written_out(site)
     if site.op.family is families.MASKED:
         p = attributes.pop("p")
@@ -116,3 +178,32 @@ def _as_torch_takes(site: Site) -> dict[str, Any]:
     if site.op.family is families.SELECTION and not site.resolved["dim"]:
         attributes["dim"] = tuple(range(len(site.shapes[0]))) or 0
     return attributes
+
+
+class _TorchModules(ModuleKind):
+    library, forward = "torch", "forward"
+    lines = ("import torch",)
+    modes = ("training",)
+
+    def held(self, module: Any, scope: Scope, example: Example) -> HeldTensors:
+        parameters = dict(module.named_parameters())
+        tensors = parameters | dict(module.named_buffers())
+        if any(map(torch.nn.parameter.is_lazy, tensors.values())):
+            raise UsageError(
+                f"{type(module).__name__} is lazy; give an instance that has been called"
+            )
+        return HeldTensors({name: tuple(x.shape) for name, x in tensors.items()}, parameters)
+
+    def call(self, module: str, held: Texts, positional: Sequence[str], named: Texts) -> str:
+        if not held:
+            return call_source(module, positional, named)
+        arguments = [module, dict_source(held), f"({''.join(f'{x},' for x in positional)})"]
+        arguments += [call_source("dict", [], named)] * bool(named)
+        return call_source("torch.func.functional_call", arguments, {})
+
+    def converted(self, module: str, dtype: str, training: bool | None) -> str:
+        mode = "" if training is None else f".train({training})"
+        return f"{module}.to({current_device()!r}, torch.{dtype}){mode}"
+
+    def building(self) -> AbstractContextManager[Any]:
+        return torch.random.fork_rng(devices=[])

@@ -1,4 +1,6 @@
-"""Binds an op's inputs and attributes to one signature: by name, then tensors by position."""
+"""Binds an op's inputs and attributes to one signature, by name and then by position, and writes
+the call.
+"""
 
 import ast
 from collections.abc import Iterable, Mapping, Sequence
@@ -7,13 +9,50 @@ from inspect import Parameter
 from numbers import Real
 from typing import Any
 
-from truestep.adapters.binding import annotation_of, named
-from truestep.adapters.op_calls import OpRequest, Scope
-from truestep.adapters.transcript import call_source, literal
-from truestep.core.errors import UsageError
+from truestep.adapters import binding
+from truestep.adapters.binding import Arguments, Names, annotation_of, named, short_name
+from truestep.adapters.op_calls import OpRequest
+from truestep.adapters.transcript import Scope, call_source, literal
 from truestep.core.signatures import Attribute, Input
 
 _POSITIONAL = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD)
+# `input` has none: in `matmul(w, x)`, the position is what counts.
+_SYNONYMS = {
+    "weight": "w gamma g gain scale kernel weights table embeddings",
+    "bias": "b beta offset shift",
+    "running_mean": "mean moving_mean",
+    "running_var": "var variance moving_var moving_variance",
+    "query": "q",
+    "key": "k",
+    "value": "v",
+    "target": "targets labels label t y_true y",
+    "index": "indices idx",
+    "condition": "cond mask",
+    "dim": "axis dims axes",
+    "dim0": "axis1",
+    "dim1": "axis2",
+    "keepdim": "keepdims keep_dims",
+    "correction": "ddof",
+    "eps": "epsilon variance_epsilon",
+    "p": "rate drop_prob",
+    "end": "stop",
+    "kernel_size": "kernel window window_size k size",
+    "stride": "strides",
+    "padding": "pad",
+    "training": "train is_training use_running_average inference",
+    "dilation": "kernel_dilation",
+    "groups": "feature_group_count",
+    "is_causal": "causal",
+    "scale": "sm_scale softmax_scale",
+    "label_smoothing": "smoothing",
+    # What a module's constructor needs to know of the shapes.
+    "features": "hidden_size num_features dim d_model hidden_dim n_embd ndim size channels d",
+    "out_features": "features units",
+    "embedding_dim": "features",
+    "in_channels": "in_features",
+    "out_channels": "out_features features filters",
+}
+_OPPOSITES = ("use_running_average", "inference")  # of `training`
 
 
 @dataclass(frozen=True)
@@ -24,16 +63,7 @@ class Variable:
 
 
 @dataclass(frozen=True)
-class Arguments:
-    parameters: Mapping[str, Parameter]
-    names: Mapping[str, str]  # theirs for each of ours that is passed
-    extra: Mapping[str, Any]  # the other arguments that the user set
-
-    @property
-    def unbound(self) -> list[Parameter]:
-        passed = {*self.names.values(), *self.extra}
-        return [each for name, each in self.parameters.items() if name not in passed]
-
+class OpArguments(Arguments):
     def parameter(self, ours: str) -> Parameter:
         return self.parameters[self.names[ours]]
 
@@ -101,37 +131,30 @@ def _text(name: str, value: Any, scope: Scope) -> str:
     return f"given_{name}"
 
 
-def bind_arguments(
+def bind_op_arguments(
     signature: Sequence[Parameter],
     request: OpRequest,
     inputs: Sequence[Input] = (),
     sizes: Sequence[str] = (),
-) -> Arguments:
+) -> OpArguments:
     """Takes what it can of the attributes, the settings, `inputs`, and a constructor's `sizes`."""
-    parameters = named(signature)
-    kinds, renames = {each.kind for each in signature}, request.renames
+    parameters, renames = named(signature), request.renames
     tensors = [name for name, each in parameters.items() if _kind(each) is None]
     candidates = {each.name: tensors for each in inputs} | {x: [*parameters] for x in sizes}
     for name, attribute in request.op.attributes.items():
         candidates[name] = [x for x, each in parameters.items() if _takes(each, attribute)]
     candidates |= {name: [*parameters] for name in candidates if name in renames}
-    names = match(candidates, renames, taken=request.extra)
-    if Parameter.VAR_KEYWORD in kinds:
-        names = {ours: renames[ours] for ours in candidates if ours in renames} | names
-    extra = {
-        name: value
-        for name, value in request.extra.items()
-        if name in parameters or Parameter.VAR_KEYWORD in kinds
-    }
-    free = [x for x in parameters.values() if x.name not in (*names.values(), *extra)]
-    names |= _by_position([x for x in free if x.kind in _POSITIONAL], inputs, sizes, names)
-    for each in inputs if Parameter.VAR_POSITIONAL in kinds else ():
+    unset = {ours: [x for x in each if x not in request.extra] for ours, each in candidates.items()}
+    bound = binding.bind_arguments(signature, unset, request.extra, renames, _SYNONYMS)
+    free, extra = [x for x in bound.unbound if x.kind in _POSITIONAL], bound.extra
+    names = {**bound.names, **_by_position(free, inputs, sizes, bound.names)}
+    for each in inputs if any(x.kind is x.VAR_POSITIONAL for x in signature) else ():
         if each.name not in names and not each.optional:
             names[each.name] = each.name
             parameters = _with_positional(parameters, each.name)
     for name in (x for x in (*names.values(), *extra) if x not in parameters):
         parameters[name] = Parameter(name, Parameter.KEYWORD_ONLY)
-    return Arguments(parameters, names, extra)
+    return OpArguments(parameters, names, extra)
 
 
 def _by_position(
@@ -175,55 +198,12 @@ def _takes(parameter: Parameter, attribute: Attribute) -> bool:
     return (_kind(parameter) is bool) == (_kind(ours) is bool)
 
 
-def require_complete(label: str, arguments: Arguments, op: str) -> None:
-    for name in (each.name for each in arguments.unbound if each.default is each.empty):
-        raise UsageError(
-            f"{label} needs the argument {name!r}, which {op} does not have; "
-            f"give --set {name}=VALUE or --map OURS={name}"
-        )
+def spellings(name: str, renames: Names) -> list[str]:
+    return binding.spellings(name, renames, _SYNONYMS)
 
 
-# `input` has none: in `matmul(w, x)`, the position is what counts.
-_SYNONYMS = {
-    "weight": "w gamma g gain scale kernel weights table embeddings",
-    "bias": "b beta offset shift",
-    "running_mean": "mean moving_mean",
-    "running_var": "var variance moving_var moving_variance",
-    "query": "q",
-    "key": "k",
-    "value": "v",
-    "target": "targets labels label t y_true y",
-    "index": "indices idx",
-    "condition": "cond mask",
-    "dim": "axis dims axes",
-    "dim0": "axis1",
-    "dim1": "axis2",
-    "keepdim": "keepdims keep_dims",
-    "correction": "ddof",
-    "eps": "epsilon variance_epsilon",
-    "p": "rate drop_prob",
-    "end": "stop",
-    "kernel_size": "kernel window window_size k size",
-    "stride": "strides",
-    "padding": "pad",
-    "training": "train is_training use_running_average inference",
-    "dilation": "kernel_dilation",
-    "groups": "feature_group_count",
-    "is_causal": "causal",
-    "scale": "sm_scale softmax_scale",
-    "label_smoothing": "smoothing",
-    # What a module's constructor needs to know of the shapes.
-    "features": "hidden_size num_features dim d_model hidden_dim n_embd ndim size channels d",
-    "out_features": "features units",
-    "embedding_dim": "features",
-    "in_channels": "in_features",
-    "out_channels": "out_features features filters",
-}
-_OPPOSITES = ("use_running_average", "inference")  # of `training`
-
-
-def spellings(name: str, renames: Mapping[str, str]) -> list[str]:
-    return [renames[name]] if name in renames else [name, *_SYNONYMS.get(name, "").split()]
+def match(candidates: Mapping[str, Iterable[str]], renames: Names) -> dict[str, str]:
+    return binding.match(candidates, renames, _SYNONYMS)
 
 
 def as_meant(theirs: str, value: Any) -> Any:
@@ -233,27 +213,7 @@ def as_meant(theirs: str, value: Any) -> Any:
 
 def is_telling(ours: str, theirs: str, renames: Mapping[str, str]) -> bool:
     """Whether their name says that it is this argument. A `y` may be a prediction too."""
-    return ours in renames or _short(theirs) in set(spellings(ours, renames)) - {"y"}
-
-
-def match(
-    candidates: Mapping[str, Iterable[str]], renames: Mapping[str, str], taken: Iterable[str] = ()
-) -> dict[str, str]:
-    """Their name for each of ours, from its candidates: as mapped, the same, or a synonym."""
-    found: dict[str, str] = {}
-    for is_exact in (True, False):
-        for ours in sorted(candidates, key=lambda name: name not in renames):
-            free = [x for x in candidates[ours] if x not in (*found.values(), *taken)]
-            wanted = spellings(ours, renames)[: 1 if is_exact else None]
-            hits = [x for name in wanted for x in free if name in (x, _short(x))]
-            if hits and ours not in found:
-                found[ours] = hits[0]
-    return found
-
-
-def _short(name: str) -> str:
-    """A module's tensor may lie in a submodule."""
-    return name.rpartition(".")[2].lower()
+    return ours in renames or short_name(theirs) in set(spellings(ours, renames)) - {"y"}
 
 
 def under_our_names(request: OpRequest) -> OpRequest:

@@ -14,7 +14,7 @@ import numpy as np
 from truestep.adapters.inputs.cases import OpCase
 from truestep.adapters.inputs.layouts import place
 from truestep.adapters.limits import Limits
-from truestep.adapters.op_calls import Site, plain_arrays, problem_of
+from truestep.adapters.op_calls import CallSite, plain_arrays, problem_of
 from truestep.adapters.users.arguments import Variable
 from truestep.adapters.users.conventions import TORCH
 from truestep.adapters.users.target import BoundOp, PlainCall
@@ -76,7 +76,7 @@ class _Rewritten(BoundOp):
 
         return problem_of(judge)
 
-    def _with(self, value: Any, site: Site) -> str:
+    def _with(self, value: Any, site: CallSite) -> str:
         callee = copy.copy(self._callee)
         first, *others = callee.bound
         callee.bound = [replace(first, extra={**first.extra, self.argument: value}), *others]
@@ -90,7 +90,7 @@ class _Masked(_Rewritten):
         fitted = super().fit(case)
         return fitted and replace(fitted, attributes={**fitted.attributes, "is_causal": True})
 
-    def _expression(self, site: Site) -> str:
+    def _expression(self, site: CallSite) -> str:
         query, key, _ = site.shapes
         mask = self._value.format((*[1] * (len(query) - 2), query[-2], key[-2]))
         return self._with(Variable(mask), replace(site, given={**site.given, "is_causal": False}))
@@ -110,7 +110,7 @@ class _Grouped(_Rewritten):
         query, *shared = inputs
         return [query, *(x if x is None else np.repeat(x[:, ::2], 2, 1) for x in shared)]
 
-    def _expression(self, site: Site) -> str:
+    def _expression(self, site: CallSite) -> str:
         heads = "[:, ::2]" if self._convention is TORCH else "[:, :, ::2]"
         dense = f"{heads}.{'contiguous' if self.is_torch else 'copy'}()"
         return f"(lambda key, value: {self._with(self._value, site)})(key{dense}, value{dense})"

@@ -1,4 +1,4 @@
-"""A user's function, bound to an op."""
+"""A user's function, bound to an op: its arguments, its hand-written VJP and its likely library."""
 
 import inspect
 import sys
@@ -10,15 +10,21 @@ from inspect import Parameter
 from types import CodeType, ModuleType
 from typing import Any, NamedTuple, TypeVar
 
-from truestep.adapters.binding import annotation_of, named, signature_of
+from truestep.adapters.binding import (
+    annotation_of,
+    named,
+    require_complete,
+    require_known,
+    signature_of,
+)
 from truestep.adapters.limits import INTEGER, Limits, aspects_of
 from truestep.adapters.loading import Origin, from_file, is_subclass, origin_of
-from truestep.adapters.op_calls import LIBRARY_NAMES, OpRequest, Scope, Site, written_out
+from truestep.adapters.op_calls import LIBRARY_NAMES, CallSite, OpRequest, written_out
+from truestep.adapters.transcript import Scope
 from truestep.adapters.users.arguments import (
-    Arguments,
+    OpArguments,
     Variable,
-    bind_arguments,
-    require_complete,
+    bind_op_arguments,
 )
 from truestep.adapters.users.conventions import Convention
 from truestep.core import families
@@ -26,14 +32,32 @@ from truestep.core.errors import UsageError, unknown
 from truestep.core.signatures import REQUIRED, OpSignature
 
 # Names that a call or its reproduction uses for something else.
-_RESERVED = {"call", "copy", "cotangent", "grads", "jax", "jnp", "np", "output", "results", "torch"}
+_RESERVED = {
+    "call",
+    "copy",
+    "cotangent",
+    "grads",
+    "jax",
+    "jnp",
+    "np",
+    "output",
+    "results",
+    "torch",
+    "wanted",
+}
+
+_COTANGENTS = {"cotangent", "ct", "dout", "dy", "g", "grad", "grad_out", "grad_output", "u"}
+_SAVED = {"ans", "cache", "ctx", "out", "output", "res", "residuals", "result"}
+_PACKAGES = {"torch": "torch", "jax": "jax", "jaxlib": "jax", "optax": "jax", "numpy": "numpy"}
+_DEPTH = 3  # of helpers that call helpers
+
 
 Bound = TypeVar("Bound")
 
 
 class Backward(NamedTuple):
     name: str
-    arguments: Arguments
+    arguments: OpArguments
 
 
 class Callee:
@@ -47,11 +71,11 @@ class Callee:
         self.origin, self.request, self.op = origin, request, request.op
         self.convention = convention
         self.scope = Scope()
-        self.name = hold(self.scope, origin, self.op)
-        self.bound: list[Arguments] = []
+        self.name = _hold(self.scope, origin, self.op)
+        self.bound: list[OpArguments] = []
         self.limits = Limits()
 
-    def expression(self, site: Site) -> str:
+    def expression(self, site: CallSite) -> str:
         raise NotImplementedError
 
     @property
@@ -59,7 +83,7 @@ class Callee:
         """Their name for each of ours."""
         return {ours: x for each in self.bound for ours, x in each.names.items()}
 
-    def _values_of(self, site: Site) -> dict[str, Any]:
+    def _values_of(self, site: CallSite) -> dict[str, Any]:
         copied = site.real if self.is_in_place and site.cotangent is not None else ()
         texts = {name: f"{x}.clone()" if name in copied else x for name, x in site.tensors.items()}
         return written_out(site) | {name: Variable(text) for name, text in texts.items()}
@@ -102,15 +126,13 @@ class Callee:
     def _require_used(self) -> None:
         theirs = [name for each in self.bound for name in each.parameters]
         ours = [each.name for each in self.op.parameters]
+        require_known(f"{self.op.name} argument", self.request.renames, ours)
         for name, target in self.request.renames.items():
-            if name not in ours:
-                raise unknown(f"{self.op.name} argument", name, ours)
             if not self._is_mapped(name):
                 raise unknown(f"argument of {self.origin.name}", target, theirs)
-        for name in self.request.extra:
-            if not any(name in each.extra for each in self.bound):
-                known = dict.fromkeys([*self.op.attributes, *theirs])
-                raise unknown(f"argument of {self.origin.name}", name, known)
+        for name in (x for x in self.request.extra if all(x not in y.extra for y in self.bound)):
+            known = dict.fromkeys([*self.op.attributes, *theirs])
+            raise unknown(f"argument of {self.origin.name}", name, known)
 
     def _is_mapped(self, name: str) -> bool:
         return self.names.get(name) == self.request.renames[name]
@@ -131,10 +153,10 @@ class FunctionCallee(Callee):
             )
         else:
             signature = _function_signature(origin.value, self.op)
-        self.bound = [bind_arguments(signature, request, self.op.inputs)]
+        self.bound = [bind_op_arguments(signature, request, self.op.inputs)]
         self.limits = self._settle({})
 
-    def expression(self, site: Site) -> str:
+    def expression(self, site: CallSite) -> str:
         values = self._values_of(site)
         if site.cotangent is not None and self.vjp:
             return self.vjp.arguments.write(self.vjp.name, values, self.scope, "cotangent")
@@ -152,7 +174,7 @@ def first_bound(guesses: Iterable[Callable[[], Bound]]) -> Bound:
     raise errors[0]
 
 
-def hold(scope: Scope, origin: Origin, op: OpSignature) -> str:
+def _hold(scope: Scope, origin: Origin, op: OpSignature) -> str:
     """Puts a user's object in the scope, under a name that hides no other."""
     name, lines = origin.name.replace(".", "_"), list(origin.imports)
     if name in _RESERVED or name in op.signature.parameters:
@@ -183,10 +205,6 @@ def _function_signature(function: Any, op: OpSignature) -> Sequence[Parameter]:
     ]
 
 
-_COTANGENTS = {"cotangent", "ct", "dout", "dy", "g", "grad", "grad_out", "grad_output", "u"}
-_SAVED = {"ans", "cache", "ctx", "out", "output", "res", "residuals", "result"}
-
-
 def has_backward(origin: Origin) -> bool:
     return callable(getattr(origin.value, "vjp", None)) or _sibling(origin) is not None
 
@@ -197,7 +215,7 @@ def find_vjp(callee: Callee) -> Backward | None:
     if callable(vjp := getattr(function, "vjp", None)):
         text = f"{callee.name}.vjp"
     elif sibling := _sibling(callee.origin):
-        vjp, text = sibling.value, hold(callee.scope, sibling, callee.op)
+        vjp, text = sibling.value, _hold(callee.scope, sibling, callee.op)
     else:
         return None
     if (signature := signature_of(vjp)) is None:
@@ -206,7 +224,7 @@ def find_vjp(callee: Callee) -> Backward | None:
     return Backward(text, _arguments(text, signature, callee))
 
 
-def _require_order(text: str, names: Sequence[str], function: Arguments) -> None:
+def _require_order(text: str, names: Sequence[str], function: OpArguments) -> None:
     """In another order, or with the output for the input, the shapes could well agree."""
     own = {name for name in names[1:] if name not in function.parameters}
     first = names[0] if names else None
@@ -216,7 +234,7 @@ def _require_order(text: str, names: Sequence[str], function: Arguments) -> None
         raise UsageError(f"{text} must take the cotangent, then the arguments of the function")
 
 
-def _arguments(text: str, signature: Sequence[Parameter], callee: Callee) -> Arguments:
+def _arguments(text: str, signature: Sequence[Parameter], callee: Callee) -> OpArguments:
     """The function's, with each that the VJP names written out, since its default may differ."""
     function, named = callee.bound[0], {each.name for each in signature[1:]}
     takes_any = any(each.kind is each.VAR_KEYWORD for each in signature)
@@ -253,10 +271,6 @@ def gradient_order(callee: Callee) -> list[str] | None:
     theirs = list(callee.bound[0].parameters)
     taken = [each.name for each in callee.op.inputs if each.name in callee.names]
     return sorted(taken, key=lambda name: theirs.index(callee.names[name]))
-
-
-_PACKAGES = {"torch": "torch", "jax": "jax", "jaxlib": "jax", "optax": "jax", "numpy": "numpy"}
-_DEPTH = 3  # of helpers that call helpers
 
 
 def likely_libraries(origin: Origin) -> list[str]:

@@ -1,4 +1,8 @@
-"""Binds a user's op: as which kind of callable, on whose arrays, and in whose convention."""
+"""Binds a user's op: as which kind of callable, on whose arrays, and in whose convention.
+
+Plain calls then show which ranks and forms of argument it takes. Only a forward call that raises
+narrows what is checked; a wrong result never does. The report says how it was bound.
+"""
 
 import itertools
 from collections.abc import Callable, Collection, Iterator, Sequence
@@ -7,11 +11,10 @@ from functools import partial
 
 import numpy as np
 
-from truestep.adapters.devices import require_cpu
+from truestep.adapters.libraries import Library, get_library, module_kind_of
 from truestep.adapters.limits import TUPLE, Limits, aspects_of
-from truestep.adapters.loading import Origin, require_installed
-from truestep.adapters.numpy import NumpyLibrary
-from truestep.adapters.op_calls import Library, OpRequest, plain_arrays, problem_of
+from truestep.adapters.loading import Origin
+from truestep.adapters.op_calls import OpRequest, plain_arrays, problem_of
 from truestep.adapters.users.arguments import under_our_names
 from truestep.adapters.users.attention_arguments import rewritten_calls
 from truestep.adapters.users.callee import (
@@ -19,7 +22,6 @@ from truestep.adapters.users.callee import (
     FunctionCallee,
     find_vjp,
     first_bound,
-    gradient_order,
     likely_libraries,
 )
 from truestep.adapters.users.conventions import (
@@ -28,7 +30,6 @@ from truestep.adapters.users.conventions import (
     named_convention,
     other_convention,
 )
-from truestep.adapters.users.frameworks import framework_of
 from truestep.adapters.users.modules import ModuleClass, ModuleInstance
 from truestep.adapters.users.readings import check_reading, conforms, is_for_one_axis
 from truestep.adapters.users.target import PlainCall, UsersOp
@@ -50,7 +51,7 @@ _SHAPING = {
 
 
 @dataclass(frozen=True)
-class Capabilities:
+class _Capabilities:
     taken: PlainCall
     calls: Sequence[PlainCall]  # one for each rank that it takes
     limits: Limits
@@ -63,11 +64,11 @@ def users_op(origin: Origin, request: OpRequest) -> UsersOp:
     taken_as = partial(_taken, origin, replace(request, settings=settings))
     if named is not None or (other := other_convention(request.op)) is None:
         return _target(
-            probe_capabilities(taken_as(named_convention(request.op, named or TORCH.name)))
+            _probe_capabilities(taken_as(named_convention(request.op, named or TORCH.name)))
         )
     # Where the shapes rule torch's order out, nothing else can be meant. Values may be a fault.
     possible = [TORCH, *[other] * bool(other.orders)]
-    found = probe_capabilities(first_bound(partial(taken_as, each) for each in possible))
+    found = _probe_capabilities(first_bound(partial(taken_as, each) for each in possible))
     if found.taken.callee.convention is TORCH and not conforms(found.calls):
         _refuse_if_conforming(partial(taken_as, other))
     return _target(found)
@@ -79,19 +80,18 @@ def _taken(origin: Origin, request: OpRequest, convention: Convention) -> PlainC
         raise UsageError(f"{origin.name} is a {callee.library} class or module")
     named = request.library or callee.library
     libraries = [named] if named else likely_libraries(origin)
-    return first_bound(partial(first_taken, callee, each) for each in libraries)
+    return first_bound(partial(_first_taken, callee, each) for each in libraries)
 
 
 def _callee(origin: Origin, request: OpRequest, convention: Convention) -> Callee:
-    if (framework := framework_of(origin)) is None:
+    if (kind := module_kind_of(origin)) is None:
         return FunctionCallee(origin, request, convention)
-    kind = ModuleClass if origin.is_class else ModuleInstance
-    return kind(origin, request, convention, framework)
+    return (ModuleClass if origin.is_class else ModuleInstance)(origin, request, convention, kind)
 
 
 def _refuse_if_conforming(take: Callable[[], PlainCall]) -> None:
     try:
-        found = probe_capabilities(take())
+        found = _probe_capabilities(take())
     except UsageError:
         return
     if conforms(found.calls):
@@ -103,31 +103,17 @@ def _refuse_if_conforming(take: Callable[[], PlainCall]) -> None:
         )
 
 
-def _target(found: Capabilities) -> UsersOp:
+def _target(found: _Capabilities) -> UsersOp:
     taken, case = found.taken, found.taken.case
     assert case is not None
     causes = check_reading(found.calls)
     rewritten = dict(rewritten_calls(taken, found.limits))
-    notes = remarks_on(taken, rewritten)
+    notes = _remarks_on(taken, rewritten)
     if TUPLE in found.limits.forms.get("normalized_shape", ()) and is_for_one_axis(taken):
         notes.append("if it is meant for the last axis alone, annotate normalized_shape: int")
     target = UsersOp(taken.callee, taken.library, found.limits, case, notes, causes)
     target.rewritten = rewritten
     return target
-
-
-def _library(name: str, callee: Callee, jit: bool = True) -> Library:
-    require_installed(name, f"--library {name}")
-    if name == "torch":
-        from truestep.adapters.torch import TorchLibrary
-
-        return TorchLibrary()
-    if name == "jax":
-        require_cpu("jax")
-        from truestep.adapters.jax import JaxLibrary
-
-        return JaxLibrary(jit)
-    return NumpyLibrary(gradient_order(callee))
 
 
 def _open_aspects(callee: Callee) -> dict[str, Sequence[str]]:
@@ -142,16 +128,18 @@ def _open_aspects(callee: Callee) -> dict[str, Sequence[str]]:
 def _probes(callee: Callee, library: Library) -> Iterator[PlainCall]:
     aspects = _open_aspects(callee)
     # A function that branches on its values cannot be traced.
-    ways = [library, *([_library("jax", callee, jit=False)] if library.name == "jax" else [])]
+    ways = [library, *filter(None, [library.without_jit()])]
     for dtype, way, rank in itertools.product(_DTYPES, ways, callee.limits.ranks or _RANKS):
         for forms in itertools.product(*aspects.values()):
             yield PlainCall(callee, way, dtype, rank, dict(zip(aspects, forms, strict=True)))
 
 
-def first_taken(callee: Callee, library: str) -> PlainCall:
+def _first_taken(callee: Callee, name: str) -> PlainCall:
     """Raises UsageError unless some plain call gives a result of the right shape."""
-    first = None
-    for each in (x for x in _probes(callee, _library(library, callee)) if x.case is not None):
+    library, first = get_library(name, f"--library {name}"), None
+    if name == "jax":
+        library.require_device()
+    for each in (x for x in _probes(callee, library) if x.case is not None):
         if (problem := problem_of(each.run)) is None or problem.kind in FATAL_KINDS:
             _require_heads_first(each)
             return each
@@ -176,15 +164,16 @@ def _with_backward(taken: PlainCall) -> PlainCall:
     callee = taken.callee
     if taken.library.name == "numpy" and "vjp" not in callee.limits.without:
         callee.vjp = find_vjp(callee)
-    if taken.library.name == "jax" and taken.target.has_vjp and taken.raises(is_vjp=True):
-        return replace(taken, library=_library("jax", callee, jit=False))
+    eager = taken.library.without_jit()
+    if eager and taken.target.has_vjp and taken.raises(is_vjp=True):
+        return replace(taken, library=eager)
     if taken.library.name == "torch" and taken.target.has_vjp and taken.raises(is_vjp=True):
         callee.is_in_place = True
         callee.is_in_place = not taken.raises(is_vjp=True)  # only if that is what it took
     return taken
 
 
-def probe_capabilities(taken: PlainCall) -> Capabilities:
+def _probe_capabilities(taken: PlainCall) -> _Capabilities:
     taken, callee = _with_backward(taken), taken.callee
     forms = {
         name: [x for x in all if _is_taken(replace(taken, forms={**taken.forms, name: x}), taken)]
@@ -194,7 +183,7 @@ def probe_capabilities(taken: PlainCall) -> Capabilities:
     tried = [x for x in (replace(taken, rank=rank) for rank in ranks or _RANKS) if x.case]
     if len(kept := [each for each in tried if _is_taken(each, taken)]) < len(tried):
         ranks = tuple(sorted(each.rank for each in kept))
-    return Capabilities(taken, kept, replace(callee.limits, forms=forms, ranks=ranks))
+    return _Capabilities(taken, kept, replace(callee.limits, forms=forms, ranks=ranks))
 
 
 def _require_heads_first(taken: PlainCall) -> None:
@@ -218,7 +207,7 @@ def _is_taken(other: PlainCall, taken: PlainCall) -> bool:
     return other == taken or other.case is None or not other.raises()
 
 
-def remarks_on(taken: PlainCall, judged: Collection[str]) -> list[str]:
+def _remarks_on(taken: PlainCall, judged: Collection[str]) -> list[str]:
     """Raises UsageError if a hand-written VJP cannot be called.
 
     `judged` names the arguments that are varied although the op lacks them.

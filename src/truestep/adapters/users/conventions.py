@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from truestep.adapters.inputs.layouts import GuardedArray, place
-from truestep.adapters.op_calls import Site
+from truestep.adapters.op_calls import CallSite
 from truestep.core.errors import unknown
 from truestep.core.formats import get_format
 from truestep.core.shapes import Shape
@@ -59,13 +59,13 @@ class Convention:
         most = 2.0 ** (get_format(values.dtype).precision - 1)
         return _plus(_plus(np.clip(floats(values), -most, most).astype(values.dtype), -1), 1)
 
-    def their_site(self, site: Site) -> Site:
+    def their_site(self, site: CallSite) -> CallSite:
         """The same call, with each array as the target takes it."""
         theirs = {name: self._theirs(name, site.arrays[name]) for name in self._changed(site)}
         inputs = {name: theirs.get(name, each) for name, each in site.inputs.items()}
         return replace(site, inputs=inputs, cotangent=theirs.get(RESULT, site.cotangent))
 
-    def _changed(self, site: Site) -> list[str]:
+    def _changed(self, site: CallSite) -> list[str]:
         """An index keeps its axes, since it has none for the classes."""
         named = {*self.orders, *["weight"] * self.adds_one}
         return [name for name in site.arrays if name in named and name in (*site.real, RESULT)]

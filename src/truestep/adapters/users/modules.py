@@ -1,4 +1,4 @@
-"""What a module's class and an instance have in common: its tensors are replaced for each call."""
+"""A user's module, as a class or an instance. Its tensors are replaced for each call."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
@@ -8,29 +8,28 @@ from typing import Any
 
 import numpy as np
 
-from truestep.adapters.binding import signature_of
+from truestep.adapters.binding import require_complete, signature_of
+from truestep.adapters.libraries import ModuleKind, Texts
 from truestep.adapters.limits import INTEGER, MOST_WORK, Limits
 from truestep.adapters.loading import Origin
 from truestep.adapters.op_calls import (
+    CallSite,
     OpRequest,
-    Site,
     plain_arrays,
     plain_case,
     plain_value,
     site_of,
 )
-from truestep.adapters.transcript import call_source, keywords_source
+from truestep.adapters.transcript import call_source, literal
 from truestep.adapters.users.arguments import (
-    Arguments,
+    OpArguments,
     as_meant,
-    bind_arguments,
+    bind_op_arguments,
     match,
-    require_complete,
     spellings,
 )
 from truestep.adapters.users.callee import Callee, first_bound
 from truestep.adapters.users.conventions import TORCH, Convention
-from truestep.adapters.users.frameworks import Framework, Texts
 from truestep.adapters.watching import Phase, timed
 from truestep.core import families
 from truestep.core.errors import UsageError, summarize
@@ -39,32 +38,39 @@ from truestep.core.signatures import Input
 from truestep.judge.failure import Refusal
 
 _HELD = ("weight", "bias", "running_mean", "running_var")
+_COPIED = (
+    "import copy",
+    "def copied(module, **attributes):\n"
+    "    module = copy.deepcopy(module)\n"
+    "    vars(module).update(attributes)\n"
+    "    return module",
+)
 
 
 class ModuleCallee(Callee):
     def __init__(
-        self, origin: Origin, request: OpRequest, convention: Convention, framework: Framework
+        self, origin: Origin, request: OpRequest, convention: Convention, kind: ModuleKind
     ) -> None:
         super().__init__(origin, request, convention)
-        self.library, self._framework = framework.library, framework
-        self.scope.run(*framework.lines)
+        self.library, self._kind = kind.library, kind
+        self.scope.include(*kind.lines)
         self._tensors: dict[str, str] = {}  # the module's name for each input that it holds
 
     @property
     def names(self) -> dict[str, str]:
         return super().names | self._tensors
 
-    def _module(self, site: Site) -> str:
+    def _module(self, site: CallSite) -> str:
         """Source text for the module, in the format and the mode of this call."""
         raise NotImplementedError
 
-    def expression(self, site: Site) -> str:
+    def expression(self, site: CallSite) -> str:
         # In training there are no statistics to give, and the module updates its own.
         held = {theirs: ours for ours, theirs in self._tensors.items() if site.inputs[ours]}
         positional, named = self.bound[0].texts(self._values_of(site), self.scope)
-        return self._framework.call(self._module(site), held, positional, named)
+        return self._kind.call(self._module(site), held, positional, named)
 
-    def _plain_site(self) -> Site:
+    def _plain_site(self) -> CallSite:
         limits = replace(self.request.limits, forms={"normalized_shape": (INTEGER,)})
         case = limits.fit(self.op, plain_case(self.op))
         if case is None:
@@ -73,7 +79,7 @@ class ModuleCallee(Callee):
 
     def _bind_module(self, module: Any) -> dict[str, Shape]:
         """Binds its tensors, and gives their shapes as the op has them."""
-        shapes, parameters = self._framework.held(
+        shapes, parameters = self._kind.held(
             module, self.scope, lambda function: self._call_plainly(function, module)
         )
         inputs = [] if self.op.takes_list else [x.name for x in self.op.inputs[1:]]
@@ -89,10 +95,10 @@ class ModuleCallee(Callee):
             )
         return {x: self.convention.our_shape(x, shapes[y]) for x, y in self._tensors.items()}
 
-    def _forward(self, module: Any, inputs: Sequence[Input] | None = None) -> Arguments:
-        signature = signature_of(getattr(module, self._framework.forward, module)) or []
+    def _forward(self, module: Any, inputs: Sequence[Input] | None = None) -> OpArguments:
+        signature = signature_of(getattr(module, self._kind.forward, module)) or []
         passed = inputs or [each for each in self.op.inputs if each.name not in self._tensors]
-        return bind_arguments([x for x in signature if self._is_open(x)], self.request, passed)
+        return bind_op_arguments([x for x in signature if self._is_open(x)], self.request, passed)
 
     def _is_open(self, parameter: Parameter) -> bool:
         """Whether the call should be given this, rather than leave it to the module."""
@@ -124,7 +130,7 @@ def _one_or_more(sizes: tuple[int, ...]) -> Any:
     return sizes if sizes[1:] else sizes[0]
 
 
-def _sizes(site: Site, convention: Convention) -> dict[str, Any]:
+def _sizes(site: CallSite, convention: Convention) -> dict[str, Any]:
     """What a constructor needs to know of the shapes, in the order of torch's modules."""
     shapes = site.shapes
     match site.op.family.name:
@@ -148,9 +154,9 @@ class ModuleClass(ModuleCallee):
     """Built anew for each call, with the sizes and the attributes of that call."""
 
     def __init__(
-        self, origin: Origin, request: OpRequest, convention: Convention, framework: Framework
+        self, origin: Origin, request: OpRequest, convention: Convention, kind: ModuleKind
     ) -> None:
-        super().__init__(origin, request, convention, framework)
+        super().__init__(origin, request, convention, kind)
         site, self._signature = self._plain_site(), signature_of(origin.value) or []
         has_shape = any(each.name == "normalized_shape" for each in self._signature)
         sizes = [] if has_shape else list(_sizes(site, convention))
@@ -158,15 +164,15 @@ class ModuleClass(ModuleCallee):
         orders = [sizes, sizes[1::-1] + sizes[2:]]
         module = first_bound(partial(self._built, site, each) for each in orders)
         self.bound = [self._forward(module), self._constructor]
-        self.limits = self._with_tensors(self._settle({}, varied=framework.modes))
+        self.limits = self._with_tensors(self._settle({}, varied=kind.modes))
 
-    def _built(self, site: Site, sizes: Sequence[str]) -> Any:
+    def _built(self, site: CallSite, sizes: Sequence[str]) -> Any:
         others = [each for each in self._signature if each.name not in self._supplied(site)]
-        self._constructor = bind_arguments(others, self.request, sizes=sizes)
+        self._constructor = bind_op_arguments(others, self.request, sizes=sizes)
         require_complete(self.origin.name, self._constructor, self.op.name)
         text = self._construction(site)
         try:
-            with self._framework.building(), timed(Phase.CALL):
+            with self._kind.building(), timed(Phase.CALL):
                 module = self.scope.function([], text)()
         except Exception as error:
             raise UsageError(
@@ -181,43 +187,34 @@ class ModuleClass(ModuleCallee):
                 )
         return module
 
-    def _supplied(self, site: Site) -> Texts:
+    def _supplied(self, site: CallSite) -> Texts:
         unset = [each for each in self._signature if each.name not in self.request.extra]
-        return self._framework.supplied(unset, site.example.array.dtype.name, self.scope)
+        return self._kind.supplied(unset, site.example.array.dtype.name, self.scope)
 
     def _is_open(self, parameter: Parameter) -> bool:
         is_built_in = parameter.name in self._constructor.names.values()
         return parameter.default is not None or not is_built_in
 
-    def _construction(self, site: Site) -> str:
+    def _construction(self, site: CallSite) -> str:
         values = self._values_of(site) | _sizes(site, self.convention)
         if "features" in values:
             values["normalized_shape"] = values["features"]
         positional, named = self._constructor.texts(values, self.scope)
         return call_source(self.name, positional, {**named, **self._supplied(site)})
 
-    def _module(self, site: Site) -> str:
+    def _module(self, site: CallSite) -> str:
         dtype, training = site.example.array.dtype.name, site.attributes.get("training")
-        return self._framework.converted(self._construction(site), dtype, training)
-
-
-_COPIED = (
-    "import copy",
-    "def copied(module, **attributes):\n"
-    "    module = copy.deepcopy(module)\n"
-    "    vars(module).update(attributes)\n"
-    "    return module",
-)
+        return self._kind.converted(self._construction(site), dtype, training)
 
 
 class ModuleInstance(ModuleCallee):
     """Each call is made on a copy. Its sizes, and the attributes that it shows, are held."""
 
     def __init__(
-        self, origin: Origin, request: OpRequest, convention: Convention, framework: Framework
+        self, origin: Origin, request: OpRequest, convention: Convention, kind: ModuleKind
     ) -> None:
-        super().__init__(origin, request, convention, framework)
-        self.scope.run(*_COPIED)
+        super().__init__(origin, request, convention, kind)
+        self.scope.include(*_COPIED)
         module: Any = origin.value
         sizes = self._bind_module(module)
         self.bound = [self._forward(module)]
@@ -225,7 +222,7 @@ class ModuleInstance(ModuleCallee):
         held = self._values(vars(module))
         # What the user set goes to the copy, as does what the module leaves open (eps=None).
         self._given = [x for x in self._shown if x in request.held or x not in held]
-        limits = self._settle(held, varied=[*framework.modes, *self._shown])
+        limits = self._settle(held, varied=[*kind.modes, *self._shown])
         if self.op.family is families.NORM and sizes:
             limits = replace(limits, forms={})
         self.limits = replace(self._with_tensors(limits), sizes=sizes)
@@ -237,7 +234,7 @@ class ModuleInstance(ModuleCallee):
             )
 
     def _shown_attributes(self, own: Mapping[str, Any]) -> dict[str, str]:
-        passed = (*self.bound[0].names, *self._framework.modes)
+        passed = (*self.bound[0].names, *self._kind.modes)
         found = {x: spellings(x, self.request.renames) for x in self.op.attributes}
         found = {x: [each for each in names if each in own] for x, names in found.items()}
         return {x: names[0] for x, names in found.items() if names and x not in passed}
@@ -258,11 +255,11 @@ class ModuleInstance(ModuleCallee):
     def _is_mapped(self, name: str) -> bool:
         return name in self._shown or super()._is_mapped(name)
 
-    def _module(self, site: Site) -> str:
-        dtype, only = site.example.array.dtype.name, self._framework.only_format(self.origin.value)
+    def _module(self, site: CallSite) -> str:
+        dtype, only = site.example.array.dtype.name, self._kind.only_format(self.origin.value)
         if only not in (None, dtype):
             raise Refusal(f"{self.origin.name} was built for {only}")
         values, shown = self._values_of(site), self._shown
-        given = keywords_source({shown[x]: as_meant(shown[x], values[x]) for x in self._given})
-        copy = f"copied({self.name}{given})"
-        return self._framework.converted(copy, dtype, site.attributes.get("training"))
+        given = {shown[x]: literal(as_meant(shown[x], values[x])) for x in self._given}
+        copy = call_source("copied", [self.name], given)
+        return self._kind.converted(copy, dtype, site.attributes.get("training"))

@@ -1,4 +1,4 @@
-"""The bare call of a user's op, with its tensors in its own convention."""
+"""A user's op as a target: its bare call, a probe of it, and the call that the suite judges."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -8,11 +8,11 @@ from typing import Any
 from truestep.adapters.base import Attributes, Inputs, Results
 from truestep.adapters.inputs.cases import OpCase
 from truestep.adapters.inputs.layouts import GuardedArray, place
+from truestep.adapters.libraries import Library
 from truestep.adapters.limits import Limits
 from truestep.adapters.op_calls import (
-    Call,
-    Library,
-    Site,
+    CallSite,
+    WrittenCall,
     WrittenOp,
     plain_arrays,
     plain_case,
@@ -21,7 +21,7 @@ from truestep.adapters.op_calls import (
     refusing_unsupported_formats,
     site_of,
 )
-from truestep.adapters.users.callee import Callee
+from truestep.adapters.users.callee import Callee, gradient_order
 from truestep.adapters.users.conventions import RESULT, TORCH
 from truestep.adapters.watching import FATAL_KINDS
 from truestep.judge.arrays import Array
@@ -35,8 +35,9 @@ class BoundOp(WrittenOp):
         super().__init__(callee.op, library, callee.scope, limits)
         self.has_vjp &= library.name != "numpy" or callee.vjp is not None
         self._callee, self._convention = callee, callee.convention
+        self._order = gradient_order(callee) if library.name == "numpy" else None
 
-    def _expression(self, site: Site) -> str:
+    def _expression(self, site: CallSite) -> str:
         return self._callee.expression(site)
 
     def fit_values(self, inputs: Sequence[Array | None]) -> Sequence[Array | None]:
@@ -45,11 +46,11 @@ class BoundOp(WrittenOp):
 
     def _write(
         self, inputs: Inputs, cotangent: GuardedArray | None, attributes: Attributes
-    ) -> Call:
+    ) -> WrittenCall:
         call = super()._write(inputs, cotangent, attributes)
-        return replace(call, site=self._convention.their_site(call.site))
+        return replace(call, site=self._convention.their_site(call.site), order=self._order)
 
-    def _run(self, call: Call) -> Results:
+    def _run(self, call: WrittenCall) -> Results:
         results = super()._run(call)
         if self._convention is TORCH:
             return results
@@ -61,7 +62,7 @@ class BoundOp(WrittenOp):
             for name, x in zip(_result_names(call), results, strict=True)
         ]
 
-    def _lines(self, call: Call) -> list[str]:
+    def _lines(self, call: WrittenCall) -> list[str]:
         lines = super()._lines(call)
         method = "permute" if self._library.name == "torch" else "transpose"
         for at, name in enumerate(_result_names(call)):
@@ -72,7 +73,7 @@ class BoundOp(WrittenOp):
         return lines
 
 
-def _result_names(call: Call) -> list[str]:
+def _result_names(call: WrittenCall) -> list[str]:
     """For each result, the array whose axes it has."""
     return [RESULT] if call.site.cotangent is None else list(call.site.inputs)
 
@@ -112,7 +113,7 @@ class UsersOp(BoundOp):
             raise replace(failure, problem=failure.problem + self._hint(site)) from failure
         return results
 
-    def _untaken(self, site: Site) -> str | None:
+    def _untaken(self, site: CallSite) -> str | None:
         """What the forward does not offer here. A backward must take whatever its forward does."""
         inputs = list(site.inputs.values())
         if self._takes(inputs, site.given):
@@ -131,7 +132,7 @@ class UsersOp(BoundOp):
             return False
         return True
 
-    def _hint(self, site: Site) -> str:
+    def _hint(self, site: CallSite) -> str:
         """Each limit is named only if the same call then gets through."""
         plain, hints = self._plain, []
         if len(site.shapes[0]) != (rank := len(plain.shapes[0] or ())):
@@ -143,7 +144,7 @@ class UsersOp(BoundOp):
             hints += [f"one axis, give --set dim={usual['dim']}"] * self._works(site, limits)
         return f" (if it takes only {'; if only '.join(hints)})" if hints else ""
 
-    def _works(self, site: Site, limits: Limits) -> bool:
+    def _works(self, site: CallSite, limits: Limits) -> bool:
         case = limits.fit(self.op, OpCase(tuple(site.shapes), attributes=site.given))
         dtype, is_vjp = site.example.array.dtype, site.cotangent is not None
         if case is None:
@@ -151,7 +152,7 @@ class UsersOp(BoundOp):
         return problem_of(partial(probe, self.op, super().call, case, dtype, is_vjp)) is None
 
 
-def _edge(site: Site) -> str | None:
+def _edge(site: CallSite) -> str | None:
     """NumPy and jax refuse much here that torch allows, such as an axis of a scalar."""
     if any(not each.array.size for each in site.present.values()):
         return "an empty input"

@@ -98,7 +98,7 @@ _AMPLE = 50  # evaluations, which no short run uses up
 
 
 @dataclass(frozen=True)
-class Case:
+class LbfgsCase:
     objective: str
     options: Options = field(default_factory=dict)
     calls: int = 1
@@ -115,14 +115,14 @@ class Case:
         return [math.prod(each) for each in self.shapes]
 
 
-def _case(objective: str, iterations: int, calls: int = 1, /, **settings: Any) -> Case:
+def _case(objective: str, iterations: int, calls: int = 1, /, **settings: Any) -> LbfgsCase:
     options = {name: settings.pop(name) for name in LBFGS.options if name in settings}
-    return Case(
+    return LbfgsCase(
         objective, {"max_iter": iterations, "max_eval": _AMPLE, **options}, calls, **settings
     )
 
 
-def fixed_cases() -> Iterator[Case]:
+def fixed_cases() -> Iterator[LbfgsCase]:
     """The ordinary come first, since a row ends at its first failure."""
     yield _case("bowl", 1, 4, lr=0.5, history_size=2)  # the state is seen after each iteration
     yield _case("bowl", 5, history_size=2)
@@ -143,7 +143,7 @@ def fixed_cases() -> Iterator[Case]:
     yield _case("bowl", 3, loss_scale=20, start_scale=4)
     yield _case("bowl", 2, loss_scale=-10, **_NO_TOLERANCE)
     yield from _stopping_cases()
-    yield Case("bowl", shapes=((2,),))
+    yield LbfgsCase("bowl", shapes=((2,),))
     yield _case("kinks", 2, shapes=((2,),), max_eval=30)  # no length meets both conditions
     yield _case("plane", 2, shapes=((2,),), max_eval=4)  # y = 0, and no minimum
     yield _case("parabola", 1, shapes=((1,),), start=(0.125,), max_eval=None)  # a small budget
@@ -153,7 +153,7 @@ def fixed_cases() -> Iterator[Case]:
         yield _case(each.__name__, 2, shapes=((2,),), lr=8.0, max_eval=2)
 
 
-def _stopping_cases() -> Iterator[Case]:
+def _stopping_cases() -> Iterator[LbfgsCase]:
     """In each, one test alone ends the call."""
     yield _case("flat", 2, 2, **_NO_TOLERANCE)
     yield _case("plateau", 3, 2, shapes=((1,),), **_NO_TOLERANCE)
@@ -177,12 +177,12 @@ _CHOICES: dict[str, tuple[Any, ...]] = {
 
 
 @lru_cache(maxsize=64)
-def generated_cases(seed: int) -> list[Case]:
+def generated_cases(seed: int) -> list[LbfgsCase]:
     shapes = st.sampled_from(((2,), (3,), (), (1,), (2, 2), (5,), (1, 3)))
     scales = st.sampled_from((0, 0, 0, -3, 3, -12, 12, -40, 40))
     values = st.sampled_from([each / 16 for each in range(-31, 32, 2)] + [0.0, 0.1, -1 / 3])
     strategy = st.builds(
-        Case,
+        LbfgsCase,
         objective=st.sampled_from(list(OBJECTIVES)),
         options=st.fixed_dictionaries({name: st.sampled_from(x) for name, x in _CHOICES.items()}),
         calls=st.integers(1, 2),
@@ -196,14 +196,14 @@ def generated_cases(seed: int) -> list[Case]:
     return examples(strategy, GENERATED_CASES, seed)
 
 
-def simpler_cases(case: Case) -> Iterator[Case]:
+def simpler_cases(case: LbfgsCase) -> Iterator[LbfgsCase]:
     for calls in range(1, case.calls):
         yield replace(case, calls=calls)
     for count in range(1, min(case.options.get("max_iter", 5), 5)):
         yield replace(case, options={**case.options, "max_iter": count})
     for size in range(1, min(sum(case.sizes), 3) + 1):
         yield replace(case, shapes=((size,),), unused=None)
-    plain = Case("parabola")
+    plain = LbfgsCase("parabola")
     for name in ("layout", "unused", "loss_scale", "start_scale", "objective"):
         yield replace(case, **{name: getattr(plain, name)})
     for name in case.options:

@@ -18,19 +18,19 @@ Known = Floats | float | Expected | Interval
 
 
 @dataclass(frozen=True)
-class Outcome:
+class Branches:
     """The ways that a test can go. Both are open only where rounding can flip it."""
 
     may_hold: bool
     may_fail: bool
 
 
-def outcome_of(test: Comparison, left: Interval, right: Interval) -> Outcome:
+def outcome_of(test: Comparison, left: Interval, right: Interval) -> Branches:
     if not (is_sure(left) and is_sure(right)):
-        return Outcome(True, True)
+        return Branches(True, True)
     if test.is_strict:
-        return Outcome(left.low[0] < right.high[0], left.high[0] >= right.low[0])
-    return Outcome(left.low[0] <= right.high[0], left.high[0] > right.low[0])
+        return Branches(left.low[0] < right.high[0], left.high[0] >= right.low[0])
+    return Branches(left.low[0] <= right.high[0], left.high[0] > right.low[0])
 
 
 def is_sure(value: Interval) -> bool:
@@ -64,15 +64,15 @@ class Estimator:
         inputs, self._inputs = {name: _interval(x) for name, x in self._inputs.items()}, {}
         return bound(outputs, inputs, self._assumptions)
 
-    def outcomes(self, *tests: Comparison) -> list[Outcome]:
+    def outcomes(self, *tests: Comparison) -> list[Branches]:
         sides = self.bounds(*(x for each in tests for x in (each.left, each.right)))
         return list(map(outcome_of, tests, sides[::2], sides[1::2]))
 
-    def outcome(self, test: Callable[..., Comparison], *values: Known, **options: Any) -> Outcome:
+    def outcome(self, test: Callable[..., Comparison], *values: Known, **options: Any) -> Branches:
         return self.outcomes(test(*self.variables(*values), **options))[0]
 
     def stored(self, values: Floats) -> Expected:
-        """State as it is shown. It may have been used before it was rounded to storage."""
+        """ShownState as it is shown. It may have been used before it was rounded to storage."""
         with upward():
             true = points(values).rearranged()
             return Expected(true, self._around(true, 1))

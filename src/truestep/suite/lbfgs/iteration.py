@@ -15,12 +15,12 @@ from truestep.spec.arithmetic.expression import Expression, lift
 from truestep.spec.arithmetic.tensors import broadcast_to
 from truestep.spec.optim import lbfgs
 from truestep.spec.optim.lbfgs import SCALAR, Pair
-from truestep.suite.lbfgs.estimates import Estimator, Outcome, is_sure, outcome_of
-from truestep.suite.lbfgs.record import HISTORY_NAMES, Evaluation, State
+from truestep.suite.lbfgs.estimates import Branches, Estimator, is_sure, outcome_of
+from truestep.suite.lbfgs.record import HISTORY_NAMES, Evaluation, ShownState
 
 
 @dataclass(frozen=True)
-class Memory:
+class LbfgsMemory:
     # Each entry is s, y and 1/(y·s), as in `HISTORY_NAMES`.
     history: tuple[tuple[Expected, ...], ...] = ()
     scale: Expected | None = None  # H, once a pair has set it
@@ -34,17 +34,19 @@ class Memory:
 
 
 @dataclass(frozen=True)
-class Line:
+class SearchLine:
     """One iteration's start, its direction, its first length and the point that they give."""
 
     start: Evaluation
     direction: Expected
     length: Expected
     point: Expected
-    is_level: Outcome
+    is_level: Branches
 
 
-def memories(estimator: Estimator, old: Memory, grad: Floats, size: int) -> Iterator[Memory]:
+def memories(
+    estimator: Estimator, old: LbfgsMemory, grad: Floats, size: int
+) -> Iterator[LbfgsMemory]:
     """With the new pair stored, or skipped, or each in turn if rounding can decide it."""
     skipped = replace(old, grad=grad, step=None)
     if old.step is None or old.grad is None:  # with no move, the gradient has not changed
@@ -63,8 +65,12 @@ def memories(estimator: Estimator, old: Memory, grad: Floats, size: int) -> Iter
 
 
 def line_from(
-    estimator: Estimator, start: Evaluation, memory: Memory, options: Options, is_first_ever: bool
-) -> Line | None:
+    estimator: Estimator,
+    start: Evaluation,
+    memory: LbfgsMemory,
+    options: Options,
+    is_first_ever: bool,
+) -> SearchLine | None:
     """None where the bounds say nothing of the direction, or the move can overflow."""
     if not memory.is_sure:
         return None
@@ -76,20 +82,20 @@ def line_from(
     d, t, x, left, right = estimator.expect(direction, length, point, test.left, test.right)
     if not (is_sure(x.allowed) and np.any(estimator.sharp(d.allowed))):
         return None
-    return Line(start, d, t, x, outcome_of(test, left.allowed, right.allowed))
+    return SearchLine(start, d, t, x, outcome_of(test, left.allowed, right.allowed))
 
 
-def direction_in(estimator: Estimator, grad: Expression, memory: Memory) -> Expression:
+def direction_in(estimator: Estimator, grad: Expression, memory: LbfgsMemory) -> Expression:
     history = [Pair(*estimator.variables(*each)) for each in memory.history]
     scale = estimator.variable(memory.scale) if memory.scale else lift(1)
     return lbfgs.direction(grad, history, scale)
 
 
-def scale_in(estimator: Estimator, memory: Memory) -> Expected:
+def scale_in(estimator: Estimator, memory: LbfgsMemory) -> Expected:
     return memory.scale or estimator.expect(broadcast_to(1, SCALAR))[0]
 
 
-def as_shown(estimator: Estimator, memory: Memory, state: State) -> Memory:
+def as_shown(estimator: Estimator, memory: LbfgsMemory, state: ShownState) -> LbfgsMemory:
     """With the target's own history, so that its earlier rounding is not held against it."""
     entries = zip(*(map(estimator.stored, state[name]) for name in HISTORY_NAMES), strict=True)
     scale = estimator.stored(state["H_diag"][0]) if memory.history else None
@@ -97,7 +103,7 @@ def as_shown(estimator: Estimator, memory: Memory, state: State) -> Memory:
 
 
 @dataclass(frozen=True)
-class Trial:
+class SeenTrial:
     evaluation: Evaluation
     length: Interval | None  # None if the point itself is not finite
 
@@ -109,15 +115,15 @@ class Ending:
     count: int
     accepted: Evaluation
     length: Any  # at least τ
-    wolfe: Outcome | None = None  # None if the search ran out
+    wolfe: Branches | None = None  # None if the search ran out
     has_collapsed: bool = False
 
 
-class Search:
+class SearchReading:
     """`evaluations` begin with the first trial. Any later trial on the line conforms."""
 
     def __init__(
-        self, estimator: Estimator, line: Line, evaluations: Sequence[Evaluation], budget: int
+        self, estimator: Estimator, line: SearchLine, evaluations: Sequence[Evaluation], budget: int
     ) -> None:
         self._estimator, self._start = estimator, line.start
         self._evaluations, self._budget = evaluations[:budget], budget
@@ -125,7 +131,7 @@ class Search:
         self.direction = estimator.direction_of(
             line.start.point, first.point, length, line.direction.allowed
         )
-        self._trials = [Trial(line.start, points(np.zeros(1))), Trial(first, length)]
+        self._trials = [SeenTrial(line.start, points(np.zeros(1))), SeenTrial(first, length)]
 
     @property
     def count(self) -> int:
@@ -158,10 +164,10 @@ class Search:
             length = self._estimator.length_of(self._start.point, new.point, self.direction)
             if length is None:
                 return False
-        self._trials.append(Trial(new, length))
+        self._trials.append(SeenTrial(new, length))
         return True
 
-    def _wolfe(self, trial: Evaluation, length: Interval) -> Outcome:
+    def _wolfe(self, trial: Evaluation, length: Interval) -> Branches:
         variable, start = self._estimator.variable, self._start
         direction = variable(self.direction)
         first_slope, slope = (lbfgs.inner(variable(x.grad), direction) for x in (start, trial))
@@ -170,7 +176,7 @@ class Search:
             lbfgs.decreases_enough(loss, tau, first_loss, first_slope),
             lbfgs.flattens_enough(slope, first_slope),
         )
-        return Outcome(all(x.may_hold for x in both), any(x.may_fail for x in both))
+        return Branches(all(x.may_hold for x in both), any(x.may_fail for x in both))
 
     def _ran_out(self, count: int) -> Iterator[Ending]:
         """Out of trials or out of room, it may take any finite point that is no worse."""
@@ -183,13 +189,13 @@ class Search:
             if each.length and each.evaluation.loss <= self._start.loss:
                 yield Ending(count, each.evaluation, each.length.high[0], None, has_collapsed)
 
-    def _can_overflow(self, trials: Sequence[Trial]) -> bool:
+    def _can_overflow(self, trials: Sequence[SeenTrial]) -> bool:
         """A trial that overflows need not be evaluated, so it may have been spent unseen."""
         longest = max((x.length for x in trials if x.length), key=lambda each: each.high[0])
         point, length, d = self._estimator.variables(self._start.point, longest, self.direction)
         return not is_sure(*self._estimator.bounds(lbfgs.moved(point, lbfgs.furthest(length), d)))
 
-    def _has_collapsed(self, trials: Sequence[Trial]) -> bool:
+    def _has_collapsed(self, trials: Sequence[SeenTrial]) -> bool:
         """The last trial is one end of the bracket, and the other is no nearer than this."""
         if (last := trials[-1].length) is None:
             return False

@@ -17,12 +17,12 @@ from truestep.core.profiles import Assumptions
 from truestep.judge.arrays import same_values
 from truestep.spec.optim import lbfgs
 from truestep.suite.lbfgs import reading as evidence
-from truestep.suite.lbfgs.estimates import Estimator, Known, Outcome
+from truestep.suite.lbfgs.estimates import Branches, Estimator, Known
 from truestep.suite.lbfgs.iteration import (
     Ending,
-    Line,
-    Memory,
-    Search,
+    LbfgsMemory,
+    SearchLine,
+    SearchReading,
     as_shown,
     direction_in,
     line_from,
@@ -32,11 +32,11 @@ from truestep.suite.lbfgs.iteration import (
 from truestep.suite.lbfgs.record import (
     HISTORY_NAMES,
     SCALAR_NAMES,
-    Call,
     Evaluation,
     Fault,
-    Run,
-    State,
+    RunRecord,
+    ShownState,
+    StepRecord,
 )
 
 # Counted apart, so that first steps cannot stand in for later ones that have no bound.
@@ -45,7 +45,7 @@ WOLFE = "the Wolfe conditions"
 
 
 @dataclass(frozen=True)
-class Check:
+class BoundCheck:
     output: str  # a kind of point, or a name in the state
     expected: Expected
     got: Floats
@@ -74,20 +74,30 @@ class Check:
         return self.output + entry, f"float({state_source(self.output)}{entry})"
 
 
-def point_check(memory: Memory, line: Line, got: Floats, entry: int | None = None) -> Check:
-    return Check(POINT if memory.history else PLAIN_POINT, line.point, got, line.start.point, entry)
+def point_check(
+    memory: LbfgsMemory, line: SearchLine, got: Floats, entry: int | None = None
+) -> BoundCheck:
+    return BoundCheck(
+        POINT if memory.history else PLAIN_POINT, line.point, got, line.start.point, entry
+    )
 
 
-def history_checks(estimator: Estimator, memory: Memory, state: State) -> Iterator[Check]:
+def history_checks(
+    estimator: Estimator, memory: LbfgsMemory, state: ShownState
+) -> Iterator[BoundCheck]:
     for index, entry in enumerate(memory.history):
         for name, expected in zip(HISTORY_NAMES, entry, strict=True):
-            yield Check(name, expected, state[name][index], entry=index)
-    yield Check("H_diag", scale_in(estimator, memory), state["H_diag"][0], 1.0)
+            yield BoundCheck(name, expected, state[name][index], entry=index)
+    yield BoundCheck("H_diag", scale_in(estimator, memory), state["H_diag"][0], 1.0)
 
 
 def last_line_checks(
-    estimator: Estimator, shown: Memory, line: Line, state: State, end: Floats | None
-) -> Iterator[Check]:
+    estimator: Estimator,
+    shown: LbfgsMemory,
+    line: SearchLine,
+    state: ShownState,
+    end: Floats | None,
+) -> Iterator[BoundCheck]:
     """The direction from the target's own history, and the `end` from its own t and d."""
     (direction,), (length,) = state["d"], state["t"]
     expected = line.direction
@@ -95,17 +105,17 @@ def last_line_checks(
         (expected,) = estimator.expect(
             direction_in(estimator, estimator.variable(line.start.grad), shown)
         )
-    yield Check("d", expected, direction)
+    yield BoundCheck("d", expected, direction)
     if end is not None:
         values = (line.start.point, estimator.stored(length), estimator.stored(direction))
         (point,) = estimator.expect(lbfgs.moved(*estimator.variables(*values)))
         yield point_check(shown, replace(line, point=point), end)
 
 
-def count(tally: Tally, found: Iterable[Check | Outcome]) -> None:
+def count(tally: Tally, found: Iterable[BoundCheck | Branches]) -> None:
     """An outcome is that of the Wolfe conditions at an accepted trial."""
     for each in found:
-        if isinstance(each, Check):
+        if isinstance(each, BoundCheck):
             tally.judge(each.output, each.expected, each.got, each.before)
         else:
             count_elements(tally, WOLFE, 1, is_decided=not each.may_fail)
@@ -130,11 +140,11 @@ class Place:
     used: int = 0  # of that call's evaluations
     iterations: int = 0  # begun in that call
     here: Evaluation | None = None
-    memory: Memory = field(default_factory=Memory)
-    found: tuple[Check | Outcome, ...] = ()
+    memory: LbfgsMemory = field(default_factory=LbfgsMemory)
+    found: tuple[BoundCheck | Branches, ...] = ()
     is_lost: bool = False  # the bounds say nothing from here on
 
-    def finding(self, *found: Check | Outcome) -> "Place":
+    def finding(self, *found: BoundCheck | Branches) -> "Place":
         return replace(self, found=(*self.found, *found))
 
 
@@ -145,7 +155,7 @@ class _Dead:
     place: Place
     kind: str
     problem: str
-    check: Check | None = None
+    check: BoundCheck | None = None
 
     @property
     def depth(self) -> tuple[int, ...]:
@@ -154,7 +164,7 @@ class _Dead:
 
 class Reader:
     def __init__(
-        self, run: Run, assumptions: Assumptions, state_source: Callable[[str], str]
+        self, run: RunRecord, assumptions: Assumptions, state_source: Callable[[str], str]
     ) -> None:
         self._run, self._options, self._state_source = run, run.options, state_source
         self._estimator = Estimator(assumptions)
@@ -183,7 +193,7 @@ class Reader:
                 stack.append(self._iterate(place, place.here) if place.here else self._begin(place))
         return None
 
-    def _call(self, place: Place) -> Call:
+    def _call(self, place: Place) -> StepRecord:
         return self._run.calls[place.call]
 
     def _is_spent(self, place: Place) -> bool:
@@ -211,7 +221,7 @@ class Reader:
             if line.is_level.may_hold and self._ends_at(place, start.point, "g·d is too small"):
                 yield from self._close(place, line)
 
-    def _move(self, place: Place, line: Line) -> Iterator[Place]:
+    def _move(self, place: Place, line: SearchLine) -> Iterator[Place]:
         call, options = self._call(place), self._options
         if not options["line_search_fn"] and place.iterations == options["max_iter"]:
             yield from self._move_unseen(place, line)
@@ -231,7 +241,7 @@ class Reader:
             else:  # how to recover is the target's choice; where it ends is checked apart
                 yield replace(place, used=place.used + 1, is_lost=True)
 
-    def _move_unseen(self, place: Place, line: Line) -> Iterator[Place]:
+    def _move_unseen(self, place: Place, line: SearchLine) -> Iterator[Place]:
         """The last move of a call with no search is not evaluated."""
         end = self._call(place).end
         check = point_check(place.memory, line, end)
@@ -239,14 +249,14 @@ class Reader:
             place = self._moved(place.finding(check), line, end, line.length.allowed.high[0])
             yield from self._close(place, line)
 
-    def _moved(self, place: Place, line: Line, point: Floats, length: object) -> Place:
+    def _moved(self, place: Place, line: SearchLine, point: Floats, length: object) -> Place:
         step = self._estimator.step(line.start.point, point, length, line.direction.allowed)
         return replace(place, memory=replace(place.memory, step=step))
 
-    def _search(self, place: Place, line: Line) -> Iterator[Place]:
+    def _search(self, place: Place, line: SearchLine) -> Iterator[Place]:
         call = self._call(place)
         budget = lbfgs.trial_budget(self._run.name, self._options, place.used)
-        search = Search(self._estimator, line, call.evaluations[place.used :], budget)
+        search = SearchReading(self._estimator, line, call.evaluations[place.used :], budget)
         can_end_last = False
         for ending in search.endings():
             after = replace(place, used=place.used + ending.count)
@@ -277,7 +287,7 @@ class Reader:
             )
         self._die(place, "search", problem)
 
-    def _is_silent_stall(self, place: Place, line: Line, ending: Ending) -> bool:
+    def _is_silent_stall(self, place: Place, line: SearchLine, ending: Ending) -> bool:
         """A search that takes its start has a step of 0, which is no sign of convergence."""
         call = self._call(place)
         if ending.accepted is not line.start or place.iterations > 1:
@@ -287,7 +297,7 @@ class Reader:
         losses = (call.evaluations[place.used - 1].loss, line.start.loss)
         return not self._is_settled(*losses).may_hold
 
-    def _go_on(self, place: Place, line: Line, here: Evaluation) -> Iterator[Place]:
+    def _go_on(self, place: Place, line: SearchLine, here: Evaluation) -> Iterator[Place]:
         """After a move, the call ends if and only if a stopping test holds."""
         tests = self._stopping_tests(place, line, here)
         certain = [name for name, each in tests.items() if not each.may_fail]
@@ -298,11 +308,13 @@ class Reader:
         if not certain:
             yield replace(place, here=here)
 
-    def _stopping_tests(self, place: Place, line: Line, here: Evaluation) -> dict[str, Outcome]:
+    def _stopping_tests(
+        self, place: Place, line: SearchLine, here: Evaluation
+    ) -> dict[str, Branches]:
         if place.iterations == self._options["max_iter"]:
-            return {"max_iter is reached": Outcome(True, False)}
+            return {"max_iter is reached": Branches(True, False)}
         if place.used >= lbfgs.evaluation_budget(self._options):
-            return {"max_eval is reached": Outcome(True, False)}
+            return {"max_eval is reached": Branches(True, False)}
         assert place.memory.step
         return {
             "tolerance_grad is met": self._is_small(here.grad, "tolerance_grad"),
@@ -314,10 +326,10 @@ class Reader:
             ),
         }
 
-    def _is_small(self, vector: Known, tolerance: str) -> Outcome:
+    def _is_small(self, vector: Known, tolerance: str) -> Branches:
         return self._estimator.outcome(lbfgs.is_small, vector, tolerance=self._options[tolerance])
 
-    def _is_settled(self, *losses: float) -> Outcome:
+    def _is_settled(self, *losses: float) -> Branches:
         tolerance = self._options["tolerance_change"]
         return self._estimator.outcome(lbfgs.is_settled, *losses, tolerance=tolerance)
 
@@ -327,8 +339,8 @@ class Reader:
         self._die(place, "go on", f"the call went on after evaluation {place.used}, though {why}")
         return False
 
-    def _close(self, place: Place, line: Line) -> Iterator[Place]:
-        """Ends the call. State that the target shows is judged, and then taken as it is."""
+    def _close(self, place: Place, line: SearchLine) -> Iterator[Place]:
+        """Ends the call. ShownState that the target shows is judged, and then taken as it is."""
         call, memory, estimator = self._call(place), place.memory, self._estimator
         if (state := call.state) is not None:
             for name in HISTORY_NAMES:
@@ -347,7 +359,7 @@ class Reader:
             place = place.finding(*checks)
         yield Place(place.call + 1, memory=memory, found=place.found)
 
-    def _hold(self, place: Place, checks: Iterable[Check], kind: str = "value") -> bool:
+    def _hold(self, place: Place, checks: Iterable[BoundCheck], kind: str = "value") -> bool:
         broken = next((each for each in checks if not each.holds), None)
         if broken:
             self._dead.append(_Dead(place, kind, "is outside its bound", broken))

@@ -16,7 +16,7 @@ SCALAR_NAMES = ("ro", "H_diag", "t")
 STATE_NAMES = (*HISTORY_NAMES, "H_diag", "d", "t")
 
 # Each name's flat arrays: one for each pair of the history, and otherwise just one.
-State = Mapping[str, Sequence[Floats]]
+ShownState = Mapping[str, Sequence[Floats]]
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,7 +34,7 @@ class Evaluation:
 
 
 @dataclass(frozen=True, eq=False)
-class Call:
+class StepRecord:
     """One `step(closure)`."""
 
     start: Floats
@@ -42,14 +42,14 @@ class Call:
     end: Floats
     returned: float | None
     has_reason: bool  # whether the optimizer says why it stopped
-    state: State | None
+    state: ShownState | None
 
 
 @dataclass(frozen=True)
-class Run:
+class RunRecord:
     name: str  # of the rule, with its dialect
     options: Options  # resolved
-    calls: Sequence[Call]
+    calls: Sequence[StepRecord]
 
 
 @dataclass(eq=False)
@@ -71,12 +71,12 @@ def check_count(count: int, most: int) -> None:
         raise Fault("budget", problem, shown="len(evaluations)")
 
 
-def check_start(call: Call) -> None:
+def check_start(call: StepRecord) -> None:
     if not call.evaluations or not call.evaluations[0].is_at(call.start):
         raise Fault("start", "the call did not begin by evaluating the parameters as they were")
 
 
-def check_end(call: Call) -> None:
+def check_end(call: StepRecord) -> None:
     """For a call whose first evaluation is finite."""
     if call.returned != (first := call.evaluations[0].loss):
         problem = f"the call returned {call.returned}, not its first loss, {first}"

@@ -2,25 +2,33 @@
 
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 
-from truestep.adapters.binding import argument_names, bind_options
-from truestep.adapters.loading import Origin, is_subclass, require_installed
+from truestep.adapters.binding import argument_names, bind_options, interface_of
+from truestep.adapters.libraries import get_library
+from truestep.adapters.loading import Origin, is_subclass
 from truestep.bounds.verdict import Tally
 from truestep.core.errors import UsageError, unknown
 from truestep.core.formats import HARDWARE_FORMATS
 from truestep.core.options import LBFGS, as_floats
 from truestep.judge.failure import Failure, Refusal
-from truestep.judge.findings import counterexample_of, expectation_comment
+from truestep.judge.findings import counterexample_of
 from truestep.judge.results import Counterexample, Result
 from truestep.judge.steps import Oracle
 from truestep.spec.optim.lbfgs import NAMES
-from truestep.suite.lbfgs.cases import Case, fixed_cases, generated_cases, simpler_cases
+from truestep.suite.lbfgs.cases import LbfgsCase, fixed_cases, generated_cases, simpler_cases
 from truestep.suite.lbfgs.reading import Reader
-from truestep.suite.lbfgs.record import STATE_NAMES, Call, Fault, Run, check_end, check_start
-from truestep.suite.lbfgs.target import NUMPY, TORCH, Library, Session, Target
+from truestep.suite.lbfgs.record import (
+    STATE_NAMES,
+    RunRecord,
+    StepRecord,
+    check_end,
+    check_start,
+)
+from truestep.suite.lbfgs.target import LbfgsClass, LbfgsRun
 from truestep.suite.row import Row, RowTarget, Setup
 
 # What `--without` can leave out of this row, beside "layouts" and "absent-gradients".
@@ -34,8 +42,8 @@ OPTION_NAMES = tuple(LBFGS.options)
 _VARIANTS = {"fixed": None, "wolfe": "strong_wolfe"}
 
 
-class LbfgsRow(Row[Case]):
-    def __init__(self, target: Target, variant: str, setup: Setup) -> None:
+class LbfgsRow(Row[LbfgsCase]):
+    def __init__(self, target: LbfgsClass, variant: str, setup: Setup) -> None:
         super().__init__(setup)
         if self._format not in HARDWARE_FORMATS:
             raise Refusal(f"L-BFGS is not judged in {self._format}")
@@ -57,16 +65,16 @@ class LbfgsRow(Row[Case]):
             self._reads_state = not passes_unread or self._conforms([case], self._oracle)
         self._has_read_state = False
 
-    def _fixed_cases(self) -> Iterable[Case]:
+    def _fixed_cases(self) -> Iterable[LbfgsCase]:
         return self._fitted(fixed_cases())
 
-    def _generated_cases(self) -> Iterable[Case]:
+    def _generated_cases(self) -> Iterable[LbfgsCase]:
         return self._fitted(generated_cases(self._setup.seed))
 
-    def _simpler(self, case: Case) -> Iterable[Case]:
+    def _simpler(self, case: LbfgsCase) -> Iterable[LbfgsCase]:
         return self._fitted(simpler_cases(case))
 
-    def _fitted(self, cases: Iterable[Case]) -> Iterator[Case]:
+    def _fitted(self, cases: Iterable[LbfgsCase]) -> Iterator[LbfgsCase]:
         without, free = self._setup.without, self._target.binding.free
         for case in cases:
             options = dict(case.options)
@@ -80,10 +88,17 @@ class LbfgsRow(Row[Case]):
                 layout="contiguous" if "layouts" in without else case.layout,
             )
 
-    def _play(self, case: Case, oracle: Oracle, tally: Tally) -> None:
-        session = Session(self._target, case, self._format)
+    def _play(self, case: LbfgsCase, oracle: Oracle, tally: Tally) -> None:
+        session = LbfgsRun(self._target, case, self._format)
+        try:
+            self._judge(session, oracle, tally)
+        except Failure as failure:
+            failure.reproduce = partial(session.reproduction, failure)
+            raise
+
+    def _judge(self, session: LbfgsRun, oracle: Oracle, tally: Tally) -> None:
         self._options = as_floats(session.options)
-        calls: list[Call] = []
+        calls: list[StepRecord] = []
         late: Failure | None = None
         try:
             for call in session.calls(self._reads_state):
@@ -96,23 +111,22 @@ class LbfgsRow(Row[Case]):
             failure.calls = len(calls) + 1
             late = failure if self._can_be_judged(session) else None
         self._has_read_state |= any(each.state for each in calls)
-        run = Run(self._target.name, session.options, calls)
+        run = RunRecord(self._target.name, session.options, calls)
         Reader(run, oracle.assumptions, self._target.state_source).judge(tally)
         if late:
             raise late
         if any(not np.isfinite(each.end).all() for each in calls):
             self._hazards.add("an overflow in the last iteration leaves the parameters not finite")
 
-    def _can_be_judged(self, session: Session) -> bool:
+    def _can_be_judged(self, session: LbfgsRun) -> bool:
         """A call is not, if it begins where the objective is not finite."""
         evaluations = session.evaluations
         matter = evaluations if "non-finite" in self._setup.without else evaluations[:1]
         return all(each.is_finite for each in matter)
 
-    def _counterexample(self, case: Case, failure: Failure, first: Case) -> Counterexample:
-        lines = self._target.source(case, self._format, failure.calls or 1)
-        if isinstance(failure, Fault):
-            lines.append(f"print({failure.shown})  # {expectation_comment(failure, self._format)}")
+    def _counterexample(
+        self, case: LbfgsCase, failure: Failure, first: LbfgsCase
+    ) -> Counterexample:
         conditions = [f"the objective {case.objective}"]
         conditions += [f"{case.layout} parameters"] * (case.layout != "contiguous")
         conditions += ["a tensor with no gradient"] * (case.unused is not None)
@@ -125,10 +139,10 @@ class LbfgsRow(Row[Case]):
             conditions=conditions,
             causes=self._other_dialects(case, first) if failure.kind in _OF_BUDGETS else (),
             looser_profile=self._looser_profile(case) if failure.violation else None,
-            reproduction="\n".join(lines),
+            reproduction=failure.reproduce and failure.reproduce(),
         )
 
-    def _other_dialects(self, *cases: Case) -> list[str]:
+    def _other_dialects(self, *cases: LbfgsCase) -> list[str]:
         """Those that fit these cases and every fixed one, if the first case fails again."""
         own, causes = self._target, list[str]()
         if self._conforms(cases[:1], self._oracle):
@@ -162,7 +176,7 @@ class LbfgsRow(Row[Case]):
 
 
 class LbfgsTarget(RowTarget):
-    def __init__(self, target: Target, variant: str) -> None:
+    def __init__(self, target: LbfgsClass, variant: str) -> None:
         self._target, self.variant = target, variant
         self.subject, _, self.dialect = target.name.partition("@")
 
@@ -177,10 +191,11 @@ def lbfgs_targets(
     if name not in NAMES:
         raise unknown("rule", name, NAMES)
     origin, library = _origin(source)
-    binding = bind_options(origin, LBFGS, STATE_NAMES, settings, renames)
+    interface = interface_of(LBFGS, ("params",), state=STATE_NAMES, through_kwargs=settings)
+    binding = bind_options(origin, interface, settings, renames)
     LBFGS.resolve(binding.fixed)  # settings that conflict are an error before any row
     name = "lbfgs@torch" if source == "torch" else name
-    target = Target(name, binding, library, isinstance(source, Origin))
+    target = LbfgsClass(name, binding, library, isinstance(source, Origin))
     if "line_search_fn" in binding.fixed:
         return [LbfgsTarget(target, "wolfe" if binding.fixed["line_search_fn"] else "fixed")]
     if "line_search_fn" not in binding.free:
@@ -199,18 +214,12 @@ def candidates(origin: Origin) -> list[str]:
     return list(NAMES)[:: -1 if is_subclass(origin.unwrapped, "torch.optim", "Optimizer") else 1]
 
 
-def _origin(source: str | Origin) -> tuple[Origin, Library]:
-    if isinstance(source, Origin):
-        if is_subclass(source.unwrapped, "torch.optim", "Optimizer"):
-            return source, TORCH
-        if source.is_class and hasattr(source.unwrapped, "step"):
-            return source, NUMPY
-        raise UsageError(f"{source.name} must be a class with step(closure) to be checked as lbfgs")
-    if source == "torch":
-        torch = require_installed("torch", "the torch target")
-        return Origin(torch.optim.LBFGS, "torch.optim.LBFGS", ("import torch",)), TORCH
-    if source != "numpy":
-        raise UsageError(f"the {source} target has no L-BFGS that truestep can check")
-    from truestep.impl import optim
-
-    return Origin(optim.LBFGS, "optim.LBFGS", ("from truestep.impl import optim",)), NUMPY
+def _origin(source: str | Origin) -> tuple[Origin, str]:
+    """The class, and the library whose arrays it takes."""
+    if not isinstance(source, Origin):
+        return get_library(source).member("LBFGS"), source
+    if is_subclass(source.unwrapped, "torch.optim", "Optimizer"):
+        return source, "torch"
+    if source.is_class and hasattr(source.unwrapped, "step"):
+        return source, "numpy"
+    raise UsageError(f"{source.name} must be a class with step(closure) to be checked as lbfgs")

@@ -1,85 +1,43 @@
-"""A case as source text. The row runs this very text, so a reproduction cannot differ from it."""
+"""Runs a case on an optimizer class, and records each evaluation."""
 
 import inspect
 import itertools
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
 
 from truestep.adapters.binding import OptionBinding, valid_options
-from truestep.adapters.inputs.layouts import GuardedArray, place
+from truestep.adapters.devices import current_device
+from truestep.adapters.inputs.layouts import place
 from truestep.adapters.inputs.values import stored
-from truestep.adapters.optimizers import constructing
-from truestep.adapters.transcript import (
-    keywords_source,
-    moved_source,
-    numpy_imports,
-    numpy_source,
-    torch_source,
-)
-from truestep.adapters.watching import target_code
+from truestep.adapters.libraries import get_library
+from truestep.adapters.optimizers import refusing
+from truestep.adapters.transcript import Transcript
 from truestep.bounds.verdict import Floats
 from truestep.core.formats import Format
 from truestep.core.options import LBFGS, Options
 from truestep.judge.arrays import floats, to_numpy
+from truestep.judge.failure import REFUSALS, Failure
 from truestep.spec.optim.lbfgs import evaluation_budget
-from truestep.suite.lbfgs.cases import OBJECTIVES, Case
+from truestep.suite.lbfgs.cases import OBJECTIVES, LbfgsCase
 from truestep.suite.lbfgs.record import (
     HISTORY_NAMES,
     SCALAR_NAMES,
     STATE_NAMES,
-    Call,
     Evaluation,
-    State,
+    ShownState,
+    StepRecord,
     check_count,
     most_evaluations,
 )
 
 
-@dataclass(frozen=True)
-class Library:
-    """Source text for one kind of array."""
-
-    imports: Callable[[GuardedArray], list[str]]
-    param: Callable[[GuardedArray], str]
-    module: str
-    state: str  # where `optimizer` keeps its state
-    rounded: str  # the list `values`, rounded to the format
-    # The end of the closure. Like autograd, it writes each gradient over the last.
-    hand_over: Callable[[], tuple[str, ...]]
-
-
-NUMPY = Library(
-    numpy_imports,
-    numpy_source,
-    "np",
-    'optimizer.state_dict()["state"]',
-    "np.array(values).astype(params[0].dtype).astype(float).tolist()",
-    lambda: (
-        "for g, part in zip(grads, parts):",
-        f"    if g is not None: g[...] = {moved_source('np.array(grad[part], g.dtype)')}"
-        ".reshape(g.shape)",
-        "return loss, grads",
-    ),
-)
-TORCH = Library(
-    lambda example: ["import torch"],
-    lambda placed: f"{torch_source(placed)}.requires_grad_()",
-    "torch",
-    "optimizer.state[params[0]]",
-    "torch.tensor(values, dtype=torch.float64).to(params[0].dtype).tolist()",
-    lambda: (
-        "for p, g, part in zip(params, grads, parts):",
-        "    if g is not None: p.grad = g.copy_(p.new_tensor(grad[part]).view(p.shape))",
-        "return params[0].new_tensor(loss)",
-    ),
-)
-
-
-def setup_source(case: Case, library: Library, format: Format) -> list[str]:
+def _set_up(transcript: Transcript, case: LbfgsCase, format: Format) -> None:
     """Defines `params`, `point()`, `closure()`, and `evaluations`, which the closure adds to."""
+    is_torch = transcript.library.name == "torch"
     parts = list(itertools.starmap(slice, itertools.pairwise(np.cumsum([0, *case.sizes]).tolist())))
     flat = np.resize(case.start, sum(case.sizes)) * _scale(case.start_scale, format)
     params = [
@@ -87,34 +45,56 @@ def setup_source(case: Case, library: Library, format: Format) -> list[str]:
         for part, shape in zip(parts, case.shapes, strict=True)
     ]
     grads = (
-        "None" if index == case.unused else f"{library.module}.zeros_like(params[{index}])"
+        "None"
+        if index == case.unused
+        else f"{'torch' if is_torch else 'np'}.zeros_like(params[{index}])"
         for index in range(len(params))
     )
-    return [
-        *library.imports(params[0]),
-        *inspect.getsource(OBJECTIVES[case.objective]).splitlines(),
-        f"params = [{', '.join(map(library.param, params))}]",
+    transcript.include(_source_of(case.objective))
+    line = "params = [p.requires_grad_() for p in $params]" if is_torch else "params = $params"
+    transcript.prepare(line, params=params)
+    for line in (
         f"grads, evaluations = [{', '.join(grads)}], []",
         f"parts = [{', '.join(f'slice({x.start}, {x.stop})' for x in parts)}]",
         "def point(): return [float(v) for p in params for v in p.reshape(-1).tolist()]",
-        "def closure():",
-        *(f"    {each}" for each in _closure(case, library, format, parts)),
+        "\n    ".join(["def closure():", *_closure(case, format, parts), *_hand_over(is_torch)]),
+    ):
+        transcript.prepare(line)
+
+
+@cache
+def _source_of(objective: str) -> str:
+    return inspect.getsource(OBJECTIVES[objective]).rstrip()
+
+
+def _hand_over(is_torch: bool) -> list[str]:
+    """The end of the closure. Like autograd, it writes each gradient over the last."""
+    if is_torch:
+        return [
+            "loss, *grad = torch.tensor(values, dtype=torch.float64).to(params[0].dtype).tolist()",
+            "evaluations.append((x, loss, grad))",
+            "for p, g, part in zip(params, grads, parts):",
+            "    if g is not None: p.grad = g.copy_(p.new_tensor(grad[part]).view(p.shape))",
+            "return params[0].new_tensor(loss)",
+        ]
+    part = "np.array(grad[part], g.dtype)"
+    moved = part if current_device() == "cpu" else f"cupy.asarray({part})"
+    return [
+        "loss, *grad = np.array(values).astype(params[0].dtype).astype(float).tolist()",
+        "evaluations.append((x, loss, grad))",
+        "for g, part in zip(grads, parts):",
+        f"    if g is not None: g[...] = {moved}.reshape(g.shape)",
+        "return loss, grads",
     ]
 
 
-def _closure(case: Case, library: Library, format: Format, parts: list[slice]) -> list[str]:
+def _closure(case: LbfgsCase, format: Format, parts: list[slice]) -> list[str]:
     lines = ["x = point()", f"loss, grad = {case.objective}(x)"]
     if case.unused is not None:
         start, stop = parts[case.unused].start, parts[case.unused].stop
         lines[1] = f"loss, grad = {case.objective}(x[:{start}] + x[{stop}:])"
         lines.append(f"grad[{start}:{start}] = [0.0] * {stop - start}")
-    return [
-        *lines,
-        f"values = [{_scale(case.loss_scale, format)!r} * v for v in (loss, *grad)]",
-        f"loss, *grad = {library.rounded}",
-        "evaluations.append((x, loss, grad))",
-        *library.hand_over(),
-    ]
+    return [*lines, f"values = [{_scale(case.loss_scale, format)!r} * v for v in (loss, *grad)]"]
 
 
 def _scale(exponent: int, format: Format) -> float:
@@ -123,23 +103,14 @@ def _scale(exponent: int, format: Format) -> float:
     return 2.0 ** max(-most, min(exponent, most))
 
 
-def calls_source(construction: str, calls: int) -> list[str]:
-    return [
-        f"optimizer = {construction}",
-        f"for _ in range({calls}):",
-        "    evaluations.clear()",
-        "    returned = optimizer.step(closure)",
-    ]
-
-
 @dataclass(frozen=True)
-class Target:
+class LbfgsClass:
     name: str  # of the rule that it is held to, with its dialect
     binding: OptionBinding
-    library: Library
+    library: str  # "numpy" or "torch": whose arrays it takes
     is_users: bool
 
-    def keywords(self, case: Case) -> dict[str, Any]:
+    def keywords(self, case: LbfgsCase) -> dict[str, Any]:
         """A class whose `max_eval` defaults to a number is not asked to take None."""
         options = {**case.options, **self.binding.fixed}
         if options.get("max_eval", 0) is None and self.binding.own_defaults.get("max_eval"):
@@ -149,27 +120,30 @@ class Target:
     def state_key(self, name: str) -> str:
         return self.binding.state_names.get(name, name)
 
-    def source(self, case: Case, format: Format, calls: int) -> list[str]:
-        origin = self.binding.origin
-        setup = setup_source(case, self.library, format)
-        construction = f"{origin.name}(params{keywords_source(self.keywords(case))})"
-        imports = [each for each in origin.imports if each not in setup]
-        return [*imports, *setup, *calls_source(construction, calls)]
+    @property
+    def state(self) -> str:
+        """Where `optimizer` keeps its state."""
+        is_torch = self.library == "torch"
+        return "optimizer.state[params[0]]" if is_torch else 'optimizer.state_dict()["state"]'
 
     def state_source(self, name: str) -> str:
-        return f"{self.library.state}[{self.state_key(name)!r}]"
+        return f"{self.state}[{self.state_key(name)!r}]"
 
 
-class Session:
+class LbfgsRun:
     """A live optimizer on a case's objective."""
 
-    def __init__(self, target: Target, case: Case, format: Format) -> None:
-        self._target, self._case = target, case
-        self._scope: dict[str, Any] = {}
-        exec("\n".join(setup_source(case, target.library, format)), self._scope)
-        keywords = target.keywords(case)
-        with constructing():
-            self._optimizer = target.binding.origin.value(self._scope["params"], **keywords)
+    def __init__(self, target: LbfgsClass, case: LbfgsCase, format: Format) -> None:
+        self._target, self._case, self._format = target, case, format
+        self._transcript = transcript = Transcript(get_library(target.library))
+        _set_up(transcript, case, format)
+        self._scope, keywords = transcript.names, target.keywords(case)
+        self._scope["closure"] = partial(self._bounded, self._scope["closure"])
+        with refusing(*REFUSALS):
+            line = "optimizer = $target(params, **$options)"
+            transcript.run(line, target=target.binding.origin, options=keywords)
+        self._optimizer = self._scope["optimizer"]
+        self._ends: list[int] = []  # of each call, in the transcript
         self.options = self._options(keywords)
         self._most = most_evaluations(target.name, self.options)
 
@@ -185,33 +159,43 @@ class Session:
         """Of the last call, even if it raised."""
         return [Evaluation(np.array(x), f, np.array(g)) for x, f, g in self._scope["evaluations"]]
 
-    def calls(self, reads_state: bool) -> Iterator[Call]:
+    def calls(self, reads_state: bool) -> Iterator[StepRecord]:
         for _ in range(self._case.calls):
             start = self._point()
-            self._scope["evaluations"].clear()
+            self._transcript.prepare("evaluations.clear()")
             try:
-                with target_code():
-                    returned = self._optimizer.step(self._closure)
+                self._transcript.run("returned = optimizer.step(closure)")
             finally:
+                self._ends.append(len(self._transcript.lines))
                 check_count(len(self._scope["evaluations"]), self._most)
             reason = getattr(self._optimizer, "stop_reason", None)
             state = self._state(len(start)) if reads_state else None
-            yield Call(
-                start, self.evaluations, self._point(), _number(returned), bool(reason), state
+            yield StepRecord(
+                start,
+                self.evaluations,
+                self._point(),
+                _number(self._scope["returned"]),
+                bool(reason),
+                state,
             )
 
-    def _closure(self) -> Any:
+    def reproduction(self, failure: Failure) -> str:
+        """A run is read only once it has ended, so the calls after the one at fault are cut."""
+        del self._transcript.lines[self._ends[max(failure.calls, 1) - 1] :]
+        return self._transcript.reproduction(failure, failure.shown or "point()", self._format)
+
+    def _bounded(self, closure: Callable[[], Any]) -> Any:
         if len(self._scope["evaluations"]) > self._most:
             raise RuntimeError("too many evaluations")  # so that an endless search ends
-        return self._scope["closure"]()
+        return closure()
 
     def _point(self) -> Floats:
         return np.array(self._scope["point"]())
 
-    def _state(self, size: int) -> State | None:
+    def _state(self, size: int) -> ShownState | None:
         """None unless it has all of torch's names, with values of the right kinds and sizes."""
         try:
-            held = eval(self._target.library.state, self._scope | {"optimizer": self._optimizer})
+            held = self._transcript.function((), self._target.state)()
             values = {name: held[self._target.state_key(name)] for name in STATE_NAMES}
             state = {
                 name: [*map(_flat, x if name in HISTORY_NAMES else [x])]

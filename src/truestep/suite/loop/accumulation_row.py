@@ -71,8 +71,8 @@ class AccumulationRow(LoopRow[AccumulationCase]):
     def _drive(
         self, case: AccumulationCase, asked: AccumulationCase, oracle: Oracle, tally: Tally
     ) -> None:
-        if self._callee.origin.is_class:
-            self._transcript.construct("accumulator", {"window": case.window})
+        if self._binding.origin.is_class:
+            self._construct("accumulator", {"window": case.window})
         first = 0
         for counts, meant in zip(case.windows, asked.windows, strict=True):
             streams, first = range(first, first + len(counts)), first + len(counts)
@@ -87,20 +87,20 @@ class AccumulationRow(LoopRow[AccumulationCase]):
     def _window(
         self, case: AccumulationCase, batches: Sequence[Sequence[Array]], counts: Counts
     ) -> list[Array]:
-        transcript, is_class = self._transcript, self._callee.origin.is_class
+        is_class = self._binding.origin.is_class
         names, given = [f"grads{at}" for at in range(len(counts))], []
         for name, batch, count in zip(names, batches, counts, strict=True):
             given += self._give(name, batch, case.grads)
             if is_class:
-                transcript.run(f"accumulator.add({name}, {count})")
+                self._run(f"accumulator.add({name}, {count})")
         if is_class:
-            transcript.run("result = accumulator.take()")
+            self._run("result = accumulator.take()")
         else:
             leading = f"[{', '.join(names)}]", repr(list(counts))
-            transcript.call("result", leading, {"window": case.window})
+            self._call("result", leading, {"window": case.window})
         if not all(map(same_values, given, (each for batch in batches for each in batch))):
             self._hazards.add("a micro-batch's gradient is overwritten")
-        return transcript.arrays("result", len(case.grads.shapes))
+        return self._arrays("result", len(case.grads.shapes))
 
     def _simpler(self, case: AccumulationCase) -> Iterator[AccumulationCase]:
         windows = case.windows
@@ -113,7 +113,7 @@ class AccumulationRow(LoopRow[AccumulationCase]):
             yield from (replace(case, windows=with_item(windows, at, x)) for x in _plainer(counts))
 
     def _described(self, case: AccumulationCase) -> tuple[Sequence[Shape], Options]:
-        window = {"window": case.window} if "window" in self._callee.arguments else {}
+        window = {"window": case.window} if "window" in self._binding.arguments else {}
         return case.grads.shapes, {"counts": list(case.windows[-1]), **window}
 
 

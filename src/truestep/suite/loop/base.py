@@ -1,27 +1,30 @@
-"""What the rows of this package share."""
+"""What the rows of this package share: the calls of a target, and the report of a failure."""
 
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, ClassVar, TypeVar
 
 import numpy as np
 
+from truestep.adapters.binding import OptionBinding
 from truestep.adapters.inputs.layouts import GuardedArray, place
 from truestep.adapters.inputs.space import fit_layouts
+from truestep.adapters.libraries import get_library
+from truestep.adapters.transcript import Transcript
+from truestep.adapters.watching import target_code
 from truestep.bounds.verdict import Expected, Tally
 from truestep.core.formats import HARDWARE_FORMATS, Format
 from truestep.core.options import Options
 from truestep.core.shapes import Shape
 from truestep.judge.arrays import Array
 from truestep.judge.elements import outside_bound
-from truestep.judge.failure import Failure, Refusal
-from truestep.judge.findings import counterexample_of, element_source, expectation_comment
+from truestep.judge.failure import Failure, Refusal, require_array
+from truestep.judge.findings import counterexample_of, element_source
 from truestep.judge.results import Counterexample, Result
 from truestep.judge.steps import Oracle
-from truestep.suite.loop.callee import Callee
 from truestep.suite.loop.gradients import Gradients
-from truestep.suite.loop.transcript import Transcript
 from truestep.suite.row import Row, RowTarget, Setup
 
 Case = TypeVar("Case")
@@ -31,7 +34,7 @@ Case = TypeVar("Case")
 class LoopTarget(RowTarget):
     subject: str
     row: "type[LoopRow[Any]]"
-    callee: Callee
+    binding: OptionBinding  # `fixed` has the value of every option that is not varied
     library: str = "numpy"  # whose arrays it takes
     variant: str = ""
     dialect: str = ""
@@ -55,7 +58,7 @@ class LoopRow(Row[Case]):
 
     def __init__(self, target: LoopTarget, setup: Setup) -> None:
         super().__init__(setup)
-        self._target, self._callee = target, target.callee
+        self._target, self._binding = target, target.binding
         self._features = frozenset({"layouts"}) - setup.without
         if target.library == "numpy":
             self._features |= {"negative-strides"}
@@ -74,43 +77,82 @@ class LoopRow(Row[Case]):
         self._play(case, self._oracle, Tally())
 
     def _begin(self) -> None:
-        self._transcript = Transcript(self._callee, self._target.library)
+        self._transcript = Transcript(get_library(self._target.library))
         self._given: list[tuple[str, GuardedArray]] = []
         self._shown = "result"  # source text for what is being judged
 
     def _play(self, case: Case, oracle: Oracle, tally: Tally) -> None:
         self._begin()
         asked = oracle.misread(case) if isinstance(oracle, Misreading) else case
-        self._drive(case, asked, oracle, tally)
-        for name, placed in self._given:
-            if not placed.is_intact():
-                raise Failure("stray", f"the call wrote outside {name}")
+        try:
+            self._drive(case, asked, oracle, tally)
+            for name, placed in self._given:
+                if not placed.is_intact():
+                    raise Failure("stray", f"the call wrote outside {name}")
+        except Failure as failure:
+            shown = self._shown if failure.tensor is None else self._shown.format(failure.tensor)
+            shown = element_source(shown, failure) if failure.kind == "value" else shown
+            script = partial(self._transcript.reproduction, failure, shown, self._format)
+            failure.reproduce = failure.reproduce or script
+            raise
 
     def _give(self, name: str, arrays: Sequence[Array], like: Gradients) -> list[Array]:
         """Defines a list for the target, in the layouts of `like`, and returns its arrays."""
         if self._format not in HARDWARE_FORMATS:
             raise Refusal(f"{self._target.subject} is not checked in {self._format}")
         layouts = fit_layouts(tuple(map(like.layout, range(len(arrays)))), self._features)
-        placed, copies = (list(map(place, arrays, layouts)) for _ in range(2))
-        self._transcript.define(name, placed, copies)
-        self._given += [(f"{name}[{at}]", each) for at, each in enumerate(copies)]
-        return [each.array for each in copies]
+        placed = list(map(place, arrays, layouts))
+        self._transcript.prepare(f"{name} = $arrays", arrays=placed)
+        self._given += [(f"{name}[{at}]", each) for at, each in enumerate(placed)]
+        return [each.array for each in placed]
+
+    def _run(self, line: str, **values: Any) -> None:
+        self._transcript.run(line, **values)
+        # The rows read what a call changed in place from the arrays on the CPU.
+        for _, placed in self._given:
+            placed.refresh()
+
+    def _call(self, result: str, leading: Sequence[str], options: Options) -> None:
+        """Calls the target itself."""
+        line = f"{result} = $target({', '.join([*leading, '**$options'])})"
+        self._run(line, target=self._binding.origin, options=self._binding.all_keywords(options))
+
+    def _construct(self, result: str, options: Options) -> None:
+        """A constructor may turn a value down."""
+        try:
+            self._call(result, (), options)
+        except Failure as failure:
+            if isinstance(failure.__cause__, ValueError | AssertionError):
+                raise Refusal(failure.problem) from None
+            raise
+
+    def _number(self, expression: str, what: str) -> float:
+        """A real number of any library."""
+        value = self._transcript.evaluate(expression)
+        if isinstance(value, int | float) or getattr(value, "shape", None) == ():
+            with target_code():
+                return float(value)
+        raise Failure("type", f"{what} is of type {type(value).__name__}, not a number")
+
+    def _arrays(self, expression: str, count: int) -> list[Array]:
+        """A list of `count` arrays of the target's library."""
+        value, kinds = self._transcript.evaluate(expression), self._transcript.library.array_types()
+        if not isinstance(value, list | tuple) or len(value) != count:
+            raise Failure("type", f"{expression} is not a list of {count} array(s)")
+        if odd := [type(each).__name__ for each in value if not isinstance(each, kinds)]:
+            raise Failure("type", f"{expression} holds a {odd[0]}, not a {kinds[0].__name__}")
+        return [require_array(expression, each) for each in value]
 
     def _judge_number(self, name: str, source: str, expected: Expected, tally: Tally) -> None:
         self._shown = source
-        got = np.array(self._transcript.number(source, name))
+        got = np.array(self._number(source, name))
         self._shown = f"float({source})"
         if violation := tally.judge(name, expected, got, 0.0):
             raise replace(outside_bound(violation, None, {}), kind="number")
 
     def _counterexample(self, case: Case, failure: Failure, first: Case) -> Counterexample:
-        # This leaves its transcript. Every known fault fits a case that failed only by chance.
+        # This leaves its arrays in `_given`. Any known fault fits a case that failed by chance.
         has_cause = not self._passes([case]) and failure.violation is not None
-        lines = self._transcript.source()
-        if failure.kind != "raised":
-            shown = self._shown if failure.tensor is None else self._shown.format(failure.tensor)
-            shown = element_source(shown, failure) if failure.kind == "value" else shown
-            lines.append(f"print({shown})  # {expectation_comment(failure, self._format)}")
         conditions = [f"{x.layout} {name}" for name, x in self._given if x.layout != "contiguous"]
         if len(dtypes := dict.fromkeys(str(x.array.dtype) for _, x in self._given)) > 1:
             conditions.append(f"mixed dtypes ({', '.join(dtypes)})")
@@ -124,7 +166,7 @@ class LoopRow(Row[Case]):
             conditions=list(dict.fromkeys(conditions)),
             causes=list(self._causes(case)) if has_cause else [],
             looser_profile=self._looser_profile(case) if has_cause else None,
-            reproduction="\n".join(lines),
+            reproduction=failure.reproduce and failure.reproduce(),
         )
 
     def _causes(self, case: Case) -> Iterable[str]:
@@ -137,4 +179,9 @@ class LoopRow(Row[Case]):
     def _fields(self, has_failed: bool) -> dict[str, Any]:
         target = self._target
         names = {"subject": target.subject, "dialect": target.dialect, "variant": target.variant}
-        return {**names, "options": self._callee.describe()}
+        fixed, reasons = self._binding.fixed, self._binding.held
+        held = {name: {"value": value, "reason": reasons[name]} for name, value in fixed.items()}
+        return {
+            **names,
+            "options": {"varied": self._binding.free, "not_varied": held, "refused": {}},
+        }

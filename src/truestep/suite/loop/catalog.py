@@ -1,18 +1,17 @@
 """The targets for each subject of this package: ours, torch's or a user's."""
 
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import replace
-from operator import attrgetter
-from typing import Any
 
+from truestep.adapters.binding import Interface, Names, OptionBinding, bind_options
 from truestep.adapters.devices import current_device, require_cpu
+from truestep.adapters.libraries import PATH_FLAGS, chosen_paths, get_library
 from truestep.adapters.loading import Origin, is_subclass, require_installed
-from truestep.adapters.torch_paths import PATH_FLAGS, chosen_paths
 from truestep.adapters.users.callee import likely_libraries
 from truestep.core.errors import UsageError, unknown
 from truestep.core.formats import FLOAT32, FLOAT64
-from truestep.core.options import Options
+from truestep.core.options import Options, as_floats
 from truestep.core.profiles import resolve_profile
 from truestep.judge.failure import Failure, Refusal
 from truestep.judge.results import with_dialect
@@ -20,7 +19,6 @@ from truestep.spec.optim import clipping, loss_scaling
 from truestep.spec.optim.schedules import DIALECTS, SCHEDULES, get_schedule, read_argument
 from truestep.suite.loop import accumulation_row, clipping_row
 from truestep.suite.loop.base import LoopTarget
-from truestep.suite.loop.callee import Interface, bind, require_methods
 from truestep.suite.loop.scaling_row import ScalingRow
 from truestep.suite.loop.schedule_row import ScheduleRow
 from truestep.suite.request import NotOffered
@@ -28,7 +26,6 @@ from truestep.suite.row import RowTarget, Setup
 
 NAMES = (*SCHEDULES, "clip_grad_norm", "accumulation", "loss_scaling")
 
-Renames = Mapping[str, str]
 
 _OURS = {
     "clip_grad_norm": "clip_grad_norm",
@@ -37,6 +34,8 @@ _OURS = {
 }
 # The path that torch has beside its loop.
 _TORCH_PATHS = {"clip_grad_norm": "foreach", "loss_scaling": "fused"}
+_PLAIN = {"clip_grad_norm": clipping_row.PLAIN, "accumulation": accumulation_row.PLAIN}
+_NO_RESULT = 3
 
 
 def offered(library: str) -> tuple[str, ...]:
@@ -55,12 +54,12 @@ def option_names(name: str) -> tuple[str, ...]:
 
 
 def loop_targets(
-    source: str | Origin, name: str, settings: Options, renames: Renames
+    source: str | Origin, name: str, settings: Options, renames: Names
 ) -> list[RowTarget]:
     """`name` is one of `NAMES`, with or without `@dialect`."""
     subject, dialect = _split(name)
     if isinstance(source, Origin):
-        return [with_library(_target(source, subject, dialect, settings, renames))]
+        return [_with_library(_target(source, subject, dialect, settings, renames))]
     if subject not in offered(source):
         raise UsageError(f"the {source} target has no {subject}")
     if source == "torch":
@@ -81,17 +80,11 @@ def _split(name: str) -> tuple[str, str]:
 
 
 def _ours(subject: str) -> Origin:
-    from truestep.impl import optim
-
     path = _OURS.get(subject) or f"schedules.{subject.title().replace('_', '')}"
-    return _member(optim, f"optim.{path}", "from truestep.impl import optim")
+    return get_library("numpy").member(path)
 
 
-def _member(module: Any, name: str, import_line: str) -> Origin:
-    return Origin(attrgetter(name.partition(".")[2])(module), name, (import_line,))
-
-
-def _torchs(subject: str, settings: Options, renames: Renames) -> Iterator[RowTarget]:
+def _torchs(subject: str, settings: Options, renames: Names) -> Iterator[RowTarget]:
     torch = require_installed("torch", "the torch target")
     own = {name: x for name, x in settings.items() if name not in PATH_FLAGS}
     asked = chosen_paths(settings)
@@ -100,86 +93,108 @@ def _torchs(subject: str, settings: Options, renames: Renames) -> Iterator[RowTa
         yield NotOffered(f"torch's {subject} has no {path} path", subject, path)
     for path in paths:
         if subject == "clip_grad_norm":
-            origin = _member(torch, "torch.nn.utils.clip_grad_norm_", "import torch")
+            origin = Origin(torch.nn.utils.clip_grad_norm_, "torch.nn.utils.clip_grad_norm_", ())
             target = _target(origin, subject, "torch", own | {"foreach": path != "loop"}, renames)
             yield replace(target, library="torch", variant=path, reads_grad=True)
         else:
-            origin = _member(torch, "torch.amp.GradScaler", "import torch")
+            origin = Origin(torch.amp.GradScaler, "torch.amp.GradScaler", ())
             yield replace(_scaler(origin, own, renames), variant=path)
 
 
 def _target(
-    origin: Origin, subject: str, dialect: str, settings: Options, renames: Renames
+    origin: Origin, subject: str, dialect: str, settings: Options, renames: Names
 ) -> LoopTarget:
     if subject in SCHEDULES:
         return _schedule(origin, subject, dialect, settings, renames)
     if subject == "loss_scaling":
         return _scaler(origin, settings, renames)
     if subject == "accumulation":
-        require_methods(origin, "add", "take")
+        _require_methods(origin, "add", "take")
         leading = () if origin.is_class else ("batches", "counts")
-        interface = Interface(subject, leading, optional=("window",))
-        callee = bind(origin, interface, settings, renames)
-        return LoopTarget(subject, accumulation_row.AccumulationRow, callee)
+        interface = Interface(subject, leading, {}, optional=("window",))
+        binding = _bind(origin, interface, settings, renames)
+        return LoopTarget(subject, accumulation_row.AccumulationRow, binding)
     interface = Interface(
-        subject, ("grads",), ("max_norm",), lambda _, x: clipping.read_max_norm(x)
+        subject, ("grads",), {"max_norm": None}, lambda _, x: clipping.read_max_norm(x)
     )
-    callee = bind(origin, interface, settings, renames)
-    return LoopTarget(subject, clipping_row.ClippingRow, callee, dialect=dialect)
+    binding = _bind(origin, interface, settings, renames)
+    return LoopTarget(subject, clipping_row.ClippingRow, binding, dialect=dialect)
 
 
 def _schedule(
-    origin: Origin, subject: str, dialect: str, settings: Options, renames: Renames
+    origin: Origin, subject: str, dialect: str, settings: Options, renames: Names
 ) -> LoopTarget:
     require_cpu("a schedule")
-    require_methods(origin, "rate")
+    _require_methods(origin, "rate")
     schedule = get_schedule(with_dialect(subject, dialect))
     if origin.is_class:  # `lr` goes to its method, not to its constructor
         own = {name: x for name, x in settings.items() if name != "lr"}
-        callee = bind(origin, Interface(subject, (), schedule.options, read_argument), own, renames)
+        interface = Interface(subject, (), dict.fromkeys(schedule.options), read_argument)
+        binding = _bind(origin, interface, own, renames)
         if "lr" in settings:
-            callee = callee.holding("lr", read_argument("lr", settings["lr"]))
+            binding = replace(
+                binding,
+                held={**binding.held, "lr": "it was set"},
+                fixed={**binding.fixed, **as_floats({"lr": read_argument("lr", settings["lr"])})},
+            )
     else:
-        options, counters = option_names(subject), ("step", "epoch")
+        options, counters = dict.fromkeys(option_names(subject)), ("step", "epoch")
         interface = Interface(subject, (), options, read_argument, optional=counters)
-        callee = bind(origin, interface, settings, renames)
-        for name in (each for each in schedule.follows if each not in callee.arguments):
+        binding = _bind(origin, interface, settings, renames)
+        for name in (each for each in schedule.follows if each not in binding.arguments):
             raise UsageError(f"{origin.name} has no argument {name!r}; give --map {name}=NAME")
-    return LoopTarget(subject, ScheduleRow, callee, dialect=dialect, formats=(FLOAT64,))
+    return LoopTarget(subject, ScheduleRow, binding, dialect=dialect, formats=(FLOAT64,))
 
 
-def _scaler(origin: Origin, settings: Options, renames: Renames) -> LoopTarget:
+def _scaler(origin: Origin, settings: Options, renames: Names) -> LoopTarget:
     if not origin.is_class:
         raise UsageError(f"a loss scaler must be a class, and {origin.name} is not one")
-    require_methods(origin, "step")
+    _require_methods(origin, "step")
     is_torch = is_subclass(origin.unwrapped, "torch.amp", "GradScaler")
     declared = loss_scaling.OPTIONS
     interface = Interface(
         "loss_scaling",
         (),
-        tuple(declared.options),
+        dict.fromkeys(declared.options),
         lambda name, value: declared.resolve({name: value})[name],
-        declared.defaults,
     )
-    callee = bind(
-        origin,
-        interface,
-        {"device": current_device(), **settings} if is_torch else settings,
-        renames,
-    )
-    return LoopTarget("loss_scaling", ScalingRow, callee, "torch" if is_torch else "numpy")
+    settings = {"device": current_device(), **settings} if is_torch else settings
+    binding = _bind(origin, interface, settings, renames, declared.defaults)
+    return LoopTarget("loss_scaling", ScalingRow, binding, "torch" if is_torch else "numpy")
 
 
-_PLAIN = {"clip_grad_norm": clipping_row.PLAIN, "accumulation": accumulation_row.PLAIN}
-_NO_RESULT = 3
+def _bind(
+    origin: Origin,
+    interface: Interface,
+    settings: Options,
+    renames: Names,
+    defaults: Options | None = None,
+) -> OptionBinding:
+    """An option that the target does not name must be set, unless it has one of the `defaults`."""
+    binding, assumed = bind_options(origin, interface, settings, renames), {}
+    for name in (each for each in binding.held if each not in binding.fixed):
+        if not defaults or name not in defaults:
+            raise UsageError(
+                f"{origin.name} has no argument {name!r}; give --map {name}=NAME, "
+                f"or --set {name}=VALUE if the value is built in"
+            )
+        assumed[name] = defaults[name]
+    return replace(binding, fixed={**as_floats(assumed), **binding.fixed})
 
 
-def with_library(target: LoopTarget) -> LoopTarget:
+def _require_methods(origin: Origin, *methods: str) -> None:
+    """A class must have these."""
+    for name in methods if origin.is_class else ():
+        if not callable(getattr(origin.unwrapped, name, None)):
+            raise UsageError(f"the class {origin.name} has no method {name}")
+
+
+def _with_library(target: LoopTarget) -> LoopTarget:
     """The first library on whose arrays a plain call gives a result, right or wrong."""
     if target.subject not in _PLAIN:
         return target
     problems = []
-    for library in (x for x in likely_libraries(target.callee.origin) if x != "jax"):
+    for library in (x for x in likely_libraries(target.binding.origin) if x != "jax"):
         ways = [replace(target, library=library)]
         if (library, target.subject) == ("torch", "clip_grad_norm"):
             ways.append(replace(target, library=library, reads_grad=True))
@@ -188,7 +203,7 @@ def with_library(target: LoopTarget) -> LoopTarget:
         if rank < _NO_RESULT:
             return best
         problems.append(f"on {library} arrays, {problem}")
-    raise UsageError(f"{target.callee.origin.name} is no {target.subject}: {problems[0]}")
+    raise UsageError(f"{target.binding.origin.name} is no {target.subject}: {problems[0]}")
 
 
 def _try_out(target: LoopTarget) -> tuple[int, str]:

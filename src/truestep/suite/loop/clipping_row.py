@@ -78,7 +78,7 @@ class ClippingRow(LoopRow[ClipCase]):
 
     def _fitted(self, case: ClipCase) -> ClipCase:
         """If the limit is held, the gradients are scaled to meet it instead."""
-        limit = self._callee.held.get("max_norm", case.max_norm)
+        limit = self._binding.fixed.get("max_norm", case.max_norm)
         grads = replace(case.grads, size=case.grads.size * (limit / case.max_norm))
         return replace(case, grads=grads, max_norm=limit, dialect=self._target.dialect)
 
@@ -89,9 +89,9 @@ class ClippingRow(LoopRow[ClipCase]):
             every = frozenset(range(len(case.grads.shapes)))
             if case.widened & every:
                 alone = partial(super()._play, replace(case, widened=every), oracle, Tally())
-                played = self._transcript, self._given, self._shown
+                given = self._given
                 excuse_mix(failure, self._wider.name, alone)
-                self._transcript, self._given, self._shown = played
+                self._given = given
             raise
 
     @property
@@ -104,8 +104,8 @@ class ClippingRow(LoopRow[ClipCase]):
             x.astype(self._wider.dtype) if i in case.widened else x for i, x in enumerate(grads)
         ]
         self._give("grads", grads, case.grads)
-        where, norm_source = self._call(case.max_norm)
-        results = self._transcript.arrays(where, len(grads))
+        where, norm_source = self._clip(case.max_norm)
+        results = self._arrays(where, len(grads))
         for at, (grad, result) in enumerate(zip(grads, results, strict=True)):
             require_form(f"{where}[{at}]", result, grad.shape, grad)
         # A wider result is held to this format's bound, whose ends are numbers of this format.
@@ -131,29 +131,29 @@ class ClippingRow(LoopRow[ClipCase]):
         if norm_source:
             self._judge_number("norm", norm_source, expected["norm"], tally)
 
-    def _call(self, max_norm: float) -> tuple[str, str | None]:
+    def _clip(self, max_norm: float) -> tuple[str, str | None]:
         """Source text for the clipped gradients, and for the norm if the target gives it."""
-        transcript, argument = self._transcript, "grads"
+        argument = "grads"
         if self._target.reads_grad:
-            transcript.run("params = [torch.zeros_like(g, requires_grad=True) for g in grads]")
-            transcript.run("for p, g in zip(params, grads): p.grad = g")
+            self._run("params = [torch.zeros_like(g, requires_grad=True) for g in grads]")
+            self._run("for p, g in zip(params, grads): p.grad = g")
             argument = "params"
-        transcript.call("result", [argument], {"max_norm": max_norm})
-        match transcript.value("result"):
+        self._call("result", [argument], {"max_norm": max_norm})
+        match self._transcript.evaluate("result"):
             case (list() | tuple(), _):
                 return "result[0]", "result[1]"
             case list() | tuple():
                 return "result", None
             case result:
                 if self._target.reads_grad:
-                    transcript.run("grads = [p.grad for p in params]")
+                    self._run("grads = [p.grad for p in params]")
                 if result is not None and not hasattr(result, "__float__"):
                     raise Failure("type", "the result is no list of gradients, norm or None")
                 return "grads", None if result is None else "result"
 
     def _simpler(self, case: ClipCase) -> Iterator[ClipCase]:
         yield from (replace(case, grads=each) for each in case.grads.simpler())
-        if "max_norm" not in self._callee.held:
+        if "max_norm" not in self._binding.fixed:
             yield replace(case, max_norm=1.0)
 
     def _described(self, case: ClipCase) -> tuple[Sequence[Shape], Options]:

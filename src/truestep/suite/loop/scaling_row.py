@@ -1,7 +1,6 @@
-"""How a loss scaler is driven: ours and its like, or torch's. Each steps SGD with momentum."""
+"""The row of dynamic loss scaling. A scaler, like ours or like torch's, steps SGD with momentum."""
 
 import math
-from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from fractions import Fraction
@@ -11,7 +10,6 @@ from typing import Any
 import numpy as np
 from hypothesis import strategies as st
 
-from truestep.adapters.transcript import keywords_source, torch_device
 from truestep.bounds.verdict import Expected, Floats, Tally, expect
 from truestep.core.options import Options
 from truestep.core.profiles import Assumptions
@@ -27,74 +25,10 @@ from truestep.suite.inputs.smaller import subsets
 from truestep.suite.inputs.strategies import examples
 from truestep.suite.loop.base import LoopRow
 from truestep.suite.loop.gradients import ASSORTED, PERIOD, Gradients, gradients
-from truestep.suite.loop.transcript import Transcript
 
 # The first step is not damped, so a skipped step that counts as one shows in the next.
-SGD_OPTIONS = {"lr": 1.0, "momentum": 0.5, "dampening": 0.5}
-STATE = "optimizer.state_dict()['state']"
-
-
-class Scaler(ABC):
-    """The transcript holds `params` before `start`, and `grads` before each `step`."""
-
-    scale: str  # source text
-
-    def __init__(self, transcript: Transcript) -> None:
-        self._transcript = transcript
-
-    @abstractmethod
-    def start(self, options: Options) -> None: ...
-
-    @abstractmethod
-    def step(self, times: int = 1) -> bool | None:
-        """Whether it says that it stepped, if it says."""
-
-    def state(self) -> dict[tuple[int, str], Any]:
-        """The optimizer's state by tensor and name. None and a count of 0 are as good as absent."""
-        saved: Mapping[int, Mapping[str, Any]] = self._transcript.value(STATE)
-        entries = (((at, name), x) for at, each in saved.items() for name, x in each.items())
-        return {key: x for key, x in entries if x is not None and (key[1] != "step" or x)}
-
-    def _repeat(self, line: str, times: int) -> None:
-        self._transcript.run(line if times == 1 else f"for _ in range({times}): {line}")
-
-
-class OurScaler(Scaler):
-    scale = "scaler.scale"
-
-    def start(self, options: Options) -> None:
-        self._transcript.imports("from truestep.impl import optim")
-        self._transcript.run(f"optimizer = optim.SGD(params{keywords_source(SGD_OPTIONS)})")
-        self._transcript.construct("scaler", options)
-
-    def step(self, times: int = 1) -> bool | None:
-        self._repeat("stepped = scaler.step(optimizer, grads)", times)
-        return bool(self._transcript.value("bool(stepped)"))
-
-
-class TorchScaler(Scaler):
-    """With a fused optimizer, it is the optimizer that unscales and skips."""
-
-    scale = "scaler.get_scale()"
-
-    def __init__(self, transcript: Transcript, is_fused: bool) -> None:
-        super().__init__(transcript)
-        self._options = SGD_OPTIONS | ({"fused": True} if is_fused else {})
-
-    def start(self, options: Options) -> None:
-        self._transcript.run(f"optimizer = torch.optim.SGD(params{keywords_source(self._options)})")
-        self._transcript.construct("scaler", options)
-        self._transcript.run(f"scaler.scale(torch.ones((){torch_device()}))  # makes the scale")
-
-    def step(self, times: int = 1) -> bool | None:
-        self._transcript.run("for p, g in zip(params, grads): p.grad = g")
-        try:
-            self._repeat("scaler.step(optimizer); scaler.update()", times)
-        except Failure as failure:
-            if "unscale FP16" in failure.problem:
-                raise Refusal("GradScaler does not unscale float16 gradients") from None
-            raise
-        return None
+_SGD_OPTIONS = {"lr": 1.0, "momentum": 0.5, "dampening": 0.5}
+_STATE = "optimizer.state_dict()['state']"
 
 
 # The first of each rounds nowhere, and the second is the default but for the interval.
@@ -112,7 +46,7 @@ _BUFFER = "momentum_buffer"
 Overflow = tuple[float, float]
 _INF, _MINUS_INF, _NAN = (math.inf, 0.0), (-math.inf, 1.0), (math.nan, 0.5)
 
-_Snapshot = dict[tuple[int, str], Array]
+_Tensors = dict[tuple[int, str], Array]
 
 
 @dataclass(frozen=True)
@@ -143,17 +77,17 @@ class ScalingRow(LoopRow[ScalingCase]):
         return (replace(x, options=self._options(x.options)) for x in _drawn(self._setup.seed))
 
     def _options(self, choices: Options) -> Options:
-        return {**choices, **self._callee.held}
+        return {**choices, **self._binding.fixed}
 
     def _fields(self, has_failed: bool) -> dict[str, Any]:
-        if self._callee.held.get("growth_interval", 0) > _MOST_IDLE_STEPS:
+        if self._binding.fixed.get("growth_interval", 0) > _MOST_IDLE_STEPS:
             self._notes.append("the interval is too long for the growth to be exercised")
         return super()._fields(has_failed)
 
     def _drive(self, case: ScalingCase, asked: ScalingCase, oracle: Oracle, tally: Tally) -> None:
         options, streak = OPTIONS.resolve(case.options), case.idle
-        scaler, params = self._start(case)
-        scale = self._scale(scaler, lift(options["init_scale"]), oracle, tally)
+        params = self._start(case)
+        scale = self._scale(lift(options["init_scale"]), oracle, tally)
         for index, overflow in enumerate(case.steps):
             grads = self._gradients(case, index, overflow)
             is_finite = all(np.isfinite(floats(each)).all() for each in grads)
@@ -161,34 +95,58 @@ class ScalingRow(LoopRow[ScalingCase]):
                 return  # the step may be taken or skipped
             new_scale, streak = next_scale(scale, streak, is_finite, options)
             try:
-                before = _snapshot(scaler, params)
+                before = self._snapshot(params)
                 self._give("grads", grads, case.grads)
-                self._require_answer(scaler.step(), is_finite)
+                self._require_answer(self._step(), is_finite)
                 if is_finite:
                     expectation = partial(_expected, scale, oracle.assumptions)
-                    self._judge_step(grads, before, _snapshot(scaler, params), expectation, tally)
+                    self._judge_step(grads, before, self._snapshot(params), expectation, tally)
                 else:
-                    self._require_untouched(before, _snapshot(scaler, params))
-                scale = self._scale(scaler, new_scale, oracle, tally)
+                    self._require_untouched(before, self._snapshot(params))
+                scale = self._scale(new_scale, oracle, tally)
             except Failure as failure:
                 failure.calls = case.idle + index + 1
                 raise
 
-    def _start(self, case: ScalingCase) -> tuple[Scaler, list[Array]]:
-        transcript, target = self._transcript, self._target
-        is_torch = target.library == "torch"
-        scaler = (
-            TorchScaler(transcript, target.variant == "fused")
-            if is_torch
-            else OurScaler(transcript)
-        )
+    def _start(self, case: ScalingCase) -> list[Array]:
         zeros = [np.zeros(shape, self._format.dtype) for shape in case.grads.shapes]
-        params = self._give("params", zeros, case.grads)
-        scaler.start(case.options)
+        params, library = self._give("params", zeros, case.grads), self._transcript.library
+        # With a fused optimizer, it is the optimizer that unscales and skips.
+        options = _SGD_OPTIONS | ({"fused": True} if self._target.variant == "fused" else {})
+        self._run(
+            "optimizer = $sgd(params, **$options)", sgd=library.member("SGD"), options=options
+        )
+        self._construct("scaler", case.options)
+        if library.name == "torch":
+            self._run("scaler.scale(torch.ones((), device=params[0].device))  # makes the scale")
         if case.idle:
             self._give("grads", zeros, case.grads)
-            scaler.step(case.idle)
-        return scaler, params
+            self._step(case.idle)
+        return params
+
+    def _step(self, times: int = 1) -> bool | None:
+        """Whether the scaler says that it stepped, if it says."""
+        loop = f"for _ in range({times}): " * (times > 1)
+        if self._target.library != "torch":
+            self._run(f"{loop}stepped = scaler.step(optimizer, grads)")
+            return bool(self._transcript.evaluate("bool(stepped)"))
+        self._run("for p, g in zip(params, grads): p.grad = g")
+        try:
+            self._run(f"{loop}scaler.step(optimizer); scaler.update()")
+        except Failure as failure:
+            if "unscale FP16" in failure.problem:
+                raise Refusal("GradScaler does not unscale float16 gradients") from None
+            raise
+        return None
+
+    def _snapshot(self, params: Sequence[Array]) -> _Tensors:
+        """Copies of the parameters and of the optimizer's state, by tensor and name."""
+        found = {(at, "param"): each.copy() for at, each in enumerate(params)}
+        for at, state in self._transcript.evaluate(_STATE).items():
+            for name, x in state.items():
+                if x is not None and (name != "step" or x):  # a count of 0 is as good as absent
+                    found[at, name] = np.array(x if isinstance(x, int) else require_array(name, x))
+        return found
 
     def _gradients(self, case: ScalingCase, index: int, overflow: Overflow | None) -> list[Array]:
         grads = case.grads.arrays(self._format, self._setup.seed, index)
@@ -203,13 +161,12 @@ class ScalingRow(LoopRow[ScalingCase]):
         most = max(np.abs(floats(each)).max(initial=0.0) for each in grads)
         return bool(scale.attribute < 1 and 2 * most >= self._format.largest * scale.attribute)
 
-    def _scale(
-        self, scaler: Scaler, wanted: Expression, oracle: Oracle, tally: Tally
-    ) -> Expression:
+    def _scale(self, wanted: Expression, oracle: Oracle, tally: Tally) -> Expression:
         """Judges the scale, and gives the target's own for the next step."""
         expected = expect({"scale": wanted}, {}, oracle.assumptions)["scale"]
-        self._judge_number("scale", scaler.scale, expected, tally)
-        got = self._transcript.number(scaler.scale, "scale")
+        source = "scaler.get_scale()" if self._target.library == "torch" else "scaler.scale"
+        self._judge_number("scale", source, expected, tally)
+        got = self._number(source, "scale")
         return lift(Fraction(got)) if math.isfinite(got) else wanted
 
     def _require_answer(self, stepped: bool | None, is_finite: bool) -> None:
@@ -218,19 +175,19 @@ class ScalingRow(LoopRow[ScalingCase]):
             which = "every gradient is finite" if is_finite else "a gradient is not finite"
             raise Failure("answer", f"the step returned {stepped}, though {which}")
 
-    def _require_untouched(self, before: _Snapshot, after: _Snapshot) -> None:
+    def _require_untouched(self, before: _Tensors, after: _Tensors) -> None:
         for key in dict.fromkeys([*before, *after]):
             if key not in before or key not in after or not same_values(before[key], after[key]):
                 tensor, name = key
-                self._shown = "params[{}]" if name == "param" else f"{STATE}.get({{}})"
+                self._shown = "params[{}]" if name == "param" else f"{_STATE}.get({{}})"
                 verb = "changed" if key in before else "created"
                 raise Failure("touched", f"a step that must be skipped {verb} {name!r}", tensor)
 
     def _judge_step(
         self,
         grads: Sequence[Array],
-        before: _Snapshot,
-        after: _Snapshot,
+        before: _Tensors,
+        after: _Tensors,
         expectation: Expectation,
         tally: Tally,
     ) -> None:
@@ -258,21 +215,13 @@ class ScalingRow(LoopRow[ScalingCase]):
         return case.grads.shapes, case.options
 
 
-def _snapshot(scaler: Scaler, params: Sequence[Array]) -> _Snapshot:
-    """Copies of the parameters and of the optimizer's state, by tensor and name."""
-    found = {(at, "param"): each.copy() for at, each in enumerate(params)}
-    for key, each in scaler.state().items():
-        found[key] = np.array(each if isinstance(each, int) else require_array(key[1], each))
-    return found
-
-
 def _expected(
     scale: Expression, assumptions: Assumptions, inputs: Mapping[str, Floats]
 ) -> dict[str, Expected]:
     """The step of SGD on the unscaled gradient, which cannot be seen."""
     shape, sgd = inputs["param"].shape, get_rule("sgd")
     grad = expect({"grad": unscaled(variable("scaled_grad", shape), scale)}, inputs, assumptions)
-    traced = sgd.trace(shape, sgd.options.resolve(SGD_OPTIONS), int(_BUFFER in inputs), inputs)
+    traced = sgd.trace(shape, sgd.options.resolve(_SGD_OPTIONS), int(_BUFFER in inputs), inputs)
     return expect(traced, {**inputs, **grad}, assumptions)
 
 

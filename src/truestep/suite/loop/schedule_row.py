@@ -85,7 +85,7 @@ class ScheduleRow(LoopRow[ScheduleCase]):
 
     def _options(self, choices: Options) -> Options:
         names = ("lr", *SCHEDULES[self._target.subject].options)
-        return {name: self._callee.held.get(name, choices[name]) for name in names}
+        return {name: self._binding.fixed.get(name, choices[name]) for name in names}
 
     def _drive(self, case: ScheduleCase, asked: ScheduleCase, oracle: Oracle, tally: Tally) -> None:
         try:
@@ -98,15 +98,15 @@ class ScheduleRow(LoopRow[ScheduleCase]):
 
     def _empty_phase(self, options: Options) -> str | None:
         ends = (("warmup_steps", 0), ("pct_start", 0), ("pct_start", 1))
-        varied = (each for each in ends if each[0] not in self._callee.held)
+        varied = (each for each in ends if each[0] not in self._binding.fixed)
         return next((f"{name}={x}" for name, x in varied if options.get(name) == x), None)
 
     def _ask(self, case: ScheduleCase, asked: ScheduleCase, oracle: Oracle, tally: Tally) -> None:
-        subject, is_class = self._target.subject, self._callee.origin.is_class
+        subject, is_class = self._target.subject, self._binding.origin.is_class
         dialect = self._target.dialect if asked.dialect is None else asked.dialect
         schedule = DIALECTS.get(with_dialect(subject, dialect), SCHEDULES[subject])
         if is_class:
-            self._transcript.construct("schedule", case.options)
+            self._construct("schedule", case.options)
         for point, meant in zip(case.points, asked.points, strict=True):
             given = {**case.options, **self._counters(*point)}
             rate = schedule.trace({**case.options, **self._counters(*meant)})
@@ -116,16 +116,14 @@ class ScheduleRow(LoopRow[ScheduleCase]):
             if given.get("pct_start") == 1 and given["step"] == given["total_steps"]:
                 continue  # both the peak and the floor belong to this step
             if is_class:
-                self._transcript.run(
-                    "rate = schedule.rate({lr!r}, {step}, {epoch})".format(**given)
-                )
+                self._run("rate = schedule.rate({lr!r}, {step}, {epoch})".format(**given))
             else:
-                self._transcript.call("rate", (), given)
+                self._call("rate", (), given)
             self._judge_number("rate", "rate", expected, tally)
 
     def _counters(self, step: int, epoch: int) -> Options:
         """A target that has one argument for both counts its epochs in steps."""
-        names = self._callee.arguments
+        names = self._binding.arguments
         return {
             "step": step,
             "epoch": step if names.get("step", 0) == names.get("epoch") else epoch,

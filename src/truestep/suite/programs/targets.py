@@ -9,17 +9,16 @@ from typing import Any, cast
 import numpy as np
 
 from truestep.adapters.base import Attributes, Inputs, OpTarget, OptimizerTarget, Results, Run
-from truestep.adapters.binding import bind
+from truestep.adapters.binding import bind, require_known
 from truestep.adapters.inputs.actions import Group, Start
-from truestep.adapters.inputs.cases import OpCase, StepCase
+from truestep.adapters.inputs.cases import OpCase
 from truestep.adapters.inputs.layouts import GuardedArray, place
 from truestep.adapters.limits import INTEGER
 from truestep.adapters.loading import Origin
 from truestep.adapters.numpy.optimizers import FunctionRun, FunctionTarget
 from truestep.adapters.op_calls import OpRequest
-from truestep.bounds.verdict import Tally
 from truestep.core.errors import UsageError, unknown
-from truestep.core.formats import format_of
+from truestep.core.formats import Format, format_of
 from truestep.core.op_table import get_op
 from truestep.core.options import Options
 from truestep.core.signatures import REQUIRED, OpSignature
@@ -28,7 +27,6 @@ from truestep.judge.failure import Failure, Refusal
 from truestep.judge.findings import expectation_comment
 from truestep.judge.ops import OpCall
 from truestep.judge.results import Counterexample, Result
-from truestep.judge.steps import Oracle
 from truestep.spec.optim import get_rule
 from truestep.spec.optim.rule import Rule
 from truestep.suite.op_row import OpRow
@@ -44,7 +42,6 @@ from truestep.suite.programs.protocol import (
 )
 from truestep.suite.request import NotOffered, Request, Target
 from truestep.suite.row import RowTarget, Setup
-from truestep.suite.step_row import StepRow
 
 # These differ in one switch, so either can be judged as the other.
 _TWINS = {"adam": "adamw", "adamw": "adam"}
@@ -90,8 +87,7 @@ def require_taken(
     """Each setting goes to the rules and ops that have it, and one of them must."""
     lists = [*(rule.options.options for rule in rules), *(op.attributes for op in ops)]
     taken = dict.fromkeys(name for each in lists for name in each)
-    for name in (each for each in settings if each not in taken):
-        raise unknown("option", name, taken)
+    require_known("option", settings, taken)
 
 
 def settings_of(rule: Rule, settings: Mapping[str, Any]) -> dict[str, Any]:
@@ -163,7 +159,8 @@ class _Step:
 
 class _ProgramRun(FunctionRun):
     def step(self, grads: Sequence[GuardedArray | None]) -> None:
-        cast(_Step, self._binding.origin.value).sent.clear()
+        self._function = cast(_Step, self._binding.origin.value)
+        self._sent = self._function.sent = []
         try:
             super().step(grads)
         except Failure as failure:
@@ -171,9 +168,14 @@ class _ProgramRun(FunctionRun):
                 raise failure.__cause__ from None  # the function is ours, so this is no verdict
             raise
 
+    def reproduction(self, failure: Failure, format: Format) -> str:
+        """The one request whose reply failed."""
+        message = self._sent[failure.tensor or 0]
+        return piped(self._function.connection.program, message, failure, step_key)
+
 
 @dataclass(frozen=True)
-class _ProgramOptimizer(FunctionTarget, RowTarget):
+class _ProgramOptimizer(FunctionTarget):
     @property
     def function(self) -> _Step:
         return cast(_Step, self.binding.origin.value)
@@ -201,29 +203,6 @@ class _ProgramOptimizer(FunctionTarget, RowTarget):
             except Refusal as refusal:
                 known[key] = str(refusal)
         return known[key]
-
-    def run(self, setup: Setup) -> Result:
-        return _ProgramStepRow(self, setup).run()
-
-
-class _ProgramStepRow(StepRow):
-    """Its reproduction is the one request whose reply failed."""
-
-    def __init__(self, target: _ProgramOptimizer, setup: Setup) -> None:
-        self._function = target.function
-        self._requests: dict[Failure, Message] = {}
-        super().__init__(target, setup)  # which may play a case
-
-    def _play(self, case: StepCase, oracle: Oracle, tally: Tally) -> None:
-        try:
-            super()._play(case, oracle, tally)
-        except Failure as failure:
-            self._requests[failure] = self._function.sent[failure.tensor or 0]
-            raise
-
-    def _counterexample(self, case: StepCase, failure: Failure, first: StepCase) -> Counterexample:
-        text = piped(self._function.connection.program, self._requests[failure], failure, step_key)
-        return replace(super()._counterexample(case, failure, first), reproduction=text)
 
 
 def _optimizer_of(
