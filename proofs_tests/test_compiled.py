@@ -80,7 +80,7 @@ def step_inputs(rule, options, format, state_format, rng):
         own = state_format if name in rule.buffers else format
         values = np.concatenate([draw(kind, rng, 12, own) for kind in KINDS])
         values = np.concatenate([values, rng.permutation(values)])
-        is_square = name in rule.buffers and rule.buffers[name].squared
+        is_square = name in rule.squares
         inputs[name] = stored(np.abs(values) if is_square else values, own)
         inputs[name][rng.integers(60, 120, 2)] = rng.choice([np.nan, np.inf, -1.0], 2)
     return inputs
@@ -99,7 +99,7 @@ def check_step(rule, options, assumed, state_format, rng):
     with working_at(format.precision):
         leaves = {name: raw(Named(name, x.dtype)) for name, x in inputs.items()}
         compiled, traced = oracle.expect(query, leaves), oracle.trace(query, leaves)[1]
-        squares = [name for name, each in rule.buffers.items() if each.squared]
+        squares = rule.squares
         for name, expected in exact.items():
             own = inputs[name].dtype
             result = raw(Named("got", own))

@@ -9,13 +9,13 @@ from dialect_steps import STEPS
 
 import truestep
 from truestep import spec
-from truestep.core.dialects import ROWS, SWITCHES, Dialect
 from truestep.spec.arithmetic.exact import ends
-from truestep.spec.optim import rule_of
+from truestep.spec.optim import RULES, get_rule
 
 
 def test_every_row_has_a_function():
-    assert {f"{rule}@{row}" for rule, rows in ROWS.items() for row in rows} <= set(STEPS)
+    rows = {f"{name}@{row}" for name, rule in RULES.items() for row in rule.family.dialects}
+    assert rows <= set(STEPS)
 
 
 @pytest.mark.parametrize("name", STEPS)
@@ -65,7 +65,7 @@ def test_a_failure_is_explained_by_the_dialect_that_conforms():
 
 
 def three_steps(dialect):
-    rule, state, param = rule_of(dialect), None, [Fraction(3, 2)]
+    rule, state, param = get_rule(dialect), None, [Fraction(3, 2)]
     options = {name: x for name, x in _SHARP.items() if name in rule.options.options}
     for step, grad in enumerate((1, Fraction(1, 8), 2)):
         param, state = spec.step(rule, param, [grad], state, **options, lr=Fraction(1, 2 + step))
@@ -78,17 +78,20 @@ _SHARP |= {"weight_decay": "1/4", "amsgrad": True, "alpha": "3/4", "r": 1}
 
 @pytest.mark.parametrize(
     ("rule", "switch"),
-    [(rule, x) for rule, each in SWITCHES.items() for x in each if x not in ("count", "zero_sum")],
+    [
+        (rule, x)
+        for rule, each in RULES.items()
+        for x in each.switches
+        if x not in ("count", "zero_sum")
+    ],
 )
 def test_each_value_of_a_switch_gives_another_result(rule, switch):
-    values = [each for each in SWITCHES[rule][switch] if each != "inside_negated"]
-    assert len({three_steps(Dialect(rule).changed({switch: x})) for x in values}) == len(values)
+    values = [each for each in RULES[rule].family.switches[switch] if each != "inside_negated"]
+    assert len({three_steps(f"{rule}@{switch}={x}") for x in values}) == len(values)
 
 
 def test_adamw_is_adam_with_one_switch():
-    assert three_steps(Dialect("adamw")) == three_steps(
-        Dialect("adam").changed({"decay": "decoupled"})
-    )
+    assert three_steps("adamw") == three_steps("adam@decay=decoupled")
 
 
 def descend_a_parabola(rule):

@@ -10,8 +10,8 @@ from gmpy2 import mpq
 import truestep
 from truestep.core.errors import UsageError, WorkLimitError
 from truestep.spec import Exact, Rounded, lbfgs_step
-from truestep.spec.optim import lbfgs, lbfgs_machine
-from truestep.spec.optim.lbfgs_machine import Machine
+from truestep.spec.optim import lbfgs, lbfgs_call
+from truestep.spec.optim.lbfgs_call import Machine
 from truestep.suite.lbfgs import cases as objectives
 
 WOLFE = {"line_search_fn": "strong_wolfe"}
@@ -130,7 +130,7 @@ def test_a_long_exact_run_is_refused():
 
 
 def test_a_large_call_is_refused(monkeypatch):
-    monkeypatch.setattr(lbfgs_machine, "MAX_RUN_WORK", 100)
+    monkeypatch.setattr(lbfgs_call, "MAX_RUN_WORK", 100)
     with pytest.raises(WorkLimitError, match="terms"):
         lbfgs_step(parabola, [1] * 60, arithmetic=Rounded("float32"))
 

@@ -31,18 +31,15 @@ def step(
     """The new parameter and state. `state` is None at first, and then the last step's."""
     chosen = get_rule(rule)
     resolved = chosen.options.resolve(options)
-    steps_taken, buffers = chosen.split_state(state, resolved)
-    inputs = {"param": param, "grad": grad, **buffers}
-    inputs = {name: objects(each) for name, each in inputs.items()}
-    shape = inputs["param"].shape
-    for name, each in inputs.items():
-        if each.shape != shape:
-            raise UsageError(f"{name} has shape {each.shape}, but param has shape {shape}")
+    shape = objects(param).shape
+    steps_taken, buffers = chosen.split_state(state, resolved, shape)
+    inputs = {name: objects(x) for name, x in {"param": param, "grad": grad, **buffers}.items()}
+    chosen.require_shapes(inputs)
     running = chosen.running_numbers(state)
     traced = chosen.trace(shape, resolved, steps_taken, buffers, running)
     new = evaluate_named(traced, inputs, arithmetic)
-    numbers = evaluate_named(chosen.trace_running(resolved, steps_taken, running), {}, arithmetic)
-    new |= {name: each[()] for name, each in numbers.items()}
+    numbers = chosen.trace_running(resolved, steps_taken, running, shape)
+    new |= {name: each[()] for name, each in evaluate_named(numbers, {}, arithmetic).items()}
     return new.pop("param"), {"step": steps_taken + 1, **new}
 
 

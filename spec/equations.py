@@ -7,12 +7,30 @@ from truestep.spec.arithmetic import primitives, tensors
 from truestep.spec.arithmetic.expression import Comparison, Expression, Operand, lift
 from truestep.spec.arithmetic.forms import any_of, in_accumulator_range
 from truestep.spec.arithmetic.primitives import by_sign, exp, log, maximum, rsqrt, sqrt, tanh
-from truestep.spec.optim.own import define_rule
+from truestep.spec.optim.define import define_rule
+from truestep.spec.optim.parts import (
+    Buffer,
+    Dialect,
+    RunningNumber,
+    Update,
+    Values,
+    Variant,
+    equation,
+    scalar,
+)
 
 __all__ = [
+    "Buffer",
+    "Dialect",
+    "Expression",
+    "RunningNumber",
+    "Update",
+    "Values",
+    "Variant",
     "any_of",
     "average",
     "define_rule",
+    "equation",
     "exp",
     "greatest",
     "log",
@@ -22,6 +40,7 @@ __all__ = [
     "norm",
     "reshape",
     "rsqrt",
+    "scalar",
     "sign",
     "sqrt",
     "tanh",

@@ -10,10 +10,10 @@ from truestep.spec.arithmetic.evaluation import Arithmetic
 from truestep.spec.arithmetic.exact import is_special
 from truestep.spec.arithmetic.expression import Expression, lift, variable
 from truestep.spec.compute import evaluate_named
-from truestep.spec.optim import clipping, loss_scaling
-from truestep.spec.optim.accumulation import accumulated
+from truestep.spec.optim import gradients
+from truestep.spec.optim.gradients import accumulated
+from truestep.spec.optim.rule import COUNT, checked_state
 from truestep.spec.optim.schedules import get_schedule
-from truestep.spec.optim.states import COUNT, checked_state
 
 
 def learning_rate(
@@ -39,8 +39,8 @@ def clip_grad_norm(
 ) -> tuple[list[Objects], Any]:
     """The clipped gradients, and their norm before clipping."""
     inputs, variables = _variables(_listed(grads, "grads"))
-    limit, dialect = clipping.read_max_norm(max_norm), clipping.read_dialect(dialect)
-    clipped, norm = clipping.clip(variables, limit, dialect)
+    limit, dialect = gradients.read_max_norm(max_norm), gradients.read_clipping_dialect(dialect)
+    clipped, norm = gradients.clip(variables, limit, dialect)
     *arrays, size = _values([*clipped, norm], inputs, arithmetic)
     return arrays, size.item()
 
@@ -70,12 +70,12 @@ def unscale(
 
     `state` is None at first, and then the last call's.
     """
-    resolved = loss_scaling.OPTIONS.resolve(options)
+    resolved = gradients.SCALING_OPTIONS.resolve(options)
     scale, streak = _scaler_state(state, resolved["init_scale"])
     inputs, variables = _variables(_listed(scaled_grads, "scaled_grads"))
     is_finite = not any(is_special(x) for each in inputs.values() for x in each.flat)
-    new_scale, streak = loss_scaling.next_scale(scale, streak, is_finite, resolved)
-    grads = [loss_scaling.unscaled(each, scale) for each in variables if is_finite]
+    new_scale, streak = gradients.next_scale(scale, streak, is_finite, resolved)
+    grads = [gradients.unscaled(each, scale) for each in variables if is_finite]
     *arrays, value = _values([*grads, new_scale], inputs, arithmetic)
     return arrays if is_finite else None, {"scale": value.item(), "streak": streak}
 

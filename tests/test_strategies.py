@@ -166,7 +166,9 @@ def test_every_state_is_one_that_its_rule_takes(rule):
     for param, options, state in found:
         arrays = [each for each in state.values() if isinstance(each, np.ndarray)]
         assert all((each.shape, each.dtype) == (param.shape, param.dtype) for each in arrays)
-        steps_taken, buffers = chosen.split_state(state, chosen.options.resolve(options))
+        steps_taken, buffers = chosen.split_state(
+            state, chosen.options.resolve(options), param.shape
+        )
         assert set(chosen.running_numbers(state)) <= set(state)
         assert not steps_taken or list(buffers) == chosen.buffers_in_use(options)
     assert {state["step"] > 0 for *_, state in found} == {False, True}

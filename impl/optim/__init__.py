@@ -1,31 +1,28 @@
-"""Optimizers that update NumPy or CuPy arrays in place, with `torch.optim`'s rules and names."""
+"""Optimizers that update NumPy or CuPy arrays in place, with `torch.optim`'s rules and names.
+
+Each class that a file of this package declares with a `rule` is offered here under its own name.
+"""
+
+import importlib
+import pkgutil
+from typing import TYPE_CHECKING, Any
 
 from truestep.impl.optim import schedules
-from truestep.impl.optim.accumulating import Accumulator
-from truestep.impl.optim.adagrad import Adagrad
-from truestep.impl.optim.adam import Adam, AdamW
-from truestep.impl.optim.clipping import clip_grad_norm
-from truestep.impl.optim.cortex import CortexScheduleFreeSGD
-from truestep.impl.optim.lbfgs import LBFGS
+from truestep.impl.optim.gradients import Accumulator, LossScaler, clip_grad_norm
 from truestep.impl.optim.optimizer import Optimizer
-from truestep.impl.optim.rmsprop import RMSprop
-from truestep.impl.optim.scaling import LossScaler
-from truestep.impl.optim.schedule_free import ScheduleFreeAdamW, ScheduleFreeSGD
-from truestep.impl.optim.sgd import SGD
 
-__all__ = [
-    "LBFGS",
-    "SGD",
-    "Accumulator",
-    "Adagrad",
-    "Adam",
-    "AdamW",
-    "CortexScheduleFreeSGD",
-    "LossScaler",
-    "Optimizer",
-    "RMSprop",
-    "ScheduleFreeAdamW",
-    "ScheduleFreeSGD",
-    "clip_grad_norm",
-    "schedules",
-]
+# By the rule that each follows.
+OPTIMIZERS: dict[str, type[Optimizer]] = {
+    each.rule: each
+    for file in pkgutil.iter_modules(__path__)
+    for each in vars(importlib.import_module(f"{__name__}.{file.name}")).values()
+    if isinstance(each, type) and issubclass(each, Optimizer) and "rule" in vars(each)
+}
+globals().update({each.__name__: each for each in OPTIMIZERS.values()})
+
+__all__ = ["OPTIMIZERS", "Accumulator", "LossScaler", "Optimizer", "clip_grad_norm", "schedules"]
+__all__ += [each.__name__ for each in OPTIMIZERS.values()]
+
+if TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any: ...

@@ -2,10 +2,9 @@
 
 from typing import Never
 
-from truestep.core import options as declared
 from truestep.core.options import Options
+from truestep.impl.optim.arguments import Params
 from truestep.impl.optim.first_order import FirstOrder
-from truestep.impl.optim.groups import Params
 from truestep.impl.optim.optimizer import passed_on
 from truestep.impl.optim.rule import (
     Buffers,
@@ -14,6 +13,7 @@ from truestep.impl.optim.rule import (
     descend,
     descent_gradient,
     gradient_constants,
+    options_of,
 )
 from truestep.impl.tracing import Constants, Scalar, State, sqrt
 
@@ -52,7 +52,6 @@ class Adagrad(FirstOrder):
     """
 
     rule = "adagrad"
-    _definition = Rule(declared.ADAGRAD, ("sum",), buffers, constants, update)
 
     def __init__(
         self,
@@ -71,3 +70,5 @@ class Adagrad(FirstOrder):
         **unknown: Never,
     ) -> None:
         super().__init__(**passed_on(locals()))
+
+    _definition = Rule(options_of(rule, __init__), ("sum",), buffers, constants, update)

@@ -2,12 +2,19 @@
 
 from typing import Never
 
-from truestep.core import options as declared
 from truestep.core.options import Options
+from truestep.impl.optim.arguments import Params
 from truestep.impl.optim.first_order import FirstOrder
-from truestep.impl.optim.groups import Params
 from truestep.impl.optim.optimizer import passed_on
-from truestep.impl.optim.rule import Buffers, Move, Rule, descent_gradient, gradient_constants, root
+from truestep.impl.optim.rule import (
+    Buffers,
+    Move,
+    Rule,
+    descent_gradient,
+    gradient_constants,
+    options_of,
+    root,
+)
 from truestep.impl.tracing import Constants, Scalar, State, maximum, sqrt
 
 _BUFFER_NAMES = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")
@@ -74,7 +81,6 @@ class Adam(FirstOrder):
     """
 
     rule = "adam"
-    _definition = Rule(declared.ADAM, _BUFFER_NAMES, buffers, constants, update)
 
     def __init__(
         self,
@@ -94,12 +100,13 @@ class Adam(FirstOrder):
     ) -> None:
         super().__init__(**passed_on(locals()))
 
+    _definition = Rule(options_of(rule, __init__), _BUFFER_NAMES, buffers, constants, update)
+
 
 class AdamW(FirstOrder):
     """p ← p(1 − ηλ), then Adam's step on the gradient as given."""
 
     rule = "adamw"
-    _definition = Rule(declared.ADAMW, _BUFFER_NAMES, buffers, decoupled_constants, update)
 
     def __init__(
         self,
@@ -118,3 +125,7 @@ class AdamW(FirstOrder):
         **unknown: Never,
     ) -> None:
         super().__init__(**passed_on(locals()))
+
+    _definition = Rule(
+        options_of(rule, __init__), _BUFFER_NAMES, buffers, decoupled_constants, update
+    )

@@ -1,6 +1,10 @@
-"""The optimizers whose step is one fused pass over each parameter, its gradient and its buffers."""
+"""The optimizers whose step is one fused pass over each parameter, its gradient and its buffers.
 
-from collections.abc import Callable, Mapping, Sequence
+An audit can watch their steps and see their state, with no copy of either.
+"""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, ClassVar
 
@@ -8,16 +12,21 @@ from truestep.core.errors import UsageError
 from truestep.core.formats import FLOAT32, Format
 from truestep.core.options import Options
 from truestep.impl.devices import CPU
+from truestep.impl.numbers.dtypes import Array
 from truestep.impl.optim import saving
-from truestep.impl.optim.checks import read_format
-from truestep.impl.optim.engines import INTERPRETER, Engine, engine_for, is_compiled
-from truestep.impl.optim.groups import Params, Unscaled
+from truestep.impl.optim.arguments import Params, Unscaled, read_format
 from truestep.impl.optim.optimizer import Gradients, Optimizer
-from truestep.impl.optim.precise import precisely
-from truestep.impl.optim.rounding import Rounding, read_rounding
-from truestep.impl.optim.rule import Buffers, Rule
-from truestep.impl.optim.slots import check_unaliased
-from truestep.impl.optim.stepping import Step
+from truestep.impl.optim.rule import Buffers, Rule, precisely
+from truestep.impl.optim.slots import Slot, check_unaliased
+from truestep.impl.optim.stepping import (
+    INTERPRETER,
+    Engine,
+    Rounding,
+    Step,
+    engine_for,
+    is_compiled,
+    read_rounding,
+)
 
 
 class FirstOrder(Optimizer):
@@ -47,6 +56,11 @@ class FirstOrder(Optimizer):
         self._is_compiled = self._can_compile(self._rounding, [x.state_format for x in self._slots])
         for slot, wanted in zip(self._slots, self._wanted(), strict=True):
             slot.add_buffers(wanted)
+            slot.numbers = self._definition.numbers
+
+    @classmethod
+    def buffer_count(cls, options: Options) -> int:
+        return len(cls._definition.buffers(options))
 
     def state_dict(self) -> dict[str, Any]:
         states = map(saving.save_slot, self._slots, self._wanted())
@@ -73,8 +87,9 @@ class FirstOrder(Optimizer):
         self._is_compiled = self._can_compile(rounding, [each.format for each in states])
         for group, options in zip(self._groups, all_options, strict=True):
             group.options = options
-        for slot, step, format, buffers in states:
+        for slot, step, format, buffers, numbers in states:
             slot.step, slot.state_format, slot.buffers = step, format, buffers
+            slot.numbers = numbers
             slot.version += 1
         self._rounding, self._last = rounding, None
 
@@ -90,8 +105,7 @@ class FirstOrder(Optimizer):
         checked = [slot.checked_gradient(given[slot.index], wide, any_format) for slot in slots]
         step, self._last = self._last, None
         if not (step and step.renew(slots, settings, wide)):
-            constants = self._precise(self._definition.constants)
-            step = Step(self._engine(), self._definition, constants, self._rounding, wide)
+            step = Step(self._engine(), self._definition, self._precise, self._rounding, wide)
             for number, members in enumerate(self._members):
                 present = [slot for slot in members if given[slot.index] is not None]
                 step.add_group(number, settings[number], present)
@@ -106,6 +120,10 @@ class FirstOrder(Optimizer):
             check_unaliased(self._slots, self._footprint, slots[at].param, checked[at])
         step.gradients, self._last = checked, step
         return step
+
+    def _numbers_of(self, group: int, slot: Slot) -> Mapping[str, Any]:
+        """The count and the running numbers that its next step starts from."""
+        return {"step": slot.step, **slot.numbers}
 
     def _repeats(self, step: Step, settings: Sequence[Options]) -> bool:
         return step.repeats(settings)
@@ -138,3 +156,58 @@ class FirstOrder(Optimizer):
             for options, slots in zip(all_options, self._members, strict=True)
             for slot in slots
         ]
+
+
+# Given the gradients before a step, it returns what to call after it.
+Watcher = Callable[[Any], Callable[[], None]]
+
+
+@dataclass(frozen=True)
+class SlotView:
+    param: Array
+    buffers: Mapping[str, Array]
+    numbers: Mapping[str, Any]  # "step", and the running numbers
+    options: Options
+    format: Format
+    state_format: Format
+    rounding: str
+
+
+def slot_views(optimizer: FirstOrder) -> Iterator[SlotView]:
+    for number, slots in enumerate(optimizer._members):
+        options = optimizer._groups[number].options
+        for slot in slots:
+            numbers = optimizer._numbers_of(number, slot)
+            formats = (slot.format, slot.state_format, optimizer._rounding.mode_for(slot))
+            yield SlotView(slot.param, slot.buffers, numbers, options, *formats)
+
+
+class _Watched:
+    """Stands in for one optimizer's `_step_with`. A copy of the optimizer is not watched."""
+
+    def __init__(self, optimizer: FirstOrder) -> None:
+        self.optimizer = optimizer
+        self.watchers: list[Watcher] = []
+
+    def __call__(self, grads: Gradients) -> None:
+        given = list(grads) if isinstance(grads, Iterator) else grads
+        endings = [each(given) for each in self.watchers]
+        type(self.optimizer)._step_with(self.optimizer, given)
+        for each in endings:
+            each()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Watched, (self.optimizer,)
+
+
+def watch(optimizer: FirstOrder, watcher: Watcher) -> Callable[[], None]:
+    """Returns what ends the watch."""
+    watched = vars(optimizer).setdefault("_step_with", _Watched(optimizer))
+    watched.watchers.append(watcher)
+    return partial(_unwatch, watched, watcher)
+
+
+def _unwatch(watched: _Watched, watcher: Watcher) -> None:
+    watched.watchers.remove(watcher)
+    if not watched.watchers:
+        del vars(watched.optimizer)["_step_with"]

@@ -15,13 +15,13 @@ from truestep.impl import files
 from truestep.impl.devices import common_device
 from truestep.impl.numbers.dtypes import Array
 from truestep.impl.optim import saving
-from truestep.impl.optim.checks import read_format
-from truestep.impl.optim.groups import (
+from truestep.impl.optim.arguments import (
     FixedList,
     ParamGroup,
     Params,
     changed_options,
     listed,
+    read_format,
     read_groups,
 )
 from truestep.impl.optim.slots import Slot, separate_footprint, wide_format
@@ -78,6 +78,16 @@ class Optimizer:
         ]
         self._device = common_device((f"parameter {x.index}", x.param) for x in self._slots)
         self._footprint = separate_footprint(self._slots)
+
+    @classmethod
+    def declared_options(cls) -> RuleOptions:
+        """The options of its rule, with their kinds and defaults."""
+        return cls._declared
+
+    @classmethod
+    @abstractmethod
+    def buffer_count(cls, options: Options) -> int:
+        """How many arrays of the parameters' size it keeps under these options."""
 
     @property
     def defaults(self) -> dict[str, Any]:

@@ -3,10 +3,9 @@
 from itertools import compress
 from typing import Never
 
-from truestep.core import options as declared
 from truestep.core.options import Options
+from truestep.impl.optim.arguments import Params
 from truestep.impl.optim.first_order import FirstOrder
-from truestep.impl.optim.groups import Params
 from truestep.impl.optim.optimizer import passed_on
 from truestep.impl.optim.rule import (
     Buffers,
@@ -15,6 +14,7 @@ from truestep.impl.optim.rule import (
     descend,
     descent_gradient,
     gradient_constants,
+    options_of,
 )
 from truestep.impl.tracing import Constants, Scalar, State, excess, sqrt
 
@@ -71,7 +71,6 @@ class RMSprop(FirstOrder):
     """
 
     rule = "rmsprop"
-    _definition = Rule(declared.RMSPROP, _BUFFER_NAMES, buffers, constants, update)
 
     def __init__(
         self,
@@ -91,3 +90,5 @@ class RMSprop(FirstOrder):
         **unknown: Never,
     ) -> None:
         super().__init__(**passed_on(locals()))
+
+    _definition = Rule(options_of(rule, __init__), _BUFFER_NAMES, buffers, constants, update)

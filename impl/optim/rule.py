@@ -1,13 +1,15 @@
 """What the file of each update rule supplies, and the lines that the rules share."""
 
+import inspect
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
-from typing import NamedTuple
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
 
 import gmpy2
 
-from truestep.core.options import Options, RuleOptions
+from truestep.core.formats import Format
+from truestep.core.options import Option, Options, RuleOptions, declare, rational
 from truestep.impl.tracing import Constants, Scalar
 
 # The value that each buffer starts with. None: it holds nothing until the update first writes it.
@@ -33,6 +35,26 @@ class Rule:
     buffers: Callable[[Options], Buffers]
     constants: Callable[[Options, int], Constants]  # for the step of this number, from 1
     update: Callable[..., Move]  # as `tracing` describes, but for its result
+    # Numbers that each parameter keeps beside its count, as they start, and their values after the
+    # step of this number. `constants` finds the new values among the options.
+    numbers: Mapping[str, float] = field(default_factory=dict)
+    advance: Callable[[Options, int], Mapping[str, float]] = lambda options, step: {}
+
+
+def options_of(
+    rule: str,
+    constructor: Callable[..., None],
+    conflict: Callable[[Options], str | None] = lambda options: None,
+    **kinds: Option,
+) -> RuleOptions:
+    """A constructor's options, with its defaults. `kinds` has those that a default cannot tell."""
+    arguments = inspect.signature(constructor).parameters.values()
+    defaults: dict[str, Any] = {
+        x.name: replace(kinds[x.name], default=x.default) if x.name in kinds else x.default
+        for x in arguments
+        if x.default is not x.empty and x.name not in ("format", "state_dtype", "rounding", "seed")
+    }
+    return RuleOptions(rule, declare(**defaults), conflict)
 
 
 def root(value: float) -> float:
@@ -62,3 +84,32 @@ def descent_gradient(
 def with_decay(param: Scalar, grad: Scalar, weight_decay: Scalar | None) -> Scalar:
     """g + λp. No decay is no term: 0·∞ would be NaN."""
     return grad if weight_decay is None else grad + weight_decay * param
+
+
+_GUARD_BITS = 128  # 1 − βᵗ cancels at most 54, since β is below 1 as a double too
+
+
+def precisely(format: Format, function: Callable[..., Any], *arguments: Any) -> Any:
+    """Calls a function that is written for floats on long mpfr numbers. They return as Fractions.
+
+    Every number in a mapping among the arguments is converted.
+    """
+    span = 2 << max(format.exponent_bits, 15)  # what lies beyond is 0 or infinite in `format` too
+    with gmpy2.context(precision=format.precision + _GUARD_BITS, emin=-span, emax=span):
+        return _exact(function(*(_long(x) if isinstance(x, Mapping) else x for x in arguments)))
+
+
+def _long(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return {name: _long(each) for name, each in value.items()}
+    if isinstance(value, tuple):
+        return tuple(map(_long, value))
+    return value if isinstance(value, bool | None) else gmpy2.mpfr(value)
+
+
+def _exact(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return {name: _exact(each) for name, each in value.items()}
+    if not isinstance(value, gmpy2.mpfr):
+        return value
+    return rational(value, "a coefficient") if gmpy2.is_finite(value) else float(value)

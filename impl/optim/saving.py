@@ -10,11 +10,19 @@ from truestep.core.options import Options, RuleOptions
 from truestep.impl.devices import to_host
 from truestep.impl.emulation.holding import FORMAT_OF_DTYPE, holder, holds_only
 from truestep.impl.numbers.dtypes import Array, DType
-from truestep.impl.optim.checks import check_version, field, read_count, real_array
-from truestep.impl.optim.groups import Change, ParamGroup
-from truestep.impl.optim.rounding import COMPENSATION
+from truestep.impl.optim.arguments import (
+    Change,
+    ParamGroup,
+    check_version,
+    field,
+    read_count,
+    read_exact,
+    read_real,
+    real_array,
+)
 from truestep.impl.optim.rule import Buffers, Rule
-from truestep.impl.optim.slots import Slot
+from truestep.impl.optim.slots import Slot, wide_format
+from truestep.impl.optim.stepping import COMPENSATION
 
 VERSION = 1
 
@@ -29,6 +37,7 @@ class SlotState(NamedTuple):
     step: int
     format: Format
     buffers: dict[str, Array]
+    numbers: dict[str, Any]
 
 
 def save_groups(
@@ -46,7 +55,7 @@ def save_groups(
 
 
 def save_slot(slot: Slot, wanted: Buffers) -> dict[str, Any]:
-    saved: dict[str, Any] = {"step": slot.step}
+    saved: dict[str, Any] = {"step": slot.step, **slot.numbers}
     for name, initial in wanted.items():
         if name not in slot.buffers:
             saved[name] = None if initial is None else slot.new_buffer(initial)
@@ -133,12 +142,16 @@ def _readable(slot: Slot, saved: Formats) -> tuple[Format, dict[DType, Format]]:
 def _read_slot(entry: Any, slot: Slot, saved: Formats, rule: Rule, wanted: Buffers) -> SlotState:
     what = f"the saved state of parameter {slot.index}"
     step = read_count(field(entry, "step", what), f"'step' in {what}")
+    read = read_exact if wide_format([slot]) else read_real
+    numbers = {name: read(field(entry, name, what), f"{name!r} in {what}") for name in rule.numbers}
     format, allowed = _readable(slot, saved)
     arrays, known = {}, (*rule.buffer_names, COMPENSATION)
     for name, value in entry.items():
-        if name != "step" and name not in known:
+        if name == "step" or name in numbers:
+            continue
+        if name not in known:
             raise unknown(f"{rule.options.rule} buffer", name, known)
-        if name != "step" and value is not None:
+        if value is not None:
             arrays[name] = _read_buffer(value, f"{name!r} in {what}", slot, allowed)
     for name, initial in wanted.items():
         if initial is not None and name not in arrays:
@@ -147,7 +160,7 @@ def _read_slot(entry: Any, slot: Slot, saved: Formats, rule: Rule, wanted: Buffe
     for other in (*asked, *(allowed[each.dtype] for each in arrays.values())):
         format = other if other.contains(format) else format
     copies = {name: slot.new_buffer(each, format) for name, each in arrays.items()}
-    return SlotState(slot, step, format, copies)
+    return SlotState(slot, step, format, copies, numbers)
 
 
 def _read_buffer(value: object, what: str, slot: Slot, allowed: Mapping[DType, Format]) -> Array:

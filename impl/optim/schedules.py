@@ -13,8 +13,8 @@ import gmpy2
 
 from truestep.core.errors import UsageError
 from truestep.core.formats import MAX_FRACTION_BITS, get_format
-from truestep.impl.optim.checks import read_count, read_exact, read_positive, read_real
-from truestep.impl.optim.precise import precisely
+from truestep.impl.optim.arguments import read_count, read_exact, read_positive, read_real
+from truestep.impl.optim.rule import precisely
 
 __all__ = [
     "Constant",

@@ -2,10 +2,9 @@
 
 from typing import Never
 
-from truestep.core import options as declared
-from truestep.core.options import Options
+from truestep.core.options import Option, Options
+from truestep.impl.optim.arguments import Params
 from truestep.impl.optim.first_order import FirstOrder
-from truestep.impl.optim.groups import Params
 from truestep.impl.optim.optimizer import passed_on
 from truestep.impl.optim.rule import (
     Buffers,
@@ -14,6 +13,7 @@ from truestep.impl.optim.rule import (
     descend,
     descent_gradient,
     gradient_constants,
+    options_of,
 )
 from truestep.impl.tracing import Constants, Scalar, State
 
@@ -53,6 +53,12 @@ def update(
     return descend(param, lr * (grad + momentum * velocity if nesterov else velocity))
 
 
+def _conflict(options: Options) -> str | None:
+    if options["nesterov"] and (not options["momentum"] or options["dampening"]):
+        return "nesterov needs a momentum above 0 and no dampening"
+    return None
+
+
 class SGD(FirstOrder):
     """g ← g + λp;  b ← μb + (1 − dampening)g;  p ← p − ηb, or p − η(g + μb) with `nesterov`.
 
@@ -60,7 +66,6 @@ class SGD(FirstOrder):
     """
 
     rule = "sgd"
-    _definition = Rule(declared.SGD, ("momentum_buffer",), buffers, constants, update)
 
     def __init__(
         self,
@@ -79,3 +84,11 @@ class SGD(FirstOrder):
         **unknown: Never,
     ) -> None:
         super().__init__(**passed_on(locals()))
+
+    _definition = Rule(
+        options_of(rule, __init__, _conflict, dampening=Option("real", None, signed=True)),
+        ("momentum_buffer",),
+        buffers,
+        constants,
+        update,
+    )

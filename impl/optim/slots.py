@@ -1,6 +1,6 @@
 """One parameter with its step count and buffers, and the checks on parameters and gradients."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -22,7 +22,7 @@ from truestep.impl.emulation.holding import (
 )
 from truestep.impl.numbers.dtypes import Array, DType
 from truestep.impl.numbers.quad import QUAD
-from truestep.impl.optim.checks import compute_format, format_in, real_array
+from truestep.impl.optim.arguments import compute_format, format_in, real_array
 from truestep.impl.optim.rule import Buffers
 
 
@@ -51,6 +51,7 @@ class Slot:
         self.step = 0
         self.version = 0  # rises with each step and load, so that a plan can tell if it is stale
         self.buffers: dict[str, Array] = {}
+        self.numbers: Mapping[str, Any] = {}  # replaced as a whole, so that slots can share one
 
     def dtype_for(self, format: Format) -> DType:
         return self.dtype if format == self.format else holder(format)

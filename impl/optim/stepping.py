@@ -1,26 +1,161 @@
-"""Plans one step: a kernel and coefficients for each parameter that has a gradient."""
+"""Plans one step: for each parameter with a gradient, a kernel, its coefficients and its store."""
 
-from collections.abc import Callable, Hashable, Sequence
-from typing import Any, NamedTuple
+from array import array
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from functools import cache, partial
+from hashlib import blake2b
+from struct import pack
+from typing import Any, NamedTuple, Protocol
 
+from truestep.core.attributes import is_integer
+from truestep.core.errors import UsageError, unknown
+from truestep.core.formats import HARDWARE_FORMATS, Format
 from truestep.core.options import Options
+from truestep.core.recipes import working_format
+from truestep.impl.cpu import batch as cpu
+from truestep.impl.cuda import batch as cuda
+from truestep.impl.cuda import updates
+from truestep.impl.cuda.device import CudaDevice
+from truestep.impl.devices import Device
+from truestep.impl.emulation import interpreter
 from truestep.impl.emulation.holding import arithmetic_for
 from truestep.impl.numbers.dtypes import Array
-from truestep.impl.optim.engines import Engine
-from truestep.impl.optim.rounding import Rounding, with_store
-from truestep.impl.optim.rule import Buffers, Rule
+from truestep.impl.optim.rule import Buffers, Move, Rule
 from truestep.impl.optim.slots import Slot
-from truestep.impl.tracing import FLAGS, Constants, trace
+from truestep.impl.tracing import (
+    FLAGS,
+    Constants,
+    Program,
+    Scalar,
+    State,
+    Update,
+    nearest,
+    random_neighbour,
+    trace,
+)
+
+
+class Batch(Protocol):
+    """The tensors of a step. They are added and sealed once, and then run any number of times."""
+
+    def add_call(self, kernel: Any, coefficients: list[float], /) -> int:
+        """The number of a kernel with its coefficients, for `add`."""
+
+    def add(self, call: int, param: Array, buffers: Sequence[Array], index: int) -> None:
+        """Adds parameter number `index` and its buffers: one shape, and the kernel's dtypes."""
+
+    def seal(self) -> None:
+        """Ends the adding."""
+
+    def set_coefficients(self, call: int, coefficients: list[float]) -> None: ...
+
+    def set_key(self, call: int, key: int) -> None:
+        """For stochastic rounding; above 0. A tensor's own key is this plus its number."""
+
+    def set_gradients(self, gradients: Sequence[Array]) -> None:
+        """One for each added tensor, before each run. The caller keeps them alive until then."""
+
+    def gradients_inside(self, edges: "array[int]") -> list[int]:
+        """The position of each gradient that reaches into a range of addresses.
+
+        `edges` has the start and the end of each range, rising.
+        """
+
+    def run(self) -> None: ...
+
+
+class Engine(NamedTuple):
+    # For operands in these formats, and arithmetic in that one.
+    kernel: Callable[[Program, Sequence[Format], Format], Any]
+    batch: Callable[[], Batch]
+
+
+INTERPRETER = Engine(interpreter.Kernel, interpreter.Batch)  # for any format, on the CPU
+
+
+@cache
+def engine_for(device: Device) -> Engine:
+    """The compiled one. It takes only what `is_compiled` allows."""
+    if isinstance(device, CudaDevice):
+        return Engine(partial(_by_dtypes, updates.Update), partial(cuda.Batch, device))
+    return Engine(partial(_by_dtypes, cpu.kernel_header), cpu.Batch)
+
+
+def is_compiled(format: Format, state_format: Format, rounding: str) -> bool:
+    usual = working_format(format)
+    is_roundable = rounding != "stochastic" or format != usual
+    return format in HARDWARE_FORMATS and state_format in (format, usual) and is_roundable
+
+
+def _by_dtypes(build: Any, program: Program, formats: Sequence[Format], arithmetic: Format) -> Any:
+    return build(program, [each.dtype for each in formats])
+
+
+COMPENSATION = "compensation"
+
+
+def _nearest(param: Scalar, move: Move, state: State, is_narrow: bool) -> Scalar:
+    return move.result  # every store rounds to nearest
+
+
+def _kahan(param: Scalar, move: Move, state: State, is_narrow: bool) -> Scalar:
+    owed = state[COMPENSATION] + move.change
+    result = nearest(param + owed) if is_narrow else param + owed
+    state[COMPENSATION] = owed - (result - param)
+    return result
+
+
+def _stochastic(param: Scalar, move: Move, state: State, is_narrow: bool) -> Scalar:
+    return random_neighbour(move.result)
+
+
+_STORES = {"nearest": _nearest, "kahan": _kahan, "stochastic": _stochastic}
+
+
+def _with_store(update: Callable[..., Move], mode: str, is_narrow: bool) -> Update:
+    """A rule's update, then the rounding of a parameter. `is_narrow`: the arithmetic is wider."""
+
+    def stored(param: Scalar, grad: Scalar, state: State, **constants: Any) -> Scalar:
+        return _STORES[mode](param, update(param, grad, state, **constants), state, is_narrow)
+
+    return stored
+
+
+class Rounding(NamedTuple):
+    mode: str
+    seed: int
+
+    def mode_for(self, slot: Slot) -> str:
+        return self.mode if slot.takes_rounding else "nearest"
+
+    def buffers(self, own: Buffers, slot: Slot) -> Buffers:
+        """A rule's `own` buffers, and the one that the rounding may add."""
+        return {**own, COMPENSATION: 0.0} if self.mode_for(slot) == "kahan" else own
+
+    def key(self, step: int) -> int:
+        """What decides the random bits of a step: from 1 to 2⁵⁶."""
+        digest = blake2b(pack("<QQ", self.seed, step), digest_size=7).digest()
+        return int.from_bytes(digest, "little") + 1
+
+
+def read_rounding(mode: object, seed: Any) -> Rounding:
+    if not isinstance(mode, str) or mode not in _STORES:
+        raise unknown("rounding", mode, _STORES)
+    if not is_integer(seed) or not 0 <= seed < 2**64:
+        raise UsageError(f"seed must be an integer from 0 to 2**64 - 1, not {seed!r}")
+    return Rounding(mode, int(seed))
+
 
 _kernels: dict[Hashable, Any] = {}
 
 
 class _Call(NamedTuple):
-    """What the slots of a group share if they have the same step count and formats."""
+    """What the slots of a group share if they have the same count, running numbers and formats."""
 
     group: int
     slot: Slot  # the first of them
     form: Hashable
+    members: list[Slot]
 
 
 class Step:
@@ -30,17 +165,21 @@ class Step:
         self,
         engine: Engine,
         rule: Rule,
-        constants: Callable[[Options, int], Constants],
+        precise: Callable[[Callable[..., Any]], Callable[..., Any]],
         rounding: Rounding,
         wide: bool,
     ) -> None:
-        """`constants` stands in for the rule's. `wide`: the gradients have the compute dtype."""
+        """`precise` makes a function of the options work in numbers that are long enough.
+
+        `wide`: the gradients have the compute dtype.
+        """
         self.batch = engine.batch()
         self.slots: list[Slot] = []
         self.gradients: Sequence[Array] = ()  # kept alive until the step is taken
         self._engine = engine
         self._rule = rule
-        self._constants = constants
+        self._constants, self._advance = precise(rule.constants), precise(rule.advance)
+        self._numbers: dict[Slot, Mapping[str, Any]] = {}  # of each call's first, after the step
         self._rounding = rounding
         self._wide = wide
         self._calls: list[_Call] = []
@@ -58,12 +197,19 @@ class Step:
                 buffers = list(map(slot.buffers.__getitem__, wanted))
             except KeyError:
                 buffers, unset = self._complete(slot, wanted)
-            kind = (slot.step, slot.format.name, slot.state_format.name, unset)
+            kind = (
+                slot.step,
+                slot.format.name,
+                slot.state_format.name,
+                unset,
+                *slot.numbers.values(),
+            )
             if (call := calls.get(kind)) is None:
                 form, coefficients = self._next_step(options, slot)
                 kernel = self._kernel(options, slot, form, unset)
                 call = calls[kind] = self.batch.add_call(kernel, coefficients)
-                self._calls.append(_Call(group, slot, form))
+                self._calls.append(_Call(group, slot, form, []))
+            self._calls[call].members.append(slot)
             self.batch.add(call, slot.param, buffers, slot.index)
         self.slots += slots
 
@@ -82,11 +228,11 @@ class Step:
 
     def repeats(self, settings: Sequence[Options]) -> bool:
         """Whether the step after this one is the very same launch."""
-        return not self._created and all(
+        return not (self._created or self._rule.numbers) and all(
             self._rounding.mode_for(slot) != "stochastic"
             and self._constants(settings[group], slot.step + 1)
             == self._constants(settings[group], slot.step + 2)
-            for group, slot, _ in self._calls
+            for group, slot, *_ in self._calls
         )
 
     def take(self) -> None:
@@ -98,12 +244,15 @@ class Step:
         for slot in self.slots:
             slot.step += 1
             slot.version += 1
+        for call in self._calls if self._numbers else ():
+            for slot in call.members:
+                slot.numbers = self._numbers[call.slot]
         self._versions = [slot.version for slot in self.slots]
         self.batch.run()
         self.gradients = ()
 
     def _set_keys(self) -> None:
-        for number, (_, slot, _) in enumerate(self._calls):
+        for number, (_, slot, *_) in enumerate(self._calls):
             if self._rounding.mode_for(slot) == "stochastic":
                 self.batch.set_key(number, self._rounding.key(slot.step + 1))
 
@@ -119,11 +268,20 @@ class Step:
         unset = tuple(name for name in created if wanted[name] is None)
         return [buffers[name] for name in wanted], unset
 
+    def _next_constants(self, options: Options, slot: Slot) -> Constants:
+        if slot.numbers:
+            numbers = self._numbers[slot] = self._advance(
+                {**options, **slot.numbers}, slot.step + 1
+            )
+            options = {**options, **numbers}
+        constants: Constants = self._constants(options, slot.step + 1)
+        return constants
+
     def _next_step(self, options: Options, slot: Slot) -> tuple[Hashable, list[float]]:
         """All in the options that shapes the slot's next kernel, and its coefficients."""
         flags: list[Any] = []
         coefficients: list[Any] = []
-        for name, value in self._constants(options, slot.step + 1).items():
+        for name, value in self._next_constants(options, slot).items():
             if type(value) in FLAGS:
                 flags += name, value
             else:
@@ -138,8 +296,8 @@ class Step:
         if (kernel := _kernels.get(key)) is None:
             buffers = tuple(self._rounding.buffers(rule.buffers(options), slot))
             arithmetic = arithmetic_for(slot.format, slot.state_format, mode == "stochastic")
-            update = with_store(rule.update, mode, arithmetic != slot.format)
-            program = trace(update, self._constants(options, slot.step + 1), buffers, unset)
+            update = _with_store(rule.update, mode, arithmetic != slot.format)
+            program = trace(update, self._next_constants(options, slot), buffers, unset)
             formats = [slot.format, grad_format] + [slot.state_format] * len(buffers)
             kernel = _kernels[key] = build(program, formats, arithmetic)
         return kernel

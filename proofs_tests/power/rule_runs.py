@@ -14,8 +14,8 @@ from truestep.adapters.torch import LIBRARY as TORCH
 from truestep.core.options import Options, RuleOptions
 from truestep.impl import optim
 from truestep.impl.numbers.dtypes import COMPUTE_DTYPE
-from truestep.impl.optim.averaging import Averaging
 from truestep.impl.optim.first_order import FirstOrder
+from truestep.impl.optim.schedule_free import Averaging
 from truestep.impl.tracing import FLAGS
 from truestep.judge.arrays import Array, to_numpy
 

@@ -6,7 +6,8 @@ from typing import Any
 
 from truestep.spec.arithmetic.expression import Expression
 from truestep.spec.arithmetic.forms import any_of
-from truestep.spec.optim.rule import Buffer, Rule, Update
+from truestep.spec.optim.parts import Buffer, Update
+from truestep.spec.optim.rule import Rule
 
 COMPENSATION = "compensation"
 
@@ -15,8 +16,8 @@ COMPENSATION = "compensation"
 def compensated(rule: Rule) -> Rule:
     """With one more buffer, for what the stored parameter lacks. Exactly, nothing is lacking."""
 
-    def update(param: Expression, grad: Expression, state: Any, options: Any) -> Update:
-        new, buffers = rule.update(param, grad, state, options)
+    def update(param: Expression, grad: Expression, state: Any, **options: Any) -> Update:
+        new, buffers = rule.update(param, grad, state, **options)
         return new, {**buffers, COMPENSATION: state.compensation}
 
     return replace(rule, buffers={**rule.buffers, COMPENSATION: Buffer()}, update=update)

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from fractions import Fraction
 from typing import Generic, TypeVar
 
-from truestep.core.options import Options
+from truestep.core.options import Option, Options, RuleOptions, declare
 from truestep.spec.arithmetic.expression import Expression, Operand
 from truestep.spec.arithmetic.forms import no_reassociation
 from truestep.spec.arithmetic.primitives import maximum, sqrt
@@ -24,6 +24,26 @@ LEAST_BRACKET = Fraction(1, 10**9)
 FURTHER_TRIALS = 25
 
 Value = TypeVar("Value")
+
+
+def _conflict(options: Options) -> str | None:
+    counts = ("max_iter", "max_eval", "history_size")
+    return next((f"{name} must be at least 1" for name in counts if options[name] == 0), None)
+
+
+LBFGS = RuleOptions(
+    "lbfgs",
+    declare(
+        lr=1.0,
+        max_iter=Option("count", 20),
+        max_eval=Option("count", None, choices=(None,)),  # None is ⌊5·max_iter/4⌋
+        tolerance_grad=1e-7,
+        tolerance_change=1e-9,
+        history_size=Option("count", 100),
+        line_search_fn=Option("choice", None, choices=(None, "strong_wolfe")),
+    ),
+    _conflict,
+)
 
 
 @dataclass(frozen=True)

@@ -1,22 +1,238 @@
-"""One whole call of L-BFGS, exactly or rounded to a format."""
+"""One whole call of L-BFGS with its line search, evaluated exactly or rounded to a format."""
 
 import operator
 from collections.abc import Callable, Mapping
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-from truestep.core.errors import UsageError, unknown
-from truestep.core.options import LBFGS, Options
+from gmpy2 import mpq
+
+from truestep.core.errors import UsageError, WorkLimitError, unknown
+from truestep.core.options import Options
 from truestep.core.shapes import Shape
 from truestep.spec.arithmetic.arrays import Objects, objects
+from truestep.spec.arithmetic.enclosure import Enclosure
 from truestep.spec.arithmetic.evaluation import Arithmetic
-from truestep.spec.arithmetic.exact import Exact
+from truestep.spec.arithmetic.exact import Exact, bits_of, is_special
+from truestep.spec.arithmetic.expression import Expression, variable
+from truestep.spec.arithmetic.rounded import Rounded
+from truestep.spec.meter import MAX_BITS, MAX_RUN_WORK, surcharge
 from truestep.spec.optim import lbfgs
-from truestep.spec.optim.lbfgs import Pair
-from truestep.spec.optim.lbfgs_machine import Machine, compare, is_finite
-from truestep.spec.optim.lbfgs_search import Search, Trial
-from truestep.spec.optim.lbfgs_state import HISTORY, read_state, written
+from truestep.spec.optim.lbfgs import Comparison, Pair
+from truestep.spec.optim.rule import COUNT, checked_state
+
+
+class Machine:
+    """Vectors and scalars are flat object arrays. One machine serves one call."""
+
+    def __init__(self, arithmetic: object) -> None:
+        if not isinstance(arithmetic, Exact | Rounded):
+            raise UsageError(
+                "L-BFGS branches on values, so its arithmetic must be Exact() or one such as "
+                f"Rounded('float32'), not {arithmetic!r}"
+            )
+        self._arithmetic = arithmetic
+        self._inputs: dict[str, Objects] = {}
+        self._work = 0.0
+
+    def numbers(self, values: Any) -> Objects:
+        return self._arithmetic.numbers(values).reshape(-1)
+
+    def variable(self, values: Objects) -> Expression:
+        """An input of the next `evaluate`."""
+        self._charge(values)
+        name = str(len(self._inputs))
+        self._inputs[name] = values
+        return variable(name, values.shape)
+
+    def evaluate(self, *outputs: Expression) -> list[Objects]:
+        inputs, self._inputs = self._inputs, {}
+        return self._arithmetic.evaluate(outputs, inputs)
+
+    def value(self, equation: Callable[..., Expression], *values: Objects) -> Objects:
+        return self.evaluate(equation(*map(self.variable, values)))[0]
+
+    def holds(self, test: Callable[..., Comparison], *values: Objects, **options: Any) -> bool:
+        sides = test(*map(self.variable, values), **options)
+        return compare(sides, *self.evaluate(sides.left, sides.right))
+
+    def _charge(self, values: Objects) -> None:
+        for each in values:
+            bits = bits_of(each)
+            if bits > MAX_BITS or (isinstance(each, Enclosure) and each.is_defined):
+                raise WorkLimitError(
+                    f"this exact L-BFGS call passes the limit of {MAX_BITS:,} bits in a rational; "
+                    "take fewer iterations, or use Rounded('binary128')"
+                )
+            self._work += 1 + surcharge(bits)
+        if self._work > MAX_RUN_WORK:
+            raise WorkLimitError(
+                f"this L-BFGS call passes the spec's limit of {MAX_RUN_WORK:,} terms; "
+                "take fewer iterations in a call, or use truestep.impl.optim.LBFGS"
+            )
+
+
+def compare(test: Comparison, left: Objects, right: Objects) -> bool:
+    return bool(left[0] < right[0] if test.is_strict else left[0] <= right[0])
+
+
+def is_finite(*arrays: Objects) -> bool:
+    return all(
+        x.is_defined if isinstance(x, Enclosure) else not is_special(x)
+        for array in arrays
+        for x in array
+    )
+
+
+_COUNTS = ("n_iter", "func_evals")
+_VECTORS = ("d", "prev_flat_grad")
+_SCALARS = ("t", "H_diag", "prev_loss")
+HISTORY = ("old_stps", "old_dirs", "ro")
+# What else the state of the last call, of torch or of `truestep.impl` may hold.
+_UNUSED = ("stop_reason", "al", "prev_flat_params")
+
+
+def read_state(machine: Machine, state: Mapping[str, Any] | None, size: int) -> dict[str, Any]:
+    """A new dict, in which each vector and scalar is an array of the machine's numbers."""
+    names = (*_VECTORS, *_SCALARS, *HISTORY)
+    state = checked_state(state, "lbfgs", (*_COUNTS, *names, *_UNUSED))
+    read = {name: COUNT.read(name, state.get(name, 0)) for name in _COUNTS}
+    if not read["n_iter"]:
+        return {**read, **dict.fromkeys(HISTORY, ()), "H_diag": machine.numbers(1)}
+
+    def numbers(name: str, values: Any) -> Objects:
+        result = machine.numbers(values)
+        if result.size != (wanted := 1 if name in (*_SCALARS, "ro") else size):
+            raise UsageError(f"the state's {name} has {result.size} element(s), not {wanted}")
+        return result
+
+    for name in names:
+        if state.get(name) is None:
+            raise UsageError(
+                f"the state has taken {read['n_iter']} iteration(s) but has no {name!r}"
+            )
+        if name not in HISTORY:
+            read[name] = numbers(name, state[name])
+        elif isinstance(state[name], list | tuple) and len(state[name]) == len(state["old_stps"]):
+            read[name] = [numbers(name, each) for each in state[name]]
+        else:
+            raise UsageError("the state's old_stps, old_dirs and ro must be lists of one length")
+    return read
+
+
+def written(state: Mapping[str, Any]) -> dict[str, Any]:
+    """With each scalar as one number."""
+    scalars = {name: state[name][0] for name in _SCALARS if name in state}
+    lists = {name: list(state[name]) for name in HISTORY}
+    return {**state, **scalars, **lists, "ro": [each[0] for each in state["ro"]]}
+
+
+@dataclass(frozen=True)
+class Trial:
+    """An evaluation at x + τd, with φ(τ) and φ′(τ)."""
+
+    length: Objects
+    point: Objects
+    loss: Objects
+    grad: Objects
+    slope: Objects
+
+    @property
+    def is_finite(self) -> bool:
+        return is_finite(self.point, self.loss, self.grad, self.slope)
+
+    @property
+    def height(self) -> Any:
+        """The loss, for ranking trials. One that is not finite is the worst."""
+        return self.loss[0] if self.is_finite else float("inf")
+
+
+@dataclass
+class Search:
+    """`attempt(τ)` evaluates a trial; `start` is the one at τ = 0."""
+
+    machine: Machine
+    attempt: Callable[[Objects], Trial]
+    start: Trial
+    direction: Objects
+    trials_left: int
+    tests_width_first: bool  # as Python torch does; libtorch tests it after each trial
+
+    def run(self, length: Objects) -> Trial:
+        """The accepted trial, which is `start` if none is better."""
+        previous, trial, count = self.start, self._try(length), 1
+        while self.trials_left:
+            if not self._decreases(trial) or (count > 2 and trial.height >= previous.height):
+                return self._zoom(previous, trial)
+            if self._flattens(trial):
+                return trial
+            if trial.slope[0] >= 0:
+                return self._zoom(previous, trial)
+            least = self.machine.value(
+                lambda a, b: b + (b - a) / 100, previous.length, trial.length
+            )
+            most = self.machine.value(lbfgs.furthest, trial.length)
+            previous, trial = trial, self._try(self._cubic(previous, trial, least, most))
+            count += 1
+        return min(self.start, trial, key=lambda each: each.height)
+
+    def _zoom(self, *bracket: Trial) -> Trial:
+        ends, was_near_an_end, may_end = list(bracket), False, self.tests_width_first
+        low = int(ends[1].height < ends[0].height)
+        while self.trials_left and not (may_end and self._is_narrow(*ends)):
+            length, was_near_an_end = self._inside(ends, was_near_an_end)
+            trial, may_end = self._try(length), True
+            if not self._decreases(trial) or trial.height >= ends[low].height:
+                ends[1 - low] = trial
+                low = int(ends[1].height < ends[0].height)
+                continue
+            if self._flattens(trial):
+                return trial
+            is_high_ahead = ends[1 - low].length[0] > ends[low].length[0]
+            if (trial.slope[0] > 0) == is_high_ahead:
+                ends[1 - low] = ends[low]
+            ends[low] = trial
+        return ends[low]
+
+    def _inside(self, ends: list[Trial], was_near_an_end: bool) -> tuple[Objects, bool]:
+        """The next length. It may fall in an outer tenth of the bracket, but not twice running."""
+        near, far = sorted(ends, key=lambda each: each.length[0])
+        length = self._cubic(near, far, near.length, far.length)
+        least = self.machine.value(lambda a, b: a + (b - a) / 10, near.length, far.length)
+        most = self.machine.value(lambda a, b: b - (b - a) / 10, near.length, far.length)
+        if least[0] <= length[0] <= most[0]:
+            return length, False
+        if was_near_an_end or not near.length[0] < length[0] < far.length[0]:
+            return (least if length[0] < least[0] else most), False
+        return length, True
+
+    def _cubic(self, near: Trial, far: Trial, least: Objects, most: Objects) -> Objects:
+        """The cubic's minimiser, held from `least` to `most`; their midpoint if there is none."""
+        if near.is_finite and far.is_finite:
+            variable = self.machine.variable
+            known = ([*map(variable, (x.length, x.loss, x.slope))] for x in (near, far))
+            (length,) = self.machine.evaluate(lbfgs.cubic_minimiser(*known))
+            if isinstance(length[0], Enclosure) and abs(length[0].low) < float("inf"):
+                length[0] = mpq(length[0].low)  # the closure is handed rationals
+            if not isinstance(length[0], Enclosure) and length[0] == length[0]:
+                return least if length[0] < least[0] else most if length[0] > most[0] else length
+        return self.machine.value(lambda a, b: (a + b) / 2, least, most)
+
+    def _try(self, length: Objects) -> Trial:
+        self.trials_left -= 1
+        return self.attempt(length)
+
+    def _decreases(self, trial: Trial) -> bool:
+        values = (trial.loss, trial.length, self.start.loss, self.start.slope)
+        return trial.is_finite and self.machine.holds(lbfgs.decreases_enough, *values)
+
+    def _flattens(self, trial: Trial) -> bool:
+        return self.machine.holds(lbfgs.flattens_enough, trial.slope, self.start.slope)
+
+    def _is_narrow(self, one: Trial, other: Trial) -> bool:
+        return self.machine.holds(lbfgs.is_narrow, one.length, other.length, self.direction)
+
 
 Closure = Callable[[Objects], tuple[Any, Any]]
 
@@ -41,7 +257,7 @@ def lbfgs_step(
         raise UsageError(f"the closure must be a function, not {type(closure).__name__}")
     machine, param = Machine(Exact() if arithmetic is None else arithmetic), objects(param)
     read = read_state(machine, state, param.size)
-    call = _Call(machine, closure, param.shape, rule, LBFGS.resolve(options), read)
+    call = _Call(machine, closure, param.shape, rule, lbfgs.LBFGS.resolve(options), read)
     first = call.evaluate(machine.numbers(param))
     last, reason = call.run(first)
     return last.reshape(param.shape), {**written(read), "stop_reason": reason}, first.loss[0]

@@ -1,53 +1,40 @@
-"""The values that each option takes in the suite."""
+"""The values that a rule's options take in the suite, and the combinations of them."""
 
 import itertools
 from typing import Any
 
-from truestep.core.options import Options
+from truestep.core.options import Option, Options
 from truestep.spec.optim.rule import Rule
 
-# The first value is the *sharp* one: it rounds nowhere, so bounds stay tight, and it is large
-# enough for its term to matter. The defaults and zero are added to these.
-_VALUES: dict[str, tuple[Any, ...]] = {
-    "lr": (0.5, 1.0, 0.1, 1e-3, 3e-5, 4.0),
-    "betas": ((0.5, 0.75), (0.75, 0.5), (0.0, 0.75), (0.25, 0.0), (0.9, 0.95), (0.99, 0.99999)),
-    "eps": (0.125, 1.0, 1e-3, 1e-6, 1e-15),
-    "weight_decay": (0.25, 1.0, 0.1, 1e-4),
-    "momentum": (0.625, 1.0, 0.9, 0.99),
-    "dampening": (0.125, 1.0, 0.1, 0.9),
-    "lr_decay": (0.75, 1.0, 1e-3),
-    "initial_accumulator_value": (1.5, 0.1),
-    "alpha": (0.75, 0.5, 0.25, 1.0, 0.9, 0.999),
-    "warmup_steps": (4, 1, 2, 1000),
-    "r": (1.0, 0.5, 2.0),
-    "weight_lr_power": (1.0, 0.5, 3.0),
-}
-# For an option of a user's own rule that has another name.
-_BY_KIND = {
+_ZEROS = {"flag": False, "real": 0.0, "count": 0, "pair": (0.0, 0.0)}
+# For an option that declares none: by its kind, or by a name that most rules give it. The first is
+# dyadic, so that bounds stay tight, and is large enough for its term to matter.
+_BY_KIND: dict[str, tuple[Any, ...]] = {
     "flag": (False, True),
     "real": (0.375, 0.5, 0.1),
     "count": (2, 3),
-    "pair": _VALUES["betas"],
+    "pair": ((0.5, 0.75), (0.75, 0.5), (0.0, 0.75), (0.25, 0.0), (0.9, 0.95), (0.99, 0.99999)),
+}
+_BY_NAME = {
+    "lr": (0.5, 1.0, 0.1, 1e-3, 3e-5, 4.0),
+    "eps": (0.125, 1.0, 1e-3, 1e-6, 1e-15),
+    "weight_decay": (0.25, 1.0, 0.1, 1e-4),
+    "momentum": (0.625, 1.0, 0.9, 0.99),
 }
 
 
+def usual_tries(name: str, option: Option) -> tuple[Any, ...]:
+    return _BY_NAME[name] if option.kind == "real" and name in _BY_NAME else _BY_KIND[option.kind]
+
+
 def zero(rule: Rule, name: str) -> Any:
-    return {"flag": False, "real": 0.0, "count": 0, "pair": (0.0, 0.0)}[
-        rule.options.options[name].kind
-    ]
+    return _ZEROS[rule.options.options[name].kind]
 
 
 def choices(rule: Rule, name: str) -> tuple[Any, ...]:
-    """Every value tried, the sharp one first."""
+    """Every value tried, the dyadic one first."""
     option = rule.options.options[name]
-    listed = _VALUES.get(name, ())
-    is_same_kind = bool(listed) and type(listed[0]) is type(zero(rule, name))
-    values = (
-        *(listed if is_same_kind else _BY_KIND[option.kind]),
-        option.default,
-        zero(rule, name),
-    )
-    return tuple(dict.fromkeys(values))
+    return tuple(dict.fromkeys((*option.tries, option.default, zero(rule, name))))
 
 
 def dyadic(rule: Rule) -> dict[str, Any]:
@@ -65,7 +52,7 @@ def non_dyadic(rule: Rule, options: Options) -> Options:
 
 
 def corners(rule: Rule) -> list[Options]:
-    """The sharp options with each valid choice of flags, and of terms that zero switches off."""
+    """The dyadic options with each valid choice of flags, and of terms that zero switches off."""
     base = dyadic(rule)
     switches = {
         name: (False, True) if isinstance(default, bool) else (base[name], zero(rule, name))
@@ -79,7 +66,7 @@ def corners(rule: Rule) -> list[Options]:
 
 
 def zeroed(rule: Rule) -> list[Options]:
-    """The sharp options with each one in turn at zero, and each half of a pair."""
+    """The dyadic options with each one in turn at zero, and each half of a pair."""
     base = dyadic(rule)
     changes = (
         {name: value}

@@ -1,119 +1,209 @@
-"""Schedule-Free SGD and AdamW (Defazio and others, 2024).
+"""Schedule-Free SGD and AdamW: the definitions, then the admitted forms, then the switches."""
 
-z takes the steps, x is its weighted average, and the gradient is taken at y = (1−β)z + βx. Only z
-and one of the other two are stored.
-"""
-
-from collections.abc import Callable
 from fractions import Fraction
-from functools import partial
 from typing import Any
 
-from truestep.core.options import RuleOptions
-from truestep.spec.arithmetic.expression import Expression, lift
-from truestep.spec.arithmetic.forms import any_of, saved
-from truestep.spec.arithmetic.primitives import average, by_sign, maximum, sqrt
-from truestep.spec.optim.rule import Buffer, Rule, Update
+import numpy as np
 
-# From the gradient: the direction before any decay, and the buffers beside z.
-Direction = Callable[[Expression, Any, Any], Update]
+from truestep.core.options import Options
+from truestep.spec.arithmetic.expression import lift
+from truestep.spec.arithmetic.forms import saved
+from truestep.spec.arithmetic.primitives import by_sign
+from truestep.spec.equations import (
+    Dialect,
+    Expression,
+    RunningNumber,
+    Update,
+    Values,
+    Variant,
+    any_of,
+    average,
+    define_rule,
+    equation,
+    maximum,
+    sqrt,
+)
+from truestep.spec.optim.shared import COUNT
 
 
-def _plain(grad: Expression, state: Any, options: Any) -> Update:
-    return grad, {}
-
-
-def _normalized(grad: Expression, state: Any, options: Any) -> Update:
-    beta2 = options.betas[1]
-    square = average(state.exp_avg_sq, grad * grad, beta2)
-    return grad / (sqrt(square / (1 - beta2**state.step)) + options.eps), {"exp_avg_sq": square}
-
-
-def _update(
-    direction: Direction,
-    switches: Any,
-    param: Expression,
-    grad: Expression,
+def schedule_free_sgd(
+    p: Expression,
+    g: Expression,
     state: Any,
-    options: Any,
+    *,
+    lr: float = 1.0,
+    momentum: float = 0.9,
+    weight_decay: float = 0.0,
+    warmup_steps: int = 0,
+    r: float = 0.0,
+    weight_lr_power: float = 2.0,
 ) -> Update:
-    beta, rate, share = _beta(options), _rate(state, options), _share(switches, state, options)
-    z = param if state.z is None else state.z
-    y = saved(_to_y(param, z, beta)) if switches.holds == "x" else param
-    x = any_of(param, _to_x(y, z, beta)) if switches.holds == "x" else _to_x(y, z, beta)
-    u, buffers = direction(grad, state, options)
-    u = u + options.weight_decay * y if options.weight_decay else u
+    """Schedule-Free SGD (Defazio and others, 2024). β is `momentum`.
+
+        ηₜ = η·min(1, t/warmup_steps)
+        cₜ = wₜ/Σw, where wₜ = tʳ·(the greatest ηₜ yet)^weight_lr_power
+        z ← z − ηₜ(g + λy), from the first p
+        x ← (1 − cₜ)x + cₜz
+        y = (1 − β)z + βx
+
+    The gradient is taken at y, which the parameter holds, and x follows from y and z. cortex_rust
+    holds x instead, and takes cₜ = 1/(t + 1).
+    """
+    t, beta = state.step, momentum
+    rate = lr * t / warmup_steps if t < warmup_steps else lr
+    c, sums = averaging_weight(state, rate, r, weight_lr_power)
+    z = p if state.z is None else state.z
+    x, y = x_and_y(p, z, beta)
+    u = g + weight_decay * y if weight_decay else g
     new_z = z - rate * u
-    new = _between(x, new_z, share)
-    if switches.holds == "y":
-        in_place = _between(y, z, share) + rate * (beta * (1 - share) - 1) * u
-        new = any_of(in_place, _to_y(new, new_z, beta))
-    return new, {"z": new_z, **buffers}
+    return held(_between(x, new_z, c), new_z, beta, (y, z, c, rate, u)), {"z": new_z, **sums}
 
 
-def _between(start: Expression, end: Expression, weight: Expression) -> Expression:
+def schedule_free_adamw(
+    p: Expression,
+    g: Expression,
+    state: Any,
+    *,
+    lr: float = 0.0025,
+    betas: tuple[float, float] = (0.9, 0.999),
+    eps: float = 1e-8,
+    weight_decay: float = 0.0,
+    warmup_steps: int = 0,
+    r: float = 0.0,
+    weight_lr_power: float = 2.0,
+) -> Update:
+    """Schedule-Free AdamW, from the same paper.
+
+        v ← β₂v + (1 − β₂)g²
+
+    Then Schedule-Free SGD's step with β = β₁, and with g/(√(v/(1 − β₂ᵗ)) + ε) for g.
+    """
+    v = average(state.exp_avg_sq, g * g, betas[1])
+    new, others = schedule_free_sgd(
+        p,
+        g / (sqrt(v / (1 - betas[1] ** state.step)) + eps),
+        state,
+        lr=lr,
+        momentum=betas[0],
+        weight_decay=weight_decay,
+        warmup_steps=warmup_steps,
+        r=r,
+        weight_lr_power=weight_lr_power,
+    )
+    return new, {**others, "exp_avg_sq": v}
+
+
+@equation
+def averaging_weight(state: Any, rate: Any, r: Any, power: Any) -> Any:
+    """cₜ, and the running numbers after this step."""
+    greatest = maximum(state.lr_max, rate)
+    weight = lift(state.step) ** r * greatest**power if r else greatest**power
+    total = state.weight_sum + weight
+    share = by_sign(total, negative=0, zero=0, positive=weight / total)
+    return share, {"weight_sum": total, "lr_max": greatest}
+
+
+@equation
+def x_and_y(p: Any, z: Any, beta: Any) -> Any:
+    return _to_x(p, z, beta), p
+
+
+@equation
+def held(new_x: Any, new_z: Any, beta: Any, on_the_way: Any) -> Any:
+    """What the parameter holds after the step."""
+    return _to_y(new_x, new_z, beta)
+
+
+@held.best_form
+def _in_place(new_x: Any, new_z: Any, beta: Any, on_the_way: Any) -> Any:
+    """The new y straight from the old, with no x."""
+    y, z, c, rate, u = on_the_way
+    return _between(y, z, c) + rate * (beta * (1 - c) - 1) * u
+
+
+def _between(start: Expression, end: Expression, weight: Any) -> Expression:
+    """(1 − weight)·start + weight·end, as an interpolation from either side."""
     return any_of(start + weight * (end - start), end + (1 - weight) * (start - end))
 
 
-def _to_y(x: Expression, z: Expression, beta: Expression) -> Expression:
+def _to_y(x: Expression, z: Expression, beta: Any) -> Expression:
     return _between(x, z, 1 - beta)
 
 
-def _to_x(y: Expression, z: Expression, beta: Expression) -> Expression:
+def _to_x(y: Expression, z: Expression, beta: Any) -> Expression:
     return any_of(_between(y, z, 1 - 1 / beta), (y - (1 - beta) * z) / beta)
 
 
-def _there_and_back(x: Expression, state: Any, options: Any) -> Expression:
-    beta = _beta(options)
-    return any_of(x, _to_x(saved(_to_y(x, state.z, beta)), state.z, beta))
+def _beta(options: Options) -> Any:
+    return options["betas"][0] if "betas" in options else options["momentum"]
 
 
-def _beta(options: Any) -> Expression:
-    beta: Expression = options.betas[0] if hasattr(options, "betas") else options.momentum
-    return beta
+def _from_x(usual: Any, x: Expression, z: Expression, beta: Any) -> Any:
+    """The parameter may go to y for the gradient, and come back from there."""
+    y = saved(_to_y(x, z, beta))
+    return any_of(x, _to_x(y, z, beta)), y
 
 
-def _rate(state: Any, options: Any) -> Expression:
-    lr: Expression = options.lr
-    return lr * state.step / options.warmup_steps if state.step < options.warmup_steps else lr
-
-
-def _weight(state: Any, options: Any) -> tuple[Expression, dict[str, Expression]]:
-    """This step's weight in the average, and the running numbers after it."""
-    greatest = maximum(state.lr_max, _rate(state, options))
-    weight = greatest**options.weight_lr_power
-    weight = lift(state.step) ** options.r * weight if options.r else weight
-    return weight, {"weight_sum": state.weight_sum + weight, "lr_max": greatest}
-
-
-def _share(switches: Any, state: Any, options: Any) -> Expression:
-    if switches.weights != "rate":
-        return lift(Fraction(1, state.step + (switches.weights == "with_start")))
-    weight, running = _weight(state, options)
-    total = running["weight_sum"]
-    return by_sign(total, negative=0, zero=0, positive=weight / total)
-
-
-def _rule(direction: Direction, options: RuleOptions, switches: Any, **buffers: Buffer) -> Rule:
-    modes = {
-        "eval": lambda y, state, options: _to_x(y, state.z, _beta(options)),
-        "train": lambda x, state, options: _to_y(x, state.z, _beta(options)),
-    }
-    return Rule(
-        options,
-        {"z": Buffer(initial=None), **buffers},
-        partial(_update, direction, switches),
-        uses_step=lambda options: True,
-        running=("weight_sum", "lr_max") if switches.weights == "rate" else (),
-        advance=lambda state, options: _weight(state, options)[1],
-        modes=modes if switches.holds == "y" else {},
-        idle=_there_and_back if switches.holds == "x" else None,
+def _weights(meaning: str, offset: int) -> Variant:
+    return Variant(
+        meaning,
+        {averaging_weight: lambda usual, state, *_: (lift(Fraction(1, state.step + offset)), {})},
+        state={"weight_sum": None, "lr_max": None},
     )
 
 
-def sgd_rule(options: RuleOptions, switches: Any) -> Rule:
-    return _rule(_plain, options, switches)
+def _conflict(options: Options) -> str | None:
+    name = "the first of betas" if "betas" in options else "momentum"
+    return None if 0 < _beta(options) < 1 else f"{name} must be above 0 and below 1"
 
 
-def adamw_rule(options: RuleOptions, switches: Any) -> Rule:
-    return _rule(_normalized, options, switches, exp_avg_sq=Buffer(squared=True))
+def _steady_rate(options: Options, steps_taken: int) -> float:
+    return float(np.float32(options["lr"]))
+
+
+_LEAVING_X = {held: lambda usual, new_x, *_: new_x}
+_DECLARATION: dict[str, Any] = {
+    "z": None,
+    "weight_sum": RunningNumber(after=lambda x, t: t * _steady_rate(x, t) * _steady_rate(x, t)),
+    "lr_max": RunningNumber(after=_steady_rate),
+    "elementwise": True,
+    "follows": "schedulefree",
+    "options": {
+        "warmup_steps": Values((4, 1, 2, 1000), whole=True),
+        "r": Values((1.0, 0.5, 2.0)),
+        "weight_lr_power": Values((1.0, 0.5, 3.0)),
+    },
+    "conflict": _conflict,
+    "moves": {
+        "eval": lambda y, state, **options: _to_x(y, state.z, _beta(options)),
+        "train": lambda x, state, **options: _to_y(x, state.z, _beta(options)),
+    },
+    "switches": {
+        "weights": {
+            "rate": "the average is weighted by the rate",
+            "uniform": _weights("the averaging weight is 1/t", 0),
+            "with_start": _weights("the averaging weight is 1/(t+1)", 1),
+        },
+        "holds": {
+            "y": "parameters hold y between steps",
+            "x": Variant(
+                "parameters hold x between steps",
+                {x_and_y: _from_x, **_LEAVING_X},
+                moves={
+                    "idle": lambda x, state, **given: _from_x(None, x, state.z, _beta(given))[0]
+                },
+            ),
+            "y_to_x": Variant(
+                "a step is handed y and leaves x", _LEAVING_X, moves={}, reading_of="x"
+            ),
+        },
+        "count": {"shared": COUNT["shared"], **COUNT},
+    },
+}
+
+SCHEDULE_FREE_SGD = define_rule(
+    **_DECLARATION,
+    dialects={"cortex": Dialect({"weights": "with_start", "holds": "x"}, {"lr": 0.0025})},
+)(schedule_free_sgd)
+
+SCHEDULE_FREE_ADAMW = define_rule(**_DECLARATION, exp_avg_sq=0)(schedule_free_adamw)

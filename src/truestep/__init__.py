@@ -19,7 +19,7 @@ _MODULE_OF = {
     "Counterexample": "truestep.judge.results",
     "Format": "truestep.core.formats",
     "Graph": "truestep.graph.graphs",
-    "Identity": "truestep.adapters.identification.identity",
+    "Identity": "truestep.adapters.identification.search",
     "Profile": "truestep.core.profiles",
     "Program": "truestep.suite.programs",
     "Recipe": "truestep.core.recipes",
@@ -59,7 +59,7 @@ if _typing.TYPE_CHECKING:
     from truestep import spec as spec
     from truestep import strategies as strategies
     from truestep import training as training
-    from truestep.adapters.identification.identity import Identity as Identity
+    from truestep.adapters.identification.search import Identity as Identity
     from truestep.auditing.attaching import audit as audit
     from truestep.auditing.attaching import audit_optax as audit_optax
     from truestep.auditing.audits import Audit as Audit

@@ -24,8 +24,7 @@ from audit_support import (
 )
 
 import truestep
-from truestep.auditing.sampling import Sampler
-from truestep.auditing.snapshots import Snapshots
+from truestep.auditing.recording import Sampler, Snapshots
 
 optim = torch.optim
 

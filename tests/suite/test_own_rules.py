@@ -91,7 +91,7 @@ def lamb_with(size_of):
 
 
 def test_a_rule_may_reduce_over_a_tensor():
-    assert [each.squared for each in lamb.buffers.values()] == [False, True]
+    assert lamb.squares == ("v",)
     assert verdict(lamb_with(np.linalg.norm), lamb) == "pass"
     assert verdict(lamb_with(lambda x: np.linalg.norm(np.ravel(x)[:1024])), lamb) == "fail"
 

@@ -83,7 +83,7 @@ def test_optimizer_of_each_kind_learns(kind):
     [
         *((kind, {"learning_rate": 0.25}) for kind in KINDS),
         *((kind, {"weight_decay": 0.5}) for kind in KINDS),
-        *((kind, {"momentum": 0.5}) for kind in KINDS if KINDS[kind].takes_momentum),
+        *((kind, {"momentum": 0.5}) for kind in KINDS if "sgd" in kind and kind != "sgd"),
         *((x, {y: 0.5}) for x in KINDS if "adam" in x for y in ("beta1", "beta2", "epsilon")),
         *((kind, {"epsilon": 0.5}) for kind in ("adagrad", "rmsprop")),
         ("sgd_momentum", {"options": {"nesterov": True}}),

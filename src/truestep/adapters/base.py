@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from types import MappingProxyType
 from typing import Any, Self
 
@@ -30,6 +30,7 @@ class State:
 
     count: float | None
     buffers: Mapping[str, Array]
+    numbers: Mapping[str, Array] = field(default_factory=dict)  # the running ones that it shows
 
 
 class Run(ABC):

@@ -142,7 +142,9 @@ def _has_config(binding: Binding) -> bool:
 def _place(name: str) -> Place:
     """Keras names a variable after the parameter that it was made for, as in "w3_momentum"."""
     match = re.fullmatch(r"w(\d+)_(.*)", name)
-    return (int(match[1]), match[2]) if match else (None, name)
+    # One with no name of its own is numbered anew in each optimizer.
+    shared = re.sub(r"^variable_\d+$", "variable", name)
+    return (int(match[1]), match[2]) if match else (None, shared)
 
 
 class _KerasRun(ProbedRun):

@@ -218,7 +218,7 @@ class FactoryLibrary(Library):
     count_name: str
 
     def state_map(self, rule: Rule) -> StateMap | None:
-        if any(each not in self.state_names for each in rule.buffers):
+        if rule.running or any(each not in self.state_names for each in rule.buffers):
             return None
         buffers = {each: self.state_names[each] for each in rule.buffers}
         return StateMap(buffers, Count(self.count_name, shared=True))

@@ -162,9 +162,10 @@ def find_rule(name: Any) -> Rule:
     if callable(name):
         raise UsageError("a rule of your own must be decorated with define_rule")
     if isinstance(name, str) and (":" in name or name.endswith(".py")):
-        if not isinstance(found := load_value(name, "rule"), Rule):
+        dialect = name.rpartition(":")[2].partition("@")[2] if ":" in name else ""
+        if not isinstance(found := load_value(name.removesuffix(f"@{dialect}"), "rule"), Rule):
             raise UsageError(f"{name} is no rule; decorate its equations with define_rule")
-        return found
+        return found.in_dialect(dialect) if dialect else found
     if isinstance(name, str) and (plain := name.partition("@")[0]) not in RULES:
         if plain in OTHER_SUBJECTS:
             raise UsageError(f"{plain} is no elementwise rule, and only those are taken here")

@@ -127,9 +127,9 @@ def numbered(places: Iterable[Place]) -> list[Place]:
 
 def late_values(
     found: StateMap, late: Inject, held: Container[Place]
-) -> dict[Place, GuardedArray | int]:
+) -> dict[Place, GuardedArray | float]:
     """What to set for a late state, among the places that are `held`."""
-    values: dict[Place, GuardedArray | int] = {}
+    values: dict[Place, GuardedArray | float] = {}
     for tensor, buffers in enumerate(late.buffers):
         for name, each in buffers.items():
             if (tensor, found.buffers[name]) not in held:
@@ -138,4 +138,7 @@ def late_values(
         for count in found.counts:
             if (place := (None if count.shared else tensor, count.key)) in held:
                 values[place] = late.steps_taken + count.offset
+        for name, number in late.running.items():
+            key = found.running[name]
+            values[tensor if (tensor, key) in held else None, key] = number
     return values

@@ -19,6 +19,7 @@ from truestep.core.formats import Format
 from truestep.core.options import Options
 from truestep.judge.arrays import floats
 from truestep.judge.failure import Failure, Refusal
+from truestep.spec.optim import is_built_in
 from truestep.spec.optim.option_values import choices, dyadic
 
 _LONGEST_WINDOW = 128  # that is found where no argument gives it
@@ -83,7 +84,7 @@ def find_window(target: OptimizerTarget, space: Space, format: Format) -> Space:
     is_asked_for = name in target.binding.extra and name != "window"
     if window > 1 and not is_asked_for and all(moves(target, 2)):
         window = 1
-    elif window == 1 and space.rule.choice and not target.shows_state:  # it may have one built in
+    elif window == 1 and is_built_in(space.rule) and not target.shows_state:  # it may hide one
         seen = moves(target, 2 * _LONGEST_WINDOW)
         first = next((call for call, has_moved in enumerate(seen, 1) if has_moved), 1)
         if first > 1 and list(islice(seen, first)) == [False] * (first - 1) + [True]:

@@ -2,7 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
 from truestep.adapters.base import OptimizerTarget, Run, State
@@ -28,6 +28,8 @@ class StateMap:
     count: Count | None
     other_counts: tuple[Count, ...] = ()  # such as a schedule's; a late state sets them too
     can_be_set: bool = True
+    # Its key for each running number, in a tensor's own state or else in what that shares.
+    running: Mapping[str, Any] = field(default_factory=dict)
 
     @property
     def counts(self) -> tuple[Count, ...]:
@@ -63,11 +65,15 @@ class ProbedRun(Run):
     def _state(self, tensor: int) -> State:
         held, count = self.held(tensor), self._map.count
         buffers = {name: held[key] for name, key in self._map.buffers.items() if key in held}
-        # A shared count belongs to no tensor once one has missed a step. The values will tell.
-        if count is None or (count.shared and self._has_skipped):
-            return State(None, buffers)
-        value = (self.held(tensor, True) if count.shared else held).get(count.key)
-        return State(None if value is None else float(value.item()) - count.offset, buffers)
+        # What is shared belongs to no tensor once one has missed a step. The values will tell.
+        is_needed = self._map.running or (count and count.shared)
+        shared = self.held(tensor, True) if is_needed and not self._has_skipped else {}
+        both = {**shared, **held}
+        numbers = {name: both[key] for name, key in self._map.running.items() if key in both}
+        value = (shared if count.shared else held).get(count.key) if count else None
+        if count is None or value is None:
+            return State(None, buffers, numbers)
+        return State(float(value.item()) - count.offset, buffers, numbers)
 
 
 @dataclass(frozen=True)

@@ -7,8 +7,7 @@ from typing import TYPE_CHECKING, Any
 from truestep.adapters.binding import as_mapping
 from truestep.adapters.libraries import in_own_dialect
 from truestep.adapters.loading import find_rule, is_subclass, require_installed
-from truestep.auditing.audits import Audit
-from truestep.auditing.settings import Settings
+from truestep.auditing.audits import Audit, Settings
 from truestep.core.errors import UsageError
 from truestep.core.files import PathLike
 from truestep.core.profiles import Profile

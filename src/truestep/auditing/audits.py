@@ -1,33 +1,63 @@
-"""The course of an audit, whichever library's optimizer it is attached to."""
+"""The settings and the course of an audit, whichever library's optimizer it is attached to."""
 
 import math
+import os
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Self
 
 import numpy as np
 
-from truestep.auditing import rows
-from truestep.auditing.coverage import Coverage
-from truestep.auditing.failures import LOG, explain, explain_bias
+from truestep.auditing import judging
 from truestep.auditing.hazards import Hazards
-from truestep.auditing.recorder import Begun, Recorder, Seen
+from truestep.auditing.judging import LOG, explain, explain_bias
+from truestep.auditing.recording import (
+    Begun,
+    Coverage,
+    Recorder,
+    Sampler,
+    Seen,
+    Unjudged,
+    View,
+    Views,
+    gather,
+)
 from truestep.auditing.report import AuditReport, BadStep, Skipped
-from truestep.auditing.sampling import Sampler
-from truestep.auditing.settings import Settings
-from truestep.auditing.snapshots import gather
-from truestep.auditing.views import Unjudged, View, Views
 from truestep.bounds.verdict import Tally
-from truestep.core.errors import summarize
-from truestep.core.profiles import Assumptions
+from truestep.core import attributes as read
+from truestep.core.errors import UsageError, summarize
+from truestep.core.files import PathLike, read_path
+from truestep.core.formats import FLOAT32
+from truestep.core.profiles import Assumptions, Profile, resolve_profile
 from truestep.judge.environment import environment
 from truestep.judge.failure import Failure
 from truestep.judge.results import Counterexample
 from truestep.judge.steps import StepQuery
 from truestep.spec.optim.rule import Rule
+
+
+@dataclass(frozen=True)
+class Settings:
+    every: int
+    sample: int | None
+    seed: int
+    profile: Profile | str | None
+    cases: PathLike | None
+
+    def __post_init__(self) -> None:
+        for name, least in (("every", 1), ("sample", 1), ("seed", 0)):
+            if (value := getattr(self, name)) is not None or name != "sample":
+                object.__setattr__(self, name, read.at_least(name, value, least))
+        profile = self.profile
+        if "storage" in profile if isinstance(profile, str) else getattr(profile, "storage", None):
+            raise UsageError("an audit takes the storage format from each tensor; leave it out")
+        resolve_profile(profile, FLOAT32)
+        if self.cases is not None and not os.path.isdir(read_path(self.cases)):
+            raise UsageError(f"cases must be a folder that exists, or None, not {self.cases}")
+
 
 _CAPTURED = "its step was captured in a CUDA graph, whose replays no audit can see"
 
@@ -41,7 +71,7 @@ class Audit:
         self._sampler = Sampler(settings.sample, settings.seed)
         self._recorder: Recorder | None = Recorder(self._sampler, settings.profile)
         self._begun: dict[str, Begun | str] | Exception | None = None
-        self._rows: dict[tuple[Rule, Assumptions], rows.Row] = {}
+        self._rows: dict[tuple[Rule, Assumptions], judging.AuditRow] = {}
         self._hazards = Hazards()
         self._coverage: Coverage | None = None
         self._skipped: dict[tuple[str, str], Skipped] = {}
@@ -150,7 +180,7 @@ class Audit:
             self._audited += 1
             self._overflowed += has_overflowed
             old = {name: x.view for name, x in begun.items() if isinstance(x, Begun)}
-            for batch in rows.batches(self._pair(begun, views())):
+            for batch in judging.batches(self._pair(begun, views())):
                 if self._recorder:
                     self._judge(batch, old)
             if self._coverage and self._recorder:
@@ -170,7 +200,7 @@ class Audit:
         first, tally = batch[0].step, Tally()
         query = first.query()
         try:
-            rows.judge(batch, query, tally)
+            judging.judge(batch, query, tally)
         except Failure as failure:
             place = (self._steps, self._rank, self._folder)
             bad, found = explain(batch[failure.tensor or 0], failure, *place)
@@ -185,23 +215,23 @@ class Audit:
                 seen = batch[failure.tensor or 0]
                 return self._fail(row, *explain_bias(seen, failure, self._steps, self._rank))
         for each in batch:
-            self._hazards.note_count(each, self._steps)
+            self._hazards.note_numbers(each, self._steps)
             if tally.total("undecided"):
                 self._hazards.note_non_finite(each, self._steps)
-                if not rows.is_decided(each, query, tally):
+                if not judging.is_decided(each, query, tally):
                     self._skip(each.name, "over 1% of its elements have no finite bound")
-        if not first.reduces:
+        if not first.couples:
             self._follow(batch, query, [old[each.name] for each in batch])
 
-    def _fail(self, row: rows.Row, bad: BadStep, found: Counterexample) -> None:
+    def _fail(self, row: judging.AuditRow, bad: BadStep, found: Counterexample) -> None:
         row.counterexample = found
         self._failures.append(bad)
         self._stop()
         LOG.error("truestep: the audit failed, and ends, at %r", str(bad))
 
-    def _row(self, seen: Seen, tally: Tally) -> rows.Row:
+    def _row(self, seen: Seen, tally: Tally) -> judging.AuditRow:
         key = (seen.step.rule, seen.step.assumptions)
-        row = self._rows.setdefault(key, rows.Row(*key))
+        row = self._rows.setdefault(key, judging.AuditRow(*key))
         row.add(tally, self._steps)
         return row
 

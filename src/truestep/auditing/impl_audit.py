@@ -5,19 +5,25 @@ from typing import Any
 
 import numpy as np
 
-from truestep.auditing.audits import Audit
-from truestep.auditing.coverage import Coverage, Role
+from truestep.auditing.audits import Audit, Settings
 from truestep.auditing.reading import as_stepped
-from truestep.auditing.settings import Settings
-from truestep.auditing.views import Terms, Unjudged, View, Views, checked_view, or_reason
+from truestep.auditing.recording import (
+    Coverage,
+    Role,
+    Terms,
+    Unjudged,
+    View,
+    Views,
+    checked_view,
+    or_reason,
+)
 from truestep.core.errors import UsageError
 from truestep.core.formats import HARDWARE_FORMATS
 from truestep.core.profiles import at_least
 from truestep.impl.devices import device_of, to_host
 from truestep.impl.emulation.holding import converted
 from truestep.impl.optim import Optimizer
-from truestep.impl.optim.first_order import FirstOrder
-from truestep.impl.optim.watching import SlotView, slot_views, watch
+from truestep.impl.optim.first_order import FirstOrder, SlotView, slot_views, watch
 from truestep.spec.optim import get_rule
 from truestep.spec.optim.rule import Rule
 

@@ -1,17 +1,33 @@
-"""Reads a rule's options from the arguments of a class or a factory."""
+"""Finds the rule that an optimizer follows, its state, and the arguments that give its options."""
 
 import inspect
-from collections.abc import Callable, Collection, Iterable, Mapping
-from dataclasses import dataclass
+import random
+import sys
+import warnings
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
+from functools import partial
 from numbers import Real
 from typing import Any
 
+import numpy as np
+
 from truestep.adapters.binding import bind
-from truestep.adapters.loading import Origin
-from truestep.adapters.probed import Count, StateMap
-from truestep.auditing.views import Terms, Unjudged, hardware_format
+from truestep.adapters.identification.fitting import Fitting
+from truestep.adapters.identification.search import BlackBox, identity_of
+from truestep.adapters.libraries import users_optimizer
+from truestep.adapters.loading import Origin, origin_of
+from truestep.adapters.probe_options import find_space
+from truestep.adapters.probed import Count, ProbedTarget, StateMap
+from truestep.adapters.state_mapping import probe
+from truestep.auditing.recording import Terms, Unjudged, hardware_format
 from truestep.core.errors import UsageError
-from truestep.spec.optim import rule_of
+from truestep.core.formats import FLOAT32
+from truestep.core.profiles import resolve_profile
+from truestep.judge.failure import Failure, Refusal
+from truestep.judge.steps import Oracle
+from truestep.spec.optim import get_rule, is_built_in
 from truestep.spec.optim.rule import Rule
 
 Names = Mapping[str, str]
@@ -31,7 +47,6 @@ class Found:
 class Reading(Found):
     arguments: Arguments
     places: Mapping[str, tuple[str, ...]]  # the arguments that give each of the rule's options
-    names: Names
     ignored: Collection[str]  # arguments that have no bearing on the result
 
     def terms(self, values: Mapping[str, Any], candidates: Iterable[str]) -> Terms:
@@ -81,7 +96,7 @@ def reading_of(
     ]
     stand_in = type(title, (), {"__signature__": inspect.Signature([first, *rest])})
     places = bind(Origin(stand_in, title, ()), found.rule, {}, names).arguments
-    return Reading(**vars(found), arguments=arguments, places=places, names=names, ignored=ignored)
+    return Reading(**vars(found), arguments=arguments, places=places, ignored=ignored)
 
 
 def arguments_of(function: Callable[..., Any]) -> tuple[dict[str, Any], bool]:
@@ -93,10 +108,74 @@ def arguments_of(function: Callable[..., Any]) -> tuple[dict[str, Any], bool]:
 
 def as_stepped(optimizer: Any, rule: Rule) -> Rule:
     """After `pre_step`, the parameters that a step is handed hold y."""
-    if rule.choice and rule.switches.get("holds") == "x" and hasattr(optimizer, "pre_step"):
-        return rule_of(rule.choice.changed({"holds": "y_to_x"}))
+    if rule.switches.get("holds") == "x" and hasattr(optimizer, "pre_step"):
+        return rule.changed({"holds": "y_to_x"})
     return rule
 
 
 def state_by_names(rule: Rule, names: Names) -> StateMap:
-    return StateMap({x: names.get(x, x) for x in rule.buffers}, Count(names.get("step", "step")))
+    buffers, running = ({x: names.get(x, x) for x in each} for each in (rule.buffers, rule.running))
+    return StateMap(buffers, Count(names.get("step", "step")), running=running)
+
+
+_SHORT_RUNS = frozenset({"late-states"})
+
+
+def find_rule_and_state(
+    factory: Any, rule: Rule | None, names: Names, by_names: Callable[[Rule, Names], StateMap]
+) -> Found:
+    """Runs new optimizers of the same kind on a few elements. Raises Unjudged."""
+    origin = origin_of(factory)
+    box = BlackBox(origin.name, partial(users_optimizer, origin, settings={}, renames=names))
+    with _leaving_no_trace():
+        is_identified, rule = rule is None, rule or _identified(box)
+        if names.keys() & {"step", *rule.buffers}:
+            return Found(rule, by_names(rule, names), is_identified)
+        try:
+            state, fits = _probed(box, rule, is_identified)
+        except (Failure, Refusal, UsageError) as error:
+            why = error.problem if isinstance(error, Failure) else error
+            raise Unjudged(f"its state could not be probed ({why}); name it in names=") from None
+        return Found(rule, state or by_names(rule, names), fits)
+
+
+def _identified(box: BlackBox) -> Rule:
+    try:
+        identity = identity_of(box)
+    except UsageError as error:
+        raise Unjudged(f"{error}; say what it should be with rule=") from None
+    if identity.rule is None:
+        raise Unjudged(f"{identity.headline}; say what it should be with rule=")
+    if "=" in identity.rule:  # more often a slip than a choice, so it gets no pass
+        raise Unjudged(f"{identity.headline}, which is no library's dialect; give rule=")
+    return get_rule(identity.rule)
+
+
+def _probed(box: BlackBox, rule: Rule, fits: bool) -> tuple[StateMap | None, bool]:
+    """Its state, and whether its parameters fit the rule.
+
+    State in another form is a reason to skip only if they do. Otherwise the failure must show.
+    """
+    target, assumed = box.target(rule), resolve_profile(None, FLOAT32)
+    found = probe(target, find_space(target, FLOAT32, _SHORT_RUNS), Oracle(assumed), _SHORT_RUNS)
+    fits = fits or (is_built_in(rule) and Fitting(target, assumed, _SHORT_RUNS).fits(rule))
+    if isinstance(found.target, ProbedTarget) and found.target.state_map:
+        # A running number that was not found is asked for by its name, so that a skip says so.
+        state = found.target.state_map
+        return replace(state, running={**{x: x for x in rule.running}, **state.running}), fits
+    if fits or not is_built_in(rule):
+        raise Unjudged(f"it has {found.notes[0].rpartition(': ')[0]}")
+    return None, fits
+
+
+@contextmanager
+def _leaving_no_trace() -> Iterator[None]:
+    """The optimizer's own code may draw random numbers, and may warn."""
+    with ExitStack() as stack:
+        stack.callback(random.setstate, random.getstate())
+        stack.callback(np.random.set_state, np.random.get_state())
+        if torch := sys.modules.get("torch"):
+            stack.callback(torch.set_rng_state, torch.get_rng_state())
+        stack.enter_context(warnings.catch_warnings(action="ignore"))
+        stack.enter_context(np.errstate(all="ignore"))
+        yield

@@ -19,8 +19,8 @@ from functools import lru_cache
 
 import numpy as np
 
-from truestep.auditing.bias import ulps
-from truestep.auditing.recorder import Seen
+from truestep.auditing.hazards import ulps
+from truestep.auditing.recording import Seen
 from truestep.core.formats import Format
 from truestep.core.subnormals import keeping_subnormals
 from truestep.judge.arrays import Array, floats
@@ -134,7 +134,7 @@ def _picked(size: int) -> Array:
 def _ranges(batch: Sequence[Seen], query: StepQuery) -> Iterator[Array]:
     """For each tensor, the least and the greatest of its picked values before their store."""
     oracle, steps = Oracle(batch[0].step.assumptions), [each.step for each in batch]
-    if query.reduces:
+    if query.couples:
         for each in steps:
             yield unstored_range(oracle, query, each.before.arrays)[:, _picked(each.size)]
         return

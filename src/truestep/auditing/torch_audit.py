@@ -1,7 +1,8 @@
-"""Audits a torch optimizer through its step hooks."""
+"""Audits a torch optimizer through its step hooks: its rule, its tensors and this rank's share."""
 
 import inspect
 import sys
+from collections import ChainMap
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
@@ -10,13 +11,21 @@ from typing import Any
 
 import torch
 
-from truestep.auditing.audits import Audit
-from truestep.auditing.coverage import Coverage, Role
-from truestep.auditing.reading import Names
-from truestep.auditing.settings import Settings
-from truestep.auditing.torch_reading import TorchReading
-from truestep.auditing.torch_tensors import holds_elements, local
-from truestep.auditing.views import (
+from truestep.adapters.libraries import get_library
+from truestep.auditing.audits import Audit, Settings
+from truestep.auditing.reading import (
+    Found,
+    Names,
+    Reading,
+    arguments_of,
+    as_stepped,
+    find_rule_and_state,
+    reading_of,
+    state_by_names,
+)
+from truestep.auditing.recording import (
+    Coverage,
+    Role,
     Terms,
     Unjudged,
     View,
@@ -26,9 +35,105 @@ from truestep.auditing.views import (
     or_reason,
 )
 from truestep.core.errors import UsageError
+from truestep.core.formats import FLOAT32
 from truestep.core.profiles import resolve_profile
+from truestep.spec.optim import DECOUPLED, RULES, by_decay_flag, get_rule
 from truestep.spec.optim.compensation import COMPENSATION
 from truestep.spec.optim.rule import Rule
+
+
+def local(value: Any, what: str, param: Any) -> Any:
+    """A plain dense tensor with this rank's share of `value`. Raises Unjudged."""
+    if not isinstance(value, torch.Tensor):
+        return value
+    tensor: Any = value.detach()
+    module = sys.modules.get("torch.distributed.tensor")
+    if module and isinstance(tensor, module.DTensor):
+        if tensor.placements != getattr(param, "placements", None):
+            raise Unjudged(f"{what} is not sharded as the parameter is")
+        if any(each.is_partial() for each in tensor.placements):
+            raise Unjudged(f"{what} is a partial sum")
+        tensor = tensor.to_local()
+    if type(tensor) is not torch.Tensor:
+        raise Unjudged(f"{what} is a {type(tensor).__name__}, which may be quantised")
+    if tensor.layout != torch.strided or tensor.is_nested:
+        raise Unjudged(f"{what} is sparse")
+    if tensor.is_meta or tensor.is_quantized:
+        raise Unjudged(f"{what} {'has no data' if tensor.is_meta else 'is quantised'}")
+    return tensor
+
+
+def holds_elements(value: Any) -> bool:
+    """Whether a piece of state is more than a number or a setting."""
+    if isinstance(value, Mapping):
+        return any(map(holds_elements, value.values()))
+    if isinstance(value, list | tuple):
+        return any(map(holds_elements, value))
+    return isinstance(value, torch.Tensor) and value.numel() > 1
+
+
+_OWN = {x.value: get_rule(title) for title, x in get_library("torch").optimizers.items()}
+_PATHS = ("foreach", "fused", "capturable", "differentiable")
+
+
+class TorchReading:
+    """Raises Unjudged if no step of this optimizer can be judged."""
+
+    def __init__(
+        self, optimizer: Any, rule: Rule | None, names: Names, ignored: Collection[str]
+    ) -> None:
+        kind = type(optimizer)
+        self._optimizer, self._is_told, self._is_own = optimizer, rule is not None, kind in _OWN
+        arguments, passed_on = _arguments(kind)
+        if self._is_own:
+            rule = rule or _OWN[kind]
+            found = Found(rule, state_by_names(rule, names))
+        elif rule is None and kind.__module__.startswith("torch.optim."):
+            raise Unjudged(f"{kind.__name__} follows none of the elementwise rules")
+        else:
+            rules = [rule] if rule else RULES.values()
+            options = {x: x for x in passed_on if any(x in y.options.options for y in rules)}
+            found = find_rule_and_state(kind, rule, {**options, **names}, state_by_names)
+        has_two_decays = by_decay_flag(found.rule, True) is not None
+        ignored = {*ignored, *_PATHS, *[DECOUPLED] * has_two_decays}
+        found = replace(found, rule=as_stepped(optimizer, found.rule))
+        self.reading: Reading = reading_of(kind.__name__, arguments, found, names, ignored)
+
+    def terms(self, group: Mapping[str, Any]) -> Terms:
+        values: Any = ChainMap(dict(group), vars(self._optimizer))
+        if self._is_own:  # which ignores a group's own starting value
+            starts = (x.initial for x in self.reading.rule.buffers.values())
+            values.update({x: self._optimizer.defaults[x] for x in starts if x in values})
+        terms = self.reading.terms(values, self.reading.arguments)
+        # Another class was identified at the flag's default, and may give the flag no meaning.
+        default = self.reading.arguments.get(DECOUPLED, flag := group.get(DECOUPLED))
+        follows_flag = flag is not None and (self._is_own or flag != default)
+        if follows_flag and not self._is_told and (meant := by_decay_flag(terms.rule, flag)):
+            terms = replace(terms, rule=meant.family.rule(terms.rule.row, terms.rule.changes))
+        if group.get("capturable") or group.get("differentiable"):
+            # These paths work their coefficients out in the count's format.
+            terms = replace(terms, option_formats=(*terms.option_formats, FLOAT32))
+        is_decoupled = terms.options.get(DECOUPLED, terms.rule.switches.get("decay") == "decoupled")
+        if not self._is_own:
+            return terms
+        return replace(
+            terms, rounding="nearest", decays_apart=is_decoupled and not group.get("fused")
+        )
+
+
+def _arguments(kind: type) -> tuple[dict[str, Any], list[str]]:
+    """What the constructor takes after the parameters, and which of that only its bases name."""
+    own: dict[str, Any] | None = None
+    every: dict[str, Any] = {}
+    for each in kind.__mro__[: kind.__mro__.index(torch.optim.Optimizer)]:
+        if "__init__" in vars(each):
+            named, takes_any = arguments_of(vars(each)["__init__"])
+            named = dict(list(named.items())[2:])
+            own, every = named if own is None else own, {**named, **every}
+            if not takes_any:
+                break
+    return every, [name for name in every if name not in (own or {})]
+
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
@@ -176,7 +281,7 @@ class TorchAudit(Audit):
                 raise Unjudged(f"its state {key!r} is no part of {terms.rule.name}")
         buffers = {x: local(state.get(key), f"its state {x}", param) for x, key in keys.items()}
         held = {**group, **state}
-        places = {name: reading.names.get(name, name) for name in terms.rule.running}
+        places = reading.state.running
         numbers = {name: held[key] for name, key in places.items() if key in held}
         count = reading.state.count
         is_shared = (
@@ -194,9 +299,12 @@ class TorchAudit(Audit):
             grad_scale=None if scale is None else float(scale),
             shares_count=is_shared,
         )
-        view = replace(view, unsharded=tuple(param.shape))
+        # torch's loader casts a tensor's own numbers to its dtype, and they stay so.
+        is_narrow = format is not None and not format.contains(FLOAT32)
+        stored = (x for x, key in places.items() if hardware_format(state.get(key)) == format)
+        view = replace(view, unsharded=tuple(param.shape), stored_numbers=(*stored,) * is_narrow)
         # A view with no gradient is of an idle step, or holds the count of the next one.
-        if hasattr(param, "placements") and grad is not None and view.reduces:
+        if hasattr(param, "placements") and grad is not None and view.couples:
             raise Unjudged(f"it is sharded, and {terms.rule.name} needs the whole tensor")
         return view
 

@@ -70,7 +70,7 @@ class Expected:
         return Expected(self.true, self.allowed.undecided_unless(condition), self.underflow)
 
     def take(self, indices: Any) -> "Expected":
-        true, allowed = (x.rearranged(lambda a: a[indices]) for x in (self.true, self.allowed))
+        true, allowed = (x.rearranged(lambda a: a[indices, ...]) for x in (self.true, self.allowed))
         return Expected(true, allowed, self.underflow)
 
     def enclosed(self, engine: Engine) -> Enclosed | None:

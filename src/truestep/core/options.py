@@ -1,4 +1,4 @@
-"""The options of each update rule: names, defaults and valid values, as in `torch.optim`."""
+"""How the options of a rule are declared, read into exact numbers and checked."""
 
 import re
 from collections.abc import Callable, Mapping
@@ -53,6 +53,7 @@ class Option:
     default: Any
     signed: bool = False  # a real that may be negative too
     choices: tuple[Any, ...] = ()  # for another kind, what it takes beside numbers
+    tries: tuple[Any, ...] = ()  # the values that the suite gives it, beside 0 and the default
 
     def read(self, name: str, value: Any) -> Any:
         """`value` in exact form, if it is valid."""
@@ -132,83 +133,3 @@ def declare(**defaults: Any) -> dict[str, Option]:
         return Option("pair" if isinstance(default, tuple) else "real", default)
 
     return {name: option(default) for name, default in defaults.items()}
-
-
-def _declare(**defaults: Any) -> dict[str, Option]:
-    return declare(**defaults, maximize=False)
-
-
-def _nesterov_conflict(options: Options) -> str | None:
-    if options["nesterov"] and (options["momentum"] == 0 or options["dampening"] != 0):
-        return "nesterov needs a momentum above 0 and no dampening"
-    return None
-
-
-def _adam(weight_decay: float) -> dict[str, Option]:
-    return _declare(lr=1e-3, betas=(0.9, 0.999), eps=1e-8, weight_decay=weight_decay, amsgrad=False)
-
-
-SGD = RuleOptions(
-    "sgd",
-    _declare(
-        lr=1e-3,
-        momentum=0.0,
-        dampening=Option("real", 0.0, signed=True),
-        weight_decay=0.0,
-        nesterov=False,
-    ),
-    _nesterov_conflict,
-)
-ADAGRAD = RuleOptions(
-    "adagrad",
-    _declare(lr=1e-2, lr_decay=0.0, weight_decay=0.0, initial_accumulator_value=0.0, eps=1e-10),
-)
-ADAM = RuleOptions("adam", _adam(weight_decay=0.0))
-ADAMW = RuleOptions("adamw", _adam(weight_decay=1e-2))
-RMSPROP = RuleOptions(
-    "rmsprop",
-    _declare(lr=1e-2, alpha=0.99, eps=1e-8, weight_decay=0.0, momentum=0.0, centered=False),
-)
-
-
-def _interpolation_conflict(name: str, beta: Any) -> str | None:
-    return None if 0 < beta < 1 else f"{name} must be above 0 and below 1"
-
-
-_WARM = {"weight_decay": 0.0, "warmup_steps": Option("count", 0)}
-_WEIGHTED = {"r": 0.0, "weight_lr_power": 2.0}
-SCHEDULE_FREE_SGD = RuleOptions(
-    "schedule_free_sgd",
-    declare(lr=1.0, momentum=0.9, **_WARM, **_WEIGHTED),
-    lambda options: _interpolation_conflict("momentum", options["momentum"]),
-)
-SCHEDULE_FREE_ADAMW = RuleOptions(
-    "schedule_free_adamw",
-    declare(lr=0.0025, betas=(0.9, 0.999), eps=1e-8, **_WARM, **_WEIGHTED),
-    lambda options: _interpolation_conflict("the first of betas", options["betas"][0]),
-)
-CORTEX = RuleOptions(
-    "schedule_free_sgd@cortex",
-    declare(lr=0.0025, momentum=0.9, **_WARM),
-    SCHEDULE_FREE_SGD.conflict,
-)
-
-
-def _lbfgs_conflict(options: Options) -> str | None:
-    counts = ("max_iter", "max_eval", "history_size")
-    return next((f"{name} must be at least 1" for name in counts if options[name] == 0), None)
-
-
-LBFGS = RuleOptions(
-    "lbfgs",
-    declare(
-        lr=1.0,
-        max_iter=Option("count", 20),
-        max_eval=Option("count", None, choices=(None,)),  # None is ⌊5·max_iter/4⌋
-        tolerance_grad=1e-7,
-        tolerance_change=1e-9,
-        history_size=Option("count", 100),
-        line_search_fn=Option("choice", None, choices=(None, "strong_wolfe")),
-    ),
-    _lbfgs_conflict,
-)

@@ -16,7 +16,7 @@ from truestep.core.options import rational
 from truestep.core.profiles import Profile, resolve_profile
 from truestep.judge.recorded_step import Moment, RecordedStep
 from truestep.judge.rounded_stores import rule_under
-from truestep.spec.optim import get_rule
+from truestep.spec.optim import get_rule, is_built_in
 from truestep.spec.optim.rule import Rule
 
 SUFFIX = ".safetensors"
@@ -43,10 +43,11 @@ def save_case(path: PathLike, case: SavedCase) -> None:
     tree = {
         "source": case.source,
         "rule": step.rule.title,
-        "is_own_rule": step.rule.choice is None,
+        "is_own_rule": not is_built_in(step.rule),
         "options": step.options,
         "shape": list(step.param_shape),
         "offset": case.offset,
+        "stored_numbers": list(step.stored_numbers),
         "profile": {
             **assumed.describe(),
             "flush_to_zero": assumed.flush_to_zero,
@@ -72,7 +73,8 @@ def load_case(path: PathLike, rule: Rule | None, profile: Profile | str | None) 
         rule = rule_under(rule or get_rule(str(tree["rule"])), assumed)
         options, shape = rule.options.resolve(tree["options"]), tree.get("shape")
         whole = None if shape is None else tuple(at_least("a size", x, 0) for x in shape)
-        step = RecordedStep(rule, assumed, options, before, after, whole)
+        stored = tuple(map(str, tree.get("stored_numbers", ())))
+        step = RecordedStep(rule, assumed, options, before, after, whole, stored)
         case = SavedCase(step, str(tree["source"]), at_least("offset", tree.get("offset", 0), 0))
         _require_fit(step, case.offset)
         return case
@@ -94,11 +96,13 @@ def _require_fit(step: RecordedStep, offset: int) -> None:
     for moment in (step.before, step.after):
         buffers = {name: x for name, x in moment.arrays.items() if name not in ("param", "grad")}
         step.rule.known_state({**buffers, **moment.numbers})
-    sizes = {each.size for each in step.before.arrays.values()}
-    if len(sizes) > 1 or "param" not in step.after.arrays or step.steps_taken < 0:
-        raise TypeError(sizes)
+    if "param" not in step.after.arrays or step.steps_taken < 0:
+        raise TypeError(step.steps_taken)
+    for name, each in step.before.arrays.items():
+        if each.shape != step.held_shape(name):
+            raise TypeError(name)
     elements = math.prod(step.param_shape)
     if offset + step.size > elements:
         raise TypeError(elements)
-    if step.size < elements and step.reduces:
+    if step.size < elements and step.couples:
         raise UsageError(f"it holds a part of its tensor, and {step.rule.name} needs the whole")

@@ -5,10 +5,8 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
-from truestep.core.dialects import neighbours
 from truestep.core.profiles import Assumptions
 from truestep.judge.steps import Oracle, StepQuery
-from truestep.spec.optim import rule_of
 from truestep.spec.optim.compensation import COMPENSATION
 from truestep.spec.optim.option_values import dyadic, zero
 from truestep.spec.optim.rule import Rule
@@ -61,10 +59,10 @@ def _variants(rule: Rule) -> Iterator[_Variant]:
         )
     summed = "it sums the gradients of a window, and the rule takes their mean"
     yield _Variant(summed, partial(replace, sums_window=True))
-    if rule.choice and COMPENSATION not in rule.buffers:
-        for other in neighbours(rule.choice, 1):
+    if COMPENSATION not in rule.buffers:
+        for other in rule.neighbours(1):
             (name,) = (name for name, x in other.switches.items() if x != rule.switches[name])
-            yield _Variant(other.meaning(name), partial(replace, rule=rule_of(other)))
+            yield _Variant(other.meaning(name), partial(replace, rule=other))
 
 
 def _changed(query: StepQuery, **options: Any) -> StepQuery:

@@ -48,11 +48,12 @@ def unstored_range(oracle: Oracle, query: StepQuery, inputs: Mapping[str, Array]
 
     with working_at(oracle.assumptions.storage.precision):
         fused = None
-        if not query.reduces:
+        if query.couples:
+            inputs = query.in_own_shapes(inputs)
+        else:
             with suppress(Unsupported):  # on names, plain arithmetic is one loop
                 fused = program({name: Named(name, each.dtype) for name, each in inputs.items()})
         (less_low,), (high,), (is_bounded,) = (fused or program(inputs)).evaluate(inputs)
-    is_finite = np.logical_and.reduce([np.isfinite(each) for each in inputs.values()])
-    return np.where(
-        is_bounded & is_finite & np.isfinite(high + less_low), [-less_low, high], np.nan
-    )
+    alike = (each for each in inputs.values() if each.shape == inputs["param"].shape)
+    is_known = is_bounded & np.logical_and.reduce([*map(np.isfinite, (*alike, high + less_low))])
+    return np.where(is_known, [-less_low, high], np.nan).reshape(2, -1)

@@ -1,5 +1,6 @@
 """One tensor's step, as it was seen in a real run or given to `check_step`."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from fractions import Fraction
@@ -9,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from truestep.bounds.evidence import Evidence
-from truestep.bounds.verdict import Tally, Violation, expect
+from truestep.bounds.verdict import Tally, Violation
 from truestep.core.options import Options, as_floats
 from truestep.core.profiles import Assumptions
 from truestep.core.shapes import Shape
@@ -51,6 +52,7 @@ class RecordedStep:
     before: Moment
     after: Moment
     whole: Shape | None = None  # the parameter's shape, where the arrays are flat or a sample
+    stored_numbers: tuple[str, ...] = ()  # running numbers that are held in the parameter's format
 
     @property
     def is_idle(self) -> bool:
@@ -65,8 +67,8 @@ class RecordedStep:
         return self.shape if self.whole is None else self.whole
 
     @property
-    def reduces(self) -> bool:
-        return self.rule.reduces(self.param_shape, self.options, self.steps_taken)
+    def couples(self) -> bool:
+        return self.rule.couples(self.param_shape, self.options, self.steps_taken)
 
     @property
     def size(self) -> int:
@@ -75,6 +77,16 @@ class RecordedStep:
     @property
     def steps_taken(self) -> int:
         return int(self.before.numbers.get("step", 0))
+
+    def shape_of(self, name: str) -> Shape:
+        """That of an array in the real tensors."""
+        return self.rule.buffer_shapes(self.param_shape).get(name, self.param_shape)
+
+    def held_shape(self, name: str) -> Shape:
+        """That of an array here."""
+        if (own := self.shape_of(name)) == self.param_shape:
+            return self.shape
+        return own if self.whole is None else (math.prod(own),)
 
     def take(self, indices: Any) -> "RecordedStep":
         before, after = self.before.take(indices), self.after.take(indices)
@@ -98,31 +110,23 @@ class RecordedStep:
             self.require_unchanged()
             tally.outputs.setdefault("param", Evidence()).elements += self.size
             return
-        VisibleJudge(oracle, tally, 1).judge([(self.query(), self.sample(0))])
-        self.require_numbers(oracle.assumptions)
+        query = self.query()
+        VisibleJudge(oracle, tally, 1).judge([(query, self.sample(0))])
+        self.require_numbers(oracle, query)
 
     def require_forms(self) -> None:
         for name, got in self.after.arrays.items():
             if name == "param":
                 require_form(name, got, self.shape, self.before.arrays[name])
             else:
-                require_real(name, got, self.shape)
+                require_real(name, got, self.held_shape(name))
 
-    def require_numbers(self, assumptions: Assumptions) -> None:
+    def require_numbers(self, oracle: Oracle, query: StepQuery) -> None:
         taken, numbers = self.steps_taken, self.after.numbers
         allowed = (taken + 1, taken) if taken == STICKING_COUNT else (taken + 1,)
         if self.rule.uses_step(self.options) and numbers.get("step", taken + 1) not in allowed:
             raise Failure("count", f"the step count is {numbers['step']}, not {taken + 1}")
-        running = self.rule.running_numbers(self.before.numbers)
-        if traced := self.rule.trace_running(self.options, taken, running):
-            for name, expected in expect(traced, {}, assumptions).items():
-                low, high = expected.allowed.low[()], expected.allowed.high[()]
-                if (
-                    name in numbers
-                    and expected.allowed.is_bounded
-                    and not low <= numbers[name] <= high
-                ):
-                    raise Failure("count", f"{name} is {float(numbers[name])!r}, not {high:.9g}")
+        oracle.require_numbers(query, numbers, self.stored_numbers)
 
     def require_unchanged(self) -> None:
         for name, new in self.after.arrays.items():
@@ -141,6 +145,10 @@ class RecordedStep:
             raise Failure(
                 "absent", f"the step count went from {old_count} to {count}, with no step due"
             )
+        for name, number in self.rule.running.items():
+            old_number = self.before.numbers.get(name, number.start(self.options))
+            if float(self.after.numbers.get(name, old_number)) != float(old_number):
+                raise Failure("absent", f"{name} changed, with no step due")
 
     def _unused(self, name: str, new: Array) -> Array:
         """What a buffer may hold that was made ahead of its first use."""
@@ -167,7 +175,7 @@ class RecordedStep:
 
     def _near(self, index: Shape) -> Judge:
         """Of one element, and of others from all over the tensor."""
-        if self.size <= _NEIGHBOURS or self.reduces:
+        if self.size <= _NEIGHBOURS or self.couples:
             return self.judge
         spread = np.unravel_index(
             np.linspace(0, self.size - 1, _NEIGHBOURS).astype(int), self.shape
@@ -198,7 +206,7 @@ class RecordedStep:
         return old is not None and np.mean(old == self.after.arrays[name]) > 0.9
 
     def _is_alone(self, position: int) -> bool:
-        if self.size <= _LEAST_NEIGHBOURS or self.reduces:
+        if self.size <= _LEAST_NEIGHBOURS or self.couples:
             return False
         others = self.take(np.arange(self.size) != position)
         tally, is_clean = tally_under(others.judge, Oracle(self.assumptions))

@@ -3,9 +3,9 @@
 import math
 import operator
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import lru_cache, partial, reduce
+from functools import cache, lru_cache, partial, reduce
 from typing import Any
 
 import numpy as np
@@ -21,27 +21,21 @@ from truestep.core.profiles import Assumptions, resolve_profile
 from truestep.core.shapes import Shape
 from truestep.core.subnormals import keeping_subnormals
 from truestep.judge.arrays import floats
-from truestep.judge.elements import (
-    Claim,
-    EquivalenceClasses,
-    Sample,
-    judge_in_place,
-)
+from truestep.judge.elements import Claim, EquivalenceClasses, Sample, judge_in_place, outside_bound
 from truestep.judge.engines import judge
+from truestep.judge.failure import Failure
 from truestep.judge.rounded_stores import Traced, expect_stored
 from truestep.spec.arithmetic.enclosure import UNKNOWN, Enclosure
 from truestep.spec.arithmetic.expression import Expression, constant, variable
 from truestep.spec.arithmetic.forms import between
-from truestep.spec.optim.accumulation import accumulated
 from truestep.spec.optim.compensation import COMPENSATION
-from truestep.spec.optim.rule import Rule, flattened
+from truestep.spec.optim.gradients import accumulated
+from truestep.spec.optim.rule import Rule, most_terms
 
 Running = Mapping[str, Expression]
 
 # How the inputs begin that hold the gradients of a window's earlier calls.
 EARLIER_GRAD = "earlier_grad"
-
-_MOST_EXACT = 1024  # elements; the compiled arithmetic takes as long to start as these take
 
 # By the most elements in a question. A search of the dialects asks thousands of very small ones.
 _answers: dict[int, LruCache[dict[str, Expected]]] = {8: LruCache(4096), 256: LruCache(512)}
@@ -61,8 +55,8 @@ class StepQuery:
     # The parameter's own shape, which `inputs` do not have. None if the rule cannot depend on it.
     shape: Shape | None = None
     sums_window: bool = False  # a known fault: the gradients of a window are not averaged
-    # The running numbers after this step, under each standard that has asked.
-    after: dict["Oracle", Running] = field(default_factory=dict, init=False)
+    # The running numbers after this step, under each oracle that has asked.
+    after: dict["Oracle", dict[str, Expected]] = field(default_factory=dict, init=False)
 
     def about(self, shape: Shape) -> "StepQuery":
         """For a tensor of this shape, unless it is known to be part of a parameter of another."""
@@ -70,10 +64,26 @@ class StepQuery:
         return replace(self, shape=shape) if is_open else self
 
     @property
-    def reduces(self) -> bool:
-        return self.shape is not None and self.rule.reduces(
+    def couples(self) -> bool:
+        """Whether the step needs the whole tensor, with each part of its state in its own shape."""
+        return self.shape is not None and self.rule.couples(
             self.shape, self.options, self.steps_taken
         )
+
+    def shape_of(self, name: str) -> Shape:
+        """Of an input or an output, where the parameter's shape is known."""
+        assert self.shape is not None
+        return self.rule.buffer_shapes(self.shape).get(name, self.shape)
+
+    def in_own_shapes(self, values: Mapping[str, Any]) -> dict[str, Any]:
+        """Whole tensors, or their bounds, that may be flat."""
+
+        def shaped(value: Any, shape: Shape) -> Any:
+            if isinstance(value, Expected):
+                return value.take(np.arange(math.prod(shape)).reshape(shape))
+            return value.reshape(shape)
+
+        return {name: shaped(each, self.shape_of(name)) for name, each in values.items()}
 
 
 @dataclass(frozen=True)
@@ -94,29 +104,56 @@ class Oracle:
             roles[role] = chosen if is_looser else default
         return replace(self, assumptions=replace(own, **roles))
 
+    def require_numbers(
+        self, query: StepQuery, numbers: Mapping[str, Any], stored: Collection[str] = ()
+    ) -> None:
+        """Raises Failure unless the running numbers that a target shows after the step conform.
+
+        The `stored` ones are held in the parameter's format, and so are worked out in it.
+        """
+        narrow = replace(self.assumptions, coefficient=self.assumptions.storage)
+        for name in (each for each in query.rule.running if each in numbers):
+            oracle = replace(self, assumptions=narrow) if name in stored else self
+            if (expected := oracle.numbers_after(query).get(name)) is None:
+                continue  # a variant that keeps no such number
+            low, high = expected.allowed.low[()], expected.allowed.high[()]
+            if expected.allowed.is_bounded and not low <= numbers[name] <= high:
+                raise Failure("count", f"{name} is {float(numbers[name])!r}, not {high:.9g}")
+
+    def numbers_after(self, query: StepQuery) -> dict[str, Expected]:
+        if self not in query.after:
+            asked, before = self.vary(query), self._running(query.previous)
+            traced = asked.rule.trace_running(asked.options, asked.steps_taken, before, asked.shape)
+            query.after[self] = expect(traced, {}, self.assumptions)
+        return query.after[self]
+
     def _running(self, previous: StepQuery | Running | None) -> Running | None:
         """A target may hide them, so they are carried: each as its truth and its bound."""
         if not isinstance(previous, StepQuery):
             return previous
-        if self not in previous.after:
-            asked, before = self.vary(previous), self._running(previous.previous)
-            traced = asked.rule.trace_running(asked.options, asked.steps_taken, before)
-            expected = expect(traced, {}, self.assumptions)
-            previous.after[self] = {name: _carried(name, x) for name, x in expected.items()}
-        return previous.after[self]
+        return {name: _carried(name, x) for name, x in self.numbers_after(previous).items()}
 
     def trace(self, query: StepQuery, inputs: Mapping[str, Any]) -> tuple[StepQuery, Traced]:
-        """`inputs` are flat, and hold "param", "grad" and each buffer past its initial state."""
-        asked, shape = self.vary(replace(query, inputs=inputs)), _shape_of(inputs["grad"])
+        """`inputs` hold "param", "grad" and each buffer past its initial state.
+
+        Where the step couples elements, they have their own shapes. Otherwise they are vectors of
+        any number of elements, such as a sample of the tensor.
+        """
+        asked, held = self.vary(replace(query, inputs=inputs)), _shape_of(inputs["grad"])
         running = self._running(asked.previous) if asked.rule.running else None
         arguments = (asked.options, asked.steps_taken, asked.inputs, running, asked.mode)
-        if not asked.rule.may_read_shape:
-            return asked, asked.rule.trace(shape, *arguments)
+        if not asked.rule.may_read_shape or query.couples:
+            return asked, asked.rule.trace(held, *arguments)
+        if asked.couples:
+            raise Failure("form", "this variant of the rule needs the whole tensor")
         assert asked.shape is not None
-        return asked, flattened(asked.rule.trace(asked.shape, *arguments), shape)
+        return asked, _over_vectors(tuple(asked.rule.trace(asked.shape, *arguments).items()), held)
 
     def expect(self, query: StepQuery, inputs: Mapping[str, Any]) -> dict[str, Expected]:
-        """Cases that differ in shape or layout alone ask the very same, so answers are kept."""
+        """The inputs and the bounds are flat.
+
+        Cases that differ in shape or layout alone ask the very same, so answers are kept.
+        """
         is_plain = all(isinstance(each, np.ndarray | Expected) for each in inputs.values())
         size = inputs["grad"].size if is_plain else math.inf
         if not (kept := next((x for most, x in _answers.items() if size <= most), None)):
@@ -130,15 +167,28 @@ class Oracle:
         return dict(kept.get(key, lambda: self._expect(query, inputs)))
 
     def _expect(self, query: StepQuery, inputs: Mapping[str, Any]) -> dict[str, Expected]:
+        if not query.couples:
+            return self.expect_as_held(query, inputs)
+        expected = self.expect_as_held(query, query.in_own_shapes(inputs))
+        return {name: x.take(np.ones(query.shape_of(name), bool)) for name, x in expected.items()}
+
+    def expect_as_held(self, query: StepQuery, inputs: Mapping[str, Any]) -> dict[str, Expected]:
+        """For inputs as `trace` takes them. The bounds are in the same shapes."""
         inputs = self._accumulated(query, inputs)
         asked, traced = self.trace(query, inputs)
         # Code may multiply an input by a zero option where the spec leaves the term out.
-        is_finite = reduce(operator.and_, map(_is_known, inputs.values()))
+        held = _shape_of(inputs["grad"])
+        is_finite = reduce(
+            operator.and_, (_is_known(x) for x in inputs.values() if _shape_of(x) == held)
+        )
         if self.assumptions.parameter_rounding == "nearest" or asked.mode:
             expected = expect(traced, asked.inputs, self.assumptions)
         else:
             expected = expect_stored(traced, asked.inputs, self.assumptions)
-        return {name: each.undecided_unless(is_finite) for name, each in expected.items()}
+        return {
+            name: each.undecided_unless(is_finite) if traced[name].shape == held else each
+            for name, each in expected.items()
+        }
 
     def _accumulated(self, query: StepQuery, inputs: Mapping[str, Any]) -> Mapping[str, Any]:
         """With the bound of a window's mean as the gradient. Its sum may be stored, as state."""
@@ -151,6 +201,19 @@ class Oracle:
         narrowest = min(assumed.storage, assumed.compute, key=lambda each: each.precision)
         others = {name: each for name, each in inputs.items() if name not in window}
         return others | expect(grad, window, replace(assumed, accumulator=narrowest))
+
+
+@lru_cache(maxsize=512)
+def _over_vectors(traced: tuple[tuple[str, Expression], ...], held: Shape) -> Traced:
+    """An elementwise step, with the branches that its tensor's shape chose, for other elements."""
+
+    @cache
+    def moved(node: Expression) -> Expression:
+        if node.is_coefficient:
+            return node
+        return replace(node, arguments=tuple(map(moved, node.arguments)), shape=held)
+
+    return {name: moved(each) for name, each in traced}
 
 
 def _is_known(values: Any) -> Any:
@@ -199,26 +262,54 @@ class VisibleJudge:
     def _judge_batch(self, query: StepQuery, samples: Sequence[Sample]) -> None:
         buffers = query.rule.buffers.items()
         initial = {name: mpq(each.start(query.options) or 0) for name, each in buffers}
-
-        def expectation(inputs: Mapping[str, Floats]) -> Mapping[str, Expected]:
-            return self.oracle.expect(query, inputs)
-
         assumed = self.oracle.assumptions
-        accept = (
-            partial(self._fast_accept, query) if assumed.parameter_rounding == "nearest" else None
-        )
-        claim = Claim(expectation, assumed, is_step=True, initial=initial, fast_accept=accept)
+        claim = Claim(partial(self.oracle.expect, query), assumed, is_step=True, initial=initial)
+        if query.couples:
+            for sample in samples:
+                self._judge_whole(query, claim, sample)
+            return
+        if assumed.parameter_rounding == "nearest":
+            claim = replace(claim, fast_accept=partial(self._fast_accept, query))
         judge(claim, samples, self.tally, self.period)
+
+    def _judge_whole(self, query: StepQuery, claim: Claim, sample: Sample) -> None:
+        def expectation(inputs: Mapping[str, Floats]) -> Mapping[str, Expected]:
+            return _where_defined(query, sample, self.oracle.expect_as_held(query, inputs))
+
+        inputs, outputs = map(query.in_own_shapes, (sample.inputs, sample.outputs))
+        traced = self.oracle.trace(query, inputs)[1]
+        claim = replace(claim, expectation=expectation, traced=traced, terms=most_terms(traced))
+        whole = Sample(sample.tensor, query.shape_of("param"), inputs, outputs)
+        try:
+            judge(claim, [whole], self.tally, self.period)
+        except Failure as failure:
+            found = failure.violation
+            if not found or sample.outputs[found.output].shape == outputs[found.output].shape:
+                raise
+            # The caller holds the array flat, and the index is into that.
+            got = outputs[found.output]
+            flat = replace(found, index=(int(np.arange(got.size).reshape(got.shape)[found.index]),))
+            raise outside_bound(flat, sample.tensor, failure.inputs) from None
 
     def _fast_accept(
         self, query: StepQuery, inputs: Mapping[str, Any], outputs: Mapping[str, Any]
     ) -> Any:
         asked, traced = self.oracle.trace(query, inputs)
-        squares = [name for name, each in asked.rule.buffers.items() if each.squared]
-        return fast_accept(traced, asked.inputs, outputs, self.oracle.assumptions, squares)
+        assumed = self.oracle.assumptions
+        return fast_accept(traced, asked.inputs, outputs, assumed, asked.rule.squares)
 
     def forget_params(self) -> None:
         """Nothing is carried from step to step."""
+
+
+def _where_defined(
+    query: StepQuery, sample: Sample, expected: Mapping[str, Expected]
+) -> dict[str, Expected]:
+    """State of another shape may gather a product of zero and any input that is not finite."""
+    others = [name for name in expected if query.shape_of(name) != query.shape]
+    if not others or all(np.isfinite(each).all() for each in sample.inputs.values()):
+        return dict(expected)
+    return {**expected, **{name: expected[name].undecided_unless(np.False_) for name in others}}
 
 
 @dataclass
@@ -263,13 +354,17 @@ class CarriedJudge:
         old = self._alike.get(sample.tensor) or EquivalenceClasses.repeating(size, self.period)
         new = (
             EquivalenceClasses.repeating(size, size)
-            if query.reduces
+            if query.couples
             else old.split_by(seen.values())
         )
         self._alike[sample.tensor] = new
         if not np.array_equal(new.firsts, old.firsts):
             carried.update({name: x.take(old.kinds[new.firsts]) for name, x in carried.items()})
         return {name: floats(each.flat[new.firsts]) for name, each in seen.items()} | carried
+
+    def running_numbers(self, tensor: int) -> dict[str, Expected]:
+        """After the tensor's last step."""
+        return self.oracle.numbers_after(self._asked[tensor])
 
     def forget_params(self) -> None:
         for each in self.carried.values():

@@ -154,10 +154,10 @@ def _state(
     arrays = step_values.StepValues(case, rule, format)
     reached = arrays.state(tensor) if case.start else {}
     state: dict[str, Any] = {"step": case.start}
-    for name, buffer in rule.buffers.items():
+    for name, shape in rule.buffer_shapes(tensor.shape).items():
         if name in reached:
             state[name] = laid_out(reached[name], layout(), name).array
         else:
-            start = buffer.start(settings)
-            state[name] = None if start is None else np.full(tensor.shape, start, format.dtype)
-    return state | (arrays.running() if case.start else dict.fromkeys(rule.running, 0.0))
+            start = rule.buffers[name].start(settings)
+            state[name] = None if start is None else np.full(shape, start, format.dtype)
+    return state | arrays.running()

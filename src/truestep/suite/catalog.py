@@ -7,7 +7,7 @@ from typing import Any
 
 from truestep.adapters.binding import Names, require_known
 from truestep.adapters.devices import OURS, require_cpu
-from truestep.adapters.identification.black_box import BlackBox
+from truestep.adapters.identification.search import BlackBox
 from truestep.adapters.inputs.cases import FEATURES
 from truestep.adapters.libraries import (
     ADAPTERS,
@@ -32,7 +32,7 @@ from truestep.core.options import Options
 from truestep.core.profiles import Assumptions
 from truestep.core.signatures import OpSignature
 from truestep.judge.failure import Refusal
-from truestep.spec.optim import get_rule
+from truestep.spec.optim import get_rule, is_built_in
 from truestep.spec.optim.lbfgs import NAMES as LBFGS_NAMES
 from truestep.spec.optim.rule import Rule
 from truestep.suite.lbfgs import row as lbfgs
@@ -143,7 +143,7 @@ def _built_in(
     require_known("attribute", () if rules else request.settings, taken)
     found: list[Target] = []
     for rule in rules:
-        if isinstance(rule, Rule) and rule.choice is None:
+        if isinstance(rule, Rule) and not is_built_in(rule):
             raise UsageError(
                 f"a rule of your own needs a target of your own, and not {library.name}"
             )

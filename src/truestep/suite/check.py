@@ -9,7 +9,7 @@ from typing import Any
 
 from truestep.adapters.binding import as_mapping
 from truestep.adapters.devices import on_device, read_device
-from truestep.adapters.identification.black_box import identity_of
+from truestep.adapters.identification.search import identity_of
 from truestep.adapters.op_calls import LIBRARY_NAMES, read_rank
 from truestep.core.attributes import at_least
 from truestep.core.errors import UsageError, unknown

@@ -1,6 +1,6 @@
 """Judges one step that the caller has already run."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from fractions import Fraction
 from typing import Any
@@ -17,6 +17,7 @@ from truestep.judge.arrays import Array, common_format, is_on_gpu, to_numpy
 from truestep.judge.recorded_step import Moment, RecordedStep
 from truestep.judge.results import Report
 from truestep.judge.rounded_stores import rule_under
+from truestep.spec.optim import DECOUPLED, by_decay_flag
 from truestep.spec.optim.rule import Rule
 
 # Entries of a torch parameter group that have no bearing on the result.
@@ -53,7 +54,8 @@ def check_step(
     chosen = rule_under(find_rule(rule), assumptions)
     resolved = chosen.options.resolve(_rule_options(chosen, options))
     before = _before(chosen, resolved, given, state)
-    after = _after(chosen, resolved, new_param, new_state)
+    in_use = chosen.buffer_shapes(given["param"].shape, resolved)
+    after = _after(chosen, in_use, new_param, new_state)
     report = RecordedStep(chosen, assumptions, resolved, before, after).report()
     if report.verdict == "fail":
         for name in (each for each in before.arrays if each in after.arrays):
@@ -61,7 +63,7 @@ def check_step(
                 raise UsageError(
                     f"the old and the new {name} are one array; copy it before the step"
                 )
-    if new_state is None and chosen.buffers_in_use(resolved):
+    if new_state is None and in_use:
         notes = [*report.results[0].notes, "not judged: the new state, which was left out"]
         return replace(report, results=[replace(report.results[0], notes=notes)])
     return report
@@ -70,34 +72,41 @@ def check_step(
 def _before(
     rule: Rule, options: Options, given: Mapping[str, Array], state: Mapping[str, Any] | None
 ) -> Moment:
-    steps_taken, buffers = rule.split_state(state, options)
-    arrays, shape = {**given, **_arrays(buffers)}, given["param"].shape
+    steps_taken, buffers = rule.split_state(state, options, given["param"].shape)
+    arrays = {**given, **_state_arrays(buffers)}
     for name, each in arrays.items():
         format_of(each, name)
-        if each.shape != shape:
-            raise UsageError(f"{name} has shape {each.shape}, but param has shape {shape}")
+    rule.require_shapes(arrays)
     running = {name: each.attribute for name, each in rule.running_numbers(state).items()}
     return Moment(arrays, {"step": Fraction(steps_taken), **running})
 
 
-def _after(rule: Rule, options: Options, param: Any, state: Mapping[str, Any] | None) -> Moment:
+def _after(
+    rule: Rule, in_use: Iterable[str], param: Any, state: Mapping[str, Any] | None
+) -> Moment:
     held = rule.known_state(state)
-    names = [] if state is None else rule.buffers_in_use(options)
+    names = [] if state is None else list(in_use)
     for name in names:
         if held.get(name) is None:
             raise UsageError(f"new_state has no {name!r}; pass None to judge the parameter alone")
     numbers = {x: rational(held[x], f"the new {x}") for x in ("step", *rule.running) if x in held}
-    return Moment(_arrays({"param": param, **{name: held[name] for name in names}}), numbers)
+    buffers = _state_arrays({name: held[name] for name in names})
+    return Moment({**_arrays({"param": param}), **buffers}, numbers)
 
 
 def _rule_options(rule: Rule, given: Options) -> Options:
     """So that a torch group can be passed whole."""
     options = {name: value for name, value in given.items() if name not in _NO_OPTIONS}
-    if "betas" in rule.options.options and "decoupled_weight_decay" in options:
-        meant = "adamw" if options.pop("decoupled_weight_decay") else "adam"
-        if meant != rule.name:
-            raise UsageError(f"with that decoupled_weight_decay, the rule is {meant}")
+    if DECOUPLED in options and (meant := by_decay_flag(rule, options[DECOUPLED])):
+        del options[DECOUPLED]
+        if meant.name != rule.name:
+            raise UsageError(f"with that {DECOUPLED}, the rule is {meant.name}")
     return options
+
+
+def _state_arrays(named: Mapping[str, Any]) -> dict[str, Array]:
+    """A buffer that is one number may be a Python float."""
+    return _arrays({name: np.array(x) if type(x) is float else x for name, x in named.items()})
 
 
 def _arrays(named: Mapping[str, Any]) -> dict[str, Array]:

@@ -24,6 +24,7 @@ class Hazards:
     def __init__(self, target: OptimizerTarget, space: Space, format: Format) -> None:
         self._target, self._space, self._format = target, space, format
         self._rule, self._shows_state = space.rule, target.shows_state and space.window == 1
+        self._shape = fit_shape(self._rule, (1,))
 
     def find(self) -> set[str]:
         found: set[str] = set()
@@ -55,14 +56,15 @@ class Hazards:
 
     def _stuck_squares(self) -> Iterator[str]:
         options = self._options(weight_decay=0.0)
-        name = next((name for name, each in self._rule.buffers.items() if each.squared), None)
+        in_use = self._rule.buffer_shapes(self._shape, options)
+        name = next((each for each in self._rule.squares if each in in_use), None)
         if name is None or not self._shows_state:
             return
         if _value(self._play(options, [1e-3]).states()[0].buffers[name]) == 0:
             yield f"g² underflows: a gradient of 0.001 leaves {name} at 0"
         run = self._play(options, [1.0])
         state = {key: each.copy() for key, each in run.states()[0].buffers.items()}
-        after_one = {"step": 1, **state, **dict.fromkeys(self._rule.running, 1)}
+        after_one = {"step": 1, **state, **self._rule.numbers_after(options, 1)}
         should_fall = self._truth(options, 0.0, after_one)[1][name][1] < _value(state[name])
         self._advance(run, [0.0] * _STEPS)
         if should_fall and _value(run.states()[0].buffers[name]) == _value(state[name]):
@@ -80,8 +82,9 @@ class Hazards:
         can_be_set = self._shows_state and "late-states" in self._space.features
         if self._rule.uses_step(options) and can_be_set:
             run = self._play(options, [])
-            buffers = {name: place(self._full(1.0)) for name in self._rule.buffers_in_use(options)}
-            run.inject(Inject(2**24, [buffers], dict.fromkeys(self._rule.running, 1.0)))
+            shapes = self._rule.buffer_shapes(self._shape, options).items()
+            buffers = {name: place(np.ones(x, self._format.dtype)) for name, x in shapes}
+            run.inject(Inject(2**24, [buffers], self._rule.numbers_after(options, 2**24)))
             self._advance(run, [1.0])
             if run.states()[0].count == 2**24:
                 yield "the step count sticks at 2²⁴"
@@ -111,7 +114,7 @@ class Hazards:
         return self._space.options({**self._rule.options.defaults, **changes})
 
     def _full(self, value: float) -> Array:
-        return np.full(fit_shape(self._rule, (1,)), value, self._format.dtype)
+        return np.full(self._shape, value, self._format.dtype)
 
     def _play(self, options: Options, grads: list[float]) -> Run:
         run = self._target.start(Start([place(self._full(1.0))], [Group(options, [0])]))
@@ -125,9 +128,9 @@ class Hazards:
     def _truth(self, options: Options, grad: float, state: Any) -> tuple[Any, dict[str, Any]]:
         """The ends of the true parameter and buffers, one step on from p = 1."""
         param, new = spec.step(self._rule, self._full(1.0), self._full(grad), state, **options)
-        buffers = {name: ends(x.item()) for name, x in new.items() if name in self._rule.buffers}
+        buffers = {name: ends(x.flat[0]) for name, x in new.items() if name in self._rule.buffers}
         return ends(param.item()), buffers
 
 
 def _value(array: Array) -> float:
-    return float(floats(array).item())
+    return float(floats(array).flat[0])

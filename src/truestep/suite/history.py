@@ -1,6 +1,6 @@
 """Plays one optimizer case on a target, and fails at the first thing that does not conform."""
 
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
 
@@ -37,6 +37,7 @@ class _Known:
     steps_taken: int = 0
     buffers: dict[str, Array] = field(default_factory=dict)
     has_stepped: bool = False  # where the count is shared, it may rise before the first gradient
+    numbers: Mapping[str, Array] = field(default_factory=dict)  # the running ones that show
 
 
 class History:
@@ -78,6 +79,7 @@ class History:
         self._guarded = [("param", index, each) for index, each in enumerate(start.params)]
         self._known = [_Known(each.array.copy()) for each in start.params]
         self._previous: list[StepQuery | Running | None] = [None] * len(start.params)
+        self._narrowed: dict[int, list[str]] = {}  # the running numbers that a load has narrowed
         self._source: tuple[Run, list[_Known]] | None = None
         self._run = self._target.start(start)
 
@@ -149,7 +151,7 @@ class History:
 
     def _queries(self, counted: Iterable[int]) -> dict[int, StepQuery]:
         """Tensors that have had the same steps share one, so that they are judged together."""
-        shared: dict[tuple[int, int, int], StepQuery] = {}
+        shared: dict[Hashable, StepQuery] = {}
         queries = {}
         for index in counted:
             group, count, previous = (
@@ -157,9 +159,9 @@ class History:
                 self._known[index].steps_taken,
                 self._previous[index],
             )
-            if (key := (group, count, id(previous))) not in shared:
-                shared[key] = StepQuery(self._rule, self._options[group], count, previous=previous)
-            queries[index] = shared[key]
+            query = StepQuery(self._rule, self._options[group], count, previous=previous)
+            query = query.about(self._known[index].param.shape)
+            queries[index] = shared.setdefault((group, count, id(previous), query.shape), query)
         self._previous = [queries.get(at, each) for at, each in enumerate(self._previous)]
         return queries
 
@@ -209,6 +211,7 @@ class History:
             ):
                 raise Failure("absent", f"{changed} changed though it had no gradient", index)
         self._judge(observed)
+        self._judge_numbers()
         if self._rounding == "stochastic" and self._calls == 1:
             self._judge_bias(observed)
         placed = [("grad", index, each) for index, each in enumerate(grads) if each is not None]
@@ -219,11 +222,31 @@ class History:
             self._hazards.add("the step overwrites the gradient")
         self._check_source()
 
+    def _judge_numbers(self) -> None:
+        """The bound of each is carried from step to step, so that a narrow copy of it shows."""
+        for index, (known, query) in enumerate(zip(self._known, self._previous, strict=True)):
+            if known.numbers and isinstance(query, StepQuery):
+                oracle, stored = (
+                    self._judges[self._formats[index]].oracle,
+                    self._narrowed.get(index),
+                )
+                try:
+                    oracle.require_numbers(query, _as_floats(known.numbers), stored or ())
+                except Failure as failure:
+                    failure.tensor = index
+                    raise
+                if stored:
+                    self._go_on_from_shown(index)
+
+    def _go_on_from_shown(self, index: int) -> None:
+        shown = _as_floats(self._known[index].numbers)
+        self._previous[index] = {name: constant(each, name) for name, each in shown.items()}
+
     def _judge_bias(self, observed: Observed) -> None:
         """Before the first step, the elements of a tensor still repeat."""
         for query, sample in observed:
             asked = query.about(sample.shape)
-            if sample.outputs["param"].size >= LEAST_FOR_BIAS and not asked.reduces:
+            if sample.outputs["param"].size >= LEAST_FOR_BIAS and not asked.couples:
                 inputs = {x: floats(y.flat[: self._period]) for x, y in sample.inputs.items()}
                 traced = self._oracle.trace(asked, inputs)[1]
                 judge_bias(traced, inputs, sample.outputs["param"], self._oracle.assumptions)
@@ -240,9 +263,10 @@ class History:
             except Failure as failure:
                 failure.tensor = index
                 raise
-            observed.append(
-                _Known(param.copy(), counts[index], buffers, self._known[index].has_stepped)
-            )
+            has_stepped = self._known[index].has_stepped
+            shown = state.numbers if state and has_stepped and param.size else {}
+            numbers = {name: each.copy() for name, each in shown.items()}
+            observed.append(_Known(param.copy(), counts[index], buffers, has_stepped, numbers))
         return observed
 
     def _buffers(self, state: State | None, index: int, count: int) -> dict[str, Array]:
@@ -253,10 +277,11 @@ class History:
         if self._rule.uses_step(options) and state.count not in (None, count):
             raise Failure("count", f"the step count is {state.count:.10g}, not {count}")
         buffers = {}
-        for name in self._rule.buffers_in_use(options) if self._known[index].has_stepped else ():
+        shapes = self._rule.buffer_shapes(param.shape, options)
+        for name, shape in shapes.items() if self._known[index].has_stepped else ():
             if name not in state.buffers:
                 raise Failure("form", f"the state has no {name}")
-            require_real(name, state.buffers[name], param.shape)
+            require_real(name, state.buffers[name], shape)
             buffers[name] = state.buffers[name].copy()
         return buffers
 
@@ -266,6 +291,7 @@ class History:
         self._run = self._run.reloaded(self._space)
         self._known = self._observe([each.steps_taken for each in saved])
         for index, (old, new) in enumerate(zip(saved, self._known, strict=True)):
+            self._check_loaded_numbers(index, old, new)
             if not (changed := _difference(old, new)):
                 continue
             with np.errstate(all="ignore"):
@@ -273,6 +299,18 @@ class History:
             if _difference(replace(old, buffers=cast), new):
                 raise Failure("reload", f"{changed} changed when it was saved and loaded", index)
             self._load_fault("loading narrows the state to the parameter's dtype", index)
+
+    def _check_loaded_numbers(self, index: int, old: _Known, new: _Known) -> None:
+        """torch's loader casts them to the parameter's dtype, in which they then stay."""
+        for name, was in old.numbers.items():
+            if (now := new.numbers.get(name)) is None or not (
+                same_values(now, was) or same_values(now, was.astype(old.param.dtype))
+            ):
+                raise Failure("reload", f"{name} changed when it was saved and loaded", index)
+            if now.itemsize < was.itemsize or not same_values(now, was):
+                self._load_fault(f"loading narrows {name} to the parameter's dtype", index)
+                self._narrowed.setdefault(index, []).append(name)
+                self._go_on_from_shown(index)
 
     def _check_source(self) -> None:
         """A step of the optimizer that loaded the state must leave the one that saved it alone."""
@@ -287,6 +325,10 @@ class History:
         if not self._target.loads_as_torch_does:
             raise Failure("reload", problem, index)
         self._hazards.add(problem)
+
+
+def _as_floats(numbers: Mapping[str, Array]) -> dict[str, float]:
+    return {name: floats(each).item() for name, each in numbers.items()}
 
 
 def _difference(old: _Known, new: _Known) -> str | None:

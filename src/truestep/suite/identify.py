@@ -4,8 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from truestep.adapters.binding import as_mapping
-from truestep.adapters.identification.black_box import FORMATS, identity_of
-from truestep.adapters.identification.identity import Identity
+from truestep.adapters.identification.search import FORMATS, Identity, identity_of
 from truestep.core.errors import UsageError
 from truestep.core.formats import get_format
 from truestep.core.profiles import Profile

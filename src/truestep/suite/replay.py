@@ -17,7 +17,7 @@ from truestep.adapters.probe_options import find_space
 from truestep.adapters.state_mapping import probe
 from truestep.core.errors import UsageError
 from truestep.core.files import PathLike
-from truestep.core.options import Options, as_floats
+from truestep.core.options import Options, as_floats, rational
 from truestep.core.profiles import Profile
 from truestep.judge.arrays import Array
 from truestep.judge.case_files import load_case
@@ -60,11 +60,11 @@ def _stepped(target: OptimizerTarget, step: RecordedStep, offset: int) -> Moment
     if (elements := math.prod(step.param_shape)) > _MOST_ELEMENTS:
         raise Refusal(f"its parameter has {elements:,} elements, past the limit of 2³¹")
     shift, options = -offset % max(step.size, 1), as_floats(step.options)
-    arrays = {name: tile(x, step.param_shape, shift) for name, x in step.before.arrays.items()}
+    arrays = {name: tile(x, step.shape_of(name), shift) for name, x in step.before.arrays.items()}
     whole = _taken(target, step, options, arrays)
     for name, each in whole.arrays.items():
-        require_form(name, each, step.param_shape, None)
-    window = slice(offset, offset + step.size)
+        require_form(name, each, step.shape_of(name), None)
+    window = slice(None) if step.couples else slice(offset, offset + step.size)
     return replace(whole, arrays={x: y.reshape(-1)[window] for x, y in whole.arrays.items()})
 
 
@@ -81,18 +81,20 @@ def _taken(
     if step.steps_taken or not _is_fresh(step):
         if "late-states" not in target.features:
             raise Refusal("its state was not found, so it cannot be set")
-        running = {name: float(step.before.numbers[name]) for name in step.rule.running}
+        saved = {k: float(x) for k, x in step.before.numbers.items() if k in step.rule.running}
+        running = step.rule.numbers_after(options, 0) | saved
         run.inject(Inject(step.steps_taken, [buffers], running))
     run.step([None if step.is_idle else place(arrays["grad"].astype(arrays["param"].dtype))])
     after = {"param": run.params()[0]}
     if not target.shows_state:
         return Moment(after, {})
     (state,) = run.states()
-    for name in () if step.is_idle else step.rule.buffers_in_use(step.options):
+    for name in () if step.is_idle else step.rule.buffer_shapes(step.param_shape, step.options):
         if name not in state.buffers:
             raise Refusal(f"its state has no {name}")
     after |= {name: x for name, x in state.buffers.items() if name in step.after.arrays}
-    return Moment(after, {} if state.count is None else {"step": Fraction(state.count)})
+    numbers = {} if step.is_idle else {k: rational(x, k) for k, x in state.numbers.items()}
+    return Moment(after, numbers | ({} if state.count is None else {"step": Fraction(state.count)}))
 
 
 def _is_fresh(step: RecordedStep) -> bool:

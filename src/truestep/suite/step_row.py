@@ -7,7 +7,7 @@ from functools import cache, partial
 from typing import Any
 
 from truestep.adapters.base import OptimizerTarget
-from truestep.adapters.identification.recording import ignored_options
+from truestep.adapters.identification.fitting import ignored_options
 from truestep.adapters.identification.search import identified_cause
 from truestep.adapters.inputs import edge_cases
 from truestep.adapters.inputs.cases import StepCase
@@ -15,17 +15,14 @@ from truestep.adapters.inputs.space import MOST_REDUCED
 from truestep.adapters.numpy.optimizers import FunctionTarget
 from truestep.adapters.probe_options import describe_space, find_space, find_window
 from truestep.adapters.probed import ProbedTarget
-from truestep.adapters.quantised_state import refuse_quantised
-from truestep.adapters.state_mapping import probe
+from truestep.adapters.state_mapping import probe, refuse_quantised
 from truestep.bounds.verdict import Tally
-from truestep.core.dialects import READINGS
 from truestep.core.formats import FLOAT32, HARDWARE_FORMATS, Format
 from truestep.judge.causes import fitting_variants
 from truestep.judge.failure import Failure, Refusal, excuse_mix
 from truestep.judge.findings import counterexample_of
 from truestep.judge.results import Counterexample
 from truestep.judge.steps import Oracle
-from truestep.spec.optim import rule_of
 from truestep.spec.optim.compensation import compensated
 from truestep.spec.optim.rule import RANKED_SHAPES, Rule
 from truestep.suite.hazards import Hazards
@@ -72,13 +69,11 @@ class StepRow(Row[StepCase]):
     def _choose_reading(self) -> None:
         """One algorithm may keep a buffer with either sign, or be handed x or y."""
         own, trial = self._rule, self._space.fit(edge_cases.plain_case(self._rule))
-        for name, values in READINGS.items():
-            if own.choice and own.switches.get(name) in values and not self._passes([trial]):
-                (value,) = set(values) - {own.switches[name]}
-                other = own.choice.changed({name: value})
-                self._hold_to(rule_of(other))
+        for switch, other in own.readings():
+            if not self._passes([trial]):
+                self._hold_to(other)
                 if self._passes([trial]):
-                    self._notes.append(other.meaning(name))
+                    self._notes.append(other.meaning(switch))
                 else:
                     self._hold_to(own)
 
@@ -200,7 +195,7 @@ class StepRow(Row[StepCase]):
         if failure.violation.got == failure.inputs.get(failure.violation.output):
             yield "this element is not updated"
         elif any(each.absent for each in case.steps) and self._rule.uses_step(case.groups[0]):
-            row = self._row_under(replace(self._rule, has_one_count=True), self._setup)
+            row = self._row_under(replace(self._rule, shares_count=True), self._setup)
             if row and row._passes([*row._fitted([case]), *row._fixed_cases()]):
                 rest = "--without absent-gradients checks the rest"
                 yield f"one step count serves all tensors ({rest})"

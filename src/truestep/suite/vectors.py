@@ -163,7 +163,8 @@ class _TrueStep:
             expected = self._expected(param, grad, state, rule.options.resolve(options))
             self.vectors[key] = Vector(message, {step_key(x): y for x, y in expected.items()})
         true = {name: each.true for name, each in self.vectors[key].answers.items()}
-        arrays = {x: true[step_key(x)].reshape(param.shape) for x in rule.buffers_in_use(options)}
+        shapes = rule.buffer_shapes(param.shape, options)
+        arrays = {name: true[step_key(name)].reshape(shape) for name, shape in shapes.items()}
         running = {name: true[step_key(name)].item() for name in rule.running}
         return true["param"].reshape(param.shape), arrays | running
 
@@ -171,14 +172,16 @@ class _TrueStep:
         self, param: Array, grad: Array, state: Mapping[str, Any], options: Options
     ) -> dict[str, Any]:
         rule, count = self._rule, state["step"]
-        buffers = {name: state[name] for name in rule.buffers_in_use(options) if count}
+        buffers = {name: state[name] for name in rule.buffer_shapes(param.shape, options) if count}
         inputs = {
             x: floats(y).ravel() for x, y in {"param": param, "grad": grad, **buffers}.items()
         }
         running = rule.running_numbers(state)
         query = StepQuery(rule, options, count, previous=running).about(param.shape)
         # No later step follows from this one's reply, so the running numbers are judged here.
-        numbers = expect(rule.trace_running(options, count, running), {}, self._assumptions)
+        numbers = expect(
+            rule.trace_running(options, count, running, param.shape), {}, self._assumptions
+        )
         return Oracle(self._assumptions).expect(query, inputs) | numbers
 
 

@@ -264,7 +264,8 @@ def memory_parts(
 ) -> dict[str, Fraction | int]:
     """The bytes of each part, if a number of a format takes `size(format)`."""
     copy = size(recipe.compute) if recipe.compute != recipe.storage else 0
-    buffers = _buffers(optimizer) + (recipe.rounding == "kahan")
+    buffers = KINDS[optimizer.kind].buffer_count(optimizer.arguments())
+    buffers += recipe.rounding == "kahan"
     is_widened = optimizer.kind == "lbfgs" and FLOAT32.contains(recipe.state)
     return {
         "parameters": parameters * (size(recipe.storage) + copy),
@@ -276,12 +277,3 @@ def memory_parts(
 
 def _megabytes(total: Fraction | int) -> int:
     return math.ceil(total * _HEADROOM / 2**20)
-
-
-def _buffers(optimizer: OptimizerConfig) -> int:
-    if optimizer.kind == "sgd_momentum" and not optimizer.momentum:
-        return 0
-    options = optimizer.options
-    extra = sum(bool(options.get(name)) for name in ("amsgrad", "centered", "momentum"))
-    history: int = optimizer.arguments().get("history_size", 0)
-    return KINDS[optimizer.kind].buffers + extra + 2 * history

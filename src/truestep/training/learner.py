@@ -16,9 +16,9 @@ from truestep.graph.runs import Run
 from truestep.graph.state import State
 from truestep.impl import optim
 from truestep.impl.numbers.exact import double
-from truestep.impl.optim.averaging import Averaging
-from truestep.impl.optim.groups import Unscaled
-from truestep.impl.optim.rounding import COMPENSATION
+from truestep.impl.optim.arguments import Unscaled
+from truestep.impl.optim.schedule_free import Averaging
+from truestep.impl.optim.stepping import COMPENSATION
 from truestep.training.arrays import converted, in_compute_format
 from truestep.training.batches import MicroBatch
 from truestep.training.config import TrainingConfig
@@ -223,5 +223,5 @@ def _optimizer(state: State, config: TrainingConfig, recipe: Recipe, seed: int) 
             )
     else:
         arguments |= {"state_dtype": recipe.state, "rounding": recipe.rounding, "seed": seed}
-    kind: type[optim.Optimizer] = getattr(optim, KINDS[config.optimizer.kind].class_name)
+    kind = KINDS[config.optimizer.kind]
     return kind(list(state.trainable.values()), format=recipe.storage, **arguments)

@@ -3,33 +3,16 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from fractions import Fraction
-from typing import Any, ClassVar, NamedTuple, Self
+from typing import Any, ClassVar, Self
 
 from truestep.core import attributes as read
 from truestep.core import options as rules
 from truestep.core.errors import UsageError, unknown
+from truestep.impl.optim import OPTIMIZERS
 from truestep.training.settings import Settings, choice, decimal, flag, is_none, real, setting
 
-
-class Kind(NamedTuple):
-    class_name: str  # in truestep.impl.optim
-    rule: rules.RuleOptions
-    buffers: int  # arrays of the parameters' size, at the default options
-    takes_momentum: bool = False
-
-
-KINDS = {
-    "sgd": Kind("SGD", rules.SGD, 0),
-    "sgd_momentum": Kind("SGD", rules.SGD, 1, takes_momentum=True),
-    "adagrad": Kind("Adagrad", rules.ADAGRAD, 1),
-    "adam": Kind("Adam", rules.ADAM, 2),
-    "adamw": Kind("AdamW", rules.ADAMW, 2),
-    "rmsprop": Kind("RMSprop", rules.RMSPROP, 1),
-    "lbfgs": Kind("LBFGS", rules.LBFGS, 4),
-    "schedule_free_sgd": Kind("ScheduleFreeSGD", rules.SCHEDULE_FREE_SGD, 1, takes_momentum=True),
-    "schedule_free_adamw": Kind("ScheduleFreeAdamW", rules.SCHEDULE_FREE_ADAMW, 2),
-    rules.CORTEX.rule: Kind("CortexScheduleFreeSGD", rules.CORTEX, 1, takes_momentum=True),
-}
+# Each of our optimizers is a kind, by its rule's name. Only SGD is two, without and with momentum.
+KINDS = dict(sorted({**OPTIMIZERS, "sgd_momentum": OPTIMIZERS["sgd"]}.items()))
 _FIELD_FOR = {"lr": "learning_rate", "betas": "beta1 and beta2", "eps": "epsilon"}
 
 
@@ -105,7 +88,7 @@ class OptimizerConfig(Settings):
 
     def arguments(self) -> dict[str, Any]:
         """Every option of the rule, exactly, under the name that its constructor takes."""
-        rule = KINDS[self.kind].rule
+        rule = KINDS[self.kind].declared_options()
         defaults = {name: decimal(value) for name, value in rule.defaults.items()}
         return rule.resolve({**defaults, **self._from_fields(), **self.options})
 
@@ -121,12 +104,13 @@ class OptimizerConfig(Settings):
             "eps": self.epsilon,
             "weight_decay": self.weight_decay,
         }
-        if KINDS[self.kind].takes_momentum:
+        rule = KINDS[self.kind].declared_options()
+        if self.kind == "sgd_momentum" or rule.defaults.get("momentum"):
             offered["momentum"] = self.momentum
-        return {x: y for x, y in offered.items() if x in KINDS[self.kind].rule.options}
+        return {x: y for x, y in offered.items() if x in rule.options}
 
     def _option(self, name: str, value: Any) -> Any:
-        rule, taken = KINDS[self.kind].rule, self._from_fields()
+        rule, taken = KINDS[self.kind].declared_options(), self._from_fields()
         if name in taken:
             raise UsageError(f"{name} is not for options; set {_FIELD_FOR.get(name, name)}")
         if self.kind == "sgd" and name in ("momentum", "dampening", "nesterov"):

@@ -12,7 +12,7 @@ from truestep.core.shapes import Shape
 from truestep.spec.optim.option_values import choices
 from truestep.spec.optim.rule import Rule
 
-# Where a rule reduces over a tensor, the elements are bounded one by one, and no pattern helps.
+# Where a rule couples the elements of a tensor, they are bounded one by one, and no pattern helps.
 MOST_REDUCED = 4099
 # An accumulator is no part of the rule's state, and libraries differ on a gradient that it misses.
 _NOT_IN_A_WINDOW = {"absent-gradients", "late-states", "reloads", "modes"}
@@ -91,9 +91,15 @@ class Space:
         )
 
     def _shape(self, shape: Shape) -> Shape:
-        if not self.rule.is_elementwise and math.prod(shape) > MOST_REDUCED:
+        if self.rule.is_elementwise:
+            return fit_shape(self.rule, shape)
+        if math.prod(shape) > MOST_REDUCED:
             shape = (MOST_REDUCED,) if len(shape) == 1 else (65, 63)
-        return fit_shape(self.rule, shape)
+        shape = fit_shape(self.rule, shape)
+        while math.prod(shape) > 1 and self.rule.work(shape) > MOST_REDUCED:
+            at = shape.index(max(shape))  # a matrix product has more terms than elements
+            shape = (*shape[:at], (shape[at] + 1) // 2, *shape[at + 1 :])
+        return shape
 
     def _groups(self, wanted: list[Options]) -> tuple[Options, ...]:
         first, *others = map(self.options, wanted)

@@ -1,5 +1,6 @@
 """The parameters, gradients and injected state of an optimizer case."""
 
+from dataclasses import replace
 from functools import lru_cache
 
 import numpy as np
@@ -52,21 +53,17 @@ class StepValues:
         buffers = {}
         with np.errstate(over="ignore"):
             square = grad * grad
-            for name in self._rule.buffers_in_use(self._case.groups[tensor.group]):
+            options = self._case.groups[tensor.group]
+            for name, shape in self._rule.buffer_shapes(tensor.shape, options).items():
                 factor = np.ones(len(grad)) if is_plain else rng.random(len(grad))
-                if self._rule.buffers[name].squared:
+                if name in self._rule.squares:
                     square = square * (1 + factor)
-                value = square if self._rule.buffers[name].squared else grad * factor
-                buffers[name] = self._fill(tensor, value)
+                value = square if name in self._rule.squares else grad * factor
+                buffers[name] = self._fill(replace(tensor, shape=shape), value)
         return buffers
 
     def running(self) -> dict[str, float]:
-        """As after steps of this rate, in numbers that float32 holds."""
-        if not self._rule.running:
-            return {}
-        rate = float(np.float32(self._case.groups[0]["lr"]))
-        numbers = {"weight_sum": float(np.float32(self._case.start * rate * rate)), "lr_max": rate}
-        return {name: numbers[name] for name in self._rule.running}
+        return self._rule.numbers_after(self._case.groups[0], self._case.start)
 
     def _param(self, tensor: Tensor) -> Array:
         kind = self._case.values

@@ -42,7 +42,7 @@ def _their_name(binding: Binding, name: str) -> str:
 
 
 def _running(binding: Binding, given: Mapping[str, float]) -> dict[str, float]:
-    return {_their_name(binding, name): given.get(name, 0.0) for name in binding.rule.running}
+    return {_their_name(binding, name): each for name, each in given.items()}
 
 
 class FunctionRun(Run):
@@ -60,16 +60,13 @@ class FunctionRun(Run):
 
     def _fresh_state(self, param: Array, options: Options) -> dict[str, Any]:
         """With each of the rule's buffers, whether the options use it or not."""
-        starts = {name: each.start(options) for name, each in self._binding.rule.buffers.items()}
-        buffers = {
-            _their_name(self._binding, name): (
-                None
-                if x is None
-                else place(np.broadcast_to(np.full((), x, param.dtype), param.shape))
-            )
-            for name, x in starts.items()
-        }
-        return {**buffers, **_running(self._binding, {}), self._count: 0}
+        rule, buffers = self._binding.rule, {}
+        for name, shape in rule.buffer_shapes(param.shape).items():
+            start = rule.buffers[name].start(options)
+            filled = np.broadcast_to(np.full((), start or 0, param.dtype), shape)
+            buffers[_their_name(self._binding, name)] = None if start is None else place(filled)
+        numbers = _running(self._binding, rule.numbers_after(options, 0))
+        return {**buffers, **numbers, self._count: 0}
 
     def step(self, grads: Sequence[GuardedArray | None]) -> None:
         for index, grad in enumerate(grads):
@@ -126,13 +123,16 @@ class FunctionRun(Run):
         return [self._state(each) for each in self._returned]
 
     def _state(self, held: Mapping[str, Any]) -> State:
-        values = {
-            name: held.get(_their_name(self._binding, name)) for name in self._binding.rule.buffers
-        }
-        buffers = {name: require_array(name, x) for name, x in values.items() if x is not None}
-        count = held.get(self._count)
+        rule, count = self._binding.rule, held.get(self._count)
+        names = (*rule.buffers, *rule.running)
+        values = ((x, held.get(_their_name(self._binding, x))) for x in names)
+        shown = {k: np.array(x) if type(x) is float else x for k, x in values if x is not None}
+        buffers = {k: require_array(k, x) for k, x in shown.items() if k in rule.buffers}
         try:
-            return State(None if count is None else float(rational(count, "step")), buffers)
+            numbers = {k: np.array(float(rational(shown[k], k))) for k in shown.keys() - buffers}
+            return State(
+                None if count is None else float(rational(count, "step")), buffers, numbers
+            )
         except UsageError as error:
             raise Failure("count", str(error)) from None
 
@@ -194,18 +194,21 @@ class _ImplRun(ClassRun):
         states = []
         for group, held in zip(self._groups, saved["param_groups"], strict=True):
             for own in (saved["state"].get(index, {}) for index in group.members):
-                buffers = {
-                    k: to_numpy(x, k) for k, x in own.items() if k != "step" and x is not None
-                }
-                states.append(State(held.get("running", own).get("step"), buffers))
+                shown, running = held.get("running", own), self._binding.rule.running
+                arrays = {k: x for k, x in own.items() if k not in ("step", *running)}
+                buffers = {k: to_numpy(x, k) for k, x in arrays.items() if x is not None}
+                numbers = {k: np.array(float(shown[k])) for k in running if k in shown}
+                states.append(State(shown.get("step"), buffers, numbers))
         return states
 
     def inject(self, late: Inject) -> None:
         transcript, count = self.transcript, {"step": late.steps_taken}
         transcript.run("saved = optimizer.state_dict()")
+        is_shared = any("running" in each for each in transcript.names["saved"]["param_groups"])
+        own = count if is_shared else {**count, **late.running}
         for index, buffers in enumerate(late.buffers):
-            transcript.run(f"saved['state'][{index}] = $state", state={**count, **buffers})
-        if any("running" in each for each in transcript.names["saved"]["param_groups"]):
+            transcript.run(f"saved['state'][{index}] = $state", state={**own, **buffers})
+        if is_shared:
             line = "for group in saved['param_groups']: group['running'] = dict(**$running)"
             transcript.run(line, running={**count, **late.running})
         transcript.run("optimizer.load_state_dict(saved)")

@@ -128,7 +128,8 @@ class TorchLibrary(Library):
         return _TorchModules() if issubclass(kind, torch.nn.Module) else None
 
     def state_map(self, rule: Rule) -> StateMap | None:
-        return StateMap({each: each for each in rule.buffers}, Count("step"))
+        running = {each: each for each in rule.running}
+        return StateMap({each: each for each in rule.buffers}, Count("step"), running=running)
 
     def own_targets(
         self, rule: Rule, settings: Options, renames: Names

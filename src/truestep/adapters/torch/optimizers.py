@@ -132,7 +132,7 @@ class TorchRun(ClassRun, ProbedRun):
         return any(torch.is_tensor(group.get(x)) for x in self._binding.arguments.get("lr", ()))
 
     def inject(self, late: Inject) -> None:
-        transcript, state_names = self.transcript, self._binding.state_names
+        transcript = self.transcript
         # One step makes the optimizer build its state, in the types that it wants.
         transcript.prepare("values = [p.detach().clone() for p in params]")
         transcript.prepare("for p in params: p.grad = torch.ones_like(p)")
@@ -143,12 +143,11 @@ class TorchRun(ClassRun, ProbedRun):
                 self._assign(tensor, False, self._map.buffers[name], placed)
             for count in self._map.counts:
                 self._assign(tensor, count.shared, count.key, late.steps_taken + count.offset)
-        if running := {state_names.get(name, name): x for name, x in late.running.items()}:
-            line = "for group in optimizer.param_groups: group.update($running)"
-            transcript.prepare(line, running=running)
+            for key, number in ((self._map.running[k], x) for k, x in late.running.items()):
+                self._assign(tensor, key not in self.held(tensor), key, number)
         self._count_seeds_from(late.steps_taken + 1)
 
-    def _assign(self, tensor: int, shared: bool, key: Any, value: GuardedArray | int) -> None:
+    def _assign(self, tensor: int, shared: bool, key: Any, value: GuardedArray | float) -> None:
         """The new value takes the type of the old."""
         if (holder := self._holder(tensor, shared)) is None:
             return
@@ -159,7 +158,7 @@ class TorchRun(ClassRun, ProbedRun):
         elif torch.is_tensor(old):
             line = f"{entry}.copy_(torch.tensor($value))"
         else:
-            line, value = f"{entry} = $value", type(old)(value)
+            line, value = f"{entry} = $value", type(old)(value) if isinstance(value, int) else value
         self.transcript.prepare(line, key=key, value=value)
 
     def zero_params(self) -> None:

@@ -14,7 +14,7 @@ from truestep.comparison.trials import NamedArrays, TrialStep
 from truestep.core.errors import WorkLimitError
 from truestep.core.formats import Format
 from truestep.graph.state import State
-from truestep.impl.optim.rounding import COMPENSATION
+from truestep.impl.optim.stepping import COMPENSATION
 from truestep.training.learner import loss_of
 from truestep.training.optimizer_config import KINDS
 
@@ -70,7 +70,7 @@ class ExactShadow:
         options["lr"] = config.lr_schedule.get_lr(
             options["lr"], step - 1, self.workload.epoch(step)
         )
-        saved = {"rule": KINDS[config.optimizer.kind].rule.rule, "param_groups": [options]}
+        saved = {"rule": KINDS[config.optimizer.kind].rule, "param_groups": [options]}
         return {
             name: exact_step(saved, self.state[name], each, self.states.get(name, {}))
             for name, each in zip(gradients, arrays, strict=True)

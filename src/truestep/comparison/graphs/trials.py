@@ -27,7 +27,7 @@ from truestep.graph.nodes import REARRANGING_OPS
 from truestep.graph.plan import order_nodes
 from truestep.graph.state import State
 from truestep.impl.emulation.holding import computing_in, converted
-from truestep.impl.optim.rounding import COMPENSATION
+from truestep.impl.optim.stepping import COMPENSATION
 from truestep.training.arrays import in_compute_format
 from truestep.training.config import memory_parts
 from truestep.training.learner import Learner, StepGradients

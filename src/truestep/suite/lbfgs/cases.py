@@ -13,8 +13,9 @@ from typing import Any
 
 from hypothesis import strategies as st
 
-from truestep.core.options import LBFGS, Options
+from truestep.core.options import Options
 from truestep.core.shapes import Shape
+from truestep.spec.optim.lbfgs import LBFGS
 from truestep.suite.inputs.strategies import examples
 
 

@@ -13,12 +13,12 @@ from truestep.adapters.loading import Origin, is_subclass
 from truestep.bounds.verdict import Tally
 from truestep.core.errors import UsageError, unknown
 from truestep.core.formats import HARDWARE_FORMATS
-from truestep.core.options import LBFGS, as_floats
+from truestep.core.options import as_floats
 from truestep.judge.failure import Failure, Refusal
 from truestep.judge.findings import counterexample_of
 from truestep.judge.results import Counterexample, Result
 from truestep.judge.steps import Oracle
-from truestep.spec.optim.lbfgs import NAMES
+from truestep.spec.optim.lbfgs import LBFGS, NAMES
 from truestep.suite.lbfgs.cases import LbfgsCase, fixed_cases, generated_cases, simpler_cases
 from truestep.suite.lbfgs.reading import Reader
 from truestep.suite.lbfgs.record import (

@@ -18,10 +18,10 @@ from truestep.adapters.optimizers import refusing
 from truestep.adapters.transcript import Transcript
 from truestep.bounds.verdict import Floats
 from truestep.core.formats import Format
-from truestep.core.options import LBFGS, Options
+from truestep.core.options import Options
 from truestep.judge.arrays import floats, to_numpy
 from truestep.judge.failure import REFUSALS, Failure
-from truestep.spec.optim.lbfgs import evaluation_budget
+from truestep.spec.optim.lbfgs import LBFGS, evaluation_budget
 from truestep.suite.lbfgs.cases import OBJECTIVES, LbfgsCase
 from truestep.suite.lbfgs.record import (
     HISTORY_NAMES,

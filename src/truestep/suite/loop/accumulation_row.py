@@ -17,7 +17,7 @@ from truestep.judge.elements import Sample, judge_elements
 from truestep.judge.failure import require_real
 from truestep.judge.steps import Oracle
 from truestep.spec.arithmetic.expression import variable
-from truestep.spec.optim.accumulation import accumulated
+from truestep.spec.optim.gradients import accumulated
 from truestep.suite.inputs.smaller import smaller_numbers, subsets, with_item
 from truestep.suite.inputs.strategies import examples
 from truestep.suite.loop.base import LoopRow

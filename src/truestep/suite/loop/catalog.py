@@ -15,7 +15,7 @@ from truestep.core.options import Options, as_floats
 from truestep.core.profiles import resolve_profile
 from truestep.judge.failure import Failure, Refusal
 from truestep.judge.results import with_dialect
-from truestep.spec.optim import clipping, loss_scaling
+from truestep.spec.optim import gradients
 from truestep.spec.optim.schedules import DIALECTS, SCHEDULES, get_schedule, read_argument
 from truestep.suite.loop import accumulation_row, clipping_row
 from truestep.suite.loop.base import LoopTarget
@@ -49,7 +49,10 @@ def option_names(name: str) -> tuple[str, ...]:
     subject, _ = _split(name)
     if subject in SCHEDULES:
         return ("lr", *SCHEDULES[subject].options)
-    others = {"clip_grad_norm": ("max_norm",), "loss_scaling": tuple(loss_scaling.OPTIONS.options)}
+    others = {
+        "clip_grad_norm": ("max_norm",),
+        "loss_scaling": tuple(gradients.SCALING_OPTIONS.options),
+    }
     return others.get(subject, ())
 
 
@@ -76,7 +79,7 @@ def _split(name: str) -> tuple[str, str]:
         return subject, dialect
     if at and subject != "clip_grad_norm":
         raise UsageError(f"{subject} has no dialects")
-    return subject, clipping.read_dialect(dialect if at else None)
+    return subject, gradients.read_clipping_dialect(dialect if at else None)
 
 
 def _ours(subject: str) -> Origin:
@@ -115,7 +118,7 @@ def _target(
         binding = _bind(origin, interface, settings, renames)
         return LoopTarget(subject, accumulation_row.AccumulationRow, binding)
     interface = Interface(
-        subject, ("grads",), {"max_norm": None}, lambda _, x: clipping.read_max_norm(x)
+        subject, ("grads",), {"max_norm": None}, lambda _, x: gradients.read_max_norm(x)
     )
     binding = _bind(origin, interface, settings, renames)
     return LoopTarget(subject, clipping_row.ClippingRow, binding, dialect=dialect)
@@ -151,7 +154,7 @@ def _scaler(origin: Origin, settings: Options, renames: Names) -> LoopTarget:
         raise UsageError(f"a loss scaler must be a class, and {origin.name} is not one")
     _require_methods(origin, "step")
     is_torch = is_subclass(origin.unwrapped, "torch.amp", "GradScaler")
-    declared = loss_scaling.OPTIONS
+    declared = gradients.SCALING_OPTIONS
     interface = Interface(
         "loss_scaling",
         (),

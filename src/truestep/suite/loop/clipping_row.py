@@ -20,7 +20,7 @@ from truestep.judge.elements import outside_bound
 from truestep.judge.failure import Failure, excuse_mix, require_form
 from truestep.judge.steps import Oracle
 from truestep.spec.arithmetic.expression import variable
-from truestep.spec.optim.clipping import clip
+from truestep.spec.optim.gradients import clip
 from truestep.suite.inputs.strategies import examples
 from truestep.suite.loop.base import LoopRow
 from truestep.suite.loop.gradients import ASSORTED, Gradients, gradients

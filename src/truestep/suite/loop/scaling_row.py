@@ -20,7 +20,7 @@ from truestep.judge.failure import Failure, Refusal, require_array
 from truestep.judge.steps import Oracle
 from truestep.spec.arithmetic.expression import Expression, lift, variable
 from truestep.spec.optim import get_rule
-from truestep.spec.optim.loss_scaling import OPTIONS, next_scale, unscaled
+from truestep.spec.optim.gradients import SCALING_OPTIONS, next_scale, unscaled
 from truestep.suite.inputs.smaller import subsets
 from truestep.suite.inputs.strategies import examples
 from truestep.suite.loop.base import LoopRow
@@ -85,7 +85,7 @@ class ScalingRow(LoopRow[ScalingCase]):
         return super()._fields(has_failed)
 
     def _drive(self, case: ScalingCase, asked: ScalingCase, oracle: Oracle, tally: Tally) -> None:
-        options, streak = OPTIONS.resolve(case.options), case.idle
+        options, streak = SCALING_OPTIONS.resolve(case.options), case.idle
         params = self._start(case)
         scale = self._scale(lift(options["init_scale"]), oracle, tally)
         for index, overflow in enumerate(case.steps):

@@ -146,7 +146,8 @@ def step_message(
     """From the arguments of a plain function. `name` is what the program calls the rule."""
     format, resolved = format_of(param, "param"), rule.options.resolve(options)
     # The state may hold more than the rule's buffers, such as Kahan's compensation.
-    unused = set(rule.buffers) - set(rule.buffers_in_use(resolved))
+    shapes = rule.buffer_shapes(param.shape, resolved)
+    unused = set(rule.buffers) - set(shapes)
     buffers = {x: y for x, y in state.items() if x not in unused and not isinstance(y, int | float)}
     arrays = {"param": param, **buffers}
     running = {each: float(state.get(each, 0)) for each in rule.running}
@@ -163,7 +164,9 @@ def step_message(
         **{step_key(key): x for key, x in {**arrays, **running, "step": state["step"]}.items()},
     }
     numbers = {step_key(each): (FLOAT64, ()) for each in running}
-    answers = {step_key(each): (format, param.shape) for each in arrays} | numbers
+    answers = {
+        step_key(each): (format, shapes.get(each, tuple(param.shape))) for each in arrays
+    } | numbers
     title = f"a step of {name} in {format} with shape {param.shape}"
     return Message(title, fields, answers, frozenset(numbers))
 

@@ -27,7 +27,7 @@ from truestep.judge.failure import Failure, Refusal
 from truestep.judge.findings import expectation_comment
 from truestep.judge.ops import OpCall
 from truestep.judge.results import Counterexample, Result
-from truestep.spec.optim import get_rule
+from truestep.spec.optim import get_rule, is_built_in, kin
 from truestep.spec.optim.rule import Rule
 from truestep.suite.op_row import OpRow
 from truestep.suite.programs.connection import Connection, Program, ProgramError, connection_to
@@ -43,8 +43,6 @@ from truestep.suite.programs.protocol import (
 from truestep.suite.request import NotOffered, Request, Target
 from truestep.suite.row import RowTarget, Setup
 
-# These differ in one switch, so either can be judged as the other.
-_TWINS = {"adam": "adamw", "adamw": "adam"}
 _MOST_ELEMENTS = 2**24
 _REPEATS = re.compile(r"\b((?:[0-9a-f]+ ){1,32}?)\1{31,}")
 
@@ -76,9 +74,9 @@ def program_optimizer(program: Program, rule: Rule, request: Request) -> Optimiz
     try:
         return _optimizer(connection, rule, request, rule.name)
     except Refusal:
-        if rule.name not in _TWINS:
+        if not (twins := [each.name for each in kin(rule) if each.name != rule.name]):
             raise
-    return _optimizer(connection, rule, request, _TWINS[rule.name])
+    return _optimizer(connection, rule, request, twins[0])
 
 
 def require_taken(
@@ -114,7 +112,7 @@ def _optimizer(connection: Connection, rule: Rule, request: Request, stem: str) 
     if not family:
         raise Refusal(f"the program does not offer {stem}")
     # A rule of the user's own may have the name of one of ours.
-    known = {name: _known(name) if rule.choice else rule for name in family}
+    known = {name: _known(name) if is_built_in(rule) else rule for name in family}
     name = min(family, key=lambda each: (known[each] is not rule, each != stem))
     if isinstance(own := known[name], str):
         raise Refusal(own)
