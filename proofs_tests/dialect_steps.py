@@ -169,6 +169,21 @@ def cortex_as_shipped(y, g, state, *, lr=0.0025, beta=0.9, warmup_steps=0, weigh
 
 
 # For each named dialect, a function that follows it.
+def keras_nadam(p, g, state, *, lr, beta_1, beta_2, epsilon, weight_decay):
+    m, v, t, moments = _moments(g, state, beta_1, beta_2)
+    u, next_u = (beta_1 * (1 - 0.5 * 0.96**each) for each in (t, t + 1))
+    product = state["mu_product"] * u
+    m_hat = next_u * m / (1 - product * next_u) + (1 - u) * g / (1 - product)
+    new = p - p * weight_decay * lr - m_hat * lr / (np.sqrt(v / (1 - beta_2**t)) + epsilon)
+    return new, {**moments, "mu_product": product}
+
+
+def optax_nadam(p, g, state, *, lr, b1, b2, eps):
+    m, v, t, moments = _moments(g, state, b1, b2)
+    m_hat = b1 * (m / (1 - b1 ** (t + 1))) + (1 - b1) * (g / (1 - b1**t))
+    return p - lr * (m_hat / (np.sqrt(v / (1 - b2**t)) + eps)), moments
+
+
 STEPS = {
     **dict.fromkeys(("sgd@optax", "sgd@tf1", "sgd@onnx"), torch_sgd),
     "sgd@keras": keras_sgd,
@@ -187,6 +202,8 @@ STEPS = {
     "adamw@keras": keras_adamw,
     "adamw@onnx": onnx_adamw,
     "adamw@mlx": mlx_adamw,
+    "nadam@optax": optax_nadam,
+    "nadam@keras": keras_nadam,
     "rmsprop@optax": optax_rmsprop,
     "rmsprop@keras": keras_rmsprop,
     "rmsprop@tf1": tf1_rmsprop,

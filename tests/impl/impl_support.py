@@ -17,6 +17,7 @@ FULL_RULES = {
     ),
     "adam": (optim.Adam, {"amsgrad": True, "weight_decay": 0.25, "betas": (0.5, 0.75)}),
     "adamw": (optim.AdamW, {"weight_decay": 0.25, "betas": (0.5, 0.75)}),
+    "nadam": (optim.NAdam, {"weight_decay": 0.25, "betas": (0.5, 0.75), "momentum_decay": 1.0}),
     "rmsprop": (
         optim.RMSprop,
         {"centered": True, "momentum": 0.5, "weight_decay": 0.25, "alpha": 0.75},

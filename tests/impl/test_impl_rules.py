@@ -2,6 +2,7 @@
 
 import inspect
 import math
+from functools import partial
 
 import numpy as np
 import pytest
@@ -113,7 +114,7 @@ def test_nan_reaches_its_own_element_only(rule, dtype):
     grad[[3, 18]] = np.nan
     opt = build(rule, [param])
     opt.step([grad])
-    buffers = [each for name, each in opt.state_dict()["state"][0].items() if name != "step"]
+    buffers = [each for each in opt.state_dict()["state"][0].values() if np.ndim(each)]
     for array in (param, *buffers):
         assert np.flatnonzero(np.isnan(array)).tolist() == [3, 18]
 
@@ -142,7 +143,10 @@ def test_float32_state_lets_the_second_moment_decay():
 
 @pytest.mark.parametrize("rule", FULL_RULES)
 @pytest.mark.parametrize("options", ["default", "full", "maximize"])
-def test_agrees_with_torch(rule, options):
+def test_agrees_with_torch(rule, options, request):
+    # torch keeps its scalars of state, such as NAdam's product, in the default dtype.
+    request.addfinalizer(partial(torch.set_default_dtype, torch.get_default_dtype()))
+    torch.set_default_dtype(torch.float64)
     kind, full = FULL_RULES[rule]
     chosen = {"default": {}, "full": full, "maximize": {**full, "maximize": True}}[options]
     param = normal(0, 37, "float64")
