@@ -10,8 +10,8 @@ from extent import SEEDS, in_formats
 from test_compiled import DIALECTS, PROFILES, around_the_ends, op_calls, step_inputs
 
 from truestep.bounds import verdict
+from truestep.bounds.interpreted.engine import engines_for
 from truestep.bounds.interpreted.machine import DOUBLE, EXTENDED, LIBRARY, machine_of
-from truestep.bounds.interpreted.walks import engines_for
 from truestep.bounds.interval import upward
 from truestep.bounds.verdict import Tally, expect, expect_exactly
 from truestep.core.formats import FLOAT32, FLOAT64, get_format

@@ -13,7 +13,8 @@ from numpy.typing import NDArray
 
 from truestep.bounds.bounded import bound, given
 from truestep.bounds.evidence import Evidence, Measures
-from truestep.bounds.interpreted.walks import Enclosed, Engine, engines_for
+from truestep.bounds.interpreted.engine import Enclosed, Engine, engines_for
+from truestep.bounds.interpreted.plans import enclose
 from truestep.bounds.interval import ZERO, Interval, greater, lesser, points, upward, where
 from truestep.bounds.overriding import Unsupported, overridable
 from truestep.bounds.rounding import rounding_to
@@ -186,15 +187,10 @@ class Deferred(Expected):
     def outer(self) -> Expected:
         if (fast := self.fast()) is None:
             return self
-        outer = Deferred(
-            self.fast,
-            _Later(
-                lambda: Expected(
-                    *map(fast.engine.interval, fast[1:]), underflow_of(fast.engine.assumed)
-                )
-            ),
-        )
-        outer.allowed = fast.engine.interval(fast.allowed)
+        allowed, underflow = fast.engine.interval(fast.allowed), underflow_of(fast.engine.assumed)
+        both = _Later(lambda: Expected(fast.engine.interval(fast.true), allowed, underflow))
+        outer = Deferred(self.fast, both)
+        outer.allowed = allowed
         return outer
 
     def _true_ends(self) -> Any:
@@ -224,8 +220,9 @@ class Deferred(Expected):
         def unseen() -> int:
             return int(np.count_nonzero(self.exact().outcomes(*seen[:2].astype(float)).changing))
 
-        own = (flags[at, ...] for at in (4, 0, 2, 3))
-        return Outcomes(*own, measures, unseen if may_change and not is_changing else None)
+        is_open, _, changing, telling, is_bounded = (flags[at, ...] for at in range(5))
+        hidden = unseen if may_change and not is_changing else None
+        return Outcomes(is_bounded, is_open, changing, telling, measures, hidden)
 
 
 def _outcomes(engine: Engine, true: Interval, allowed: Interval, seen: Interval) -> list[Any]:
@@ -294,19 +291,20 @@ def _deferred(
     inputs = {name: x if isinstance(x, Expected) else np.array(x) for name, x in given.items()}
     exactly = partial(expect_exactly, outputs, inputs, assumptions, first_forms)
     carried = {name: each for name, each in inputs.items() if isinstance(each, Expected)}
+    arrays: dict[str, Any] = {name: x for name, x in inputs.items() if name not in carried}
     deferred = [each for each in carried.values() if isinstance(each, Deferred)]
-    if not inputs or any(
-        getattr(x, "dtype", None) != np.float64 for k, x in inputs.items() if k not in carried
-    ):
+    if not inputs or any(each.dtype != np.float64 for each in arrays.values()):
         return exactly()
 
     @keeping_subnormals()
     def quickly() -> list[Enclosed] | None:
         for engine in engines_for(assumptions):
-            known: dict[str, Any] = {name: x.enclosed(engine) for name, x in carried.items()}
+            known = {name: x.enclosed(engine) for name, x in carried.items()}
             with suppress(Unsupported):
                 if all(known.values()):
-                    return engine.evaluate(tuple(outputs.values()), inputs | known, first_forms)
+                    return enclose(
+                        engine, tuple(outputs.values()), {**arrays, **known}, first_forms
+                    )
         return None
 
     fast = _Later(quickly, [each.fast for each in deferred])

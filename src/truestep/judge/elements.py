@@ -190,7 +190,7 @@ def _distinct(rows: Array) -> tuple[Array, Array]:
 
 @cache
 def _odd_numbers(count: int) -> Array:
-    return np.random.default_rng(0).integers(0, 2**64, count, np.uint64) | 1
+    return np.asarray(np.random.default_rng(0).integers(0, 2**64, count, np.uint64) | 1)
 
 
 def _failure(found: Violation, sample: Sample, position: int, inputs: dict[str, float]) -> Failure:

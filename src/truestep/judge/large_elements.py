@@ -29,7 +29,7 @@ from truestep.bounds.compiled.programs import (
     working_at,
 )
 from truestep.bounds.evidence import Evidence
-from truestep.bounds.interpreted.walks import engines_for
+from truestep.bounds.interpreted.engine import engines_for
 from truestep.bounds.interval import points
 from truestep.bounds.overriding import Unsupported
 from truestep.bounds.verdict import Tally

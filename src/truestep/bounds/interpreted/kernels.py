@@ -67,10 +67,10 @@ class Number(Lazy):
         return self
 
     def __sub__(self, other: Any) -> "Number":
-        return self + _minus(other)
+        return self.__add__(_minus(other))
 
     def __rsub__(self, other: Any) -> "Number":
-        return -self + other
+        return (-self).__add__(other)
 
     def __mul__(self, other: Any) -> "Number":
         if isinstance(other, Number):

@@ -88,7 +88,7 @@ def op_values(op: OpSignature, case: OpCase, format: Format) -> tuple[list[Array
         return tile(pattern, shape, case.shift)
 
     inputs = [None if shape is None else array(at, shape) for at, shape in enumerate(case.shapes)]
-    return inputs, array(len(inputs), shapes[-1])
+    return inputs, array(len(inputs), shapes[-1] or ())
 
 
 def _pattern(
