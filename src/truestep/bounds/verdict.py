@@ -205,7 +205,8 @@ class Deferred(Expected):
         )
 
     def outcomes(self, got: Floats, before: Any) -> Outcomes:
-        if got.dtype == object or not (fast := self.fast()):
+        is_double = isinstance(before, np.ndarray) or float(before) == before  # 1/10 is not
+        if got.dtype == object or not is_double or not (fast := self.fast()):
             return super().outcomes(got, before)
         seen = np.empty((3, *got.shape), fast.engine.dtype)
         seen[0], seen[1:] = got, before if isinstance(before, np.ndarray) else float(before)
