@@ -28,10 +28,10 @@ from truestep.impl.optim.optimizer import Evaluate, Optimizer, passed_on
 from truestep.impl.optim.rule import options_of
 from truestep.impl.optim.slots import Slot
 
-BUDGET = 25  # trials after the first
+_BUDGET = 25  # trials after the first
 
 
-class Trial(NamedTuple):
+class _Trial(NamedTuple):
     """The point at x + t·d, and the slope of the loss along d there."""
 
     t: Number
@@ -43,7 +43,7 @@ class Trial(NamedTuple):
         return self.point.loss
 
 
-def _cubic_minimiser(one: Trial, other: Trial, least: Number, most: Number) -> Number:
+def _cubic_minimiser(one: _Trial, other: _Trial, least: Number, most: Number) -> Number:
     """Of the cubic through two trials, within limits. Where it has none, halfway between those."""
     left, right = (one, other) if one.t <= other.t else (other, one)
     width = right.t - left.t
@@ -53,7 +53,7 @@ def _cubic_minimiser(one: Trial, other: Trial, least: Number, most: Number) -> N
     return (least + most) / 2 if np.isnan(t) else min(max(t, least), most)
 
 
-class Search:
+class _Search:
     """One search from `start`, where t = 0. `probe(t)` evaluates a trial.
 
     It gives up on a bracket that is narrower than `resolution`.
@@ -61,8 +61,8 @@ class Search:
 
     def __init__(
         self,
-        probe: Callable[[Number], Trial],
-        start: Trial,
+        probe: Callable[[Number], _Trial],
+        start: _Trial,
         resolution: Number,
         number: Callable[[Fraction], Number],
     ) -> None:
@@ -72,10 +72,10 @@ class Search:
         self._decrease, self._curvature = number(Fraction(1, 10**4)), number(Fraction(9, 10))
         self._spent = 0
 
-    def run(self, t: Number) -> Trial:
+    def run(self, t: Number) -> _Trial:
         """A finite trial that is no higher than the start. It may be the start."""
         before, trial = self._start, self._probe(t)
-        while self._spent < BUDGET:
+        while self._spent < _BUDGET:
             if not self._decreases(trial) or (self._spent > 1 and trial.loss >= before.loss):
                 return self._zoom([before, trial])
             if self._is_flat(trial):
@@ -86,9 +86,9 @@ class Search:
             before, trial = trial, self._next(_cubic_minimiser(before, trial, least, 10 * trial.t))
         return self._zoom([self._start if trial.point.finite else before, trial])
 
-    def _zoom(self, ends: list[Trial]) -> Trial:
+    def _zoom(self, ends: list[_Trial]) -> _Trial:
         low, crowded = _lower(ends), False
-        while self._spent < BUDGET:
+        while self._spent < _BUDGET:
             t, crowded = _inside(ends, crowded)
             trial, high = self._next(t), 1 - low
             if not self._decreases(trial) or trial.loss >= ends[low].loss:
@@ -104,22 +104,22 @@ class Search:
                 break
         return ends[low]
 
-    def _next(self, t: Number) -> Trial:
+    def _next(self, t: Number) -> _Trial:
         self._spent += 1
         return self._probe(t)
 
-    def _decreases(self, trial: Trial) -> bool:
+    def _decreases(self, trial: _Trial) -> bool:
         return bool(trial.loss <= self._start.loss + self._decrease * trial.t * self._start.slope)
 
-    def _is_flat(self, trial: Trial) -> bool:
+    def _is_flat(self, trial: _Trial) -> bool:
         return bool(abs(trial.slope) <= -self._curvature * self._start.slope)
 
 
-def _lower(ends: list[Trial]) -> int:
+def _lower(ends: list[_Trial]) -> int:
     return 0 if ends[0].loss <= ends[1].loss else 1
 
 
-def _inside(ends: list[Trial], crowded: bool) -> tuple[Number, bool]:
+def _inside(ends: list[_Trial], crowded: bool) -> tuple[Number, bool]:
     """The next t, and whether it crowds an end of the bracket, which two in a row may not."""
     least, most = sorted(end.t for end in ends)
     t, margin = _cubic_minimiser(ends[0], ends[1], least, most), (most - least) / 10
@@ -136,7 +136,7 @@ _LEAST_WIDTH = Fraction(1, 10**9)  # of the search's bracket, as a move of the p
 _FINER = Fraction(1, 2**60)
 
 
-class Run:
+class _Run:
     """`x` and `history` always belong together, whenever the closure may raise.
 
     `evaluate` gives the loss and the gradient of each parameter, at the parameters as they stand.
@@ -191,8 +191,8 @@ class Run:
             return "no_descent"
         if self._options["line_search_fn"]:
             resolution = self._least_width / self._space.largest(d)
-            start, probe = Trial(0 * t, slope, point), partial(self._probe, point.x, d)
-            t, _, reached = Search(probe, start, resolution, self._space.number).run(t)
+            start, probe = _Trial(0 * t, slope, point), partial(self._probe, point.x, d)
+            t, _, reached = _Search(probe, start, resolution, self._space.number).run(t)
         elif last and all_finite(x := self._along(point.x, d, t)):
             self._commit(x, history._replace(prev_flat_params=point.x))
             return "max_iter"
@@ -244,13 +244,13 @@ class Run:
     def _along(self, x: Array, d: Array, t: Number) -> Array:
         return self._space.stored(x + times(t, d))
 
-    def _probe(self, origin: Array, d: Array, t: Number) -> Trial:
+    def _probe(self, origin: Array, d: Array, t: Number) -> _Trial:
         x = self._along(origin, d, t)
         if all_finite(x):
             self._space.write(x)
             if (point := self._point(x)).finite:
-                return Trial(t, dot(point.grad, d), point)
-        return Trial(t, self._space.number(np.nan), Point(x, self._space.number(np.inf), x))
+                return _Trial(t, dot(point.grad, d), point)
+        return _Trial(t, self._space.number(np.nan), Point(x, self._space.number(np.inf), x))
 
     def _point(self, x: Array) -> Point:
         """The closure's values, when the parameters hold `x`."""
@@ -336,7 +336,7 @@ class LBFGS(Optimizer):
         for slot in self._slots:
             slot.check_param()
         with np.errstate(all="ignore"), self._device.current():
-            run = Run(self._space, self._groups[0].options, self._history, checked)
+            run = _Run(self._space, self._groups[0].options, self._history, checked)
             self.stop_reason = None
             try:
                 self.stop_reason = run.iterate()

@@ -77,7 +77,7 @@ def compare(test: Comparison, left: Objects, right: Objects) -> bool:
     return bool(left[0] < right[0] if test.is_strict else left[0] <= right[0])
 
 
-def is_finite(*arrays: Objects) -> bool:
+def _is_finite(*arrays: Objects) -> bool:
     return all(
         x.is_defined if isinstance(x, Enclosure) else not is_special(x)
         for array in arrays
@@ -93,7 +93,7 @@ HISTORY = ("old_stps", "old_dirs", "ro")
 _UNUSED = ("stop_reason", "al", "prev_flat_params")
 
 
-def read_state(machine: Machine, state: Mapping[str, Any] | None, size: int) -> dict[str, Any]:
+def _read_state(machine: Machine, state: Mapping[str, Any] | None, size: int) -> dict[str, Any]:
     """A new dict, in which each vector and scalar is an array of the machine's numbers."""
     names = (*_VECTORS, *_SCALARS, *HISTORY)
     state = checked_state(state, "lbfgs", (*_COUNTS, *names, *_UNUSED))
@@ -121,7 +121,7 @@ def read_state(machine: Machine, state: Mapping[str, Any] | None, size: int) -> 
     return read
 
 
-def written(state: Mapping[str, Any]) -> dict[str, Any]:
+def _written(state: Mapping[str, Any]) -> dict[str, Any]:
     """With each scalar as one number."""
     scalars = {name: state[name][0] for name in _SCALARS if name in state}
     lists = {name: list(state[name]) for name in HISTORY}
@@ -129,7 +129,7 @@ def written(state: Mapping[str, Any]) -> dict[str, Any]:
 
 
 @dataclass(frozen=True)
-class Trial:
+class _Trial:
     """An evaluation at x + τd, with φ(τ) and φ′(τ)."""
 
     length: Objects
@@ -140,7 +140,7 @@ class Trial:
 
     @property
     def is_finite(self) -> bool:
-        return is_finite(self.point, self.loss, self.grad, self.slope)
+        return _is_finite(self.point, self.loss, self.grad, self.slope)
 
     @property
     def height(self) -> Any:
@@ -149,17 +149,17 @@ class Trial:
 
 
 @dataclass
-class Search:
+class _Search:
     """`attempt(τ)` evaluates a trial; `start` is the one at τ = 0."""
 
     machine: Machine
-    attempt: Callable[[Objects], Trial]
-    start: Trial
+    attempt: Callable[[Objects], _Trial]
+    start: _Trial
     direction: Objects
     trials_left: int
     tests_width_first: bool  # as Python torch does; libtorch tests it after each trial
 
-    def run(self, length: Objects) -> Trial:
+    def run(self, length: Objects) -> _Trial:
         """The accepted trial, which is `start` if none is better."""
         previous, trial, count = self.start, self._try(length), 1
         while self.trials_left:
@@ -177,7 +177,7 @@ class Search:
             count += 1
         return min(self.start, trial, key=lambda each: each.height)
 
-    def _zoom(self, *bracket: Trial) -> Trial:
+    def _zoom(self, *bracket: _Trial) -> _Trial:
         ends, was_near_an_end, may_end = list(bracket), False, self.tests_width_first
         low = int(ends[1].height < ends[0].height)
         while self.trials_left and not (may_end and self._is_narrow(*ends)):
@@ -195,7 +195,7 @@ class Search:
             ends[low] = trial
         return ends[low]
 
-    def _inside(self, ends: list[Trial], was_near_an_end: bool) -> tuple[Objects, bool]:
+    def _inside(self, ends: list[_Trial], was_near_an_end: bool) -> tuple[Objects, bool]:
         """The next length. It may fall in an outer tenth of the bracket, but not twice running."""
         near, far = sorted(ends, key=lambda each: each.length[0])
         length = self._cubic(near, far, near.length, far.length)
@@ -207,7 +207,7 @@ class Search:
             return (least if length[0] < least[0] else most), False
         return length, True
 
-    def _cubic(self, near: Trial, far: Trial, least: Objects, most: Objects) -> Objects:
+    def _cubic(self, near: _Trial, far: _Trial, least: Objects, most: Objects) -> Objects:
         """The cubic's minimiser, held from `least` to `most`; their midpoint if there is none."""
         if near.is_finite and far.is_finite:
             variable = self.machine.variable
@@ -219,18 +219,18 @@ class Search:
                 return least if length[0] < least[0] else most if length[0] > most[0] else length
         return self.machine.value(lambda a, b: (a + b) / 2, least, most)
 
-    def _try(self, length: Objects) -> Trial:
+    def _try(self, length: Objects) -> _Trial:
         self.trials_left -= 1
         return self.attempt(length)
 
-    def _decreases(self, trial: Trial) -> bool:
+    def _decreases(self, trial: _Trial) -> bool:
         values = (trial.loss, trial.length, self.start.loss, self.start.slope)
         return trial.is_finite and self.machine.holds(lbfgs.decreases_enough, *values)
 
-    def _flattens(self, trial: Trial) -> bool:
+    def _flattens(self, trial: _Trial) -> bool:
         return self.machine.holds(lbfgs.flattens_enough, trial.slope, self.start.slope)
 
-    def _is_narrow(self, one: Trial, other: Trial) -> bool:
+    def _is_narrow(self, one: _Trial, other: _Trial) -> bool:
         return self.machine.holds(lbfgs.is_narrow, one.length, other.length, self.direction)
 
 
@@ -256,11 +256,11 @@ def lbfgs_step(
     if not callable(closure):
         raise UsageError(f"the closure must be a function, not {type(closure).__name__}")
     machine, param = Machine(Exact() if arithmetic is None else arithmetic), objects(param)
-    read = read_state(machine, state, param.size)
+    read = _read_state(machine, state, param.size)
     call = _Call(machine, closure, param.shape, rule, lbfgs.LBFGS.resolve(options), read)
     first = call.evaluate(machine.numbers(param))
     last, reason = call.run(first)
-    return last.reshape(param.shape), {**written(read), "stop_reason": reason}, first.loss[0]
+    return last.reshape(param.shape), {**_written(read), "stop_reason": reason}, first.loss[0]
 
 
 class _Call:
@@ -278,7 +278,7 @@ class _Call:
         self._evaluations = 0
         self._zero = machine.numbers(0)
 
-    def run(self, here: Trial) -> tuple[Objects, str]:
+    def run(self, here: _Trial) -> tuple[Objects, str]:
         """The last point, and why it is the last."""
         options = self._options
         if not here.is_finite:
@@ -301,13 +301,13 @@ class _Call:
                     return here.point, "line_search"
             elif iteration == options["max_iter"]:
                 point = self._moved(start, self._state["t"])
-                return (point, "max_iter") if is_finite(point) else (start.point, "not_finite")
+                return (point, "max_iter") if _is_finite(point) else (start.point, "not_finite")
             elif not (here := self._attempt(start, self._state["t"])).is_finite:
                 return start.point, "not_finite"
             reason = self._reason_to_stop(here, iteration)
         return here.point, reason
 
-    def evaluate(self, point: Objects) -> Trial:
+    def evaluate(self, point: Objects) -> _Trial:
         result = self._closure(point.reshape(self._shape).copy())
         if not isinstance(result, tuple | list) or len(result) != 2:
             raise UsageError("the closure must return (loss, gradient)")
@@ -320,9 +320,9 @@ class _Call:
         self._evaluations += 1
         self._state["func_evals"] += 1
         loss, grad = map(self._machine.numbers, (loss, grad))
-        return Trial(self._zero, point, loss, grad, self._zero)
+        return _Trial(self._zero, point, loss, grad, self._zero)
 
-    def _aim(self, here: Trial) -> Trial:
+    def _aim(self, here: _Trial) -> _Trial:
         """Sets the direction and the first length. `here` becomes the start of a line."""
         machine, state, is_first = self._machine, self._state, not self._state["n_iter"]
         if not is_first:
@@ -349,7 +349,7 @@ class _Call:
         *entry, scale_value, left, right = machine.evaluate(
             pair.step, pair.change, pair.inverse_curvature, scale, test.left, test.right
         )
-        if is_finite(right) and compare(test, left, right):
+        if _is_finite(right) and compare(test, left, right):
             state["H_diag"] = scale_value
             for name, new in zip(HISTORY, entry, strict=True):
                 state[name] = lbfgs.remembered(state[name], new, self._options["history_size"])
@@ -357,25 +357,25 @@ class _Call:
     def _step(self) -> Objects:
         return self._machine.value(operator.mul, self._state["t"], self._state["d"])
 
-    def _moved(self, start: Trial, length: Objects) -> Objects:
+    def _moved(self, start: _Trial, length: Objects) -> Objects:
         return self._machine.value(lbfgs.moved, start.point, length, self._state["d"])
 
-    def _attempt(self, start: Trial, length: Objects) -> Trial:
+    def _attempt(self, start: _Trial, length: Objects) -> _Trial:
         trial = self.evaluate(self._moved(start, length))
         if not self._options["line_search_fn"]:
             return trial
         slope = self._machine.value(lbfgs.inner, trial.grad, self._state["d"])
         return replace(trial, length=length, slope=slope)
 
-    def _search(self, start: Trial) -> Trial:
+    def _search(self, start: _Trial) -> _Trial:
         trials = lbfgs.trial_budget(self._rule, self._options, self._evaluations)
         attempt, is_torch = partial(self._attempt, start), self._rule == "lbfgs@torch"
-        search = Search(self._machine, attempt, start, self._state["d"], trials, is_torch)
+        search = _Search(self._machine, attempt, start, self._state["d"], trials, is_torch)
         accepted = search.run(self._state["t"])
         self._state["t"] = accepted.length
         return accepted
 
-    def _reason_to_stop(self, here: Trial, iteration: int) -> str | None:
+    def _reason_to_stop(self, here: _Trial, iteration: int) -> str | None:
         """A tolerance is named before a budget."""
         holds, change = self._machine.holds, self._options["tolerance_change"]
         if holds(lbfgs.is_small, here.grad, tolerance=self._options["tolerance_grad"]):

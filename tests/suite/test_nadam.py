@@ -128,3 +128,24 @@ def test_check_step_takes_torchs_group_and_state_whole():
         for changes in ({}, {"momentum_decay": 5e-3})
     ]
     assert verdicts == ["pass", "fail"]
+
+
+def test_optax_follows_its_dialect_in_an_audit_with_no_argument():
+    optax, jnp = pytest.importorskip("optax"), pytest.importorskip("jax.numpy")
+    audit, param = truestep.audit_optax(optax.nadam, learning_rate=0.125), jnp.array(START)
+    state = audit.init(param)
+    for grad in GRADS:
+        updates, state = audit.update(jnp.array(grad), state, param)
+        param = optax.apply_updates(param, updates)
+    audit.report.assert_passed()
+    assert param.tolist() == pytest.approx(WORKED["nadam@optax"], abs=1e-5)
+
+
+def test_keras_follows_its_dialect_and_its_unnamed_product_is_found():
+    pytest.importorskip("jax")
+    without = ["mixed-dtypes", "accumulation"]
+    (row,) = truestep.check(
+        "keras", rule="nadam", dtype="float32", without=without, budget=0
+    ).results
+    assert (row.name, row.verdict) == ("nadam@keras", "pass")
+    assert not any("long run" in each for each in row.notes)

@@ -37,7 +37,7 @@ _OWN = {**{factory: name for name, factory in _RULES.items()}, optax.amsgrad: "a
 _INERT = ("mu_dtype", "accumulator_dtype", "mask")
 
 
-class OptaxReading:
+class _OptaxReading:
     """`optimizer` is a factory, or a transformation that is said to have these `arguments`."""
 
     def __init__(
@@ -154,7 +154,7 @@ class OptaxAudit(Audit):
         names: Names,
         ignored: Collection[str],
     ) -> None:
-        self._optax = OptaxReading(optimizer, arguments, rule, names, ignored)
+        self._optax = _OptaxReading(optimizer, arguments, rule, names, ignored)
         super().__init__(self._optax.title, settings)
         self._lock = threading.RLock()
 

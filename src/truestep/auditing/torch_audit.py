@@ -42,7 +42,7 @@ from truestep.spec.optim.compensation import COMPENSATION
 from truestep.spec.optim.rule import Rule
 
 
-def local(value: Any, what: str, param: Any) -> Any:
+def _local(value: Any, what: str, param: Any) -> Any:
     """A plain dense tensor with this rank's share of `value`. Raises Unjudged."""
     if not isinstance(value, torch.Tensor):
         return value
@@ -63,12 +63,12 @@ def local(value: Any, what: str, param: Any) -> Any:
     return tensor
 
 
-def holds_elements(value: Any) -> bool:
+def _holds_elements(value: Any) -> bool:
     """Whether a piece of state is more than a number or a setting."""
     if isinstance(value, Mapping):
-        return any(map(holds_elements, value.values()))
+        return any(map(_holds_elements, value.values()))
     if isinstance(value, list | tuple):
-        return any(map(holds_elements, value))
+        return any(map(_holds_elements, value))
     return isinstance(value, torch.Tensor) and value.numel() > 1
 
 
@@ -76,7 +76,7 @@ _OWN = {x.value: get_rule(title) for title, x in get_library("torch").optimizers
 _PATHS = ("foreach", "fused", "capturable", "differentiable")
 
 
-class TorchReading:
+class _TorchReading:
     """Raises Unjudged if no step of this optimizer can be judged."""
 
     def __init__(
@@ -159,7 +159,7 @@ class TorchAudit(Audit):
         # Probing is in float32, where there is no compensation to find.
         names = dict(names)
         self._compensation = names.pop(COMPENSATION, COMPENSATION)
-        self._reading = or_reason(TorchReading, self._optimizer, rule, names, ignored)
+        self._reading = or_reason(_TorchReading, self._optimizer, rule, names, ignored)
         self._coverage = (
             None if model is None else Coverage(partial(self._parameters, model), self._sampler)
         )
@@ -277,9 +277,9 @@ class TorchAudit(Audit):
         # Beside a parameter of one element, a buffer looks like a count. Larger ones tell.
         peers = self._optimizer.state.values() if param.numel() == 1 else [state]
         for key in (each for each in state if each not in (*keys.values(), *reading.ignored)):
-            if any(isinstance(x, Mapping) and holds_elements(x.get(key)) for x in peers):
+            if any(isinstance(x, Mapping) and _holds_elements(x.get(key)) for x in peers):
                 raise Unjudged(f"its state {key!r} is no part of {terms.rule.name}")
-        buffers = {x: local(state.get(key), f"its state {x}", param) for x, key in keys.items()}
+        buffers = {x: _local(state.get(key), f"its state {x}", param) for x, key in keys.items()}
         held = {**group, **state}
         places = reading.state.running
         numbers = {name: held[key] for name, key in places.items() if key in held}
@@ -292,8 +292,8 @@ class TorchAudit(Audit):
         scale = getattr(self._optimizer, "grad_scale", None)
         view = checked_view(
             terms,
-            local(param, "it", param),
-            local(grad, "its gradient", param),
+            _local(param, "it", param),
+            _local(grad, "its gradient", param),
             buffers,
             numbers,
             grad_scale=None if scale is None else float(scale),
@@ -336,7 +336,11 @@ class TorchAudit(Audit):
                 yield name, param, "loose"
             elif id(param) in mine or id(param) not in anyones:
                 with suppress(Unjudged):
-                    yield name, local(param, "it", param), "held" if id(param) in mine else "frozen"
+                    yield (
+                        name,
+                        _local(param, "it", param),
+                        "held" if id(param) in mine else "frozen",
+                    )
 
 
 def _is_capturing() -> bool:

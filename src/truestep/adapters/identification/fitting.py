@@ -29,7 +29,7 @@ _STEPS = (*FALL_AND_RISE[:2], replace(FALL_AND_RISE[2], rate=1.0), Step(seed=3, 
 
 
 @dataclass(frozen=True)
-class Taken:
+class _Taken:
     """One call of the optimizer. `grads` lacks the tensors that had no gradient."""
 
     options: Options
@@ -38,10 +38,10 @@ class Taken:
     after: list[Array]
 
 
-Recording = list[Taken]
+Recording = list[_Taken]
 
 
-def record(target: OptimizerTarget, case: StepCase, format: Format) -> Recording:
+def _record(target: OptimizerTarget, case: StepCase, format: Format) -> Recording:
     """Raises Failure or Refusal."""
     rule, options, taken = target.binding.rule, case.groups[0], []
     start = actions.start_of(case, rule, format)
@@ -57,17 +57,17 @@ def record(target: OptimizerTarget, case: StepCase, format: Format) -> Recording
             after = [each.copy() for each in run.params()]
             for old, new in zip(before, after, strict=True):
                 require_form("param", new, old.shape, old)
-            taken.append(Taken(options, before, grads, after))
+            taken.append(_Taken(options, before, grads, after))
             before = after
     return taken
 
 
-def record_probes(target: OptimizerTarget, space: Space, format: Format) -> list[Recording]:
+def _record_probes(target: OptimizerTarget, space: Space, format: Format) -> list[Recording]:
     """Raises Refusal if it takes none of the cases."""
     recordings, refusal = [], None
     for case in {repr(each): each for each in map(space.fit, _probes(space))}.values():
         try:
-            recordings.append(record(target, case, format))
+            recordings.append(_record(target, case, format))
         except Refusal as error:
             refusal = error
     if refusal and not recordings:
@@ -100,7 +100,7 @@ def _probes(space: Space) -> Iterator[StepCase]:
     yield replace(_case(first), tensors=(Tensor((2, 2)), Tensor((2, 1, 2, 1))), steps=_STEPS[:2])
 
 
-def same_results(first: Recording, second: Recording) -> bool:
+def _same_results(first: Recording, second: Recording) -> bool:
     pairs = zip(first, second, strict=True)
     return all(all(map(same_values, old.after, new.after)) for old, new in pairs)
 
@@ -114,7 +114,7 @@ def ignored_options(
     def result(case: StepCase, options: Options) -> Recording | None:
         if (key := repr(fitted := space.fit(replace(case, groups=(options,))))) not in known:
             try:
-                known[key] = record(target, fitted, format)
+                known[key] = _record(target, fitted, format)
             except Refusal:
                 known[key] = None
         return known[key]
@@ -125,7 +125,7 @@ def ignored_options(
                 if not space.rule.options.conflict(other):
                     first, second = result(case, base), result(case, other)
                     if first is not None and second is not None:
-                        yield same_results(first, second)
+                        yield _same_results(first, second)
 
     def is_ignored(name: str) -> bool:
         # An option may act on some ranks only, or only now and then, as inside a sign.
@@ -168,7 +168,7 @@ class Fitting:
             again = self._recorded(self.binding.rule)
         except (Failure, Refusal):
             return False
-        return len(first) == len(again) and all(map(same_results, first, again))
+        return len(first) == len(again) and all(map(_same_results, first, again))
 
     def fits(self, dialect: Rule) -> bool:
         if not self._is_finite:
@@ -204,7 +204,7 @@ class Fitting:
             }
             space = replace(self._space, base={**self._space.base, **starts})
             target = self._target.held_to(replace(self.binding.rule, buffers=rule.buffers))
-            self._recordings[key] = record_probes(target, space, self.format)
+            self._recordings[key] = _record_probes(target, space, self.format)
         return self._recordings[key]
 
     def _conforms(self, rule: Rule, ignored: Options) -> bool:

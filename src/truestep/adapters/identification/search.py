@@ -72,7 +72,7 @@ class Found:
         return list(map(own.meaning, seen))
 
 
-def is_random(fitting: Fitting) -> bool:
+def _is_random(fitting: Fitting) -> bool:
     """A search of the switches could fit such a target only by chance."""
     return not any(map(fitting.fits, _named(fitting))) and not fitting.repeats()
 
@@ -150,7 +150,7 @@ def identified_cause(
         fitting = Fitting(target, assumed if is_wide else resolve_profile(None, FLOAT32), without)
     except (Failure, Refusal, UsageError):
         return []
-    if is_random(fitting):
+    if _is_random(fitting):
         return []
     found = None if fitting.fits(plain := asked.changed({})) else search(fitting)  # with no Kahan
     differences = found.differences(plain) if found else []
@@ -196,7 +196,7 @@ def identity_of(
                 dtype = assumed.storage.name
                 return Identity(target=box.name, dtype=dtype, rule=first, coinciding=others)
             for fitting in _fittings(box, assumed, problems):
-                if is_random(fitting):
+                if _is_random(fitting):
                     return Identity(target=box.name, dtype=fitting.format.name, repeats=False)
                 if found := search(fitting):
                     return _identity(box.name, found)
