@@ -12,9 +12,10 @@ import pytest
 from extent import IS_QUICK, SEEDS, in_formats
 
 from truestep.adapters.inputs.values import draw, stored
+from truestep.bounds.compiled.accepting import fast_accept
 from truestep.bounds.compiled.leaves import raw
 from truestep.bounds.compiled.narrowing import Narrowing
-from truestep.bounds.compiled.outcomes import Outcomes, fast_accept, outcome_nodes
+from truestep.bounds.compiled.outcomes import Outcomes, outcome_nodes
 from truestep.bounds.compiled.programs import Named, Program, working_at
 from truestep.bounds.interval import upward
 from truestep.bounds.rounding import rounding_to
@@ -104,9 +105,7 @@ def check_step(rule, options, assumed, state_format, rng):
             own = inputs[name].dtype
             result = raw(Named("got", own))
             whole = Program(outcome_nodes(compiled[name], result, leaves[name]), brief=True)
-            quick = Program(
-                [fast_accept(traced, leaves, {name: result}, assumed, squares)], brief=True
-            )
+            quick = fast_accept(traced, leaves, {name: result}, assumed, squares)
             for at, got in enumerate(around_the_ends(expected, get_format(own))):
                 vectors = {**inputs, "got": got}
                 found = Outcomes(*whole.run(vectors, got.size))

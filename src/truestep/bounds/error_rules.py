@@ -21,6 +21,7 @@ from truestep.bounds.interval import (
     Interval,
     choose,
     greater,
+    has_width,
     image,
     lesser,
     where,
@@ -73,9 +74,7 @@ def sum_of_products(terms: Sequence[Product], rounding: Rounding) -> Interval:
         values = [term.exact() for term in terms]
         exact = reduce(operator.add, values)
         # With a coefficient that has a width, such as ε, the sum is no one number.
-        if max(counts) and any(
-            type(x.low) is type(x.high) is gmpy2.mpfr and x.low < x.high for x in values
-        ):
+        if max(counts) and any(map(has_width, values)):
             return rounding.apply(exact)
         return rounding.apply_to_exact(exact) if max(counts) else exact
     parts = [

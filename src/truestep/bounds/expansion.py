@@ -1,6 +1,6 @@
 """Rewrites nested `+ - * /` as a sum of products, so that no bound depends on the parentheses."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Hashable, Sequence
 from dataclasses import dataclass
 
 from truestep.spec.arithmetic.expression import Expression
@@ -68,3 +68,27 @@ def expand(root: Expression, stored: Collection[Expression]) -> list[Monomial]:
         return left * right
 
     return terms(root)
+
+
+def structure_of(outputs: Sequence[Expression]) -> tuple[Hashable, dict[Expression, int]]:
+    """All that their bounds depend on, but for the values of coefficients; and each node's number.
+
+    The steps of a rule differ only in those values, so what is built for one serves the next.
+    """
+    positions: dict[Expression, int] = {}
+    nodes: list[Hashable] = []
+
+    def position(node: Expression) -> int:
+        if (at := positions.get(node)) is None:
+            primitive, attribute = node.primitive, node.attribute
+            if primitive in ("take", "shares"):
+                attribute = (attribute if primitive == "take" else attribute[0]).tobytes()
+            # A product of coefficients joins the product that it is a factor of.
+            if node.is_coefficient and primitive not in ("negate", "multiply", "divide"):
+                nodes.append(None)
+            else:
+                nodes.append((primitive, attribute, node.shape, *map(position, node.arguments)))
+            at = positions[node] = len(positions)
+        return at
+
+    return (*map(position, outputs), *nodes), positions

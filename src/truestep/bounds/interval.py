@@ -165,6 +165,12 @@ class Interval:
         return Interval(moved, moved if self.is_point else move(high), is_bounded)
 
 
+@overridable
+def has_width(value: Interval) -> bool:
+    """True only where that is known with no look at the elements."""
+    return type(value.low) is type(value.high) is mpfr and bool(value.low < value.high)
+
+
 def once_each(rule: Callable[..., Interval], operands: Sequence[Interval]) -> Interval:
     """An elementwise `rule`, worked out only once for operands that repeat."""
     arrays = {x for x in operands if isinstance(x.low, np.ndarray)}

@@ -299,7 +299,7 @@ def _deferred(
     @keeping_subnormals()
     def quickly() -> list[Enclosed] | None:
         for engine in engines_for(assumptions):
-            known = {name: x.enclosed(engine) for name, x in carried.items()}
+            known: dict[str, Any] = {name: x.enclosed(engine) for name, x in carried.items()}
             with suppress(Unsupported):
                 if all(known.values()):
                     return enclose(

@@ -20,7 +20,7 @@ _FEW = 128  # past so many, it takes only the elements that need it
 Expectation = Callable[[Mapping[str, Floats]], Mapping[str, Expected]]
 
 
-# From the inputs and the outputs as nodes: where every output surely passes.
+# From the inputs and the outputs as named leaves: the program of `bounds.compiled.accepting`.
 FastAccept = Callable[[Mapping[str, Any], Mapping[str, Any]], Any]
 
 

@@ -42,7 +42,6 @@ from truestep.judge.failure import Failure
 
 MOST_LEFT_OPEN = 2**20
 _SAMPLED = 2**13  # of those that pass the screen, about so many get the whole bound too
-_LEAST_SCREENED = 2**17
 _FEW = 256  # more open elements than this are tried again in pairs of doubles
 _WAVE = 32  # pieces that are screened at a time
 _NEW = "new "  # before the name of an output
@@ -106,10 +105,10 @@ class _Judge:
     def judge(self, tally: Tally) -> None:
         """Raises at the first element outside its bound."""
         quick, accept = None, self._claim.fast_accept
-        if accept and self._size >= _LEAST_SCREENED:
+        if accept:
             with suppress(Unsupported):
                 inputs, outputs = self._leaves(self._named)
-                quick = Program([accept(inputs, {x: outputs[x] for x in self._names})], True)
+                quick = accept(inputs, {name: outputs[name] for name in self._names})
         counted = {x: tally.outputs.setdefault(x, Evidence()).elements for x in self._names}
         for picked in self._batches(quick):
             if quick and len(picked.positions) <= most_interpreted(self._claim.assumptions):

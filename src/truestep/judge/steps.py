@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from gmpy2 import mpq
 
-from truestep.bounds.compiled.outcomes import fast_accept
+from truestep.bounds.compiled.accepting import fast_accept
 from truestep.bounds.interval import points
 from truestep.bounds.verdict import Expected, Floats, Tally, expect
 from truestep.core.formats import Format

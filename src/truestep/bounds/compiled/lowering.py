@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from truestep.bounds.compiled.machine import loaded_as
 from truestep.bounds.compiled.nodes import Node
-from truestep.bounds.compiled.tape import Register, Tape
+from truestep.bounds.compiled.tape import Given, Register, Tape
 from truestep.bounds.compiled.upper import Pairs, Singles, Upper, negated
 
 _SAFE = 2.0**900  # a result in this range cannot overflow, however its ends are rounded
@@ -80,6 +80,15 @@ class Lowering:
     def _constant(self, node: Node) -> Ends:
         return Ends(self.upward.number(node.data), self.upward.number(negated(node.data)))
 
+    def _parameter(self, node: Node) -> Ends:
+        parts = range(1 + isinstance(self.upward, Pairs))
+        return Ends(
+            *(
+                Upper(*(self.tape("number", Given(node.data, sign, at)) for at in parts))
+                for sign in (1, -1)
+            )
+        )
+
     def _between(self, node: Node, low: Ends, high: Ends) -> Ends:
         return Ends(high.up, low.down)
 
@@ -100,7 +109,7 @@ class Lowering:
         (a, a_sign), (b, b_sign) = map(_upright, node.arguments, (x, y))
         if a_sign and b_sign:
             # Two ends that were rounded to below 0 must not meet.
-            is_constant = node.arguments[1].operation == "constant"
+            is_constant = node.arguments[1].operation in ("constant", "parameter")
             least = self._low(b) if is_constant else self._at_least(self._low(b), 0)
             up, down = self.upward.multiply(a.up, b.up), self.upward.multiply(a.down, least)
             product = self._both_defined(node, up, down)

@@ -143,11 +143,17 @@ def _constrained(name: str) -> str:
 
 def _loop(listing: Listing) -> Iterator[str]:
     """The last vector overlaps the one before it, and works some elements out again."""
-    yield f"entry:\n%last = sub i64 %count, {LANES}\nbr label %body"
+    varying: set[int] = set()
+    before, inside = list[str](), list[str]()
+    for register, (operation, *arguments) in enumerate(listing.instructions):
+        if operation == "load" or (operation != "number" and varying.intersection(arguments)):
+            varying.add(register)
+        lines = inside if register in varying else before
+        lines += _instruction(f"%r{register}", operation, arguments)
+    yield from ("entry:", *before, f"%last = sub i64 %count, {LANES}\nbr label %body")
     yield "body:\n%wanted = phi i64 [0, %entry], [%next, %body]"
     yield "%past = icmp sgt i64 %wanted, %last\n%at = select i1 %past, i64 %last, i64 %wanted"
-    for register, (operation, *arguments) in enumerate(listing.instructions):
-        yield from _instruction(f"%r{register}", operation, arguments)
+    yield from inside
     loads = sum(each[0] == "load" for each in listing.instructions)
     for at, (register, dtype) in enumerate(listing.stores, loads):
         name, element = f"%s{at}", _ELEMENTS[dtype]

@@ -7,7 +7,7 @@ Each node knows a range that holds all of its elements, which settles much in ad
 
 import math
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from itertools import count
 from typing import Any
 
@@ -16,7 +16,7 @@ import numpy as np
 from gmpy2 import mpfr
 
 from truestep.bounds.compiled.upper import double_above, exact_product, negated
-from truestep.bounds.interval import ZERO, Interval, greater_multiple, point
+from truestep.bounds.interval import ZERO, Interval, greater_multiple, has_width, point
 from truestep.bounds.overriding import Lazy, overrides
 from truestep.core.shapes import Shape
 
@@ -26,7 +26,16 @@ _serials = count()
 class Node(Lazy):
     """The `data` of a leaf is its arrays, or the names that they will be given under."""
 
-    __slots__ = ("arguments", "ceiling", "data", "floor", "operation", "serial", "shape")
+    __slots__ = (
+        "arguments",
+        "ceiling",
+        "data",
+        "floor",
+        "is_uniform",
+        "operation",
+        "serial",
+        "shape",
+    )
 
     def __init__(
         self,
@@ -39,6 +48,10 @@ class Node(Lazy):
         self.operation, self.arguments, self.data = operation, arguments, data
         self.floor, self.ceiling = span
         self.shape = shape_of(arguments, shape)
+        # Whether it is the same for every element.
+        self.is_uniform: bool = operation in ("constant", "parameter") or (
+            bool(arguments) and all(each.is_uniform for each in arguments)
+        )
         self.serial = next(_serials)
 
     __hash__ = object.__hash__
@@ -185,6 +198,17 @@ def constant(number: Any, shape: Shape = ()) -> Real:
     return Real("constant", (), span, number, shape)
 
 
+def parameter(name: Hashable, span: tuple[float, float]) -> Real:
+    """A constant within `span`, whose value each run is given under this name."""
+    return Real("parameter", (), span, name)
+
+
+@overrides(has_width, Node)
+def _has_width(value: Interval) -> bool:
+    """The two ends of a coefficient are one parameter if they are equal."""
+    return getattr(value.low, "operation", None) == "parameter" and not value.is_point
+
+
 def real(value: Any) -> Real:
     if isinstance(value, Real):
         return value
@@ -238,8 +262,8 @@ def multiply(left: Any, right: Any) -> Any:
             return _zero(shape_of((x, y)))
         if _is(y, 1):
             return with_shape(x, shape_of((x, y)))
-    a, b = (b, a) if a.operation == "constant" else (a, b)
-    if b.operation == "constant" and (folded := _with_one_constant(a, b)) is not None:
+    a, b = (b, a) if a.operation == "constant" or a.is_uniform > b.is_uniform else (a, b)
+    if b.is_uniform and (folded := _with_one_constant(a, b)) is not None:
         return folded
     corners = [(x, y) for x in (a.floor, a.ceiling) for y in (b.floor, b.ceiling)]
     floor = -max(_product_above(-x, y) for x, y in corners)
@@ -253,7 +277,16 @@ def _with_one_constant(x: Real, factor: Real) -> Any:
         positive = _with_one_constant(-x, factor)
         return None if positive is None else -positive
     *others, last = x.arguments if x.operation == "multiply" else [x]
-    if last.operation != "constant" or (both := exact_product(last.data, factor.data)) is None:
+    if (
+        others
+        and last.is_uniform
+        and not (x.is_uniform or last.operation == factor.operation == "constant")
+    ):
+        return multiply(others[0], multiply(last, factor))
+    if (
+        not last.operation == factor.operation == "constant"
+        or (both := exact_product(last.data, factor.data)) is None
+    ):
         return None
     joined = constant(both, shape_of((x, factor)))
     return multiply(others[0], joined) if others else joined
@@ -294,7 +327,7 @@ def _greater_multiple(numbers: Any, is_not_positive: Any, least: Any, most: Any)
         return multiply(x, d if x.floor >= 0 else c)
     if c.floor < 0:
         return greater(multiply(x, c), multiply(x, d))
-    if x.operation == "greater_multiple" and "constant" in (c.operation, x.arguments[1].operation):
+    if x.operation == "greater_multiple" and (c.is_uniform or x.arguments[1].is_uniform):
         inner, inner_least, inner_most = x.arguments
         return with_shape(
             _greater_multiple(inner, None, c * inner_least, d * inner_most), shape_of((x, c, d))

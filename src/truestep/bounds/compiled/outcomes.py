@@ -1,22 +1,17 @@
 """What the compiled arithmetic can tell of each element of a result."""
 
 import sys
-from collections.abc import Collection, Mapping, Sequence
-from functools import reduce
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from truestep.bounds.compiled.leaves import restricted, within
+from truestep.bounds.compiled.leaves import within
 from truestep.bounds.compiled.nodes import Node, Real, Test, both, condition, greater, real, where
-from truestep.bounds.compiled.walks import FusedWalk, entering
 from truestep.bounds.evidence import Evidence, Measures
 from truestep.bounds.interval import Interval
-from truestep.bounds.stages import Stages
 from truestep.bounds.verdict import MISSED_TRUTH, Expected, Tally
 from truestep.core.errors import TruestepError
-from truestep.core.profiles import Assumptions
-from truestep.spec.arithmetic.expression import Expression
 
 DISAGREEMENT = "the compiled and the exact arithmetic disagree; this is a bug in truestep"
 
@@ -66,7 +61,7 @@ def outcome_nodes(expected: Expected, got: Real, before: Any) -> Sequence[Node]:
     """The fields of `Outcomes`, as `Tally.judge` has them. `got` is `raw`."""
     true, allowed, before = expected.true, expected.allowed, real(before)
     is_bounded = condition(allowed.is_bounded)
-    inside = within(got, -sys.float_info.max, sys.float_info.max) & _inside(got, allowed)
+    inside = within(got, -sys.float_info.max, sys.float_info.max) & is_inside(got, allowed)
     changing = (before < true.low) | (before > true.high)
     size = greater(abs(real(true.low)), abs(real(true.low) - before))
     return Outcomes(
@@ -89,37 +84,6 @@ def room_of(expected: Expected) -> Real:
     return real(greater(real(allowed.high) - true, true - allowed.low))
 
 
-def _inside(got: Real, allowed: Interval) -> Test:
+def is_inside(got: Real, allowed: Interval) -> Test:
     """Never surely true of a NaN, and never surely false either."""
     return both(got >= allowed.low, got <= allowed.high)
-
-
-def fast_accept(
-    traced: Mapping[str, Expression],
-    inputs: Mapping[str, Real],
-    outputs: Mapping[str, Real],
-    assumptions: Assumptions,
-    never_negative: Collection[str],
-) -> Test:
-    """A quick test that holds only where every output surely passes.
-
-    It takes the bound of the most accurate forms with no underflow, which lies within the whole
-    bound. And it takes only inputs so moderate that the whole bound is mostly known to exist. A
-    format of short range has no such inputs, and underflows often, so it gets the whole bound.
-    """
-    narrowest = min(assumptions.storage, assumptions.compute, key=lambda each: each.max_exponent)
-    exponent = narrowest.max_exponent
-    is_short = exponent < 64
-    most = float(narrowest.largest) if is_short else 2.0 ** min(exponent // 4, 100)
-    intervals = {
-        name: entering(x, restricted(x, 0 if name in never_negative else -most, most), assumptions)
-        for name, x in inputs.items()
-    }
-    stored = set(traced.values())
-    whole = FusedWalk(stored, intervals, Stages(assumptions))
-    quick = Stages(assumptions, underflows=False)
-    inner = whole if is_short else FusedWalk(stored, intervals, quick, first_forms=True)
-    tests = [each.is_bounded for each in intervals.values()]
-    for name, got in outputs.items():
-        tests += [whole.value(traced[name]).is_bounded, _inside(got, inner.value(traced[name]))]
-    return condition(reduce(both, tests))

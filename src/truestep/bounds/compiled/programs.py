@@ -1,5 +1,6 @@
 """Runs nodes as machine code, over arrays of any size and layout, in pieces and on every core."""
 
+import copy
 import math
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -13,7 +14,8 @@ import numpy as np
 from truestep.bounds.compiled.lowering import Ends, Lowering
 from truestep.bounds.compiled.machine import loaded_as, machine_for, rounds_upward
 from truestep.bounds.compiled.nodes import Node
-from truestep.bounds.compiled.tape import Register
+from truestep.bounds.compiled.tape import Given, Register
+from truestep.bounds.compiled.upper import negated, pair_above
 from truestep.bounds.interval import upward
 from truestep.bounds.overriding import Unsupported
 from truestep.core.cores import usable_cores
@@ -61,8 +63,19 @@ class Program:
         stores = [_stores(lowering, each, brief) for each in lowering.lower(roots)]
         listing, loads, numbers = lowering.tape.listing([x for each in stores for x in each])
         self._counts = list(map(len, stores))
-        self._machine, self._numbers = machine_for(listing), np.array([*numbers, 0.0])
+        self._given = {at: x for at, x in enumerate(numbers) if isinstance(x, Given)}
+        known = [math.nan if at in self._given else x for at, x in enumerate(numbers)]
+        self._machine, self._numbers = machine_for(listing), np.array([*known, 0.0])
         self._parts = [lowering.parts[each] for each in loads]
+
+    def given(self, parameters: Mapping[Any, Any]) -> "Program":
+        """With an MPFR number for each parameter."""
+        program = copy.copy(self)
+        program._numbers = self._numbers.copy()
+        for at, (name, sign, part) in self._given.items():
+            value = parameters[name]
+            program._numbers[at] = pair_above(value if sign > 0 else negated(value))[part]
+        return program
 
     def run(self, vectors: Mapping[str, Any], length: int) -> list[Any]:
         """A brief program, on a vector for each of its names."""

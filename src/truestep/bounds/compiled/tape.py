@@ -10,6 +10,14 @@ Instruction = tuple[Any, ...]
 _LEAVES = ("load", "number")
 
 
+class Given(NamedTuple):
+    """Stands for a number: the head or the tail of the upper end of ± a parameter."""
+
+    name: Any
+    sign: int
+    part: int
+
+
 class Listing(NamedTuple):
     """All that decides a program's machine code. Each store is a register and a dtype."""
 
@@ -49,7 +57,7 @@ class Tape:
 
     def negate(self, register: Register) -> Register:
         operation, first, *_ = self._instructions[register]
-        if operation == "number":
+        if operation == "number" and not isinstance(first, Given):
             return self.number(-first)
         return int(first) if operation == "negate" else self("negate", register)
 
@@ -67,7 +75,7 @@ class Tape:
 
     def listing(
         self, stores: Sequence[tuple[Register, str]]
-    ) -> tuple[Listing, list[Any], list[float]]:
+    ) -> tuple[Listing, list[Any], list[Any]]:
         """Only what the stores need; and what its loads and its numbers stand for, in order."""
         needed = {register for register, _ in stores}
         for register in reversed(range(len(self._instructions))):

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from truestep.bounds import error_rules, row_rules
-from truestep.bounds.expansion import ALGEBRAIC, expand
+from truestep.bounds.expansion import ALGEBRAIC, expand, structure_of
 from truestep.bounds.interpreted.engine import Enclosed, Engine, Planes, Rows, Rule, aligned, full
 from truestep.bounds.interpreted.kernels import range_of
 from truestep.bounds.interval import Interval, point
@@ -229,25 +229,10 @@ _plans: LruCache[Plan] = LruCache(1024)
 
 @lru_cache(maxsize=512)
 def _planned(outputs: tuple[Expression, ...], first_forms: bool) -> tuple[Plan, list[Expression]]:
-    """And the nodes by position. Steps of a rule differ only in coefficients, so they share one."""
-    positions: dict[Expression, int] = {}
-    structure: list[Hashable] = []
-
-    def position(node: Expression) -> int:
-        if (at := positions.get(node)) is None:
-            primitive, attribute = node.primitive, node.attribute
-            if primitive in ("take", "shares"):
-                attribute = (attribute if primitive == "take" else attribute[0]).tobytes()
-            # A product of coefficients joins the product that it is a factor of.
-            if node.is_coefficient and primitive not in ("negate", "multiply", "divide"):
-                structure.append(None)
-            else:
-                structure.append((primitive, attribute, node.shape, *map(position, node.arguments)))
-            at = positions[node] = len(positions)
-        return at
-
-    key = (*map(position, outputs), first_forms, *structure)
-    return _plans.get(key, partial(Plan, outputs, positions, first_forms)), list(positions)
+    """Gives the nodes by position too."""
+    structure, positions = structure_of(outputs)
+    plan = _plans.get((structure, first_forms), partial(Plan, outputs, positions, first_forms))
+    return plan, list(positions)
 
 
 def _shares(engine: Engine, values: Interval, present: Interval) -> Interval:
