@@ -165,7 +165,7 @@ def test_the_reproduction_of_other_kinds_of_row_dies_too(line, size):
 
 
 def test_a_crash_on_the_huge_tensor_fails_its_row():
-    small = "from truestep.suite.inputs import edge_cases; edge_cases.HUGE = 70_001"
+    small = "from truestep.adapters.inputs import edge_cases; edge_cases.HUGE = 70_001"
     (row,) = rows(f"mine.py:wraps {QUICK} --dtype float32 --huge", small)
     assert (row["counterexample"]["kind"], row["counterexample"]["shapes"]) == ("crash", [[70_001]])
 
