@@ -108,7 +108,7 @@ class RowWatch:
             activity.write_case(outer[3])
 
 
-def count_call() -> Death | None:
+def _count_call() -> Death | None:
     """Gives the death that this call led to in an earlier worker, if it did."""
     if _activity is None:
         return None
@@ -130,7 +130,7 @@ def timed(phase: Phase) -> Iterator[None]:
         _activity.phase = Phase.OURS
 
 
-def end_worker(what: str) -> None:
+def _end_worker(what: str) -> None:
     """For a target that has left the process unfit for another call."""
     if _activity is not None:
         _activity.last_words = what.encode(errors="replace")[:1000]
@@ -140,7 +140,7 @@ def end_worker(what: str) -> None:
 @contextmanager
 def target_code() -> Iterator[None]:
     """Wraps the target's own code and nothing else, so that no bug of ours is blamed on it."""
-    if death := count_call():
+    if death := _count_call():
         raise Failure(death.kind, death.problem)
     with timed(Phase.CALL):
         try:
@@ -150,8 +150,8 @@ def target_code() -> Iterator[None]:
             raise Refusal(summarize(error)) from error
         except (Exception, SystemExit) as error:
             if is_gpu_lost():
-                end_worker(f"left the GPU unusable, with {summarize(error)}")
+                _end_worker(f"left the GPU unusable, with {summarize(error)}")
             raise Failure("raised", f"the target raised {summarize(error)}") from error
         except BaseException as error:  # in a worker it is no Ctrl-C, but such as a panic in Rust
-            end_worker(f"raised {summarize(error)}")
+            _end_worker(f"raised {summarize(error)}")
             raise

@@ -79,8 +79,6 @@ class _RowSubject:
 
 _SUBJECTS = {name: each for each in _PACKAGES for name in each.names if "@" not in name}
 _OMISSIONS = tuple(kind for each in _PACKAGES for kind in each.omissions)
-
-
 LIBRARIES = tuple(dict.fromkeys([*OURS, *ADAPTERS]))
 _Rules = Sequence[Rule | _RowSubject]
 

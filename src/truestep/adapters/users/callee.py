@@ -205,7 +205,7 @@ def _function_signature(function: Any, op: OpSignature) -> Sequence[Parameter]:
     ]
 
 
-def has_backward(origin: Origin) -> bool:
+def _has_backward(origin: Origin) -> bool:
     return callable(getattr(origin.value, "vjp", None)) or _sibling(origin) is not None
 
 
@@ -281,7 +281,7 @@ def likely_libraries(origin: Origin) -> list[str]:
         {_library_of(function), _library_of(_plain(function))},
         {name for name in LIBRARY_NAMES if f"{name}." in annotations},
         set(_used(function, _DEPTH)),
-        {"numpy" if has_backward(origin) else None},
+        {"numpy" if _has_backward(origin) else None},
         {_library_of(x) for x in getattr(_plain(function), "__globals__", {}).values()},
     ]
     pointed = [name for found in signs for name in LIBRARY_NAMES if name in found]

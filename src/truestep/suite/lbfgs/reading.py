@@ -45,7 +45,7 @@ WOLFE = "the Wolfe conditions"
 
 
 @dataclass(frozen=True)
-class BoundCheck:
+class _BoundCheck:
     output: str  # a kind of point, or a name in the state
     expected: Expected
     got: Floats
@@ -74,30 +74,30 @@ class BoundCheck:
         return self.output + entry, f"float({state_source(self.output)}{entry})"
 
 
-def point_check(
+def _point_check(
     memory: LbfgsMemory, line: SearchLine, got: Floats, entry: int | None = None
-) -> BoundCheck:
-    return BoundCheck(
+) -> _BoundCheck:
+    return _BoundCheck(
         POINT if memory.history else PLAIN_POINT, line.point, got, line.start.point, entry
     )
 
 
-def history_checks(
+def _history_checks(
     estimator: Estimator, memory: LbfgsMemory, state: ShownState
-) -> Iterator[BoundCheck]:
+) -> Iterator[_BoundCheck]:
     for index, entry in enumerate(memory.history):
         for name, expected in zip(HISTORY_NAMES, entry, strict=True):
-            yield BoundCheck(name, expected, state[name][index], entry=index)
-    yield BoundCheck("H_diag", scale_in(estimator, memory), state["H_diag"][0], 1.0)
+            yield _BoundCheck(name, expected, state[name][index], entry=index)
+    yield _BoundCheck("H_diag", scale_in(estimator, memory), state["H_diag"][0], 1.0)
 
 
-def last_line_checks(
+def _last_line_checks(
     estimator: Estimator,
     shown: LbfgsMemory,
     line: SearchLine,
     state: ShownState,
     end: Floats | None,
-) -> Iterator[BoundCheck]:
+) -> Iterator[_BoundCheck]:
     """The direction from the target's own history, and the `end` from its own t and d."""
     (direction,), (length,) = state["d"], state["t"]
     expected = line.direction
@@ -105,23 +105,23 @@ def last_line_checks(
         (expected,) = estimator.expect(
             direction_in(estimator, estimator.variable(line.start.grad), shown)
         )
-    yield BoundCheck("d", expected, direction)
+    yield _BoundCheck("d", expected, direction)
     if end is not None:
         values = (line.start.point, estimator.stored(length), estimator.stored(direction))
         (point,) = estimator.expect(lbfgs.moved(*estimator.variables(*values)))
-        yield point_check(shown, replace(line, point=point), end)
+        yield _point_check(shown, replace(line, point=point), end)
 
 
-def count(tally: Tally, found: Iterable[BoundCheck | Branches]) -> None:
+def count(tally: Tally, found: Iterable[_BoundCheck | Branches]) -> None:
     """An outcome is that of the Wolfe conditions at an accepted trial."""
     for each in found:
-        if isinstance(each, BoundCheck):
+        if isinstance(each, _BoundCheck):
             tally.judge(each.output, each.expected, each.got, each.before)
         else:
-            count_elements(tally, WOLFE, 1, is_decided=not each.may_fail)
+            _count_elements(tally, WOLFE, 1, is_decided=not each.may_fail)
 
 
-def count_elements(tally: Tally, output: str, number: int, is_decided: bool) -> None:
+def _count_elements(tally: Tally, output: str, number: int, is_decided: bool) -> None:
     if number:
         evidence = tally.outputs.setdefault(output, Evidence())
         evidence.elements += number
@@ -141,10 +141,10 @@ class Place:
     iterations: int = 0  # begun in that call
     here: Evaluation | None = None
     memory: LbfgsMemory = field(default_factory=LbfgsMemory)
-    found: tuple[BoundCheck | Branches, ...] = ()
+    found: tuple[_BoundCheck | Branches, ...] = ()
     is_lost: bool = False  # the bounds say nothing from here on
 
-    def finding(self, *found: BoundCheck | Branches) -> "Place":
+    def finding(self, *found: _BoundCheck | Branches) -> "Place":
         return replace(self, found=(*self.found, *found))
 
 
@@ -155,7 +155,7 @@ class _Dead:
     place: Place
     kind: str
     problem: str
-    check: BoundCheck | None = None
+    check: _BoundCheck | None = None
 
     @property
     def depth(self) -> tuple[int, ...]:
@@ -180,7 +180,7 @@ class Reader:
         evidence.count(tally, place.found)
         left = sum(len(x.evaluations) * len(x.start) for x in self._run.calls[place.call :])
         left -= place.used * len(self._run.calls[0].start) if left else 0
-        evidence.count_elements(tally, POINT, left, is_decided=False)
+        evidence._count_elements(tally, POINT, left, is_decided=False)
 
     def _reading(self) -> Place | None:
         attempts = _ATTEMPTS * sum(len(each.evaluations) + 1 for each in self._run.calls)
@@ -231,7 +231,7 @@ class Reader:
             self._die(place, "stop", "the call stopped, though no stopping test holds")
         else:
             first = call.evaluations[place.used]
-            check = point_check(place.memory, line, first.point, place.used)
+            check = _point_check(place.memory, line, first.point, place.used)
             if not self._hold(place, [check]):
                 return
             place = place.finding(check)
@@ -246,7 +246,7 @@ class Reader:
     def _move_unseen(self, place: Place, line: SearchLine) -> Iterator[Place]:
         """The last move of a call with no search is not evaluated."""
         end = self._call(place).end
-        check = point_check(place.memory, line, end)
+        check = _point_check(place.memory, line, end)
         if self._ends_at(place, end, "max_iter is reached") and self._hold(place, [check]):
             place = self._moved(place.finding(check), line, end, line.length.allowed.high[0])
             yield from self._close(place, line)
@@ -350,18 +350,18 @@ class Reader:
                     problem = f"{name} holds {len(state[name])} entries, not {len(memory.history)}"
                     self._die(place, "state", problem)
                     return
-            checks = list(evidence.history_checks(estimator, memory, state))
+            checks = list(evidence._history_checks(estimator, memory, state))
             if not self._hold(place, checks, "state"):
                 return
             place, memory = place.finding(*checks), as_shown(estimator, memory, state)
             end = call.end if memory.step else None
-            checks = list(evidence.last_line_checks(estimator, memory, line, state, end))
+            checks = list(evidence._last_line_checks(estimator, memory, line, state, end))
             if not self._hold(place, checks, "state"):
                 return
             place = place.finding(*checks)
         yield Place(place.call + 1, memory=memory, found=place.found)
 
-    def _hold(self, place: Place, checks: Iterable[BoundCheck], kind: str = "value") -> bool:
+    def _hold(self, place: Place, checks: Iterable[_BoundCheck], kind: str = "value") -> bool:
         broken = next((each for each in checks if not each.holds), None)
         if broken:
             self._dead.append(_Dead(place, kind, "is outside its bound", broken))

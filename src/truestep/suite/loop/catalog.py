@@ -7,7 +7,7 @@ from dataclasses import replace
 from truestep.adapters.binding import Interface, Names, OptionBinding, bind_options
 from truestep.adapters.devices import current_device, require_cpu
 from truestep.adapters.libraries import PATH_FLAGS, chosen_paths, get_library
-from truestep.adapters.loading import Origin, is_subclass, require_installed
+from truestep.adapters.loading import OTHER_SUBJECTS, Origin, is_subclass, require_installed
 from truestep.adapters.users.callee import likely_libraries
 from truestep.core.errors import UsageError, unknown
 from truestep.core.formats import FLOAT32, FLOAT64
@@ -24,9 +24,7 @@ from truestep.suite.loop.schedule_row import ScheduleRow
 from truestep.suite.request import NotOffered
 from truestep.suite.row import RowTarget, Setup
 
-NAMES = (*SCHEDULES, "clip_grad_norm", "accumulation", "loss_scaling")
-
-
+NAMES = tuple(each for each in OTHER_SUBJECTS if each != "lbfgs")
 _OURS = {
     "clip_grad_norm": "clip_grad_norm",
     "accumulation": "Accumulator",
