@@ -1,6 +1,6 @@
 """The backends that run a graph on `truestep.impl`'s kernels."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -12,16 +12,14 @@ from truestep.core.errors import UsageError
 from truestep.core.formats import BINARY128, FLOAT64, HARDWARE_FORMATS, Format
 from truestep.core.recipes import is_emulated, working_format
 from truestep.core.signatures import OpSignature, Shapes
-from truestep.impl.cuda.ops.casts import converted
+from truestep.impl import holding
+from truestep.impl.cuda.ops.launching import converted
 from truestep.impl.devices import CPU, Device, device_of, to_host
-from truestep.impl.emulation import holding
-from truestep.impl.numbers.dtypes import COMPUTE_DTYPE, DType
-from truestep.impl.numbers.exact import from_exact, to_exact
-from truestep.impl.numbers.quad import QUAD
-from truestep.impl.numbers.rounding import rounded
-from truestep.impl.ops.kernels import Call, Stored, kernel
+from truestep.impl.numbers import COMPUTE_DTYPE, QUAD, DType, from_exact, rounded, to_exact
+from truestep.impl.ops.kernels import ArrayKernel, KernelCall, RoundingKernel, kernel
+from truestep.impl.sums import ACCUMULATOR
 
-__all__ = ["backend_for", "gpu_backend"]
+__all__ = ["AccumulatingBackend", "backend_for", "gpu_backend"]
 
 
 @dataclass(frozen=True)
@@ -56,9 +54,9 @@ class _ArrayBackend:
         attributes: Mapping[str, Any],
         wanted: Sequence[bool],
     ) -> Kernel:
-        call = Call(op, shapes, attributes, wanted, self.dtype)
+        call = KernelCall(op, shapes, attributes, wanted, self.dtype)
         if self.is_emulated:
-            return Stored(call, partial(rounded, format=self.format))
+            return RoundingKernel(call, partial(rounded, format=self.format))
         return kernel(call)
 
 
@@ -96,7 +94,7 @@ class _GpuBackend:
         attributes: Mapping[str, Any],
         wanted: Sequence[bool],
     ) -> Kernel:
-        return kernel(Call(op, shapes, attributes, wanted, self.host.dtype, self.gpu))
+        return kernel(KernelCall(op, shapes, attributes, wanted, self.host.dtype, self.gpu))
 
 
 def gpu_backend(host: Backend, gpu: Device) -> Backend:
@@ -122,3 +120,56 @@ def backend_for(format: Format) -> Backend | None:
     if is_emulated(format):
         return _ArrayBackend(format, FLOAT64.dtype, is_emulated=True)
     return None
+
+
+@dataclass(frozen=True)
+class AccumulatingBackend:
+    """Holds numbers as `usual` does. An op runs in float64, but for its partial sums."""
+
+    usual: Backend
+    format: Format
+    accumulator: Format
+
+    def tensor(self, values: Any) -> Tensor:
+        return self.usual.tensor(values)
+
+    def rationals(self, tensor: Tensor) -> Tensor:
+        return self.usual.rationals(tensor)
+
+    def admit(self, work: int) -> None:
+        self.usual.admit(work)
+
+    def kernel(
+        self,
+        op: OpSignature,
+        shapes: Shapes,
+        attributes: Mapping[str, Any],
+        wanted: Sequence[bool],
+    ) -> Kernel:
+        call, dtype = (
+            KernelCall(op, shapes, attributes, wanted, FLOAT64.dtype),
+            self.tensor(0).dtype,
+        )
+        inner = _Accumulating(ArrayKernel(call), self.accumulator)
+        return RoundingKernel(
+            call, lambda x: rounded(x, self.format).astype(dtype, copy=False), inner
+        )
+
+
+class _Accumulating:
+    def __init__(self, inner: Kernel, accumulator: Format) -> None:
+        self._inner = inner
+        self._narrow = None if accumulator == FLOAT64 else accumulator
+
+    def forward(self, *inputs: Tensor | None) -> Any:
+        return self._run(self._inner.forward, *inputs)
+
+    def backward(self, cotangent: Tensor, *inputs: Tensor | None) -> Any:
+        return self._run(self._inner.backward, cotangent, *inputs)
+
+    def _run(self, method: Callable[..., Any], *arguments: Tensor | None) -> Any:
+        token = ACCUMULATOR.set(self._narrow)
+        try:
+            return method(*arguments)
+        finally:
+            ACCUMULATOR.reset(token)

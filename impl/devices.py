@@ -56,7 +56,7 @@ def get_device(name: object) -> Device:
     if text == "cuda-host":
         return _stand_in()
     if match := re.fullmatch(r"cuda(?::([0-9]{1,4}))?", text):
-        from truestep.impl.cuda.gpu import find_gpu
+        from truestep.impl.cuda.device import find_gpu
 
         return find_gpu(None if match[1] is None else int(match[1]))
     raise UsageError(f"unknown device {name!r}; choose from cpu, cuda, cuda:N, cuda-host")
@@ -94,7 +94,7 @@ def to_host(value: Any) -> Any:
 
 @cache
 def _gpu(index: int) -> Device:
-    from truestep.impl.cuda.gpu import find_gpu
+    from truestep.impl.cuda.device import find_gpu
 
     return find_gpu(index)
 

@@ -14,8 +14,7 @@ from small_formats import E4M3, E5M2, every_value, midpoints, up_to, with_one_be
 
 from truestep import spec
 from truestep.core.formats import BFLOAT16, FLOAT16
-from truestep.impl.numbers.exact import from_exact
-from truestep.impl.numbers.rounding import rounded
+from truestep.impl.numbers import from_exact, rounded
 
 
 def by_spec(values, format):

@@ -13,7 +13,7 @@ import truestep
 from truestep.adapters.inputs import edge_cases
 from truestep.core.formats import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, HARDWARE_FORMATS
 from truestep.core.op_table import OPS, get_op
-from truestep.impl.cuda.ops.table import FUSED
+from truestep.impl.cuda.ops.fused import FUSED
 from truestep.spec.optim import RULES
 from truestep.spec.optim.option_values import corners
 from truestep.spec.optim.schedules import SCHEDULES

@@ -1,7 +1,12 @@
-"""One step over a whole list of tensors, in one compiled call.
+"""One optimizer step over a whole list of tensors in any layout, in one compiled call.
 
 The tensors are laid end to end on one line of positions. Threads claim chunks of that line, so many
 small tensors and one large tensor divide equally well.
+
+A tensor's elements are numbered in the parameter's memory order. An operand that is contiguous in
+that order is used where it lies. Any other passes through a small block on the stack, so one kernel
+serves every layout. A tensor that has a key, for stochastic rounding, is numbered in C order
+instead, so that its random bits do not depend on its layout.
 """
 
 from array import array
@@ -11,13 +16,168 @@ from struct import pack_into
 from typing import Any
 
 from truestep.impl.cpu import headers, threads
-from truestep.impl.cpu.board import BOUND
 from truestep.impl.cpu.compiler import entry_point, kernel_of, subroutine
-from truestep.impl.cpu.intrinsics import load
-from truestep.impl.cpu.kernels import kernel_address
-from truestep.impl.cpu.walk import MAX_OPERANDS, walk
-from truestep.impl.numbers.dtypes import Array, DType
+from truestep.impl.cpu.intrinsics import call_kernel, load, mover, stack_space, store
+from truestep.impl.cpu.threads import BOUND
+from truestep.impl.cpu.updates import kernel_address
+from truestep.impl.numbers import Array, DType
 from truestep.impl.tracing import Program
+
+_MAX_OPERANDS = 8
+_GRADIENT = 1  # the one operand that is never written
+_MAX_RANK = 64  # NumPy's limit
+_C_ORDER = 1  # NumPy's flag
+_BLOCK = 512  # elements
+
+_operand_words = stack_space(8 * (_MAX_OPERANDS + 2))
+_axis_words = stack_space(8 * _MAX_RANK)
+_blocks = stack_space(8 * _BLOCK * _MAX_OPERANDS)
+_move2, _move4, _move8 = mover(2), mover(4), mover(8)
+
+
+@subroutine
+def _order_axes(param: int, axes: int, c_order: bool) -> int:
+    """Lists at `axes` the axes longer than 1, the innermost first, and returns their number."""
+    count = 0
+    for axis in range(headers.rank(param)):
+        if headers.length(param, axis) > 1:
+            step = -1 if c_order else abs(headers.stride(param, axis))
+            place = axes + 8 * count
+            while place > axes and abs(headers.stride(param, load(place - 8))) > step:
+                store(place, load(place - 8))
+                place -= 8
+            store(place, axis)
+            count += 1
+    return count
+
+
+@subroutine
+def _is_dense(array: int, itemsize: int, axes: int, rank: int) -> bool:
+    expected = itemsize
+    for level in range(rank):
+        axis = load(axes + 8 * level)
+        if headers.stride(array, axis) != expected:
+            return False
+        expected *= headers.length(array, axis)
+    return True
+
+
+@subroutine
+def _copy_run(target: int, to_step: int, source: int, step: int, count: int, size: int) -> None:
+    if size == 2:
+        for index in range(count):
+            _move2(target + index * to_step, source + index * step)
+    elif size == 4:
+        for index in range(count):
+            _move4(target + index * to_step, source + index * step)
+    else:
+        for index in range(count):
+            _move8(target + index * to_step, source + index * step)
+
+
+@subroutine
+def _seek(array: int, axes: int, rank: int, element: int, indices: int) -> int:
+    """The address of an element. Its index on each axis is left at `indices`."""
+    address = headers.data(array)
+    for level in range(rank):
+        axis = load(axes + 8 * level)
+        index = element % headers.length(array, axis)
+        element //= headers.length(array, axis)
+        store(indices + 8 * level, index)
+        address += index * headers.stride(array, axis)
+    return address
+
+
+@subroutine
+def _next_row(array: int, axes: int, rank: int, row: int, indices: int) -> int:
+    """The address of the row after `row`; a row runs along the innermost axis."""
+    for level in range(1, rank):
+        axis = load(axes + 8 * level)
+        index = load(indices + 8 * level)
+        if index + 1 < headers.length(array, axis):
+            store(indices + 8 * level, index + 1)
+            return row + headers.stride(array, axis)
+        store(indices + 8 * level, 0)
+        row -= index * headers.stride(array, axis)
+    return row
+
+
+@subroutine
+def _transfer(
+    array: int, itemsize: int, axes: int, rank: int, start: int, count: int, block: int, back: bool
+) -> None:
+    """Copies `count` elements from `start` on into `block`, or back out of it."""
+    indices = _axis_words()
+    length, step = headers.length(array, load(axes)), headers.stride(array, load(axes))
+    column = start % length
+    row = _seek(array, axes, rank, start - column, indices)
+    while count > 0:
+        run = min(count, length - column)
+        if back:
+            _copy_run(row + column * step, step, block, itemsize, run, itemsize)
+        else:
+            _copy_run(block, itemsize, row + column * step, step, run, itemsize)
+        block += run * itemsize
+        count -= run
+        column = 0
+        row = _next_row(array, axes, rank, row, indices)
+
+
+@subroutine
+def _walk_blocks(
+    kernel: int,
+    coefficients: int,
+    arrays: int,
+    itemsizes: int,
+    arity: int,
+    start: int,
+    stop: int,
+    key: int,
+) -> None:
+    pointers, axes, blocks = _operand_words(), _axis_words(), _blocks()
+    rank = _order_axes(load(arrays), axes, key != 0)
+    store(pointers + 8 * arity, key)
+    for first in range(start, stop, _BLOCK):
+        count = min(_BLOCK, stop - first)
+        store(pointers + 8 * arity + 8, first)
+        for back in (False, True):
+            for operand in range(arity):
+                array, itemsize = load(arrays + 8 * operand), load(itemsizes + 8 * operand)
+                pointer = headers.data(array) + first * itemsize
+                if not _is_dense(array, itemsize, axes, rank):
+                    pointer = blocks + 8 * _BLOCK * operand
+                    if not (back and operand == _GRADIENT):
+                        _transfer(array, itemsize, axes, rank, first, count, pointer, back)
+                store(pointers + 8 * operand, pointer)
+            if not back:
+                call_kernel(kernel, pointers, count, coefficients)
+
+
+@subroutine
+def _walk(
+    kernel: int,
+    coefficients: int,
+    arrays: int,
+    itemsizes: int,
+    arity: int,
+    start: int,
+    stop: int,
+    key: int,
+) -> None:
+    """Updates elements `start` to `stop`. `arrays` and `itemsizes` each point to `arity` words."""
+    pointers = _operand_words()
+    shared_order = _C_ORDER if key else -1
+    for operand in range(arity):
+        array = load(arrays + 8 * operand)
+        shared_order &= headers.contiguity(array)
+        store(pointers + 8 * operand, headers.data(array) + start * load(itemsizes + 8 * operand))
+    if shared_order:
+        store(pointers + 8 * arity, key)
+        store(pointers + 8 * arity + 8, start)
+        call_kernel(kernel, pointers, stop - start, coefficients)
+    else:
+        _walk_blocks(kernel, coefficients, arrays, itemsizes, arity, start, stop, key)
+
 
 THREADING_THRESHOLD = 2**17  # elements in a step, from which a second thread joins
 _CHUNK = 2**14
@@ -25,7 +185,7 @@ _PADDING = 64  # tensors start at multiples of this, so chunks cut them at whole
 
 # Byte offsets in a call, which tensors with the same kernel and coefficients share.
 _KERNEL, _ARITY, _ITEMSIZES = 0, 8, 16
-_KEY = _ITEMSIZES + 8 * MAX_OPERANDS
+_KEY = _ITEMSIZES + 8 * _MAX_OPERANDS
 _COEFFICIENTS = _KEY + 8
 # Byte offsets in a tensor's row, and the row's size.
 _CALL, _FIRST_OPERAND, _START, _STOP, _INDEX, _ROW = 0, 8, 16, 24, 32, 40
@@ -34,7 +194,7 @@ _CALL, _FIRST_OPERAND, _START, _STOP, _INDEX, _ROW = 0, 8, 16, 24, 32, 40
 def kernel_header(program: Program, dtypes: Sequence[DType]) -> bytes:
     """The start of a call to `program`, compiled for operands of `dtypes`."""
     address = kernel_address(program, tuple(each.name for each in dtypes))
-    itemsizes = [each.itemsize for each in dtypes] + [0] * (MAX_OPERANDS - len(dtypes))
+    itemsizes = [each.itemsize for each in dtypes] + [0] * (_MAX_OPERANDS - len(dtypes))
     return array("q", [address, len(dtypes), *itemsizes, 0]).tobytes()
 
 
@@ -61,7 +221,7 @@ def _run_chunk(job: int, chunk: int, thread: int) -> None:
         if origin >= stop:
             break
         key = load(call + _KEY)
-        walk(
+        _walk(
             load(call + _KERNEL),
             call + _COEFFICIENTS,
             arrays + 8 * load(row + _FIRST_OPERAND),

@@ -9,16 +9,20 @@ import hashlib
 import os
 from collections.abc import Callable
 from contextlib import suppress
-from functools import cache
+from functools import cache, partial
 from importlib.resources import files
+from pathlib import Path
 from typing import Any, TypeVar, cast
 
+import llvmlite
 import numba
+from llvmlite import binding, ir
 from numba.core.caching import FunctionCache
 from numba.core.compiler_lock import global_compiler_lock
 from numba.core.registry import cpu_target
 
 from truestep.core.errors import UsageError
+from truestep.impl.cache import cached
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -44,7 +48,7 @@ def source_digest(*packages: str) -> str:
 
 
 # Read on import, so that it describes the code that is running even if a file is edited later.
-_GENERATORS = source_digest("cpu", "numbers")
+_GENERATORS = source_digest("cpu")
 
 
 @cache
@@ -102,3 +106,61 @@ def subroutine(function: Function) -> Function:
     """Marks a function that only compiled code calls."""
     options = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True, "error_model": "numpy"}
     return cast(Function, numba.njit(**options)(function))
+
+
+_KERNEL_TYPE = ir.FunctionType(ir.VoidType(), [ir.IntType(64)] * 3)
+
+
+def generated_kernel(emit: Callable[..., None], identity: str) -> int:
+    """The address of what `emit(builder, *three_words)` writes. `identity` decides that code."""
+    name = f"kernel_{code_digest(identity)}"
+    with global_compiler_lock:
+        if not (address := _engine().get_function_address(name)):
+            build, folder = partial(_object_code, emit, name), _folder()
+            code = cached(folder, (name, llvmlite.__version__), build) if folder else build()
+            _engine().add_object_file(binding.ObjectFileRef.from_data(code))
+            _engine().finalize_object()
+            address = _engine().get_function_address(name)
+    return int(address)
+
+
+def _object_code(emit: Callable[..., None], name: str) -> bytes:
+    source, machine = ir.Module(name), _machine()
+    source.triple, source.data_layout = machine.triple, str(machine.target_data)
+    function = ir.Function(source, _KERNEL_TYPE, name)
+    function.attributes.add("nounwind")
+    builder = ir.IRBuilder(function.append_basic_block())
+    emit(builder, *function.args)
+    builder.ret_void()
+    module = binding.parse_assembly(str(source))
+    module.verify()
+    options = binding.create_pipeline_tuning_options(speed_level=1)
+    passes = binding.create_pass_builder(machine, options)
+    passes.getModulePassManager().run(module, passes)
+    return bytes(machine.emit_object(module))
+
+
+def _new_machine() -> Any:
+    triple, cpu, features = target()
+    # As numba does. In the small model, a kernel's constants must be loaded within 2 GiB of it.
+    reloc = "static" if triple.startswith("x86") else "default"
+    return binding.Target.from_triple(triple).create_target_machine(
+        cpu, features, opt=2, reloc=reloc, codemodel="jitdefault", jit=True
+    )
+
+
+_machine = cache(_new_machine)
+
+
+@cache
+def _engine() -> Any:
+    """It holds the code of every kernel until the process ends, and owns a machine."""
+    return binding.create_mcjit_compiler(binding.parse_assembly(""), _new_machine())
+
+
+@cache
+def _folder() -> Path | None:
+    try:
+        return Path(numba.njit(cache=True)(_new_machine).stats.cache_path, "kernels")
+    except (OSError, RuntimeError):  # no folder can hold the cache
+        return None

@@ -1,4 +1,9 @@
-"""Runs jobs, with helper threads that watch for the next one for a moment and then sleep.
+"""The thread pool. Its workers watch for the next job for a moment, and then sleep.
+
+A job is a row of words: the fields below, then whatever its kernel reads. The kernel is
+`void kernel(int64 job, int64 part, int64 thread)`, and is called once for each part. The parts are
+fixed by the work alone, so that no result depends on which threads turn up. One caller at a time
+posts a job to the pool; any other does all the parts of its own.
 
 numba's own pools do not fit: its OpenMP pool aborts after a fork, and its work queue aborts when
 two Python threads use it at once.
@@ -17,42 +22,171 @@ from queue import SimpleQueue
 import numba
 
 from truestep.core.cores import usable_cores
-from truestep.impl.cpu import blas, board
-from truestep.impl.numbers.dtypes import Array
+from truestep.impl.cpu import blas, headers
+from truestep.impl.cpu.compiler import entry_point, subroutine
+from truestep.impl.cpu.intrinsics import (
+    call_int32,
+    call_kernel,
+    exchange,
+    fetch_add,
+    load,
+    load_atomic,
+    store,
+)
+from truestep.impl.numbers import Array
+
+MAX_THREADS = 64
+MAX_GIVEN = 6
+
+# Words of a job. GEMM is the address of BLAS's product, or 0 if the kernel needs none. GIVEN
+# starts the addresses of the arrays that come with each run.
+KERNEL, PARTS, SHARES, GEMM, GIVEN = range(5)
+BOUND = GIVEN + MAX_GIVEN
+
+# Words of the pool's state. Those that different threads write lie in different cache lines.
+_LINE = 8
+NONE, YIELD, GET_BLAS_THREADS, SET_BLAS_THREADS, CLOSING = range(5)
+BLAS_USERS, BLAS_THREADS, _BLAS_LOCK, _TAKEN = range(_LINE, _LINE + 4)
+_JOB, _SERIAL, _INSIDE = 2 * _LINE, 2 * _LINE + 1, 3 * _LINE
+AWAKE = 4 * _LINE  # a flag for each thread
+_CLAIMED = AWAKE + MAX_THREADS  # a line for each share
+WORDS = _CLAIMED + _LINE * MAX_THREADS
+
+_SPINS = 2000  # reads of a word before its reader offers the core to another thread
+_IDLE_ROUNDS = 500  # such offers before a helper goes to sleep: about half a millisecond
+
+
+@subroutine
+def _changes(pool_state: int, word: int, value: int) -> bool:
+    """Watches a word for a moment, and says whether it has left `value`."""
+    for _ in range(_SPINS):
+        if load_atomic(pool_state + 8 * word) != value:
+            return True
+    if load(pool_state + 8 * YIELD):
+        call_int32(load(pool_state + 8 * YIELD), 0)
+    return False
+
+
+@subroutine
+def _count_blas_users(pool_state: int, change: int) -> None:
+    """The first user holds BLAS to one thread, and the last gives it back its own count."""
+    while exchange(pool_state + 8 * _BLAS_LOCK, 1):
+        _changes(pool_state, _BLAS_LOCK, 1)
+    users, set_threads = load(pool_state + 8 * BLAS_USERS), load(pool_state + 8 * SET_BLAS_THREADS)
+    if users == 0:
+        store(pool_state + 8 * BLAS_THREADS, call_int32(load(pool_state + 8 * GET_BLAS_THREADS), 0))
+        call_int32(set_threads, 1)
+    elif users + change == 0:
+        call_int32(set_threads, load(pool_state + 8 * BLAS_THREADS))
+    store(pool_state + 8 * BLAS_USERS, users + change)
+    exchange(pool_state + 8 * _BLAS_LOCK, 0)
+
+
+@subroutine
+def _work(pool_state: int, job: int, thread: int) -> None:
+    """Does this thread's share of the parts, then what is left of the others' shares.
+
+    Keeping to one share lets a thread find its elements in its own cache at the next job.
+    """
+    parts, shares = load(job + 8 * PARTS), load(job + 8 * SHARES)
+    for turn in range(shares):
+        share = (thread + turn) % shares
+        first, last = parts * share // shares, parts * (share + 1) // shares
+        while True:
+            part = first + fetch_add(pool_state + 8 * (_CLAIMED + _LINE * share), 1)
+            if part >= last:
+                break
+            call_kernel(load(job + 8 * KERNEL), job, part, thread)
+
+
+@subroutine
+def _share(pool_state: int, job: int) -> None:
+    """Posts the job, joins in, and returns when no helper is in it any more."""
+    for share in range(load(job + 8 * SHARES)):
+        store(pool_state + 8 * (_CLAIMED + _LINE * share), 0)
+    exchange(pool_state + 8 * _JOB, job)
+    fetch_add(pool_state + 8 * _SERIAL, 1)
+    _work(pool_state, job, 0)
+    exchange(pool_state + 8 * _JOB, 0)
+    while load_atomic(pool_state + 8 * _INSIDE):
+        _changes(pool_state, _INSIDE, max(load_atomic(pool_state + 8 * _INSIDE), 1))
+
+
+@entry_point("boolean(int64, int64, int64)")
+def _run_job(pool_state: int, job: int, given: int) -> bool:
+    """Does the job on `given`, the id of a tuple of arrays and Nones.
+
+    Returns False, with nothing done, unless each array is aligned and in C order.
+    """
+    for at in range(headers.tuple_length(given)):
+        array = headers.tuple_item(given, at)
+        is_none = array == load(pool_state + 8 * NONE)
+        if not (is_none or headers.is_packed(array)):
+            return False
+        store(job + 8 * (GIVEN + at), 0 if is_none else headers.data(array))
+    if load(job + 8 * GEMM):
+        _count_blas_users(pool_state, 1)
+    if load(job + 8 * SHARES) > 1 and not exchange(pool_state + 8 * _TAKEN, 1):
+        _share(pool_state, job)
+        exchange(pool_state + 8 * _TAKEN, 0)
+    else:
+        for part in range(load(job + 8 * PARTS)):
+            call_kernel(load(job + 8 * KERNEL), job, part, 0)
+    if load(job + 8 * GEMM):
+        _count_blas_users(pool_state, -1)
+    return True
+
+
+@entry_point("void(int64, int64)")
+def _serve(pool_state: int, thread: int) -> None:
+    """Helps with each job that has a share for this thread, until there has been none for long."""
+    seen, idle = -1, 0
+    while idle < _IDLE_ROUNDS and not load_atomic(pool_state + 8 * CLOSING):
+        idle += 1
+        if _changes(pool_state, _SERIAL, seen):
+            seen = load_atomic(pool_state + 8 * _SERIAL)
+            fetch_add(pool_state + 8 * _INSIDE, 1)  # first, so that the job cannot end under us
+            job = load_atomic(pool_state + 8 * _JOB)
+            if job and thread < load(job + 8 * SHARES):
+                _work(pool_state, job, thread)
+                idle = 0
+            fetch_add(pool_state + 8 * _INSIDE, -1)
+    exchange(pool_state + 8 * (AWAKE + thread), 0)
+
 
 # numba's own default knows nothing of a container's CPU quota.
 _WANTED = numba.config.NUMBA_NUM_THREADS if "NUMBA_NUM_THREADS" in os.environ else usable_cores()
-LIMIT: int = min(_WANTED, board.MAX_THREADS)
+LIMIT: int = min(_WANTED, MAX_THREADS)
 
 _EXIT_WAITS = 1000  # of a millisecond each
 
 
-def _blank_board() -> "array[int]":
-    words = array("q", bytes(8 * board.WORDS))
-    words[board.NONE] = id(None)
+def _blank_state() -> "array[int]":
+    words = array("q", bytes(8 * WORDS))
+    words[NONE] = id(None)
     if os.name == "posix":
-        words[board.YIELD] = blas.address_of(ctypes.CDLL(None).sched_yield)
+        words[YIELD] = blas.address_of(ctypes.CDLL(None).sched_yield)
     if blas.LIBRARY:
-        words[board.GET_BLAS_THREADS] = blas.LIBRARY.get_threads
-        words[board.SET_BLAS_THREADS] = blas.LIBRARY.set_threads
+        words[GET_BLAS_THREADS] = blas.LIBRARY.get_threads
+        words[SET_BLAS_THREADS] = blas.LIBRARY.set_threads
     return words
 
 
-_words = _blank_board()
-_BOARD = _words.buffer_info()[0]
+_words = _blank_state()
+_POOL_STATE = _words.buffer_info()[0]
 _inboxes: list[SimpleQueue[None]] = []
-_hiring = threading.Lock()
+_spawning = threading.Lock()
 
 
 def _forget_threads() -> None:
     """Threads do not survive a fork, and nor do the jobs that they were in."""
-    global _hiring
-    if _words[board.BLAS_USERS]:
-        set_threads = ctypes.CFUNCTYPE(None, ctypes.c_int)(_words[board.SET_BLAS_THREADS])
-        set_threads(_words[board.BLAS_THREADS])
-    memoryview(_words)[:] = _blank_board()
+    global _spawning
+    if _words[BLAS_USERS]:
+        set_threads = ctypes.CFUNCTYPE(None, ctypes.c_int)(_words[SET_BLAS_THREADS])
+        set_threads(_words[BLAS_THREADS])
+    memoryview(_words)[:] = _blank_state()
     _inboxes.clear()
-    _hiring = threading.Lock()
+    _spawning = threading.Lock()
 
 
 if hasattr(os, "register_at_fork"):
@@ -62,9 +196,9 @@ if hasattr(os, "register_at_fork"):
 @atexit.register
 def _dismiss() -> None:
     """Sends the helpers out of compiled code, which Python is about to unload."""
-    _words[board.CLOSING] = 1
+    _words[CLOSING] = 1
     for _ in range(_EXIT_WAITS):
-        if not any(_words[board.AWAKE : board.AWAKE + board.MAX_THREADS]):
+        if not any(_words[AWAKE : AWAKE + MAX_THREADS]):
             return
         time.sleep(1e-3)
 
@@ -72,12 +206,12 @@ def _dismiss() -> None:
 def _help(serve: Callable[[int, int], None], inbox: SimpleQueue[None], thread: int) -> None:
     while True:
         inbox.get()
-        serve(_BOARD, thread)
+        serve(_POOL_STATE, thread)
 
 
 def _spawn_workers(helpers: int) -> None:
-    serve = board.serve()
-    with _hiring:
+    serve = _serve()
+    with _spawning:
         while len(_inboxes) < helpers:
             inbox: SimpleQueue[None] = SimpleQueue()
             arguments = serve, inbox, len(_inboxes) + 1
@@ -92,7 +226,7 @@ def _wake(helpers: int) -> None:
     """A helper may come late or never. The caller then does more of the parts itself."""
     if len(_inboxes) < helpers:
         _spawn_workers(helpers)
-    for flag, inbox in enumerate(_inboxes[:helpers], board.AWAKE + 1):
+    for flag, inbox in enumerate(_inboxes[:helpers], AWAKE + 1):
         if not _words[flag]:
             _words[flag] = 1
             inbox.put(None)
@@ -110,9 +244,9 @@ class Job:
     def __init__(
         self, kernel: int, parts: int, shares: int, bound: Sequence[int], gemm: int = 0
     ) -> None:
-        self._run = board.run()
+        self._run = _run_job()
         self._helpers = min(parts, shares) - 1
-        given = [0] * board.MAX_GIVEN
+        given = [0] * MAX_GIVEN
         self._words = array("q", [kernel, parts, self._helpers + 1, gemm, *given, *bound])
         self._address = self._words.buffer_info()[0]
 
@@ -120,4 +254,4 @@ class Job:
         """Returns False, with nothing done, unless each array is aligned and in C order."""
         if self._helpers > 0:
             _wake(self._helpers)
-        return self._run(_BOARD, self._address, id(given))
+        return self._run(_POOL_STATE, self._address, id(given))

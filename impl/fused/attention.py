@@ -9,14 +9,21 @@ import numpy as np
 from truestep.impl.fused.groups import Group
 from truestep.impl.fused.results import gradient_buffers
 from truestep.impl.fused.softmax import SOFTMAX_WORK, softmax, softmax_pullback
-from truestep.impl.numbers.dtypes import Array
-from truestep.impl.numbers.exact import double
-from truestep.impl.ops.kernels import ArrayKernel, Call
-from truestep.impl.simd.code import Int, choose, least, loop
-from truestep.impl.simd.gemm import Matrix
-from truestep.impl.simd.launch import TERMS_PER_WORK, Launch, Part, Split, buffer
-from truestep.impl.simd.memory import Pointer, Variable, spans
-from truestep.impl.simd.vectors import Vector, across, vector
+from truestep.impl.numbers import Array, double
+from truestep.impl.ops.kernels import ArrayKernel, KernelCall
+from truestep.impl.simd.launch import TERMS_PER_WORK, Launch, Matrix, Part, Split, buffer
+from truestep.impl.simd.vectors import (
+    Int,
+    Pointer,
+    Variable,
+    Vector,
+    across,
+    choose,
+    least,
+    loop,
+    spans,
+    vector,
+)
 
 
 def _of_head(values: Pointer, head: Int, rows: Int, columns: Int) -> Matrix:
@@ -107,11 +114,11 @@ def _backward(
         probes[head] = _probe(dq, queries) + _probe(dk, keys) + _probe(dv, keys)
 
 
-class Attention:
+class AttentionKernel:
     """A weight of 0 lets a hidden infinity or NaN through BLAS. So where a causal result is not
     finite, the array form works it out again."""
 
-    def __init__(self, call: Call) -> None:
+    def __init__(self, call: KernelCall) -> None:
         (*leading, queries, depth), (keys, width) = call.shape(0), call.shape(2)[-2:]
         heads, dtype, scale = math.prod(leading), call.dtype, call.attributes["scale"]
         self._out, self._careful = buffer(call.output_shape, dtype), ArrayKernel(call)

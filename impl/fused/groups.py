@@ -11,10 +11,23 @@ from itertools import groupby
 from typing import Any
 
 from truestep.core.shapes import Shape
-from truestep.impl.simd.code import Int, least, loop
 from truestep.impl.simd.launch import Part, Split
-from truestep.impl.simd.memory import Pointer, Span, Sum, Variable, spans
-from truestep.impl.simd.vectors import DOUBLE, LANES, Vector, across, vector, where
+from truestep.impl.simd.vectors import (
+    DOUBLE,
+    LANES,
+    Int,
+    Pointer,
+    Span,
+    Sum,
+    Variable,
+    Vector,
+    across,
+    least,
+    loop,
+    spans,
+    vector,
+    where,
+)
 
 
 def _larger(best: Vector, other: Vector) -> Vector:

@@ -1,26 +1,47 @@
-"""Layer norm and RMS norm, a row at a time."""
+"""Layer norm and RMS norm, a row at a time, and batch norm. Their arithmetic is in float64."""
 
 import math
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 from truestep.core.families import normalized_shape
-from truestep.impl.fused.groups import Group
-from truestep.impl.fused.normalizing import NORM_WORK, Defaults, statistics
-from truestep.impl.fused.results import gradient_buffers, or_spare
-from truestep.impl.fused.sums import PartialSums
-from truestep.impl.numbers.dtypes import Array
-from truestep.impl.numbers.exact import double
-from truestep.impl.ops.kernels import Call
-from truestep.impl.simd.code import Int
+from truestep.impl.fused.groups import Group, Grouping, groups
+from truestep.impl.fused.results import PartialSums, gradient_buffers, or_spare
+from truestep.impl.numbers import Array, DType, double
+from truestep.impl.ops.kernels import KernelCall
 from truestep.impl.simd.launch import Launch, Part, Split, buffer
-from truestep.impl.simd.memory import Pointer, Sum, spans
-from truestep.impl.simd.vectors import DOUBLE, Vector
+from truestep.impl.simd.vectors import DOUBLE, Int, Pointer, Sum, Vector, spans, sqrt
+
+_NORM_WORK = 4  # for each element
+
+
+def _statistics(
+    group: Group, input: Pointer, eps: Vector, is_centered: bool
+) -> tuple[Vector, Vector]:
+    """The mean, and the reciprocal of the spread."""
+    mean, squares = group.moments(input, is_centered)
+    return mean, 1 / sqrt(squares / group.count + eps)
+
+
+class _Defaults:
+    """Stands in for an absent weight or bias."""
+
+    def __init__(self, size: int, dtype: DType) -> None:
+        self.ones, self._zeros = np.ones(size, dtype), np.zeros(size, dtype)
+
+    def weight(self, given: Array | None) -> Array:
+        return self.ones if given is None else given
+
+    def bias(self, given: Array | None) -> Array:
+        return self._zeros if given is None else given
+
 
 _MAX_PARTS = 16  # each has partial sums of its own
 
 
-def _forward(
+def _row_forward(
     part: Part,
     input: Pointer,
     weight: Pointer,
@@ -36,12 +57,12 @@ def _forward(
     group = Group.row(length)
     for row in part.items(rows):
         x, result = input + row * length, out + row * length
-        mean, scale = saved[2 * row], saved[2 * row + 1] = statistics(group, x, eps, is_centered)
+        mean, scale = saved[2 * row], saved[2 * row + 1] = _statistics(group, x, eps, is_centered)
         for at in spans(length):
             result[at] = (x[at] - mean) * scale * weight[at] + bias[at]
 
 
-def _backward(
+def _row_backward(
     part: Part,
     cotangent: Pointer,
     input: Pointer,
@@ -73,25 +94,25 @@ def _backward(
             gradient[at] = ((weighted - offset) - unit * tilt) * scale
 
 
-class RowNorm:
+class RowNormKernel:
     """`layer_norm` or `rms_norm`."""
 
-    def __init__(self, call: Call) -> None:
+    def __init__(self, call: KernelCall) -> None:
         length = math.prod(normalized_shape(call.shapes, call.attributes))
         self._out, self._gradients = buffer(call.shape(0), call.dtype), gradient_buffers(call)
-        self._defaults, rows = Defaults(length, call.dtype), self._out.size // length
-        split = Split.of(rows, length * NORM_WORK, _MAX_PARTS)
+        self._defaults, rows = _Defaults(length, call.dtype), self._out.size // length
+        split = Split.of(rows, length * _NORM_WORK, _MAX_PARTS)
         common: dict[str, Any] = {"saved": buffer((rows, 2), DOUBLE), "rows": rows}
         common.update(length=length, is_centered=call.op.name == "layer_norm")
         eps = double(call.attributes["eps"])
-        self._forward = Launch(_forward, call.dtype, split, out=self._out, eps=eps, **common)
+        self._forward = Launch(_row_forward, call.dtype, split, out=self._out, eps=eps, **common)
         self._sums: list[PartialSums] = []
         if any(call.wanted):
             by_input, *by_affine = (*self._gradients, None)[:3]
             self._sums = [PartialSums(or_spare(x, self._defaults.ones), split) for x in by_affine]
             common.update(by_weight=self._sums[0].rows, by_bias=self._sums[1].rows)
             out = or_spare(by_input, self._out)
-            self._backward = Launch(_backward, call.dtype, split, out=out, **common)
+            self._backward = Launch(_row_backward, call.dtype, split, out=out, **common)
 
     def forward(self, *inputs: Any) -> Array:
         input, weight, bias = (*inputs, None)[:3]
@@ -103,4 +124,85 @@ class RowNorm:
             self._backward(cotangent, inputs[0], self._defaults.weight(inputs[1]))
         for each in self._sums:
             each.finish()
+        return self._gradients
+
+
+def _batch_forward(
+    part: Part,
+    input: Pointer,
+    running_mean: Pointer,
+    running_var: Pointer,
+    weight: Pointer,
+    bias: Pointer,
+    *,
+    out: Pointer,
+    means: Pointer,
+    scales: Pointer,
+    eps: Vector,
+    is_training: bool,
+    **sizes: Any,
+) -> None:
+    for channel, group in groups(part, **sizes):
+        if is_training:
+            mean, scale = _statistics(group, input, eps, is_centered=True)
+        else:
+            mean, scale = running_mean[channel].wide, 1 / sqrt(running_var[channel] + eps)
+        means[channel], scales[channel] = mean, scale
+        gain, offset = weight[channel].wide, bias[channel].wide
+        for at in group.spans():
+            out[at] = (input[at] - mean) * scale * gain + offset
+
+
+def _batch_backward(
+    part: Part,
+    cotangent: Pointer,
+    input: Pointer,
+    weight: Pointer,
+    *,
+    out: Pointer,
+    by_weight: Pointer,
+    by_bias: Pointer,
+    means: Pointer,
+    scales: Pointer,
+    is_training: bool,
+    **sizes: Any,
+) -> None:
+    for channel, group in groups(part, **sizes):
+        mean, scale, plain, tilted = means[channel], scales[channel], Sum(), Sum()
+        for at in group.spans():
+            plain.add(at, cotangent[at])
+            tilted.add(at, cotangent[at] * ((input[at] - mean) * scale))
+        totals = by_bias[channel], by_weight[channel] = group.total(plain), group.total(tilted)
+        (offset, tilt), gain = (each / group.count for each in totals), weight[channel].wide
+        for at in group.spans():
+            change = cotangent[at]
+            if is_training:
+                change = (change - offset) - (input[at] - mean) * scale * tilt
+            out[at] = change * gain * scale
+
+
+class BatchNormKernel:
+    def __init__(self, call: KernelCall) -> None:
+        (batch, channels, *image), dtype = call.shape(0), call.dtype
+        self._out, self._gradients = buffer(call.shape(0), dtype), gradient_buffers(call)
+        self._defaults, self._is_wanted = _Defaults(channels, dtype), any(call.wanted)
+        grouping = Grouping(1, batch, channels, math.prod(image))
+        split, common = grouping.split(_NORM_WORK), grouping.arguments()
+        common.update(is_training=call.attributes["training"])
+        common.update(means=buffer((channels,), DOUBLE), scales=buffer((channels,), DOUBLE))
+        eps = double(call.attributes["eps"])
+        self._forward = Launch(_batch_forward, dtype, split, out=self._out, eps=eps, **common)
+        if self._is_wanted:
+            by_weight, by_bias = (or_spare(x, self._defaults.ones) for x in self._gradients[3:])
+            common.update(by_weight=by_weight, by_bias=by_bias)
+            out = or_spare(self._gradients[0], self._out)
+            self._backward = Launch(_batch_backward, dtype, split, out=out, **common)
+
+    def forward(self, *inputs: Any) -> Array:
+        self._forward(*inputs[:3], self._defaults.weight(inputs[3]), self._defaults.bias(inputs[4]))
+        return self._out
+
+    def backward(self, cotangent: Array, *inputs: Any) -> Sequence[Array | None]:
+        if self._is_wanted:
+            self._backward(cotangent, inputs[0], self._defaults.weight(inputs[3]))
         return self._gradients

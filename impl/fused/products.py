@@ -7,15 +7,19 @@ from typing import Any
 import numpy as np
 
 from truestep.core.shapes import Shape, broadcast
-from truestep.impl.fused.results import gradient_buffers
-from truestep.impl.fused.sums import column_sums
-from truestep.impl.numbers.dtypes import Array
-from truestep.impl.ops.kernels import Call, unbroadcast
-from truestep.impl.simd.code import Int, least, loop, when
-from truestep.impl.simd.gemm import Matrix
-from truestep.impl.simd.launch import TERMS_PER_WORK, THREADING_WORK, Launch, Part, Split, buffer
-from truestep.impl.simd.memory import Pointer
-from truestep.impl.simd.vectors import LANES
+from truestep.impl.fused.results import column_sums, gradient_buffers
+from truestep.impl.numbers import Array
+from truestep.impl.ops.kernels import KernelCall, unbroadcast
+from truestep.impl.simd.launch import (
+    TERMS_PER_WORK,
+    THREADING_WORK,
+    Launch,
+    Matrix,
+    Part,
+    Split,
+    buffer,
+)
+from truestep.impl.simd.vectors import LANES, Int, Pointer, least, loop, when
 
 # BLAS repacks both operands for each tile, so a tile is only halved while it is larger than this.
 _TILE_AREA = 256 * 256
@@ -65,7 +69,7 @@ def _tile_shape(batch: int, rows: int, columns: int, terms: int) -> tuple[int, i
     return sides[0], sides[1]
 
 
-class Product:
+class _TiledProduct:
     """Writes left·right + bias to `out`. An operand is one matrix, or a batch as `out` is."""
 
     def __init__(self, out: Array, terms: int) -> None:
@@ -96,17 +100,17 @@ def _is_flipped(matrices: Array) -> bool:
     return not matrices.flags.c_contiguous and matrices.mT.flags.c_contiguous
 
 
-def _product(out: Array | None, shape: Shape, terms: int) -> Product | None:
-    return None if out is None else Product(out.reshape(shape), terms)
+def _product(out: Array | None, shape: Shape, terms: int) -> _TiledProduct | None:
+    return None if out is None else _TiledProduct(out.reshape(shape), terms)
 
 
-class Linear:
-    def __init__(self, call: Call) -> None:
+class LinearKernel:
+    def __init__(self, call: KernelCall) -> None:
         (outputs, features), rows = call.shape(1), math.prod(call.shape(0)[:-1])
         self._out, self._gradients = buffer(call.output_shape, call.dtype), gradient_buffers(call)
         by_input, by_weight, by_bias = self._gradients
         self._rows = rows
-        self._forward = Product(self._out.reshape(rows, outputs), features)
+        self._forward = _TiledProduct(self._out.reshape(rows, outputs), features)
         self._by_input = _product(by_input, (rows, features), outputs)
         self._by_weight = _product(by_weight, (outputs, features), rows)
         self._by_bias = None if by_bias is None else column_sums(by_bias, rows, call.dtype)
@@ -128,8 +132,8 @@ class Linear:
         return self._gradients
 
 
-class Matmul:
-    def __init__(self, call: Call) -> None:
+class MatmulKernel:
+    def __init__(self, call: KernelCall) -> None:
         left, right = call.shape(0), call.shape(1)
         if len(right) <= 2:  # one large product, which also sums a gradient over the batch
             left, right = (math.prod(left[:-1]), left[-1]), (right[0], math.prod(right[1:]))
@@ -137,7 +141,7 @@ class Matmul:
         self._batch = batch = broadcast(left[:-2], right[:-2])
         rows, terms, columns = *self._shapes[0][-2:], right[-1]
         self._out, self._shape = buffer(call.output_shape, call.dtype), (*batch, rows, columns)
-        self._forward = Product(self._out.reshape(self._shape), terms)
+        self._forward = _TiledProduct(self._out.reshape(self._shape), terms)
         self._gradients = [
             buffer((*batch, *shape[-2:]), call.dtype) if is_wanted else None
             for shape, is_wanted in zip(self._shapes, call.wanted, strict=True)

@@ -10,13 +10,11 @@ from truestep.core.shapes import kept_shape, reduced_axes
 from truestep.impl.fused.groups import Group, Grouping, groups
 from truestep.impl.fused.results import OneGradient
 from truestep.impl.fused.softmax import SOFTMAX_WORK, exponentials
-from truestep.impl.numbers.dtypes import Array
-from truestep.impl.numbers.exact import double
-from truestep.impl.ops.kernels import Call
+from truestep.impl.numbers import Array, double
+from truestep.impl.ops.kernels import KernelCall
 from truestep.impl.simd.functions import exp, log
 from truestep.impl.simd.launch import Fixed, Launch, Part, buffer
-from truestep.impl.simd.memory import Pointer
-from truestep.impl.simd.vectors import DOUBLE, Vector, is_nan, vector, where
+from truestep.impl.simd.vectors import DOUBLE, Pointer, Vector, is_nan, vector, where
 
 # A group's value, and the centre and the factor that its gradient needs.
 Reduced = tuple[Vector, Vector, Vector]
@@ -89,7 +87,7 @@ def _backward(
 class _Total:
     """`sum` or `mean`. Its gradient is left broadcast."""
 
-    def __init__(self, call: Call, grouping: Grouping, axes: tuple[int, ...]) -> None:
+    def __init__(self, call: KernelCall, grouping: Grouping, axes: tuple[int, ...]) -> None:
         self._out, self._is_wanted = buffer(call.output_shape, call.dtype), call.wanted[0]
         self._divisor = float(grouping.count if call.op.name == "mean" else 1)
         self._shares = buffer(call.output_shape, call.dtype)
@@ -115,7 +113,7 @@ class _Centred(OneGradient):
 
     _rereads = slice(1)
 
-    def __init__(self, call: Call, grouping: Grouping) -> None:
+    def __init__(self, call: KernelCall, grouping: Grouping) -> None:
         super().__init__(call)
         job, common = (call.dtype, grouping.split(SOFTMAX_WORK)), grouping.arguments()
         common.update({x: buffer(call.output_shape, DOUBLE) for x in ("centres", "factors")})
@@ -126,7 +124,7 @@ class _Centred(OneGradient):
             self._backward = Launch(_backward, *job, out=self._gradient, **common)
 
 
-def bind(call: Call) -> Kernel | None:
+def bind(call: KernelCall) -> Kernel | None:
     axes = reduced_axes(len(call.shape(0)), call.attributes["dim"])
     if (grouping := Grouping.over(call.shape(0), axes)) is None:
         return None

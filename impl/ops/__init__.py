@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING
 
 from truestep.core.op_table import OPS
 from truestep.impl.ops.activations import *  # noqa: F403
-from truestep.impl.ops.attention import *  # noqa: F403
 from truestep.impl.ops.elementwise import *  # noqa: F403
 from truestep.impl.ops.losses import *  # noqa: F403
 from truestep.impl.ops.norms import *  # noqa: F403

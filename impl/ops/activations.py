@@ -9,11 +9,11 @@ from typing import Any, Literal
 
 import numpy as np
 
-from truestep.impl.numbers import normal
-from truestep.impl.numbers.dtypes import Array
+from truestep.impl import normal
+from truestep.impl.numbers import Array
 from truestep.impl.ops.arrays import constant, sigmoids, softplus_excess, widened
 from truestep.impl.ops.calling import Real, op, vjp
-from truestep.impl.ops.kernels import Result
+from truestep.impl.ops.kernels import Linearized
 
 __all__ = [
     "gelu", "gelu_vjp", "relu", "relu_vjp", "sigmoid", "sigmoid_vjp", "silu", "silu_vjp",
@@ -25,47 +25,47 @@ _FLAT = 200  # beyond it, gelu is relu even in binary128; clamping there keeps 0
 
 
 @op
-def relu(input: Array) -> Result:
+def relu(input: Array) -> Linearized:
     """max(input, 0). NaN stays NaN. The VJP at 0 is 0."""
-    return Result(np.maximum(input, 0), lambda u: np.where(input <= 0, 0, u))
+    return Linearized(np.maximum(input, 0), lambda u: np.where(input <= 0, 0, u))
 
 
 @op
-def tanh(input: Array) -> Result:
+def tanh(input: Array) -> Linearized:
     def pullback(u: Array) -> Any:
         small = np.exp(-2 * np.abs(input))  # 1 − tanh² would cancel
         return u * (4 * small / ((1 + small) * (1 + small)))
 
-    return Result(np.tanh(input), pullback)
+    return Linearized(np.tanh(input), pullback)
 
 
 @op
-def sigmoid(input: Array) -> Result:
+def sigmoid(input: Array) -> Linearized:
     value, rest = sigmoids(input)
-    return Result(value, lambda u: u * (value * rest))
+    return Linearized(value, lambda u: u * (value * rest))
 
 
 @op
-def softplus(input: Array, beta: Real = 1.0, threshold: Real | None = 20.0) -> Result:
+def softplus(input: Array, beta: Real = 1.0, threshold: Real | None = 20.0) -> Linearized:
     """input where beta·input > threshold, else log(1 + exp(beta·input))/beta."""
     x = widened(input)  # the exponential magnifies the rounding of its argument
     scaled = x * constant(beta, x)
     is_linear = scaled > constant(math.inf if threshold is None else threshold, x)
     smooth = np.maximum(x, 0) + softplus_excess(scaled) / constant(beta, x)
-    return Result(
+    return Linearized(
         np.where(is_linear, x, smooth), lambda u: np.where(is_linear, u, u * sigmoids(scaled)[0])
     )
 
 
 @op
-def silu(input: Array) -> Result:
+def silu(input: Array) -> Linearized:
     x = widened(input)  # σ(x) underflows before xσ(x) does
     gate, rest = sigmoids(x)
-    return Result(x * gate, lambda u: u * (gate * (1 + x * rest)))
+    return Linearized(x * gate, lambda u: u * (gate * (1 + x * rest)))
 
 
 @op
-def gelu(input: Array, approximate: Literal["none", "tanh"] = "none") -> Result:
+def gelu(input: Array, approximate: Literal["none", "tanh"] = "none") -> Linearized:
     """input·Φ(input), for the normal distribution Φ or its approximation by tanh."""
     # Both forms are relu(x) − a·Φ(−a) with a = |x|, in which nothing cancels.
     a = np.minimum(np.abs(input), _FLAT)
@@ -76,7 +76,7 @@ def gelu(input: Array, approximate: Literal["none", "tanh"] = "none") -> Result:
         slope = tail - a * density
         return u * np.where(input < 0, slope, 1 - slope)
 
-    return Result(np.where(input < 0, -a * tail, input * (1 - tail)), pullback)
+    return Linearized(np.where(input < 0, -a * tail, input * (1 - tail)), pullback)
 
 
 def _normal_tail(a: Array) -> tuple[Array, Array]:

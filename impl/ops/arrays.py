@@ -9,11 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from truestep.impl.cuda.ops.casts import converted
+from truestep.impl import sums
+from truestep.impl.cuda.ops.launching import converted
 from truestep.impl.devices import CPU, Device, device_of
-from truestep.impl.numbers.dtypes import Array, DType
-from truestep.impl.numbers.exact import scalar
-from truestep.impl.sums import special
+from truestep.impl.numbers import Array, DType, scalar
 
 Axes = tuple[int, ...]
 
@@ -55,7 +54,7 @@ def count(values: Array, axes: Axes) -> int:
 
 def total(values: Array, axes: Axes) -> Array:
     """The sum over `axes`, which keep a length of 1, as in the functions below."""
-    if (own := special.total(values, axes)) is not None:
+    if (own := sums.total(values, axes)) is not None:
         return own
     if gpu_of(values):  # CuPy has no `initial`
         return values.sum(axes, keepdims=True) if axes else values + 0
@@ -116,7 +115,7 @@ def product(left: Array, right: Array) -> Array:
     """The product of two matrices, or of batches that broadcast."""
     if left.ndim > 2 and right.ndim == 2:  # one large product is faster than many small ones
         return product(rows(left), right).reshape(*left.shape[:-1], right.shape[-1])
-    if (own := special.product(left, right)) is not None:
+    if (own := sums.product(left, right)) is not None:
         return own
     if gpu_of(left):  # CuPy lays them out for cuBLAS
         return asarray(left @ right)

@@ -12,9 +12,8 @@ from truestep.core.errors import UsageError
 from truestep.core.op_table import OPS
 from truestep.core.signatures import OpSignature
 from truestep.impl.devices import CPU, common_device, device_of
-from truestep.impl.numbers.dtypes import Array, float_array, not_an_array
-from truestep.impl.ops.indices import checked
-from truestep.impl.ops.kernels import ARRAY_FORMS, Call, Result, kernel
+from truestep.impl.numbers import Array, float_array, not_an_array
+from truestep.impl.ops.kernels import ARRAY_FORMS, KernelCall, Linearized, checked, kernel
 
 Arguments = ParamSpec("Arguments")
 
@@ -23,7 +22,7 @@ Sizes = int | Sequence[int]
 Gradients = tuple[Array | Any, ...]  # Any is None, spelt so that users need not rule it out
 
 
-def op(form: Callable[Arguments, Result]) -> Callable[Arguments, Array]:
+def op(form: Callable[Arguments, Linearized]) -> Callable[Arguments, Array]:
     """The public function of the op that `form` is named after."""
     ARRAY_FORMS[form.__name__] = form
 
@@ -76,7 +75,7 @@ def _declared(
 
 def _read(
     op: OpSignature, args: Sequence[Any], kwargs: Mapping[str, Any], **cotangent: Any
-) -> tuple[Call, list[Array | None]]:
+) -> tuple[KernelCall, list[Array | None]]:
     """A checked call, and its inputs as plain arrays. That of a VJP comes with its cotangent."""
     given, attributes = op.split(args, kwargs)
     names = [each.name for each in op.declared(len(given))]
@@ -100,7 +99,7 @@ def _read(
         elif role is not None:
             given[at] = reals[name] = float_array(given[at], f"{op.name}: {name}")
     wanted = [bool(cotangent) and role == "real" for role in roles]
-    return Call(op, shapes, resolved, wanted, _common_dtype(op, reals), device), given
+    return KernelCall(op, shapes, resolved, wanted, _common_dtype(op, reals), device), given
 
 
 def _common_dtype(op: OpSignature, reals: Mapping[str, Array]) -> np.dtype[Any]:

@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from truestep.impl.numbers.dtypes import Array
+from truestep.impl.numbers import Array
 from truestep.impl.ops.arrays import constant, widened
 from truestep.impl.ops.calling import Real, op, vjp
-from truestep.impl.ops.kernels import Result
+from truestep.impl.ops.kernels import Linearized
 
 __all__ = [
     "abs", "abs_vjp", "add", "add_vjp", "divide", "divide_vjp", "dropout", "dropout_vjp", "exp",
@@ -16,34 +16,34 @@ __all__ = [
 
 
 @op
-def add(input: Array, other: Array) -> Result:
-    return Result(input + other, lambda u: u, lambda u: u)
+def add(input: Array, other: Array) -> Linearized:
+    return Linearized(input + other, lambda u: u, lambda u: u)
 
 
 @op
-def subtract(input: Array, other: Array) -> Result:
-    return Result(input - other, lambda u: u, lambda u: -u)
+def subtract(input: Array, other: Array) -> Linearized:
+    return Linearized(input - other, lambda u: u, lambda u: -u)
 
 
 @op
-def multiply(input: Array, other: Array) -> Result:
-    return Result(input * other, lambda u: u * other, lambda u: u * input)
+def multiply(input: Array, other: Array) -> Linearized:
+    return Linearized(input * other, lambda u: u * other, lambda u: u * input)
 
 
 @op
-def divide(input: Array, other: Array) -> Result:
+def divide(input: Array, other: Array) -> Linearized:
     quotient = input / other
     # Two divisions, because the square of `other` leaves the range long before the result does.
-    return Result(quotient, lambda u: u / other, lambda u: -u * (quotient / other))
+    return Linearized(quotient, lambda u: u / other, lambda u: -u * (quotient / other))
 
 
 @op
-def negate(input: Array) -> Result:
-    return Result(-input, lambda u: -u)
+def negate(input: Array) -> Linearized:
+    return Linearized(-input, lambda u: -u)
 
 
 @op
-def power(input: Array, exponent: Array) -> Result:
+def power(input: Array, exponent: Array) -> Linearized:
     """The input's gradient is 0 where exponent = 0; the exponent's at input = 0, exponent ≥ 0."""
 
     # In float32, rounding exponent − 1 would cost up to |ln input| roundoffs, or flip the sign.
@@ -55,47 +55,47 @@ def power(input: Array, exponent: Array) -> Result:
         base, degree = widened(input), widened(exponent)
         return np.where((base == 0) & (degree >= 0), 0, u * (base**degree * np.log(base)))
 
-    return Result(input**exponent, by_input, by_exponent)
+    return Linearized(input**exponent, by_input, by_exponent)
 
 
 @op
-def exp(input: Array) -> Result:
+def exp(input: Array) -> Linearized:
     value = np.exp(input)
-    return Result(value, lambda u: u * value)
+    return Linearized(value, lambda u: u * value)
 
 
 @op
-def log(input: Array) -> Result:
-    return Result(np.log(input), lambda u: u / input)
+def log(input: Array) -> Linearized:
+    return Linearized(np.log(input), lambda u: u / input)
 
 
 @op
-def sqrt(input: Array) -> Result:
+def sqrt(input: Array) -> Linearized:
     root = np.sqrt(input)
-    return Result(root, lambda u: u / (2 * root))
+    return Linearized(root, lambda u: u / (2 * root))
 
 
 @op
-def abs(input: Array) -> Result:
+def abs(input: Array) -> Linearized:
     """The VJP at 0 is 0."""
-    return Result(np.abs(input), lambda u: np.where(input == 0, 0, u * np.sign(input)))
+    return Linearized(np.abs(input), lambda u: np.where(input == 0, 0, u * np.sign(input)))
 
 
 @op
-def maximum(input: Array, other: Array) -> Result:
+def maximum(input: Array, other: Array) -> Linearized:
     """NaN wins. At a tie each input gets half of the cotangent."""
 
     def share(u: Array, own: Array, rival: Array) -> Array:
         return np.where(own < rival, 0, np.where(own == rival, u / 2, u))
 
-    return Result(
+    return Linearized(
         np.maximum(input, other), lambda u: share(u, input, other), lambda u: share(u, other, input)
     )
 
 
 @op
-def where(condition: Array, input: Array, other: Array) -> Result:
-    return Result(
+def where(condition: Array, input: Array, other: Array) -> Linearized:
+    return Linearized(
         np.where(condition, input, other),
         None,
         lambda u: np.where(condition, u, 0),
@@ -104,13 +104,13 @@ def where(condition: Array, input: Array, other: Array) -> Result:
 
 
 @op
-def dropout(input: Array, mask: Array, p: Real = 0.5) -> Result:
+def dropout(input: Array, mask: Array, p: Real = 0.5) -> Linearized:
     """input/(1 − p) where the mask is true, else 0. All is 0 at p = 1."""
 
     def kept(values: Array) -> Array:
         return np.where(mask & (p < 1), values / constant(1 - p, values), 0)
 
-    return Result(kept(input), kept, None)
+    return Linearized(kept(input), kept, None)
 
 
 add_vjp = vjp(add)

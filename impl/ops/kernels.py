@@ -11,14 +11,13 @@ from truestep.core.backend import Kernel
 from truestep.core.shapes import Shape
 from truestep.core.signatures import OpSignature, Shapes
 from truestep.impl.devices import CPU, Device
-from truestep.impl.numbers.dtypes import COMPUTE_DTYPE, Array, DType
-from truestep.impl.ops.arrays import asarray, total
-from truestep.impl.ops.indices import checked
+from truestep.impl.numbers import COMPUTE_DTYPE, Array, DType
+from truestep.impl.ops.arrays import asarray, gpu_of, total
 
 Pullback = Callable[[Any], Array]
 
 
-class Result:
+class Linearized:
     """What an array form gives: the value, and for each input a function from the cotangent to
     its gradient, or None. A gradient may be left broadcast, or in a wider dtype.
 
@@ -37,11 +36,11 @@ class Result:
 
 
 # Each op on checked arrays of one dtype, float32 or wider, and on resolved attributes.
-ARRAY_FORMS: dict[str, Callable[..., Result]] = {}
+ARRAY_FORMS: dict[str, Callable[..., Linearized]] = {}
 
 
 @dataclass(frozen=True)
-class Call:
+class KernelCall:
     """An op at checked shapes and resolved attributes. `wanted` picks the gradients.
 
     Whoever runs its kernel has entered `device`.
@@ -72,7 +71,7 @@ class Call:
 class ArrayKernel:
     """Runs an op's array form."""
 
-    def __init__(self, call: Call) -> None:
+    def __init__(self, call: KernelCall) -> None:
         self._call = call
         self._shape = call.output_shape
         self._indices = call.positions("index")
@@ -115,11 +114,11 @@ def unbroadcast(value: Array, shape: Shape) -> Array:
     return total(value, axes).reshape(shape)
 
 
-class Stored:
+class RoundingKernel:
     """A kernel for a format that is narrower than its arithmetic: each result is rounded once."""
 
     def __init__(
-        self, call: Call, narrow: Callable[[Array], Array], inner: Kernel | None = None
+        self, call: KernelCall, narrow: Callable[[Array], Array], inner: Kernel | None = None
     ) -> None:
         self._inner = inner or kernel(call)
         self._dtype = call.dtype
@@ -139,19 +138,40 @@ class Stored:
         return [None if each is None else self._narrow(each) for each in gradients]
 
 
-def kernel(call: Call) -> Kernel:
+def kernel(call: KernelCall) -> Kernel:
     """For arrays of `call.dtype`: the compiled kernel where there is one, else the array form."""
     compute = COMPUTE_DTYPE.get(call.dtype, call.dtype)
     # The tables build on this file, and importing the ops is to load no numba.
     if call.device is not CPU:
-        from truestep.impl.cuda.ops.table import cuda_kernel
+        from truestep.impl.cuda.ops.fused import cuda_kernel
 
         if fused := cuda_kernel(call):
             return fused
     if compute != call.dtype:
-        return Stored(replace(call, dtype=compute), lambda wide: asarray(wide, call.dtype))
+        return RoundingKernel(replace(call, dtype=compute), lambda wide: asarray(wide, call.dtype))
     if call.device is not CPU:
         return ArrayKernel(call)
     from truestep.impl.fused.table import fused_kernel
 
     return fused_kernel(call) or ArrayKernel(call)
+
+
+_CHEAP_TO_COPY = 2**16  # elements
+
+
+def checked(
+    op: OpSignature, position: int, values: Any, shapes: Shapes, attributes: Mapping[str, Any]
+) -> Array:
+    """As `op.discrete`, on any device. CuPy would wrap an index that is out of range."""
+    if gpu_of(values) is None:
+        return op.discrete(position, values, shapes, attributes)
+    is_long = values.size > _CHEAP_TO_COPY and values.dtype == np.int64
+    sample = _extremes(values, attributes.get("ignore_index", 0)) if is_long else values
+    dtype = op.discrete(position, sample.get(), shapes, attributes).dtype
+    return values.astype(dtype, copy=False)  # type: ignore[no-any-return]
+
+
+def _extremes(index: Array, ignored: int) -> Any:
+    if ignored and -(2**63) <= ignored < 2**63:
+        index = np.where(index == ignored, 0, index)
+    return np.stack([index.min(), index.max()])

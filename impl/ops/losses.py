@@ -5,7 +5,7 @@ from typing import Literal
 import numpy as np
 
 from truestep.core.families import class_axis
-from truestep.impl.numbers.dtypes import Array
+from truestep.impl.numbers import Array
 from truestep.impl.ops.arrays import (
     Exponentials,
     asarray,
@@ -17,7 +17,7 @@ from truestep.impl.ops.arrays import (
     widened,
 )
 from truestep.impl.ops.calling import Real, op, vjp
-from truestep.impl.ops.kernels import Pullback, Result
+from truestep.impl.ops.kernels import Linearized, Pullback
 
 __all__ = [
     "binary_cross_entropy_with_logits", "binary_cross_entropy_with_logits_vjp", "cross_entropy",
@@ -29,17 +29,19 @@ Reduction = Literal["mean", "sum", "none"]
 
 def _reduced(
     losses: Array, reduction: Reduction, *pullbacks: Pullback | None, count: int | None = None
-) -> Result:
+) -> Linearized:
     """The pullbacks get the cotangent of each loss. A mean is over `count`, or else over all."""
     if reduction == "none":
-        return Result(losses, *pullbacks)
+        return Linearized(losses, *pullbacks)
     divisor = 1 if reduction == "sum" else losses.size if count is None else count
     value = total(widened(losses).reshape(-1), (0,))[0] / divisor
-    return Result(value, *pullbacks, prepare=lambda u: np.broadcast_to(u / divisor, losses.shape))
+    return Linearized(
+        value, *pullbacks, prepare=lambda u: np.broadcast_to(u / divisor, losses.shape)
+    )
 
 
 @op
-def mse_loss(input: Array, target: Array, *, reduction: Reduction = "mean") -> Result:
+def mse_loss(input: Array, target: Array, *, reduction: Reduction = "mean") -> Linearized:
     error = widened(input) - target
     return _reduced(error * error, reduction, lambda u: 2 * error * u, lambda u: -2 * error * u)
 
@@ -47,7 +49,7 @@ def mse_loss(input: Array, target: Array, *, reduction: Reduction = "mean") -> R
 @op
 def binary_cross_entropy_with_logits(
     input: Array, target: Array, *, reduction: Reduction = "mean"
-) -> Result:
+) -> Linearized:
     def by_input(u: Array) -> Array:
         gate, rest = sigmoids(input)
         return u * np.where(input < 0, gate - target, (1 - target) - rest)
@@ -64,7 +66,7 @@ def cross_entropy(
     ignore_index: int = -100,
     reduction: Reduction = "mean",
     label_smoothing: Real = 0.0,
-) -> Result:
+) -> Linearized:
     """For logits (C,) or (N, C, …). The target holds class indices, or weights in their shape."""
     axis = class_axis(input.shape)
     parts = Exponentials(input, (axis,))

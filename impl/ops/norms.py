@@ -5,10 +5,10 @@ from collections.abc import Callable
 import numpy as np
 
 from truestep.core.families import normalized_shape as trailing_shape
-from truestep.impl.numbers.dtypes import Array
+from truestep.impl.numbers import Array
 from truestep.impl.ops.arrays import Axes, average, constant, widened
 from truestep.impl.ops.calling import Real, Sizes, op, vjp
-from truestep.impl.ops.kernels import Result
+from truestep.impl.ops.kernels import Linearized
 
 __all__ = [
     "batch_norm", "batch_norm_vjp", "layer_norm", "layer_norm_vjp", "rms_norm", "rms_norm_vjp",
@@ -28,14 +28,14 @@ def _normalized(input: Array, axes: Axes, eps: Real, centered: bool) -> Normaliz
     return unit, lambda u: (deviation(u) - unit * average(u * unit, axes)) / spread
 
 
-def _affine(normalized: Normalized, weight: Array | None, bias: Array | None) -> Result:
+def _affine(normalized: Normalized, weight: Array | None, bias: Array | None) -> Linearized:
     """With pullbacks for the input, the weight and the bias."""
     unit, pullback = normalized
 
     def weighted(values: Array) -> Array:
         return values if weight is None else values * weight
 
-    return Result(
+    return Linearized(
         weighted(unit) if bias is None else weighted(unit) + bias,
         lambda u: pullback(weighted(widened(u))),
         lambda u: u * unit,
@@ -55,7 +55,7 @@ def layer_norm(
     weight: Array | None = None,
     bias: Array | None = None,
     eps: Real = 1e-5,
-) -> Result:
+) -> Linearized:
     """(input − mean)/√(variance + eps)·weight + bias, over the trailing axes."""
     axes = _trailing_axes(normalized_shape, input, weight, bias)
     return _affine(_normalized(input, axes, eps, centered=True), weight, bias)
@@ -64,11 +64,11 @@ def layer_norm(
 @op
 def rms_norm(
     input: Array, normalized_shape: Sizes | None = None, weight: Array | None = None, *, eps: Real
-) -> Result:
+) -> Linearized:
     """input/√(mean(input²) + eps)·weight, over the trailing axes."""
     axes = _trailing_axes(normalized_shape, input, weight)
     result = _affine(_normalized(input, axes, eps, centered=False), weight, None)
-    return Result(result.value, *result.pullbacks[:2])
+    return Linearized(result.value, *result.pullbacks[:2])
 
 
 @op
@@ -81,7 +81,7 @@ def batch_norm(
     training: bool = False,
     *,
     eps: Real = 1e-5,
-) -> Result:
+) -> Linearized:
     """As `layer_norm`, for each channel of (N, C, …). The running statistics are only read."""
     last = np.moveaxis(input, 1, -1)  # so that what belongs to a channel broadcasts
     if training or running_mean is None or running_var is None:
@@ -93,7 +93,7 @@ def batch_norm(
     result = _affine(normalized, weight, bias)
     by_input, *by_affine = result.pullbacks
     assert by_input is not None
-    return Result(
+    return Linearized(
         np.moveaxis(result.value, -1, 1),
         lambda u: np.moveaxis(by_input(u), -1, 1),
         None,

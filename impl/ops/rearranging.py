@@ -8,12 +8,12 @@ from operator import itemgetter
 import numpy as np
 
 from truestep.core.shapes import axis_of
-from truestep.impl.cuda.ops.scatter import scattered
-from truestep.impl.numbers.dtypes import Array
+from truestep.impl import sums
+from truestep.impl.cuda.ops.launching import scattered
+from truestep.impl.numbers import Array
 from truestep.impl.ops.arrays import gpu_of, namespace
 from truestep.impl.ops.calling import Sizes, op, vjp
-from truestep.impl.ops.kernels import Result
-from truestep.impl.sums import special
+from truestep.impl.ops.kernels import Linearized
 
 __all__ = [
     "concatenate", "concatenate_vjp", "embedding", "embedding_vjp", "gather", "gather_vjp",
@@ -30,28 +30,28 @@ def _scattered(cotangent: Array, input: Array, subscript: tuple[Array, ...]) -> 
     if gpu := gpu_of(input):
         return scattered(gpu, cotangent, input.shape, subscript)
     gradient = np.zeros(input.shape, input.dtype)
-    if not special.add_at(gradient, subscript, cotangent):
+    if not sums.add_at(gradient, subscript, cotangent):
         np.add.at(gradient, subscript, cotangent)
     return gradient
 
 
 @op
-def reshape(input: Array, shape: Sizes) -> Result:
-    return Result(input.reshape(shape), lambda u: u.reshape(input.shape))
+def reshape(input: Array, shape: Sizes) -> Linearized:
+    return Linearized(input.reshape(shape), lambda u: u.reshape(input.shape))
 
 
 @op
-def transpose(input: Array, dim0: int, dim1: int) -> Result:
+def transpose(input: Array, dim0: int, dim1: int) -> Linearized:
     def swapped(values: Array) -> Array:
         return values.swapaxes(dim0, dim1) if values.ndim else values
 
-    return Result(swapped(input), swapped)
+    return Linearized(swapped(input), swapped)
 
 
 @op
 def slice(
     input: Array, dim: int = 0, start: int | None = None, end: int | None = None, step: int = 1
-) -> Result:
+) -> Linearized:
     """start:end:step along `dim`."""
     subscript = _along(input, dim, start, end, step)
 
@@ -60,18 +60,18 @@ def slice(
         gradient[subscript] = u
         return gradient
 
-    return Result(input[subscript], pullback)
+    return Linearized(input[subscript], pullback)
 
 
 @op
-def concatenate(tensors: Sequence[Array], dim: int = 0) -> Result:
+def concatenate(tensors: Sequence[Array], dim: int = 0) -> Linearized:
     edges = accumulate((each.shape[dim] for each in tensors), initial=0)
     parts = [itemgetter(_along(tensors[0], dim, *span)) for span in pairwise(edges)]
-    return Result(np.concatenate(tensors, dim), *parts)
+    return Linearized(np.concatenate(tensors, dim), *parts)
 
 
 @op
-def gather(input: Array, dim: int, index: Array) -> Result:
+def gather(input: Array, dim: int, index: Array) -> Linearized:
     """Along `dim`, each result comes from the position that `index` holds."""
     positions = [
         namespace(input).arange(length).reshape(-1, *[1] * (index.ndim - axis - 1))
@@ -79,11 +79,11 @@ def gather(input: Array, dim: int, index: Array) -> Result:
     ]
     positions[dim] = index
     subscript = tuple(positions)
-    return Result(input[subscript], lambda u: _scattered(u, input, subscript), None)
+    return Linearized(input[subscript], lambda u: _scattered(u, input, subscript), None)
 
 
 @op
-def embedding(input: Array, weight: Array, padding_idx: int | None = None) -> Result:
+def embedding(input: Array, weight: Array, padding_idx: int | None = None) -> Linearized:
     """The rows of `weight` that `input` names. The gradient of the row `padding_idx` is 0."""
 
     def pullback(u: Array) -> Array:
@@ -92,7 +92,7 @@ def embedding(input: Array, weight: Array, padding_idx: int | None = None) -> Re
             gradient[padding_idx] = 0
         return gradient
 
-    return Result(weight[input], None, pullback)
+    return Linearized(weight[input], None, pullback)
 
 
 reshape_vjp = vjp(reshape)

@@ -6,7 +6,7 @@ from collections.abc import Callable
 import numpy as np
 
 from truestep.core.shapes import reduced_axes
-from truestep.impl.numbers.dtypes import Array
+from truestep.impl.numbers import Array
 from truestep.impl.ops.arrays import (
     Axes,
     Exponentials,
@@ -18,7 +18,7 @@ from truestep.impl.ops.arrays import (
     widened,
 )
 from truestep.impl.ops.calling import Sizes, op, vjp
-from truestep.impl.ops.kernels import Result
+from truestep.impl.ops.kernels import Linearized
 
 __all__ = [
     "log_softmax", "log_softmax_vjp", "logsumexp", "logsumexp_vjp", "max", "max_vjp", "mean",
@@ -28,22 +28,22 @@ __all__ = [
 
 def _reduced(
     input: Array, axes: Axes, keepdim: bool, kept: Array, pullback: Callable[[Array], Array]
-) -> Result:
+) -> Linearized:
     """`kept` and the cotangent that `pullback` gets have every axis of the input."""
-    return Result(
+    return Linearized(
         kept if keepdim else np.squeeze(kept, axes),
         lambda u: np.broadcast_to(pullback(u.reshape(kept.shape)), input.shape),
     )
 
 
 @op
-def sum(input: Array, dim: Sizes | None = None, keepdim: bool = False) -> Result:
+def sum(input: Array, dim: Sizes | None = None, keepdim: bool = False) -> Linearized:
     axes = reduced_axes(input.ndim, dim)
     return _reduced(input, axes, keepdim, total(input, axes), lambda u: u)
 
 
 @op
-def mean(input: Array, dim: Sizes | None = None, keepdim: bool = False) -> Result:
+def mean(input: Array, dim: Sizes | None = None, keepdim: bool = False) -> Linearized:
     axes = reduced_axes(input.ndim, dim)
     value = average(widened(input), axes)
     return _reduced(input, axes, keepdim, value, lambda u: u / count(input, axes))
@@ -52,7 +52,7 @@ def mean(input: Array, dim: Sizes | None = None, keepdim: bool = False) -> Resul
 @op
 def var(
     input: Array, dim: Sizes | None = None, *, correction: int = 1, keepdim: bool = False
-) -> Result:
+) -> Linearized:
     """Σ(input − mean)²/(n − correction)."""
     axes, x = reduced_axes(input.ndim, dim), widened(input)
     deviation = x - average(x, axes)
@@ -62,7 +62,7 @@ def var(
 
 
 @op
-def max(input: Array, dim: Sizes | None = None, keepdim: bool = False) -> Result:
+def max(input: Array, dim: Sizes | None = None, keepdim: bool = False) -> Linearized:
     """torch's `amax`. NaN wins. Tied maxima share the cotangent equally."""
     axes = reduced_axes(input.ndim, dim)
     top = largest(input, axes)
@@ -75,24 +75,24 @@ def max(input: Array, dim: Sizes | None = None, keepdim: bool = False) -> Result
 
 
 @op
-def logsumexp(input: Array, dim: Sizes | None = None, keepdim: bool = False) -> Result:
+def logsumexp(input: Array, dim: Sizes | None = None, keepdim: bool = False) -> Linearized:
     axes = reduced_axes(input.ndim, dim)
     parts = Exponentials(input, axes)
     return _reduced(input, axes, keepdim, parts.logsumexp(), lambda u: u * parts.softmax())
 
 
 @op
-def softmax(input: Array, dim: int = -1) -> Result:
+def softmax(input: Array, dim: int = -1) -> Linearized:
     axes = reduced_axes(input.ndim, dim)
     shares = Exponentials(input, axes).softmax()
-    return Result(shares, lambda u: softmax_pullback(u, shares, axes))
+    return Linearized(shares, lambda u: softmax_pullback(u, shares, axes))
 
 
 @op
-def log_softmax(input: Array, dim: int = -1) -> Result:
+def log_softmax(input: Array, dim: int = -1) -> Linearized:
     axes = reduced_axes(input.ndim, dim)
     parts = Exponentials(input, axes)
-    return Result(parts.log_softmax(), lambda u: u - parts.softmax() * total(u, axes))
+    return Linearized(parts.log_softmax(), lambda u: u - parts.softmax() * total(u, axes))
 
 
 sum_vjp = vjp(sum)

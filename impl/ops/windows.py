@@ -6,11 +6,11 @@ from typing import Any, Literal
 import numpy as np
 
 from truestep.core.windows import Sweep, sweeps
-from truestep.impl.numbers.dtypes import Array
+from truestep.impl import sums
+from truestep.impl.numbers import Array
 from truestep.impl.ops.arrays import largest, namespace, product, total
 from truestep.impl.ops.calling import Sizes, op, vjp
-from truestep.impl.ops.kernels import Result
-from truestep.impl.sums import special
+from truestep.impl.ops.kernels import Linearized
 
 __all__ = ["avg_pool2d", "avg_pool2d_vjp", "conv2d", "conv2d_vjp", "max_pool2d", "max_pool2d_vjp"]
 
@@ -37,7 +37,7 @@ class _Windows:
         """Each cell gets the sum over the windows that hold it."""
         padded = self._xp.zeros((*windows.shape[:2], *self._padded), windows.dtype)
         for at, each in enumerate(self._taps):
-            if not special.add_at(padded, each, windows[:, :, at]):
+            if not sums.add_at(padded, each, windows[:, :, at]):
                 padded[each] += windows[:, :, at]
         inside: Array = padded[self._inside]
         return inside
@@ -62,7 +62,7 @@ def conv2d(
     padding: Sizes | Literal["same", "valid"] = 0,
     dilation: Sizes = 1,
     groups: int = 1,
-) -> Result:
+) -> Linearized:
     """Cross-correlation with a weight of shape (out, C/groups, height, width)."""
     windows = _Windows(input, weight.shape[2:], stride=stride, padding=padding, dilation=dilation)
     unfolded = windows.unfold(input, 0)
@@ -70,7 +70,7 @@ def conv2d(
     columns = unfolded.reshape(len(input), groups, filters.shape[-1], -1)
     grouped = product(filters, columns)
     value = grouped.reshape(len(input), len(weight), *unfolded.shape[-2:])
-    return Result(
+    return Linearized(
         value if bias is None else value + bias[:, None, None],
         lambda u: windows.fold(product(filters.mT, u).reshape(unfolded.shape)),
         lambda u: total(product(u, columns.mT), (0,)).reshape(weight.shape),
@@ -87,7 +87,7 @@ def max_pool2d(
     padding: Sizes = 0,
     dilation: Sizes = 1,
     ceil_mode: bool = False,
-) -> Result:
+) -> Linearized:
     """NaN wins. Of tied maxima, the first in row order gets the cotangent."""
     windows = _Windows(
         input, kernel_size, stride=stride, padding=padding, dilation=dilation, ceil_mode=ceil_mode
@@ -100,7 +100,7 @@ def max_pool2d(
         first = wins & (np.cumsum(wins, _TAPS) == 1)
         return windows.fold(np.where(first, u[:, :, None], 0))
 
-    return Result(top[:, :, 0], pullback)
+    return Linearized(top[:, :, 0], pullback)
 
 
 @op
@@ -111,12 +111,12 @@ def avg_pool2d(
     padding: Sizes = 0,
     ceil_mode: bool = False,
     count_include_pad: bool = True,
-) -> Result:
+) -> Linearized:
     """The divisor never counts the overhang of `ceil_mode`."""
     windows = _Windows(input, kernel_size, stride=stride, padding=padding, ceil_mode=ceil_mode)
     taps = windows.unfold(input, 0)
     cells = namespace(input).asarray(counted_cells(windows.sweeps, count_include_pad), input.dtype)
-    return Result(
+    return Linearized(
         total(taps, (_TAPS,))[:, :, 0] / cells,
         lambda u: windows.fold(np.broadcast_to((u / cells)[:, :, None], taps.shape)),
     )

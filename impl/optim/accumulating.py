@@ -8,8 +8,8 @@ import numpy as np
 from truestep.core.errors import UsageError
 from truestep.core.formats import HARDWARE_FORMATS
 from truestep.impl.devices import Device, common_device
-from truestep.impl.emulation.holding import FORMAT_OF_DTYPE, computing_in, converted
-from truestep.impl.numbers.dtypes import Array, DType
+from truestep.impl.holding import FORMAT_OF_DTYPE, computing_in, converted
+from truestep.impl.numbers import Array, DType
 from truestep.impl.optim.checks import (
     compute_dtype,
     compute_format,

@@ -13,8 +13,8 @@ from typing import Any, ClassVar
 from truestep.core.errors import UsageError, unknown
 from truestep.core.formats import Format
 from truestep.core.options import Options
-from truestep.impl.emulation.holding import arithmetic_for
-from truestep.impl.numbers.dtypes import Array
+from truestep.impl.holding import arithmetic_for
+from truestep.impl.numbers import Array
 from truestep.impl.optim.checks import field, read_count, read_exact, read_real
 from truestep.impl.optim.engines import Batch, Engine
 from truestep.impl.optim.first_order import FirstOrder

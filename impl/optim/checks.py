@@ -11,9 +11,8 @@ from truestep.core.errors import UsageError
 from truestep.core.formats import Format, get_format
 from truestep.core.options import Option, as_floats, rational
 from truestep.impl.devices import CPU, Device, common_device, device_of
-from truestep.impl.emulation.holding import FORMAT_OF_DTYPE, OBJECT, arithmetic_for, holder
-from truestep.impl.numbers.dtypes import Array, DType, float_array
-from truestep.impl.numbers.quad import QUAD_SCALAR
+from truestep.impl.holding import FORMAT_OF_DTYPE, OBJECT, arithmetic_for, holder
+from truestep.impl.numbers import QUAD_SCALAR, Array, DType, float_array
 from truestep.impl.optim.groups import listed
 
 _MAX_COUNT = 2**63 - 1

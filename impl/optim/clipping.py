@@ -11,12 +11,9 @@ from truestep.core.errors import UsageError
 from truestep.core.formats import Format
 from truestep.core.options import rational
 from truestep.core.recipes import is_emulated
-from truestep.impl.cpu.overlap import Footprint, overlaps_itself
 from truestep.impl.devices import CPU, device_of, to_host
-from truestep.impl.emulation.holding import OBJECT, computing_in, converted, holder
-from truestep.impl.numbers.dtypes import Array, DType
-from truestep.impl.numbers.exact import scalar
-from truestep.impl.numbers.quad import QUAD, QUAD_SCALAR
+from truestep.impl.holding import OBJECT, computing_in, converted, holder
+from truestep.impl.numbers import QUAD, QUAD_SCALAR, Array, DType, scalar
 from truestep.impl.optim.checks import (
     compute_format,
     format_in,
@@ -27,6 +24,7 @@ from truestep.impl.optim.checks import (
 )
 from truestep.impl.optim.groups import listed
 from truestep.impl.optim.optimizer import Gradients
+from truestep.impl.overlap import Footprint, overlaps_itself
 
 _SAFE = 2.0**-900  # from here up, what underflow takes from a double's sum or factor cannot show
 _BLOCK = 2**13  # elements widened at a time, which stay in the cache

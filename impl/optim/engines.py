@@ -7,13 +7,13 @@ from typing import Any, NamedTuple, Protocol
 
 from truestep.core.formats import HARDWARE_FORMATS, Format
 from truestep.core.recipes import working_format
+from truestep.impl import interpreter
 from truestep.impl.cpu import batch as cpu
-from truestep.impl.cuda import batch as cuda
+from truestep.impl.cuda import updates as cuda
 from truestep.impl.cuda.device import CudaDevice
 from truestep.impl.cuda.updates import Update
 from truestep.impl.devices import Device
-from truestep.impl.emulation import interpreter
-from truestep.impl.numbers.dtypes import Array
+from truestep.impl.numbers import Array
 from truestep.impl.tracing import Program
 
 

@@ -8,7 +8,7 @@ import numpy as np
 from truestep.core.errors import UsageError
 from truestep.core.options import Options, RuleOptions, as_floats
 from truestep.impl.devices import device_of
-from truestep.impl.numbers.dtypes import Array
+from truestep.impl.numbers import Array
 
 Params = Iterable[Array] | Iterable[Mapping[str, Any]]
 Change = Callable[[Options, Options], Options]  # `changed_options` for one rule

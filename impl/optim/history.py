@@ -7,8 +7,8 @@ import numpy as np
 
 from truestep.core.errors import UsageError, unknown
 from truestep.impl.devices import to_host
-from truestep.impl.emulation.holding import FORMAT_OF_DTYPE, converted
-from truestep.impl.numbers.dtypes import Array
+from truestep.impl.holding import FORMAT_OF_DTYPE, converted
+from truestep.impl.numbers import Array
 from truestep.impl.optim.checks import field, read_count, real_array
 from truestep.impl.optim.vectors import Number, Space, all_finite, dot, times
 

@@ -9,8 +9,7 @@ import numpy as np
 
 from truestep.core.options import Options
 from truestep.impl.devices import device_of
-from truestep.impl.numbers.dtypes import Array
-from truestep.impl.numbers.quad import QUAD
+from truestep.impl.numbers import QUAD, Array
 from truestep.impl.optim.history import History
 from truestep.impl.optim.line_search import Search, Trial
 from truestep.impl.optim.vectors import Number, Point, Space, all_finite, dot, times

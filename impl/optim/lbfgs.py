@@ -8,7 +8,7 @@ import numpy as np
 
 from truestep.core import options as declared
 from truestep.core.errors import UsageError
-from truestep.impl.numbers.dtypes import Array
+from truestep.impl.numbers import Array
 from truestep.impl.optim.checks import field
 from truestep.impl.optim.groups import Params
 from truestep.impl.optim.history import History, read_history, save_history

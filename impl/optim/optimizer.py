@@ -13,7 +13,7 @@ from truestep.core.files import PathLike
 from truestep.core.options import Options, RuleOptions
 from truestep.impl import files
 from truestep.impl.devices import common_device
-from truestep.impl.numbers.dtypes import Array
+from truestep.impl.numbers import Array
 from truestep.impl.optim import saving
 from truestep.impl.optim.checks import read_format
 from truestep.impl.optim.groups import (

@@ -8,8 +8,8 @@ from truestep.core.errors import UsageError, unknown
 from truestep.core.formats import HARDWARE_FORMATS, Format, get_format
 from truestep.core.options import Options, RuleOptions
 from truestep.impl.devices import to_host
-from truestep.impl.emulation.holding import FORMAT_OF_DTYPE, holder, holds_only
-from truestep.impl.numbers.dtypes import Array, DType
+from truestep.impl.holding import FORMAT_OF_DTYPE, holder, holds_only
+from truestep.impl.numbers import Array, DType
 from truestep.impl.optim.checks import check_version, field, read_count, real_array
 from truestep.impl.optim.groups import Change, ParamGroup
 from truestep.impl.optim.rounding import COMPENSATION

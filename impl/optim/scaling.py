@@ -9,8 +9,8 @@ import gmpy2
 import numpy as np
 
 from truestep.core.errors import UsageError
-from truestep.impl.emulation.holding import OBJECT, each, is_finite
-from truestep.impl.numbers.dtypes import Array
+from truestep.impl.holding import OBJECT, each, is_finite
+from truestep.impl.numbers import Array
 from truestep.impl.optim.checks import (
     check_version,
     compute_dtype,

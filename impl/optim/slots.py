@@ -8,11 +8,10 @@ import numpy as np
 from truestep.core.errors import UsageError
 from truestep.core.formats import Format
 from truestep.core.recipes import is_emulated
-from truestep.impl.cpu.overlap import Footprint, overlaps_itself, same_elements
-from truestep.impl.cuda.dense import bits
-from truestep.impl.cuda.ops import casts
+from truestep.impl.cuda.ops import launching as casts
+from truestep.impl.cuda.updates import bits
 from truestep.impl.devices import CPU, common_device, device_of, to_host
-from truestep.impl.emulation.holding import (
+from truestep.impl.holding import (
     FORMAT_OF_DTYPE,
     OBJECT,
     converted,
@@ -20,10 +19,10 @@ from truestep.impl.emulation.holding import (
     holds_only,
     unlocked,
 )
-from truestep.impl.numbers.dtypes import Array, DType
-from truestep.impl.numbers.quad import QUAD
+from truestep.impl.numbers import QUAD, Array, DType
 from truestep.impl.optim.checks import compute_format, format_in, real_array
 from truestep.impl.optim.rule import Buffers
+from truestep.impl.overlap import Footprint, overlaps_itself, same_elements
 
 
 class Slot:

@@ -4,8 +4,8 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 from truestep.core.options import Options
-from truestep.impl.emulation.holding import arithmetic_for
-from truestep.impl.numbers.dtypes import Array
+from truestep.impl.holding import arithmetic_for
+from truestep.impl.numbers import Array
 from truestep.impl.optim.engines import Engine
 from truestep.impl.optim.rounding import Rounding, with_store
 from truestep.impl.optim.rule import Buffers, Rule

@@ -10,10 +10,8 @@ from truestep.core.errors import UsageError
 from truestep.core.options import rational
 from truestep.core.recipes import is_emulated
 from truestep.impl.devices import to_host
-from truestep.impl.emulation.holding import OBJECT, converted
-from truestep.impl.numbers.dtypes import Array, DType
-from truestep.impl.numbers.exact import scalar
-from truestep.impl.numbers.quad import QUAD
+from truestep.impl.holding import OBJECT, converted
+from truestep.impl.numbers import QUAD, Array, DType, scalar
 from truestep.impl.optim.slots import Slot
 
 Number = Any  # a binary128 scalar where the vectors are binary128, else a NumPy double

@@ -7,7 +7,7 @@ from typing import Any
 
 from truestep.core.formats import Format
 from truestep.core.options import Options
-from truestep.impl.numbers.dtypes import Array
+from truestep.impl.numbers import Array
 from truestep.impl.optim.averaging import Averaging
 from truestep.impl.optim.first_order import FirstOrder
 from truestep.impl.optim.optimizer import Gradients

@@ -10,8 +10,7 @@ import numpy as np
 from llvmlite import ir
 
 from truestep.core.options import rational
-from truestep.impl.numbers.dtypes import DType
-from truestep.impl.simd.code import builder
+from truestep.impl.numbers import DType
 from truestep.impl.simd.vectors import (
     DOUBLE,
     FUNCTIONS,
@@ -19,6 +18,7 @@ from truestep.impl.simd.vectors import (
     SINGLE,
     Vector,
     absolute,
+    builder,
     copysign,
     floor,
     multiply_add,

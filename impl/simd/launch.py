@@ -1,4 +1,4 @@
-"""Compiles a kernel for its arguments, and runs it."""
+"""Compiles a kernel for its arguments, and runs its parts, which may call BLAS, on the pool."""
 
 import math
 import struct
@@ -8,17 +8,77 @@ from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
+from llvmlite import ir
 
 from truestep.core.shapes import Shape
-from truestep.impl.cpu import blas, board, threads
-from truestep.impl.cpu.compiler import source_digest
-from truestep.impl.cpu.generated import generated_kernel
-from truestep.impl.numbers.dtypes import Array, DType
+from truestep.impl.cpu import blas, threads
+from truestep.impl.cpu.compiler import generated_kernel, source_digest
+from truestep.impl.numbers import Array, DType
 from truestep.impl.simd import functions  # noqa: F401  (gives vectors `np.exp` and its like)
-from truestep.impl.simd.code import Int, emitting, least, loop
-from truestep.impl.simd.gemm import Matrix, multiply
-from truestep.impl.simd.memory import Pointer, Span, spans
-from truestep.impl.simd.vectors import DOUBLE, LANES
+from truestep.impl.simd.vectors import (
+    DOUBLE,
+    I32,
+    LANES,
+    Int,
+    Pointer,
+    Span,
+    builder,
+    emitting,
+    least,
+    loop,
+    spans,
+    vector,
+    word,
+)
+
+_ROW_MAJOR, _PLAIN, _TRANSPOSED = 101, 111, 112  # CBLAS's codes
+
+
+@dataclass(frozen=True)
+class Matrix:
+    """Its rows lie `pitch` elements apart or, if it is `flipped`, its columns do."""
+
+    start: Pointer
+    pitch: Int
+    flipped: bool = False
+
+    @property
+    def T(self) -> "Matrix":
+        return Matrix(self.start, self.pitch, not self.flipped)
+
+    def below(self, rows: Int) -> "Matrix":
+        """Without its first rows."""
+        start = self.start + (rows if self.flipped else rows * self.pitch)
+        return Matrix(start, self.pitch, self.flipped)
+
+    def beside(self, columns: Int) -> "Matrix":
+        return self.T.below(columns).T
+
+
+def _call_gemm(
+    gemm: Int, out: Matrix, left: Matrix, right: Matrix, sizes: tuple[Int, Int, Int], add: Int | int
+) -> None:
+    """Puts left·right in `out`, or adds it. `sizes` are the rows, the columns and the terms."""
+    assert blas.LIBRARY
+    b, integer, dtype = builder(), ir.IntType(blas.LIBRARY.integer_bits), out.start.dtype
+
+    def located(matrix: Matrix) -> list[Any]:
+        return [matrix.start.address.value, b.trunc(matrix.pitch.value, integer)]
+
+    kept = Int(word(add)).differs(0)
+    arguments = [
+        I32(_ROW_MAJOR),
+        *(I32(_TRANSPOSED if each.flipped else _PLAIN) for each in (left, right)),
+        *(b.trunc(each.value, integer) for each in sizes),
+        vector(1, dtype).first,
+        *located(left),
+        *located(right),
+        vector(kept, dtype).first,
+        *located(out),
+    ]
+    kind = ir.FunctionType(ir.VoidType(), [each.type for each in arguments])
+    b.call(b.inttoptr(gemm.value, kind.as_pointer()), arguments)
+
 
 # Work is counted in elements that are read, changed a little and written.
 THREADING_WORK = 2**16  # from here on a job has several parts, and a second thread joins
@@ -40,7 +100,7 @@ class Part:
 
     def __init__(self, job: Pointer, index: Int, thread: Int) -> None:
         self.index, self.thread = index, thread
-        self._parts, self._gemm = job.integer(board.PARTS), job.integer(board.GEMM)
+        self._parts, self._gemm = job.integer(threads.PARTS), job.integer(threads.GEMM)
 
     def bounds(self, count: Int) -> tuple[Int, Int]:
         """The start and the end of this part's share of `count` items."""
@@ -64,7 +124,7 @@ class Part:
     ) -> None:
         """Puts left·right in `out`, or adds it. `sizes` are the rows, the columns and the terms."""
         rows, columns, terms = sizes
-        multiply(self._gemm, out, left, right, (rows, columns, terms), add)
+        _call_gemm(self._gemm, out, left, right, (rows, columns, terms), add)
 
 
 @dataclass(frozen=True)
@@ -164,8 +224,8 @@ def _compiled(body: Callable[..., None], dtype: DType, kinds: tuple[tuple[str, A
     def emit(into: Any, address: Any, index: Any, thread: Any) -> None:
         with emitting(into):
             job, count = Pointer(Int(address), DOUBLE), body.__code__.co_argcount - 1
-            given = [Pointer(job.integer(board.GIVEN + at), dtype) for at in range(count)]
-            numbered = enumerate(kinds, board.BOUND)
+            given = [Pointer(job.integer(threads.GIVEN + at), dtype) for at in range(count)]
+            numbered = enumerate(kinds, threads.BOUND)
             arguments = {name: _argument(job, at, kind) for at, (name, kind) in numbered}
             body(Part(job, Int(index), Int(thread)), *given, **arguments)
 

@@ -13,7 +13,7 @@ from truestep.adapters.inputs.layouts import place
 from truestep.adapters.torch_arrays import as_tensor
 from truestep.core.options import Options, RuleOptions
 from truestep.impl import optim
-from truestep.impl.numbers.dtypes import COMPUTE_DTYPE
+from truestep.impl.numbers import COMPUTE_DTYPE
 from truestep.impl.optim.averaging import Averaging
 from truestep.impl.optim.first_order import FirstOrder
 from truestep.impl.tracing import FLAGS

@@ -25,7 +25,7 @@ def get_backend(format: object, accumulator: object = None, device: object = CPU
     usual = _backend(chosen)
     if accumulator is None or (own := accumulator_for(chosen, accumulator)) == usual.accumulator:
         return usual
-    from truestep.impl.sums.backend import AccumulatingBackend
+    from truestep.impl.backend import AccumulatingBackend
 
     return AccumulatingBackend(usual, chosen, get_format(own))
 

@@ -22,7 +22,7 @@ from truestep.backends import get_backend
 from truestep.core.files import write_atomically
 from truestep.core.formats import NAMED_FORMATS
 from truestep.impl import files
-from truestep.impl.numbers.quad import QUAD
+from truestep.impl.numbers import QUAD
 
 DTYPES = [x.dtype for x in NAMED_FORMATS.values() if x.has_dtype]
 DTYPES += [QUAD, *map(np.dtype, ["i1", "u2", "i4", "i8", "u8"])]

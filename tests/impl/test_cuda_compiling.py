@@ -11,16 +11,15 @@ import pytest
 
 from truestep import UsageError
 from truestep.impl import optim
-from truestep.impl.cuda.cache import compiled
-from truestep.impl.cuda.device import header
-from truestep.impl.cuda.ops import source as ops_source
+from truestep.impl.cuda.device import compiled, header
+from truestep.impl.cuda.ops import launching as ops_source
 from truestep.impl.cuda.updates import CAPACITIES
 from truestep.impl.devices import get_device
-from truestep.impl.numbers.dtypes import COMPUTE_DTYPE
+from truestep.impl.numbers import COMPUTE_DTYPE
 
 cupy = pytest.importorskip("cupy")
 
-from truestep.impl.cuda.compiler import cubin  # noqa: E402
+from truestep.impl.cuda.device import cubin  # noqa: E402
 
 DTYPES = [np.float64, np.float32, np.float16, ml_dtypes.bfloat16]
 # The options whose being on or off shapes each rule's kernel.

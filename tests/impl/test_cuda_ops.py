@@ -11,11 +11,11 @@ from truestep.core.errors import UsageError
 from truestep.core.formats import get_format
 from truestep.core.op_table import OPS
 from truestep.impl import ops
-from truestep.impl.cuda.ops.casts import converted
-from truestep.impl.cuda.ops.table import FUSED
+from truestep.impl.cuda.ops.fused import FUSED
+from truestep.impl.cuda.ops.launching import converted
 from truestep.impl.devices import device_of, get_device, to_host
-from truestep.impl.numbers.rounding import rounded
-from truestep.impl.ops.kernels import ArrayKernel, Call, kernel
+from truestep.impl.numbers import rounded
+from truestep.impl.ops.kernels import ArrayKernel, KernelCall, kernel
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 
@@ -26,7 +26,7 @@ TOLERANCES = dict(zip(DTYPES, [1e-13, 1e-5, 2**-10, 2**-7], strict=True))
 def call_of(op, inputs, attributes, dtype, wanted=None, **where):
     shapes = [None if each is None else each.shape for each in inputs]
     wanted = wanted or [role == "real" for role in op.roles(shapes)]
-    return Call(op, shapes, op.resolve(attributes), wanted, dtype, **where)
+    return KernelCall(op, shapes, op.resolve(attributes), wanted, dtype, **where)
 
 
 def expected(op, inputs, attributes, cotangent):

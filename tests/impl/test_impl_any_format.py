@@ -10,9 +10,8 @@ from impl_support import BFLOAT16, FIRST_ORDER, build, frozen, normal, snapshot,
 import truestep
 from truestep import UsageError, get_format, nn, spec
 from truestep.backends import get_backend
-from truestep.impl import optim
-from truestep.impl.emulation import interpreter
-from truestep.impl.emulation.holding import converted
+from truestep.impl import interpreter, optim
+from truestep.impl.holding import converted
 from truestep.spec.arithmetic.rounded import Rounded
 from truestep.spec.backend import fractions
 

@@ -15,8 +15,8 @@ from truestep.core.op_table import OPS
 from truestep.impl import ops
 from truestep.impl.cpu import blas, threads
 from truestep.impl.fused.table import fused_kernel
-from truestep.impl.numbers.quad import QUAD
-from truestep.impl.ops.kernels import ArrayKernel, Call
+from truestep.impl.numbers import QUAD
+from truestep.impl.ops.kernels import ArrayKernel, KernelCall
 from truestep.impl.simd.launch import Fixed, Launch, Split
 
 DOUBLE, SINGLE = DTYPES[:2]
@@ -76,7 +76,7 @@ needs_openblas = pytest.mark.skipif(not blas.LIBRARY, reason="NumPy has another 
 def call_of(name, shapes, attributes, dtype, only=None):
     op = OPS[name]
     wanted = [x == "real" and only in (None, at) for at, x in enumerate(op.roles(shapes))]
-    return Call(op, shapes, op.resolve(attributes), wanted, dtype)
+    return KernelCall(op, shapes, op.resolve(attributes), wanted, dtype)
 
 
 def compiled(call):

@@ -10,7 +10,7 @@ from impl_support import DTYPES, build, frozen, normal, snapshot
 
 from truestep.core.errors import UsageError
 from truestep.impl import optim
-from truestep.impl.numbers.quad import QUAD, quads
+from truestep.impl.numbers import QUAD, quads
 
 ONE = np.ones(1)
 

@@ -9,7 +9,7 @@ from impl_support import DTYPES, normal, snapshot
 
 from truestep.core.errors import UsageError
 from truestep.impl import optim
-from truestep.impl.numbers.quad import QUAD, quads
+from truestep.impl.numbers import QUAD, quads
 
 SEARCHES = [None, "strong_wolfe"]
 WOLFE = {"line_search_fn": "strong_wolfe"}

@@ -23,7 +23,7 @@ from truestep.impl.cpu.compiler import entry_point
 KERNELS = """
 import ctypes
 from truestep.impl.cpu.compiler import entry_point, kernel_of
-from truestep.impl.cpu.generated import generated_kernel
+from truestep.impl.cpu.compiler import generated_kernel
 
 def empty_nbi(): return 1
 def empty_nbc(): return 2
@@ -126,7 +126,7 @@ def test_a_kernel_runs_with_its_constants_far_from_its_code(tmp_path):
     script = """
 import ctypes, mmap
 from llvmlite import ir
-from truestep.impl.cpu.generated import generated_kernel
+from truestep.impl.cpu.compiler import generated_kernel
 
 def emit(builder, address, *unused):
     double = ir.DoubleType()
@@ -239,7 +239,7 @@ print(w[0])
     rule.write_text(rule.read_text().replace("param, lr * grad", "param, -lr * grad"))
     assert step() == "1.0"
 
-    generator = package / "impl/cpu/kernels.py"
+    generator = package / "impl/cpu/updates.py"
     generator.write_text(generator.read_text().replace('"subtract": "fsub"', '"subtract": "fadd"'))
     assert step() == "-1.0"
 

@@ -9,10 +9,8 @@ import pytest
 import truestep
 from truestep import UsageError, get_format, ops, rationals
 from truestep.backends import get_backend
-from truestep.impl.numbers.exact import to_exact
-from truestep.impl.numbers.quad import QUAD, quads
-from truestep.impl.sums.narrow import narrow_product, narrow_total
-from truestep.impl.sums.triples import triple_product
+from truestep.impl.cpu.sums import narrow_product, narrow_total, triple_product
+from truestep.impl.numbers import QUAD, quads, to_exact
 from truestep.spec.arithmetic.rounded import Rounded
 
 

@@ -11,10 +11,9 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from truestep.core.errors import UsageError
-from truestep.impl.cuda.cache import compiled
-from truestep.impl.cuda.device import CudaDevice, Launch, header
+from truestep.impl.cuda.device import CudaDevice, Launch, compiled, header
 from truestep.impl.cuda.host import namespace
-from truestep.impl.numbers.dtypes import Array
+from truestep.impl.numbers import Array
 
 _FLAGS = (
     "-x c++ -std=c++17 -O0 -ffp-contract=off -fno-math-errno -fno-strict-aliasing -shared -fPIC"

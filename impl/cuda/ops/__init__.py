@@ -1,1 +1,1 @@
-"""The kernels of the ops on a GPU. Each .cuh file has the .py file that launches it."""
+"""The kernels of the ops on a GPU: their source in .cuh files, and the code that launches it."""

@@ -14,7 +14,7 @@ from truestep.core.errors import UsageError
 from truestep.core.formats import HARDWARE_FORMATS
 from truestep.core.profiles import at_least
 from truestep.impl.devices import device_of, to_host
-from truestep.impl.emulation.holding import converted
+from truestep.impl.holding import converted
 from truestep.impl.optim import Optimizer
 from truestep.impl.optim.first_order import FirstOrder
 from truestep.impl.optim.watching import SlotView, slot_views, watch

@@ -31,7 +31,7 @@ def environment(device: str = "cpu") -> dict[str, Any]:
 def _gpu_model() -> str:
     if (torch := sys.modules.get("torch")) and torch.cuda.is_available():
         return str(torch.cuda.get_device_name())
-    from truestep.impl.cuda.gpu import find_gpu
+    from truestep.impl.cuda.device import find_gpu
 
     return find_gpu(None).model
 

@@ -10,8 +10,8 @@ from truestep.graph.places import on_host
 
 def converted(array: Tensor, format: Format) -> Tensor:
     """Each number rounded once, on the device where it is. It may be `array` itself."""
+    from truestep.impl import holding
     from truestep.impl.devices import CPU, device_of  # these load numba
-    from truestep.impl.emulation import holding
 
     if (device := device_of(array) or CPU) is CPU:
         return holding.converted(np.asarray(array), format)

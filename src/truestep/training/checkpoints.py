@@ -34,7 +34,7 @@ def write_checkpoint(path: Path, contents: Mapping[str, Any]) -> None:
 
 def require_storable(run: Mapping[str, Any]) -> None:
     """Fails now, and not at the first checkpoint, where the classes are bytes or dates."""
-    from truestep.impl.files.trees import encode
+    from truestep.impl.files import encode
 
     encode(run)
 

@@ -15,7 +15,7 @@ from truestep.graph.graphs import Graph, Keep
 from truestep.graph.runs import Run
 from truestep.graph.state import State
 from truestep.impl import optim
-from truestep.impl.numbers.exact import double
+from truestep.impl.numbers import double
 from truestep.impl.optim.averaging import Averaging
 from truestep.impl.optim.groups import Unscaled
 from truestep.impl.optim.rounding import COMPENSATION

@@ -10,7 +10,7 @@ from typing import Any
 from truestep.core.errors import UsageError
 from truestep.core.recipes import Recipe
 from truestep.graph.state import State
-from truestep.impl.numbers.exact import double
+from truestep.impl.numbers import double
 from truestep.training import checkpoints
 from truestep.training.evaluation import evaluate, metric_names
 from truestep.training.feed import Feed

@@ -23,7 +23,7 @@ from truestep.core.binary128 import wider_than_a_double
 from truestep.core.formats import BINARY128, FLOAT64, MAX_EXPONENT_BITS, Format, get_format
 from truestep.graph.nodes import Node
 from truestep.graph.runs import LruCache
-from truestep.impl.emulation.holding import converted
+from truestep.impl.holding import converted
 
 # Each result of these is an input or zero, though a gradient may be a sum of them.
 _SELECTING = {"relu", "abs", "negate", "where", "reshape", "transpose", "slice", "concatenate"}

@@ -27,7 +27,7 @@ from truestep.graph.graphs import Graph
 from truestep.graph.moves import MOVES
 from truestep.graph.schedule import schedule
 from truestep.graph.state import State
-from truestep.impl.emulation.holding import computing_in, converted
+from truestep.impl.holding import computing_in, converted
 from truestep.impl.optim.averaging import Averaging
 from truestep.impl.optim.rounding import COMPENSATION
 from truestep.training.learner import Gradients, Learner

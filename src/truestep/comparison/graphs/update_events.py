@@ -15,7 +15,7 @@ from truestep.comparison.results import Kind
 from truestep.comparison.trials import Arrays, layer_of
 from truestep.core.formats import FLOAT32, FLOAT64, Format
 from truestep.core.recipes import Recipe
-from truestep.impl.emulation.holding import converted
+from truestep.impl.holding import converted
 from truestep.training.learner import Gradients
 
 # Of one parameter, so many suspect elements of each array are stepped exactly.

@@ -1,4 +1,7 @@
-"""Runs a traced update on whole arrays, one instruction at a time, in any format."""
+"""Runs a traced update on whole arrays, one instruction at a time, in any format.
+
+Its stochastic rounding has the random bits and the choices of `cpu.updates`.
+"""
 
 from array import array
 from collections.abc import Callable, Sequence
@@ -8,10 +11,10 @@ from typing import Any
 import gmpy2
 import numpy as np
 
-from truestep.core.formats import Format
-from truestep.impl.emulation.holding import OBJECT, computing_in, converted, each, unlocked
-from truestep.impl.emulation.stochastic import random_neighbours
-from truestep.impl.numbers.dtypes import Array
+from truestep.core.formats import FLOAT16, Format
+from truestep.impl.cpu.updates import INCREMENT, RANDOM_BITS, ROUNDS
+from truestep.impl.holding import OBJECT, computing_in, converted, each, unlocked
+from truestep.impl.numbers import Array
 from truestep.impl.tracing import Program
 
 _LEAVES = ("load", "coefficient")
@@ -58,7 +61,7 @@ class Kernel:
         if operation == "nearest":
             return converted(converted(values[0], self._formats[0]), self._arithmetic)
         if operation == "random_neighbour":
-            return random_neighbours(values[0], self._formats[0], key)
+            return _random_neighbours(values[0], self._formats[0], key)
         if operation == "excess":
             left, right = values
             return np.where(left == np.inf, left, np.where(left < right, self._zero, left - right))
@@ -75,7 +78,7 @@ def _needed(program: Program) -> list[int]:
 
 
 @dataclass
-class _Call:
+class _Update:
     kernel: Kernel
     coefficients: Array
     key: int = 0
@@ -85,12 +88,12 @@ class Batch:
     """As `optim.engines` describes. It writes nothing until it has read everything."""
 
     def __init__(self) -> None:
-        self._calls: list[_Call] = []
-        self._tensors: list[tuple[_Call, Array, Sequence[Array], int]] = []
+        self._calls: list[_Update] = []
+        self._tensors: list[tuple[_Update, Array, Sequence[Array], int]] = []
         self._gradients: Sequence[Array] = ()
 
     def add_call(self, kernel: Kernel, coefficients: list[Any]) -> int:
-        self._calls.append(_Call(kernel, kernel.read(coefficients)))
+        self._calls.append(_Update(kernel, kernel.read(coefficients)))
         return len(self._calls) - 1
 
     def add(self, call: int, param: Array, buffers: Sequence[Array], index: int) -> None:
@@ -130,3 +133,43 @@ class Batch:
         with np.errstate(all="ignore"):
             for target, values in (pair for pairs in writes for pair in pairs):
                 target[...] = values.reshape(target.shape)
+
+
+def _random_neighbours(values: Array, format: Format, key: int) -> Array:
+    """Of a vector, in its own dtype. Above the largest number, the next is left to overflow."""
+    uniform = _uniform(key, len(values))
+    if values.dtype == OBJECT:
+        return each(lambda x, draw: _neighbour(x, draw, format), values, uniform)
+    wide = values.astype(np.float64) if values.dtype == np.float32 else values
+    binade = np.frexp(wide)[1] - 1
+    last_place = np.clip(binade, format.min_exponent, format.max_exponent) - format.fraction_bits
+    spacing = np.ldexp(1.0, last_place).astype(wide.dtype)
+    units = np.abs(wide) / spacing
+    whole = np.floor(units)
+    is_up = units - whole >= (1 - uniform).astype(wide.dtype)
+    if format == FLOAT16:  # the compiled kernels read a subnormal's draw from the other end
+        is_up = np.where(
+            binade < format.min_exponent, uniform.astype(wide.dtype) < units - whole, is_up
+        )
+    size = np.where(is_up, whole + 1, whole) * spacing
+    return np.asarray(np.copysign(size, wide), values.dtype)
+
+
+def _neighbour(value: Any, draw: float, format: Format) -> Any:
+    if not gmpy2.is_regular(value):
+        return value
+    binade = gmpy2.get_exp(value) - 1
+    spacing = gmpy2.exp2(max(binade, format.min_exponent) - format.fraction_bits)
+    whole, part = gmpy2.modf(abs(value) / spacing)
+    return gmpy2.copy_sign((whole + int(part >= 1 - draw)) * spacing, value)
+
+
+def _uniform(key: int, count: int) -> Array:
+    states = _mix(np.array([key], np.uint64)) + np.arange(count, dtype=np.uint64) * INCREMENT
+    return np.asarray((_mix(states) >> 64 - RANDOM_BITS) / 2**RANDOM_BITS)
+
+
+def _mix(words: Array) -> Array:
+    for shift, factor in ROUNDS:
+        words = (words ^ words >> shift) * factor
+    return np.asarray(words ^ words >> 31)

@@ -11,8 +11,7 @@ import gmpy2
 import numpy as np
 
 from truestep.core.options import rational
-from truestep.impl.numbers.dtypes import Array, DType
-from truestep.impl.numbers.exact import scalar
+from truestep.impl.numbers import Array, DType, scalar
 
 PIVOT = 4
 _WORKING_BITS = 256

@@ -18,10 +18,7 @@ from truestep.core.formats import (
     Format,
 )
 from truestep.core.recipes import is_emulated, working_format
-from truestep.impl.numbers.dtypes import Array, DType
-from truestep.impl.numbers.exact import from_exact
-from truestep.impl.numbers.quad import QUAD, quads
-from truestep.impl.numbers.rounding import rounded
+from truestep.impl.numbers import QUAD, Array, DType, from_exact, quads, rounded
 
 OBJECT: DType = np.dtype(object)
 FORMAT_OF_DTYPE = {x.dtype: x for x in NAMED_FORMATS.values() if x.has_dtype} | {QUAD: BINARY128}

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from truestep.impl.numbers.dtypes import Array
+from truestep.impl.numbers import Array
 
 
 def _address(view: Any) -> int:

@@ -1,1 +1,0 @@
-"""Arithmetic on arrays of any format, where no compiled kernel has it. Internal."""
