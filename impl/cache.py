@@ -1,12 +1,18 @@
 """Keeps compiled code on disk, under a digest of all that decides it."""
 
 import hashlib
+import os
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 _DIGEST_BYTES = 32
+
+
+def user_cache(name: str) -> Path:
+    base = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    return Path(base, "truestep", name)
 
 
 def cached(folder: Path, identity: object, build: Callable[[], bytes]) -> bytes:

@@ -12,10 +12,9 @@ import gmpy2
 import numpy as np
 
 from truestep.core.formats import FLOAT16, Format
-from truestep.impl.cpu.updates import INCREMENT, RANDOM_BITS, ROUNDS
 from truestep.impl.holding import OBJECT, computing_in, converted, each, unlocked
 from truestep.impl.numbers import Array
-from truestep.impl.tracing import Program
+from truestep.impl.tracing import INCREMENT, RANDOM_BITS, ROUNDS, Program
 
 _LEAVES = ("load", "coefficient")
 _OPERATIONS: dict[str, Callable[..., Any]] = {

@@ -13,6 +13,11 @@ from typing import NamedTuple
 Constants = Mapping[str, float | bool | None]
 FLAGS = frozenset((bool, type(None)))
 
+# The SplitMix64 generator, from which `random_neighbour` takes its bits on every device.
+INCREMENT = 0x9E37_79B9_7F4A_7C15
+ROUNDS = ((30, 0xBF58_476D_1CE4_E5B9), (27, 0x94D0_49BB_1331_11EB))
+RANDOM_BITS = 24  # as many as a float32 holds
+
 
 class Instruction(NamedTuple):
     """One value of a program.

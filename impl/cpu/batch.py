@@ -16,8 +16,16 @@ from struct import pack_into
 from typing import Any
 
 from truestep.impl.cpu import headers, threads
-from truestep.impl.cpu.compiler import entry_point, kernel_of, subroutine
-from truestep.impl.cpu.intrinsics import call_kernel, load, mover, stack_space, store
+from truestep.impl.cpu.scalar import (
+    address_of,
+    call_kernel,
+    entry_point,
+    load,
+    move,
+    stack_space,
+    store,
+    subroutine,
+)
 from truestep.impl.cpu.threads import BOUND
 from truestep.impl.cpu.updates import kernel_address
 from truestep.impl.numbers import Array, DType
@@ -28,11 +36,9 @@ _GRADIENT = 1  # the one operand that is never written
 _MAX_RANK = 64  # NumPy's limit
 _C_ORDER = 1  # NumPy's flag
 _BLOCK = 512  # elements
-
-_operand_words = stack_space(8 * (_MAX_OPERANDS + 2))
-_axis_words = stack_space(8 * _MAX_RANK)
-_blocks = stack_space(8 * _BLOCK * _MAX_OPERANDS)
-_move2, _move4, _move8 = mover(2), mover(4), mover(8)
+# Bytes on the stack.
+_OPERAND_WORDS, _AXIS_WORDS = 8 * (_MAX_OPERANDS + 2), 8 * _MAX_RANK
+_BLOCKS = 8 * _BLOCK * _MAX_OPERANDS
 
 
 @subroutine
@@ -66,13 +72,13 @@ def _is_dense(array: int, itemsize: int, axes: int, rank: int) -> bool:
 def _copy_run(target: int, to_step: int, source: int, step: int, count: int, size: int) -> None:
     if size == 2:
         for index in range(count):
-            _move2(target + index * to_step, source + index * step)
+            move(target + index * to_step, source + index * step, 2)
     elif size == 4:
         for index in range(count):
-            _move4(target + index * to_step, source + index * step)
+            move(target + index * to_step, source + index * step, 4)
     else:
         for index in range(count):
-            _move8(target + index * to_step, source + index * step)
+            move(target + index * to_step, source + index * step, 8)
 
 
 @subroutine
@@ -104,10 +110,10 @@ def _next_row(array: int, axes: int, rank: int, row: int, indices: int) -> int:
 
 @subroutine
 def _transfer(
-    array: int, itemsize: int, axes: int, rank: int, start: int, count: int, block: int, back: bool
+    array: int, itemsize: int, axes: int, rank: int, start: int, count: int, block: int, back: int
 ) -> None:
     """Copies `count` elements from `start` on into `block`, or back out of it."""
-    indices = _axis_words()
+    indices = stack_space(_AXIS_WORDS)
     length, step = headers.length(array, load(axes)), headers.stride(array, load(axes))
     column = start % length
     row = _seek(array, axes, rank, start - column, indices)
@@ -134,13 +140,17 @@ def _walk_blocks(
     stop: int,
     key: int,
 ) -> None:
-    pointers, axes, blocks = _operand_words(), _axis_words(), _blocks()
+    pointers, axes, blocks = (
+        stack_space(_OPERAND_WORDS),
+        stack_space(_AXIS_WORDS),
+        stack_space(_BLOCKS),
+    )
     rank = _order_axes(load(arrays), axes, key != 0)
     store(pointers + 8 * arity, key)
     for first in range(start, stop, _BLOCK):
         count = min(_BLOCK, stop - first)
         store(pointers + 8 * arity + 8, first)
-        for back in (False, True):
+        for back in range(2):
             for operand in range(arity):
                 array, itemsize = load(arrays + 8 * operand), load(itemsizes + 8 * operand)
                 pointer = headers.data(array) + first * itemsize
@@ -165,7 +175,7 @@ def _walk(
     key: int,
 ) -> None:
     """Updates elements `start` to `stop`. `arrays` and `itemsizes` each point to `arity` words."""
-    pointers = _operand_words()
+    pointers = stack_space(_OPERAND_WORDS)
     shared_order = _C_ORDER if key else -1
     for operand in range(arity):
         array = load(arrays + 8 * operand)
@@ -233,7 +243,7 @@ def _run_chunk(job: int, chunk: int, thread: int) -> None:
         )
 
 
-@entry_point("int64(int64, int64, int64, int64, int64, int64)")
+@entry_point
 def _next_inside(rows: int, tensors: int, arrays: int, edges: int, count: int, first: int) -> int:
     """The first tensor from `first` on whose gradient reaches into a range, else `tensors`."""
     for tensor in range(first, tensors):
@@ -279,7 +289,7 @@ class Batch:
         self._arguments = _address(self._rows), len(self._rows) * 8 // _ROW, _address(self._arrays)
         shares = threads.share_count(self._end, THREADING_THRESHOLD)
         chunks = -(-self._end // _CHUNK)
-        self._job = threads.Job(kernel_of(_run_chunk), chunks, shares, self._arguments)
+        self._job = threads.Job(address_of(_run_chunk), chunks, shares, self._arguments)
 
     def set_coefficients(self, call: int, coefficients: list[float]) -> None:
         memoryview(self._calls[call])[_COEFFICIENTS // 8 :] = array("d", coefficients)

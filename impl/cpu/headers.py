@@ -4,8 +4,7 @@ Asking Python for an array's address takes longer than updating a thousand eleme
 `PyArrayObject` are part of NumPy's binary interface, so compiled code can read them directly.
 """
 
-from truestep.impl.cpu.compiler import subroutine
-from truestep.impl.cpu.intrinsics import load, load_int32
+from truestep.impl.cpu.scalar import load, load_int32, subroutine
 
 _DATA, _RANK, _SHAPE, _STRIDES, _BASE, _DTYPE, _FLAGS = (
     object.__basicsize__ + 8 * field for field in range(7)

@@ -5,8 +5,7 @@ A job is a row of words: the fields below, then whatever its kernel reads. The k
 fixed by the work alone, so that no result depends on which threads turn up. One caller at a time
 posts a job to the pool; any other does all the parts of its own.
 
-numba's own pools do not fit: its OpenMP pool aborts after a fork, and its work queue aborts when
-two Python threads use it at once.
+An OpenMP pool would not do, as it does not survive a fork.
 """
 
 import atexit
@@ -18,20 +17,21 @@ from array import array
 from collections.abc import Callable, Sequence
 from math import isqrt
 from queue import SimpleQueue
-
-import numba
+from typing import Any
 
 from truestep.core.cores import usable_cores
+from truestep.core.errors import UsageError
 from truestep.impl.cpu import blas, headers
-from truestep.impl.cpu.compiler import entry_point, subroutine
-from truestep.impl.cpu.intrinsics import (
+from truestep.impl.cpu.scalar import (
     call_int32,
     call_kernel,
+    entry_point,
     exchange,
     fetch_add,
     load,
     load_atomic,
     store,
+    subroutine,
 )
 from truestep.impl.numbers import Array
 
@@ -112,9 +112,9 @@ def _share(pool_state: int, job: int) -> None:
         _changes(pool_state, _INSIDE, max(load_atomic(pool_state + 8 * _INSIDE), 1))
 
 
-@entry_point("boolean(int64, int64, int64)")
-def _run_job(pool_state: int, job: int, given: int) -> bool:
-    """Does the job on `given`, the id of a tuple of arrays and Nones.
+@entry_point
+def _run_job(pool_state: int, job: int, given: Any) -> bool:
+    """Does the job on `given`, a tuple of arrays and Nones.
 
     Returns False, with nothing done, unless each array is aligned and in C order.
     """
@@ -137,7 +137,7 @@ def _run_job(pool_state: int, job: int, given: int) -> bool:
     return True
 
 
-@entry_point("void(int64, int64)")
+@entry_point
 def _serve(pool_state: int, thread: int) -> None:
     """Helps with each job that has a share for this thread, until there has been none for long."""
     seen, idle = -1, 0
@@ -154,9 +154,14 @@ def _serve(pool_state: int, thread: int) -> None:
     exchange(pool_state + 8 * (AWAKE + thread), 0)
 
 
-# numba's own default knows nothing of a container's CPU quota.
-_WANTED = numba.config.NUMBA_NUM_THREADS if "NUMBA_NUM_THREADS" in os.environ else usable_cores()
-LIMIT: int = min(_WANTED, MAX_THREADS)
+def _thread_limit() -> int:
+    wanted = os.environ.get("NUMBA_NUM_THREADS", "").strip() or str(usable_cores())
+    if not wanted.isdecimal() or not int(wanted):
+        raise UsageError(f"NUMBA_NUM_THREADS must be a whole number above 0, not {wanted!r}")
+    return min(int(wanted), MAX_THREADS)
+
+
+LIMIT = _thread_limit()
 
 _EXIT_WAITS = 1000  # of a millisecond each
 
@@ -254,4 +259,4 @@ class Job:
         """Returns False, with nothing done, unless each array is aligned and in C order."""
         if self._helpers > 0:
             _wake(self._helpers)
-        return self._run(_POOL_STATE, self._address, id(given))
+        return self._run(_POOL_STATE, self._address, given)

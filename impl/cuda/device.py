@@ -6,17 +6,15 @@ NVRTC, which needs no GPU, is called directly, because CuPy's own route always a
 Without it, and with no product fused into a sum, each operation rounds as it does on the CPU.
 """
 
-import os
 from abc import abstractmethod
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from functools import cache
 from importlib.resources import files
-from pathlib import Path
 from typing import Any
 
 from truestep.core.errors import UsageError, summarize
-from truestep.impl.cache import cached
+from truestep.impl.cache import cached, user_cache
 from truestep.impl.devices import Device, device_of, to_host
 from truestep.impl.numbers import Array
 
@@ -56,8 +54,7 @@ class CudaDevice(Device):
 
 
 def compiled(identity: object, build: Callable[[], bytes]) -> bytes:
-    base = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-    return cached(Path(base, "truestep", "cuda"), identity, build)
+    return cached(user_cache("cuda"), identity, build)
 
 
 _OPTIONS = ("-std=c++17", "--ftz=false", "--fmad=false", "--prec-div=true", "--prec-sqrt=true")

@@ -15,7 +15,7 @@ from truestep.impl.simd.launch import TERMS_PER_WORK, Launch, Matrix, Part, Spli
 from truestep.impl.simd.vectors import (
     Int,
     Pointer,
-    Variable,
+    Running,
     Vector,
     across,
     choose,
@@ -39,7 +39,7 @@ def _hide(row: Pointer, query: Int, keys: Int, is_causal: Int) -> Group:
 
 def _probe(matrix: Matrix, rows: Int) -> Vector:
     """0 if every element is finite, else NaN."""
-    zeros = Variable(vector(0, matrix.start.dtype))
+    zeros = Running(vector(0, matrix.start.dtype))
     for at in spans(rows * matrix.pitch):
         zeros.set(zeros.get() + matrix.start[at] * 0)
     return across(zeros.get(), Vector.__add__)

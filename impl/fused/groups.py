@@ -17,9 +17,9 @@ from truestep.impl.simd.vectors import (
     LANES,
     Int,
     Pointer,
+    Running,
     Span,
     Sum,
-    Variable,
     Vector,
     across,
     least,
@@ -61,7 +61,7 @@ class Group:
 
     def largest(self, values: Pointer, larger: Callable[..., Any] = _larger) -> Vector:
         """By default, of the numbers that are not NaN."""
-        top = Variable(vector(-math.inf, values.dtype))
+        top = Running(vector(-math.inf, values.dtype))
         for at in self.spans():
             top.set(larger(top.get(), at.only(values[at], -math.inf)))
         return top.get() if self.is_by_lane else across(top.get(), larger)

@@ -3,8 +3,6 @@
 import math
 from collections.abc import Callable
 
-import numba
-
 from truestep.core.backend import Kernel
 from truestep.impl.cpu import blas
 from truestep.impl.fused import (
@@ -60,7 +58,7 @@ _ON_BLAS: Table = {
 
 def fused_kernel(call: KernelCall) -> Kernel | None:
     sizes = [math.prod(each) for each in (*call.shapes, call.output_shape) if each is not None]
-    if call.dtype not in (SINGLE, DOUBLE) or 0 in sizes or numba.config.DISABLE_JIT:
+    if call.dtype not in (SINGLE, DOUBLE) or 0 in sizes:
         return None
     has_blas = blas.LIBRARY and max(sizes).bit_length() < blas.LIBRARY.integer_bits
     name = call.op.name

@@ -22,9 +22,9 @@ from truestep.impl.simd.vectors import (
     LANES,
     Int,
     Pointer,
+    Running,
     Span,
     Sum,
-    Variable,
     is_nan,
     least,
     loop,
@@ -317,9 +317,9 @@ _MAX_TAPS = 2**24  # a winning tap's number is held as a float
 
 def _find_maxima(
     plane: _Plane, part: Part, row: Int, at: Span, first: Pointer
-) -> tuple[Variable, Variable]:
+) -> tuple[Running, Running]:
     """Only a larger value displaces the first tap in the image, so the padding never wins."""
-    best, winner = Variable(vector(-math.inf, first.dtype)), Variable(first[at])
+    best, winner = Running(vector(-math.inf, first.dtype)), Running(first[at])
     for tap, cell in plane.taps(part):
         value = (cell + row * plane.row_step).every(plane.step, at)
         wins = ~((value <= best.get()) | is_nan(best.get()))

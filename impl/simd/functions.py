@@ -3,26 +3,22 @@
 import math
 from collections.abc import Sequence
 from fractions import Fraction
-from typing import Any
 
 import gmpy2
 import numpy as np
-from llvmlite import ir
 
 from truestep.core.options import rational
+from truestep.impl.cpu import ir
 from truestep.impl.numbers import DType
 from truestep.impl.simd.vectors import (
     DOUBLE,
     FUNCTIONS,
-    LANES,
     SINGLE,
     Vector,
     absolute,
-    builder,
     copysign,
     floor,
     multiply_add,
-    splat,
     vector,
     where,
 )
@@ -42,26 +38,23 @@ class _Bits:
 
     def __init__(self, dtype: DType) -> None:
         self.dtype, self.info = dtype, np.finfo(dtype)
-        self._integer = ir.IntType(self.info.bits)
+        self._integer = f"i{self.info.bits}"
         # Adding this leaves the nearest integer in the low bits.
         self.shifter = vector(1.5 * 2.0**self.info.nmant, dtype)
         unit = Fraction(1, 2 ** (self.info.nmant - self.info.nexp))
         head = _LOG_2 // unit * unit  # so short that its product with any exponent is exact
         self.log_2 = float(head), float(_LOG_2 - head)
 
-    def integers(self, value: int) -> Any:
-        return splat(self._integer(value))
+    def of(self, values: Vector) -> ir.Value:
+        return ir.cast("bitcast", values.value, self._integer)
 
-    def of(self, values: Vector) -> Any:
-        return builder().bitcast(values.value, ir.VectorType(self._integer, LANES))
+    def number(self, bits: ir.Value) -> Vector:
+        return Vector(ir.cast("bitcast", bits, self.shifter.value.element))
 
-    def number(self, bits: Any) -> Vector:
-        return Vector(builder().bitcast(bits, self.shifter.value.type))
-
-    def two_to(self, exponent: Any) -> Vector:
+    def two_to(self, exponent: ir.Value) -> Vector:
         """For an exponent in the normal range."""
-        field = builder().add(exponent, self.integers(self.info.maxexp - 1))
-        return self.number(builder().shl(field, self.integers(self.info.nmant)))
+        field = ir.op("add", exponent, self.info.maxexp - 1)
+        return self.number(ir.op("shl", field, self.info.nmant))
 
 
 def _polynomial(x: Vector, coefficients: Sequence[float]) -> Vector:
@@ -72,13 +65,13 @@ def _polynomial(x: Vector, coefficients: Sequence[float]) -> Vector:
     return value
 
 
-def _reduced(x: Vector, bits: _Bits) -> tuple[Any, Vector]:
+def _reduced(x: Vector, bits: _Bits) -> tuple[ir.Value, Vector]:
     """eˣ as 2ⁿ(1 + excess), for x within the range of results."""
     shifted = multiply_add(x, float(1 / _LOG_2), bits.shifter)
     whole, (head, rest) = shifted - bits.shifter, bits.log_2
     r = multiply_add(whole, -rest, multiply_add(whole, -head, x))
     series = _polynomial(r, [1 / math.factorial(k) for k in range(_EXP_DEGREES[x.dtype], 1, -1)])
-    return builder().sub(bits.of(shifted), bits.of(bits.shifter)), multiply_add(series, r * r, r)
+    return ir.op("sub", bits.of(shifted), bits.of(bits.shifter)), multiply_add(series, r * r, r)
 
 
 def exp(x: Vector) -> Vector:
@@ -87,8 +80,8 @@ def exp(x: Vector) -> Vector:
     ceiling = (bits.info.maxexp + 1) * math.log(2)
     # Lanes that vanish are kept from underflowing, which is slow on many CPUs.
     n, excess = _reduced(where(vanishes, 0, where(x > ceiling, ceiling, x)), bits)
-    half = builder().ashr(n, bits.integers(1))  # 2ⁿ itself may be out of range
-    first, second = bits.two_to(half), bits.two_to(builder().sub(n, half))
+    half = ir.op("ashr", n, 1)  # 2ⁿ itself may be out of range
+    first, second = bits.two_to(half), bits.two_to(ir.op("sub", n, half))
     return where(vanishes, 0, multiply_add(excess, first, first) * second)
 
 
@@ -100,16 +93,16 @@ def tanh(x: Vector) -> Vector:
     return copysign(less_one / (2 + less_one), x)
 
 
-def _split(x: Vector, bits: _Bits) -> tuple[Any, Vector]:
+def _split(x: Vector, bits: _Bits) -> tuple[ir.Value, Vector]:
     """A normal x > 0 as 2ⁿ(1 + f), with 1 + f between √½ and √2."""
-    b, places = builder(), bits.integers(bits.info.nmant)
-    n = b.ashr(b.sub(bits.of(x), bits.of(vector(math.sqrt(0.5), x.dtype))), places)
-    return n, bits.number(b.sub(bits.of(x), b.shl(n, places))) - 1
+    places = bits.info.nmant
+    n = ir.op("ashr", ir.op("sub", bits.of(x), bits.of(vector(math.sqrt(0.5), x.dtype))), places)
+    return n, bits.number(ir.op("sub", bits.of(x), ir.op("shl", n, places))) - 1
 
 
-def _joined(x: Vector, n: Any, f: Vector, bits: _Bits, extra: Vector | int = 0) -> Vector:
+def _joined(x: Vector, n: ir.Value, f: Vector, bits: _Bits, extra: Vector | int = 0) -> Vector:
     """log x plus a small `extra`, where x is 2ⁿ(1 + f) if it is positive and finite."""
-    whole = bits.number(builder().add(n, bits.of(bits.shifter))) - bits.shifter
+    whole = bits.number(ir.op("add", n, bits.of(bits.shifter))) - bits.shifter
     # log(1 + f) = 2·atanh s, and 2s = f − sf, so that no rounding touches the leading term.
     s, (head, rest) = f / (2 + f), bits.log_2
     series = _polynomial(s * s, [-2 / k for k in range(_ATANH_DEGREES[x.dtype], 1, -2)])
@@ -122,14 +115,14 @@ def log(x: Vector) -> Vector:
     bits = _Bits(x.dtype)
     is_subnormal, lift = x < bits.info.tiny, bits.info.nmant
     n, f = _split(where(is_subnormal, x * 2.0**lift, x), bits)
-    lowered = builder().sub(n, bits.integers(lift))
-    return _joined(x, builder().select(is_subnormal.value, lowered, n), f, bits)
+    lowered = ir.op("sub", n, lift)
+    return _joined(x, ir.select(is_subnormal.value, lowered, n), f, bits)
 
 
 def log1p(x: Vector) -> Vector:
     bits, near = _Bits(x.dtype), 1 + x
     n, f = _split(near, bits)
-    scale = bits.two_to(builder().neg(n))
+    scale = bits.two_to(ir.op("sub", 0, n))
     # What the sum lost, over the sum. Near 1 it is not needed, since f is x itself.
     lost = where((scale == 1) | (x > 2.0**bits.info.nmant), 0, (x - (near - 1)) * scale * (1 - f))
     return _joined(near, n, where(scale == 1, x, f), bits, lost)

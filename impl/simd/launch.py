@@ -8,22 +8,18 @@ from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
-from llvmlite import ir
 
 from truestep.core.shapes import Shape
-from truestep.impl.cpu import blas, threads
-from truestep.impl.cpu.compiler import generated_kernel, source_digest
+from truestep.impl.cpu import blas, ir, threads
+from truestep.impl.cpu.compiler import compiled
 from truestep.impl.numbers import Array, DType
 from truestep.impl.simd import functions  # noqa: F401  (gives vectors `np.exp` and its like)
 from truestep.impl.simd.vectors import (
     DOUBLE,
-    I32,
     LANES,
     Int,
     Pointer,
     Span,
-    builder,
-    emitting,
     least,
     loop,
     spans,
@@ -31,6 +27,11 @@ from truestep.impl.simd.vectors import (
     word,
 )
 
+# Work is counted in elements that are read, changed a little and written.
+THREADING_WORK = 2**16  # from here on a job has several parts, and a second thread joins
+TERMS_PER_WORK = 8  # of a matrix product
+_MAX_PARTS = 64
+_LINE = 64  # bytes
 _ROW_MAJOR, _PLAIN, _TRANSPOSED = 101, 111, 112  # CBLAS's codes
 
 
@@ -53,40 +54,6 @@ class Matrix:
 
     def beside(self, columns: Int) -> "Matrix":
         return self.T.below(columns).T
-
-
-def _call_gemm(
-    gemm: Int, out: Matrix, left: Matrix, right: Matrix, sizes: tuple[Int, Int, Int], add: Int | int
-) -> None:
-    """Puts left·right in `out`, or adds it. `sizes` are the rows, the columns and the terms."""
-    assert blas.LIBRARY
-    b, integer, dtype = builder(), ir.IntType(blas.LIBRARY.integer_bits), out.start.dtype
-
-    def located(matrix: Matrix) -> list[Any]:
-        return [matrix.start.address.value, b.trunc(matrix.pitch.value, integer)]
-
-    kept = Int(word(add)).differs(0)
-    arguments = [
-        I32(_ROW_MAJOR),
-        *(I32(_TRANSPOSED if each.flipped else _PLAIN) for each in (left, right)),
-        *(b.trunc(each.value, integer) for each in sizes),
-        vector(1, dtype).first,
-        *located(left),
-        *located(right),
-        vector(kept, dtype).first,
-        *located(out),
-    ]
-    kind = ir.FunctionType(ir.VoidType(), [each.type for each in arguments])
-    b.call(b.inttoptr(gemm.value, kind.as_pointer()), arguments)
-
-
-# Work is counted in elements that are read, changed a little and written.
-THREADING_WORK = 2**16  # from here on a job has several parts, and a second thread joins
-TERMS_PER_WORK = 8  # of a matrix product
-_MAX_PARTS = 64
-_LINE = 64  # bytes
-
-_SOURCES = source_digest("simd", "fused", "ops")
 
 
 class Fixed(NamedTuple):
@@ -123,8 +90,27 @@ class Part:
         self, out: Matrix, left: Matrix, right: Matrix, *sizes: Int, add: Int | int = 0
     ) -> None:
         """Puts left·right in `out`, or adds it. `sizes` are the rows, the columns and the terms."""
-        rows, columns, terms = sizes
-        _call_gemm(self._gemm, out, left, right, (rows, columns, terms), add)
+        assert blas.LIBRARY
+        dtype, integer = out.start.dtype, f"i{blas.LIBRARY.integer_bits}"
+
+        def sized(size: Int) -> ir.Value:
+            return size.value if integer == "i64" else ir.cast("trunc", size.value, integer)
+
+        def located(matrix: Matrix) -> list[ir.Value]:
+            return [matrix.start.address.value, sized(matrix.pitch)]
+
+        codes = _ROW_MAJOR, *(_TRANSPOSED if each.flipped else _PLAIN for each in (left, right))
+        ir.call(
+            self._gemm.value,
+            "void",
+            *(ir.constant(each, "i32") for each in codes),
+            *map(sized, sizes),
+            vector(1, dtype).first,
+            *located(left),
+            *located(right),
+            vector(Int(word(add)).differs(0), dtype).first,
+            *located(out),
+        )
 
 
 @dataclass(frozen=True)
@@ -221,15 +207,11 @@ def _argument(job: Pointer, at: int, kind: Any) -> Any:
 
 @cache
 def _compiled(body: Callable[..., None], dtype: DType, kinds: tuple[tuple[str, Any], ...]) -> int:
-    def emit(into: Any, address: Any, index: Any, thread: Any) -> None:
-        with emitting(into):
-            job, count = Pointer(Int(address), DOUBLE), body.__code__.co_argcount - 1
-            given = [Pointer(job.integer(threads.GIVEN + at), dtype) for at in range(count)]
-            numbered = enumerate(kinds, threads.BOUND)
-            arguments = {name: _argument(job, at, kind) for at, (name, kind) in numbered}
-            body(Part(job, Int(index), Int(thread)), *given, **arguments)
+    def write(address: ir.Value, index: ir.Value, thread: ir.Value) -> None:
+        job, count = Pointer(Int(address), DOUBLE), body.__code__.co_argcount - 1
+        given = [Pointer(job.integer(threads.GIVEN + at), dtype) for at in range(count)]
+        numbered = enumerate(kinds, threads.BOUND)
+        arguments = {name: _argument(job, at, kind) for at, (name, kind) in numbered}
+        body(Part(job, Int(index), Int(thread)), *given, **arguments)
 
-    bits = blas.LIBRARY and blas.LIBRARY.integer_bits
-    return generated_kernel(
-        emit, repr((_SOURCES, body.__module__, body.__name__, dtype, kinds, bits))
-    )
+    return compiled(ir.function_text(write, ["i64"] * 3))

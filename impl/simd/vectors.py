@@ -1,87 +1,63 @@
 """The values of a kernel: integers, vectors of 16 numbers and pointers; and its loops.
 
 A vector takes NumPy's operators and some of its functions. LLVM splits one that is wider than the
-CPU's registers, so sums have the same order on any CPU. A single number is held as a vector with
-that number in every lane.
+CPU's registers, so sums have the same order on any CPU. A vector that has one number in every lane
+is held, and worked on, as that number alone.
 """
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
-from contextvars import ContextVar
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from llvmlite import ir
-from numba.core import cgutils
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
-from truestep.impl.cpu.updates import repeated
+from truestep.impl.cpu import ir
 from truestep.impl.numbers import DType
 
-I32, I64 = ir.IntType(32), ir.IntType(64)
-
-_builder: ContextVar[Any] = ContextVar("builder")
-
-
-def builder() -> Any:
-    return _builder.get()
+LANES = 16
+SINGLE, DOUBLE, BOOL = np.dtype(np.float32), np.dtype(np.float64), np.dtype(bool)
+_ELEMENTS: dict[DType, str] = {SINGLE: "float", DOUBLE: "double", BOOL: "i1"}
+_DTYPES = {element: dtype for dtype, element in _ELEMENTS.items()}
 
 
-@contextmanager
-def emitting(into: Any) -> Iterator[None]:
-    token = _builder.set(into)
-    try:
-        yield
-    finally:
-        _builder.reset(token)
-
-
-def call(name: str, result: Any, *arguments: Any) -> Any:
-    """Of one of LLVM's own functions."""
-    kind = ir.FunctionType(result, [each.type for each in arguments])
-    return builder().call(cgutils.get_or_insert_function(builder().module, kind, name), arguments)
-
-
-def word(number: "Int | int") -> Any:
-    return number.value if isinstance(number, Int) else I64(number)
+def word(number: "Int | int") -> ir.Value:
+    return ir.word(number.value if isinstance(number, Int) else number)
 
 
 def _arithmetic(name: str) -> Callable[["Int", "Int | int"], "Int"]:
-    return lambda left, right: Int(getattr(builder(), name)(left.value, word(right)))
+    return lambda left, right: Int(ir.op(name, left.value, word(right)))
 
 
-def _comparison(symbol: str) -> Callable[["Int", "Int | int"], "Int"]:
-    def compare(left: "Int", right: "Int | int") -> "Int":
-        return Int(builder().zext(builder().icmp_signed(symbol, left.value, word(right)), I64))
-
-    return compare
+def _comparison(name: str) -> Callable[["Int", "Int | int"], "Int"]:
+    return lambda left, right: Int(ir.cast("zext", ir.op(name, left.value, word(right)), "i64"))
 
 
 class Int:
-    """A 64-bit integer. A comparison gives 0 or 1, and division is for operands that are ≥ 0."""
+    """A 64-bit integer. A comparison gives 0 or 1. Division is of one ≥ 0 by one > 0."""
 
-    def __init__(self, value: Any) -> None:
+    def __init__(self, value: ir.Value) -> None:
         self.value = value
 
     __add__ = __radd__ = _arithmetic("add")
     __mul__ = __rmul__ = _arithmetic("mul")
-    __sub__, __and__, __or__ = _arithmetic("sub"), _arithmetic("and_"), _arithmetic("or_")
+    __sub__, __and__, __or__ = _arithmetic("sub"), _arithmetic("and"), _arithmetic("or")
     __floordiv__, __mod__ = _arithmetic("udiv"), _arithmetic("urem")
-    __lt__, __ge__ = _comparison("<"), _comparison(">=")
-    equals, differs = _comparison("=="), _comparison("!=")
+    __lt__, __ge__ = _comparison("icmp slt"), _comparison("icmp sge")
+    equals, differs = _comparison("icmp eq"), _comparison("icmp ne")
 
     @property
-    def truth(self) -> Any:
+    def truth(self) -> ir.Value:
         """Whether it is not zero, as one bit."""
-        return builder().icmp_signed("!=", self.value, I64(0))
+        return ir.op("icmp ne", self.value, 0)
 
     def __bool__(self) -> bool:
         raise TypeError("a kernel branches on a value with `when`, not with `if`")
 
 
 def choose(flag: Int, chosen: Int | int, other: Int | int) -> Int:
-    return Int(builder().select(flag.truth, word(chosen), word(other)))
+    return Int(ir.select(flag.truth, word(chosen), word(other)))
 
 
 def least(left: Int, right: Int | int) -> Int:
@@ -90,29 +66,12 @@ def least(left: Int, right: Int | int) -> Int:
 
 def loop(stop: Int | int, start: Int | int = 0, step: int = 1) -> Iterator[Int]:
     """Yields once. What the body emits runs for each index."""
-    b = builder()
-    with cgutils.for_range_slice(b, word(start), word(stop), I64(step)) as (index, _):
-        yield Int(index)
-        last = b.block
-    last.terminator.set_metadata("llvm.loop", _as_written(b.module))
+    return map(Int, ir.loop(word(start), word(stop), step))
 
 
-def _as_written(module: Any) -> Any:
-    """Tells LLVM to leave a loop alone. Unrolling these would only make them slow to compile."""
-    hints = ["llvm.loop.disable_nonforced", "llvm.loop.unroll.disable"]
-    nodes = [module.add_metadata([hint]) for hint in hints]
-    node = module.add_metadata([f"loop {len(module.metadata)}", *nodes])
-    node.operands = (node, *nodes)  # a loop's node must start with itself
-    return node
+def when(flag: Int) -> AbstractContextManager[None]:
+    return ir.when(flag.truth)
 
-
-def when(flag: Int) -> AbstractContextManager[Any]:
-    return builder().if_then(flag.truth)  # type: ignore[no-any-return]
-
-
-LANES = 16
-SINGLE, DOUBLE, BOOL = np.dtype(np.float32), np.dtype(np.float64), np.dtype(bool)
-ELEMENTS: dict[DType, Any] = {SINGLE: ir.FloatType(), DOUBLE: ir.DoubleType(), BOOL: ir.IntType(1)}
 
 # What each of NumPy's functions does to vectors.
 FUNCTIONS: dict[Any, Callable[..., "Vector"]] = {}
@@ -121,23 +80,26 @@ FUNCTIONS: dict[Any, Callable[..., "Vector"]] = {}
 class Vector(NDArrayOperatorsMixin):
     """Each operation is rounded as IEEE 754 says. float32 meets float64 as it does in NumPy."""
 
-    def __init__(self, value: Any) -> None:
-        self.value = value
-        self.dtype = next(dtype for dtype, kind in ELEMENTS.items() if kind == value.type.element)
+    def __init__(self, value: ir.Value) -> None:
+        self.value, self.dtype = value, _DTYPES[value.element]
 
     def astype(self, dtype: Any) -> "Vector":
-        if dtype == self.dtype:
+        if (element := _ELEMENTS[np.dtype(dtype)]) == self.value.element:
             return self
-        convert = builder().fpext if dtype == DOUBLE else builder().fptrunc
-        return Vector(convert(self.value, ir.VectorType(ELEMENTS[np.dtype(dtype)], LANES)))
+        return Vector(ir.cast("fpext" if element == "double" else "fptrunc", self.value, element))
 
     @property
     def wide(self) -> "Vector":
         return self.astype(DOUBLE)
 
     @property
-    def first(self) -> Any:
-        return builder().extract_element(self.value, I32(0))
+    def first(self) -> ir.Value:
+        return ir.extract(self.value, 0)
+
+    @property
+    def lanes(self) -> ir.Value:
+        """All 16, even if they are one number."""
+        return ir.splat(self.value, LANES)
 
     def __array_ufunc__(self, function: Any, method: str, *operands: Any, **rest: Any) -> "Vector":
         return FUNCTIONS[function](*operands)  # `x += y` too gives a new vector
@@ -149,49 +111,31 @@ class Vector(NDArrayOperatorsMixin):
         raise TypeError("a kernel picks between values with `where`, not with `if`")
 
 
-def constants(kind: Any, values: Sequence[Any]) -> Any:
-    return ir.Constant(ir.VectorType(kind, len(values)), list(values))
-
-
-def shuffled(value: Any, lanes: Sequence[int], other: Any = None) -> Any:
-    """The chosen lanes of `value`, followed by those of `other`."""
-    return builder().shuffle_vector(value, other or value, constants(I32, lanes))
-
-
-def splat(scalar: Any) -> Any:
-    return repeated(builder(), scalar, LANES)
-
-
 def vector(number: Any, dtype: DType) -> Vector:
     """A vector, an `Int` or a constant, in `dtype`."""
     if isinstance(number, Vector):
         return number.astype(dtype)
     if isinstance(number, Int):
-        return Vector(splat(builder().sitofp(number.value, ELEMENTS[dtype])))
-    return Vector(splat(ELEMENTS[dtype](dtype.type(number).item())))
+        return Vector(ir.cast("sitofp", number.value, _ELEMENTS[dtype]))
+    return Vector(ir.constant(dtype.type(number).item(), _ELEMENTS[dtype]))
 
 
-def _common(*operands: Any) -> list[Any]:
-    dtype = np.result_type(*(each.dtype for each in operands if isinstance(each, Vector)))
+def _common(*operands: Any) -> list[ir.Value]:
+    dtype = np.result_type(*[each.dtype for each in operands if isinstance(each, Vector)])
     return [vector(each, dtype).value for each in operands]
 
 
 def where(condition: Vector | Int, chosen: Any, other: Any) -> Vector:
     flags = condition.truth if isinstance(condition, Int) else condition.value
-    return Vector(builder().select(flags, *_common(chosen, other)))
+    return Vector(ir.select(flags, *_common(chosen, other)))
 
 
 def _intrinsic(name: str) -> Callable[..., Vector]:
-    def apply(*operands: Any) -> Vector:
-        values = _common(*operands)
-        bits = 8 * Vector(values[0]).dtype.itemsize
-        return Vector(call(f"llvm.{name}.v{LANES}f{bits}", values[0].type, *values))
-
-    return apply
+    return lambda *operands: Vector(ir.intrinsic(name, *_common(*operands)))
 
 
-def _instruction(name: str, *settings: str) -> Callable[..., Vector]:
-    return lambda *operands: Vector(getattr(builder(), name)(*settings, *_common(*operands)))
+def _instruction(name: str) -> Callable[..., Vector]:
+    return lambda *operands: Vector(ir.op(name, *_common(*operands)))
 
 
 multiply_add = _intrinsic("fmuladd")  # fused where the CPU can
@@ -199,15 +143,20 @@ sqrt, absolute, copysign, floor = map(_intrinsic, ("sqrt", "fabs", "copysign", "
 
 
 def is_nan(values: Vector) -> Vector:
-    return _instruction("fcmp_unordered", "uno")(values, values)
+    return _instruction("fcmp uno")(values, values)
 
 
 def across(values: Vector, combine: Callable[[Vector, Vector], Vector]) -> Vector:
-    """Combines the lanes pairwise. Every lane gets the result."""
-    for distance in (LANES >> level for level in range(1, LANES.bit_length())):
-        partners = Vector(shuffled(values.value, [lane ^ distance for lane in range(LANES)]))
-        values = combine(values, partners)
-    return Vector(splat(values.first))
+    """Combines the two halves of the lanes, and so on, until one number is left."""
+    rest = values.lanes
+    while (half := rest.lanes // 2) > 1:
+        low, high = (Vector(ir.shuffle(rest, range(at, at + half))) for at in (0, half))
+        rest = combine(low, high).value
+    return combine(*(Vector(ir.extract(rest, at)) for at in (0, 1)))
+
+
+def _or_nan(flags: Vector, values: Any) -> Any:
+    return flags | is_nan(values) if isinstance(values, Vector) else flags
 
 
 FUNCTIONS.update(
@@ -217,14 +166,14 @@ FUNCTIONS.update(
         np.multiply: _instruction("fmul"),
         np.divide: _instruction("fdiv"),
         np.negative: _instruction("fneg"),
-        np.bitwise_and: _instruction("and_"),
-        np.bitwise_or: _instruction("or_"),
-        np.invert: _instruction("not_"),
-        np.less: _instruction("fcmp_ordered", "<"),
-        np.less_equal: _instruction("fcmp_ordered", "<="),
-        np.greater: _instruction("fcmp_ordered", ">"),
-        np.greater_equal: _instruction("fcmp_ordered", ">="),
-        np.equal: _instruction("fcmp_ordered", "=="),
+        np.bitwise_and: _instruction("and"),
+        np.bitwise_or: _instruction("or"),
+        np.invert: lambda flags: _instruction("xor")(flags, True),
+        np.less: _instruction("fcmp olt"),
+        np.less_equal: _instruction("fcmp ole"),
+        np.greater: _instruction("fcmp ogt"),
+        np.greater_equal: _instruction("fcmp oge"),
+        np.equal: _instruction("fcmp oeq"),
         np.absolute: absolute,
         np.sqrt: sqrt,
         np.sign: lambda x: where(x > 0, 1, where(x < 0, -1, x)),
@@ -237,31 +186,24 @@ FUNCTIONS.update(
 )
 
 
-def _or_nan(flags: Vector, values: Any) -> Any:
-    return flags | is_nan(values) if isinstance(values, Vector) else flags
-
-
-_ANY_ALIGNMENT = I32(1)
-
-
 @dataclass(frozen=True)
 class Span:
     """The next 16 positions of a row. At the row's end, `mask` says which of them exist."""
 
     start: Int
-    mask: Vector | None = None
+    mask: ir.Value | None = None
 
     def only(self, values: Vector, fill: float = 0) -> Vector:
         """`values`, with `fill` in the lanes that are past the end."""
-        return values if self.mask is None else where(self.mask, values, fill)
+        return values if self.mask is None else where(Vector(self.mask), values, fill)
 
     def moved(self, distance: Int) -> "Span":
         return Span(self.start + distance, self.mask)
 
     def is_at(self, position: Int) -> Vector:
         """True in the lane that holds `position`, if one does."""
-        offsets = splat((position - self.start).value)
-        return Vector(builder().icmp_signed("==", constants(I64, range(LANES)), offsets))
+        offset = (position - self.start).value
+        return Vector(ir.op("icmp eq", ir.integers(range(LANES), "i64"), offset))
 
 
 def spans(length: Int) -> Iterator[Span]:
@@ -270,8 +212,8 @@ def spans(length: Int) -> Iterator[Span]:
     for start in loop(whole, step=LANES):
         yield Span(start)
     with when(whole < length):
-        left = splat(builder().trunc((length - whole).value, I32))
-        yield Span(whole, Vector(builder().icmp_signed("<", constants(I32, range(LANES)), left)))
+        left = ir.cast("trunc", (length - whole).value, "i32")
+        yield Span(whole, ir.op("icmp slt", ir.integers(range(LANES), "i32"), left))
 
 
 class Pointer:
@@ -281,31 +223,28 @@ class Pointer:
     """
 
     def __init__(self, address: Int, dtype: DType) -> None:
-        self.address, self.dtype = address, dtype
+        self.address, self.dtype, self._element = address, dtype, _ELEMENTS[dtype]
 
     def __add__(self, elements: Int | int) -> "Pointer":
         return Pointer(self.address + elements * self.dtype.itemsize, self.dtype)
 
     def __getitem__(self, at: Span | Int | int) -> Vector:
-        if not isinstance(at, Span):
-            return Vector(splat(builder().load((self + at)._to(ELEMENTS[self.dtype]))))
-        return Vector(self._load(at, ELEMENTS[self.dtype], f"f{8 * self.dtype.itemsize}"))
+        return Vector(self._load(at, self._element))
 
     def flags(self, at: Span) -> Vector:
         """Reads an array of bool, whatever `dtype` is."""
-        stored = Pointer(self.address, BOOL)._load(at, ir.IntType(8), "i8")
-        return Vector(builder().icmp_unsigned("!=", stored, ir.Constant(stored.type, None)))
+        return Vector(ir.op("icmp ne", self._load(at, "i8"), 0))
+
+    def integer(self, at: Int | int) -> Int:
+        """Reads an array of int64, whatever `dtype` is."""
+        return Int(self._load(at, "i64"))
 
     def __setitem__(self, at: Span | Int | int, number: Any) -> None:
         values = vector(number, self.dtype)
-        if not isinstance(at, Span):
-            builder().store(values.first, (self + at)._to(ELEMENTS[self.dtype]))
-        elif at.mask is None:
-            builder().store(values.value, (self + at.start)._to_vector(), align=1)
+        if isinstance(at, Span):
+            ir.store(self._place(at.start, self._element), values.lanes, at.mask)
         else:
-            pointer = (self + at.start)._to_vector()
-            name = f"llvm.masked.store.v{LANES}f{8 * self.dtype.itemsize}.p0"
-            call(name, ir.VoidType(), values.value, pointer, _ANY_ALIGNMENT, at.mask.value)
+            ir.store(self._place(at, self._element), values.first)
 
     def every(self, step: Int | int, at: Span) -> Vector:
         """Element `step`·i for each position i. It reads 16·`step` elements, whatever the mask.
@@ -314,28 +253,24 @@ class Pointer:
         """
         start = self + at.start * step
         if isinstance(step, int):
-            stretch = builder().load(start._to_vector(step), align=1)
-            return Vector(shuffled(stretch, range(0, LANES * step, step)))
-        values = vector(0, self.dtype).value
+            stretch = ir.load(start._place(0, self._element), self._element, LANES * step)
+            return Vector(ir.shuffle(stretch, range(0, LANES * step, step)))
+        values = vector(0, self.dtype).lanes
         for lane in range(LANES):
-            values = builder().insert_element(values, start[step * lane].first, I32(lane))
+            values = ir.insert(values, start[step * lane].first, lane)
         return Vector(values)
 
     def add_to_every(self, step: Int | int, at: Span, values: Vector) -> None:
         """The reverse of `every`. It may add 0 to the rest of that stretch."""
-        b, start, terms = builder(), self + at.start * step, at.only(values).value
+        start, terms = self + at.start * step, at.only(values).lanes
         if isinstance(step, int):
             lanes = [LANES if each % step else each // step for each in range(LANES * step)]
-            spread = shuffled(terms, lanes, vector(0, self.dtype).value)
-            pointer = start._to_vector(step)
-            b.store(b.fadd(b.load(pointer, align=1), spread), pointer, align=1)
+            spread = ir.shuffle(terms, lanes, vector(0, self.dtype).value)
+            place = start._place(0, self._element)
+            ir.store(place, ir.op("fadd", ir.load(place, self._element, len(lanes)), spread))
         else:
             for lane in loop(LANES):
-                start[step * lane] += Vector(splat(b.extract_element(terms, lane.value)))
-
-    def integer(self, at: Int | int) -> Int:
-        """Reads an array of int64."""
-        return Int(builder().load(builder().gep(self._to(I64), [word(at)])))
+                start[step * lane] += Vector(ir.extract(terms, lane.value))
 
     def copy_from(self, source: "Pointer", length: Int) -> None:
         for at in spans(length):
@@ -345,34 +280,30 @@ class Pointer:
         for at in spans(length):
             self[at] = 0
 
-    def _to(self, kind: Any) -> Any:
-        return builder().inttoptr(self.address.value, kind.as_pointer())
+    def _place(self, index: Int | int, element: str) -> ir.Value:
+        return ir.pointer(self.address.value, element, word(index))
 
-    def _to_vector(self, count: int = 1) -> Any:
-        return self._to(ir.VectorType(ELEMENTS[self.dtype], LANES * count))
-
-    def _load(self, at: Span, element: Any, code: str) -> Any:
-        kind = ir.VectorType(element, LANES)
-        pointer, name = (self + at.start)._to(kind), f"llvm.masked.load.v{LANES}{code}.p0"
-        if at.mask is None:
-            return builder().load(pointer, align=1)
-        return call(name, kind, pointer, _ANY_ALIGNMENT, at.mask.value, ir.Constant(kind, None))
+    def _load(self, at: Span | Int | int, element: str) -> ir.Value:
+        if isinstance(at, Span):
+            return ir.load(self._place(at.start, element), element, LANES, at.mask)
+        return ir.load(self._place(at, element), element)
 
 
-class Variable:
+class Running:
     """A vector that a loop can change."""
 
     def __init__(self, start: Vector) -> None:
-        self._slot = cgutils.alloca_once_value(builder(), start.value)
+        self._variable = ir.Variable(start.value.element, LANES)
+        self.set(start)
 
     def get(self) -> Vector:
-        return Vector(builder().load(self._slot))
+        return Vector(self._variable.get())
 
     def set(self, values: Vector) -> None:
-        builder().store(values.value, self._slot)
+        self._variable.set(values.value)
 
 
-class Sum(Variable):
+class Sum(Running):
     """A running sum in float64, lane by lane."""
 
     def __init__(self) -> None:
