@@ -2,10 +2,10 @@
 
 import hashlib
 import os
+import threading
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from tempfile import TemporaryDirectory
 
 _DIGEST_BYTES = 32
 
@@ -25,9 +25,9 @@ def cached(folder: Path, identity: object, build: Callable[[], bytes]) -> bytes:
     code = build()
     with suppress(OSError):
         folder.mkdir(parents=True, exist_ok=True)
-        with TemporaryDirectory(dir=folder) as drafts:
-            Path(drafts, "code").write_bytes(_digest(code) + code)
-            Path(drafts, "code").replace(path)
+        draft = path.with_suffix(f".{os.getpid()}.{threading.get_ident()}")
+        draft.write_bytes(_digest(code) + code)
+        draft.replace(path)
     return code
 
 

@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from itertools import count
+from typing import TypeVar
 
 NAME = "@function"  # the compiler replaces it
 
@@ -33,6 +34,7 @@ class Value:
 
 
 Operand = Value | float
+Arm = TypeVar("Arm")
 
 
 class Block:
@@ -164,6 +166,16 @@ def store(place: Value, value: Value, mask: Value | None = None) -> None:
         effect(_declared(f"masked.store.{_suffix(value)}.p0", "void", arguments))
 
 
+def copy(target: Value, source: Value, size: Value) -> None:
+    """Of `size` bytes that do not overlap."""
+    effect(_declared("memcpy.p0.p0.i64", "void", (target, source, size, constant(0, "i1"))))
+
+
+def clear(place: Value, size: Value) -> None:
+    arguments = place, constant(0, "i8"), size, constant(0, "i1")
+    effect(_declared("memset.p0.i64", "void", arguments))
+
+
 def prefetch(place: Value) -> None:
     """For reading, into every level of the data cache. Any address will do: it is a hint."""
     effect(_declared("prefetch.p0", "void", [place, *(constant(x, "i32") for x in (0, 3, 1))]))
@@ -228,6 +240,15 @@ def when(flag: Value) -> Iterator[None]:
     with block() as inner:
         jump(inner.end, flag, unless=True)
         yield
+
+
+def branches(flag: Value, chosen: Arm, other: Arm) -> Iterator[Arm]:
+    """Yields twice: `chosen` for the code that runs if `flag` is set, then `other` for the rest."""
+    with block() as both:
+        with when(flag):
+            yield chosen
+            jump(both.end)
+        yield other
 
 
 def loop(start: Value, stop: Value, step: int = 1) -> Iterator[Value]:

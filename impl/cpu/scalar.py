@@ -9,7 +9,7 @@ numba would compile the same source, but takes some twenty times as long.
 import ast
 import ctypes
 import inspect
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from functools import cache, partial, wraps
 from typing import Any, TypeVar, cast
 
@@ -17,7 +17,6 @@ from truestep.impl.cpu import ir
 from truestep.impl.cpu.compiler import compiled
 
 Function = TypeVar("Function", bound=Callable[..., Any])
-Arm = TypeVar("Arm")
 
 # The instruction for integers, and that for doubles.
 _OPERATORS: dict[type, tuple[str, ...]] = {
@@ -37,7 +36,6 @@ _OPERATORS: dict[type, tuple[str, ...]] = {
     ast.Gt: ("icmp sgt", "fcmp ogt"),
     ast.GtE: ("icmp sge", "fcmp oge"),
 }
-_C_TYPES = {int: ctypes.c_int64, bool: ctypes.c_int64, float: ctypes.c_double, None: None}
 
 
 def subroutine(function: Function) -> Function:
@@ -48,21 +46,23 @@ def subroutine(function: Function) -> Function:
 def entry_point(function: Function) -> Callable[[], Function]:
     """Replaces a function by a getter of its compiled form, which runs without the GIL.
 
-    An argument that is not declared as a number arrives as its object's id.
+    An argument that is not declared as an int arrives as its object's id.
     """
-    *parameters, result = (
-        _C_TYPES.get(x, ctypes.py_object) for x in function.__annotations__.values()
-    )
-    return cache(
-        lambda: cast(Function, ctypes.CFUNCTYPE(result, *parameters)(address_of(function)))
-    )
+    *parameters, result = map(_c_type, function.__annotations__.values())
+    prototype: Any = ctypes.CFUNCTYPE(result, *parameters)
+    return cache(lambda: prototype(address_of(function)))
+
+
+def _c_type(declared: object) -> Any:
+    if declared is None:
+        return None
+    return ctypes.c_int64 if declared in (int, bool) else ctypes.py_object
 
 
 @cache
 def address_of(function: Callable[..., Any]) -> int:
     """Of `function`, compiled."""
-    *declared, _ = function.__annotations__.values()
-    parameters = ["double" if each is float else "i64" for each in declared]
+    parameters = ["i64"] * function.__code__.co_argcount
     return compiled(ir.function_text(partial(_inlined, function), parameters), optimize=True)
 
 
@@ -102,7 +102,7 @@ class _Frame:
                 case ast.AugAssign(target, operator, value):
                     self.assign(target, self._evaluate(ast.BinOp(target, operator, value)))
                 case ast.If(test, body, others):
-                    for arm in self._branches(test, body, others):
+                    for arm in ir.branches(_truth(self._evaluate(test)), body, others):
                         self.run(arm)
                 case ast.While(test, body, []):
                     with ir.block() as loop:
@@ -168,18 +168,9 @@ class _Frame:
     def _choose(self, test: ast.expr, chosen: ast.expr, other: ast.expr) -> Any:
         """Only one of the two is evaluated."""
         held = None
-        for arm in self._branches(test, chosen, other):
+        for arm in ir.branches(_truth(self._evaluate(test)), chosen, other):
             held = _stored(self._evaluate(arm), held)
         return _read(held)
-
-    def _branches(self, test: ast.expr, chosen: Arm, other: Arm) -> Iterator[Arm]:
-        """Yields each arm while its code is to be written."""
-        flag = _truth(self._evaluate(test))
-        with ir.block() as both:
-            with ir.when(flag):
-                yield chosen
-                ir.jump(both.end)
-            yield other
 
     def _count(self, target: ast.expr, limits: list[ir.Value], body: Sequence[ast.stmt]) -> None:
         start, stop, step = [*[ir.word(0)] * (len(limits) == 1), *limits, ir.word(1)][:3]
@@ -275,8 +266,7 @@ def store(address: ir.Value, value: ir.Value) -> None:
 
 @_operation
 def move(target: ir.Value, source: ir.Value, size: ir.Value) -> None:
-    """Copies `size` bytes, at any alignment. The size must be written out as a number."""
-    ir.store(ir.pointer(target), ir.load(ir.pointer(source), f"i{8 * int(size.name)}"))
+    ir.copy(ir.pointer(target), ir.pointer(source), size)
 
 
 @_operation

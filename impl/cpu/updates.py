@@ -139,7 +139,7 @@ def _below(words: Value, limit: int) -> Value:
 
 
 def _widen(stored: Value, dtype: str) -> Value:
-    """A 16-bit pattern as float32. Subnormals, infinities and NaN survive, here and on the way back."""
+    """A 16-bit pattern as float32. Subnormals, infinities and NaN survive, as in `_narrow`."""
     if stored.element != "i16":
         return stored
     if dtype == "float16" and has_float16_conversion():

@@ -37,6 +37,8 @@ from truestep.impl.simd.vectors import (
 
 _CHEAP = ("abs", "add", "maximum", "mse_loss", "multiply", "negate", "relu", "subtract", "where")
 _EXPONENTIAL_WORK = 4
+# Their code is long enough to be written once, for whole vectors and for the rest alike.
+_LONG = ("binary_cross_entropy_with_logits", "gelu", "power", "silu", "softplus")
 # The inputs whose gradient is the cotangent itself.
 _PASSED = {"add": (0, 1), "subtract": (0,)}
 
@@ -77,7 +79,7 @@ def _values(
     name: str,
     **attributes: Any,
 ) -> None:
-    for at in part.spans(size):
+    for at in part.spans(size, name in _LONG):
         out[at] = _traced(name, (first, second, third), at, attributes).value
 
 
@@ -98,7 +100,7 @@ def _gradients(
 ) -> None:
     """With a `divisor`, the cotangent is one number, that of the sum over it."""
     shared = None if divisor is None else (cotangent[0] / divisor).astype(cotangent.dtype)
-    for at in part.spans(size):
+    for at in part.spans(size, name in _LONG):
         result = _traced(name, (first, second, third), at, attributes)
         u = result.prepare(cotangent[at] if shared is None else shared)
         for pullback, out in zip(result.pullbacks, (by_first, by_second, by_third), strict=False):
@@ -154,7 +156,7 @@ def _values_and_slopes(
     name: str,
     **attributes: Any,
 ) -> None:
-    for at in part.spans(size):
+    for at in part.spans(size, name in _LONG):
         result = _traced(name, [input], at, attributes)
         slope = result.pullbacks[0](vector(1, input.dtype))
         assert slope.dtype == slopes.dtype, "a slope is to be kept as it is"
@@ -192,7 +194,9 @@ _LEAST_TERMS = 32  # in a part's sum, so that the parts' sums take little time a
 Stretch = Iterator[tuple[Span, Span | Int]]
 
 
-def _stretches(part: Part, size: Int, width: Int, run: Int | None) -> Iterator[tuple[Int, Stretch]]:
+def _stretches(
+    part: Part, once: bool, size: Int, width: Int, run: Int | None
+) -> Iterator[tuple[Int, Stretch]]:
     """This part's share, a row at a time.
 
     Each of the `width` repeated numbers serves a row of `run`. With no `run`, they are the row.
@@ -202,7 +206,7 @@ def _stretches(part: Part, size: Int, width: Int, run: Int | None) -> Iterator[t
     for row in loop((stop + length - 1) // length, start // length):
         origin, number = row * length, row % width
         first = choose(origin < start, start, origin)
-        along = (at.moved(first) for at in spans(least(stop, origin + length) - first))
+        along = (at.moved(first) for at in spans(least(stop, origin + length) - first, once))
         yield number, ((at, at.moved(origin * -1) if run is None else number) for at in along)
 
 
@@ -220,7 +224,7 @@ def _broadcast_values(
     side: int,
     **sizes: Any,
 ) -> None:
-    for _, stretch in _stretches(part, **sizes):
+    for _, stretch in _stretches(part, name in _LONG, **sizes):
         for at, place in stretch:
             out[at] = _result(name, whole[at], repeated[place], side).value
 
@@ -240,7 +244,7 @@ def _broadcast_gradients(
     if sums:
         sums += part.index * sizes["width"]
         sums.clear(sizes["width"])
-    for number, stretch in _stretches(part, **sizes):
+    for number, stretch in _stretches(part, name in _LONG, **sizes):
         terms = Sum()
         for at, place in stretch:
             pullbacks = _result(name, whole[at], repeated[place], side).pullbacks
@@ -311,7 +315,7 @@ def _sum_losses(
     **attributes: Any,
 ) -> None:
     losses = Sum()
-    for at in part.spans(size):
+    for at in part.spans(size, name in _LONG):
         losses.add(at, _traced(name, (input, target), at, attributes).value)
     sums[part.index] = losses.total()
 

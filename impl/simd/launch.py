@@ -82,9 +82,9 @@ class Part:
         start, stop = (each * LANES for each in self.bounds((size + LANES - 1) // LANES))
         return start, least(stop, size)
 
-    def spans(self, size: Int) -> Iterator[Span]:
+    def spans(self, size: Int, once: bool = False) -> Iterator[Span]:
         start, stop = self.elements(size)
-        return (at.moved(start) for at in spans(stop - start))
+        return (at.moved(start) for at in spans(stop - start, once))
 
     def multiply(
         self, out: Matrix, left: Matrix, right: Matrix, *sizes: Int, add: Int | int = 0

@@ -5,7 +5,7 @@ CPU's registers, so sums have the same order on any CPU. A vector that has one n
 is held, and worked on, as that number alone.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
@@ -188,17 +188,37 @@ FUNCTIONS.update(
 
 @dataclass(frozen=True)
 class Span:
-    """The next 16 positions of a row. At the row's end, `mask` says which of them exist."""
+    """The next 16 positions of a row. At the row's end, `mask` says which of them exist.
+
+    With `is_last`, the mask applies only while that bit is set.
+    """
 
     start: Int
     mask: ir.Value | None = None
+    is_last: ir.Value | None = None
+
+    def masks(self) -> Iterable[ir.Value | None]:
+        """Yields the mask, or None, for each branch that the code is to have."""
+        return ir.branches(self.is_last, self.mask, None) if self.is_last else [self.mask]
+
+    def masked(self, read: Callable[[ir.Value | None], ir.Value], element: str) -> ir.Value:
+        """The vector that `read` gives for the mask that applies."""
+        if self.is_last is None:
+            return read(self.mask)
+        result = ir.Variable(element, LANES)
+        for mask in self.masks():
+            result.set(read(mask))
+        return result.get()
 
     def only(self, values: Vector, fill: float = 0) -> Vector:
         """`values`, with `fill` in the lanes that are past the end."""
-        return values if self.mask is None else where(Vector(self.mask), values, fill)
+        value = values.value
+        return Vector(
+            self.masked(lambda x: ir.select(x, value, fill) if x else value, value.element)
+        )
 
     def moved(self, distance: Int) -> "Span":
-        return Span(self.start + distance, self.mask)
+        return Span(self.start + distance, self.mask, self.is_last)
 
     def is_at(self, position: Int) -> Vector:
         """True in the lane that holds `position`, if one does."""
@@ -206,14 +226,22 @@ class Span:
         return Vector(ir.op("icmp eq", ir.integers(range(LANES), "i64"), offset))
 
 
-def spans(length: Int) -> Iterator[Span]:
-    """Yields twice: for a loop over the whole vectors, and for what is left."""
+def spans(length: Int, once: bool = False) -> Iterator[Span]:
+    """Yields twice: for a loop over the whole vectors, and for what is left.
+
+    `once` has one loop do both, with a branch at each load and store. A long body does not feel
+    those, and compiles in half the time.
+    """
     whole = length & -LANES
-    for start in loop(whole, step=LANES):
-        yield Span(start)
-    with when(whole < length):
-        left = ir.cast("trunc", (length - whole).value, "i32")
-        yield Span(whole, ir.op("icmp slt", ir.integers(range(LANES), "i32"), left))
+    left = ir.cast("trunc", (length - whole).value, "i32")
+    mask = ir.op("icmp slt", ir.integers(range(LANES), "i32"), left)
+    if once:
+        for start in loop(length, step=LANES):
+            yield Span(start, mask, start.equals(whole).truth)
+    else:
+        yield from map(Span, loop(whole, step=LANES))
+        with when(whole < length):
+            yield Span(whole, mask)
 
 
 class Pointer:
@@ -242,7 +270,8 @@ class Pointer:
     def __setitem__(self, at: Span | Int | int, number: Any) -> None:
         values = vector(number, self.dtype)
         if isinstance(at, Span):
-            ir.store(self._place(at.start, self._element), values.lanes, at.mask)
+            for mask in at.masks():
+                ir.store(self._place(at.start, self._element), values.lanes, mask)
         else:
             ir.store(self._place(at, self._element), values.first)
 
@@ -273,19 +302,23 @@ class Pointer:
                 start[step * lane] += Vector(ir.extract(terms, lane.value))
 
     def copy_from(self, source: "Pointer", length: Int) -> None:
-        for at in spans(length):
-            self[at] = source[at]
+        if source.dtype == self.dtype:
+            target, start = ir.pointer(self.address.value), ir.pointer(source.address.value)
+            ir.copy(target, start, (length * self.dtype.itemsize).value)
+        else:
+            for at in spans(length):
+                self[at] = source[at]
 
     def clear(self, length: Int) -> None:
-        for at in spans(length):
-            self[at] = 0
+        ir.clear(ir.pointer(self.address.value), (length * self.dtype.itemsize).value)
 
     def _place(self, index: Int | int, element: str) -> ir.Value:
         return ir.pointer(self.address.value, element, word(index))
 
     def _load(self, at: Span | Int | int, element: str) -> ir.Value:
         if isinstance(at, Span):
-            return ir.load(self._place(at.start, element), element, LANES, at.mask)
+            place = self._place(at.start, element)
+            return at.masked(lambda mask: ir.load(place, element, LANES, mask), element)
         return ir.load(self._place(at, element), element)
 
 
