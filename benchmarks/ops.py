@@ -8,13 +8,14 @@ import sys
 from functools import reduce
 from typing import Any, NamedTuple
 
-import numba
+import llvmlite
 import numpy as np
 import torch
 from timing import Step, processor, time_round
 
 from truestep.backends import get_backend
 from truestep.core.op_table import OPS
+from truestep.impl.cpu.threads import thread_limit
 
 ROUNDS, REPEATS = 5, 7
 REST = 0.03  # seconds; neither side's threads spin for longer
@@ -114,10 +115,10 @@ def rivals(case: Case) -> list[Step]:
 
 
 def main() -> None:
-    threads = numba.config.NUMBA_NUM_THREADS
+    threads = thread_limit()
     torch.set_num_threads(threads)
     print(f"{processor()}, {torch.backends.cpu.get_cpu_capability()}, {threads} thread(s) each")
-    print(", ".join(f"{each.__name__} {each.__version__}" for each in (np, numba, torch)))
+    print(", ".join(f"{each.__name__} {each.__version__}" for each in (np, llvmlite, torch)))
     print(f"Each op with its VJP in float32: medians of {ROUNDS} alternating rounds\n")
     print(f"{'op':34}{'first input':20}{'truestep':>12}{'torch':>12}   speed ratio")
     for case in (x for x in CASES if x.op in (sys.argv[1:] or OPS)):

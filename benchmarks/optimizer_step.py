@@ -9,14 +9,15 @@ import sys
 import tracemalloc
 from typing import Any, NamedTuple
 
+import llvmlite
 import ml_dtypes
-import numba
 import numpy as np
 import schedulefree
 import torch
 from timing import Step, processor, time_round
 
 from truestep.impl import optim
+from truestep.impl.cpu.threads import thread_limit
 
 ROUNDS = 7
 UNFUSED = {"loop": {"foreach": False}, "foreach": {"foreach": True}}
@@ -163,10 +164,10 @@ def measure(case: Case) -> str:
 def main(rules: list[str]) -> None:
     if not set(rules) <= RULES.keys():
         raise SystemExit(f"the rules are {', '.join(RULES)}")
-    threads = numba.config.NUMBA_NUM_THREADS
+    threads = thread_limit()
     torch.set_num_threads(threads)
     print(f"{processor()}, {torch.backends.cpu.get_cpu_capability()}, {threads} thread(s) each")
-    print(f"Python {platform.python_version()}, numba {numba.__version__}, ", end="")
+    print(f"Python {platform.python_version()}, llvmlite {llvmlite.__version__}, ", end="")
     print(f"NumPy {np.__version__}, torch {torch.__version__}")
     print(f"Medians of {ROUNDS} alternating rounds\n")
     print(f"{'elements':>40}   truestep  fastest rival      ratio (range)       allocates")

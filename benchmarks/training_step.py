@@ -8,7 +8,7 @@ import sys
 from itertools import cycle
 
 import jax
-import numba
+import llvmlite
 import numpy as np
 import optax
 import torch
@@ -18,6 +18,7 @@ from timing import Step, processor, time_round
 import truestep
 from truestep import nn, ops
 from truestep.impl import optim
+from truestep.impl.cpu.threads import thread_limit
 
 ROUNDS = 7
 # Several batches and a low rate keep the model from fitting its data. Gradients would then sink
@@ -112,10 +113,10 @@ def checked_steps(model: Model) -> list[Step]:
 
 
 def main() -> None:
-    threads = numba.config.NUMBA_NUM_THREADS
+    threads = thread_limit()
     torch.set_num_threads(threads)
     print(f"{processor()}, {torch.backends.cpu.get_cpu_capability()}, {threads} thread(s) each")
-    print(", ".join(f"{each.__name__} {each.__version__}" for each in (np, numba, torch, jax)))
+    print(", ".join(f"{each.__name__} {each.__version__}" for each in (np, llvmlite, torch, jax)))
     print(f"A float32 AdamW training step: medians of {ROUNDS} alternating rounds")
     for name in sys.argv[1:] or MODELS:
         model = MODELS[name]

@@ -23,7 +23,14 @@ def python(*arguments, **options):
 def test_importing_loads_no_heavy_library():
     exact_run = "truestep.grad(lambda x: x * x)(3)"
     loaded = python("-c", f"import sys, truestep; {exact_run}; print(*sys.modules)").split()
-    assert not {"numba", "torch", "jax", "cupy", "matplotlib", "pyarrow"} & set(loaded)
+    assert not {
+        "truestep.impl.cpu.compiler",
+        "torch",
+        "jax",
+        "cupy",
+        "matplotlib",
+        "pyarrow",
+    } & set(loaded)
 
 
 @pytest.mark.parametrize("name", ["", ".spec", ".impl.ops", ".impl.optim"])

@@ -15,7 +15,7 @@ class Library:
     """The addresses of its functions."""
 
     integer_bits: int
-    gemm: dict[str, int]  # by the name of the dtype
+    gemm: dict[str, int]  # by the dtype's character
     get_threads: int
     set_threads: int
 
@@ -35,7 +35,7 @@ def _open(library: ctypes.CDLL, spelling: str) -> Library | None:
     describe.restype = ctypes.c_char_p
     single, double, *threads = (address_of(library[spelling.format(name)]) for name in _NAMES)
     bits = 64 if b"USE64BITINT" in describe() else 32
-    return Library(bits, {"float32": single, "float64": double}, *threads)
+    return Library(bits, {"f": single, "d": double}, *threads)
 
 
 def _find() -> Library | None:

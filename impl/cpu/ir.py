@@ -57,9 +57,9 @@ class _Function:
 _function: ContextVar[_Function] = ContextVar("function")
 
 
-def function_text(body: Callable[..., Value | None], parameters: Sequence[str]) -> str:
-    """A module with one function. `body` gets its arguments, and writes its instructions."""
-    arguments = [Value(each, 0, f"%a{at}") for at, each in enumerate(parameters)]
+def function_text(body: Callable[..., Value | None], arity: int) -> str:
+    """A module with one function. `body` gets its arguments, which are i64s, and writes it."""
+    arguments = [Value("i64", 0, f"%a{at}") for at in range(arity)]
     token = _function.set(function := _Function())
     try:
         result = body(*arguments)
@@ -102,7 +102,7 @@ def intrinsic(name: str, *operands: Operand) -> Value:
     """Such as "sqrt": one of LLVM's own functions of floats."""
     values = _alike(operands)
     first = values[0]
-    text = _declared(f"{name}.{_suffix(first)}", first.type, values)
+    text = _declared(f"llvm.{name}.{_suffix(first)}", first.type, values)
     return _pure(first.element, first.lanes, text, values)
 
 
@@ -154,7 +154,7 @@ def load(place: Value, element: str, lanes: int = 0, mask: Value | None = None) 
     zeros = Value(element, lanes, "zeroinitializer")
     arguments = place, constant(1, "i32"), mask, zeros
     return effect(
-        _declared(f"masked.load.{_suffix(zeros)}.p0", zeros.type, arguments), element, lanes
+        _declared(f"llvm.masked.load.{_suffix(zeros)}.p0", zeros.type, arguments), element, lanes
     )
 
 
@@ -163,27 +163,28 @@ def store(place: Value, value: Value, mask: Value | None = None) -> None:
         effect(f"store {value}, {place}, align 1")
     else:
         arguments = value, place, constant(1, "i32"), mask
-        effect(_declared(f"masked.store.{_suffix(value)}.p0", "void", arguments))
+        call(f"llvm.masked.store.{_suffix(value)}.p0", "void", *arguments)
 
 
 def copy(target: Value, source: Value, size: Value) -> None:
     """Of `size` bytes that do not overlap."""
-    effect(_declared("memcpy.p0.p0.i64", "void", (target, source, size, constant(0, "i1"))))
+    call("llvm.memcpy.p0.p0.i64", "void", target, source, size, constant(0, "i1"))
 
 
 def clear(place: Value, size: Value) -> None:
-    arguments = place, constant(0, "i8"), size, constant(0, "i1")
-    effect(_declared("memset.p0.i64", "void", arguments))
+    call("llvm.memset.p0.i64", "void", place, constant(0, "i8"), size, constant(0, "i1"))
 
 
 def prefetch(place: Value) -> None:
     """For reading, into every level of the data cache. Any address will do: it is a hint."""
-    effect(_declared("prefetch.p0", "void", [place, *(constant(x, "i32") for x in (0, 3, 1))]))
+    call("llvm.prefetch.p0", "void", place, *(constant(x, "i32") for x in (0, 3, 1)))
 
 
-def call(address: Value, result: str, *arguments: Value) -> Value:
-    """Of a C function."""
-    return effect(f"call {result} {pointer(address).name}({_listed(arguments)})", result)
+def call(function: Value | str, result: str, *arguments: Value) -> Value:
+    """Of a C function, by its address or by a name that this process exports."""
+    if isinstance(function, str):
+        return effect(_declared(function, result, arguments), result)
+    return effect(f"call {result} {pointer(function).name}({_listed(arguments)})", result)
 
 
 def effect(text: str, element: str = "void", lanes: int = 0) -> Value:
@@ -283,10 +284,10 @@ def _alike(operands: Sequence[Operand], lanes: int = 0) -> list[Value]:
 
 
 def _declared(name: str, result: str, arguments: Sequence[Value]) -> str:
-    """The text of a call to one of LLVM's own functions."""
+    """The text of a call."""
     types = ", ".join([each.type for each in arguments])
-    _function.get().declarations[f"declare {result} @llvm.{name}({types})"] = None
-    return f"call {result} @llvm.{name}({_listed(arguments)})"
+    _function.get().declarations[f"declare {result} @{name}({types})"] = None
+    return f"call {result} @{name}({_listed(arguments)})"
 
 
 def _pure(element: str, lanes: int, text: str, operands: Sequence[Value]) -> Value:

@@ -3,7 +3,7 @@
 The subset has 64-bit integers, doubles, tuples of them, `if`, `while`, `for` over a rising `range`,
 and calls of a `subroutine` or of the machine operations below. A variable keeps its first type, a
 bool is an integer, and `//` and `%` are for operands that are ≥ 0. Every address is an integer.
-numba would compile the same source, but takes some twenty times as long.
+numba would compile the same source, but takes ten times as long.
 """
 
 import ast
@@ -46,24 +46,53 @@ def subroutine(function: Function) -> Function:
 def entry_point(function: Function) -> Callable[[], Function]:
     """Replaces a function by a getter of its compiled form, which runs without the GIL.
 
-    An argument that is not declared as an int arrives as its object's id.
+    An argument that is not declared as an int arrives as its object's id. The compiled form is a
+    built-in function, since a call through ctypes would take longer than a small kernel does.
     """
-    *parameters, result = map(_c_type, function.__annotations__.values())
-    prototype: Any = ctypes.CFUNCTYPE(result, *parameters)
-    return cache(lambda: prototype(address_of(function)))
+
+    def write(module: ir.Value, arguments: ir.Value, count: ir.Value) -> Any:
+        words = [Items(arguments, "i64")[at] for at in range(function.__code__.co_argcount)]
+        for at, declared in enumerate(function.__annotations__.values()):
+            if declared is int and at < len(words):
+                words[at] = ir.call("PyLong_AsLongLong", "i64", words[at])
+        state = ir.call("PyEval_SaveThread", "i64")
+        result = _inlined(function, *words)
+        ir.call("PyEval_RestoreThread", "void", state)
+        return ir.call("PyLong_FromLongLong", "i64", result or ir.word(0))
+
+    @cache
+    def built_in() -> Any:
+        method = _Method(function.__name__.encode(), _compiled(write, 3), _METH_FASTCALL)
+        return _new_built_in(method, method, None)  # as `self`, the record lives as long as it does
+
+    return built_in
 
 
-def _c_type(declared: object) -> Any:
-    if declared is None:
-        return None
-    return ctypes.c_int64 if declared in (int, bool) else ctypes.py_object
+class _Method(ctypes.Structure):
+    """CPython's PyMethodDef."""
+
+    _fields_ = (
+        ("name", ctypes.c_char_p),
+        ("code", ctypes.c_void_p),
+        ("flags", ctypes.c_int),
+        ("doc", ctypes.c_char_p),
+    )
+
+
+_METH_FASTCALL = 0x80
+_new_built_in = ctypes.PYFUNCTYPE(
+    ctypes.py_object, ctypes.POINTER(_Method), ctypes.py_object, ctypes.c_void_p
+)(("PyCFunction_NewEx", ctypes.pythonapi))
 
 
 @cache
-def address_of(function: Callable[..., Any]) -> int:
-    """Of `function`, compiled."""
-    parameters = ["i64"] * function.__code__.co_argcount
-    return compiled(ir.function_text(partial(_inlined, function), parameters), optimize=True)
+def address_of(function: Callable[..., None]) -> int:
+    """Of `function` as a C function of int64s."""
+    return _compiled(partial(_inlined, function), function.__code__.co_argcount)
+
+
+def _compiled(write: Callable[..., Any], arity: int) -> int:
+    return compiled(ir.function_text(write, arity), optimize=True)
 
 
 def _inlined(function: Callable[..., Any], *arguments: Any) -> Any:
@@ -196,7 +225,8 @@ def _stored(value: Any, held: Any) -> Any:
         return Items(_stored(value.address, held and held.address), value.element)
     number = _number(value)
     variable = held or ir.Variable(number.element)
-    assert variable.element == number.element, "a variable keeps its first type"
+    if variable.element != number.element:
+        raise NotImplementedError("a variable must keep its first type")
     variable.set(number)
     return variable
 

@@ -154,14 +154,15 @@ def _serve(pool_state: int, thread: int) -> None:
     exchange(pool_state + 8 * (AWAKE + thread), 0)
 
 
-def _thread_limit() -> int:
+def thread_limit() -> int:
+    """The pool takes numba's setting, so that one variable caps both."""
     wanted = os.environ.get("NUMBA_NUM_THREADS", "").strip() or str(usable_cores())
     if not wanted.isdecimal() or not int(wanted):
         raise UsageError(f"NUMBA_NUM_THREADS must be a whole number above 0, not {wanted!r}")
     return min(int(wanted), MAX_THREADS)
 
 
-LIMIT = _thread_limit()
+LIMIT = thread_limit()
 
 _EXIT_WAITS = 1000  # of a millisecond each
 

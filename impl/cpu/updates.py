@@ -58,7 +58,7 @@ def kernel_address(program: Program, dtypes: tuple[str, ...]) -> int:
                 elements = _Elements(bases, dtypes, index, width)
                 _update(program, elements, numbers, key, op("add", first, index))
 
-    return compiled(ir.function_text(body, ["i64"] * 3))
+    return compiled(ir.function_text(body, 3))
 
 
 def _item(address: Value, element: str, index: int) -> Value:

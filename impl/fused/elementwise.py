@@ -38,7 +38,7 @@ from truestep.impl.simd.vectors import (
 _CHEAP = ("abs", "add", "maximum", "mse_loss", "multiply", "negate", "relu", "subtract", "where")
 _EXPONENTIAL_WORK = 4
 # Their code is long enough to be written once, for whole vectors and for the rest alike.
-_LONG = ("binary_cross_entropy_with_logits", "gelu", "power", "silu", "softplus")
+_LONG = ("binary_cross_entropy_with_logits", "gelu", "power", "softplus")
 # The inputs whose gradient is the cotangent itself.
 _PASSED = {"add": (0, 1), "subtract": (0,)}
 

@@ -10,8 +10,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from truestep.core.shapes import Shape
-from truestep.impl.cpu import blas, ir, threads
+from truestep.impl.cpu import blas, headers, ir, threads
 from truestep.impl.cpu.compiler import compiled
+from truestep.impl.cpu.scalar import entry_point
 from truestep.impl.numbers import Array, DType
 from truestep.impl.simd import functions  # noqa: F401  (gives vectors `np.exp` and its like)
 from truestep.impl.simd.vectors import (
@@ -137,7 +138,7 @@ def buffer(shape: Shape, dtype: DType) -> Array:
     """An array in C order that starts on a cache line, so that no vector straddles two."""
     size = math.prod(shape) * dtype.itemsize
     memory = np.empty(size + _LINE, np.uint8)
-    return np.ndarray(shape, dtype, memory, -_address(memory) % _LINE)
+    return np.ndarray(shape, dtype, memory, -_address()(memory) % _LINE)
 
 
 class Launch:
@@ -159,7 +160,7 @@ class Launch:
         self._arguments = arguments  # keeps the arrays alive
         self._copies: dict[int, Array] = {}
         kinds = tuple((name, _kind(value)) for name, value in arguments.items())
-        gemm = blas.LIBRARY.gemm[dtype.name] if uses_blas and blas.LIBRARY else 0
+        gemm = blas.LIBRARY.gemm[dtype.char] if uses_blas and blas.LIBRARY else 0
         words = list(map(_word, arguments.values()))
         job = threads.Job(_compiled(body, dtype, kinds), split.parts, split.shares, words, gemm)
         self._run = job.run
@@ -177,8 +178,10 @@ class Launch:
         return self._copies[position]
 
 
-def _address(values: Array) -> int:
-    return int(values.ctypes.data)
+@entry_point
+def _address(array: Any) -> int:
+    """`array.ctypes.data`, which is slow."""
+    return headers.data(array)
 
 
 def _kind(value: Any) -> Any:
@@ -191,7 +194,7 @@ def _kind(value: Any) -> Any:
 
 def _word(value: Any) -> int:
     if isinstance(value, np.ndarray):
-        return _address(value)
+        return _address()(value)
     if isinstance(value, float):
         return int(struct.unpack("q", struct.pack("d", value))[0])
     return value if isinstance(value, int) else 0
@@ -214,4 +217,4 @@ def _compiled(body: Callable[..., None], dtype: DType, kinds: tuple[tuple[str, A
         arguments = {name: _argument(job, at, kind) for at, (name, kind) in numbered}
         body(Part(job, Int(index), Int(thread)), *given, **arguments)
 
-    return compiled(ir.function_text(write, ["i64"] * 3))
+    return compiled(ir.function_text(write, 3))

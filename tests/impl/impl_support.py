@@ -6,6 +6,12 @@ import numpy as np
 from truestep.impl import optim
 
 BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
+# Put before a script, it has the kernels compiled for a CPU with no extensions.
+GENERIC_CPU = """
+from truestep.impl.cpu import compiler
+triple = compiler.target()[0]
+compiler.target = lambda: (triple, "generic", "")
+"""
 DTYPES = [np.dtype("float64"), np.dtype("float32"), np.dtype("float16"), BFLOAT16]
 
 # Each rule with all of its terms and buffers in use.

@@ -1,13 +1,12 @@
 """The kernels' 16-bit conversions, against NumPy's and ml_dtypes'."""
 
-import os
 import subprocess
 import sys
 from pathlib import Path
 
 import numpy as np
 import pytest
-from impl_support import DTYPES
+from impl_support import DTYPES, GENERIC_CPU
 
 from truestep.impl import optim
 
@@ -81,9 +80,8 @@ def test_conversions_on_a_cpu_without_extensions():
         "print('checked')"
     )
     result = subprocess.run(
-        [sys.executable, "-c", script],
+        [sys.executable, "-c", GENERIC_CPU + script],
         cwd=Path(__file__).parent,
-        env={**os.environ, "NUMBA_CPU_NAME": "generic", "NUMBA_CPU_FEATURES": ""},
         capture_output=True,
         text=True,
     )

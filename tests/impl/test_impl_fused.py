@@ -4,7 +4,6 @@ import ctypes
 from concurrent.futures import ThreadPoolExecutor
 from itertools import combinations
 
-import numba
 import numpy as np
 import pytest
 from impl_op_cases import BINARY, CASES, UNARY, draw, is_float
@@ -247,8 +246,7 @@ def test_products_from_several_threads_leave_blas_as_it_was(monkeypatch):
         set_threads(before)
 
 
-@pytest.mark.parametrize("missing", [(blas, "LIBRARY", None), (numba.config, "DISABLE_JIT", True)])
-def test_the_array_form_stands_in(missing, monkeypatch):
-    monkeypatch.setattr(*missing)
+def test_the_array_form_stands_in(monkeypatch):
+    monkeypatch.setattr(blas, "LIBRARY", None)
     assert fused_kernel(call_of("matmul", [(2,), (2,)], {}, DOUBLE)) is None
     assert ops.matmul(np.array([1.0, 2.0]), np.array([3.0, 4.0])) == 11

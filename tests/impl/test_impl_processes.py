@@ -1,6 +1,5 @@
 """Threads, forks and the kernel cache."""
 
-import itertools
 import os
 import shutil
 import subprocess
@@ -8,37 +7,24 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-import numba
 import numpy as np
 import pytest
+from impl_support import GENERIC_CPU
 
 from truestep.core.cores import quota_in_cores
 from truestep.core.errors import UsageError
 from truestep.impl import optim
 from truestep.impl.cpu import threads
 from truestep.impl.cpu.batch import THREADING_THRESHOLD
-from truestep.impl.cpu.compiler import entry_point
 
-# Six that numba caches, and three that we do.
 KERNELS = """
 import ctypes
-from truestep.impl.cpu.compiler import entry_point, kernel_of
-from truestep.impl.cpu.compiler import generated_kernel
+from truestep.impl.cpu import ir
+from truestep.impl.cpu.compiler import compiled
 
-def empty_nbi(): return 1
-def empty_nbc(): return 2
-def cut_nbi(): return 3
-def cut_nbc(): return 4
-def zeros_nbi(a, b, c): pass
-def zeros_nbc(a, b, c): pass
-
-functions = empty_nbi, empty_nbc, cut_nbi, cut_nbc
-assert [entry_point("int64()")(each)()() for each in functions] == [1, 2, 3, 4]
-addresses = [kernel_of(zeros_nbi), kernel_of(zeros_nbc)]
-addresses += [generated_kernel(lambda *words: None, name) for name in "abc"]
-for each in addresses:
-    ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 3)(each)(0, 0, 0)
-print("done")
+for number in range(3):
+    address = compiled(ir.function_text(lambda: ir.word(number), 0))
+    print(ctypes.CFUNCTYPE(ctypes.c_int64)(address)(), end="")
 """
 
 
@@ -107,31 +93,31 @@ from truestep.impl import ops
 x = np.linspace(-9, 9, 37, dtype="float32")
 print(*ops.gelu(x), *ops.log_softmax(x))
 """
-    plain, native = python(script, NUMBA_CPU_NAME="generic"), python(script)
+    plain, native = python(GENERIC_CPU + script), python(script)
     np.testing.assert_allclose(*(np.array(x.split(), float) for x in (plain, native)), rtol=1e-6)
 
 
-def test_a_disabled_compiler_is_a_clear_error(monkeypatch):
-    monkeypatch.setattr(numba.config, "DISABLE_JIT", True)
-    with pytest.raises(UsageError, match="unset NUMBA_DISABLE_JIT"):
-        entry_point("int64()")(lambda: 0)()
+@pytest.mark.parametrize("count", ["0", "-1", "many"])
+def test_a_bad_thread_count_is_a_clear_error(count, monkeypatch):
+    monkeypatch.setenv("NUMBA_NUM_THREADS", count)
+    with pytest.raises(UsageError, match=f"NUMBA_NUM_THREADS must be .* not '{count}'"):
+        threads.thread_limit()
 
 
 def test_the_ops_load_no_compiler():
-    assert python("import sys, truestep.impl.ops; print('numba' in sys.modules)") == "False"
+    assert python("import sys, truestep.impl.ops; print('llvmlite' in sys.modules)") == "False"
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="it arranges Linux's address space")
 def test_a_kernel_runs_with_its_constants_far_from_its_code(tmp_path):
     script = """
 import ctypes, mmap
-from llvmlite import ir
-from truestep.impl.cpu.compiler import generated_kernel
+from truestep.impl.cpu import ir
+from truestep.impl.cpu.compiler import compiled
 
-def emit(builder, address, *unused):
-    double = ir.DoubleType()
-    place = builder.inttoptr(address, double.as_pointer())
-    builder.store(builder.fmul(builder.load(place, typ=double), double(0.3)), place)
+def write(address):
+    place = ir.pointer(address)
+    ir.store(place, ir.op("fmul", ir.load(place, "double"), 0.3))
 
 libc, word, gap = ctypes.CDLL(None), ctypes.c_int64, 2**32
 libc.mmap.restype = word
@@ -145,33 +131,23 @@ for at in range(1, 32):
 while not start < reserve(mmap.PAGESIZE) < start + 32 * gap:
     pass
 number = ctypes.c_double(10)
-kernel = ctypes.CFUNCTYPE(None, word, word, word)(generated_kernel(emit, "far apart"))
-kernel(ctypes.addressof(number), 0, 0)
+kernel = ctypes.CFUNCTYPE(None, word)(compiled(ir.function_text(write, 1)))
+kernel(ctypes.addressof(number))
 print(number.value)
 """
     assert python(script, NUMBA_CACHE_DIR=str(tmp_path)) == "3.0"
 
 
 def test_damaged_cache_files_are_built_again(tmp_path):
-    (tmp_path / "kernels.py").write_text(KERNELS)
-    folder = tmp_path / "cache"
-
     def files():
-        assert python("import kernels", NUMBA_CACHE_DIR=str(folder), PYTHONPATH=str(tmp_path))
-        return {x: x.read_bytes() for x in sorted(folder.rglob("*")) if x.is_file()}
+        assert python(KERNELS, NUMBA_CACHE_DIR=str(tmp_path)) == "012"
+        return {x: x.read_bytes() for x in sorted(tmp_path.rglob("*")) if x.is_file()}
 
     whole = files()
-    damages = {"empty": lambda x: b"", "cut": lambda x: x[:-9], "zeros": lambda x: bytes(len(x))}
-    damaged = {}
-    for (name, damage), suffix in itertools.product(damages.items(), (".nbi", ".nbc")):
-        (file,) = (x for x in whole if f"{name}_{suffix[1:]}" in x.name and x.suffix == suffix)
-        damaged[file] = damage(whole[file])
-    ours = [each for each in whole if each.parent.name == "kernels"]
-    damaged |= {x: damage(whole[x]) for x, damage in zip(ours, damages.values(), strict=True)}
-    for file, data in damaged.items():
-        file.write_bytes(data)
-    mended = files()
-    assert [file for file in damaged if mended[file] == damaged[file]] == []
+    damages = lambda x: b"", lambda x: x[:-9], lambda x: bytes(len(x))
+    for (file, data), damage in zip(whole.items(), damages, strict=True):
+        file.write_bytes(damage(data))
+    assert files() == whole
 
 
 @pytest.mark.parametrize(
@@ -231,7 +207,7 @@ print(w[0])
 
     assert step() == "-1.0"
     first = cached()
-    assert {file.suffix for file in first} == {"", ".nbi", ".nbc"}  # ours, and numba's
+    assert first
     assert step() == "-1.0"
     assert cached() == first
 
