@@ -105,7 +105,8 @@ def test_a_bad_thread_count_is_a_clear_error(count, monkeypatch):
 
 
 def test_the_ops_load_no_compiler():
-    assert python("import sys, truestep.impl.ops; print('llvmlite' in sys.modules)") == "False"
+    loaded = python("import sys, truestep.impl.ops; print(*sys.modules)").split()
+    assert "truestep.impl.cpu.compiler" not in loaded
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="it arranges Linux's address space")

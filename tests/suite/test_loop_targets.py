@@ -146,9 +146,9 @@ def test_a_mistake_in_binding_is_a_usage_error(target, rule, arguments, words):
         truestep.check(target, rule=rule, **arguments)
 
 
-def test_the_catalog_loads_neither_torch_nor_numba():
+def test_the_catalog_loads_neither_torch_nor_our_compiler():
     code = "import sys, truestep.suite.loop.catalog; "
-    code += "sys.exit(bool({'torch', 'numba'} & set(sys.modules)))"
+    code += "sys.exit(bool({'torch', 'truestep.impl.cpu.compiler'} & set(sys.modules)))"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
 
 
