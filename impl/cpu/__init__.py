@@ -1,1 +1,1 @@
-"""Compiles and runs CPU kernels, and among them updates over lists of arrays. Internal."""
+"""The CPU's compiler and thread pool, and the optimizers' kernels on them. Internal."""

@@ -26,7 +26,6 @@ from truestep.impl.cpu.scalar import (
     store,
     subroutine,
 )
-from truestep.impl.cpu.threads import BOUND
 from truestep.impl.cpu.updates import kernel_address
 from truestep.impl.numbers import Array, DType
 from truestep.impl.tracing import Program
@@ -36,6 +35,7 @@ _GRADIENT = 1  # the one operand that is never written
 _MAX_RANK = 64  # NumPy's limit
 _C_ORDER = 1  # NumPy's flag
 _BLOCK = 512  # elements
+
 # Bytes on the stack.
 _OPERAND_WORDS, _AXIS_WORDS = 8 * (_MAX_OPERANDS + 2), 8 * _MAX_RANK
 _BLOCKS = 8 * _BLOCK * _MAX_OPERANDS
@@ -221,8 +221,9 @@ def _count_at_most(words: int, spacing: int, count: int, limit: int) -> int:
     return low
 
 
+@subroutine
 def _run_chunk(job: int, chunk: int, thread: int) -> None:
-    bound = job + 8 * BOUND
+    bound = job + 8 * threads.BOUND
     rows, tensors, arrays = load(bound), load(bound + 8), load(bound + 16)
     start, stop = chunk * _CHUNK, (chunk + 1) * _CHUNK
     for tensor in range(_count_at_most(rows + _STOP, _ROW, tensors, start), tensors):

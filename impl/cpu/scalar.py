@@ -3,12 +3,13 @@
 The subset has 64-bit integers, doubles, tuples of them, `if`, `while`, `for` over a rising `range`,
 and calls of a `subroutine` or of the machine operations below. A variable keeps its first type, a
 bool is an integer, and `//` and `%` are for operands that are ≥ 0. Every address is an integer.
-numba would compile the same source, but takes ten times as long.
+numba would compile the same source, but spends seconds on it.
 """
 
 import ast
 import ctypes
 import inspect
+import sys
 from collections.abc import Callable, Sequence
 from functools import cache, partial, wraps
 from typing import Any, TypeVar, cast
@@ -40,7 +41,8 @@ _OPERATORS: dict[type, tuple[str, ...]] = {
 
 def subroutine(function: Function) -> Function:
     """Marks a function that only compiled code calls. It is inlined there."""
-    return cast(Function, wraps(function)(partial(_inlined, function)))
+    tree = _definitions(function.__module__)[function.__name__]
+    return cast(Function, wraps(function)(partial(_inlined, tree, function.__globals__)))
 
 
 def entry_point(function: Function) -> Callable[[], Function]:
@@ -49,14 +51,16 @@ def entry_point(function: Function) -> Callable[[], Function]:
     An argument that is not declared as an int arrives as its object's id. The compiled form is a
     built-in function, since a call through ctypes would take longer than a small kernel does.
     """
+    inlined = subroutine(function)
 
     def write(module: ir.Value, arguments: ir.Value, count: ir.Value) -> Any:
-        words = [Items(arguments, "i64")[at] for at in range(function.__code__.co_argcount)]
-        for at, declared in enumerate(function.__annotations__.values()):
-            if declared is int and at < len(words):
+        words = []
+        for at, name in enumerate(inspect.signature(function).parameters):
+            words.append(Items(arguments, "i64")[at])
+            if function.__annotations__[name] is int:
                 words[at] = ir.call("PyLong_AsLongLong", "i64", words[at])
         state = ir.call("PyEval_SaveThread", "i64")
-        result = _inlined(function, *words)
+        result = inlined(*words)
         ir.call("PyEval_RestoreThread", "void", state)
         return ir.call("PyLong_FromLongLong", "i64", result or ir.word(0))
 
@@ -87,18 +91,17 @@ _new_built_in = ctypes.PYFUNCTYPE(
 
 @cache
 def address_of(function: Callable[..., None]) -> int:
-    """Of `function` as a C function of int64s."""
-    return _compiled(partial(_inlined, function), function.__code__.co_argcount)
+    """Of a `subroutine`, as a C function of int64s."""
+    return _compiled(function, len(inspect.signature(function).parameters))
 
 
 def _compiled(write: Callable[..., Any], arity: int) -> int:
     return compiled(ir.function_text(write, arity), optimize=True)
 
 
-def _inlined(function: Callable[..., Any], *arguments: Any) -> Any:
-    tree = _tree(function)
+def _inlined(tree: ast.FunctionDef, globals: dict[str, Any], *arguments: Any) -> Any:
     with ir.block() as whole:
-        frame = _Frame(function.__globals__, whole.end)
+        frame = _Frame(globals, whole.end)
         for parameter, argument in zip(tree.args.args, arguments, strict=True):
             frame.assign(ast.Name(parameter.arg), argument)
         frame.run(tree.body)
@@ -106,8 +109,10 @@ def _inlined(function: Callable[..., Any], *arguments: Any) -> Any:
 
 
 @cache
-def _tree(function: Callable[..., Any]) -> ast.FunctionDef:
-    return cast(ast.FunctionDef, ast.parse(inspect.getsource(function)).body[0])
+def _definitions(module: str) -> dict[str, ast.FunctionDef]:
+    """Read on import, so that they are the code that is running even if the file changes later."""
+    body = ast.parse(inspect.getsource(sys.modules[module])).body
+    return {each.name: each for each in body if isinstance(each, ast.FunctionDef)}
 
 
 class _Frame:

@@ -35,25 +35,25 @@ from truestep.impl.cpu.scalar import (
 )
 from truestep.impl.numbers import Array
 
-MAX_THREADS = 64
-MAX_GIVEN = 6
+_MAX_THREADS = 64
+_MAX_GIVEN = 6
 
 # Words of a job. GEMM is the address of BLAS's product, or 0 if the kernel needs none. GIVEN
 # starts the addresses of the arrays that come with each run.
-KERNEL, PARTS, SHARES, GEMM, GIVEN = range(5)
-BOUND = GIVEN + MAX_GIVEN
+_KERNEL, PARTS, _SHARES, GEMM, GIVEN = range(5)
+BOUND = GIVEN + _MAX_GIVEN
 
 # Words of the pool's state. Those that different threads write lie in different cache lines.
 _LINE = 8
-NONE, YIELD, GET_BLAS_THREADS, SET_BLAS_THREADS, CLOSING = range(5)
-BLAS_USERS, BLAS_THREADS, _BLAS_LOCK, _TAKEN = range(_LINE, _LINE + 4)
+_NONE, _YIELD, _GET_BLAS_THREADS, _SET_BLAS_THREADS, _CLOSING = range(5)
+_BLAS_USERS, _BLAS_THREADS, _BLAS_LOCK, _TAKEN = range(_LINE, _LINE + 4)
 _JOB, _SERIAL, _INSIDE = 2 * _LINE, 2 * _LINE + 1, 3 * _LINE
-AWAKE = 4 * _LINE  # a flag for each thread
-_CLAIMED = AWAKE + MAX_THREADS  # a line for each share
-WORDS = _CLAIMED + _LINE * MAX_THREADS
+_AWAKE = 4 * _LINE  # a flag for each thread
+_CLAIMED = _AWAKE + _MAX_THREADS  # a line for each share
+_WORDS = _CLAIMED + _LINE * _MAX_THREADS
 
 _SPINS = 2000  # reads of a word before its reader offers the core to another thread
-_IDLE_ROUNDS = 500  # such offers before a helper goes to sleep: about half a millisecond
+_IDLE_ROUNDS = 500  # such offers before a worker goes to sleep: about half a millisecond
 
 
 @subroutine
@@ -62,8 +62,8 @@ def _changes(pool_state: int, word: int, value: int) -> bool:
     for _ in range(_SPINS):
         if load_atomic(pool_state + 8 * word) != value:
             return True
-    if load(pool_state + 8 * YIELD):
-        call_int32(load(pool_state + 8 * YIELD), 0)
+    if load(pool_state + 8 * _YIELD):
+        call_int32(load(pool_state + 8 * _YIELD), 0)
     return False
 
 
@@ -72,13 +72,18 @@ def _count_blas_users(pool_state: int, change: int) -> None:
     """The first user holds BLAS to one thread, and the last gives it back its own count."""
     while exchange(pool_state + 8 * _BLAS_LOCK, 1):
         _changes(pool_state, _BLAS_LOCK, 1)
-    users, set_threads = load(pool_state + 8 * BLAS_USERS), load(pool_state + 8 * SET_BLAS_THREADS)
+    users, set_threads = (
+        load(pool_state + 8 * _BLAS_USERS),
+        load(pool_state + 8 * _SET_BLAS_THREADS),
+    )
     if users == 0:
-        store(pool_state + 8 * BLAS_THREADS, call_int32(load(pool_state + 8 * GET_BLAS_THREADS), 0))
+        store(
+            pool_state + 8 * _BLAS_THREADS, call_int32(load(pool_state + 8 * _GET_BLAS_THREADS), 0)
+        )
         call_int32(set_threads, 1)
     elif users + change == 0:
-        call_int32(set_threads, load(pool_state + 8 * BLAS_THREADS))
-    store(pool_state + 8 * BLAS_USERS, users + change)
+        call_int32(set_threads, load(pool_state + 8 * _BLAS_THREADS))
+    store(pool_state + 8 * _BLAS_USERS, users + change)
     exchange(pool_state + 8 * _BLAS_LOCK, 0)
 
 
@@ -88,7 +93,7 @@ def _work(pool_state: int, job: int, thread: int) -> None:
 
     Keeping to one share lets a thread find its elements in its own cache at the next job.
     """
-    parts, shares = load(job + 8 * PARTS), load(job + 8 * SHARES)
+    parts, shares = load(job + 8 * PARTS), load(job + 8 * _SHARES)
     for turn in range(shares):
         share = (thread + turn) % shares
         first, last = parts * share // shares, parts * (share + 1) // shares
@@ -96,13 +101,13 @@ def _work(pool_state: int, job: int, thread: int) -> None:
             part = first + fetch_add(pool_state + 8 * (_CLAIMED + _LINE * share), 1)
             if part >= last:
                 break
-            call_kernel(load(job + 8 * KERNEL), job, part, thread)
+            call_kernel(load(job + 8 * _KERNEL), job, part, thread)
 
 
 @subroutine
 def _share(pool_state: int, job: int) -> None:
-    """Posts the job, joins in, and returns when no helper is in it any more."""
-    for share in range(load(job + 8 * SHARES)):
+    """Posts the job, joins in, and returns when no worker is in it any more."""
+    for share in range(load(job + 8 * _SHARES)):
         store(pool_state + 8 * (_CLAIMED + _LINE * share), 0)
     exchange(pool_state + 8 * _JOB, job)
     fetch_add(pool_state + 8 * _SERIAL, 1)
@@ -120,18 +125,18 @@ def _run_job(pool_state: int, job: int, given: Any) -> bool:
     """
     for at in range(headers.tuple_length(given)):
         array = headers.tuple_item(given, at)
-        is_none = array == load(pool_state + 8 * NONE)
+        is_none = array == load(pool_state + 8 * _NONE)
         if not (is_none or headers.is_packed(array)):
             return False
         store(job + 8 * (GIVEN + at), 0 if is_none else headers.data(array))
     if load(job + 8 * GEMM):
         _count_blas_users(pool_state, 1)
-    if load(job + 8 * SHARES) > 1 and not exchange(pool_state + 8 * _TAKEN, 1):
+    if load(job + 8 * _SHARES) > 1 and not exchange(pool_state + 8 * _TAKEN, 1):
         _share(pool_state, job)
         exchange(pool_state + 8 * _TAKEN, 0)
     else:
         for part in range(load(job + 8 * PARTS)):
-            call_kernel(load(job + 8 * KERNEL), job, part, 0)
+            call_kernel(load(job + 8 * _KERNEL), job, part, 0)
     if load(job + 8 * GEMM):
         _count_blas_users(pool_state, -1)
     return True
@@ -141,17 +146,17 @@ def _run_job(pool_state: int, job: int, given: Any) -> bool:
 def _serve(pool_state: int, thread: int) -> None:
     """Helps with each job that has a share for this thread, until there has been none for long."""
     seen, idle = -1, 0
-    while idle < _IDLE_ROUNDS and not load_atomic(pool_state + 8 * CLOSING):
+    while idle < _IDLE_ROUNDS and not load_atomic(pool_state + 8 * _CLOSING):
         idle += 1
         if _changes(pool_state, _SERIAL, seen):
             seen = load_atomic(pool_state + 8 * _SERIAL)
             fetch_add(pool_state + 8 * _INSIDE, 1)  # first, so that the job cannot end under us
             job = load_atomic(pool_state + 8 * _JOB)
-            if job and thread < load(job + 8 * SHARES):
+            if job and thread < load(job + 8 * _SHARES):
                 _work(pool_state, job, thread)
                 idle = 0
             fetch_add(pool_state + 8 * _INSIDE, -1)
-    exchange(pool_state + 8 * (AWAKE + thread), 0)
+    exchange(pool_state + 8 * (_AWAKE + thread), 0)
 
 
 def thread_limit() -> int:
@@ -159,7 +164,7 @@ def thread_limit() -> int:
     wanted = os.environ.get("NUMBA_NUM_THREADS", "").strip() or str(usable_cores())
     if not wanted.isdecimal() or not int(wanted):
         raise UsageError(f"NUMBA_NUM_THREADS must be a whole number above 0, not {wanted!r}")
-    return min(int(wanted), MAX_THREADS)
+    return min(int(wanted), _MAX_THREADS)
 
 
 LIMIT = thread_limit()
@@ -168,13 +173,13 @@ _EXIT_WAITS = 1000  # of a millisecond each
 
 
 def _blank_state() -> "array[int]":
-    words = array("q", bytes(8 * WORDS))
-    words[NONE] = id(None)
+    words = array("q", bytes(8 * _WORDS))
+    words[_NONE] = id(None)
     if os.name == "posix":
-        words[YIELD] = blas.address_of(ctypes.CDLL(None).sched_yield)
+        words[_YIELD] = blas.address_of(ctypes.CDLL(None).sched_yield)
     if blas.LIBRARY:
-        words[GET_BLAS_THREADS] = blas.LIBRARY.get_threads
-        words[SET_BLAS_THREADS] = blas.LIBRARY.set_threads
+        words[_GET_BLAS_THREADS] = blas.LIBRARY.get_threads
+        words[_SET_BLAS_THREADS] = blas.LIBRARY.set_threads
     return words
 
 
@@ -187,9 +192,9 @@ _spawning = threading.Lock()
 def _forget_threads() -> None:
     """Threads do not survive a fork, and nor do the jobs that they were in."""
     global _spawning
-    if _words[BLAS_USERS]:
-        set_threads = ctypes.CFUNCTYPE(None, ctypes.c_int)(_words[SET_BLAS_THREADS])
-        set_threads(_words[BLAS_THREADS])
+    if _words[_BLAS_USERS]:
+        set_threads = ctypes.CFUNCTYPE(None, ctypes.c_int)(_words[_SET_BLAS_THREADS])
+        set_threads(_words[_BLAS_THREADS])
     memoryview(_words)[:] = _blank_state()
     _inboxes.clear()
     _spawning = threading.Lock()
@@ -201,10 +206,10 @@ if hasattr(os, "register_at_fork"):
 
 @atexit.register
 def _dismiss() -> None:
-    """Sends the helpers out of compiled code, which Python is about to unload."""
-    _words[CLOSING] = 1
+    """Sends the workers out of compiled code, which Python is about to unload."""
+    _words[_CLOSING] = 1
     for _ in range(_EXIT_WAITS):
-        if not any(_words[AWAKE : AWAKE + MAX_THREADS]):
+        if not any(_words[_AWAKE : _AWAKE + _MAX_THREADS]):
             return
         time.sleep(1e-3)
 
@@ -215,10 +220,10 @@ def _help(serve: Callable[[int, int], None], inbox: SimpleQueue[None], thread: i
         serve(_POOL_STATE, thread)
 
 
-def _spawn_workers(helpers: int) -> None:
+def _spawn_workers(workers: int) -> None:
     serve = _serve()
     with _spawning:
-        while len(_inboxes) < helpers:
+        while len(_inboxes) < workers:
             inbox: SimpleQueue[None] = SimpleQueue()
             arguments = serve, inbox, len(_inboxes) + 1
             try:
@@ -228,11 +233,11 @@ def _spawn_workers(helpers: int) -> None:
             _inboxes.append(inbox)
 
 
-def _wake(helpers: int) -> None:
-    """A helper may come late or never. The caller then does more of the parts itself."""
-    if len(_inboxes) < helpers:
-        _spawn_workers(helpers)
-    for flag, inbox in enumerate(_inboxes[:helpers], AWAKE + 1):
+def _wake(workers: int) -> None:
+    """A worker may come late or never. The caller then does more of the parts itself."""
+    if len(_inboxes) < workers:
+        _spawn_workers(workers)
+    for flag, inbox in enumerate(_inboxes[:workers], _AWAKE + 1):
         if not _words[flag]:
             _words[flag] = 1
             inbox.put(None)
@@ -251,13 +256,13 @@ class Job:
         self, kernel: int, parts: int, shares: int, bound: Sequence[int], gemm: int = 0
     ) -> None:
         self._run = _run_job()
-        self._helpers = min(parts, shares) - 1
-        given = [0] * MAX_GIVEN
-        self._words = array("q", [kernel, parts, self._helpers + 1, gemm, *given, *bound])
+        self._workers = min(parts, shares) - 1
+        given = [0] * _MAX_GIVEN
+        self._words = array("q", [kernel, parts, self._workers + 1, gemm, *given, *bound])
         self._address = self._words.buffer_info()[0]
 
     def run(self, given: tuple[Array | None, ...] = ()) -> bool:
         """Returns False, with nothing done, unless each array is aligned and in C order."""
-        if self._helpers > 0:
-            _wake(self._helpers)
+        if self._workers > 0:
+            _wake(self._workers)
         return self._run(_POOL_STATE, self._address, given)
