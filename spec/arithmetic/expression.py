@@ -2,20 +2,60 @@
 
 from __future__ import annotations
 
+import math
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 from functools import lru_cache
-from typing import Any, TypeAlias
+from typing import Any, Literal, TypeAlias, TypeVar
 
 import numpy as np
 
 from truestep.core.options import rational
-from truestep.core.shapes import Shape
+from truestep.core.shapes import Shape, broadcast
 from truestep.spec.arithmetic.enclosure import Enclosure
 
 Operand: TypeAlias = "Expression | Fraction | float"
 
+Item = TypeVar("Item")
+# An annotation has the exact value of its first argument, and says how else it may be evaluated.
+Kind = Literal["input", "elementwise", "moving", "reducing", "annotation"]
+
+ANY_NUMBER = range(1, 1 << 62)
 _NO_BRANCH = "a rule may branch on an option, but on no computed value; use where"
+
+
+@dataclass(frozen=True)
+class Primitive:
+    """One row of the table in `table.py`."""
+
+    kind: Kind
+    arity: int | range
+    # (arithmetic, node, *arrays) gives the node's array. It is handed `reads` arguments, or all.
+    meaning: Callable[..., Any]
+    # (cotangent, node, *arguments) gives what the leading arguments get of the cotangent.
+    derivative: Callable[..., Sequence[Expression | None]] = lambda *_: ()
+    # The axes of its operands along which an element depends on others.
+    axes: Callable[[Expression], tuple[int, ...]] = lambda node: ()
+    reads: int | None = None
+
+    def takes(self, count: int) -> bool:
+        return count == self.arity if isinstance(self.arity, int) else count in self.arity
+
+
+# Derivatives are expressions themselves, so `table.py` fills this in, when the package is imported.
+PRIMITIVES: dict[str, Primitive] = {}
+
+
+@dataclass(frozen=True, eq=False)
+class Composite:
+    """A call of an op that has a VJP of its own, which stands in for those of its primitives."""
+
+    arguments: tuple[Expression, ...]
+    shapes: tuple[Shape, ...]  # of its outputs
+    # From the cotangent of each output, and the arguments: the gradient of each argument.
+    vjp: Callable[[Sequence[Expression], Sequence[Expression]], Sequence[Expression | None]]
+    is_elementwise: bool
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -31,6 +71,7 @@ class Expression:
     attribute: Any
     shape: Shape
     is_coefficient: bool
+    output_of: tuple[Composite, int] | None = None  # only differentiation looks at it
 
     @property
     def ndim(self) -> int:
@@ -101,6 +142,57 @@ class Expression:
     def __rpow__(self, base: Operand) -> Expression:
         return apply("power", base, self)
 
+    def __matmul__(self, other: Expression) -> Expression:
+        return _matrix_product(self, lift(other))
+
+    def __getitem__(self, index: Any) -> Expression:
+        """As NumPy indexes, by integers, slices, None, `...` and arrays that are known already."""
+        parts = index if isinstance(index, tuple) else (index,)
+        if any(isinstance(each, Expression | Comparison) for each in parts):
+            raise TypeError("an index cannot be a computed value; use where")
+        return self._moved(self._positions()[index])
+
+    @property
+    def T(self) -> Expression:
+        """With its last two axes exchanged. A vector or a scalar stays as it is."""
+        return self.transpose(-2, -1) if self.ndim > 1 else self
+
+    def transpose(self, first: int = -2, second: int = -1) -> Expression:
+        """With two axes exchanged, as in torch."""
+        return self._moved(np.swapaxes(self._positions(), first, second))
+
+    def reshape(self, *shape: Any) -> Expression:
+        """The sizes come as a tuple or one by one, and one of them may be -1."""
+        sizes = np.broadcast_to(False, self.shape).reshape(*shape).shape
+        return self if sizes == self.shape else apply("reshape", self, shape=sizes)
+
+    def _positions(self) -> Any:
+        return np.arange(math.prod(self.shape)).reshape(self.shape)
+
+    def _moved(self, positions: Any) -> Expression:
+        positions = np.asarray(positions)
+        if np.array_equal(positions.ravel(), self._positions().ravel()):
+            return self.reshape(positions.shape)
+        return apply("take", self, attribute=positions, shape=positions.shape)
+
+
+def _matrix_product(left: Expression, right: Expression) -> Expression:
+    """As torch's `matmul`. A tensor core takes its operands in storage, so they are `saved`."""
+    if not (left.ndim and right.ndim) or left.shape[-1] != right.shape[-min(right.ndim, 2)]:
+        raise ValueError(f"the shapes {left.shape} and {right.shape} have no matrix product")
+    rows, inner = left.shape[-2:-1], left.shape[-1]
+    columns = right.shape[-1:] if right.ndim > 1 else ()
+    batch = broadcast(left.shape[:-2], right.shape[:-2])
+    height, width = math.prod(rows), math.prod(columns)
+    laid = (
+        apply("saved", left).reshape(*left.shape[:-2], height, inner, 1),
+        apply("saved", right).reshape(*right.shape[:-2], 1, inner, width),
+    )
+    terms = (apply("broadcast", x, shape=(*batch, height, inner, width)) for x in laid)
+    axes = () if inner == 1 else (len(batch) + 1,)
+    product = apply("dot", *terms, attribute=axes, shape=(*batch, height, 1, width))
+    return product.reshape((*batch, *rows, *columns))
+
 
 @dataclass(frozen=True)
 class Comparison:
@@ -134,6 +226,8 @@ def apply(
     primitive: str, *operands: Operand, attribute: Any = None, shape: Shape | None = None
 ) -> Expression:
     """A new node. Its operands broadcast, unless it is a tensor whose `shape` is given."""
+    if (known := PRIMITIVES.get(primitive)) is None or not known.takes(len(operands)):
+        raise TypeError(f"there is no primitive {primitive!r} of {len(operands)} argument(s)")
     arguments = tuple(map(lift, operands))
     if shape is not None:
         return Expression(primitive, arguments, attribute, shape, False)
@@ -151,7 +245,11 @@ def variable(name: str, shape: Shape) -> Expression:
 
 def lift(value: Operand) -> Expression:
     """`value` as an expression; a number becomes a constant."""
-    return value if isinstance(value, Expression) else _constant(*value.as_integer_ratio())
+    if isinstance(value, Expression):
+        return value
+    if not hasattr(value, "as_integer_ratio"):
+        raise TypeError(f"an operand must be an expression or a number, not {type(value).__name__}")
+    return _constant(*value.as_integer_ratio())
 
 
 def constant(value: Any, what: str) -> Expression:
@@ -159,6 +257,24 @@ def constant(value: Any, what: str) -> Expression:
     if isinstance(value, Enclosure):
         return apply("constant", attribute=value)
     return lift(rational(value, what))
+
+
+def ordered(roots: Iterable[Item], below: Callable[[Item], Iterable[Item]]) -> list[Item]:
+    """All that can be reached from `roots`, each once, and after all that is below it."""
+    done: dict[Item, None] = {}
+    waiting = [(each, False) for each in reversed(list(roots))]
+    while waiting:
+        item, is_ready = waiting.pop()
+        if is_ready:
+            done[item] = None
+        elif item not in done:
+            waiting += [(item, True), *((each, False) for each in reversed(list(below(item))))]
+    return list(done)
+
+
+def nodes_of(outputs: Iterable[Expression]) -> list[Expression]:
+    """Every node of these expressions, each after its arguments."""
+    return ordered(outputs, lambda node: node.arguments)
 
 
 # Equal coefficients are mostly one object, so that their bounds can be reused from step to step.
