@@ -28,7 +28,7 @@ from truestep.core.formats import BFLOAT16, MAX_FRACTION_BITS, NAMED_FORMATS
 from truestep.impl.devices import to_host
 from truestep.impl.numbers import QUAD, Array, DType
 
-LAYOUT_VERSION = 1  # of the metadata and the tree's encoding; each kind has a version of its own
+_LAYOUT_VERSION = 1  # of the metadata and the tree's encoding; each kind has a version of its own
 
 _METADATA = "__metadata__"
 _LENGTH_BYTES = 8
@@ -39,13 +39,13 @@ _MALFORMED = (ArithmeticError, AttributeError, LookupError, RecursionError, Type
 def save(path: PathLike, tree: Any, kind: str, version: int) -> None:
     """Writes `tree` atomically. Equal trees give equal bytes."""
     encoded, tensors = encode(tree)
-    check_replaceable(path, kind, version)
+    _check_replaceable(path, kind, version)
     whole = memoryview(safetensors.numpy.save(tensors))
     start = _LENGTH_BYTES + int.from_bytes(whole[:_LENGTH_BYTES], "little")
     header, data = json.loads(bytes(whole[_LENGTH_BYTES:start])), whole[start:]
     # The metadata is added here because the library would write its keys in a random order.
     header[_METADATA] = {
-        "truestep": str(LAYOUT_VERSION),
+        "truestep": str(_LAYOUT_VERSION),
         "kind": kind,
         "version": str(version),
         "tree": json.dumps(encoded, separators=(",", ":")),
@@ -63,14 +63,14 @@ def load(path: PathLike, kind: str, version: int) -> Any:
     given = read_path(path)
     try:
         encoded, whole = _verified(given, kind, version)
-        return decode(json.loads(encoded), read_tensors(whole))
+        return _decode(json.loads(encoded), _read_tensors(whole))
     except UsageError as error:
         raise UsageError(f"cannot load {given}: {error}") from None
     except (*_MALFORMED, safetensors.SafetensorError):
         raise UsageError(f"cannot load {given}: it is damaged: its contents do not fit") from None
 
 
-def check_replaceable(path: PathLike, kind: str, version: int) -> None:
+def _check_replaceable(path: PathLike, kind: str, version: int) -> None:
     """Refuses unless `path` is free, or empty, or a whole file of `kind` up to `version`."""
     given = read_path(path)
     require_writable(given)
@@ -118,7 +118,7 @@ def _read_header(file: BinaryIO, kind: str) -> dict[str, Any]:
 
 
 def _check_metadata(metadata: dict[str, Any], kind: str, version: int) -> None:
-    _check_version(metadata["truestep"], LAYOUT_VERSION, "layout version")
+    _check_version(metadata["truestep"], _LAYOUT_VERSION, "layout version")
     if (found := metadata.get("kind")) != kind:
         raise UsageError(f"it is a truestep file of the kind {found!r:.40}, not {kind!r}")
     _check_version(metadata.get("version"), version, "version")
@@ -152,17 +152,17 @@ def encode(tree: Any) -> tuple[Any, dict[str, Array]]:
     return _encode(tree, (), tensors), tensors
 
 
-def decode(node: Any, tensors: Mapping[str, Array]) -> Any:
+def _decode(node: Any, tensors: Mapping[str, Array]) -> Any:
     if isinstance(node, list):
-        return [decode(each, tensors) for each in node]
+        return [_decode(each, tensors) for each in node]
     if not isinstance(node, dict):
         return node
     ((tag, body),) = node.items()
     match tag:
         case "dict":
-            return {decode(key, tensors): decode(value, tensors) for key, value in body}
+            return {_decode(key, tensors): _decode(value, tensors) for key, value in body}
         case "tuple":
-            return tuple(decode(each, tensors) for each in body)
+            return tuple(_decode(each, tensors) for each in body)
         case "int":
             return int(body, 16)
         case "fraction":
@@ -170,7 +170,7 @@ def decode(node: Any, tensors: Mapping[str, Array]) -> Any:
         case "float":
             return struct.unpack(">d", int(body, 16).to_bytes(8, "big"))[0]
         case "array" | "scalar":
-            array = unpack(tensors[body["name"]], body["dtype"], tuple(body["shape"]))
+            array = _unpack(tensors[body["name"]], body["dtype"], tuple(body["shape"]))
             return array if tag == "array" else array[()]
     raise ValueError(tag)
 
@@ -180,7 +180,7 @@ def _encode(value: Any, keys: Keys, tensors: dict[str, Array]) -> Any:
         raise UsageError(f"cannot save values that nest more than {_MAX_DEPTH} deep")
     if isinstance(value, str):
         return str(value)
-    if isinstance(value, (np.generic, *GMPY_NUMBERS)):
+    if isinstance(value, (np.generic, *_GMPY_NUMBERS)):
         scalar = np.asarray(value) if isinstance(value, np.generic) else np.array(value, object)
         return {"scalar": _set_apart(scalar, keys, tensors)}
     if isinstance(value, Mapping):
@@ -212,7 +212,7 @@ def _set_apart(array: Array, keys: Keys, tensors: dict[str, Array]) -> dict[str,
     name = _name(keys)
     while name in tensors or name == "__metadata__":
         name += "'"
-    tensors[name], dtype = pack(array, name)
+    tensors[name], dtype = _pack(array, name)
     return {"name": name, "dtype": dtype, "shape": list(array.shape)}
 
 
@@ -220,7 +220,7 @@ def _name(keys: Keys) -> str:
     return "/".join(map(str, keys)).encode(errors="backslashreplace").decode()
 
 
-GMPY_NUMBERS: tuple[type, ...] = (gmpy2.mpfr, gmpy2.mpq)
+_GMPY_NUMBERS: tuple[type, ...] = (gmpy2.mpfr, gmpy2.mpq)
 
 _BY_CODE: dict[str, DType] = {
     "BOOL": np.dtype(bool),
@@ -237,8 +237,8 @@ _AS_BYTES = {"binary128": QUAD} | {
 _BYTE_ORDER = slice(None, None, 1 if sys.byteorder == "little" else -1)
 
 
-def pack(array: Array, what: str) -> tuple[Array, str]:
-    """A contiguous tensor, and the name under which `unpack` reverses it."""
+def _pack(array: Array, what: str) -> tuple[Array, str]:
+    """A contiguous tensor, and the name under which `_unpack` reverses it."""
     if array.dtype == object:
         text = "\n".join(_spell(each, what) for each in array.flat)
         return np.frombuffer(text.encode(), np.uint8), "gmpy2"
@@ -251,7 +251,7 @@ def pack(array: Array, what: str) -> tuple[Array, str]:
     return np.asarray(array, _NATIVE[array.dtype.name], order="C"), array.dtype.name
 
 
-def unpack(tensor: Array, dtype: str, shape: tuple[int, ...]) -> Array:
+def _unpack(tensor: Array, dtype: str, shape: tuple[int, ...]) -> Array:
     if dtype == "gmpy2":
         with gmpy2.context(), np.errstate(all="ignore"):  # a caller's own context may be narrow
             numbers = [_read(each) for each in tensor.tobytes().decode().splitlines()]
@@ -265,7 +265,7 @@ def unpack(tensor: Array, dtype: str, shape: tuple[int, ...]) -> Array:
     return tensor.copy()
 
 
-def read_tensors(file: bytes) -> dict[str, Array]:
+def _read_tensors(file: bytes) -> dict[str, Array]:
     """The library's own NumPy reader lacks bfloat16 and fp8."""
     tensors = {}
     deserialize: Any = safetensors.deserialize

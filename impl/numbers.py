@@ -88,7 +88,7 @@ def nearest(magnitude: Fraction, format: Format) -> tuple[int, int]:
     return round(magnitude / Fraction(2) ** last_place), last_place
 
 
-def nearest_double(value: Fraction, format: Format) -> float:
+def _nearest_double(value: Fraction, format: Format) -> float:
     """`value` at the precision of `format`, as a double. `rounded` then settles any overflow."""
     try:
         magnitude = math.ldexp(*nearest(abs(value), format))
@@ -142,7 +142,7 @@ def from_exact(values: Any, format: Format) -> Array:
         ratios = {at: x for at, x in enumerate(numbers) if isinstance(x, Fraction)}
         result[list(ratios)] = quads(ratios.values())
         return result.reshape(items.shape)
-    doubles = [x if isinstance(x, float) else nearest_double(x, format) for x in numbers]
+    doubles = [x if isinstance(x, float) else _nearest_double(x, format) for x in numbers]
     return _from_doubles(np.array(doubles).reshape(items.shape), format)
 
 

@@ -279,9 +279,9 @@ _BUILT_INS: dict[str, Callable[..., ir.Value]] = {
 }
 
 
-def _operation(write: Callable[..., object]) -> Callable[..., Any]:
+def _operation(write: Callable[..., object]) -> Callable[..., int]:
     """A machine operation, which `write` writes for arguments that are values."""
-    return wraps(write)(lambda *arguments: write(*map(_number, arguments)))
+    return cast(Callable[..., int], lambda *arguments: write(*map(_number, arguments)))
 
 
 @_operation
@@ -338,10 +338,10 @@ def stack_space(size: ir.Value) -> ir.Value:
     return ir.cast("ptrtoint", ir.stack_space(f"[{size.name} x i8], align 64"), "i64")
 
 
-fused_multiply_add = _operation(partial(ir.intrinsic, "fma"))
-copysign = _operation(partial(ir.intrinsic, "copysign"))
+fused_multiply_add = cast(Callable[..., float], _operation(partial(ir.intrinsic, "fma")))
+copysign = cast(Callable[..., float], _operation(partial(ir.intrinsic, "copysign")))
 to_bits = _operation(lambda number: ir.cast("bitcast", number, "i64"))
-from_bits = _operation(lambda bits: ir.cast("bitcast", bits, "double"))
+from_bits = cast(Callable[..., float], _operation(lambda bits: ir.cast("bitcast", bits, "double")))
 
 
 class Items:

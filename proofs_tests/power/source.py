@@ -22,7 +22,7 @@ _PACKAGES = ("truestep.impl.optim.", "truestep.impl.ops.")
 # These check a call, hand it on, pick a device or list a rule's buffers. They do no arithmetic.
 _PLUMBING = re.compile(r"ops\.calling:|ops\.kernels:(?!unbroadcast)|:(gpu_of|namespace)|buffers$")
 _VALUES = (
-    ast.Attribute | ast.BinOp | ast.BoolOp | ast.KernelCall | ast.Compare | ast.Constant | ast.IfExp
+    ast.Attribute | ast.BinOp | ast.BoolOp | ast.Call | ast.Compare | ast.Constant | ast.IfExp
 ) | (ast.Name | ast.Subscript | ast.UnaryOp)
 _NO_ARITHMETIC = ast.arguments | ast.Assert | ast.Raise | ast.JoinedStr
 # What an expression was seen to hold. Of several, the first counts: rank 0 gives scalars.

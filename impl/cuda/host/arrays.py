@@ -11,7 +11,6 @@ from typing import Any
 
 import numpy as np
 
-from truestep.bounds.overriding import Unsupported
 from truestep.impl.cuda.host import known
 
 _SCALARS = (bool, int, float, np.generic)

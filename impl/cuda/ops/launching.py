@@ -72,7 +72,7 @@ class BoundKernel:
         self._launch(*self._grid, self._struct)
 
 
-def for_each(device: Device, source: Source, name: str, items: int, **numbers: Any) -> BoundKernel:
+def _for_each(device: Device, source: Source, name: str, items: int, **numbers: Any) -> BoundKernel:
     """With a thread for each of one or more items."""
     return BoundKernel(device, source, name, -(-items // THREADS), THREADS, **numbers)
 
@@ -100,7 +100,7 @@ def converted(device: Device, array: Array, dtype: DType) -> Array:
         out = empty(device, array.shape, dtype)
         if array.size:
             code, items = source("casts", array.dtype, CAST_WIDTH), -(-array.size // CAST_WIDTH)
-            kernel = for_each(device, code, f"to_{dtype.name}", items, size=array.size)
+            kernel = _for_each(device, code, f"to_{dtype.name}", items, size=array.size)
             kernel(input=packed(array), out=out)
     return out
 
@@ -113,7 +113,7 @@ def mended(device: Device, product: Array, weights: Array, seen: Array, values: 
     (rows, width), out = product.shape[-2:], packed(product)
     if out.size:
         sizes = {"size": out.size, "rows": rows, "terms": seen.shape[1], "width": width}
-        kernel = for_each(device, source("masking", out.dtype), "mend_product", out.size, **sizes)
+        kernel = _for_each(device, source("masking", out.dtype), "mend_product", out.size, **sizes)
         kernel(weights=packed(weights), seen=packed(seen), values=packed(values), out=out)
     return out  # type: ignore[no-any-return]
 
@@ -127,6 +127,6 @@ def scattered(device: Device, values: Array, shape: Shape, subscript: Sequence[A
             rows = rows * length + index
         rows, width = packed(rows).reshape(-1), math.prod(shape[len(subscript) :])
         code = source("scatter", values.dtype)
-        kernel = for_each(device, code, "scatter", values.size, count=rows.size, width=width)
+        kernel = _for_each(device, code, "scatter", values.size, count=rows.size, width=width)
         kernel(values=packed(values), out=out, index=rows, order=device.xp.argsort(rows))
     return out
