@@ -21,10 +21,9 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 
-from truestep.core.binary128 import require_binary128
 from truestep.core.errors import UsageError
 from truestep.core.files import PathLike, read_path, require_writable, write_atomically
-from truestep.core.formats import BFLOAT16, MAX_FRACTION_BITS, NAMED_FORMATS
+from truestep.core.formats import BFLOAT16, MAX_FRACTION_BITS, NAMED_FORMATS, require_binary128
 from truestep.impl.devices import to_host
 from truestep.impl.numbers import QUAD, Array, DType
 

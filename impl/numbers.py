@@ -12,7 +12,6 @@ from typing import Any
 
 import numpy as np
 
-from truestep.core.binary128 import has_binary128
 from truestep.core.errors import UsageError
 from truestep.core.formats import (
     BINARY128,
@@ -21,6 +20,7 @@ from truestep.core.formats import (
     NAMED_FORMATS,
     Format,
     get_format,
+    has_binary128,
 )
 from truestep.core.options import rational
 from truestep.core.recipes import working_format

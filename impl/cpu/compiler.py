@@ -80,7 +80,7 @@ def _new_machine() -> Any:
     # In the small code model, a kernel's constants must be loaded within 2 GiB of it.
     reloc = "static" if triple.startswith("x86") else "default"
     return binding.Target.from_triple(triple).create_target_machine(
-        cpu, features, opt=2, reloc=reloc, codemodel="jitdefault", jit=True
+        cpu, features, opt=1, reloc=reloc, codemodel="jitdefault", jit=True
     )
 
 

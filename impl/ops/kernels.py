@@ -141,7 +141,7 @@ class RoundingKernel:
 def kernel(call: KernelCall) -> Kernel:
     """For arrays of `call.dtype`: the compiled kernel where there is one, else the array form."""
     compute = COMPUTE_DTYPE.get(call.dtype, call.dtype)
-    # The tables build on this file, and importing the ops is to load no numba.
+    # The tables build on this file, and importing the ops is to load no compiler.
     if call.device is not CPU:
         from truestep.impl.cuda.ops.fused import cuda_kernel
 
