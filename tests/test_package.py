@@ -60,7 +60,7 @@ def loaded():
     [
         ("import", "truestep", {"numpy", "typer", "truestep.spec", "truestep.graph"}),
         ("--help", "typer", {"numpy", "hypothesis", "truestep.suite", *ONLY_FOR_TRAINING}),
-        ("grad", "truestep.graph", {"numba", "truestep.judge", *ONLY_FOR_TRAINING}),
+        ("grad", "truestep.graph", {"truestep.impl.cpu", "truestep.judge", *ONLY_FOR_TRAINING}),
         ("check_op", "truestep.judge", {"hypothesis", *ONLY_FOR_TRAINING}),
         ("check", "hypothesis", ONLY_FOR_TRAINING),
         ("*", "truestep.training", {"torch", "jax", "cupy", "matplotlib", "pyarrow", "jinja2"}),

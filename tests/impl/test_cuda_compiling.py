@@ -11,17 +11,17 @@ import pytest
 
 from truestep import UsageError
 from truestep.impl import optim
-from truestep.impl.cuda.cache import compiled
-from truestep.impl.cuda.device import header
-from truestep.impl.cuda.ops import source as ops_source
+from truestep.impl.cuda.device import compiled, header
+from truestep.impl.cuda.ops import launching as ops_source
 from truestep.impl.cuda.updates import CAPACITIES
 from truestep.impl.devices import get_device
-from truestep.impl.numbers.dtypes import COMPUTE_DTYPE
+from truestep.impl.numbers import COMPUTE_DTYPE
 
 cupy = pytest.importorskip("cupy")
 
-from truestep.impl.cuda.compiler import cubin  # noqa: E402
+from truestep.impl.cuda.device import cubin  # noqa: E402
 
+ARCHITECTURES = [pytest.param(80, marks=pytest.mark.full), 90]
 DTYPES = [np.float64, np.float32, np.float16, ml_dtypes.bfloat16]
 # The options whose being on or off shapes each rule's kernel.
 SHAPING = {
@@ -73,7 +73,7 @@ def launched(monkeypatch, dtype):
     return sizes
 
 
-@pytest.mark.parametrize("architecture", [80, 90])
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_every_kernel_compiles_and_takes_the_struct_that_it_is_given(
     monkeypatch, dtype, architecture
@@ -102,7 +102,7 @@ def op_sources():
             yield f"{name}-{dtype}-{width}", ops_source.source(name, dtype, width).text
 
 
-@pytest.mark.parametrize("architecture", [80, 90])
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
 def test_the_kernels_of_every_op_compile(architecture):
     for label, source in op_sources():
         assert b".text." in cubin(header("common.cuh") + source, architecture), label

@@ -4,7 +4,6 @@ import ctypes
 from concurrent.futures import ThreadPoolExecutor
 from itertools import combinations
 
-import numba
 import numpy as np
 import pytest
 from impl_op_cases import BINARY, CASES, UNARY, draw, is_float
@@ -15,8 +14,8 @@ from truestep.core.op_table import OPS
 from truestep.impl import ops
 from truestep.impl.cpu import blas, threads
 from truestep.impl.fused.table import fused_kernel
-from truestep.impl.numbers.quad import QUAD
-from truestep.impl.ops.kernels import ArrayKernel, Call
+from truestep.impl.numbers import QUAD
+from truestep.impl.ops.kernels import ArrayKernel, KernelCall
 from truestep.impl.simd.launch import Fixed, Launch, Split
 
 DOUBLE, SINGLE = DTYPES[:2]
@@ -76,7 +75,7 @@ needs_openblas = pytest.mark.skipif(not blas.LIBRARY, reason="NumPy has another 
 def call_of(name, shapes, attributes, dtype, only=None):
     op = OPS[name]
     wanted = [x == "real" and only in (None, at) for at, x in enumerate(op.roles(shapes))]
-    return Call(op, shapes, op.resolve(attributes), wanted, dtype)
+    return KernelCall(op, shapes, op.resolve(attributes), wanted, dtype)
 
 
 def compiled(call):
@@ -247,8 +246,7 @@ def test_products_from_several_threads_leave_blas_as_it_was(monkeypatch):
         set_threads(before)
 
 
-@pytest.mark.parametrize("missing", [(blas, "LIBRARY", None), (numba.config, "DISABLE_JIT", True)])
-def test_the_array_form_stands_in(missing, monkeypatch):
-    monkeypatch.setattr(*missing)
+def test_the_array_form_stands_in(monkeypatch):
+    monkeypatch.setattr(blas, "LIBRARY", None)
     assert fused_kernel(call_of("matmul", [(2,), (2,)], {}, DOUBLE)) is None
     assert ops.matmul(np.array([1.0, 2.0]), np.array([3.0, 4.0])) == 11

@@ -78,7 +78,7 @@ class RegularizationConfig(Settings):
         """Clips in place and returns the norm before it, or None if clipping is off."""
         if self.gradient_clip is None:
             return None
-        from truestep.impl.optim import clip_grad_norm  # it loads numba
+        from truestep.impl.optim import clip_grad_norm  # it loads LLVM
 
         limit: Any = self.gradient_clip  # exact, for the formats wider than a double
         return clip_grad_norm(grads, limit, format=format)

@@ -55,7 +55,7 @@ class LRSchedule(Settings):
 
     @cached_property
     def _built(self) -> Any:
-        from truestep.impl.optim import schedules  # it loads numba
+        from truestep.impl.optim import schedules  # it loads LLVM
 
         return getattr(schedules, _class_name(self.kind))(**self._given())
 

@@ -26,7 +26,7 @@ from truestep.graph.graphs import Graph
 from truestep.graph.nodes import REARRANGING_OPS
 from truestep.graph.plan import order_nodes
 from truestep.graph.state import State
-from truestep.impl.emulation.holding import computing_in, converted
+from truestep.impl.holding import computing_in, converted
 from truestep.impl.optim.rounding import COMPENSATION
 from truestep.training.arrays import in_compute_format
 from truestep.training.config import memory_parts
