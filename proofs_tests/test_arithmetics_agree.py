@@ -14,7 +14,7 @@ from truestep.judge.ops import OpCall
 from truestep.spec.arithmetic import repeats
 from truestep.spec.arithmetic.exact import Exact, ends
 from truestep.spec.arithmetic.expression import variable
-from truestep.spec.ops import Traced
+from truestep.spec.ops import trace
 from truestep.spec.optim import RULES
 from truestep.spec.optim.option_values import corners
 
@@ -137,7 +137,7 @@ def test_the_admitted_forms_of_an_op_are_equal():
     rng, compared = np.random.default_rng(0), 0
     for op in OPS.values():
         for inputs, attributes, cotangent in calls(op, rng, 64):
-            traced = Traced(op, inputs, attributes)
+            traced = trace(op, inputs, attributes)
             outputs = traced.forward() | traced.vjp(cotangent.shape)
             compared += assert_forms_are_equal(outputs, {**traced.reals, "cotangent": cotangent})
     assert compared > 10_000

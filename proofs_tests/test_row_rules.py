@@ -14,7 +14,7 @@ from truestep.bounds.interval import points
 from truestep.core.formats import FLOAT32
 from truestep.core.profiles import resolve_profile
 from truestep.spec.arithmetic.expression import variable
-from truestep.spec.ops.softmax import Rows
+from truestep.spec.ops.reductions import Rows
 
 pytestmark = pytest.mark.usefixtures("upward_rounding")
 

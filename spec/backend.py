@@ -18,7 +18,7 @@ from truestep.spec.arithmetic.exact import Exact, is_special
 from truestep.spec.arithmetic.expression import Expression
 from truestep.spec.arithmetic.rounded import Nearest, Rounded
 from truestep.spec.meter import Meter
-from truestep.spec.ops import Traced
+from truestep.spec.ops import trace
 
 # The meter refuses a rational that is too long, so the arithmetic is never to enclose one.
 _EXACT = Exact(rational_bits=1 << 24)
@@ -98,7 +98,7 @@ class _Stated:
     def __init__(
         self, op: OpSignature, inputs: Sequence[Tensor | None], attributes: Mapping[str, Any]
     ) -> None:
-        self._traced = Traced(op, inputs, attributes)
+        self._traced = trace(op, inputs, attributes)
         self._shape = op.output_shape([x if x is None else x.shape for x in inputs], attributes)
 
     @cached_property

@@ -7,11 +7,13 @@ import numpy as np
 
 from truestep.core.errors import UsageError, WorkLimitError
 from truestep.core.op_table import get_op
+from truestep.core.signatures import OpSignature
 from truestep.spec.arithmetic.arrays import Objects, objects
 from truestep.spec.arithmetic.evaluation import Arithmetic
 from truestep.spec.arithmetic.exact import Exact
 from truestep.spec.arithmetic.expression import Expression
-from truestep.spec.ops import Traced
+from truestep.spec.ops import trace
+from truestep.spec.ops.op import Trace
 from truestep.spec.optim import get_rule
 from truestep.spec.optim.rule import Rule
 
@@ -47,34 +49,39 @@ def step(
 
 
 def forward(
-    op: str,
+    op: str | OpSignature,
     inputs: Sequence[Any],
     *,
     arithmetic: Arithmetic | None = None,
     **attributes: Any,
-) -> Objects:
-    """The op's output. An optional input may be None, or left off the end."""
-    traced = _trace(op, inputs, attributes)
-    return evaluate_named(traced.forward(), traced.reals, arithmetic)["output"]
+) -> Any:
+    """The output, or a tuple of several. An optional input may be None, or left off the end."""
+    traced = _trace(get_op(op), inputs, attributes)
+    first, *others = evaluate_named(traced.forward(), traced.reals, arithmetic).values()
+    return (first, *others) if others else first
 
 
 def vjp(
-    op: str,
+    op: str | OpSignature,
     inputs: Sequence[Any],
     cotangent: Any,
     *,
     arithmetic: Arithmetic | None = None,
     **attributes: Any,
 ) -> tuple[Objects | None, ...]:
-    """The gradient of each input, or None if it has none, given the gradient of the output."""
-    traced, cotangent = _trace(op, inputs, attributes), objects(cotangent)
-    values = {**traced.reals, "cotangent": cotangent}
-    gradients = evaluate_named(traced.vjp(cotangent.shape), values, arithmetic)
+    """The gradient of each input, or None if it has none, given the gradient of the output.
+
+    For an op with several outputs, `cotangent` is a tuple.
+    """
+    signature = get_op(op)
+    traced = _trace(signature, inputs, attributes)
+    cotangents = [*map(objects, signature.per_output(cotangent, "cotangent"))]
+    values = traced.reals | dict(zip(signature.cotangents, cotangents, strict=True))
+    gradients = evaluate_named(traced.vjp(*(x.shape for x in cotangents)), values, arithmetic)
     return tuple(gradients.get(f"grad_{name}") for name in traced.names[: len(inputs)])
 
 
-def _trace(op: str, inputs: Sequence[Any], attributes: Mapping[str, Any]) -> Traced:
-    signature = get_op(op)
+def _trace(signature: OpSignature, inputs: Sequence[Any], attributes: Mapping[str, Any]) -> Trace:
     if not isinstance(inputs, tuple | list):
         raise UsageError(f"inputs must be a tuple of arrays, not {type(inputs).__name__}")
     given = signature.complete(inputs)
@@ -88,7 +95,7 @@ def _trace(op: str, inputs: Sequence[Any], attributes: Mapping[str, Any]) -> Tra
     for at, role in enumerate(signature.roles(shapes)):
         if role in ("index", "mask"):
             arrays[at] = np.asarray(given[at])
-    return Traced(signature, arrays, attributes)
+    return trace(signature, arrays, attributes)
 
 
 def evaluate_named(

@@ -2,31 +2,75 @@
 
 from collections.abc import Callable
 
+import numpy as np
+
 from truestep.core.shapes import Shape, kept_shape, reduced_axes
 from truestep.spec.arithmetic import primitives, tensors
 from truestep.spec.arithmetic.expression import Comparison, Expression, Operand, lift
-from truestep.spec.arithmetic.forms import any_of, in_accumulator_range
-from truestep.spec.arithmetic.primitives import by_sign, exp, log, maximum, rsqrt, sqrt, tanh
+from truestep.spec.arithmetic.forms import any_of, in_accumulator_range, in_own_range, saved
+from truestep.spec.arithmetic.primitives import (
+    by_sign,
+    erf,
+    exp,
+    log,
+    log1p,
+    maximum,
+    rsqrt,
+    sqrt,
+    tanh,
+)
+from truestep.spec.ops import elementwise
+from truestep.spec.ops.activations import gelu, relu, sigmoid, silu, softplus
+from truestep.spec.ops.attention import scaled_dot_product_attention as attention
+from truestep.spec.ops.losses import binary_cross_entropy_with_logits, cross_entropy, mse_loss
+from truestep.spec.ops.norms import layer_norm, rms_norm
+from truestep.spec.ops.op import Mask
+from truestep.spec.ops.own import define_op
+from truestep.spec.ops.products import conv2d, linear
+from truestep.spec.ops.reductions import log_softmax, logsumexp, softmax, var
+from truestep.spec.ops.shaping import concatenate
 from truestep.spec.optim.own import define_rule
 
 __all__ = [
     "any_of",
+    "attention",
     "average",
+    "binary_cross_entropy_with_logits",
+    "concatenate",
+    "conv2d",
+    "cross_entropy",
+    "define_op",
     "define_rule",
+    "erf",
     "exp",
+    "gelu",
     "greatest",
+    "layer_norm",
+    "linear",
     "log",
+    "log1p",
+    "log_softmax",
+    "logsumexp",
     "maximum",
     "mean",
     "minimum",
+    "mse_loss",
     "norm",
+    "relu",
     "reshape",
+    "rms_norm",
     "rsqrt",
+    "saved",
+    "sigmoid",
     "sign",
+    "silu",
+    "softmax",
+    "softplus",
     "sqrt",
     "tanh",
     "total",
     "transpose",
+    "var",
     "where",
 ]
 
@@ -49,8 +93,12 @@ def minimum(left: Operand, right: Operand) -> Expression:
     return -maximum(-lift(left), -lift(right))
 
 
-def where(condition: Comparison | bool, when_true: Operand, when_false: Operand) -> Expression:
-    """Where rounding can flip the comparison, either value conforms."""
+def where(
+    condition: Comparison | Mask | bool, when_true: Operand, when_false: Operand
+) -> Expression:
+    """Where rounding can flip the comparison, either value conforms. A mask is known already."""
+    if isinstance(condition, np.ndarray):
+        return lift(elementwise.where(condition, when_true, when_false))
     if isinstance(condition, bool):
         return lift(when_true if condition else when_false)
     at_zero = when_false if condition.is_strict else when_true
@@ -84,7 +132,7 @@ def norm(value: Expression, axis: Axis = None, keepdim: bool = False) -> Express
     def root(value: Expression, shape: Shape) -> Expression:
         return in_accumulator_range(sqrt(tensors.dot(value, value, shape)))
 
-    return _reduced(root, value, axis, keepdim)
+    return _reduced(root, in_own_range(value), axis, keepdim)
 
 
 def _reduced(

@@ -83,6 +83,7 @@ class Expression:
         return bool(self.attribute)
 
     __hash__ = object.__hash__
+    __array_ufunc__ = None  # so that an array on the left of an operator leaves it to us
 
     # As in a user's rule, these compare values. To find a node, use `is`, a set or a dict.
     def __eq__(self, other: Any) -> Any:
@@ -244,9 +245,14 @@ def variable(name: str, shape: Shape) -> Expression:
 
 
 def lift(value: Operand) -> Expression:
-    """`value` as an expression; a number becomes a constant."""
+    """`value` as an expression; a number becomes a constant, and an array a tensor of them."""
     if isinstance(value, Expression):
         return value
+    if isinstance(value, np.ndarray | np.integer):
+        numbers, which = np.unique(value, return_inverse=True)
+        if not which.ndim:
+            return lift(numbers.item())
+        return apply("take", *numbers.tolist(), attribute=which, shape=which.shape)
     if not hasattr(value, "as_integer_ratio"):
         raise TypeError(f"an operand must be an expression or a number, not {type(value).__name__}")
     return _constant(*value.as_integer_ratio())

@@ -46,6 +46,13 @@ def in_accumulator_range(value: Expression) -> Expression:
     return apply("widened_range", value, attribute="accumulator", shape=value.shape)
 
 
+def in_own_range(value: Expression) -> Expression:
+    """`value` may overflow as usual, though what uses it may not."""
+    if value.is_coefficient or not value.arguments:
+        return value
+    return apply("widened_range", value, attribute="own", shape=value.shape)
+
+
 def never_overflowing(value: Expression) -> Expression:
     """This form's roundings are admitted, but not its overflow."""
     return apply("widened_range", value, attribute="unlimited", shape=value.shape)

@@ -2,20 +2,14 @@
 
 from fractions import Fraction
 
+from truestep.core.op_table import OPS
 from truestep.spec.arithmetic import primitives
 from truestep.spec.arithmetic.expression import Expression, lift
 from truestep.spec.arithmetic.forms import any_of, between, never_overflowing, saved
-from truestep.spec.arithmetic.primitives import (
-    PI,
-    by_sign,
-    erf,
-    erfc,
-    exp,
-    log1p,
-    maximum,
-    sqrt,
-)
-from truestep.spec.ops.types import Gradients
+from truestep.spec.arithmetic.primitives import PI, by_sign, erf, erfc, exp, log1p, maximum, sqrt
+from truestep.spec.arithmetic.table import through_sigmoid, through_tanh
+from truestep.spec.ops.op import Gradients, Optional
+from truestep.spec.ops.own import define_op
 
 _CUBIC = lift(Fraction(44715, 10**6))
 _ROOT = sqrt(2 / PI)
@@ -24,36 +18,60 @@ _SHORTCUT = 20
 _PAST_ANY_EXP = 2**14  # e to this power overflows even binary128
 
 
+@define_op(OPS["relu"])
 def relu(x: Expression) -> Expression:
     return maximum(x, 0)
 
 
-def relu_vjp(cotangent: Expression, x: Expression) -> Gradients:
-    blocked = 0 * cotangent  # undefined for a non-finite cotangent, which code may mask or not
-    return (by_sign(x, negative=blocked, zero=between(blocked, cotangent), positive=cotangent),)
-
-
+@define_op(OPS["tanh"])
 def tanh(x: Expression) -> Expression:
     return primitives.tanh(x)
 
 
-def tanh_vjp(cotangent: Expression, x: Expression) -> Gradients:
-    return (_through_tanh(cotangent, x, saved(tanh(x))),)
-
-
-def _through_tanh(u: Expression, x: Expression, y: Expression) -> Expression:
-    """u·(1 − y²) for y = tanh x."""
-    small = never_overflowing(exp(-2 * abs(x)))
-    factored = u * (1 - y)
-    return any_of(
-        u * never_overflowing(4 * small / ((1 + small) * (1 + small))),
-        u - u * y * y,
-        factored + factored * y,
-    )
-
-
+@define_op(OPS["sigmoid"])
 def sigmoid(x: Expression) -> Expression:
-    return any_of(_logistic(x), (1 + tanh(x / 2)) / 2)
+    return 1 / (1 + exp(-x))
+
+
+@define_op(OPS["softplus"])
+def softplus(x: Expression, *, beta: Expression, threshold: Optional) -> Expression:
+    """log(1 + exp(βx))/β, or x itself where βx is above the threshold."""
+    smooth = log1p(exp(beta * x)) / beta
+    if threshold is None:
+        return smooth
+    return by_sign(beta * x - threshold, negative=smooth, zero=smooth, positive=x)
+
+
+@define_op(OPS["silu"])
+def silu(x: Expression) -> Expression:
+    return x / (1 + exp(-x))
+
+
+@define_op(OPS["gelu"])
+def gelu(x: Expression, *, approximate: str) -> Expression:
+    """x·Φ(x), with the normal distribution function or its approximation by tanh."""
+    if approximate == "tanh":
+        return x / 2 * (1 + primitives.tanh(_ROOT * (x + _CUBIC * x**3)))
+    return x / 2 * (1 + erf(x / sqrt(2)))
+
+
+# Admitted forms and VJPs
+
+
+@relu.define_vjp
+def _relu_vjp(cotangent: Expression, x: Expression) -> Gradients:
+    blocked = 0 * cotangent  # undefined for a non-finite cotangent, which code may mask or not
+    return (by_sign(x, negative=blocked, zero=between(blocked, cotangent), positive=cotangent),)
+
+
+@tanh.define_vjp
+def _tanh_vjp(cotangent: Expression, x: Expression) -> Gradients:
+    return (through_tanh(cotangent, x, saved(primitives.tanh(x))),)
+
+
+@sigmoid.define_forms
+def _sigmoid_forms(x: Expression) -> Expression:
+    return any_of(_logistic(x), (1 + primitives.tanh(x / 2)) / 2)
 
 
 def _logistic(x: Expression) -> Expression:
@@ -63,24 +81,21 @@ def _logistic(x: Expression) -> Expression:
     return by_sign(x, negative=small / (1 + small), zero=upper, positive=upper)
 
 
-def sigmoid_vjp(cotangent: Expression, x: Expression) -> Gradients:
-    return (_through_sigmoid(cotangent, x, saved(sigmoid(x))),)
+@sigmoid.define_vjp
+def _sigmoid_vjp(cotangent: Expression, x: Expression) -> Gradients:
+    return (through_sigmoid(cotangent, x, saved(_sigmoid_forms(x))),)
 
 
-def _through_sigmoid(u: Expression, x: Expression, y: Expression) -> Expression:
-    """u·y·(1 − y) for y = σ(x). The last form covers that product, and 1 − tanh² too."""
-    small = exp(-abs(x))
-    return any_of(u * small / ((1 + small) * (1 + small)), u * y - u * y * y)
-
-
-def softplus(x: Expression, *, beta: Expression, threshold: Expression | None) -> Expression:
+@softplus.define_forms
+def _softplus_forms(x: Expression, *, beta: Expression, threshold: Optional) -> Expression:
     scaled = x if beta.attribute == 1 else beta * x
     smooth = log_one_plus_exp(scaled)
     return _linear_past(threshold, scaled, x, smooth if beta.attribute == 1 else smooth / beta)
 
 
-def softplus_vjp(
-    cotangent: Expression, x: Expression, *, beta: Expression, threshold: Expression | None
+@softplus.define_vjp
+def _softplus_vjp(
+    cotangent: Expression, x: Expression, *, beta: Expression, threshold: Optional
 ) -> Gradients:
     scaled = x if beta.attribute == 1 else beta * x
     smooth = cotangent * softplus_slope(scaled)
@@ -97,11 +112,11 @@ def log_one_plus_exp(x: Expression) -> Expression:
 
 
 def softplus_slope(x: Expression) -> Expression:
-    return any_of(sigmoid(x), exp(x - saved(log_one_plus_exp(x))))
+    return any_of(_sigmoid_forms(x), exp(x - saved(log_one_plus_exp(x))))
 
 
 def _linear_past(
-    threshold: Expression | None, scaled: Expression, linear: Expression, smooth: Expression
+    threshold: Optional, scaled: Expression, linear: Expression, smooth: Expression
 ) -> Expression:
     if threshold is None:
         return smooth
@@ -109,28 +124,32 @@ def _linear_past(
     return by_sign(scaled - threshold, negative=smooth, zero=smooth, positive=past)
 
 
-def silu(x: Expression) -> Expression:
-    return x * sigmoid(x)
+@silu.define_forms
+def _silu_forms(x: Expression) -> Expression:
+    return x * _sigmoid_forms(x)
 
 
-def silu_vjp(cotangent: Expression, x: Expression) -> Gradients:
-    u, gate = cotangent, sigmoid(x)
+@silu.define_vjp
+def _silu_vjp(cotangent: Expression, x: Expression) -> Gradients:
+    u, gate = cotangent, _sigmoid_forms(x)
     y = saved(x * gate)
-    return (any_of(u * gate + _through_sigmoid(u * x, x, gate), u * y + u * gate - u * gate * y),)
+    return (any_of(u * gate + through_sigmoid(u * x, x, gate), u * y + u * gate - u * gate * y),)
 
 
-def gelu(x: Expression, *, approximate: str) -> Expression:
+@gelu.define_forms
+def _gelu_forms(x: Expression, *, approximate: str) -> Expression:
     gate, odd = _gate(x, approximate)
     return any_of(x * gate, x / 2 + x * odd / 2)
 
 
-def gelu_vjp(cotangent: Expression, x: Expression, *, approximate: str) -> Gradients:
+@gelu.define_vjp
+def _gelu_vjp(cotangent: Expression, x: Expression, *, approximate: str) -> Gradients:
     u, (gate, odd) = cotangent, _gate(x, approximate)
     if approximate == "none":
         z = x / sqrt(2)
         through_gate = u * x * exp(any_of(-x * x / 2, -z * z)) * (2 / sqrt(PI)) / sqrt(2) / 2
     else:
-        outer = _through_tanh(u * x / 2, _tanh_argument(x), odd)
+        outer = through_tanh(u * x / 2, _tanh_argument(x), odd)
         through_gate = outer * _ROOT + outer * _ROOT * 3 * _CUBIC * x * x
     return (u * any_of(gate, (1 + odd) / 2) + through_gate,)
 
@@ -140,7 +159,7 @@ def _gate(x: Expression, approximate: str) -> tuple[Expression, Expression]:
     if approximate == "none":
         return erfc(-x / sqrt(2)) / 2, erf(x / sqrt(2))
     inner = _tanh_argument(x)
-    return _logistic(2 * inner), tanh(inner)
+    return _logistic(2 * inner), primitives.tanh(inner)
 
 
 def _tanh_argument(x: Expression) -> Expression:

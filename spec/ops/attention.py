@@ -1,27 +1,48 @@
-"""Scaled dot-product attention. Every tensor is laid along (batch..., query, key, feature).
+"""Scaled dot-product attention."""
 
-The operands of each matrix product are `saved`, since a tensor core takes them in storage.
-"""
+from typing import Any
 
 import numpy as np
 
+from truestep.core.op_table import OPS
 from truestep.core.shapes import Shape
 from truestep.spec.arithmetic.expression import Expression
 from truestep.spec.arithmetic.forms import any_of, in_accumulator_range, saved
-from truestep.spec.arithmetic.primitives import rsqrt, sqrt
-from truestep.spec.arithmetic.tensors import dot, reshape, total
-from truestep.spec.ops.softmax import Rows
-from truestep.spec.ops.types import Gradients
+from truestep.spec.arithmetic.primitives import exp, rsqrt, sqrt
+from truestep.spec.arithmetic.tensors import dot, reshape, select, total
+from truestep.spec.ops.op import Gradients, Optional
+from truestep.spec.ops.own import define_op
+from truestep.spec.ops.reductions import Rows, sum
+
+
+@define_op(OPS["scaled_dot_product_attention"])
+def scaled_dot_product_attention(
+    query: Expression, key: Expression, value: Expression, *, is_causal: bool, scale: Optional
+) -> Any:
+    """softmax(scale·QKᵀ)·V. If it is causal, query i sees the keys 0 to i."""
+    scale = rsqrt(query.shape[-1]) if scale is None else scale
+    weights = exp(scale * (query @ key.T))
+    if is_causal:
+        weights = select(np.tri(*weights.shape[-2:], dtype=bool), weights, 0)
+    return (weights / sum(weights, -1, keepdim=True)) @ value
+
+
+# Admitted forms and VJPs
 
 
 class _Attention:
+    """Lays every tensor along (batch..., query, key, feature).
+
+    The operands of each matrix product are `saved`, since a tensor core takes them in storage.
+    """
+
     def __init__(
         self,
         query: Expression,
         key: Expression,
         value: Expression,
         is_causal: bool,
-        scale: Expression | None,
+        scale: Optional,
     ) -> None:
         *batch, queries, features = query.shape
         keys, width = value.shape[-2:]
@@ -49,26 +70,23 @@ class _Attention:
         )
 
 
-def scaled_dot_product_attention(
-    query: Expression,
-    key: Expression,
-    value: Expression,
-    *,
-    is_causal: bool,
-    scale: Expression | None,
+@scaled_dot_product_attention.define_forms
+def _attention_forms(
+    query: Expression, key: Expression, value: Expression, *, is_causal: bool, scale: Optional
 ) -> Expression:
     output = _Attention(query, key, value, is_causal, scale).output
     return reshape(in_accumulator_range(output), (*query.shape[:-1], value.shape[-1]))
 
 
-def scaled_dot_product_attention_vjp(
+@scaled_dot_product_attention.define_vjp
+def _attention_vjp(
     cotangent: Expression,
     query: Expression,
     key: Expression,
     value: Expression,
     *,
     is_causal: bool,
-    scale: Expression | None,
+    scale: Optional,
 ) -> Gradients:
     laid = _Attention(query, key, value, is_causal, scale)
     u, weights = reshape(cotangent, laid.output.shape), saved(laid.rows.softmax)

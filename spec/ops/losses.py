@@ -1,18 +1,58 @@
-"""Losses."""
+"""Losses. `reduction` says whether each loss is returned, or their mean or their sum."""
 
 import math
 
 import numpy as np
 
 from truestep.core.families import class_axis
+from truestep.core.op_table import OPS
 from truestep.core.shapes import with_size
 from truestep.spec.arithmetic.expression import Expression
 from truestep.spec.arithmetic.forms import any_of, in_accumulator_range, no_reassociation, saved
-from truestep.spec.arithmetic.primitives import exp, log1p, maximum
+from truestep.spec.arithmetic.primitives import exp, log, log1p, maximum
 from truestep.spec.arithmetic.tensors import broadcast_to, masked, mean, reshape, select, total
-from truestep.spec.ops.activations import log_one_plus_exp, softplus_slope
-from truestep.spec.ops.softmax import Rows
-from truestep.spec.ops.types import Gradients, Index
+from truestep.spec.ops.activations import log_one_plus_exp, sigmoid, softplus_slope
+from truestep.spec.ops.op import Gradients, Index, Mask
+from truestep.spec.ops.own import define_op
+from truestep.spec.ops.reductions import Rows, log_softmax, sum
+
+
+@define_op(OPS["mse_loss"])
+def mse_loss(x: Expression, target: Expression, *, reduction: str) -> Expression:
+    return _reduced((x - target) ** 2, reduction)
+
+
+@define_op(OPS["binary_cross_entropy_with_logits"])
+def binary_cross_entropy_with_logits(x: Expression, t: Expression, *, reduction: str) -> Expression:
+    return _reduced(-t * log(sigmoid(x)) - (1 - t) * log(1 - sigmoid(x)), reduction)
+
+
+@define_op(OPS["cross_entropy"])
+def cross_entropy(
+    x: Expression,
+    target: Expression | Index,
+    *,
+    ignore_index: int,
+    reduction: str,
+    label_smoothing: Expression,
+) -> Expression:
+    """A label stands for its one-hot row. An ignored row has no loss, and no part in a mean."""
+    axis = class_axis(x.shape)
+    probabilities, counted = _probabilities(x, target, ignore_index)
+    smoothed = (1 - label_smoothing) * probabilities + label_smoothing / x.shape[axis]
+    losses = -sum(select(counted, smoothed * log_softmax(x, axis), 0), axis)
+    return _reduced(losses, reduction, int(np.count_nonzero(counted)))
+
+
+def _probabilities(
+    x: Expression, target: Expression | Index, ignore_index: int
+) -> tuple[Expression, Mask]:
+    """The target in the shape of the logits, and which rows count."""
+    axis = class_axis(x.shape)
+    if isinstance(target, Expression):
+        return target, np.ones(with_size(x.shape, axis, 1), bool)
+    labels = np.expand_dims(target, axis)
+    return select(np.indices(x.shape)[axis] == labels, 1, 0), labels != ignore_index
 
 
 def _reduced(losses: Expression, reduction: str, count: int | None = None) -> Expression:
@@ -21,15 +61,20 @@ def _reduced(losses: Expression, reduction: str, count: int | None = None) -> Ex
     return mean(losses, (), count) if reduction == "mean" else total(losses, ())
 
 
+# Admitted forms and VJPs
+
+
 def _per_loss(cotangent: Expression, reduction: str, count: int) -> Expression:
     return cotangent / count if reduction == "mean" else cotangent
 
 
-def mse_loss(x: Expression, target: Expression, *, reduction: str) -> Expression:
+@mse_loss.define_forms
+def _mse_loss_forms(x: Expression, target: Expression, *, reduction: str) -> Expression:
     return in_accumulator_range(_reduced((x - target) ** 2, reduction))
 
 
-def mse_loss_vjp(
+@mse_loss.define_vjp
+def _mse_loss_vjp(
     cotangent: Expression, x: Expression, target: Expression, *, reduction: str
 ) -> Gradients:
     u = _per_loss(cotangent, reduction, math.prod(x.shape))
@@ -37,7 +82,8 @@ def mse_loss_vjp(
     return by_x, -by_x
 
 
-def binary_cross_entropy_with_logits(x: Expression, t: Expression, *, reduction: str) -> Expression:
+@binary_cross_entropy_with_logits.define_forms
+def _binary_forms(x: Expression, t: Expression, *, reduction: str) -> Expression:
     if_false, if_true = log_one_plus_exp(x), log_one_plus_exp(-x)
     losses = any_of(
         (1 - t) * if_false + t * if_true,
@@ -48,7 +94,8 @@ def binary_cross_entropy_with_logits(x: Expression, t: Expression, *, reduction:
     return in_accumulator_range(_reduced(losses, reduction))
 
 
-def binary_cross_entropy_with_logits_vjp(
+@binary_cross_entropy_with_logits.define_vjp
+def _binary_vjp(
     cotangent: Expression, x: Expression, t: Expression, *, reduction: str
 ) -> Gradients:
     u = _per_loss(cotangent, reduction, math.prod(x.shape))
@@ -70,12 +117,7 @@ class _Classes:
         self.rows = Rows(x, with_size(x.shape, axis, 1))
         self.classes = x.shape[axis]
         self.loss_shape = (*x.shape[:axis], *x.shape[axis + 1 :])
-        if isinstance(target, Expression):
-            self.target, self._counted = target, np.ones(self.rows.shape, bool)
-        else:
-            labels = np.expand_dims(target, axis)
-            self.target = select(np.indices(x.shape)[axis] == labels, 1, 0)
-            self._counted = labels != ignore_index
+        self.target, self._counted = _probabilities(x, target, ignore_index)
         self.count = int(np.count_nonzero(self._counted))
         self.weights = self.target
         if smoothing:
@@ -88,7 +130,8 @@ class _Classes:
         return value if self._counted.all() else masked(value, self._counted)
 
 
-def cross_entropy(
+@cross_entropy.define_forms
+def _cross_entropy_forms(
     x: Expression,
     target: Expression | Index,
     *,
@@ -107,14 +150,14 @@ def cross_entropy(
     if label_smoothing:
         sharp = reduced(-total(laid.target * rows.log_softmax, rows.shape))
         flat = reduced(-total(rows.log_softmax, rows.shape))
-        mixed = (1 - label_smoothing) * no_reassociation(
-            sharp
-        ) + label_smoothing * no_reassociation(flat) / laid.classes
+        sharp, flat = no_reassociation(sharp), no_reassociation(flat)
+        mixed = (1 - label_smoothing) * sharp + label_smoothing * flat / laid.classes
         result = any_of(result, mixed)
     return in_accumulator_range(result)
 
 
-def cross_entropy_vjp(
+@cross_entropy.define_vjp
+def _cross_entropy_vjp(
     cotangent: Expression,
     x: Expression,
     target: Expression | Index,

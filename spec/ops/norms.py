@@ -1,9 +1,11 @@
-"""Layer, RMS and batch normalisation: (x − mean)·r·weight + bias, with r = 1/√(variance + ε)."""
+"""Layer, RMS and batch normalisation."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from truestep.core import families
+from truestep.core.op_table import OPS
 from truestep.core.shapes import Shape
 from truestep.spec.arithmetic.expression import Expression
 from truestep.spec.arithmetic.forms import (
@@ -13,23 +15,73 @@ from truestep.spec.arithmetic.forms import (
     no_reassociation,
     undecided_unless,
 )
-from truestep.spec.arithmetic.primitives import maximum, rsqrt
-from truestep.spec.arithmetic.tensors import (
-    count_of,
-    dot,
-    mean,
-    reshape,
-    squared_deviations,
-    total,
-)
-from truestep.spec.ops.types import Gradients
+from truestep.spec.arithmetic.primitives import maximum, rsqrt, sqrt
+from truestep.spec.arithmetic.tensors import count_of, dot, mean, reshape, squared_deviations, total
+from truestep.spec.ops.op import Gradients, Optional
+from truestep.spec.ops.own import define_op
 
-Optional = Expression | None
+# The roundings that x and the mean may each meet before they cancel. In x·a + (bias − mean·a), the
+# mean meets a product and an addition. The VJP has the same form, with one more product.
+_FOLDED, _FOLDED_IN_VJP = 2, 3
+
+
+@define_op(OPS["layer_norm"])
+def layer_norm(
+    x: Expression,
+    weight: Optional,
+    bias: Optional,
+    *,
+    normalized_shape: Shape | None,
+    eps: Expression,
+) -> Expression:
+    rows = _row_shape(x, normalized_shape, weight, bias)
+    return _affine(_standardized(x, rows, eps), weight, bias)
+
+
+@define_op(OPS["rms_norm"])
+def rms_norm(
+    x: Expression, weight: Optional, *, normalized_shape: Shape | None, eps: Expression
+) -> Expression:
+    rows = _row_shape(x, normalized_shape, weight)
+    return _affine(x / sqrt(mean(x**2, rows) + eps), weight, None)
+
+
+@define_op(OPS["batch_norm"])
+def batch_norm(x: Expression, *others: Optional, training: bool, eps: Expression) -> Expression:
+    """In training it takes the statistics of the batch, and else the running ones."""
+    channels, (running_mean, running_var, weight, bias) = _per_channel(x, others)
+    if training or running_mean is None or running_var is None:
+        return _affine(_standardized(x, channels, eps), weight, bias)
+    return _affine((x - running_mean) / sqrt(running_var + eps), weight, bias)
+
+
+def _standardized(x: Expression, shape: Shape, eps: Expression) -> Expression:
+    deviations = x - mean(x, shape)
+    return deviations / sqrt(mean(deviations**2, shape) + eps)
+
+
+def _affine(x: Expression, weight: Optional, bias: Optional) -> Expression:
+    scaled = x if weight is None else x * weight
+    return scaled if bias is None else scaled + bias
+
+
+def _row_shape(x: Expression, normalized_shape: Shape | None, *affine: Optional) -> Shape:
+    shapes = [None if each is None else each.shape for each in (x, *affine)]
+    rank = len(families.normalized_shape(shapes, {"normalized_shape": normalized_shape}))
+    return (*x.shape[:-rank], *[1] * rank)
+
+
+def _per_channel(x: Expression, vectors: Sequence[Optional]) -> tuple[Shape, list[Optional]]:
+    shape = (x.shape[1], *[1] * (len(x.shape) - 2))
+    return shape, [None if each is None else reshape(each, shape) for each in vectors]
+
+
+# Admitted forms and VJPs
 
 
 @dataclass(frozen=True)
 class _Norm:
-    """`mean` and `r` broadcast to `x`, and so do the weight and the bias."""
+    """(x − mean)·r·weight + bias, with r = 1/√(variance + ε). All of them broadcast to `x`."""
 
     x: Expression
     mean: Optional
@@ -39,8 +91,8 @@ class _Norm:
     is_fixed: bool = False  # the statistics do not depend on x
 
     def output(self) -> Expression:
-        """Also as x·a + (bias − mean·a), where x and the mean each meet two more roundings."""
-        result = self._weighted(self._deviations(2) * self.r)
+        """Also as x·a + (bias − mean·a), where the bias meets one more addition."""
+        result = self._weighted(self._deviations(_FOLDED) * self.r)
         if self.bias is not None:
             result = result + (self.bias if self.mean is None else extra_roundings(self.bias, 1))
         if self.mean is not None:
@@ -52,7 +104,7 @@ class _Norm:
 
     def gradients(self, u: Expression) -> tuple[Expression, Optional, Optional]:
         """Of x, the weight and the bias. Kernels take Σg·(x − mean) as Σg·x − mean·Σg."""
-        d = self._deviations(3, count_of(self.x, self.r.shape))
+        d = self._deviations(_FOLDED_IN_VJP, count_of(self.x, self.r.shape))
         by_weight = None if self.weight is None else self._by_weight(u, d, self.weight.shape)
         by_bias = None if self.bias is None else total(u, self.bias.shape)
         if self.is_fixed:
@@ -111,23 +163,21 @@ def _standardizing(
     return _Norm(x, centre, rsqrt(squares / count_of(x, shape) + eps), weight, bias)
 
 
-def _row_shape(x: Expression, normalized_shape: Shape | None, *affine: Optional) -> Shape:
-    shapes = [None if each is None else each.shape for each in (x, *affine)]
-    rank = len(families.normalized_shape(shapes, {"normalized_shape": normalized_shape}))
-    return (*x.shape[:-rank], *[1] * rank)
-
-
 def _layer(
     x: Expression, weight: Optional, bias: Optional, normalized_shape: Shape | None, eps: Expression
 ) -> _Norm:
     return _standardizing(x, _row_shape(x, normalized_shape, weight, bias), eps, weight, bias)
 
 
-def layer_norm(x: Expression, weight: Optional, bias: Optional, **attributes: Any) -> Expression:
+@layer_norm.define_forms
+def _layer_norm_forms(
+    x: Expression, weight: Optional, bias: Optional, **attributes: Any
+) -> Expression:
     return _layer(x, weight, bias, **attributes).output()
 
 
-def layer_norm_vjp(
+@layer_norm.define_vjp
+def _layer_norm_vjp(
     cotangent: Expression, x: Expression, weight: Optional, bias: Optional, **attributes: Any
 ) -> Gradients:
     return _layer(x, weight, bias, **attributes).gradients(cotangent)
@@ -138,31 +188,32 @@ def _rms(x: Expression, weight: Optional, normalized_shape: Shape | None, eps: E
     return _Norm(x, None, rsqrt(dot(x, x, shape) / count_of(x, shape) + eps), weight, None)
 
 
-def rms_norm(x: Expression, weight: Optional, **attributes: Any) -> Expression:
+@rms_norm.define_forms
+def _rms_norm_forms(x: Expression, weight: Optional, **attributes: Any) -> Expression:
     return _rms(x, weight, **attributes).output()
 
 
-def rms_norm_vjp(
+@rms_norm.define_vjp
+def _rms_norm_vjp(
     cotangent: Expression, x: Expression, weight: Optional, **attributes: Any
 ) -> Gradients:
     return _rms(x, weight, **attributes).gradients(cotangent)[:2]
 
 
 def _batch(x: Expression, *per_channel: Optional, training: bool, eps: Expression) -> _Norm:
-    shape = (x.shape[1], *[1] * (len(x.shape) - 2))
-    centre, variance, weight, bias = (
-        None if each is None else reshape(each, shape) for each in per_channel
-    )
+    shape, (centre, variance, weight, bias) = _per_channel(x, per_channel)
     if training or variance is None:
         return _standardizing(x, shape, eps, weight, bias)
     return _Norm(x, centre, rsqrt(variance + eps), weight, bias, is_fixed=True)
 
 
-def batch_norm(x: Expression, *per_channel: Optional, **attributes: Any) -> Expression:
+@batch_norm.define_forms
+def _batch_norm_forms(x: Expression, *per_channel: Optional, **attributes: Any) -> Expression:
     return _batch(x, *per_channel, **attributes).output()
 
 
-def batch_norm_vjp(
+@batch_norm.define_vjp
+def _batch_norm_vjp(
     cotangent: Expression, x: Expression, *per_channel: Optional, **attributes: Any
 ) -> Gradients:
     by_x, *affine = _batch(x, *per_channel, **attributes).gradients(cotangent)

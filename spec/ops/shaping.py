@@ -1,60 +1,49 @@
 """Ops that only move elements. Each says where its results come from; the VJP sends them back."""
 
-import math
-
 import numpy as np
 
 from truestep.core.op_table import OPS
 from truestep.core.shapes import Shape, axis_of
 from truestep.spec.arithmetic import tensors
 from truestep.spec.arithmetic.expression import Expression
-from truestep.spec.arithmetic.tensors import NOWHERE, Positions, positions_of, scatter, take
-from truestep.spec.ops.types import Gradients, Index
+from truestep.spec.arithmetic.table import sent_back
+from truestep.spec.arithmetic.tensors import NOWHERE, Positions, positions_of, take
+from truestep.spec.ops.op import Gradients, Index
+from truestep.spec.ops.own import define_op
 
 
+@define_op(OPS["reshape"])
 def reshape(x: Expression, *, shape: Shape) -> Expression:
-    return tensors.reshape(x, OPS["reshape"].output_shape([x.shape], {"shape": shape}))
+    return tensors.reshape(x, reshape.output_shape([x.shape], {"shape": shape}))
 
 
-def reshape_vjp(cotangent: Expression, x: Expression, *, shape: Shape) -> Gradients:
-    return (tensors.reshape(cotangent, x.shape),)
-
-
+@define_op(OPS["transpose"])
 def transpose(x: Expression, *, dim0: int, dim1: int) -> Expression:
     return take([x], np.swapaxes(positions_of(x)[0], dim0, dim1)) if x.shape else x
 
 
-def transpose_vjp(cotangent: Expression, x: Expression, *, dim0: int, dim1: int) -> Gradients:
-    return (transpose(cotangent, dim0=dim0, dim1=dim1),)
-
-
+@define_op(OPS["slice"])
 def slice(x: Expression, **range: int) -> Expression:
     return take([x], _sliced(x, **range))
 
 
-def slice_vjp(cotangent: Expression, x: Expression, **range: int) -> Gradients:
-    return (_sent_back(cotangent, _sliced(x, **range), x),)
-
-
-def _sliced(x: Expression, *, dim: int, start: int | None, end: int | None, step: int) -> Positions:
-    return np.take(positions_of(x)[0], np.arange(x.shape[dim])[start:end:step], dim)
-
-
+@define_op(OPS["concatenate"])
 def concatenate(*inputs: Expression, dim: int) -> Expression:
     return take(inputs, np.concatenate(positions_of(*inputs), dim))
 
 
-def concatenate_vjp(cotangent: Expression, *inputs: Expression, dim: int) -> Gradients:
-    ends = np.cumsum([each.shape[dim] for each in inputs])[:-1]
-    return tuple(take([cotangent], x) for x in np.split(positions_of(cotangent)[0], ends, dim))
-
-
+@define_op(OPS["gather"])
 def gather(x: Expression, index: Index, *, dim: int) -> Expression:
     return take([x], _gathered(x, index, dim))
 
 
-def gather_vjp(cotangent: Expression, x: Expression, index: Index, *, dim: int) -> Gradients:
-    return _sent_back(cotangent, _gathered(x, index, dim), x), None
+@define_op(OPS["embedding"])
+def embedding(index: Index, weight: Expression, *, padding_idx: int | None) -> Expression:
+    return take([weight], positions_of(weight)[0][index])
+
+
+def _sliced(x: Expression, *, dim: int, start: int | None, end: int | None, step: int) -> Positions:
+    return np.take(positions_of(x)[0], np.arange(x.shape[dim])[start:end:step], dim)
 
 
 def _gathered(x: Expression, index: Index, dim: int) -> Positions:
@@ -63,18 +52,40 @@ def _gathered(x: Expression, index: Index, dim: int) -> Positions:
     return np.asarray(positions_of(x)[0][tuple(coordinates)])
 
 
-def embedding(index: Index, weight: Expression, *, padding_idx: int | None) -> Expression:
-    return take([weight], positions_of(weight)[0][index])
+# VJPs
 
 
-def embedding_vjp(
+@reshape.define_vjp
+def _reshape_vjp(cotangent: Expression, x: Expression, *, shape: Shape) -> Gradients:
+    return (tensors.reshape(cotangent, x.shape),)
+
+
+@transpose.define_vjp
+def _transpose_vjp(cotangent: Expression, x: Expression, *, dim0: int, dim1: int) -> Gradients:
+    return (transpose.equations.definition(cotangent, dim0=dim0, dim1=dim1),)
+
+
+@slice.define_vjp
+def _slice_vjp(cotangent: Expression, x: Expression, **range: int) -> Gradients:
+    return sent_back(cotangent, _sliced(x, **range), x)
+
+
+@concatenate.define_vjp
+def _concatenate_vjp(cotangent: Expression, *inputs: Expression, dim: int) -> Gradients:
+    ends = np.cumsum([each.shape[dim] for each in inputs])[:-1]
+    return tuple(take([cotangent], x) for x in np.split(positions_of(cotangent)[0], ends, dim))
+
+
+@gather.define_vjp
+def _gather_vjp(cotangent: Expression, x: Expression, index: Index, *, dim: int) -> Gradients:
+    return *sent_back(cotangent, _gathered(x, index, dim), x), None
+
+
+@embedding.define_vjp
+def _embedding_vjp(
     cotangent: Expression, index: Index, weight: Expression, *, padding_idx: int | None
 ) -> Gradients:
     (positions,) = positions_of(weight)
     if padding_idx is not None:
         positions[padding_idx] = NOWHERE
-    return None, _sent_back(cotangent, positions[index], weight)
-
-
-def _sent_back(cotangent: Expression, positions: Positions, x: Expression) -> Expression:
-    return tensors.reshape(scatter(cotangent, positions, math.prod(x.shape)), x.shape)
+    return None, *sent_back(cotangent, positions[index], weight)

@@ -3,9 +3,11 @@
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from truestep.core.errors import UsageError
+from truestep.core.named_axes import NamedAxes
 from truestep.core.shapes import Shape, axis_of, broadcast, kept_shape, reduced_axes, with_size
 from truestep.core.windows import sweeps
 
@@ -21,6 +23,12 @@ class Family:
     shape: Callable[[Shapes, Attributes], Shape]
     # For an op that sums products or windows: how many terms go into each element of the result.
     terms: Callable[[Shapes, Attributes], int] = lambda shapes, attributes: 1
+    # Of the outputs after the first.
+    further_shapes: Callable[[Shapes, Attributes], tuple[Shape, ...]] = lambda *_: ()
+    # Whether, with all inputs in one shape, the call is one function at each element.
+    is_elementwise: Callable[[Shapes, Attributes], bool] = lambda *_: False
+    has_products: bool = False  # matrix products, which tensor cores may work out
+    axes: NamedAxes | None = None  # for a user's op, which is a family by itself
 
 
 def _require(name: str, shape: Shape | None, wanted: Shape, input: Shape) -> None:
@@ -229,8 +237,11 @@ def _cross_entropy(shapes: Shapes, attributes: Attributes) -> Shape:
     return rows if attributes["reduction"] == "none" else ()
 
 
-ELEMENTWISE = Family("elementwise", lambda shapes, attributes: broadcast(*shapes))
-MASKED = Family("masked", _masked)
+_pointwise = partial(Family, is_elementwise=lambda *_: True)
+_product = partial(Family, has_products=True)
+
+ELEMENTWISE = _pointwise("elementwise", lambda shapes, attributes: broadcast(*shapes))
+MASKED = _pointwise("masked", _masked)
 REDUCTION = Family("reduction", _reduction)
 SELECTION = Family("selection", _selection)
 ROWWISE = Family("rowwise", _rowwise)
@@ -240,12 +251,12 @@ SLICE = Family("slice", _slice)
 CONCATENATE = Family("concatenate", _concatenate)
 GATHER = Family("gather", _gather)
 EMBEDDING = Family("embedding", _embedding)
-MATMUL = Family("matmul", _matmul, lambda shapes, attributes: shapes[0][-1])
-LINEAR = Family("linear", _linear, lambda shapes, attributes: shapes[0][-1])
-CONVOLUTION = Family("convolution", _convolution, lambda shapes, _: math.prod(shapes[1][1:]))
+MATMUL = _product("matmul", _matmul, lambda shapes, attributes: shapes[0][-1])
+LINEAR = _product("linear", _linear, lambda shapes, attributes: shapes[0][-1])
+CONVOLUTION = _product("convolution", _convolution, lambda shapes, _: math.prod(shapes[1][1:]))
 POOLING = Family("pooling", _pooling, lambda _, attributes: math.prod(attributes["kernel_size"]))
 NORM = Family("norm", _norm)
 BATCH_NORM = Family("batch_norm", _batch_norm)
-ATTENTION = Family("attention", _attention, _attention_terms)
+ATTENTION = _product("attention", _attention, _attention_terms)
 LOSS = Family("loss", _loss)
 CROSS_ENTROPY = Family("cross_entropy", _cross_entropy)

@@ -5,7 +5,7 @@ from typing import Any
 
 from truestep.core import attributes as read
 from truestep.core import families
-from truestep.core.errors import unknown
+from truestep.core.errors import UsageError, unknown
 from truestep.core.families import Family, class_axis
 from truestep.core.signatures import Attribute, Input, OpSignature
 
@@ -244,8 +244,12 @@ _BY_ANY_NAME = {
 }
 
 
-def get_op(name: str) -> OpSignature:
-    """By its name here or in torch."""
+def get_op(name: str | OpSignature) -> OpSignature:
+    """By its name here or in torch. An op is returned as it is."""
+    if isinstance(name, OpSignature):
+        return name
+    if callable(name):
+        raise UsageError("an op of your own must be decorated with define_op")
     if not isinstance(name, str) or name not in _BY_ANY_NAME:
         raise unknown("op", name, OPS)
     return _BY_ANY_NAME[name]

@@ -61,6 +61,18 @@ class OpSignature:
     parameters: tuple[Input | Attribute, ...]
     aliases: tuple[str, ...] = ()
     takes_list: bool = False
+    outputs: tuple[str, ...] = ("output",)
+
+    @property
+    def is_built_in(self) -> bool:
+        """Only then does its name say what it is."""
+        return self.family.axes is None
+
+    @property
+    def cotangents(self) -> tuple[str, ...]:
+        """The name of each output's cotangent."""
+        is_single = len(self.outputs) == 1
+        return ("cotangent",) if is_single else tuple(f"cotangent_{x}" for x in self.outputs)
 
     @cached_property
     def inputs(self) -> tuple[Input, ...]:
@@ -72,8 +84,7 @@ class OpSignature:
 
     @property
     def has_products(self) -> bool:
-        """Whether it has matrix products, which tensor cores may work out."""
-        return self.family.name in ("matmul", "linear", "convolution", "attention")
+        return self.family.has_products
 
     @cached_property
     def signature(self) -> inspect.Signature:
@@ -138,12 +149,23 @@ class OpSignature:
         return resolved
 
     def output_shape(self, shapes: Shapes, attributes: Mapping[str, Any]) -> Shape:
-        """The result's shape, or an error that names the shapes at fault."""
-        shapes, resolved = self.complete(shapes), self.resolve(attributes)
+        """Of the first output, which is the only one of a built-in op."""
+        return self.output_shapes(shapes, attributes)[0]
+
+    def output_shapes(self, shapes: Shapes, attributes: Mapping[str, Any]) -> tuple[Shape, ...]:
+        """The shape of each output, or an error that names the shapes at fault."""
+        call = self.complete(shapes), self.resolve(attributes)
         try:
-            return self.family.shape(shapes, resolved)
+            return self.family.shape(*call), *self.family.further_shapes(*call)
         except UsageError as error:
-            raise UsageError(f"{self.name}: {error}") from None
+            raise UsageError(f"{self.name}: {error}") from error.__cause__
+
+    def is_elementwise(self, shapes: Shapes, attributes: Mapping[str, Any]) -> bool:
+        """Whether this call is one function at each element, and so takes any number of them."""
+        shapes = self.complete(shapes)
+        return len(set(shapes)) == 1 and self.family.is_elementwise(
+            shapes, self.resolve(attributes)
+        )
 
     def work(self, shapes: Shapes, attributes: Mapping[str, Any]) -> int:
         """How many terms one evaluation handles."""
@@ -154,12 +176,28 @@ class OpSignature:
     def check_cotangent(
         self, cotangent: Shape, shapes: Shapes, attributes: Mapping[str, Any]
     ) -> None:
-        output = self.output_shape(shapes, attributes)
-        if cotangent != output:
-            raise UsageError(
-                f"{self.name}_vjp: the cotangent has shape {cotangent}, "
-                f"but the result of {self.name} has {output}"
-            )
+        self.check_cotangents([cotangent], self.output_shapes(shapes, attributes))
+
+    def check_cotangents(self, given: Sequence[Shape], outputs: Sequence[Shape]) -> None:
+        """That the shapes of the cotangents are those of the outputs."""
+        if len(given) != len(outputs):
+            names = ", ".join(self.outputs)
+            raise UsageError(f"{self.name}_vjp takes a cotangent for each output ({names})")
+        for name, cotangent, output in zip(self.cotangents, given, outputs, strict=True):
+            if cotangent != output:
+                raise UsageError(
+                    f"{self.name}_vjp: the {name} has shape {cotangent}, "
+                    f"but the result of {self.name} has {output}"
+                )
+
+    def per_output(self, given: Any, what: str) -> list[Any]:
+        """A caller's outputs or cotangents, which come as a tuple only if there are several."""
+        if len(self.outputs) == 1:
+            return [given]
+        if not isinstance(given, tuple | list) or len(given) != len(self.outputs):
+            names = ", ".join(self.outputs)
+            raise UsageError(f"the {what} of {self.name} must be a tuple, for its outputs {names}")
+        return list(given)
 
     def discrete(
         self, position: int, values: Any, shapes: Shapes, resolved: Mapping[str, Any]

@@ -27,7 +27,8 @@ from truestep.judge.masks import Masks, find_masks
 from truestep.judge.ties import judge_ties
 from truestep.spec.arithmetic.expression import Expression
 from truestep.spec.arithmetic.tensors import select
-from truestep.spec.ops import Traced
+from truestep.spec.ops import trace
+from truestep.spec.ops.op import Trace
 
 Results = Sequence[Array | None]
 
@@ -49,8 +50,8 @@ class OpCall:
     _last: LruCache[dict[str, Expected]] = field(default_factory=lambda: LruCache(1), init=False)
 
     @cached_property
-    def traced(self) -> Traced:
-        return Traced(self.op, self.inputs, self.attributes)
+    def traced(self) -> Trace:
+        return trace(self.op, self.inputs, self.attributes)
 
     @cached_property
     def outputs(self) -> dict[str, Expression]:
@@ -128,17 +129,17 @@ class OpCall:
     def _outputs(self, inputs: Results, cotangent: Array | None) -> dict[str, Expression]:
         """Calls that differ only in their real values share one trace, if they are small."""
 
-        def trace() -> dict[str, Expression]:
-            traced = Traced(self.op, inputs, self.attributes)
+        def stated() -> dict[str, Expression]:
+            traced = trace(self.op, inputs, self.attributes)
             return traced.forward() if cotangent is None else traced.vjp(cotangent.shape)
 
         arrays = [each for each in (*inputs, cotangent) if each is not None]
         if not all(isinstance(x, np.ndarray) and x.size <= _MOST_KEPT for x in arrays):
-            return trace()
+            return stated()
         shapes = [None if each is None else each.shape for each in (*inputs, cotangent)]
         known = [(each.dtype, each.tobytes()) for each in arrays if is_discrete(each)]
         attributes = self.op.resolve(self.attributes).values()
-        return _traces.get((self.op, *attributes, *shapes, *known), trace)
+        return _traces.get((self.op, *attributes, *shapes, *known), stated)
 
 
 @keeping_subnormals()

@@ -1,0 +1,177 @@
+"""An op as a value: its signature and its equations, and how one call of it is traced."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from fractions import Fraction
+from typing import Any, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from truestep.core.errors import UsageError
+from truestep.core.families import ELEMENTWISE
+from truestep.core.shapes import Shape
+from truestep.core.signatures import OpSignature
+from truestep.spec.arithmetic.derivatives import derive
+from truestep.spec.arithmetic.expression import Composite, Expression, lift, variable
+from truestep.spec.arithmetic.forms import in_own_range
+from truestep.spec.arithmetic.tensors import Positions
+
+# Masks and indices are known when an op is traced.
+Mask = NDArray[np.bool_]
+Index = NDArray[Any]
+Optional = Expression | None
+# One for each input, with None where the input is absent or has no gradient.
+Gradients = tuple[Optional, ...]
+
+Function = Callable[..., Any]
+Stated = TypeVar("Stated", bound=Function)
+
+
+@dataclass
+class Equations:
+    """Each takes the inputs in order and the attributes by name. A VJP takes a cotangent first."""
+
+    definition: Function
+    forms: Function | None = None
+    vjp: Function | None = None
+    contenders: Function | None = None
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Op(OpSignature):
+    """What `define_op` makes. Inside another definition, it is called as its function would be."""
+
+    equations: Equations = field(kw_only=True)
+
+    def __repr__(self) -> str:
+        return f"<op {self.name}{self.signature}>"
+
+    def define_forms(self, forms: Stated) -> Stated:
+        """Decorates the same function again, with all the ways in which it may be evaluated."""
+        self.equations.forms = forms
+        return forms
+
+    def define_vjp(self, vjp: Stated) -> Stated:
+        """Decorates `vjp(cotangent, *inputs, **attributes)`, which returns each input's gradient.
+
+        It replaces the derived VJP. An op with several outputs gives it a tuple of cotangents.
+        """
+        self.equations.vjp = vjp
+        return vjp
+
+    def define_contenders(self, contenders: Stated) -> Stated:
+        """For an op whose results are each the greatest of some inputs: see `choices`."""
+        self.equations.contenders = contenders
+        return contenders
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if "axis" in kwargs and "axis" not in self.attributes:  # as `total` and `mean` name it
+            kwargs["dim"] = kwargs.pop("axis")
+        given, attributes = self.split(args, kwargs)
+        shapes = [None if x is None else np.shape(x) for x in given]
+        inputs = [
+            np.asarray(x) if role in ("index", "mask") else role and lift(x)
+            for x, role in zip(given, self.roles(shapes), strict=True)
+        ]
+        outputs = _embedded(self, inputs, attributes)
+        return outputs[0] if len(outputs) == 1 else tuple(outputs)
+
+
+class Trace:
+    """One call of an op, as expressions over variables that are named as its real inputs.
+
+    `inputs` are arrays, expressions or None. Of a real array only the shape is read.
+    """
+
+    def __init__(self, op: Op, inputs: Sequence[Any], attributes: Mapping[str, Any]) -> None:
+        inputs = op.complete(inputs)
+        shapes = [None if each is None else each.shape for each in inputs]
+        # No reader can judge a coefficient that is still to be worked out.
+        computed = {name: x for name, x in attributes.items() if isinstance(x, Expression)}
+        numbers = {name: x.attribute if _is_number(x) else 1 for name, x in computed.items()}
+        resolved = op.resolve({**attributes, **numbers})
+        self._shapes = op.output_shapes(shapes, resolved)
+        self.names = [each.name for each in op.declared(len(inputs))]
+        self.reals: dict[str, Any] = {}
+        self._op, self._roles = op, op.roles(shapes)
+        self._attributes = lifted(resolved) | {
+            k: x for k, x in computed.items() if not _is_number(x)
+        }
+        self._arguments: list[Any] = list(inputs)
+        for at, (name, role) in enumerate(zip(self.names, self._roles, strict=True)):
+            if role in ("index", "mask"):
+                self._arguments[at] = op.discrete(at, inputs[at], shapes, resolved)
+            elif role and not isinstance(inputs[at], Expression):
+                self.reals[name] = inputs[at]
+                self._arguments[at] = variable(name, shapes[at] or ())
+
+    def forward(self) -> dict[str, Expression]:
+        equations = self._op.equations
+        result = self._call(equations.forms or equations.definition)
+        return dict(zip(self._op.outputs, several(result), strict=True))
+
+    def vjp(self, *cotangents: Shape) -> dict[str, Expression]:
+        """The "grad_<input>" of each input that has one. Each cotangent is a variable too."""
+        self._op.check_cotangents(cotangents, self._shapes)
+        gradients = self.gradients([*map(variable, self._op.cotangents, cotangents)])
+        pairs = zip(self.names, gradients, strict=True)
+        return {f"grad_{name}": each for name, each in pairs if each is not None}
+
+    def gradients(self, cotangents: Sequence[Expression]) -> Gradients:
+        real = [at for at, role in enumerate(self._roles) if role == "real"]
+        if vjp := self._op.equations.vjp:
+            return tuple(self._call(vjp, cotangents[0] if len(cotangents) == 1 else (*cotangents,)))
+        inputs = [self._arguments[at] for at in real]
+        found = dict(zip(real, derive([*self.forward().values()], cotangents, inputs), strict=True))
+        return tuple(map(found.get, range(len(self.names))))
+
+    def contenders(self) -> Positions | None:
+        listed = self._op.equations.contenders
+        return self._call(listed) if listed else None
+
+    def _call(self, function: Function, *leading: Any) -> Any:
+        return function(*leading, *self._arguments, **self._attributes)
+
+
+def lifted(resolved: Mapping[str, Any]) -> dict[str, Any]:
+    """Attributes as a definition gets them, with each real number a constant."""
+    return {name: lift(x) if isinstance(x, Fraction) else x for name, x in resolved.items()}
+
+
+def several(result: Any) -> tuple[Any, ...]:
+    return tuple(result) if isinstance(result, tuple | list) else (result,)
+
+
+def _is_number(value: Expression) -> bool:
+    if not value.is_coefficient:
+        raise UsageError("an attribute cannot be a tensor")
+    return value.primitive == "constant"
+
+
+def _embedded(op: Op, inputs: Sequence[Any], attributes: Mapping[str, Any]) -> list[Expression]:
+    """The outputs of a call inside another definition, each marked with the op's own VJP."""
+    if op.equations.vjp is None:
+        return list(Trace(op, inputs, attributes).forward().values())
+    # Other built-in ops work in the accumulator's range, which must not extend to their inputs.
+    is_open = op.family is ELEMENTWISE or not op.is_built_in
+    places = [at for at, each in enumerate(inputs) if isinstance(each, Expression)]
+
+    def entering(values: Sequence[Expression]) -> tuple[Expression, ...]:
+        return tuple(values if is_open else map(in_own_range, values))
+
+    def traced(arguments: Sequence[Expression]) -> Trace:
+        given = dict(zip(places, arguments, strict=True))
+        return Trace(op, [given.get(at, each) for at, each in enumerate(inputs)], attributes)
+
+    def vjp(cotangents: Sequence[Expression], kept: Sequence[Expression]) -> list[Optional]:
+        gradients = traced(kept).gradients(entering(cotangents))
+        return [gradients[at] for at in places]
+
+    arguments = entering([inputs[at] for at in places])
+    outputs = traced(arguments).forward().values()
+    call = Composite(arguments, tuple(x.shape for x in outputs), vjp, op.family is ELEMENTWISE)
+    return [
+        x if x.is_coefficient or x in set(arguments) else replace(x, output_of=(call, at))
+        for at, x in enumerate(outputs)
+    ]
