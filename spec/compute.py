@@ -56,9 +56,8 @@ def forward(
     **attributes: Any,
 ) -> Any:
     """The output, or a tuple of several. An optional input may be None, or left off the end."""
-    traced = _trace(get_op(op), inputs, attributes)
-    first, *others = evaluate_named(traced.forward(), traced.reals, arithmetic).values()
-    return (first, *others) if others else first
+    traced = _trace(signature := get_op(op), inputs, attributes)
+    return signature.packed([*evaluate_named(traced.forward(), traced.reals, arithmetic).values()])
 
 
 def vjp(

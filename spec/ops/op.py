@@ -74,8 +74,7 @@ class Op(OpSignature):
             np.asarray(x) if role in ("index", "mask") else role and lift(x)
             for x, role in zip(given, self.roles(shapes), strict=True)
         ]
-        outputs = _embedded(self, inputs, attributes)
-        return outputs[0] if len(outputs) == 1 else tuple(outputs)
+        return self.packed(_embedded(self, inputs, attributes))
 
 
 class Trace:
@@ -121,7 +120,7 @@ class Trace:
     def gradients(self, cotangents: Sequence[Expression]) -> Gradients:
         real = [at for at, role in enumerate(self._roles) if role == "real"]
         if vjp := self._op.equations.vjp:
-            return tuple(self._call(vjp, cotangents[0] if len(cotangents) == 1 else (*cotangents,)))
+            return tuple(self._call(vjp, self._op.packed(cotangents)))
         inputs = [self._arguments[at] for at in real]
         found = dict(zip(real, derive([*self.forward().values()], cotangents, inputs), strict=True))
         return tuple(map(found.get, range(len(self.names))))

@@ -263,7 +263,7 @@ def _completed(draft: Op, patterns: Mapping[str, Pattern], outputs: Sequence[str
         return is_real and is_uniform(shapes[0], tuple(attributes.items()), op.equations.vjp)
 
     axes = _with_example(draft, axes, outline)
-    usual = outline(axes.shapes({}), draft.resolve(_needed(draft)))
+    usual = outline(axes.shapes({}), draft.resolve(draft.needed))
     family = Family(
         "named_axes",
         lambda *call: shapes_of(*call)[0],
@@ -286,7 +286,7 @@ def _with_example(op: Op, axes: NamedAxes, outline: Callable[..., _Outline]) -> 
         lengths = {x: _LENGTHS[at % len(_LENGTHS)] for at, x in enumerate(axes.names)}
         found = replace(axes, example={BATCH: batch, **lengths})
         try:
-            outline(found.shapes({}), op.resolve(_needed(op)))
+            outline(found.shapes({}), op.resolve(op.needed))
         except UsageError as error:
             problems.append(error)
         else:
@@ -304,18 +304,14 @@ def _output_names(given: Sequence[str], count: int) -> tuple[str, ...]:
     return tuple(given)
 
 
-def _needed(op: Op) -> dict[str, Any]:
-    return {name: x.tries[0] for name, x in op.attributes.items() if x.default is REQUIRED}
-
-
 def _examples(op: Op) -> Iterator[tuple[Shapes, Attributes]]:
     """Calls that must trace. The suite would take a slip in one for a case that is not meant."""
     assert op.family.axes is not None
     shapes = op.family.axes.shapes({})
-    yield shapes, _needed(op)
-    yield [None if x.optional else y for x, y in zip(op.inputs, shapes, strict=True)], _needed(op)
+    yield shapes, op.needed
+    yield [None if x.optional else y for x, y in zip(op.inputs, shapes, strict=True)], op.needed
     for name, attribute in op.attributes.items():
-        yield from ((shapes, {**_needed(op), name: value}) for value in attribute.tries)
+        yield from ((shapes, {**op.needed, name: value}) for value in attribute.tries)
 
 
 def _is_real(declared: Input, value: Any) -> bool:

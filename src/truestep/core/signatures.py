@@ -83,6 +83,12 @@ class OpSignature:
         return {each.name: each for each in self.parameters if isinstance(each, Attribute)}
 
     @property
+    def needed(self) -> dict[str, Any]:
+        """A value for each attribute that has test values and no default."""
+        attributes = self.attributes.items()
+        return {name: x.tries[0] for name, x in attributes if x.default is REQUIRED and x.tries}
+
+    @property
     def has_products(self) -> bool:
         return self.family.has_products
 
@@ -189,6 +195,15 @@ class OpSignature:
                     f"{self.name}_vjp: the {name} has shape {cotangent}, "
                     f"but the result of {self.name} has {output}"
                 )
+
+    def packed(self, items: Sequence[Any]) -> Any:
+        """The reverse of `per_output`."""
+        return items[0] if len(self.outputs) == 1 else tuple(items)
+
+    def by_cotangent(self, given: Any) -> dict[str, Any]:
+        """Each cotangent by its name. None stands for a forward call."""
+        items = [] if given is None else self.per_output(given, "cotangent")
+        return dict(zip(self.cotangents, items, strict=False))
 
     def per_output(self, given: Any, what: str) -> list[Any]:
         """A caller's outputs or cotangents, which come as a tuple only if there are several."""

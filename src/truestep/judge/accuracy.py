@@ -63,6 +63,8 @@ def looks_right(call: OpCall, results: Results, assumptions: Assumptions) -> boo
     """Whether the results are near `truestep.impl`'s in float64. That is quick, and no verdict."""
     from truestep.impl import ops
 
+    if not call.op.is_built_in:
+        return False
     inputs = [x if x is None or is_discrete(x) else floats(x) for x in call.inputs]
     given = call.op.keywords(inputs, call.attributes)
     if call.cotangent is None:

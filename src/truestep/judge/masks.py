@@ -72,6 +72,8 @@ class Masks:
 def find_masks(
     op: OpSignature, inputs: Inputs, attributes: Mapping[str, Any], is_vjp: bool
 ) -> Masks | None:
+    if not op.is_built_in:
+        return None
     reals = [each for each in inputs if each is not None and not is_discrete(each)]
     with np.errstate(all="ignore"):
         if op.name not in (*_ORDERED, *_SHIFTED, *_SIGNS) or not any(map(_has_mask, reals)):

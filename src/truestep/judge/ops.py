@@ -11,7 +11,6 @@ import numpy as np
 from truestep.bounds.evidence import row_length, row_numbers
 from truestep.bounds.overriding import is_lazy
 from truestep.bounds.verdict import Expected, Floats, Tally, expect
-from truestep.core.families import ELEMENTWISE, MASKED
 from truestep.core.formats import Format, format_of, get_format
 from truestep.core.lru_cache import LruCache
 from truestep.core.profiles import Assumptions, narrowest
@@ -45,7 +44,7 @@ class OpCall:
     op: OpSignature
     inputs: Sequence[Array | None]
     attributes: Mapping[str, Any]
-    cotangent: Array | None = None
+    cotangent: Any = None  # an array, or a tuple of them for an op with several outputs
     apart: Mapping[str, Array] = field(default_factory=dict)  # where an output is taken for 0
     _last: LruCache[dict[str, Expected]] = field(default_factory=lambda: LruCache(1), init=False)
 
@@ -55,7 +54,7 @@ class OpCall:
 
     @cached_property
     def outputs(self) -> dict[str, Expression]:
-        whole = self._outputs(self.inputs, self.cotangent)
+        whole = self._outputs(self.inputs, [*self.cotangents.values()])
         return whole | {name: select(x, 0, whole[name]) for name, x in self.apart.items()}
 
     @cached_property
@@ -85,24 +84,26 @@ class OpCall:
         return [None if each is None else each.shape for each in self.inputs]
 
     @property
+    def cotangents(self) -> dict[str, Array]:
+        return self.op.by_cotangent(self.cotangent)
+
+    @property
     def arrays(self) -> dict[str, Array]:
-        pairs = zip([*self.traced.names, "cotangent"], [*self.inputs, self.cotangent], strict=True)
-        return {name: each for name, each in pairs if each is not None}
+        pairs = zip(self.traced.names, self.inputs, strict=True)
+        return {name: each for name, each in pairs if each is not None} | self.cotangents
 
     @property
     def reals(self) -> dict[str, Array]:
-        named = self.traced.reals
-        return named if self.cotangent is None else {**named, "cotangent": self.cotangent}
+        return self.traced.reals | self.cotangents
 
     @property
     def result_names(self) -> list[str]:
         """Of what a target returns, in order. Not each is an output: an index has no gradient."""
-        return ["output"] if self.cotangent is None else [f"grad_{x}" for x in self.traced.names]
+        return [f"grad_{x}" for x in self.traced.names] if self.cotangents else [*self.op.outputs]
 
-    @property
+    @cached_property
     def is_elementwise(self) -> bool:
-        shapes = {each.shape for each in self.arrays.values()}
-        return self.op.family in (ELEMENTWISE, MASKED) and len(shapes) == 1 and not self.apart
+        return self.op.is_elementwise(self.shapes, self.attributes) and not self.apart
 
     def expected(self, assumptions: Assumptions, first_forms: bool = False) -> dict[str, Expected]:
         def work_out() -> dict[str, Expected]:
@@ -119,27 +120,27 @@ class OpCall:
         def work_out() -> dict[str, Expected]:
             own, names = self.arrays, self.traced.names
             inputs = [elements[x] != 0 if own[x].dtype == bool else elements[x] for x in names]
-            outputs = self._outputs(inputs, elements.get("cotangent"))
+            outputs = self._outputs(inputs, [elements[x] for x in self.cotangents])
             return expect(outputs, {name: elements[name] for name in self.reals}, assumptions)
 
         if is_lazy(elements):
             return work_out()
         return self._last.get((assumptions, *(x.tobytes() for x in elements.values())), work_out)
 
-    def _outputs(self, inputs: Results, cotangent: Array | None) -> dict[str, Expression]:
+    def _outputs(self, inputs: Results, cotangents: Sequence[Array]) -> dict[str, Expression]:
         """Calls that differ only in their real values share one trace, if they are small."""
 
         def stated() -> dict[str, Expression]:
             traced = trace(self.op, inputs, self.attributes)
-            return traced.forward() if cotangent is None else traced.vjp(cotangent.shape)
+            return traced.vjp(*(x.shape for x in cotangents)) if cotangents else traced.forward()
 
-        arrays = [each for each in (*inputs, cotangent) if each is not None]
+        arrays = [each for each in (*inputs, *cotangents) if each is not None]
         if not all(isinstance(x, np.ndarray) and x.size <= _MOST_KEPT for x in arrays):
             return stated()
-        shapes = [None if each is None else each.shape for each in (*inputs, cotangent)]
+        shapes = [None if each is None else each.shape for each in (*inputs, *cotangents)]
         known = [(each.dtype, each.tobytes()) for each in arrays if is_discrete(each)]
         attributes = self.op.resolve(self.attributes).values()
-        return _traces.get((self.op, *attributes, *shapes, *known), stated)
+        return _traces.get((self.op, len(cotangents), *attributes, *shapes, *known), stated)
 
 
 @keeping_subnormals()

@@ -29,12 +29,12 @@ class Call(NamedTuple):
     """As `check_op` and `check_vjp` take it. An optional input that is left out is None."""
 
     inputs: tuple[Array | None, ...]
-    cotangent: Array
+    cotangent: Any  # an array, or a tuple of them for an op with several outputs
     attributes: dict[str, Any]
 
 
 def calls(
-    op: str,
+    op: str | OpSignature,
     /,
     *,
     dtype: Any = None,
@@ -76,10 +76,12 @@ def calls(
             None if array is None else laid_out(array, draw(layouts), each.name)
             for each, array in zip(signature.declared(len(arrays)), arrays, strict=True)
         ]
+        named = signature.by_cotangent(cotangent).items()
+        cotangents = [laid_out(each, draw(layouts), name).array for name, each in named]
         attributes = written_out(site_of(signature, inputs, None, case.attributes))
         return Call(
             tuple(None if each is None else each.array for each in inputs),
-            laid_out(cotangent, draw(layouts), "cotangent").array,
+            signature.packed(cotangents),
             {name: value for name, value in attributes.items() if name in shown},
         )
 

@@ -10,6 +10,7 @@ from truestep.core.errors import UsageError, WorkLimitError
 from truestep.core.formats import FLOAT32, get_format
 from truestep.core.op_table import get_op
 from truestep.core.profiles import Assumptions, Profile, resolve_profile, storage_for
+from truestep.core.signatures import OpSignature
 from truestep.core.subnormals import keeping_subnormals
 from truestep.judge.accuracy import (
     FAR,
@@ -36,7 +37,7 @@ _MOST_ELEMENTS, _MOST_TERMS = 2**24, 2**36
 
 
 def check_op(
-    op: str,
+    op: str | OpSignature,
     inputs: Sequence[Any],
     output: Any,
     *,
@@ -45,13 +46,16 @@ def check_op(
 ) -> Report:
     """Judges the output of an op. `attributes` are torch's, such as `dim`.
 
+    `op` is a name, or comes from `define_op`. If it has several outputs, `output` is a tuple.
     An optional input may be None, or left off the end.
     """
-    return _check_call(op, inputs, None, [output], profile, attributes)
+    signature = get_op(op)
+    outputs = signature.per_output(output, "result")
+    return _check_call(signature, inputs, None, outputs, profile, attributes)
 
 
 def check_vjp(
-    op: str,
+    op: str | OpSignature,
     inputs: Sequence[Any],
     cotangent: Any,
     gradients: Sequence[Any],
@@ -59,33 +63,38 @@ def check_vjp(
     profile: Profile | str | None = None,
     **attributes: Any,
 ) -> Report:
-    """Judges the gradient of each input, given the gradient of the output. None is left out."""
-    return _check_call(op, inputs, to_numpy(cotangent, "cotangent"), gradients, profile, attributes)
+    """Judges the gradient of each input, given the gradient of the output. None is left out.
+
+    For an op with several outputs, `cotangent` is a tuple.
+    """
+    signature = get_op(op)
+    arrays = [to_numpy(x, "cotangent") for x in signature.per_output(cotangent, "cotangent")]
+    return _check_call(signature, inputs, signature.packed(arrays), gradients, profile, attributes)
 
 
 @keeping_subnormals()
 def _check_call(
-    op: str,
+    signature: OpSignature,
     inputs: Sequence[Any],
-    cotangent: Array | None,
+    cotangent: Any,
     results: Sequence[Any],
     profile: Profile | str | None,
     attributes: Mapping[str, Any],
 ) -> Report:
-    signature = get_op(op)
     if not isinstance(inputs, tuple | list):
         raise UsageError(f"inputs must be a tuple of arrays, not {type(inputs).__name__}")
     arrays = [None if x is None else to_numpy(x, "an input") for x in signature.complete(inputs)]
     call = OpCall(signature, arrays, attributes, cotangent)
     work = signature.work(call.shapes, attributes)
+    outputs = signature.output_shapes(call.shapes, attributes)
     if not call.is_elementwise:
-        shapes = [*filter(None, call.shapes), signature.output_shape(call.shapes, attributes)]
+        shapes = [*filter(None, call.shapes), *outputs]
         _limit(max(map(math.prod, shapes)), _MOST_ELEMENTS, "elements in one tensor")
         _limit(work, _MOST_TERMS, "terms")
     if cotangent is None:
-        got: list[Array | None] = [to_numpy(results[0], "a result")]
+        got: list[Array | None] = [to_numpy(each, "a result") for each in results]
     else:
-        signature.check_cotangent(cotangent.shape, call.shapes, attributes)
+        signature.check_cotangents([x.shape for x in call.cotangents.values()], outputs)
         got = _gradients(results, call, len(inputs))
     return Report(results=[_result(call, got, profile, inputs)], environment=environment())
 

@@ -10,7 +10,7 @@ from truestep.adapters.inputs.layouts import LAYOUTS
 from truestep.core.errors import UsageError
 from truestep.core.shapes import Shape
 from truestep.core.signatures import REQUIRED, OpSignature
-from truestep.suite.inputs.families import FAMILIES
+from truestep.suite.inputs.families import FAMILIES, named_axes
 from truestep.suite.inputs.families.parts import Cases
 from truestep.suite.inputs.op_values import KINDS, MASKS
 
@@ -29,6 +29,9 @@ _TILED: dict[str, tuple[tuple[Shape, ...], dict[str, Any]]] = {
 
 def tiled_case(op: OpSignature) -> OpCase | None:
     """The one case that is long on every axis at once, and ends in a partial tile on each."""
+    if not op.is_built_in:
+        case = named_axes.tiled(op)
+        return case and for_op(replace(case, values="normal", is_screened=True), op)
     shapes, attributes = _TILED.get(op.family.name, ((), {}))
     return for_op(OpCase(shapes, "normal", attributes, is_screened=True), op) if shapes else None
 
@@ -42,10 +45,7 @@ def op_cases(op: OpSignature, is_vjp: bool) -> Iterator[OpCase]:
 
 def for_op(case: OpCase, op: OpSignature) -> OpCase | None:
     """With the inputs and attributes that `op` has, if it then takes the case."""
-    needed = {
-        name: x.tries[0] for name, x in op.attributes.items() if x.default is REQUIRED and x.tries
-    }
-    attributes = needed | {name: x for name, x in case.attributes.items() if name in op.attributes}
+    attributes = op.needed | {k: x for k, x in case.attributes.items() if k in op.attributes}
     shapes = case.shapes if op.takes_list else case.shapes[: len(op.inputs)]
     try:
         op.output_shape(shapes, attributes)

@@ -2,13 +2,14 @@
 
 import math
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 from numpy.random import Generator
 
 from truestep.adapters.inputs.cases import OpCase
 from truestep.adapters.inputs.values import draw, stored, tile
-from truestep.core.families import ELEMENTWISE, MASKED, class_axis
+from truestep.core.families import class_axis
 from truestep.core.formats import Format
 from truestep.core.shapes import Shape
 from truestep.core.signatures import Input, OpSignature
@@ -45,13 +46,13 @@ PERIOD = 31
 _EXPONENTS = (0.0, 1.0, 2.0, 3.0, -1.0, -2.0, 0.5, -0.5, 1.5, 7.0)
 
 
-def op_values(op: OpSignature, case: OpCase, format: Format) -> tuple[list[Array | None], Array]:
-    """Each input, and the cotangent."""
-    shapes = (*case.shapes, op.output_shape(case.shapes, case.attributes))
-    declared = (*op.declared(len(case.shapes)), Input("cotangent"))
-    roles = (*op.roles(case.shapes), "real")
+def op_values(op: OpSignature, case: OpCase, format: Format) -> tuple[list[Array | None], Any]:
+    """Each input, and the cotangent, which is a tuple for an op with several outputs."""
+    outputs = op.output_shapes(case.shapes, case.attributes)
+    declared = (*op.declared(len(case.shapes)), *map(Input, op.cotangents))
+    roles = (*op.roles(case.shapes), *["real"] * len(outputs))
     # Where no element affects another, a short pattern repeats, and a large case costs little.
-    repeats = op.family in (ELEMENTWISE, MASKED) and len(set(shapes)) == 1
+    repeats = op.is_elementwise(case.shapes, case.attributes)
 
     def array(position: int, shape: Shape) -> Array:
         length = PERIOD if repeats else max(math.prod(shape), PERIOD)
@@ -62,10 +63,10 @@ def op_values(op: OpSignature, case: OpCase, format: Format) -> tuple[list[Array
             return tile((rng.random(length) < 0.6) | (case.values == "ones"), shape, case.shift)
         is_first = position == roles.index("real")
         kind = case.values if is_first or case.values not in _OF_THE_FIRST else "small"
-        if kind == "last_wins" and position == len(case.shapes):
+        if kind == "last_wins" and position >= len(case.shapes):
             kind = "small"  # a sum of such cotangents would overflow
         if kind == "rise_and_fall":
-            values = _rise_and_fall(shape if is_first or position == len(case.shapes) else ())
+            values = _rise_and_fall(shape if is_first or position >= len(case.shapes) else ())
         elif kind == "opposed":  # neighbours are far apart, and the first input is small
             values = (
                 rng.uniform(0.5, 1, length) * np.resize((1, -1), length) / (16 if is_first else 1)
@@ -73,7 +74,7 @@ def op_values(op: OpSignature, case: OpCase, format: Format) -> tuple[list[Array
         elif kind in MASKS:
             return _masked(kind, shape, rng, format)
         elif kind == "large_factors":  # cotangent·weight overflows float16, and then cancels
-            signs = (1.0, -1.0) if is_first or position == len(case.shapes) else (1.0,)
+            signs = (1.0, -1.0) if is_first or position >= len(case.shapes) else (1.0,)
             values = np.resize(signs, length) * (1 if is_first else 256)
         else:
             values = _pattern(kind, case, rng, (length, math.prod(shape)), format)
@@ -88,7 +89,7 @@ def op_values(op: OpSignature, case: OpCase, format: Format) -> tuple[list[Array
         return tile(pattern, shape, case.shift)
 
     inputs = [None if shape is None else array(at, shape) for at, shape in enumerate(case.shapes)]
-    return inputs, array(len(inputs), op.output_shape(case.shapes, case.attributes))
+    return inputs, op.packed([array(at, x) for at, x in enumerate(outputs, len(inputs))])
 
 
 def _pattern(

@@ -8,7 +8,7 @@ import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
-from itertools import takewhile
+from itertools import chain, takewhile
 from typing import TypeVar
 
 from truestep.adapters.inputs import step_values
@@ -18,6 +18,7 @@ from truestep.core.shapes import Shape
 from truestep.core.signatures import OpSignature
 from truestep.spec.optim.option_values import choices, zero
 from truestep.suite.inputs import op_values
+from truestep.suite.inputs.families import named_axes
 from truestep.suite.inputs.op_edge_cases import for_op
 from truestep.suite.inputs.smaller import (
     plainer_layouts,
@@ -115,7 +116,8 @@ def simpler_op_cases(case: OpCase, op: OpSignature) -> Iterator[OpCase]:
         replace(case, frozen=case.frozen[:at] + case.frozen[at + 1 :])
         for at in range(len(case.frozen))
     )
-    yield from filter(None, (for_op(each, op) for each in _smaller_operands(case)))
+    smaller = chain(_smaller_operands(case), () if op.is_built_in else named_axes.smaller(op, case))
+    yield from filter(None, (for_op(each, op) for each in smaller))
     yield from (replace(case, values=x, shift=0) for x in _plainer(case.values, op_values.KINDS))
 
 

@@ -4,15 +4,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from truestep.core.signatures import OpSignature
-from truestep.suite.inputs.families import (
-    elementwise,
-    losses,
-    norms,
-    products,
-    rearranging,
-    reductions,
-    windows,
-)
+from truestep.suite.inputs.families import layers, named_axes, tensors
 from truestep.suite.inputs.families.parts import Cases, Draw, Structure
 
 
@@ -22,23 +14,24 @@ class Sources(NamedTuple):
 
 
 FAMILIES = {
-    "elementwise": Sources(elementwise.fixed_elementwise, elementwise.draw_elementwise),
-    "reduction": Sources(reductions.fixed_reduction, reductions.draw_reduction),
-    "rowwise": Sources(reductions.fixed_rowwise, reductions.draw_rowwise),
-    "reshape": Sources(rearranging.fixed_reshape, rearranging.draw_reshape),
-    "transpose": Sources(rearranging.fixed_transpose, rearranging.draw_transpose),
-    "slice": Sources(rearranging.fixed_slice, rearranging.draw_slice),
-    "concatenate": Sources(rearranging.fixed_concatenate, rearranging.draw_concatenate),
-    "gather": Sources(rearranging.fixed_gather, rearranging.draw_gather),
-    "embedding": Sources(rearranging.fixed_embedding, rearranging.draw_embedding),
-    "matmul": Sources(products.fixed_matmul, products.draw_matmul),
-    "linear": Sources(products.fixed_linear, products.draw_linear),
-    "attention": Sources(products.fixed_attention, products.draw_attention),
-    "convolution": Sources(windows.fixed_convolution, windows.draw_convolution),
-    "pooling": Sources(windows.fixed_pooling, windows.draw_pooling),
-    "norm": Sources(norms.fixed_norm, norms.draw_norm),
-    "batch_norm": Sources(norms.fixed_batch_norm, norms.draw_batch_norm),
-    "loss": Sources(losses.fixed_loss, losses.draw_loss),
-    "cross_entropy": Sources(losses.fixed_cross_entropy, losses.draw_cross_entropy),
+    "elementwise": Sources(tensors.fixed_elementwise, tensors.draw_elementwise),
+    "reduction": Sources(tensors.fixed_reduction, tensors.draw_reduction),
+    "rowwise": Sources(tensors.fixed_rowwise, tensors.draw_rowwise),
+    "reshape": Sources(tensors.fixed_reshape, tensors.draw_reshape),
+    "transpose": Sources(tensors.fixed_transpose, tensors.draw_transpose),
+    "slice": Sources(tensors.fixed_slice, tensors.draw_slice),
+    "concatenate": Sources(tensors.fixed_concatenate, tensors.draw_concatenate),
+    "gather": Sources(tensors.fixed_gather, tensors.draw_gather),
+    "embedding": Sources(tensors.fixed_embedding, tensors.draw_embedding),
+    "matmul": Sources(layers.fixed_matmul, layers.draw_matmul),
+    "linear": Sources(layers.fixed_linear, layers.draw_linear),
+    "attention": Sources(layers.fixed_attention, layers.draw_attention),
+    "convolution": Sources(layers.fixed_convolution, layers.draw_convolution),
+    "pooling": Sources(layers.fixed_pooling, layers.draw_pooling),
+    "norm": Sources(layers.fixed_norm, layers.draw_norm),
+    "batch_norm": Sources(layers.fixed_batch_norm, layers.draw_batch_norm),
+    "loss": Sources(layers.fixed_loss, layers.draw_loss),
+    "cross_entropy": Sources(layers.fixed_cross_entropy, layers.draw_cross_entropy),
+    "named_axes": Sources(named_axes.fixed, named_axes.drawn),
 }
 FAMILIES |= {"masked": FAMILIES["elementwise"], "selection": FAMILIES["reduction"]}
