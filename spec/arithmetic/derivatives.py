@@ -4,6 +4,7 @@
   factor taken out, so it covers code that adds cotangents early and code that adds them late.
 - Any forward value may have been saved in storage, or be worked out again.
 - Each of several forms is differentiated on its own, and the results are forms of the gradient.
+- A constant factor may be applied before a sum or after it.
 - An op that has a VJP of its own is differentiated by that.
 """
 
@@ -22,6 +23,7 @@ from truestep.spec.arithmetic.expression import (
     PRIMITIVES,
     Composite,
     Expression,
+    lift,
     nodes_of,
     ordered,
 )
@@ -36,10 +38,13 @@ Flow = Iterator[tuple[Expression, Expression]]  # a value, and one term of its c
 
 _ALGEBRAIC = ("negate", "add", "multiply", "divide")
 _CHOICES: dict[str, Callable[..., Expression]] = {"any_of": any_of, "between": between}
+_ONE = lift(1)
 _MOST_TERMS = 16  # past so many, a cotangent is added up before it is passed on
 _MOST_STEPS = 50_000
 # What multiplies a sum afterwards may be moved into it: once into each factor of its terms.
 _MOVED_IN = 2
+# An op's code reads an input up to three times, as in x·x and x. Autograd adds each part alone.
+_HIDDEN_ADDITIONS = 2
 
 
 def derive(
@@ -60,6 +65,7 @@ class _Reverse:
         self._saves_algebra, self._steps = saves_algebra, count()
         self._origin, self._kept = cache(_origin), cache(self._as_kept)
         self._sources = cache(self._separate_sources)
+        self._additions: dict[Expression, int] = {}  # those that a term hides inside itself
         every = ordered(outputs, self._below)
         self._position: dict[Vertex, int] = {x: at for at, x in enumerate(every)}
         self._inputs_of: dict[Vertex, set[Vertex]] = {}
@@ -80,7 +86,8 @@ class _Reverse:
                 continue
             if next(self._steps) > _MOST_STEPS:
                 raise WorkLimitError("its forms nest too deeply to derive a VJP; use define_vjp")
-            own = terms[each] if len(terms[each]) <= _MOST_TERMS else [_sum(terms[each])]
+            own = self._interleaved(terms[each])
+            own = own if len(own) <= _MOST_TERMS else [_sum(own)]
             if isinstance(each, Composite):
                 flow = self._through_op(each, outputs[each])
             elif origin := self._origin(each):
@@ -90,7 +97,13 @@ class _Reverse:
                 flow = (self._through_forms if _has_forms(each) else self._through)(each, own)
             for target, term in flow:
                 terms[target].append(term)
-        return terms
+        return {each: self._interleaved(terms[each]) for each in stop}
+
+    def _interleaved(self, terms: Terms) -> Terms:
+        """A term may take part in the additions that the others hide."""
+        counts = [self._additions.get(each, 0) for each in terms]
+        pairs = zip(terms, (sum(counts) - each for each in counts), strict=True)
+        return [extra_roundings(term, count) if count else term for term, count in pairs]
 
     def _below(self, vertex: Vertex) -> Sequence[Vertex]:
         if isinstance(vertex, Composite):
@@ -121,13 +134,12 @@ class _Reverse:
 
         def pulled(u: Expression, at: int) -> Expression | None:
             target = operands[at]
-            if node.primitive == "dot" and _is_scaled(target):
-                u = extra_roundings(u, _MOVED_IN)
+            if node.primitive == "dot" and at < 2 and target.shape != node.arguments[at].shape:
+                return _scaled_sum(lambda x: by_rule(x)[at], u, _is_scaled(target))
             if (term := by_rule(u).get(at)) is None or term.shape == target.shape:
                 return term
-            if _unmoved(target).primitive != "variable":
-                term = extra_roundings(term, _MOVED_IN)
-            return total(term, target.shape)
+            is_computed = _unmoved(target).primitive != "variable"
+            return _scaled_sum(lambda x: total(x, target.shape), term, is_computed)
 
         for at, target in enumerate(self._below(node)):
             if self._inputs_of[target]:
@@ -145,7 +157,9 @@ class _Reverse:
         for at, target in enumerate(call.arguments):
             if self._inputs_of[target]:
                 adds_up = not (call.is_elementwise and target.shape == call.shapes[0])
-                yield from _flow(target, terms, adds_up, lambda u, at: by_rule(u)[at], at)
+                for _, term in _flow(target, terms, adds_up, lambda u, at: by_rule(u)[at], at):
+                    self._additions[term] = _HIDDEN_ADDITIONS
+                    yield target, term
 
     def _through_forms(self, node: Expression, terms: Terms) -> Flow:
         sources = self._sources(node)
@@ -157,7 +171,9 @@ class _Reverse:
             if len({tuple(map(id, each[source])) for each in forms}) == 1:
                 yield from ((source, term) for term in forms[0][source])
             else:
-                yield source, _CHOICES[node.primitive](*(_added(x[source], source) for x in forms))
+                term = _CHOICES[node.primitive](*(_added(x[source], source) for x in forms))
+                self._additions[term] = max(len(each[source]) for each in forms) - 1
+                yield source, term
 
     def _separate_sources(self, node: Expression) -> list[Expression]:
         """The latest values that its forms depend on, of which no two share an input.
@@ -189,6 +205,32 @@ def _flow(
     if adds_up and len(parts) > 1 and (whole := pulled(_sum(terms), at)) is not None:
         parts = [any_of(whole, _sum(parts))]
     return ((target, each) for each in parts)
+
+
+def _scaled_sum(
+    add_up: Callable[[Expression], Any], terms: Expression, is_scaled_later: bool
+) -> Expression:
+    """With the coefficients among the factors of `terms` inside the sum, or outside it."""
+
+    def added(terms: Expression) -> Expression:
+        return lift(add_up(extra_roundings(terms, _MOVED_IN) if is_scaled_later else terms))
+
+    rest, scale = _factored(terms)
+    return added(terms) if rest is terms else any_of(added(terms), added(rest) * scale)
+
+
+def _factored(value: Expression) -> tuple[Expression, Expression]:
+    """A product as its tensors, and its coefficients."""
+    if value.is_coefficient:
+        return _ONE, value
+    if value.primitive not in ("multiply", "divide", "negate", "reshape", "broadcast"):
+        return value, _ONE
+    rests, scales = zip(*map(_factored, value.arguments), strict=True)
+    if all(each is _ONE for each in scales):
+        return value, _ONE
+    scale = scales[0] / scales[1] if value.primitive == "divide" else reduce(operator.mul, scales)
+    is_left_alone = len(rests) == 2 and rests[1] is _ONE
+    return rests[0] if is_left_alone else replace(value, arguments=rests), scale
 
 
 def _origin(node: Expression) -> tuple[Composite, int] | None:
