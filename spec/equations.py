@@ -1,12 +1,13 @@
 """What your own rule or op is written with, beside the operators of an expression."""
 
 from collections.abc import Callable
+from dataclasses import replace
 
 import numpy as np
 
 from truestep.core.shapes import Shape, kept_shape, reduced_axes
 from truestep.spec.arithmetic import primitives, tensors
-from truestep.spec.arithmetic.expression import Comparison, Expression, Operand, lift
+from truestep.spec.arithmetic.expression import Comparison, Composite, Expression, Operand, lift
 from truestep.spec.arithmetic.forms import any_of, in_accumulator_range, in_own_range, saved
 from truestep.spec.arithmetic.primitives import (
     by_sign,
@@ -41,6 +42,7 @@ __all__ = [
     "cross_entropy",
     "define_op",
     "define_rule",
+    "detach",
     "erf",
     "exp",
     "gelu",
@@ -103,6 +105,12 @@ def where(
         return lift(when_true if condition else when_false)
     at_zero = when_false if condition.is_strict else when_true
     return by_sign(condition.excess, negative=when_false, zero=at_zero, positive=when_true)
+
+
+def detach(value: Expression) -> Expression:
+    """The same value, which passes no gradient on."""
+    nothing = Composite((), (value.shape,), lambda *_: (), is_elementwise=True)
+    return value if value.is_coefficient else replace(value, output_of=(nothing, 0))
 
 
 def transpose(value: Expression, first: int = -2, second: int = -1) -> Expression:

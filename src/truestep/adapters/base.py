@@ -20,6 +20,8 @@ from truestep.judge.findings import element_source
 from truestep.spec.optim.rule import Rule
 
 Inputs = Sequence[GuardedArray | None]
+# None for a forward call, and a tuple for an op with several outputs.
+Cotangent = GuardedArray | tuple[GuardedArray, ...] | None
 Attributes = Mapping[str, Any]
 Results = list[Array | None]
 
@@ -163,15 +165,11 @@ class OpTarget(ABC):
         return inputs
 
     @abstractmethod
-    def call(
-        self, inputs: Inputs, cotangent: GuardedArray | None, attributes: Attributes
-    ) -> Results:
-        """The output or, given a cotangent, each input's gradient, with None where it has none."""
+    def call(self, inputs: Inputs, cotangent: Cotangent, attributes: Attributes) -> Results:
+        """The outputs or, given a cotangent, each input's gradient, with None where it has none."""
 
     @abstractmethod
-    def source(
-        self, inputs: Inputs, cotangent: GuardedArray | None, attributes: Attributes
-    ) -> list[str]:
+    def source(self, inputs: Inputs, cotangent: Cotangent, attributes: Attributes) -> list[str]:
         """Lines that make the same call and leave its list in `results`."""
 
 

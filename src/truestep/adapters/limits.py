@@ -111,7 +111,7 @@ def aspects_of(op: OpSignature) -> dict[str, Aspect]:
     """An aspect of one attribute has that attribute's name."""
     aspects = {}
     for name, attribute in op.attributes.items():
-        if name in _PAIRS:
+        if name in _PAIRS and op.is_built_in:
             aspects[name] = _pair(op, attribute)
         elif isinstance(attribute.default, str):
             aspects[name] = _choice(attribute)

@@ -15,6 +15,8 @@ from typing import Any
 
 from truestep.adapters.watching import Phase, timed
 from truestep.core.errors import UsageError, summarize, unknown
+from truestep.core.op_table import get_op
+from truestep.core.signatures import OpSignature
 from truestep.spec.optim import RULES, get_rule
 from truestep.spec.optim.rule import Rule
 from truestep.spec.optim.schedules import SCHEDULES
@@ -156,6 +158,14 @@ def _installed_backend() -> str:
         if name.isidentifier() and find_spec(name):
             return name
     raise UsageError(f"the keras target needs a backend installed: {', '.join(_KERAS_BACKENDS)}")
+
+
+def find_op(name: Any) -> OpSignature:
+    if not isinstance(name, str) or not (":" in name or name.endswith(".py")):
+        return get_op(name)
+    if not isinstance(found := load_value(name, "op"), OpSignature):
+        raise UsageError(f"{name} is no op; decorate its definition with define_op")
+    return found
 
 
 def find_rule(name: Any) -> Rule:

@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from truestep.adapters.base import Attributes, Inputs, OpTarget, Results
+from truestep.adapters.base import Attributes, Cotangent, Inputs, OpTarget, Results, require_own
 from truestep.adapters.inputs.cases import OpCase
 from truestep.adapters.inputs.layouts import GuardedArray, place
 from truestep.adapters.libraries import Library
@@ -22,7 +22,8 @@ from truestep.adapters.limits import Limits
 from truestep.adapters.transcript import Scope, Transcript, call_source, literal
 from truestep.core import families
 from truestep.core.errors import UsageError
-from truestep.core.signatures import REQUIRED, OpSignature
+from truestep.core.shapes import Shape
+from truestep.core.signatures import OpSignature
 from truestep.judge.arrays import is_discrete
 from truestep.judge.failure import Failure, Refusal, require_form
 
@@ -34,7 +35,7 @@ class CallSite:
     op: OpSignature
     inputs: Mapping[str, GuardedArray | None]
     given: Attributes
-    cotangent: GuardedArray | None
+    cotangent: Cotangent
 
     @cached_property
     def present(self) -> dict[str, GuardedArray]:
@@ -42,7 +43,11 @@ class CallSite:
 
     @property
     def arrays(self) -> dict[str, GuardedArray]:
-        return self.present | ({} if self.cotangent is None else {"cotangent": self.cotangent})
+        return self.present | self.op.by_cotangent(self.cotangent)
+
+    @property
+    def cotangent_text(self) -> str:
+        return f"({', '.join(names)})" if len(names := self.op.cotangents) > 1 else names[0]
 
     @cached_property
     def shapes(self) -> list[Any]:
@@ -94,6 +99,22 @@ class WrittenCall:
     # The inputs as a hand-written VJP returns their gradients, if not as the op has them.
     order: Sequence[str] | None = None
 
+    def outputs(self, returned: Any, kinds: tuple[type, ...]) -> list[Any]:
+        """What a forward call returned, as an array for each output."""
+        if len(names := self.site.op.outputs) == 1:
+            return [require_own("the result", returned, kinds)]
+        if not isinstance(returned, tuple | list) or len(returned) != len(names):
+            raise Failure("form", f"the result must be a tuple of {', '.join(names)}")
+        return [require_own(*each, kinds) for each in zip(names, returned, strict=True)]
+
+    def results_line(self, text: str) -> str:
+        """For a forward call, which `text` makes."""
+        return f"results = [{text}]" if len(self.site.op.outputs) == 1 else f"results = {text}"
+
+    def results(self, results: Any, kinds: tuple[type, ...]) -> list[Any]:
+        """From what `results_line` left."""
+        return self.outputs(results[0] if len(self.site.op.outputs) == 1 else results, kinds)
+
     def spread(self, gradients: Sequence[Any]) -> list[Any]:
         """One entry for each input, from one for each that is wanted."""
         found = dict(zip(self.wanted, gradients, strict=True))
@@ -121,14 +142,10 @@ class WrittenOp(OpTarget):
     def fit(self, case: OpCase) -> OpCase | None:
         return self.limits.fit(self.op, case)
 
-    def call(
-        self, inputs: Inputs, cotangent: GuardedArray | None, attributes: Attributes
-    ) -> Results:
+    def call(self, inputs: Inputs, cotangent: Cotangent, attributes: Attributes) -> Results:
         return self._run(self._write(inputs, cotangent, attributes))
 
-    def source(
-        self, inputs: Inputs, cotangent: GuardedArray | None, attributes: Attributes
-    ) -> list[str]:
+    def source(self, inputs: Inputs, cotangent: Cotangent, attributes: Attributes) -> list[str]:
         call = self._write(inputs, cotangent, attributes)
         transcript = Transcript(self._library, self._scope)
         for name, each in call.site.arrays.items():
@@ -141,9 +158,7 @@ class WrittenOp(OpTarget):
     def _lines(self, call: WrittenCall) -> list[str]:
         return self._library.op_lines(call)
 
-    def _write(
-        self, inputs: Inputs, cotangent: GuardedArray | None, attributes: Attributes
-    ) -> WrittenCall:
+    def _write(self, inputs: Inputs, cotangent: Cotangent, attributes: Attributes) -> WrittenCall:
         site = site_of(self.op, inputs, cotangent, attributes)
         wanted = self.limits.wanted(site.real)
         if cotangent is not None and not wanted:
@@ -153,9 +168,7 @@ class WrittenOp(OpTarget):
         return WrittenCall(site, self._expression(site), needed if is_chosen else wanted)
 
 
-def site_of(
-    op: OpSignature, inputs: Inputs, cotangent: GuardedArray | None, given: Attributes
-) -> CallSite:
+def site_of(op: OpSignature, inputs: Inputs, cotangent: Cotangent, given: Attributes) -> CallSite:
     inputs = op.complete(inputs)
     names = [each.name for each in op.declared(len(inputs))]
     return CallSite(op, dict(zip(names, inputs, strict=True)), given, cotangent)
@@ -225,7 +238,7 @@ def omissions(op: OpSignature) -> list[str]:
     return ["vjp", *(f"{each.name}-gradient" for each in graded if not op.takes_list)]
 
 
-Caller = Callable[[Inputs, GuardedArray | None, Attributes], Results]
+Caller = Callable[[Inputs, Cotangent, Attributes], Results]
 
 # The sizes differ, so that a target with its axes in another order does not take them by chance.
 # Lower ranks come from merging the leading axes.
@@ -247,14 +260,14 @@ _PLAIN: dict[str, tuple[tuple[Any, ...], Attributes]] = {
 
 
 def plain_case(op: OpSignature) -> OpCase:
+    if axes := op.family.axes:
+        return OpCase(axes.shapes({}), attributes=op.needed)
     shapes, given = _PLAIN.get(op.family.name, ((_ROWS,) * len(op.inputs), {}))
     shapes = shapes if op.takes_list else shapes[: len(op.inputs)]
-    needed = {name: x for name, x in op.attributes.items() if x.default is REQUIRED}
-    attributes = {name: x.tries[0] for name, x in needed.items() if name not in given}
-    return OpCase(shapes, attributes={**attributes, **given})
+    return OpCase(shapes, attributes={**op.needed, **given})
 
 
-def plain_arrays(op: OpSignature, case: OpCase, dtype: Any) -> tuple[Inputs, GuardedArray]:
+def plain_arrays(op: OpSignature, case: OpCase, dtype: Any) -> tuple[Inputs, Cotangent]:
     """Inputs and a cotangent with values from 1/4 to 3/4, which lie in every domain."""
     random = np.random.default_rng(0)
 
@@ -266,7 +279,8 @@ def plain_arrays(op: OpSignature, case: OpCase, dtype: Any) -> tuple[Inputs, Gua
 
     pairs = zip(case.shapes, op.roles(case.shapes), strict=True)
     inputs = [None if shape is None else array(shape, role) for shape, role in pairs]
-    return inputs, array(op.output_shape(case.shapes, case.attributes), "real")
+    outputs = op.output_shapes(case.shapes, case.attributes)
+    return inputs, op.packed([array(shape, "real") for shape in outputs])
 
 
 def probe(op: OpSignature, call: Caller, case: OpCase, dtype: Any, is_vjp: bool = False) -> Results:
@@ -274,12 +288,19 @@ def probe(op: OpSignature, call: Caller, case: OpCase, dtype: Any, is_vjp: bool 
     inputs, cotangent = plain_arrays(op, case, dtype)
     with warnings.catch_warnings(), np.errstate(all="ignore"):
         warnings.simplefilter("ignore")
-        if is_vjp and (output := call(inputs, None, case.attributes)[0]) is not None:
-            cotangent = place(cotangent.array.astype(output.dtype))
-        results = call(inputs, cotangent if is_vjp else None, case.attributes)
-    if not is_vjp and results[0] is not None:
-        require_form("the result", results[0], cotangent.array.shape, None)
-    return results
+        outputs = call(inputs, None, case.attributes)
+        if is_vjp:
+            pairs = zip(op.per_output(cotangent, "cotangent"), outputs, strict=True)
+            cast = [x if y is None else place(x.array.astype(y.dtype)) for x, y in pairs]
+            return call(inputs, op.packed(cast), case.attributes)
+    require_shapes(op, outputs, op.output_shapes(case.shapes, case.attributes))
+    return outputs
+
+
+def require_shapes(op: OpSignature, outputs: Results, shapes: Sequence[Shape]) -> None:
+    for name, got, shape in zip(op.outputs, outputs, shapes, strict=False):
+        if got is not None:
+            require_form(name if len(shapes) > 1 else "the result", got, shape, None)
 
 
 def problem_of(attempt: Callable[[], object]) -> Failure | None:
@@ -296,7 +317,7 @@ def refusing_unsupported_formats(
     target: OpTarget,
     call: Caller,
     inputs: Inputs,
-    cotangent: GuardedArray | None,
+    cotangent: Cotangent,
     attributes: Attributes,
     plain: OpCase | None = None,
 ) -> Results:

@@ -10,6 +10,7 @@ from typing import Any
 
 from truestep.adapters.inputs.cases import OpCase
 from truestep.core import families
+from truestep.core.named_axes import BATCH
 from truestep.core.shapes import Shape, broadcast, reduced_axes
 from truestep.core.signatures import REQUIRED, OpSignature
 
@@ -93,6 +94,17 @@ def _broadcasting(shapes: Shapes, rank: int) -> Shapes:
 def _each(draft: _Draft) -> Shapes:
     rank = draft.frame.rank
     return draft.shapes if rank is None else [with_rank(each, rank) for each in draft.shapes]
+
+
+def _named_axes(draft: _Draft) -> Shapes:
+    """Only the batch can change its rank."""
+    axes = draft.op.family.axes
+    assert axes is not None
+    sizes = axes.sizes(draft.shapes)
+    if BATCH in sizes:
+        rank = len(sizes[BATCH]) + draft.rank - len(draft.shapes[0])
+        sizes[BATCH] = with_rank(sizes[BATCH], rank)
+    return list(axes.shapes(sizes))
 
 
 def _elementwise(draft: _Draft) -> Shapes:
@@ -253,4 +265,5 @@ _RULES: dict[str, Callable[[_Draft], Shapes]] = {
     "batch_norm": _batch_norm,
     "attention": _attention,
     "cross_entropy": _cross_entropy,
+    "named_axes": _named_axes,
 }

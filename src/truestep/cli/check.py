@@ -28,7 +28,9 @@ _RULES = f"Any of {', '.join(RULE_NAMES)}, with or without @DIALECT; or file.py:
 def check(
     target: Annotated[str | None, typer.Argument(metavar="[TARGET]", help=_TARGETS)] = None,
     rule: Annotated[Several, option("--rule", "R", _RULES)] = None,
-    op: Annotated[Several, option("--op", "O", f"Any of {', '.join(OPS)}.")] = None,
+    op: Annotated[
+        Several, option("--op", "O", f"Any of {', '.join(OPS)}; or file.py:name.")
+    ] = None,
     dtype: Annotated[
         Several, option("--dtype", "D", "Default: float64, float32, float16 and bfloat16.")
     ] = None,

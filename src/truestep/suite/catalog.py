@@ -19,6 +19,7 @@ from truestep.adapters.libraries import (
 )
 from truestep.adapters.loading import (
     Origin,
+    find_op,
     find_rule,
     import_keras,
     load,
@@ -27,7 +28,7 @@ from truestep.adapters.loading import (
 from truestep.adapters.op_calls import omissions, plain_case
 from truestep.adapters.users.catalog import users_op
 from truestep.core.errors import UsageError, unknown
-from truestep.core.op_table import OPS, get_op
+from truestep.core.op_table import OPS
 from truestep.core.options import Options
 from truestep.core.profiles import Assumptions
 from truestep.core.signatures import OpSignature
@@ -91,7 +92,9 @@ def is_library(target: Any) -> bool:
 
 def find_targets(target: Any, request: Request) -> tuple[str, list[Target]]:
     """The target's name, and one adapter for each rule, path and op that is asked for."""
-    ops = list(dict.fromkeys(map(get_op, request.ops)))
+    ops = list(dict.fromkeys(map(find_op, request.ops)))
+    if (is_library(target) or isinstance(target, Program)) and not all(x.is_built_in for x in ops):
+        raise UsageError(f"an op of your own needs a function of your own, and not {target}")
     _check_request(request, ops)
     if isinstance(target, Program):
         require_cpu("a program, which picks its own device,")

@@ -18,6 +18,7 @@ from truestep.core.formats import HARDWARE_FORMATS, Format, get_format
 from truestep.core.options import Options
 from truestep.core.profiles import Assumptions, Profile, resolve_profile
 from truestep.core.recipes import ROUNDINGS
+from truestep.core.signatures import OpSignature
 from truestep.judge.case_files import is_case_file
 from truestep.judge.results import Report
 from truestep.spec.optim.rule import Rule
@@ -36,7 +37,7 @@ def check(
     target: Any = "numpy",
     *,
     rule: str | Rule | Iterable[str | Rule] | None = None,
-    op: str | Iterable[str] | None = None,
+    op: str | OpSignature | Iterable[str | OpSignature] | None = None,
     dtype: Any = None,
     options: Mapping[str, Any] | None = None,
     names: Mapping[str, str] | None = None,
@@ -60,7 +61,8 @@ def check(
     target: "numpy", "cupy", "cuda-host", "torch", "jax", "optax", "keras", "file.py:name",
         "module:name", a function, a class, a module or a `Program`.
     rule, op, dtype: one or several. The default is all that a library has, or the rule that
-        `identify` finds, in four formats.
+        `identify` finds, in four formats. A rule or an op may come from `define_rule` or
+        `define_op`, as a value or as "file.py:name".
     options: arguments to hold fixed, such as {"fused": True} or {"dim": -1}.
     names: the target's own names for arguments and state, such as {"lr": "learning_rate"}.
     rank: the one rank that an op's first input has.
@@ -126,7 +128,7 @@ def _worker(
     huge: bool,
 ) -> Worker | None:
     """None if the target is to run in this process."""
-    texts = (target, *request.rules)
+    texts = (target, *request.rules, *request.ops)
     is_text, is_serial = all(isinstance(x, str) for x in texts), budget is not None or huge
     if (jobs or 1) > 1 and (is_serial or not is_text):
         raise UsageError("more than one job needs a target given as text, no budget and no --huge")

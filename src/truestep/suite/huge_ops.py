@@ -36,6 +36,8 @@ def huge_case(target: OpTarget, format: Format, is_vjp: bool) -> OpCase | None:
     )
     if (case := by_row and target.fit(replace(by_row, values="normal"))) is None:
         return None
+    if not op.is_built_in and not op.is_elementwise(case.shapes, case.attributes):
+        return None  # nothing says that its rows are independent
     twice, output = replace(case, repeats=2), op.output_shape(case.shapes, case.attributes)
     try:
         if not output or op.output_shape(whole_shapes(twice), case.attributes) != _times(output, 2):

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from truestep.adapters.base import Inputs, OpTarget
+from truestep.adapters.base import Cotangent, Inputs, OpTarget
 from truestep.adapters.inputs.cases import OpCase
 from truestep.adapters.inputs.layouts import GuardedArray, place
 from truestep.adapters.inputs.space import fit_layouts
@@ -56,7 +56,8 @@ class OpRow(Row[OpCase]):
             raise Refusal("no case fits what the target takes")
         if dropped := len(every) - len(self._fixed):
             self._notes.append(f"{dropped} of {len(every)} fixed cases do not fit the target")
-        self._probes = list(self._fitted(filter(None, [PROBE_CASES.get((self._op.name, is_vjp))])))
+        probe = PROBE_CASES.get((self._op.name, is_vjp)) if self._op.is_built_in else None
+        self._probes = list(self._fitted(filter(None, [probe])))
         self._huge = huge_case(target, self._format, is_vjp) if setup.huge else None
         if self._huge:
             self._notes.append(f"the huge case has shape {whole_shapes(self._huge)[0]}")
@@ -104,18 +105,21 @@ class OpRow(Row[OpCase]):
             yield replace(case, layouts=layouts, frozen=frozen, seed=self._setup.seed)
 
     @cached_property
-    def _output_format(self) -> Format:
-        """That of a cotangent, which may not be the inputs': a loss is often in float32."""
+    def _output_formats(self) -> list[Format]:
+        """Those of the cotangents, which may not be the inputs': a loss is often in float32."""
+        usual = [self._format] * len(self._op.outputs)
         if self._target.keeps_format:
-            return self._format
+            return usual
         case = self._fixed[0]
         inputs = self._target.fit_values(op_values(self._op, case, self._format)[0])
         try:
             placed = [None if each is None else place(each) for each in inputs]
-            (output,) = self._target.call(placed, None, case.attributes)
-            return self._format if output is None else require_real("output", output, output.shape)
+            outputs = self._target.call(placed, None, case.attributes)
+            return [
+                self._format if x is None else require_real("output", x, x.shape) for x in outputs
+            ]
         except (Failure, Refusal):
-            return self._format
+            return usual
 
     def _call(self, case: OpCase) -> OpCall:
         """Cases that differ only in how they are passed share one call and its bounds."""
@@ -125,23 +129,28 @@ class OpRow(Row[OpCase]):
             inputs, drawn = op_values(self._op, case, self._format)
             cotangent = None
             if self._is_vjp:
-                cotangent = np.ones_like(drawn) if is_expanded else drawn
-                if self._output_format != self._format:
-                    cotangent = floats(cotangent).astype(self._output_format.dtype)
+                arrays = self._op.per_output(drawn, "cotangent")
+                for at, format in enumerate(self._output_formats):
+                    arrays[at] = np.ones_like(arrays[at]) if is_expanded else arrays[at]
+                    if format != self._format:
+                        arrays[at] = floats(arrays[at]).astype(format.dtype)
+                cotangent = self._op.packed(arrays)
             given = self._target.fit_values(inputs)
             self._last = plain, OpCall(self._op, given, case.attributes, cotangent)
         return self._last[1]
 
-    def _prepare(
-        self, case: OpCase
-    ) -> tuple[OpCall, list[GuardedArray | None], GuardedArray | None]:
+    def _prepare(self, case: OpCase) -> tuple[OpCall, list[GuardedArray | None], Cotangent]:
         """The call as the judge sees it, and the copies of its arrays that the target gets."""
         call = self._call(case)
-        *inputs, cotangent = (
+        inputs = [
             None if each is None else place(each, case.layout(at), at in case.frozen)
-            for at, each in enumerate([*call.inputs, call.cotangent])
-        )
-        return call, inputs, cotangent
+            for at, each in enumerate(call.inputs)
+        ]
+        cotangents = [place(x, case.layout(len(inputs))) for x in call.cotangents.values()]
+        return call, inputs, self._op.packed(cotangents) if cotangents else None
+
+    def _arrays(self, inputs: Inputs, cotangent: Cotangent) -> list[GuardedArray]:
+        return [*filter(None, inputs), *self._op.by_cotangent(cotangent).values()]
 
     def _play(self, case: OpCase, oracle: Oracle, tally: Tally) -> None:
         if self._is_huge(case):
@@ -159,7 +168,7 @@ class OpRow(Row[OpCase]):
             tally.add(own)
             if oracle is self._oracle:
                 self._doubt = self._doubt or self._hidden_errors(call, results, own)
-        given = filter(None, (*inputs, cotangent))
+        given = self._arrays(inputs, cotangent)
         for (name, values), placed in zip(call.arrays.items(), given, strict=True):
             if not placed.is_intact():
                 raise Failure("stray", f"the call wrote outside {name}")
@@ -169,9 +178,7 @@ class OpRow(Row[OpCase]):
         if is_probe and self._op.work(case.shapes, case.attributes) <= _SMALL:
             self._hazards.update(accuracy_hazards(call, results, oracle.assumptions))
 
-    def _probed(
-        self, inputs: Inputs, cotangent: GuardedArray | None, case: OpCase
-    ) -> list[Array | None]:
+    def _probed(self, inputs: Inputs, cotangent: Cotangent, case: OpCase) -> list[Array | None]:
         """A target need not take so large a call. What it returns is judged."""
         try:
             return self._target.call(inputs, cotangent, case.attributes)
@@ -225,10 +232,11 @@ class OpRow(Row[OpCase]):
                 inputs[at] = (
                     repeated(each, case.repeats) if has_batch[at] else place(each, is_frozen=True)
                 )
-        cotangent = None if call.cotangent is None else repeated(call.cotangent, case.repeats)
+        cotangents = [repeated(each, case.repeats) for each in call.cotangents.values()]
+        cotangent = self._op.packed(cotangents) if cotangents else None
         results = self._target.call(inputs, cotangent, case.attributes)
         for at, (name, got) in enumerate(zip(call.result_names, results, strict=False)):
-            if got is None or name not in call.outputs or not has_batch[at]:
+            if got is None or name not in call.outputs or (self._is_vjp and not has_batch[at]):
                 continue
             length, *others = call.outputs[name].shape
             require_form(name, got, (length * case.repeats, *others), None)
@@ -259,7 +267,7 @@ class OpRow(Row[OpCase]):
             lines.append(f"print({_shown(failure, call)})  # {comment}")
         causes = self._target.causes if failure.violation else ()
         looser = self._looser_profile(case) if failure.violation and not causes else None
-        given = list(zip(call.arrays, filter(None, (*inputs, cotangent)), strict=True))
+        given = list(zip(call.arrays, self._arrays(inputs, cotangent), strict=True))
         conditions = [f"{x.layout} {name}" for name, x in given if x.layout != "contiguous"]
         conditions += [f"no gradient wanted of {name}" for name, x in given if x.is_frozen]
         return counterexample_of(

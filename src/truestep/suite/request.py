@@ -18,7 +18,7 @@ Target = OptimizerTarget | OpTarget | RowTarget
 @dataclass(frozen=True)
 class Request:
     rules: Sequence[str | Rule]
-    ops: Sequence[str]
+    ops: Sequence[str | OpSignature]
     settings: Mapping[str, Any]
     renames: Mapping[str, str]
     rank: int | None = None

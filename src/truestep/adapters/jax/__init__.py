@@ -64,7 +64,7 @@ class JaxLibrary(Library):
         names = ", ".join(call.site.arrays)
         definition = "@jax.jit\n" * self._jit + f"def call({names}): return {_body(call)}"
         if call.site.cotangent is None:
-            return [definition, f"results = [call({names})]"]
+            return [definition, call.results_line(f"call({names})")]
         return [definition, f"grads = call({names})", call.spread_line()]
 
     def run_op(self, call: WrittenCall, scope: Scope) -> Results:
@@ -75,7 +75,7 @@ class JaxLibrary(Library):
             transcript.names |= {name: self.array(x) for name, x in site.arrays.items()}
             transcript.run(self.op_lines(call)[1])
         if site.cotangent is None:
-            return [require_own("the result", transcript.names["results"][0], (jax.Array,))]
+            return call.results(transcript.names["results"], (jax.Array,))
         grads = transcript.names["grads"]
         return call.spread([require_own("a gradient", each, (jax.Array,)) for each in grads])
 
@@ -116,7 +116,8 @@ def _body(call: WrittenCall) -> str:
     if call.site.cotangent is None:
         return call.expression
     names = ", ".join(call.wanted)
-    return f"jax.vjp(lambda {names}: {call.expression}, {names})[1](cotangent)"
+    outputs = f"tuple({call.expression})" if call.site.op.outputs[1:] else call.expression
+    return f"jax.vjp(lambda {names}: {outputs}, {names})[1]({call.site.cotangent_text})"
 
 
 # jax keeps the compiled code of a function for as long as the function lives.

@@ -94,7 +94,7 @@ class NumpyLibrary(Library):
 
     def op_lines(self, call: WrittenCall) -> list[str]:
         if call.site.cotangent is None:
-            return [f"results = [{call.expression}]"]
+            return [call.results_line(call.expression)]
         order = call.order or list(call.site.inputs)
         entries = [f"grads[{order.index(name)}]" for name in call.wanted]
         if len(entries) == 1:
@@ -106,7 +106,7 @@ class NumpyLibrary(Library):
         transcript.names |= {name: self.array(x) for name, x in call.site.arrays.items()}
         transcript.run(self.op_lines(call)[0])
         if call.site.cotangent is None:
-            return [require_own("the result", transcript.names["results"][0], kinds)]
+            return call.results(transcript.names["results"], kinds)
         grads, order = transcript.names["grads"], call.order or list(call.site.inputs)
         if isinstance(grads, kinds) and len(call.wanted) == 1:
             grads, order = [grads], call.wanted

@@ -12,7 +12,6 @@ from truestep.adapters.base import (
     OptimizerTarget,
     Results,
     require_hardware_format,
-    require_own,
 )
 from truestep.adapters.binding import Names, bind
 from truestep.adapters.devices import current_device, transferring
@@ -28,7 +27,7 @@ from truestep.adapters.libraries import (
 )
 from truestep.adapters.limits import Limits
 from truestep.adapters.loading import Origin
-from truestep.adapters.op_calls import CallSite, WrittenCall, WrittenOp, written_out
+from truestep.adapters.op_calls import CallSite, WrittenCall, WrittenOp, require_shapes, written_out
 from truestep.adapters.probed import Count, StateMap
 from truestep.adapters.torch.optimizers import TorchTarget, with_traits
 from truestep.adapters.transcript import Scope, Transcript, array_source, call_source, dict_source
@@ -36,7 +35,7 @@ from truestep.core import families
 from truestep.core.errors import UsageError
 from truestep.core.options import Options
 from truestep.core.signatures import OpSignature
-from truestep.judge.failure import Failure, require_array, require_form
+from truestep.judge.failure import Failure, require_array
 from truestep.spec.optim.rule import Rule
 
 
@@ -87,11 +86,15 @@ class TorchLibrary(Library):
 
     def op_lines(self, call: WrittenCall) -> list[str]:
         if call.site.cotangent is None:
-            return [f"results = [{call.expression}]"]
+            return [call.results_line(call.expression)]
+        seeds = "output, wanted, cotangent"
+        if call.site.op.outputs[1:]:  # autograd refuses an output that depends on nothing wanted
+            kept = "[x for x, y in zip({}, output) if y.requires_grad]".format
+            seeds = f"{kept('output')}, wanted, {kept(call.site.cotangent_text)}"
         return [
             f"wanted = [x.requires_grad_() for x in [{', '.join(call.wanted)}]]",
             f"output = {call.expression}",
-            "grads = torch.autograd.grad(output, wanted, cotangent, materialize_grads=True)",
+            f"grads = torch.autograd.grad({seeds}, materialize_grads=True)",
             call.spread_line(),
         ]
 
@@ -101,20 +104,19 @@ class TorchLibrary(Library):
             transcript = Transcript(self, scope)
             transcript.names |= {name: self.array(x) for name, x in call.site.arrays.items()}
             if call.site.cotangent is not None:
-                return self._run_vjp(call, transcript, call.site.cotangent)
+                return self._run_vjp(call, transcript)
             transcript.run(*self.op_lines(call))
-            return [require_own("the result", transcript.names["results"][0], (torch.Tensor,))]
+            return call.results(transcript.names["results"], (torch.Tensor,))
 
-    def _run_vjp(
-        self, call: WrittenCall, transcript: Transcript, cotangent: GuardedArray
-    ) -> Results:
+    def _run_vjp(self, call: WrittenCall, transcript: Transcript) -> Results:
         names, present = transcript.names, call.site.present
         tracking, forward, backward, _ = self.op_lines(call)
         transcript.prepare(tracking)
         before = {x: (names[x]._version, _checksum(present[x])) for x in call.site.real}
         transcript.run(forward)
-        result = require_own("the result", names["output"], (torch.Tensor,))
-        require_form("the result", result, cotangent.array.shape, None)
+        shapes = [names[each].shape for each in call.site.op.cotangents]
+        outputs = call.outputs(names["output"], (torch.Tensor,))
+        require_shapes(call.site.op, outputs, [*map(tuple, shapes)])
         transcript.run(backward)
         # Whatever made an input may have saved it for its own backward, which then misreads it.
         for name, (version, checksum) in before.items():

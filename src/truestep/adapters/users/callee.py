@@ -159,7 +159,7 @@ class FunctionCallee(Callee):
     def expression(self, site: CallSite) -> str:
         values = self._values_of(site)
         if site.cotangent is not None and self.vjp:
-            return self.vjp.arguments.write(self.vjp.name, values, self.scope, "cotangent")
+            return self.vjp.arguments.write(self.vjp.name, values, self.scope, site.cotangent_text)
         return self.bound[0].write(self.name, values, self.scope)
 
 

@@ -14,7 +14,7 @@ import numpy as np
 from truestep.adapters.libraries import Library, get_library, module_kind_of
 from truestep.adapters.limits import TUPLE, Limits, aspects_of
 from truestep.adapters.loading import Origin
-from truestep.adapters.op_calls import OpRequest, plain_arrays, problem_of
+from truestep.adapters.op_calls import OpRequest, plain_arrays, plain_case, problem_of
 from truestep.adapters.users.arguments import under_our_names
 from truestep.adapters.users.attention_arguments import rewritten_calls
 from truestep.adapters.users.callee import (
@@ -125,11 +125,16 @@ def _open_aspects(callee: Callee) -> dict[str, Sequence[str]]:
     return {name: limits.forms.get(name, x.forms) for name, x in aspects if name not in closed}
 
 
+def _ranks(callee: Callee) -> Sequence[int]:
+    own = len(plain_case(callee.op).shapes[0] or ())
+    return callee.limits.ranks or [*dict.fromkeys((*_RANKS, own))]
+
+
 def _probes(callee: Callee, library: Library) -> Iterator[PlainCall]:
     aspects = _open_aspects(callee)
     # A function that branches on its values cannot be traced.
     ways = [library, *filter(None, [library.without_jit()])]
-    for dtype, way, rank in itertools.product(_DTYPES, ways, callee.limits.ranks or _RANKS):
+    for dtype, way, rank in itertools.product(_DTYPES, ways, _ranks(callee)):
         for forms in itertools.product(*aspects.values()):
             yield PlainCall(callee, way, dtype, rank, dict(zip(aspects, forms, strict=True)))
 
@@ -180,7 +185,7 @@ def _probe_capabilities(taken: PlainCall) -> _Capabilities:
         for name, all in _open_aspects(callee).items()
     }
     ranks = callee.limits.ranks
-    tried = [x for x in (replace(taken, rank=rank) for rank in ranks or _RANKS) if x.case]
+    tried = [x for x in (replace(taken, rank=rank) for rank in _ranks(callee)) if x.case]
     if len(kept := [each for each in tried if _is_taken(each, taken)]) < len(tried):
         ranks = tuple(sorted(each.rank for each in kept))
     return _Capabilities(taken, kept, replace(callee.limits, forms=forms, ranks=ranks))

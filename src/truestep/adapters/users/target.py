@@ -5,9 +5,9 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-from truestep.adapters.base import Attributes, Inputs, Results
+from truestep.adapters.base import Attributes, Cotangent, Inputs, Results
 from truestep.adapters.inputs.cases import OpCase
-from truestep.adapters.inputs.layouts import GuardedArray, place
+from truestep.adapters.inputs.layouts import place
 from truestep.adapters.libraries import Library
 from truestep.adapters.limits import Limits
 from truestep.adapters.op_calls import (
@@ -19,13 +19,14 @@ from truestep.adapters.op_calls import (
     probe,
     problem_of,
     refusing_unsupported_formats,
+    require_shapes,
     site_of,
 )
 from truestep.adapters.users.callee import Callee, gradient_order
 from truestep.adapters.users.conventions import RESULT, TORCH
 from truestep.adapters.watching import FATAL_KINDS
 from truestep.judge.arrays import Array
-from truestep.judge.failure import Failure, Refusal, require_form
+from truestep.judge.failure import Failure, Refusal
 
 
 class BoundOp(WrittenOp):
@@ -44,9 +45,7 @@ class BoundOp(WrittenOp):
         pairs = zip(self.op.declared(len(inputs)), inputs, strict=True)
         return [x if x is None else self._convention.fit_values(each.name, x) for each, x in pairs]
 
-    def _write(
-        self, inputs: Inputs, cotangent: GuardedArray | None, attributes: Attributes
-    ) -> WrittenCall:
+    def _write(self, inputs: Inputs, cotangent: Cotangent, attributes: Attributes) -> WrittenCall:
         call = super()._write(inputs, cotangent, attributes)
         return replace(call, site=self._convention.their_site(call.site), order=self._order)
 
@@ -94,17 +93,14 @@ class UsersOp(BoundOp):
         self.notes, self.causes = [*notes, *self.notes], causes
         self._plain = plain
 
-    def call(
-        self, inputs: Inputs, cotangent: GuardedArray | None, attributes: Attributes
-    ) -> Results:
+    def call(self, inputs: Inputs, cotangent: Cotangent, attributes: Attributes) -> Results:
         site, bare = site_of(self.op, inputs, cotangent, attributes), super().call
         try:
             results = refusing_unsupported_formats(
                 self, bare, inputs, cotangent, attributes, self._plain
             )
-            if cotangent is None and results[0] is not None:
-                shape = self.op.output_shape(site.shapes, attributes)
-                require_form("the result", results[0], shape, None)
+            if cotangent is None:
+                require_shapes(self.op, results, self.op.output_shapes(site.shapes, attributes))
         except Failure as failure:
             if failure.kind in FATAL_KINDS:  # no other call was tried, so there is no hint
                 raise
