@@ -89,8 +89,8 @@ class TorchLibrary(Library):
             return [call.results_line(call.expression)]
         seeds = "output, wanted, cotangent"
         if call.site.op.outputs[1:]:  # autograd refuses an output that depends on nothing wanted
-            kept = "[x for x, y in zip({}, output) if y.requires_grad]".format
-            seeds = f"{kept('output')}, wanted, {kept(call.site.cotangent_text)}"
+            kept = f"[u for u, y in zip({call.site.cotangent_text}, output) if y.requires_grad]"
+            seeds = f"[y for y in output if y.requires_grad], wanted, {kept}"
         return [
             f"wanted = [x.requires_grad_() for x in [{', '.join(call.wanted)}]]",
             f"output = {call.expression}",
