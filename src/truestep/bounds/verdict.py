@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from truestep.bounds.bounded import bound, given
 from truestep.bounds.evidence import Evidence, Measures
-from truestep.bounds.interpreted.walks import Enclosed, Engine, engines_for, plan_for
+from truestep.bounds.interpreted.walks import Enclosed, Engine, engines_for
 from truestep.bounds.interval import ZERO, Interval, greater, lesser, points, upward, where
 from truestep.bounds.overriding import Unsupported, overridable
 from truestep.bounds.rounding import rounding_to
@@ -43,6 +43,8 @@ class Outcomes(NamedTuple):
     changing: Any  # the true value differs from the one before
     telling: Any  # and the bound excludes that one
     measures: Measures
+    # If no element is seen to change though some may: how many do, by the exact arithmetic.
+    unseen: Callable[[], int] | None = None
 
 
 class Expected:
@@ -50,6 +52,8 @@ class Expected:
 
     A true value up to the size `underflow` may be stored as zero.
     """
+
+    _enclosed: Enclosed | None = None
 
     def __init__(self, true: Interval, allowed: Interval, underflow: float = 0.0) -> None:
         self.true, self.allowed, self.underflow = true, allowed, underflow
@@ -68,6 +72,17 @@ class Expected:
     def take(self, indices: Any) -> "Expected":
         true, allowed = (x.rearranged(lambda a: a[indices]) for x in (self.true, self.allowed))
         return Expected(true, allowed, self.underflow)
+
+    def enclosed(self, engine: Engine) -> Enclosed | None:
+        """As an input of that engine."""
+        if self._enclosed is None:
+            both = (engine.enclosing(each.rearranged()) for each in (self.true, self.allowed))
+            self._enclosed = Enclosed(engine, *both)
+        return self._enclosed
+
+    def outer(self) -> "Expected":
+        """With the interpreter's bound in place of the exact one, for a first look."""
+        return self
 
     def outcomes(self, got: Floats, before: Any) -> Outcomes:
         """`before` is what "no change" would leave: the previous value, or zero for an op."""
@@ -150,6 +165,23 @@ class Deferred(Expected):
             lambda exact: exact.take(indices),
         )
 
+    def enclosed(self, engine: Engine) -> Enclosed | None:
+        return self.fast()
+
+    def outer(self) -> Expected:
+        if (fast := self.fast()) is None:
+            return self
+        outer = Deferred(
+            self.fast,
+            _Later(
+                lambda: Expected(
+                    *map(fast.engine.interval, fast[1:]), underflow_of(fast.engine.assumed)
+                )
+            ),
+        )
+        outer.allowed = fast.engine.interval(fast.allowed)
+        return outer
+
     def _derived(
         self, fast: Callable[[Enclosed], Enclosed], exact: Callable[[Expected], Expected]
     ) -> Expected:
@@ -169,9 +201,14 @@ class Deferred(Expected):
             measures = Measures(*found[5:].astype(float))
         flags = found[:5] != 0
         is_open, may_change, is_changing = flags[:3].reshape(3, -1).any(axis=1)
-        if is_open or (may_change and not is_changing):
+        if is_open:
             return super().outcomes(got, before)
-        return Outcomes(flags[4], flags[0], flags[2], flags[3], measures)
+
+        def unseen() -> int:
+            return int(np.count_nonzero(self.exact().outcomes(*seen[:2].astype(float)).changing))
+
+        is_unseen = may_change and not is_changing
+        return Outcomes(flags[4], flags[0], *flags[2:4], measures, unseen if is_unseen else None)
 
 
 def _outcomes(engine: Engine, true: Interval, allowed: Interval, seen: Interval) -> list[Any]:
@@ -239,24 +276,24 @@ def _deferred(
 ) -> dict[str, Expected]:
     inputs = {name: x if isinstance(x, Expected) else np.array(x) for name, x in given.items()}
     exactly = partial(expect_exactly, outputs, inputs, assumptions, first_forms)
-    carried = {name: each for name, each in inputs.items() if isinstance(each, Deferred)}
-    arrays = {
-        name: x for name, x in inputs.items() if isinstance(x, np.ndarray) and x.dtype == float
-    }
-    if not inputs or len(carried) + len(arrays) < len(inputs):
+    carried = {name: each for name, each in inputs.items() if isinstance(each, Expected)}
+    deferred = [each for each in carried.values() if isinstance(each, Deferred)]
+    if not inputs or any(
+        getattr(x, "dtype", 0) != float for k, x in inputs.items() if k not in carried
+    ):
         return exactly()
 
     @keeping_subnormals()
     def quickly() -> list[Enclosed] | None:
-        known = {name: fast for name, each in carried.items() if (fast := each.fast())}
-        for engine in engines_for(assumptions) if len(known) == len(carried) else ():
+        for engine in engines_for(assumptions):
+            known: dict[str, Any] = {name: x.enclosed(engine) for name, x in carried.items()}
             with suppress(Unsupported):
-                plan = plan_for(tuple(outputs.values()), first_forms)
-                return engine.evaluate(plan, {**arrays, **known})
+                if all(known.values()):
+                    return engine.evaluate(tuple(outputs.values()), inputs | known, first_forms)
         return None
 
-    fast = _Later(quickly, [each.fast for each in carried.values()])
-    exact = _Later(exactly, [each.exact for each in carried.values()])
+    fast = _Later(quickly, [each.fast for each in deferred])
+    exact = _Later(exactly, [each.exact for each in deferred])
 
     def one(at: int, name: str) -> Deferred:
         own = _Later(lambda: every[at] if (every := fast()) else None, [fast])
@@ -322,6 +359,9 @@ class Tally:
     worst_ratio: float = 0.0
     latest: dict[str, Measures] = field(default_factory=dict)  # of what was judged last
     result_bits: int = 0  # every bit that is set in some result, as a double
+    # Changes too small for the interpreter matter only if no other is seen. Where other cases
+    # follow, they wait here by output.
+    unseen: list[tuple[str, Callable[[], int]]] | None = None
 
     def judge(
         self,
@@ -352,6 +392,11 @@ class Tally:
         evidence.changing += count(outcomes.changing)
         evidence.telling += count(outcomes.telling)
         evidence.count_rows(measures, rows, weights)
+        if outcomes.unseen and not evidence.changing:
+            if self.unseen is None:
+                evidence.changing += outcomes.unseen()
+            else:
+                self.unseen.append((output, outcomes.unseen))
         if not np.count_nonzero(outcomes.is_outside):
             return None
         true, allowed, found = expected.true, expected.allowed, None

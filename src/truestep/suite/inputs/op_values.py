@@ -8,7 +8,7 @@ import numpy as np
 from numpy.random import Generator
 
 from truestep.adapters.inputs.cases import OpCase
-from truestep.adapters.inputs.values import draw, stored, tile
+from truestep.adapters.inputs.values import draw, random_signs, stored, tile
 from truestep.core.families import class_axis
 from truestep.core.formats import Format
 from truestep.core.shapes import Shape
@@ -97,7 +97,7 @@ def _pattern(
 ) -> Array:
     """`lengths` holds that of the pattern and that of the tensor."""
     length, size = lengths
-    signs = rng.choice((-1.0, 1.0), length)
+    signs = random_signs(rng, length)
     match kind:
         case "ties":
             shared = np.random.default_rng((case.variation, case.seed)).standard_normal(length)
