@@ -11,7 +11,7 @@ from truestep.core.formats import get_format
 from truestep.core.op_table import OPS
 from truestep.core.profiles import resolve_profile
 from truestep.judge.ops import OpCall
-from truestep.spec.arithmetic import repeats
+from truestep.spec.arithmetic import arrays as repeats
 from truestep.spec.arithmetic.exact import Exact, ends
 from truestep.spec.arithmetic.expression import variable
 from truestep.spec.ops import trace

@@ -1,13 +1,18 @@
-"""Arrays of numbers of any kind, held as objects."""
+"""Arrays of numbers of any kind, held as objects, in which what repeats is worked on only once.
+
+Elements count as equal only if they are one object. Results that are spread out again share their
+objects in the same way, so a long row of a few values stays cheap through a whole expression.
+"""
 
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from truestep.spec.arithmetic.repeats import find_repeats
+from truestep.core.shapes import Shape
 
 Objects = NDArray[np.object_]
 
@@ -39,3 +44,45 @@ def taken(sources: Sequence[Any], zero: Any, positions: NDArray[Any]) -> NDArray
     """The `take` primitive on arrays."""
     flat = np.concatenate([*map(np.ravel, sources), np.ravel(zero)])
     return np.reshape(flat[positions.ravel()], positions.shape)
+
+
+# Below this size, looking for repeats costs more than it saves.
+LEAST_SIZE = 96
+_ODD = np.uint64(0x9E3779B97F4A7C15)
+
+
+@dataclass(frozen=True)
+class Repeats:
+    shape: Shape
+    first: NDArray[np.intp]  # the flat position of each distinct combination of elements
+    inverse: NDArray[np.intp]
+
+    def pick(self, array: Any) -> NDArray[Any]:
+        return np.asarray(np.broadcast_to(array, self.shape).flat[self.first])
+
+    def spread(self, picked: NDArray[Any]) -> NDArray[Any]:
+        return picked[self.inverse].reshape(self.shape)
+
+
+def find_repeats(arrays: Sequence[Any], shape: Shape) -> Repeats | None:
+    """Among `arrays` of objects, booleans or doubles, taken together. None if there are few."""
+    size = math.prod(shape)
+    if size < LEAST_SIZE:
+        return None
+    distinct = {id(each): each for each in arrays if np.ndim(each)}.values()
+    columns = [np.broadcast_to(_identities(each), shape).ravel() for each in distinct]
+    digest = np.zeros(size, np.uint64)
+    for column in columns:
+        digest = digest * _ODD + column
+        digest ^= digest >> 29
+    _, first, inverse = np.unique(digest, return_index=True, return_inverse=True)
+    is_worth_it = 2 * len(first) <= size
+    # The digests only propose: two that collide would make different elements one.
+    if is_worth_it and all(np.array_equal(each[first][inverse], each) for each in columns):
+        return Repeats(shape, first, inverse)
+    return None
+
+
+def _identities(array: NDArray[Any]) -> NDArray[Any]:
+    """The bytes of an array of objects are their addresses."""
+    return np.frombuffer(array.tobytes(), f"u{array.itemsize}").reshape(array.shape)

@@ -6,6 +6,7 @@ import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from functools import lru_cache, partial
+from itertools import cycle
 from numbers import Real
 from typing import Any, overload
 
@@ -14,13 +15,15 @@ import numpy as np
 from truestep.core import attributes as read
 from truestep.core.errors import UsageError, summarize, unknown
 from truestep.core.families import Attributes, Family, Shapes
-from truestep.core.named_axes import BATCH, NamedAxes, Pattern, read_pattern
+from truestep.core.named_axes import BATCH, NamedAxes, read_pattern
 from truestep.core.shapes import Shape
 from truestep.core.signatures import REQUIRED, Attribute, Input, OpSignature, Role
 from truestep.spec.arithmetic.derivatives import elementwise_form
 from truestep.spec.arithmetic.expression import Expression, lift, nodes_of, variable
 from truestep.spec.arithmetic.tensors import broadcast_to
 from truestep.spec.ops.op import Equations, Function, Gradients, Op, Stated, Trace, lifted, several
+
+_Items = tuple[tuple[str, Any], ...]
 
 # What may stand before a colon in an input's pattern: its role, and the suite's domain for it.
 _KINDS: dict[str, tuple[Role, str]] = {
@@ -96,8 +99,8 @@ def _own_op(function: Function, outputs: Sequence[str], described: Mapping[str, 
         _input(each, texts[x], axes) if x in inputs else _attribute(each, described.get(x))
         for x, each in signature.parameters.items()
     )
-    first = next((each for each in parameters if isinstance(each, Input)), None)
-    if first is None or first.optional or all(x.role != "real" for x in _inputs(parameters)):
+    tensors = [each for each in parameters if isinstance(each, Input)]
+    if all(each.role != "real" for each in tensors) or tensors[0].optional:
         raise UsageError(f"{name} must have a real input, and a first input with no default")
 
     def definition(*inputs: Any, **attributes: Any) -> tuple[Expression, ...]:
@@ -108,11 +111,7 @@ def _own_op(function: Function, outputs: Sequence[str], described: Mapping[str, 
 
     equations = Equations(_reporting(definition, "its definition"))
     draft = _OwnOp(name, "", Family(name, lambda *_: ()), parameters, equations=equations)
-    return _completed(draft, patterns, outputs)
-
-
-def _inputs(parameters: Sequence[Input | Attribute]) -> list[Input]:
-    return [each for each in parameters if isinstance(each, Input)]
+    return _TracedRules(draft, axes, outputs).op
 
 
 def _is_input(op: str, parameter: inspect.Parameter, described: Mapping[str, Any]) -> bool:
@@ -219,79 +218,79 @@ class _Outline:
     has_products: bool
 
 
-def _completed(draft: Op, patterns: Mapping[str, Pattern], outputs: Sequence[str]) -> Op:
-    """With a family of its own, whose rules are read from its traces."""
-    axes = NamedAxes(patterns, {})
+class _TracedRules:
+    """Makes `op`, with a family of its own whose rules are read from its traces."""
 
-    @lru_cache(1024)
-    def outlined(shapes: tuple[Any, ...], attributes: tuple[tuple[str, Any], ...]) -> _Outline:
-        axes.sizes(shapes)
-        pairs = zip(draft.inputs, _blanks(draft, shapes), strict=True)
-        given = [variable(x.name, y.shape) if _is_real(x, y) else y for x, y in pairs]
-        results = draft.equations.definition(*given, **lifted(dict(attributes)))
+    def __init__(self, draft: Op, axes: NamedAxes, outputs: Sequence[str]) -> None:
+        self.op, self._axes = draft, axes
+        self._outlined = lru_cache(1024)(self._trace_outline)
+        self._is_uniform = lru_cache(1024)(self._traces_alike)
+        axes, usual = self._example()
+        family = Family(
+            "named_axes",
+            lambda *call: self._shapes(*call)[0],
+            self._terms,
+            lambda *call: self._shapes(*call)[1:],
+            self._is_elementwise,
+            usual.has_products,
+            axes,
+        )
+        self.op = replace(draft, family=family, outputs=_output_names(outputs, len(usual.shapes)))
+        for call in _examples(self.op):
+            self.op.output_shapes(*call)
+
+    def _example(self) -> tuple[NamedAxes, _Outline]:
+        """A definition may be written for some ranks only."""
+        problems, needed = [], self.op.resolve(self.op.needed)
+        lengths = dict(zip(self._axes.names, cycle(_LENGTHS)))
+        for axes in (replace(self._axes, example={BATCH: x, **lengths}) for x in _BATCHES):
+            try:
+                return axes, self._outline(axes.shapes({}), needed)
+            except UsageError as error:
+                problems.append(error)
+        raise UsageError(f"{self.op.name}: {problems[0]}") from problems[0].__cause__
+
+    def _outline(self, shapes: Shapes, attributes: Attributes) -> _Outline:
+        return self._outlined(tuple(shapes), tuple(attributes.items()))
+
+    def _trace_outline(self, shapes: Shapes, attributes: _Items) -> _Outline:
+        self._axes.sizes(shapes)
+        pairs = zip(self.op.inputs, _blanks(self.op, shapes), strict=True)
+        given = [
+            variable(x.name, y.shape) if y is not None and _is_real(x) else y for x, y in pairs
+        ]
+        results = self.op.equations.definition(*given, **lifted(dict(attributes)))
         nodes = nodes_of(results)
         dots = (each.arguments[:2] for each in nodes if each.primitive == "dot")
         work = max(math.prod(each.shape) for each in nodes)
         return _Outline(tuple(x.shape for x in results), work, any(x is not y for x, y in dots))
 
-    def outline(shapes: Shapes, attributes: Attributes) -> _Outline:
-        return outlined(tuple(shapes), tuple(attributes.items()))
-
-    def shapes_of(shapes: Shapes, attributes: Attributes) -> tuple[Shape, ...]:
-        if len(found := outline(shapes, attributes).shapes) != len(op.outputs):
-            raise UsageError(f"it gives {len(found)} result(s), not {', '.join(op.outputs)}")
+    def _shapes(self, shapes: Shapes, attributes: Attributes) -> tuple[Shape, ...]:
+        if len(found := self._outline(shapes, attributes).shapes) != len(self.op.outputs):
+            raise UsageError(f"it gives {len(found)} result(s), for {', '.join(self.op.outputs)}")
         return found
 
-    def terms(shapes: Shapes, attributes: Attributes) -> int:
-        found = outline(shapes, attributes)
+    def _terms(self, shapes: Shapes, attributes: Attributes) -> int:
+        found = self._outline(shapes, attributes)
         return -(-found.work // max(math.prod(found.shapes[0]), 1))
 
-    @lru_cache(1024)
-    def is_uniform(shape: Shape, attributes: tuple[tuple[str, Any], ...], vjp: Any) -> bool:
+    def _is_elementwise(self, shapes: Shapes, attributes: Attributes) -> bool:
+        is_stated = self.op.equations.vjp is not None
+        are_real = all(map(_is_real, self.op.inputs))
+        return are_real and self._is_uniform(shapes[0], tuple(attributes.items()), is_stated)
+
+    def _traces_alike(self, shape: Shape, attributes: _Items, with_vjp: bool) -> bool:
+        """Whether it is the same elementwise function at this shape as on long vectors."""
+
         def form(shape: Shape) -> Any:
-            call = op, [shape] * len(op.inputs), dict(attributes)
-            stated = _blank_trace(*call, is_vjp=True) if vjp else []
-            return elementwise_form([*_blank_trace(*call), *stated])
+            call = self.op, [shape] * len(self.op.inputs), dict(attributes)
+            gradients = _blank_trace(*call, is_vjp=True) if with_vjp else []
+            return elementwise_form([*_blank_trace(*call), *gradients])
 
         try:
             return (own := form(shape)) is not None and all(own == form((x,)) for x in _FLAT)
         except UsageError:
             return False
-
-    def is_elementwise(shapes: Shapes, attributes: Attributes) -> bool:
-        is_real = all(each.role in ("real", "statistic") for each in op.inputs)
-        return is_real and is_uniform(shapes[0], tuple(attributes.items()), op.equations.vjp)
-
-    axes = _with_example(draft, axes, outline)
-    usual = outline(axes.shapes({}), draft.resolve(draft.needed))
-    family = Family(
-        "named_axes",
-        lambda *call: shapes_of(*call)[0],
-        terms,
-        lambda *call: shapes_of(*call)[1:],
-        is_elementwise,
-        usual.has_products,
-        axes,
-    )
-    op = replace(draft, family=family, outputs=_output_names(outputs, len(usual.shapes)))
-    for call in _examples(op):
-        op.output_shapes(*call)
-    return op
-
-
-def _with_example(op: Op, axes: NamedAxes, outline: Callable[..., _Outline]) -> NamedAxes:
-    """A definition may be written for some ranks only."""
-    problems = []
-    for batch in _BATCHES:
-        lengths = {x: _LENGTHS[at % len(_LENGTHS)] for at, x in enumerate(axes.names)}
-        found = replace(axes, example={BATCH: batch, **lengths})
-        try:
-            outline(found.shapes({}), op.resolve(op.needed))
-        except UsageError as error:
-            problems.append(error)
-        else:
-            return found
-    raise UsageError(f"{op.name}: {problems[0]}") from problems[0].__cause__
 
 
 def _output_names(given: Sequence[str], count: int) -> tuple[str, ...]:
@@ -314,8 +313,8 @@ def _examples(op: Op) -> Iterator[tuple[Shapes, Attributes]]:
         yield from ((shapes, {**op.needed, name: value}) for value in attribute.tries)
 
 
-def _is_real(declared: Input, value: Any) -> bool:
-    return value is not None and declared.role in ("real", "statistic")
+def _is_real(declared: Input) -> bool:
+    return declared.role in ("real", "statistic")
 
 
 def _blanks(op: Op, shapes: Shapes) -> list[Any]:

@@ -9,7 +9,7 @@ from truestep.spec.arithmetic.enclosure import Enclosure
 from truestep.spec.arithmetic.exact import Exact, bits_of, is_special
 from truestep.spec.arithmetic.expression import Expression, variable
 from truestep.spec.arithmetic.rounded import Rounded
-from truestep.spec.meter import MAX_BITS, MAX_RUN_WORK, surcharge
+from truestep.spec.backend import MAX_BITS, MAX_RUN_WORK, surcharge
 from truestep.spec.optim.lbfgs import Comparison
 
 

@@ -18,8 +18,8 @@ import numpy as np
 from gmpy2 import mpfr
 
 from truestep.bounds.overriding import Lazy, overridable
+from truestep.spec.arithmetic.arrays import LEAST_SIZE, find_repeats
 from truestep.spec.arithmetic.enclosure import Enclosure, Outward
-from truestep.spec.arithmetic.repeats import LEAST_SIZE, find_repeats
 
 PRECISION = 192
 OUTWARD = Outward(PRECISION)

@@ -23,9 +23,9 @@ from truestep.core.lru_cache import LruCache
 from truestep.core.profiles import Assumptions
 from truestep.core.shapes import Shape
 from truestep.core.subnormals import keeping_subnormals
+from truestep.spec.arithmetic.arrays import find_repeats
 from truestep.spec.arithmetic.enclosure import Enclosure
 from truestep.spec.arithmetic.expression import Expression
-from truestep.spec.arithmetic.repeats import find_repeats
 
 Answer = TypeVar("Answer")
 Verdict = Literal["pass", "fail", "undecided", "skip"]

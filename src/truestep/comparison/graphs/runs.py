@@ -15,7 +15,7 @@ from truestep.core.binary128 import HOW_TO_GET, has_binary128
 from truestep.core.errors import UsageError, WorkLimitError
 from truestep.core.formats import FLOAT32, Format
 from truestep.core.recipes import Recipe
-from truestep.spec.meter import MAX_RUN_WORK
+from truestep.spec.backend import MAX_RUN_WORK
 
 DEFAULT_RECIPES = (
     *("fp8", "fp8+mixed"),
