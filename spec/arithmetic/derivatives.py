@@ -66,7 +66,7 @@ class _Reverse:
         self._origin, self._kept = cache(_origin), cache(self._as_kept)
         self._sources = cache(self._separate_sources)
         self._additions: dict[Expression, int] = {}  # those that a term hides inside itself
-        every = ordered(outputs, self._below)
+        every = ordered(list[Vertex](outputs), self._below)
         self._position: dict[Vertex, int] = {x: at for at, x in enumerate(every)}
         self._inputs_of: dict[Vertex, set[Vertex]] = {}
         for each in every:

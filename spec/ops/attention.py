@@ -23,7 +23,7 @@ def scaled_dot_product_attention(
     scale = rsqrt(query.shape[-1]) if scale is None else scale
     weights = exp(scale * (query @ key.T))
     if is_causal:
-        weights = select(np.tri(*weights.shape[-2:], dtype=bool), weights, 0)
+        weights = select(np.tri(query.shape[-2], key.shape[-2], dtype=bool), weights, 0)
     return (weights / sum(weights, -1, keepdim=True)) @ value
 
 

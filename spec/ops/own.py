@@ -41,7 +41,7 @@ _FLAT = (1009, 1013)  # two lengths, since a definition may read the length
 
 
 @overload
-def define_op(subject: Function, /) -> Op: ...  # type: ignore[overload-overlap]
+def define_op(subject: Function, /) -> Op: ...
 @overload
 def define_op(
     subject: OpSignature | None = None, /, **described: Any

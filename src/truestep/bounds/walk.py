@@ -262,7 +262,7 @@ class Walk:
         if node.attribute not in self._in_range:
             stages = replace(self._stages, range=node.attribute)
             walk = type(self)(self._stored, self._inputs, stages, self._first_forms)
-            self._in_range[node.attribute] = walk
+            self._in_range[node.attribute], walk._in_range = walk, self._in_range
         value = self._in_range[node.attribute].value(node.arguments[0])
         largest = self._stages.rounding(self._assumed.compute).largest
         return value.undecided_unless(value.magnitude() <= largest)

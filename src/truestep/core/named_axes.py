@@ -77,7 +77,7 @@ class NamedAxes:
             if shape is None:
                 continue
             split = max(len(shape) - len(pattern.axes), 0)
-            own = {BATCH: shape[:split]} if pattern.has_batch else {}
+            own: dict[str, Any] = {BATCH: shape[:split]} if pattern.has_batch else {}
             pairs = zip(pattern.axes, shape[split:], strict=False)
             own |= {axis.name: length // axis.times for axis, length in pairs if axis.name}
             if len(shape) < len(pattern.axes) or pattern.shape(own | sizes) != shape:

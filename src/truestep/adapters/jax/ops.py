@@ -5,8 +5,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from truestep.adapters.base import Attributes, Inputs, Results
-from truestep.adapters.inputs.layouts import GuardedArray
+from truestep.adapters.base import Attributes, Cotangent, Inputs, Results
 from truestep.adapters.libraries import get_library
 from truestep.adapters.limits import EQUAL, Limits
 from truestep.adapters.loading import require_installed
@@ -237,9 +236,7 @@ class JaxOp(WrittenOp):
         if entry.is_composed:
             self.notes = [*self.notes, "jax has no such function, so this is a composition"]
 
-    def call(
-        self, inputs: Inputs, cotangent: GuardedArray | None, attributes: Attributes
-    ) -> Results:
+    def call(self, inputs: Inputs, cotangent: Cotangent, attributes: Attributes) -> Results:
         return refusing_unsupported_formats(self, super().call, inputs, cotangent, attributes)
 
     def _expression(self, site: CallSite) -> str:

@@ -27,7 +27,7 @@ from truestep.core.recipes import Recipe, working_format
 from truestep.graph.graphs import Graph
 from truestep.graph.plan import order_nodes
 from truestep.graph.state import State
-from truestep.spec.meter import MAX_RUN_WORK
+from truestep.spec.backend import MAX_RUN_WORK
 from truestep.training.config import TrainingConfig, read_config
 from truestep.training.objective import MLP, weight_count
 from truestep.training.problem import Problem, seed_of, unused_settings

@@ -8,7 +8,15 @@ from typing import Any, cast
 
 import numpy as np
 
-from truestep.adapters.base import Attributes, Inputs, OpTarget, OptimizerTarget, Results, Run
+from truestep.adapters.base import (
+    Attributes,
+    Cotangent,
+    Inputs,
+    OpTarget,
+    OptimizerTarget,
+    Results,
+    Run,
+)
 from truestep.adapters.binding import bind, require_known
 from truestep.adapters.inputs.actions import Group, Start
 from truestep.adapters.inputs.cases import OpCase
@@ -234,19 +242,16 @@ class _ProgramOp(OpTarget):
     def fit(self, case: OpCase) -> OpCase | None:
         return self.limits.fit(self.op, case)
 
-    def call(
-        self, inputs: Inputs, cotangent: GuardedArray | None, attributes: Attributes
-    ) -> Results:
+    def call(self, inputs: Inputs, cotangent: Cotangent, attributes: Attributes) -> Results:
         arrays = [None if each is None else each.array for each in inputs]
-        call = OpCall(self.op, arrays, attributes, cotangent.array if cotangent else None)
+        seed = cotangent.array if isinstance(cotangent, GuardedArray) else None
+        call = OpCall(self.op, arrays, attributes, seed)
         if not (wanted := judged_results(call, self.limits.without)):
             raise Refusal("every gradient was left out")
         reply = self.connection.ask(op_message(call, wanted))
         return [reply.get(name) for name in call.result_names]
 
-    def source(
-        self, inputs: Inputs, cotangent: GuardedArray | None, attributes: Attributes
-    ) -> list[str]:
+    def source(self, inputs: Inputs, cotangent: Cotangent, attributes: Attributes) -> list[str]:
         """No Python makes this call: the row shows the request instead."""
         return []
 
@@ -265,7 +270,7 @@ class _ProgramOpPath(RowTarget):
 class _ProgramOpRow(OpRow):
     _target: _ProgramOp
 
-    def _probed(self, inputs: Inputs, cotangent: GuardedArray | None, case: OpCase) -> Results:
+    def _probed(self, inputs: Inputs, cotangent: Cotangent, case: OpCase) -> Results:
         try:
             return super()._probed(inputs, cotangent, case)
         except ProgramError:
