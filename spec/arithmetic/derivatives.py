@@ -40,7 +40,7 @@ _ALGEBRAIC = ("negate", "add", "multiply", "divide")
 _CHOICES: dict[str, Callable[..., Expression]] = {"any_of": any_of, "between": between}
 _ONE = lift(1)
 _MOST_TERMS = 16  # past so many, a cotangent is added up before it is passed on
-_MOST_STEPS = 50_000
+_MOST_STEPS = 20_000
 # What multiplies a sum afterwards may be moved into it: once into each factor of its terms.
 _MOVED_IN = 2
 # An op's code reads an input up to three times, as in x·x and x. Autograd adds each part alone.

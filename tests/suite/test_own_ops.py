@@ -133,6 +133,24 @@ def test_two_outputs_pass_and_a_lost_cotangent_fails():
         verdicts(lambda x, residual, weight: x, add_norm, library="numpy")
 
 
+def test_a_module_gets_its_sizes_from_the_axes_or_fixes_them():
+    @define_op(x="... d", weight="d")
+    def one_plus(x, weight):
+        return x * (1 + weight)
+
+    class Scale(torch.nn.Module):
+        def __init__(self, width):
+            super().__init__()
+            self.weight = torch.nn.Parameter(torch.zeros(width))
+
+        def forward(self, x):
+            return x * (1 + self.weight)
+
+    for target in (Scale, Scale(7)):
+        report = truestep.check(target, op=one_plus, dtype="float32", budget=0, without="vjp")
+        assert [(x.verdict, x.cases > 40) for x in report.results] == [("pass", True)]
+
+
 def test_two_outputs_in_jax():
     def both(a, b):
         return [a + b, jax.numpy.multiply(a, b)]

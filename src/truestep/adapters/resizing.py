@@ -97,10 +97,11 @@ def _each(draft: _Draft) -> Shapes:
 
 
 def _named_axes(draft: _Draft) -> Shapes:
-    """Only the batch can change its rank."""
+    """A tensor of fixed shape fixes its axes in the others. Only the batch can change rank."""
     axes = draft.op.family.axes
     assert axes is not None
-    sizes = axes.sizes(draft.shapes)
+    fixed = [draft.frame.sizes.get(name) for name in axes.patterns]
+    sizes = axes.sizes(draft.shapes) | axes.sizes(fixed)
     if BATCH in sizes:
         rank = len(sizes[BATCH]) + draft.rank - len(draft.shapes[0])
         sizes[BATCH] = with_rank(sizes[BATCH], rank)

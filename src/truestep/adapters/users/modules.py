@@ -133,6 +133,9 @@ def _one_or_more(sizes: tuple[int, ...]) -> Any:
 def _sizes(site: CallSite, convention: Convention) -> dict[str, Any]:
     """What a constructor needs to know of the shapes, in the order of torch's modules."""
     shapes = site.shapes
+    if axes := site.op.family.axes:  # those that an input after the first has
+        known = axes.sizes([None, *shapes[1:]])
+        return {name: known[name] for name in axes.names if name in known}
     match site.op.family.name:
         case "norm":
             return {"features": _one_or_more(families.normalized_shape(shapes, site.resolved))}
