@@ -11,7 +11,6 @@ import numpy as np
 from truestep.bounds.evidence import row_length
 from truestep.bounds.overriding import lazy_kind
 from truestep.bounds.verdict import Expected, Floats, Tally, expect
-from truestep.core.families import ELEMENTWISE, MASKED
 from truestep.core.formats import Format, format_of, get_format
 from truestep.core.lru_cache import LruCache
 from truestep.core.profiles import Assumptions, narrowest
@@ -26,7 +25,8 @@ from truestep.judge.masks import Masks, find_masks
 from truestep.judge.ties import judge_ties
 from truestep.spec.arithmetic.expression import Expression
 from truestep.spec.arithmetic.tensors import select
-from truestep.spec.ops import Traced
+from truestep.spec.ops import trace
+from truestep.spec.ops.op import Trace
 
 Results = Sequence[Array | None]
 
@@ -42,17 +42,17 @@ class OpCall:
     op: OpSignature
     inputs: Sequence[Array | None]
     attributes: Mapping[str, Any]
-    cotangent: Array | None = None
+    cotangent: Any = None  # an array, or a tuple of them for an op with several outputs
     apart: Mapping[str, Array] = field(default_factory=dict)  # where an output is taken for 0
     _last: LruCache[dict[str, Expected]] = field(default_factory=lambda: LruCache(1), init=False)
 
     @cached_property
-    def traced(self) -> Traced:
-        return Traced(self.op, self.inputs, self.attributes)
+    def traced(self) -> Trace:
+        return trace(self.op, self.inputs, self.attributes)
 
     @cached_property
     def outputs(self) -> dict[str, Expression]:
-        whole = self._outputs(self.inputs, self.cotangent)
+        whole = self._outputs(self.inputs, [*self.cotangents.values()])
         return whole | {name: select(x, 0, whole[name]) for name, x in self.apart.items()}
 
     @cached_property
@@ -82,24 +82,26 @@ class OpCall:
         return [None if each is None else each.shape for each in self.inputs]
 
     @property
+    def cotangents(self) -> dict[str, Array]:
+        return self.op.by_cotangent(self.cotangent)
+
+    @property
     def arrays(self) -> dict[str, Array]:
-        pairs = zip([*self.traced.names, "cotangent"], [*self.inputs, self.cotangent], strict=True)
-        return {name: each for name, each in pairs if each is not None}
+        pairs = zip(self.traced.names, self.inputs, strict=True)
+        return {name: each for name, each in pairs if each is not None} | self.cotangents
 
     @property
     def reals(self) -> dict[str, Array]:
-        named = self.traced.reals
-        return named if self.cotangent is None else {**named, "cotangent": self.cotangent}
+        return self.traced.reals | self.cotangents
 
     @property
     def result_names(self) -> list[str]:
         """Of what a target returns, in order. Not each is an output: an index has no gradient."""
-        return ["output"] if self.cotangent is None else [f"grad_{x}" for x in self.traced.names]
+        return [f"grad_{x}" for x in self.traced.names] if self.cotangents else [*self.op.outputs]
 
-    @property
+    @cached_property
     def is_elementwise(self) -> bool:
-        shapes = {each.shape for each in self.arrays.values()}
-        return self.op.family in (ELEMENTWISE, MASKED) and len(shapes) == 1 and not self.apart
+        return self.op.is_elementwise(self.shapes, self.attributes) and not self.apart
 
     def expected(self, assumptions: Assumptions, first_forms: bool = False) -> dict[str, Expected]:
         def work_out() -> dict[str, Expected]:
@@ -116,27 +118,27 @@ class OpCall:
         def work_out() -> dict[str, Expected]:
             own, names = self.arrays, self.traced.names
             inputs = [elements[x] != 0 if own[x].dtype == bool else elements[x] for x in names]
-            outputs = self._outputs(inputs, elements.get("cotangent"))
+            outputs = self._outputs(inputs, [elements[x] for x in self.cotangents])
             return expect(outputs, {name: elements[name] for name in self.reals}, assumptions)
 
         if lazy_kind(elements):
             return work_out()
         return self._last.get((assumptions, *(x.tobytes() for x in elements.values())), work_out)
 
-    def _outputs(self, inputs: Results, cotangent: Array | None) -> dict[str, Expression]:
+    def _outputs(self, inputs: Results, cotangents: Sequence[Array]) -> dict[str, Expression]:
         """Calls that differ only in their real values share one trace, if they are small."""
 
-        def trace() -> dict[str, Expression]:
-            traced = Traced(self.op, inputs, self.attributes)
-            return traced.forward() if cotangent is None else traced.vjp(cotangent.shape)
+        def stated() -> dict[str, Expression]:
+            traced = trace(self.op, inputs, self.attributes)
+            return traced.vjp(*(x.shape for x in cotangents)) if cotangents else traced.forward()
 
-        arrays = [each for each in (*inputs, cotangent) if each is not None]
+        arrays = [each for each in (*inputs, *cotangents) if each is not None]
         if not all(isinstance(x, np.ndarray) and x.size <= _MOST_KEPT for x in arrays):
-            return trace()
-        shapes = [None if each is None else each.shape for each in (*inputs, cotangent)]
+            return stated()
+        shapes = [None if each is None else each.shape for each in (*inputs, *cotangents)]
         known = [(each.dtype, each.tobytes()) for each in arrays if is_discrete(each)]
         attributes = self.op.resolve(self.attributes).values()
-        return _traces.get((self.op, *attributes, *shapes, *known), trace)
+        return _traces.get((self.op, len(cotangents), *attributes, *shapes, *known), stated)
 
 
 @keeping_subnormals()
