@@ -52,16 +52,20 @@ class Evidence:
 
     def count_rows(self, measures: Measures, rows: Any = None, weights: Any = 1) -> None:
         """`rows` numbers each element's row. Without it, an element stands for `weights` rows."""
-        room, size = np.ravel(measures.room), np.ravel(measures.size)
+        room, size = measures.room.ravel(), measures.size.ravel()
         with np.errstate(all="ignore"):
-            relative = np.where(size > 0, room / size, np.nan)
+            relative = room / np.where(size > 0, size, np.nan)
             if rows is not None and relative.size:
-                starts = np.flatnonzero(np.diff(np.ravel(rows), prepend=-1))
-                relative, weights = np.fmin.reduceat(relative, starts), 1
-            bins = np.floor(_BINS_PER_BINADE * np.log2(relative)) + _BIN_OF_ONE + 1
-        counted = ~np.isnan(bins)
-        counts = np.broadcast_to(np.ravel(weights), bins.shape)[counted]
-        self.rows += np.bincount(bins[counted].clip(0, _BINS - 1).astype(int), counts, _BINS)
+                is_start, numbers = np.ones(relative.size, bool), rows.ravel()
+                is_start[1:] = numbers[1:] != numbers[:-1]
+                relative, weights = np.fmin.reduceat(relative, is_start.nonzero()[0]), 1
+            bins = np.floor(_BINS_PER_BINADE * np.log2(relative)) + (_BIN_OF_ONE + 1)
+        # A row with no resolution goes to one more bin, which is dropped.
+        places = np.fmin(np.maximum(np.minimum(bins, _BINS - 1), 0), _BINS).astype(int)
+        if isinstance(weights, np.ndarray):
+            self.rows += np.bincount(places, weights.ravel(), _BINS + 1)[:_BINS]
+        else:
+            self.rows += np.bincount(places, None, _BINS + 1)[:_BINS] * weights
 
     def note_telling_sum(self) -> None:
         """Tied elements may each be zero, but not all at once: their sum is judged instead."""

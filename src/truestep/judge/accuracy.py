@@ -113,11 +113,11 @@ def _accurate_rooms(
     """The bounds of the most accurate forms, in at least float32 unless the profile says less."""
     if assumed.compute == assumed.storage:
         assumed = replace(assumed, compute=at_least(assumed.storage))
-    if call.op.work(call.shapes, call.attributes) > MOST_WHOLE:
+    if call.work > MOST_WHOLE:
         traced = {name: call.outputs[name] for name in outputs}
         if (rooms := rooms_of(traced, call.reals, assumed)) is not None:
             return rooms
-        if call.op.work(call.shapes, call.attributes) > 64 * MOST_WHOLE:
+        if call.work > 64 * MOST_WHOLE:
             raise WorkLimitError("so large a result needs the exact arithmetic; check a slice")
     expected = call.expected(assumed, first_forms=True)
     return {

@@ -11,7 +11,7 @@ from truestep.core.cores import usable_cores
 
 def environment(device: str = "cpu") -> dict[str, Any]:
     names = ["truestep", "numpy", "ml_dtypes", "gmpy2"]
-    optional = ("hypothesis", "numba", "torch", "jax", "jaxlib", "optax", "keras")
+    optional = ("hypothesis", "llvmlite", "numba", "torch", "jax", "jaxlib", "optax", "keras")
     names += [each for each in optional if each in sys.modules]
     threads = {"cores": usable_cores()}
     if "torch" in sys.modules:

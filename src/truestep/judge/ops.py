@@ -77,24 +77,28 @@ class OpCall:
     def assumed(self, assumptions: Assumptions, result: Format) -> Assumptions:
         return assumptions.for_tensors(self.formats.values(), result)
 
+    @cached_property
+    def work(self) -> int:
+        return self.op.work(self.shapes, self.attributes)
+
     @property
     def shapes(self) -> list[Shape | None]:
         return [None if each is None else each.shape for each in self.inputs]
 
-    @property
+    @cached_property
     def cotangents(self) -> dict[str, Array]:
         return self.op.by_cotangent(self.cotangent)
 
-    @property
+    @cached_property
     def arrays(self) -> dict[str, Array]:
         pairs = zip(self.traced.names, self.inputs, strict=True)
         return {name: each for name, each in pairs if each is not None} | self.cotangents
 
-    @property
+    @cached_property
     def reals(self) -> dict[str, Array]:
         return self.traced.reals | self.cotangents
 
-    @property
+    @cached_property
     def result_names(self) -> list[str]:
         """Of what a target returns, in order. Not each is an output: an index has no gradient."""
         return [f"grad_{x}" for x in self.traced.names] if self.cotangents else [*self.op.outputs]
@@ -186,5 +190,5 @@ def _judge_bounds(
             expect(traced, inputs, assumptions) if lazy_kind(inputs) else call.expected(assumptions)
         )
 
-    claim = Claim(expectation, assumptions, traced, call.op.work(call.shapes, call.attributes))
+    claim = Claim(expectation, assumptions, traced, call.work)
     judge(claim, [Sample(0, (), call.reals, outputs)], tally, period)

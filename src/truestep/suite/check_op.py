@@ -137,7 +137,7 @@ def _judged(call: OpCall, got: Results, assumptions: Assumptions) -> Result:
             looser_profile=looser,
         )
         return result_of(tally, assumptions, found, **names)
-    is_small = call.op.work(call.shapes, call.attributes) <= MOST_WHOLE
+    is_small = call.work <= MOST_WHOLE
     hazards = accuracy_hazards(call, got, assumptions) if is_small else []
     hazards += long_sum_hazards(call, got, assumptions)
     result = result_of(tally, assumptions, None, hazards=hazards, **names)
@@ -172,7 +172,7 @@ def _looser_profile(
 
 def _stagnates(call: OpCall, found: Violation, assumed: Assumptions) -> bool:
     """Whether adding up in index order, in a short accumulator, gives that very result."""
-    is_small = call.op.work(call.shapes, call.attributes) <= MOST_WHOLE
+    is_small = call.work <= MOST_WHOLE
     if not is_small or assumed.accumulator.contains(FLOAT32):
         return False
     reals = {name: objects(floats(each)) for name, each in call.reals.items()}

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -14,6 +14,7 @@ from truestep.adapters.inputs.layouts import GuardedArray, place
 from truestep.adapters.inputs.space import fit_layouts
 from truestep.bounds.verdict import Tally
 from truestep.core.formats import Format
+from truestep.core.lru_cache import LruCache
 from truestep.judge.accuracy import accuracy_hazards, hidden_errors, looks_right
 from truestep.judge.arrays import Array, floats, same_values
 from truestep.judge.elements import outside_bound
@@ -40,6 +41,9 @@ from truestep.suite.row import Row, Setup
 
 # Up to so many terms, a case is cheap enough for a second bound, and needs no screen.
 _SMALL = 1024
+
+# An op's VJP meets the values that its forward has met, a few rows later.
+_values: LruCache[tuple[list[Array | None], Any]] = LruCache(512)
 
 
 class OpRow(Row[OpCase]):
@@ -126,7 +130,9 @@ class OpRow(Row[OpCase]):
         is_expanded = case.layout(len(case.shapes)) == "expanded"
         plain = replace(case, layouts=("expanded",) * is_expanded, frozen=())
         if self._last is None or self._last[0] != plain:
-            inputs, drawn = op_values(self._op, case, self._format)
+            key = self._op, repr(replace(case, layouts=(), frozen=())), self._format
+            drawing = partial(op_values, self._op, case, self._format)
+            inputs, drawn = _values.get(key, drawing)
             cotangent = None
             if self._is_vjp:
                 arrays = self._op.per_output(drawn, "cotangent")
@@ -161,7 +167,7 @@ class OpRow(Row[OpCase]):
             self._hazards.update(long_sum_hazards(call, results, self._setup.assumptions))
         else:
             results = self._target.call(inputs, cotangent, case.attributes)
-        if not case.is_screened or self._op.work(case.shapes, case.attributes) <= _SMALL:
+        if not case.is_screened or call.work <= _SMALL:
             self._judge(call, results, oracle, tally, PERIOD)
         elif not looks_right(call, results, oracle.assumptions):
             self._judge(call, results, oracle, own := Tally(), 1)
@@ -175,7 +181,7 @@ class OpRow(Row[OpCase]):
             if not same_values(placed.array, values):
                 self._hazards.add(f"the call overwrites {name}")
         is_probe = case.values in PROBES and oracle is self._oracle
-        if is_probe and self._op.work(case.shapes, case.attributes) <= _SMALL:
+        if is_probe and call.work <= _SMALL:
             self._hazards.update(accuracy_hazards(call, results, oracle.assumptions))
 
     def _probed(self, inputs: Inputs, cotangent: Cotangent, case: OpCase) -> list[Array | None]:

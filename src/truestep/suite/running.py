@@ -189,6 +189,7 @@ def _load_rows(plan: Plan, gate: Gate | None) -> tuple[str, list[Result], Enviro
 def _run_row(at: int, deadline: float | None) -> tuple[Result, Environment]:
     # What is loaded by now lives on, and each full collection would walk all of it again.
     gc.freeze()
+    gc.set_threshold(50_000)  # a row makes many small objects, and few cycles
     result = _worker_rows[at].run(deadline)
     gc.collect()
     return result, environment(_worker_rows[at].setup.device)

@@ -52,7 +52,8 @@ def forking() -> Iterator[None]:
 
     A fork would inherit the locks of a library's threads, and not the threads.
     """
-    is_safe = sys.platform == "linux" and not {"cupy", "jax", "numba", "torch"} & set(sys.modules)
+    threaded = {"cupy", "jax", "numba", "torch", "truestep.impl.cpu.threads"}
+    is_safe = sys.platform == "linux" and not threaded & set(sys.modules)
     token = _start_method.set("fork" if is_safe else "spawn")
     try:
         yield

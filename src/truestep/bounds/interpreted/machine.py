@@ -20,6 +20,7 @@ LIBRARY = ("exp", "log", "log1p", "tanh", "erf", "erfc", "pow")
 REDUCTIONS = ("row_sum", "row_greatest")
 _BLOCK = 256  # elements at a time, so that the registers stay in the cache
 _PART = 64
+_HEAD = object.__basicsize__
 _SCRATCH, _WIDE, _NARROW, _NUMBERS = range(4)  # where an operand lies
 _SIGNATURE = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 6)
 _OPERANDS = "ptr %d, ptr %a, ptr %b, ptr %c, i64 %rows, i64 %length"
@@ -141,8 +142,9 @@ class Machine:
         if size < needed:
             scratch = np.zeros(2 * needed, np.uint8)
             size, address, _ = _own.scratch = len(scratch), scratch.ctypes.data, scratch
-        across = 0 if wide is None else wide.ctypes.data
-        self._run(program.address, address, across, narrow.ctypes.data, rows, length)
+        # An array's first field is the address of its data. NumPy takes long to hand that over.
+        across = narrow if wide is None else wide
+        self._run(program.address, address, id(across) + _HEAD, id(narrow) + _HEAD, rows, length)
 
     def rounds_upward(self) -> bool:
         tape = Tape()
@@ -287,8 +289,11 @@ def _handlers(kind: Kind) -> Iterator[tuple[str, str]]:
     yield function("raised", f"%unit = sitofp i32 1 to {one}\n" + each(raising, one, 1))
     copy = "call void @llvm.memcpy.p0.p0.i64(ptr %d, ptr %a, i64 %bytes, i1 false)"
     yield function("copy", f"%bytes = mul i64 %n, {kind.dtype.itemsize}\n{copy}")
-    filling = _repeat("i", "%n", 1, store("z", "%i", word))
-    yield function("fill", load("z", "a", "0", word) + filling)
+    splat = f"""%first = insertelement {words} poison, {word} %one, i32 0
+        %z = shufflevector {words} %first, {words} poison, <{kind.lanes} x i32> zeroinitializer
+    """
+    filled = load("one", "a", "0", word) + splat if kind.lanes > 1 else load("z", "a", "0", word)
+    yield function("fill", filled + _repeat("i", "%n", kind.lanes, store("z", "%i", words)))
 
     def each_row(*parts: str) -> str:
         return _repeat("i", "%rows", 1, "%first = mul i64 %i, %length\n" + "".join(parts))
@@ -385,7 +390,9 @@ def _loop(kind: Kind) -> str:
         {table}{_repeat("k", "%count", 1, instruction)}
     """
     return f"""
-        define void @run(ptr %code, ptr %scratch, ptr %wide, ptr %narrow, i64 %rows, i64 %length) {{
+        define void @run(ptr %code, ptr %scratch, ptr %w, ptr %n, i64 %rows, i64 %length) {{
+        %wide = load ptr, ptr %w
+        %narrow = load ptr, ptr %n
         %starts = alloca [4 x ptr]
         %steps = alloca [4 x i64]
         {field("count", 0, base="%code")}{field("numbers", 1, "ptr", "%code")}

@@ -67,6 +67,7 @@ class Plan:
         return self.size - 1
 
     def _each(self, key: Hashable, rule: Rule, operands: Sequence[int], shape: Shape) -> int:
+        key = _interned(key)
         return self._add(
             lambda engine, x: engine.each(key, rule, [x[at] for at in operands], shape)
         )
@@ -146,7 +147,7 @@ class Plan:
         in_order = (lambda engine, x, plain: rule(engine, plain, x)) if skipped else rule
         result = None if primitive == "shares" else node.shape
         rows = Rows.of(node.arguments[skipped].shape, PRIMITIVES[primitive].axes(node), result)
-        reads_length = bool(skipped or self._first_forms)
+        key, reads_length = _interned(key), bool(skipped or self._first_forms)
 
         def step(engine: Engine, values: list[Planes]) -> Planes:
             planes = ([values[at] for at in each] for each in (wide, narrow))
@@ -224,6 +225,8 @@ def enclose(
     return found
 
 
+# A kernel is looked up at each step, and a long key takes long to hash.
+_interned: Callable[[Hashable], Hashable] = lru_cache(1 << 12)(lambda key: object())
 _plans: LruCache[Plan] = LruCache(1024)
 
 
