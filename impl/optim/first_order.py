@@ -12,7 +12,7 @@ from truestep.core.errors import UsageError
 from truestep.core.formats import FLOAT32, Format
 from truestep.core.options import Options
 from truestep.impl.devices import CPU
-from truestep.impl.numbers.dtypes import Array
+from truestep.impl.numbers import Array
 from truestep.impl.optim import saving
 from truestep.impl.optim.arguments import Params, Unscaled, read_format
 from truestep.impl.optim.optimizer import Gradients, Optimizer

@@ -14,9 +14,8 @@ from truestep.core.errors import UsageError
 from truestep.core.formats import HARDWARE_FORMATS, Format
 from truestep.core.options import rational
 from truestep.core.recipes import is_emulated
-from truestep.impl.cpu.overlap import Footprint, overlaps_itself
 from truestep.impl.devices import CPU, Device, common_device, device_of, to_host
-from truestep.impl.emulation.holding import (
+from truestep.impl.holding import (
     FORMAT_OF_DTYPE,
     OBJECT,
     computing_in,
@@ -25,9 +24,7 @@ from truestep.impl.emulation.holding import (
     holder,
     is_finite,
 )
-from truestep.impl.numbers.dtypes import Array, DType
-from truestep.impl.numbers.exact import scalar
-from truestep.impl.numbers.quad import QUAD, QUAD_SCALAR
+from truestep.impl.numbers import QUAD, QUAD_SCALAR, Array, DType, scalar
 from truestep.impl.optim.arguments import (
     Unscaled,
     check_version,
@@ -44,6 +41,7 @@ from truestep.impl.optim.arguments import (
 )
 from truestep.impl.optim.first_order import FirstOrder
 from truestep.impl.optim.optimizer import Gradients, Optimizer
+from truestep.impl.overlap import Footprint, overlaps_itself
 
 _SAFE = 2.0**-900  # from here up, what underflow takes from a double's sum or factor cannot show
 _BLOCK = 2**13  # elements widened at a time, which stay in the cache

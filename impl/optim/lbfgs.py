@@ -10,8 +10,7 @@ import numpy as np
 from truestep.core.errors import UsageError
 from truestep.core.options import Option, Options
 from truestep.impl.devices import device_of
-from truestep.impl.numbers.dtypes import Array
-from truestep.impl.numbers.quad import QUAD
+from truestep.impl.numbers import QUAD, Array
 from truestep.impl.optim.arguments import Params, field
 from truestep.impl.optim.lbfgs_history import (
     History,

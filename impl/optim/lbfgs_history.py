@@ -11,10 +11,8 @@ from truestep.core.errors import UsageError, unknown
 from truestep.core.options import rational
 from truestep.core.recipes import is_emulated
 from truestep.impl.devices import to_host
-from truestep.impl.emulation.holding import FORMAT_OF_DTYPE, OBJECT, converted
-from truestep.impl.numbers.dtypes import Array, DType
-from truestep.impl.numbers.exact import scalar
-from truestep.impl.numbers.quad import QUAD
+from truestep.impl.holding import FORMAT_OF_DTYPE, OBJECT, converted
+from truestep.impl.numbers import QUAD, Array, DType, scalar
 from truestep.impl.optim.arguments import field, read_count, real_array
 from truestep.impl.optim.slots import Slot
 

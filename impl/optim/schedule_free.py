@@ -14,8 +14,8 @@ from typing import Any, ClassVar, Never
 from truestep.core.errors import UsageError, unknown
 from truestep.core.formats import Format
 from truestep.core.options import Option, Options
-from truestep.impl.emulation.holding import arithmetic_for
-from truestep.impl.numbers.dtypes import Array
+from truestep.impl.holding import arithmetic_for
+from truestep.impl.numbers import Array
 from truestep.impl.optim.arguments import Params, field, read_count, read_exact, read_real
 from truestep.impl.optim.first_order import FirstOrder
 from truestep.impl.optim.optimizer import Evaluate, Gradients, passed_on

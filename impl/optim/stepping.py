@@ -12,14 +12,13 @@ from truestep.core.errors import UsageError, unknown
 from truestep.core.formats import HARDWARE_FORMATS, Format
 from truestep.core.options import Options
 from truestep.core.recipes import working_format
+from truestep.impl import interpreter
 from truestep.impl.cpu import batch as cpu
-from truestep.impl.cuda import batch as cuda
 from truestep.impl.cuda import updates
 from truestep.impl.cuda.device import CudaDevice
 from truestep.impl.devices import Device
-from truestep.impl.emulation import interpreter
-from truestep.impl.emulation.holding import arithmetic_for
-from truestep.impl.numbers.dtypes import Array
+from truestep.impl.holding import arithmetic_for
+from truestep.impl.numbers import Array
 from truestep.impl.optim.rule import Buffers, Move, Rule
 from truestep.impl.optim.slots import Slot
 from truestep.impl.tracing import (
@@ -77,7 +76,7 @@ INTERPRETER = Engine(interpreter.Kernel, interpreter.Batch)  # for any format, o
 def engine_for(device: Device) -> Engine:
     """The compiled one. It takes only what `is_compiled` allows."""
     if isinstance(device, CudaDevice):
-        return Engine(partial(_by_dtypes, updates.Update), partial(cuda.Batch, device))
+        return Engine(partial(_by_dtypes, updates.Update), partial(updates.Batch, device))
     return Engine(partial(_by_dtypes, cpu.kernel_header), cpu.Batch)
 
 

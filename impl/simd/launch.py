@@ -1,4 +1,4 @@
-"""Compiles a kernel for its arguments, and runs it."""
+"""Compiles a kernel for its arguments, and runs its parts, which may call BLAS, on the pool."""
 
 import math
 import struct
@@ -10,23 +10,51 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from truestep.core.shapes import Shape
-from truestep.impl.cpu import blas, board, threads
-from truestep.impl.cpu.compiler import source_digest
-from truestep.impl.cpu.generated import generated_kernel
-from truestep.impl.numbers.dtypes import Array, DType
+from truestep.impl.cpu import blas, headers, ir, threads
+from truestep.impl.cpu.compiler import compiled
+from truestep.impl.cpu.scalar import entry_point
+from truestep.impl.numbers import Array, DType
 from truestep.impl.simd import functions  # noqa: F401  (gives vectors `np.exp` and its like)
-from truestep.impl.simd.code import Int, emitting, least, loop
-from truestep.impl.simd.gemm import Matrix, multiply
-from truestep.impl.simd.memory import Pointer, Span, spans
-from truestep.impl.simd.vectors import DOUBLE, LANES
+from truestep.impl.simd.vectors import (
+    DOUBLE,
+    LANES,
+    Int,
+    Pointer,
+    Span,
+    least,
+    loop,
+    spans,
+    vector,
+    word,
+)
 
 # Work is counted in elements that are read, changed a little and written.
 THREADING_WORK = 2**16  # from here on a job has several parts, and a second thread joins
 TERMS_PER_WORK = 8  # of a matrix product
 _MAX_PARTS = 64
 _LINE = 64  # bytes
+_ROW_MAJOR, _PLAIN, _TRANSPOSED = 101, 111, 112  # CBLAS's codes
 
-_SOURCES = source_digest("simd", "fused", "ops")
+
+@dataclass(frozen=True)
+class Matrix:
+    """Its rows lie `pitch` elements apart or, if it is `flipped`, its columns do."""
+
+    start: Pointer
+    pitch: Int
+    flipped: bool = False
+
+    @property
+    def T(self) -> "Matrix":
+        return Matrix(self.start, self.pitch, not self.flipped)
+
+    def below(self, rows: Int) -> "Matrix":
+        """Without its first rows."""
+        start = self.start + (rows if self.flipped else rows * self.pitch)
+        return Matrix(start, self.pitch, self.flipped)
+
+    def beside(self, columns: Int) -> "Matrix":
+        return self.T.below(columns).T
 
 
 class Fixed(NamedTuple):
@@ -40,7 +68,7 @@ class Part:
 
     def __init__(self, job: Pointer, index: Int, thread: Int) -> None:
         self.index, self.thread = index, thread
-        self._parts, self._gemm = job.integer(board.PARTS), job.integer(board.GEMM)
+        self._parts, self._gemm = job.integer(threads.PARTS), job.integer(threads.GEMM)
 
     def bounds(self, count: Int) -> tuple[Int, Int]:
         """The start and the end of this part's share of `count` items."""
@@ -55,16 +83,35 @@ class Part:
         start, stop = (each * LANES for each in self.bounds((size + LANES - 1) // LANES))
         return start, least(stop, size)
 
-    def spans(self, size: Int) -> Iterator[Span]:
+    def spans(self, size: Int, once: bool = False) -> Iterator[Span]:
         start, stop = self.elements(size)
-        return (at.moved(start) for at in spans(stop - start))
+        return (at.moved(start) for at in spans(stop - start, once))
 
     def multiply(
         self, out: Matrix, left: Matrix, right: Matrix, *sizes: Int, add: Int | int = 0
     ) -> None:
         """Puts left·right in `out`, or adds it. `sizes` are the rows, the columns and the terms."""
-        rows, columns, terms = sizes
-        multiply(self._gemm, out, left, right, (rows, columns, terms), add)
+        assert blas.LIBRARY
+        dtype, integer = out.start.dtype, f"i{blas.LIBRARY.integer_bits}"
+
+        def sized(size: Int) -> ir.Value:
+            return size.value if integer == "i64" else ir.cast("trunc", size.value, integer)
+
+        def located(matrix: Matrix) -> list[ir.Value]:
+            return [matrix.start.address.value, sized(matrix.pitch)]
+
+        codes = _ROW_MAJOR, *(_TRANSPOSED if each.flipped else _PLAIN for each in (left, right))
+        ir.call(
+            self._gemm.value,
+            "void",
+            *(ir.constant(each, "i32") for each in codes),
+            *map(sized, sizes),
+            vector(1, dtype).first,
+            *located(left),
+            *located(right),
+            vector(Int(word(add)).differs(0), dtype).first,
+            *located(out),
+        )
 
 
 @dataclass(frozen=True)
@@ -91,7 +138,7 @@ def buffer(shape: Shape, dtype: DType) -> Array:
     """An array in C order that starts on a cache line, so that no vector straddles two."""
     size = math.prod(shape) * dtype.itemsize
     memory = np.empty(size + _LINE, np.uint8)
-    return np.ndarray(shape, dtype, memory, -_address(memory) % _LINE)
+    return np.ndarray(shape, dtype, memory, -_address()(memory) % _LINE)
 
 
 class Launch:
@@ -113,7 +160,7 @@ class Launch:
         self._arguments = arguments  # keeps the arrays alive
         self._copies: dict[int, Array] = {}
         kinds = tuple((name, _kind(value)) for name, value in arguments.items())
-        gemm = blas.LIBRARY.gemm[dtype.name] if uses_blas and blas.LIBRARY else 0
+        gemm = blas.LIBRARY.gemm[dtype.char] if uses_blas and blas.LIBRARY else 0
         words = list(map(_word, arguments.values()))
         job = threads.Job(_compiled(body, dtype, kinds), split.parts, split.shares, words, gemm)
         self._run = job.run
@@ -131,8 +178,10 @@ class Launch:
         return self._copies[position]
 
 
-def _address(values: Array) -> int:
-    return int(values.ctypes.data)
+@entry_point
+def _address(array: Any) -> int:
+    """`array.ctypes.data`, which is slow."""
+    return headers.data(array)
 
 
 def _kind(value: Any) -> Any:
@@ -145,7 +194,7 @@ def _kind(value: Any) -> Any:
 
 def _word(value: Any) -> int:
     if isinstance(value, np.ndarray):
-        return _address(value)
+        return _address()(value)
     if isinstance(value, float):
         return int(struct.unpack("q", struct.pack("d", value))[0])
     return value if isinstance(value, int) else 0
@@ -161,15 +210,11 @@ def _argument(job: Pointer, at: int, kind: Any) -> Any:
 
 @cache
 def _compiled(body: Callable[..., None], dtype: DType, kinds: tuple[tuple[str, Any], ...]) -> int:
-    def emit(into: Any, address: Any, index: Any, thread: Any) -> None:
-        with emitting(into):
-            job, count = Pointer(Int(address), DOUBLE), body.__code__.co_argcount - 1
-            given = [Pointer(job.integer(board.GIVEN + at), dtype) for at in range(count)]
-            numbered = enumerate(kinds, board.BOUND)
-            arguments = {name: _argument(job, at, kind) for at, (name, kind) in numbered}
-            body(Part(job, Int(index), Int(thread)), *given, **arguments)
+    def write(address: ir.Value, index: ir.Value, thread: ir.Value) -> None:
+        job, count = Pointer(Int(address), DOUBLE), body.__code__.co_argcount - 1
+        given = [Pointer(job.integer(threads.GIVEN + at), dtype) for at in range(count)]
+        numbered = enumerate(kinds, threads.BOUND)
+        arguments = {name: _argument(job, at, kind) for at, (name, kind) in numbered}
+        body(Part(job, Int(index), Int(thread)), *given, **arguments)
 
-    bits = blas.LIBRARY and blas.LIBRARY.integer_bits
-    return generated_kernel(
-        emit, repr((_SOURCES, body.__module__, body.__name__, dtype, kinds, bits))
-    )
+    return compiled(ir.function_text(write, 3))

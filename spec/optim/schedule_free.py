@@ -7,7 +7,6 @@ import numpy as np
 
 from truestep.core.options import Options
 from truestep.spec.arithmetic.expression import lift
-from truestep.spec.arithmetic.forms import saved
 from truestep.spec.arithmetic.primitives import by_sign
 from truestep.spec.equations import (
     Dialect,
@@ -21,6 +20,7 @@ from truestep.spec.equations import (
     define_rule,
     equation,
     maximum,
+    saved,
     sqrt,
 )
 from truestep.spec.optim.shared import COUNT

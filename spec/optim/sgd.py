@@ -3,7 +3,6 @@
 from typing import Any
 
 from truestep.core.options import Options
-from truestep.spec.arithmetic.forms import saved
 from truestep.spec.equations import (
     Buffer,
     Dialect,
@@ -13,6 +12,7 @@ from truestep.spec.equations import (
     Variant,
     define_rule,
     equation,
+    saved,
 )
 from truestep.spec.optim.shared import (
     RATE,

@@ -62,7 +62,7 @@ def compare(
         own = {"loss": loss, "optimizer": optimizer, "metric": metric, "seed": seed}
         found = compare_module(model, batches, request(DEFAULT_RECIPES), **own)
         return ComparisonReport(**vars(found))
-    from truestep.comparison.graphs import runs  # it loads numba
+    from truestep.comparison.graphs import runs  # it loads LLVM
 
     _refuse("a truestep model or graph", optimizer=optimizer, metric=metric)
     asked, start = request(runs.DEFAULT_RECIPES), read_state(state)

@@ -24,9 +24,9 @@ from truestep.core.lru_cache import LruCache
 from truestep.core.profiles import Assumptions
 from truestep.core.shapes import Shape
 from truestep.core.subnormals import keeping_subnormals
+from truestep.spec.arithmetic.arrays import find_repeats
 from truestep.spec.arithmetic.enclosure import Enclosure
 from truestep.spec.arithmetic.expression import Expression
-from truestep.spec.arithmetic.repeats import find_repeats
 
 Answer = TypeVar("Answer")
 Verdict = Literal["pass", "fail", "undecided", "skip"]
@@ -300,7 +300,7 @@ def _deferred(
     @keeping_subnormals()
     def quickly() -> list[Enclosed] | None:
         for engine in engines_for(assumptions):
-            known = {name: x.enclosed(engine) for name, x in carried.items()}
+            known: dict[str, Any] = {name: x.enclosed(engine) for name, x in carried.items()}
             with suppress(Unsupported):
                 if all(known.values()):
                     return enclose(

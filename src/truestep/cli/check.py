@@ -58,7 +58,9 @@ InProcess = Annotated[
 def check(
     target: Annotated[str | None, typer.Argument(metavar="[TARGET]", help=_TARGETS)] = None,
     rule: Annotated[Several, option("--rule", "R", _RULES)] = None,
-    op: Annotated[Several, option("--op", "O", f"Any of {', '.join(OPS)}.")] = None,
+    op: Annotated[
+        Several, option("--op", "O", f"Any of {', '.join(OPS)}; or file.py:name.")
+    ] = None,
     dtype: Annotated[
         Several, option("--dtype", "D", "Default: float64, float32, float16 and bfloat16.")
     ] = None,

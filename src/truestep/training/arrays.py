@@ -21,8 +21,8 @@ from truestep.graph.state import State
 
 def converted(array: Tensor, format: Format) -> Tensor:
     """Each number rounded once, on the device where it is. It may be `array` itself."""
-    from truestep.impl.devices import CPU, device_of  # these load numba
-    from truestep.impl.emulation import holding
+    from truestep.impl import holding
+    from truestep.impl.devices import CPU, device_of  # these load LLVM
 
     if (device := device_of(array) or CPU) is CPU:
         return holding.converted(np.asarray(array), format)

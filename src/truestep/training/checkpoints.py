@@ -46,7 +46,7 @@ def write_checkpoint(path: Path, contents: Mapping[str, Any]) -> None:
 
 def require_storable(run: Mapping[str, Any]) -> None:
     """Refuses classes that a file cannot hold, such as dates, before any step is taken."""
-    from truestep.impl.files.trees import encode
+    from truestep.impl.files import encode
 
     encode(run)
 

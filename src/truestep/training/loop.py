@@ -18,7 +18,7 @@ import numpy as np
 from truestep.core.errors import UsageError
 from truestep.core.recipes import Recipe
 from truestep.graph.state import State
-from truestep.impl.numbers.exact import double
+from truestep.impl.numbers import double
 from truestep.training import checkpoints
 from truestep.training.arrays import in_compute_format, restored
 from truestep.training.batches import BatchLoader, evaluate, metric_names

@@ -117,7 +117,7 @@ def train(
     resume       whether to go on from that checkpoint, if there is one
     progress     called after each step with the steps taken, their total and a line of news
     """
-    from truestep.impl.devices import get_device  # these load numba
+    from truestep.impl.devices import get_device  # these load LLVM
     from truestep.training.loop import TrainingLoop
 
     read_function("progress", progress)

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from truestep.bounds import error_rules, row_rules
-from truestep.bounds.expansion import ALGEBRAIC, expand
+from truestep.bounds.expansion import ALGEBRAIC, expand, structure_of
 from truestep.bounds.interpreted.engine import Enclosed, Engine, Planes, Rows, Rule, aligned, full
 from truestep.bounds.interpreted.kernels import range_of
 from truestep.bounds.interval import Interval, point
@@ -67,6 +67,7 @@ class Plan:
         return self.size - 1
 
     def _each(self, key: Hashable, rule: Rule, operands: Sequence[int], shape: Shape) -> int:
+        key = _interned(key)
         return self._add(
             lambda engine, x: engine.each(key, rule, [x[at] for at in operands], shape)
         )
@@ -146,7 +147,7 @@ class Plan:
         in_order = (lambda engine, x, plain: rule(engine, plain, x)) if skipped else rule
         result = None if primitive == "shares" else node.shape
         rows = Rows.of(node.arguments[skipped].shape, PRIMITIVES[primitive].axes(node), result)
-        reads_length = bool(skipped or self._first_forms)
+        key, reads_length = _interned(key), bool(skipped or self._first_forms)
 
         def step(engine: Engine, values: list[Planes]) -> Planes:
             planes = ([values[at] for at in each] for each in (wide, narrow))
@@ -224,30 +225,17 @@ def enclose(
     return found
 
 
+# A kernel is looked up at each step, and a long key takes long to hash.
+_interned: Callable[[Hashable], Hashable] = lru_cache(1 << 12)(lambda key: object())
 _plans: LruCache[Plan] = LruCache(1024)
 
 
 @lru_cache(maxsize=512)
 def _planned(outputs: tuple[Expression, ...], first_forms: bool) -> tuple[Plan, list[Expression]]:
-    """And the nodes by position. Steps of a rule differ only in coefficients, so they share one."""
-    positions: dict[Expression, int] = {}
-    structure: list[Hashable] = []
-
-    def position(node: Expression) -> int:
-        if (at := positions.get(node)) is None:
-            primitive, attribute = node.primitive, node.attribute
-            if primitive in ("take", "shares"):
-                attribute = (attribute if primitive == "take" else attribute[0]).tobytes()
-            # A product of coefficients joins the product that it is a factor of.
-            if node.is_coefficient and primitive not in ("negate", "multiply", "divide"):
-                structure.append(None)
-            else:
-                structure.append((primitive, attribute, node.shape, *map(position, node.arguments)))
-            at = positions[node] = len(positions)
-        return at
-
-    key = (*map(position, outputs), first_forms, *structure)
-    return _plans.get(key, partial(Plan, outputs, positions, first_forms)), list(positions)
+    """Gives the nodes by position too."""
+    structure, positions = structure_of(outputs)
+    plan = _plans.get((structure, first_forms), partial(Plan, outputs, positions, first_forms))
+    return plan, list(positions)
 
 
 def _shares(engine: Engine, values: Interval, present: Interval) -> Interval:

@@ -33,7 +33,7 @@ from truestep.core.formats import (
 from truestep.core.recipes import Recipe
 from truestep.graph.nodes import Node
 from truestep.graph.runs import KeptNodes
-from truestep.impl.emulation.holding import converted
+from truestep.impl.holding import converted
 from truestep.training.learner import StepGradients
 
 # Each result of these is an input or zero, though a gradient may be a sum of them.
