@@ -10,6 +10,11 @@ from extent import SEEDS, in_formats
 from test_compiled import DIALECTS, PROFILES, around_the_ends, op_calls, step_inputs
 
 from truestep.bounds import verdict
+from truestep.bounds.compiled.leaves import raw
+from truestep.bounds.compiled.outcomes import outcome_nodes
+from truestep.bounds.compiled.programs import Program, working_at
+from truestep.bounds.compiled.tape import Tape
+from truestep.bounds.interpreted import stored
 from truestep.bounds.interpreted.engine import engines_for
 from truestep.bounds.interpreted.machine import DOUBLE, EXTENDED, LIBRARY, machine_of
 from truestep.bounds.interval import upward
@@ -19,7 +24,26 @@ from truestep.core.op_table import OPS
 from truestep.core.profiles import resolve_profile
 from truestep.judge.arrays import floats
 from truestep.judge.steps import Oracle, StepQuery
-from truestep.spec.arithmetic.expression import lift, variable
+from truestep.spec.arithmetic.expression import PRIMITIVES, apply, lift, variable
+from truestep.spec.arithmetic.forms import (
+    between,
+    extra_roundings,
+    never_overflowing,
+    saved,
+    shared,
+    undecided_unless,
+)
+from truestep.spec.arithmetic.primitives import FUNCTIONS, PI, average, by_sign
+from truestep.spec.arithmetic.tensors import (
+    broadcast_to,
+    greatest,
+    mean,
+    reshape,
+    select,
+    shares,
+    shifted_exp,
+    squared_deviations,
+)
 from truestep.spec.optim import RULES, get_rule
 from truestep.spec.optim.option_values import corners
 
@@ -102,8 +126,6 @@ def test_steps(name, format, seed):
 @pytest.mark.parametrize("machine", MACHINES)
 @pytest.mark.parametrize("name", LIBRARY)
 def test_the_c_library_is_as_accurate_as_it_is_trusted_to_be(machine, name, rng):
-    from truestep.bounds.compiled.tape import Tape
-
     planes = np.exp2(rng.uniform(-30, 4.5, (2, 2000))).astype(machine.dtype) / 3
     planes[0] *= 1 if name in ("log", "log1p", "pow") else rng.choice([-1, 1], 2000)
     tape = Tape()
@@ -163,3 +185,79 @@ def test_a_change_that_doubles_cannot_see_earns_no_pass():
         "y", expect(moved, {"x": x}, resolve_profile(None, FLOAT32))["y"], x, x
     )
     assert tally.shortfall() == "y should change, but would also conform unchanged"
+
+
+class TestBetweenRuns:
+    @pytest.fixture(autouse=True)
+    def worked_out(self, tmp_path, monkeypatch):
+        monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+        self.folder, self.calls, enclose = tmp_path / "truestep" / "bounds", [], stored.enclose
+        monkeypatch.setattr(stored, "enclose", lambda *x: self.calls.append(x) or enclose(*x))
+
+    def run(self, scale=3, x=1.25, profile=None, format=FLOAT64):
+        """Gives the bound of scale·x + 1, and whether it had to be worked out."""
+        self.calls.clear()
+        outputs = {"y": variable("x", (2,)) * (lift(scale) + 1) + 1}
+        with stored.keeping_bounds("a row"):
+            expected = expect(outputs, {"x": np.full(2, x)}, resolve_profile(profile, format))
+            fast = expected["y"].fast()
+        if fast is None:
+            pytest.skip("this CPU has no numbers that are wider than a double")
+        return fast.allowed.tolist(), bool(self.calls)
+
+    @pytest.mark.parametrize("format", [FLOAT32, FLOAT64], ids=str)
+    def test_a_bound_is_read_back(self, format):
+        bound, is_new = self.run(format=format)
+        assert is_new and self.run(format=format) == (bound, False)
+
+    @pytest.mark.parametrize("change", [{"scale": 4}, {"x": 1.5}, {"profile": "compute=float32"}])
+    def test_another_case_has_its_own(self, change):
+        bound = self.run()[0]
+        other, is_new = self.run(**change)
+        assert is_new and other != bound
+
+    def test_an_edit_of_the_source_or_a_damaged_file_discards_it(self, monkeypatch):
+        bound = self.run()[0]
+        (file,) = self.folder.iterdir()
+        file.write_bytes(file.read_bytes()[:-1] + b"?")
+        assert self.run() == (bound, True)
+        monkeypatch.setattr(stored, "_of_source", lambda: b"edited")
+        monkeypatch.setattr(stored, "_of_engine", stored._of_engine.__wrapped__)
+        assert self.run() == (bound, True)
+
+
+def one_of_each_primitive():
+    x, y = variable("x", (2, 3)), variable("y", (2, 3))
+    row, flags = (2, 1), np.ones((2, 3), bool)
+    waiting = [
+        *(apply(name, x) for name in (*FUNCTIONS, "sqrt")),
+        *(x**y, x**3, x / y * PI, by_sign(x - y, negative=x, zero=0, positive=abs(y))),
+        *(average(x, y, lift(0.25)), between(x, y), undecided_unless(saved(x), y)),
+        *(extra_roundings(x, 1), never_overflowing(x), shared(x, 2), select(flags, x, y)),
+        *(reshape(x, (6,)), broadcast_to(x, (2, 2, 3)), shares(x, flags, to_first=True)),
+        *(mean(x, row), squared_deviations(x, x - mean(x, row), row)),
+        shifted_exp(x - greatest(x, row), x, row),
+    ]
+    found = {}
+    while waiting:
+        found.setdefault((node := waiting.pop()).primitive, node)
+        waiting += node.arguments
+    return found
+
+
+@pytest.mark.parametrize("primitive", PRIMITIVES)
+def test_each_primitive_of_the_table_has_an_error_rule_in_every_engine(primitive, rng):
+    node, assumed = one_of_each_primitive()[primitive], resolve_profile(None, FLOAT32)
+    outputs = {"z": node * variable("w", ())}
+    shapes = {"x": (2, 3), "y": (2, 3), "w": ()}
+    inputs = {name: rng.uniform(1, 2, shape).astype(np.float32) for name, shape in shapes.items()}
+    expected = expect(outputs, {name: floats(x) for name, x in inputs.items()}, assumed)["z"]
+    assert expected.allowed.is_bounded.all()
+    if primitive == "cos":  # which the fast engines leave to the exact one
+        return
+    assert agree(expected, FLOAT32)
+    with working_at(FLOAT32.precision):
+        compiled = expect(outputs, {name: raw(x) for name, x in inputs.items()}, assumed)["z"]
+        got = raw(expected.true.low.astype(np.float32))
+        (passed,), *_ = Program(outcome_nodes(compiled, got, 0), brief=True).evaluate()
+    assert passed.all()

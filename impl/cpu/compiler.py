@@ -14,7 +14,7 @@ from typing import Any
 import llvmlite
 from llvmlite import binding
 
-from truestep.impl.cache import cached, user_cache
+from truestep.core.cache import cached, user_cache
 from truestep.impl.cpu import ir
 
 # This file's passes and settings decide the machine code too.

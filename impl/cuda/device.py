@@ -13,8 +13,8 @@ from functools import cache
 from importlib.resources import files
 from typing import Any
 
+from truestep.core.cache import cached, user_cache
 from truestep.core.errors import UsageError, summarize
-from truestep.impl.cache import cached, user_cache
 from truestep.impl.devices import Device, device_of, to_host
 from truestep.impl.numbers import Array
 

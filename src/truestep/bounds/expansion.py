@@ -3,6 +3,7 @@
 from collections.abc import Collection, Hashable, Sequence
 from dataclasses import dataclass
 
+from truestep.spec.arithmetic.enclosure import Enclosure
 from truestep.spec.arithmetic.expression import Expression
 
 ALGEBRAIC = ("negate", "add", "multiply", "divide")
@@ -70,10 +71,13 @@ def expand(root: Expression, stored: Collection[Expression]) -> list[Monomial]:
     return terms(root)
 
 
-def structure_of(outputs: Sequence[Expression]) -> tuple[Hashable, dict[Expression, int]]:
-    """All that their bounds depend on, but for the values of coefficients; and each node's number.
+def structure_of(
+    outputs: Sequence[Expression], with_values: bool = False
+) -> tuple[Hashable, dict[Expression, int]]:
+    """All that their bounds depend on, and each node's number.
 
-    The steps of a rule differ only in those values, so what is built for one serves the next.
+    Unless it is `with_values`, that leaves out the values of the coefficients. The steps of a rule
+    differ only in those, so what is built for one serves the next.
     """
     positions: dict[Expression, int] = {}
     nodes: list[Hashable] = []
@@ -83,8 +87,11 @@ def structure_of(outputs: Sequence[Expression]) -> tuple[Hashable, dict[Expressi
             primitive, attribute = node.primitive, node.attribute
             if primitive in ("take", "shares"):
                 attribute = (attribute if primitive == "take" else attribute[0]).tobytes()
+            elif isinstance(attribute, Enclosure):
+                attribute = attribute.low, attribute.high
             # A product of coefficients joins the product that it is a factor of.
-            if node.is_coefficient and primitive not in ("negate", "multiply", "divide"):
+            is_leaf = node.is_coefficient and primitive not in ("negate", "multiply", "divide")
+            if is_leaf and not with_values:
                 nodes.append(None)
             else:
                 nodes.append((primitive, attribute, node.shape, *map(position, node.arguments)))

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from truestep.bounds.bounded import bound, given
 from truestep.bounds.evidence import Evidence, Measures
 from truestep.bounds.interpreted.engine import Enclosed, Engine, engines_for
-from truestep.bounds.interpreted.plans import enclose
+from truestep.bounds.interpreted.stored import enclosed
 from truestep.bounds.interval import ZERO, Interval, greater, lesser, points, upward, where
 from truestep.bounds.overriding import Unsupported, overridable
 from truestep.bounds.rounding import rounding_to
@@ -302,7 +302,7 @@ def _deferred(
             known: dict[str, Any] = {name: x.enclosed(engine) for name, x in carried.items()}
             with suppress(Unsupported):
                 if all(known.values()):
-                    return enclose(
+                    return enclosed(
                         engine, tuple(outputs.values()), {**arrays, **known}, first_forms
                     )
         return None

@@ -10,6 +10,7 @@ import numpy as np
 from truestep.adapters.base import OpTarget, OptimizerTarget
 from truestep.adapters.devices import on_device
 from truestep.adapters.probe_options import starting_options
+from truestep.bounds.interpreted.stored import keeping_bounds
 from truestep.core.formats import Format
 from truestep.judge.failure import Refusal
 from truestep.judge.results import Result, row_title, with_dialect
@@ -44,7 +45,8 @@ class PlannedRow:
             # What a target warns of at the edge of the range is the verdict's business.
             with warnings.catch_warnings(), np.errstate(all="ignore"), on_device(self.setup.device):
                 warnings.simplefilter("ignore")
-                result = self._result(replace(self.setup, deadline=deadline))
+                with keeping_bounds((self.title, self.setup.assumptions)):
+                    result = self._result(replace(self.setup, deadline=deadline))
         except Refusal as why:
             return self.skipped(str(why))
         notes = [f"without {each}" for each in sorted(self.setup.without)]

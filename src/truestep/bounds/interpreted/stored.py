@@ -1,0 +1,108 @@
+"""Keeps the interpreter's bounds between runs, since a row asks for the same ones each time.
+
+A bound is filed under a digest of its expressions, its inputs, the assumptions and the source that
+works it out. So no edit meets a stale one. A failure never rests on one: it is worked out exactly.
+"""
+
+import hashlib
+import marshal
+import math
+import sys
+import zlib
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from functools import cache, lru_cache
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from truestep.bounds.expansion import structure_of
+from truestep.bounds.interpreted.engine import Enclosed, Engine, Planes
+from truestep.bounds.interpreted.plans import enclose
+from truestep.core.cache import load, save, user_cache
+from truestep.spec.arithmetic.expression import Expression
+
+# In bytes, before compression. A large bound is about as quick to work out as to read.
+_LARGEST_BOUND, _LARGEST_FILE = 2**15, 2**23
+_SOURCES = ("bounds", "core", "spec.arithmetic")
+
+
+@dataclass
+class _File:
+    old: dict[bytes, bytes]
+    used: dict[bytes, bytes] = field(default_factory=dict)
+    size: int = 0
+
+
+_open: ContextVar[_File | None] = ContextVar("open", default=None)
+
+
+@contextmanager
+def keeping_bounds(name: object) -> Iterator[None]:
+    """One file has the bounds that were asked for under this name the last time."""
+    folder, identity = user_cache("bounds"), (name, sys.implementation.cache_tag)
+    stored = load(folder, identity)
+    file = _File(marshal.loads(zlib.decompress(stored)) if stored else {})
+    token = _open.set(file)
+    try:
+        yield
+    finally:
+        _open.reset(token)
+    if file.used.keys() - file.old.keys():
+        save(folder, identity, zlib.compress(marshal.dumps(file.used), 1))
+
+
+def enclosed(
+    engine: Engine,
+    outputs: tuple[Expression, ...],
+    inputs: Mapping[str, Planes | Enclosed],
+    first_forms: bool,
+) -> list[Enclosed]:
+    """`enclose`, or what it gave in an earlier run."""
+    file, sizes = _open.get(), [6 * math.prod(each.shape) for each in outputs]
+    size = sum(sizes) * engine.dtype.itemsize
+    if file is None or size > _LARGEST_BOUND or file.size > _LARGEST_FILE:
+        return enclose(engine, outputs, inputs, first_forms)
+    digest = hashlib.sha256(_of_engine(engine) + _of_outputs(outputs) + bytes([first_forms]))
+    for name, each in inputs.items():
+        for array in each[1:] if isinstance(each, Enclosed) else [each]:
+            digest.update(f"{name} {array.dtype.char} {array.shape}".encode() + _bytes(array))
+    if (content := file.used.get(key := digest.digest())) is None:
+        if (content := file.old.get(key)) is None:
+            found = enclose(engine, outputs, inputs, first_forms)
+            content = b"".join(_bytes(planes) for each in found for planes in each[1:])
+        file.used[key], file.size = content, file.size + size
+    numbers, found, end = np.frombuffer(content, engine.dtype), [], 0
+    for node, count in zip(outputs, sizes, strict=True):
+        true, allowed = numbers[end : (end := end + count)].reshape(2, 3, *node.shape)
+        found.append(Enclosed(engine, true, allowed))
+    return found
+
+
+def _bytes(array: Any) -> bytes:
+    """An x87 number fills 10 of its 16 bytes, and the rest may hold anything."""
+    if array.itemsize <= 8:
+        return bytes(array.tobytes())
+    words = np.array(array, order="C", ndmin=1).view(np.uint64).reshape(-1, 2)
+    words[:, 1] &= 0xFFFF
+    return words.tobytes()
+
+
+@lru_cache(maxsize=512)
+def _of_outputs(outputs: tuple[Expression, ...]) -> bytes:
+    return hashlib.sha256(repr(structure_of(outputs, with_values=True)[0]).encode()).digest()
+
+
+@lru_cache(maxsize=128)
+def _of_engine(engine: Engine) -> bytes:
+    return hashlib.sha256(_of_source() + repr((engine.dtype, engine.assumed)).encode()).digest()
+
+
+@cache
+def _of_source() -> bytes:
+    folders = (Path(x) for name in _SOURCES for x in sys.modules[f"truestep.{name}"].__path__)
+    files = sorted(file for folder in folders for file in folder.rglob("*.py"))
+    return hashlib.sha256(b"".join(each.read_bytes() for each in files)).digest()
