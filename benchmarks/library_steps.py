@@ -1,4 +1,4 @@
-"""The optimizers of TensorFlow 1, ONNX and MLX as step functions, for the table of conformance.md.
+"""The optimizers of TensorFlow 1, ONNX and MLX as step functions, for the table of findings.md.
 
 Each hands its state to the library and takes it back, so all arithmetic is the library's own.
 """

@@ -1,4 +1,4 @@
-"""Reruns rows of the table in docs/conformance.md: python benchmarks/survey.py [LIBRARY]...
+"""Reruns rows of the table in docs/findings.md: python benchmarks/survey.py [LIBRARY]...
 
 The table is the list of targets. This rewrites each row's version and verdicts, and ends with
 status 1 if a row fails and links to no reason, or the reverse. With no library named, it runs the
@@ -24,7 +24,7 @@ from unittest import mock
 from truestep.cli.main import main as truestep
 
 ROOT = Path(__file__).parent.parent
-PAGE = ROOT / "docs" / "conformance.md"
+PAGE = ROOT / "docs" / "findings.md"
 FORMATS = ("float64", "float32", "float16", "bfloat16")
 
 # A row with prose for its target or its arguments is no command, and does not match.

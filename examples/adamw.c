@@ -1,4 +1,4 @@
-/* AdamW and softmax in float32, over the protocol of docs/protocol.md. C99 and libm only.
+/* AdamW and softmax in float32, over the protocol of docs/formats.md. C99 and libm only.
  *
  *     cc -std=c99 -O2 -o adamw examples/adamw.c -lm
  *     truestep check --exec ./adamw

@@ -1,4 +1,4 @@
-"""`truestep.strategies`, in tests that are written as docs/pytest.md says."""
+"""`truestep.strategies`, in tests that are written as docs/ci.md says."""
 
 import copy
 import inspect

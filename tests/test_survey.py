@@ -1,4 +1,4 @@
-"""A slice of the table in docs/conformance.md still holds, and its script reads all of it."""
+"""A slice of the table in docs/findings.md still holds, and its script reads all of it."""
 
 import runpy
 from importlib.metadata import version

@@ -1,1 +1,1 @@
-"""z3 proofs of the error rules. `docs/proofs.md` says what they establish."""
+"""z3 proofs of the error rules. `docs/evidence.md` says what they establish."""

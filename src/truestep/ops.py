@@ -1,4 +1,4 @@
-"""Every op, as a function of traced values. `docs/ops.md` has the signatures."""
+"""Every op, as a function of traced values. `docs/rules-and-ops.md` has the signatures."""
 
 from collections.abc import Callable as _Callable
 

@@ -332,7 +332,7 @@ def test_the_docs_name_every_key_of_the_json():
         own = set() if name in ("layers", "metrics", "rejected") else set(value)
         return own.union(*(keys(each, key) for key, each in value.items()))
 
-    docs = (Path(__file__).parents[2] / "docs" / "compare-output.md").read_text("utf-8")
+    docs = (Path(__file__).parents[2] / "docs" / "formats.md").read_text("utf-8")
     assert keys(USUAL.as_dict()) <= set(re.findall(r"`(\w+)`", docs))
 
 

@@ -9,6 +9,7 @@ from markdown_it import MarkdownIt
 ROOT = Path(__file__).parent.parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 _TESTED_BY = re.compile(r"<!-- tested by (\S+)::(\w+) -->")
+_ON_A_GPU = "<!-- on a GPU -->"
 _COMMAND = re.compile(r"(truestep|pip install|cc|\./\w+)( |$)")
 
 
@@ -19,6 +20,7 @@ class Block:
     language: str
     text: str
     tested_by: tuple[str, str] | None = None  # a file and a test in it
+    is_on_a_gpu: bool = False
     output: str | None = None  # of Python: the text block that comes directly after it
 
     def __str__(self):
@@ -54,8 +56,9 @@ def blocks_of(page):
             if token.info == "text" and before and before.info == "python":
                 found[-1].output = token.content
             else:
-                marker = before and _TESTED_BY.match(before.content)
-                where = (page, token.map[0] + 1)
-                found.append(Block(*where, token.info, token.content, marker and marker.groups()))
+                above = before.content.strip() if before else ""
+                marker = _TESTED_BY.match(above)
+                block = (page, token.map[0] + 1, token.info, token.content)
+                found.append(Block(*block, marker and marker.groups(), above == _ON_A_GPU))
         before = token
     return found

@@ -13,7 +13,9 @@ def shortened(line, shown):
     """The command's words, with flags that save time and change none of the `shown` lines."""
     words = shlex.split(line, comments=True)
     flags = {}
-    if words[1] == "check" and not shown and ".safetensors" not in line:
+    if "--expected" in words:
+        flags = {"--budget": "0"}  # the outcomes need no random case
+    elif words[1] == "check" and not shown and ".safetensors" not in line:
         flags = {"--budget": "0", "--dtype": "float32"}
         if words[2:3] and words[2] in _LIBRARIES and "--op" not in words:
             flags["--rule"] = "rmsprop" if words[2] == "torch" else "sgd"  # one that passes

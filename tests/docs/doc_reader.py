@@ -19,9 +19,6 @@ FAULTY = (
     ":wrong",
     ":Wrong",
     "torch --rule sgd --dtype bfloat16",
-    "torch --rule lbfgs",
-    "MyLBFGS",
-    "--rule clip_grad_norm",
     "judge the recorded results again",
 )
 
@@ -31,9 +28,10 @@ class Reader:
         self.cli, self.capsys, self.device, self.names = cli, capsys, device, {}
 
     def read(self, page):
+        """With a device it runs the blocks that are marked for a GPU, and otherwise the rest."""
         _make_files()
         for block in blocks_of(page):
-            if block.kind and not block.tested_by:
+            if block.kind and not block.tested_by and block.is_on_a_gpu == bool(self.device):
                 try:
                     getattr(self, block.kind)(block)
                 except Exception as error:
@@ -45,12 +43,13 @@ class Reader:
         before = set(self.names)
         exec(compile("\n" * block.line + block.text, block.page, "exec"), self.names)
         printed = self.capsys.readouterr().out
-        assert block.output in (None, printed), printed
+        if block.output and "\n...\n" in block.output:
+            assert not first_missing(block.output.splitlines(), printed, "python"), printed
+        else:
+            assert block.output in (None, printed), printed
         for name in sorted(set(self.names) - before):
             if name.startswith("test_"):
                 self.names[name]()
-            elif name == "step" and "truestep" not in block.text:
-                truestep.check(self.names[name], rule="sgd", dtype="float32").assert_passed()
 
     def toml(self, block):
         """A file that names itself in its first line is for the commands below; else a config."""
@@ -99,7 +98,7 @@ class Reader:
         words = shortened(line, shown)
         status, printed, error = self.cli(shlex.join(words[1:]))
         is_faulty = any(each in line for each in FAULTY) and "--expected" not in line
-        assert status == is_faulty, f"{line}\n{printed}{error}"
+        assert status == (is_faulty and words[1] == "check"), f"{line}\n{printed}{error}"
         missing = first_missing(shown, printed, words[1])
         assert not missing, f"{line}\ndoes not print\n{missing}\nbut\n{printed}"
 

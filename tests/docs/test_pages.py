@@ -1,6 +1,7 @@
 """Every code block of the README and the docs is run or checked, and every link leads somewhere."""
 
 import dataclasses
+import functools
 import re
 import sys
 
@@ -11,10 +12,11 @@ from doc_blocks import PAGES, ROOT, blocks_of
 from doc_commands import first_missing
 from doc_reader import Reader
 
+import truestep
 from truestep.impl import optim
 from truestep.judge import results
 
-GPU_PAGE, GPU_FINDINGS = ROOT / "docs" / "gpu.md", ROOT / "docs" / "findings-cuda.md"
+DOCS = ROOT / "docs"
 
 
 def unchecked(page):
@@ -60,8 +62,9 @@ def test_stale_output_is_noticed():
 
 
 @pytest.fixture
-def few_examples():
-    """For the property tests that the docs show."""
+def few_examples(monkeypatch):
+    """Checks run their fixed cases only, and the property tests that the docs show run 20."""
+    monkeypatch.setattr(truestep, "check", functools.partial(truestep.check, budget=0))
     before = hypothesis.settings.get_current_profile_name()
     hypothesis.settings.register_profile("docs", max_examples=20, derandomize=True, database=None)
     hypothesis.settings.load_profile("docs")
@@ -69,26 +72,28 @@ def few_examples():
     hypothesis.settings.load_profile(before)
 
 
-@pytest.mark.parametrize(
-    "page",
-    [each for each in PAGES if blocks_of(each) and each not in (GPU_PAGE, GPU_FINDINGS)],
-    ids=lambda x: x.name,
-)
+@pytest.mark.parametrize("page", list(filter(blocks_of, PAGES)), ids=lambda x: x.name)
 def test_a_page_does_what_it_says(page, cli, capsys, few_examples):
     Reader(cli, capsys).read(page)
 
 
-def test_the_gpu_page_runs(device, cli, monkeypatch, capsys):
+def test_the_training_library_runs_on_a_gpu(device, cli, monkeypatch, capsys):
     monkeypatch.setitem(sys.modules, "cupy", device.xp)
-    assert Reader(cli, capsys, device).read(GPU_PAGE)["w"].get().any()
+    assert Reader(cli, capsys, device).read(DOCS / "training.md")["w"].get().any()
 
 
 def test_torchs_faults_on_a_gpu_show_without_truestep(gpu, cli, capsys):
-    assert "truestep" not in Reader(cli, capsys, gpu).read(GPU_FINDINGS)
+    names = Reader(cli, capsys, gpu).read(DOCS / "findings.md")
+    assert "torch" in names and "truestep" not in names
+
+
+def test_only_the_pages_that_those_tests_read_have_blocks_for_a_gpu():
+    marked = {page.name for page in PAGES for each in blocks_of(page) if each.is_on_a_gpu}
+    assert marked == {"training.md", "findings.md"}
 
 
 def test_the_saved_state_has_the_keys_that_are_shown():
-    (block,) = (x for x in blocks_of(ROOT / "docs" / "optimizers.md") if x.tested_by)
+    (block,) = (x for x in blocks_of(DOCS / "training.md") if x.tested_by)
     shown = eval(block.text.replace(", ...}", "}"), {"array": None})
     saved = optim.AdamW([np.ones(1), np.ones(1)]).state_dict()
     assert set(shown) == set(saved)
@@ -98,17 +103,16 @@ def test_the_saved_state_has_the_keys_that_are_shown():
 
 
 def test_the_page_on_the_report_names_every_field():
-    named = set(re.findall(r'[`"](\w+)[`"]', (ROOT / "docs" / "report.md").read_text("utf-8")))
+    named = set(re.findall(r'[`"](\w+)[`"]', (DOCS / "formats.md").read_text("utf-8")))
     for each in (results.Report, results.Result, results.Counterexample, results.Expectations):
         assert {field.name for field in dataclasses.fields(each)} <= named
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda x: x.name)
+@pytest.mark.parametrize("page", [*PAGES, ROOT / "CHANGELOG.md"], ids=lambda x: x.name)
 def test_links_lead_somewhere(page):
     prose = re.sub(r"(`+).*?\1", "", page.read_text("utf-8"), flags=re.S)
-    for path, anchor in re.findall(r"\]\(([\w./]*)(?:#([\w-]+))?\)", prose):
+    for path, anchor in re.findall(r"\]\(([\w./-]*)(?:#([\w-]+))?\)", prose):
         text = (page.parent / path if path else page).read_text("utf-8")
-        headings = re.findall(r"^#+ (.*)", text, re.M)
-        assert not anchor or anchor in (
-            re.sub(r"\W+", "-", each.lower()).strip("-") for each in headings
-        )
+        headings = re.findall(r"^#+ (.*)", re.sub("```.*?```", "", text, flags=re.S), re.M)
+        anchors = [re.sub(r"[^\w -]", "", each.lower()).replace(" ", "-") for each in headings]
+        assert not anchor or anchors.count(anchor) == 1, f"{path}#{anchor}"

@@ -137,7 +137,7 @@ def test_every_flipped_bit_and_every_cut_is_refused(tmp_path):
 
 
 def rewritten(path, **changes):
-    """With other metadata, and the checksum that docs/files.md describes."""
+    """With other metadata, and the checksum that docs/formats.md describes."""
     whole = path.read_bytes()
     end = 8 + int.from_bytes(whole[:8], "little")
     header = json.loads(whole[8:end])

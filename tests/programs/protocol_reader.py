@@ -1,4 +1,4 @@
-"""Reads requests as docs/protocol.md describes them, with none of truestep's code for it.
+"""Reads requests as docs/formats.md describes them, with none of truestep's code for it.
 
 As a script it is a program that answers from the spec. Its arguments are its hello, and perhaps
 a rule as file.py:name.

@@ -46,7 +46,7 @@ def test_the_c_example_passes_all_that_it_offers(tmp_path):
 def test_planted_faults_fail_with_a_request_that_shows_them():
     rows = truestep.check(truestep.Program(compiled(*FAULTS)), dtype="float32").results
     assert [each.verdict for each in rows] == ["fail"] * 3
-    page = (HERE.parent.parent / "docs" / "protocol.md").read_text("utf-8")
+    page = (HERE.parent.parent / "docs" / "formats.md").read_text("utf-8")
     shown = re.search(r"echo .*?(?=```)", page, re.S)[0]
     shown = shown.replace("./adamw", f"'{compiled(*FAULTS)}'")
     for reproduction in (shown, *(each.counterexample.reproduction for each in rows)):

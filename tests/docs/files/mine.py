@@ -1,10 +1,6 @@
-"""A user's L-BFGS and schedule, as the commands in the docs name them."""
+"""A user's schedule, as the commands in the docs name it."""
 
 import math
-
-import torch
-
-MyLBFGS = torch.optim.LBFGS
 
 
 def cosine(epoch, *, lr, eta_min, t_max):

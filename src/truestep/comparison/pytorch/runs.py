@@ -1,4 +1,4 @@
-"""Compares precisions on copies of a torch module. See docs/compare-torch.md."""
+"""Compares precisions on copies of a torch module. See docs/compare.md."""
 
 import dataclasses
 from collections.abc import Callable, Iterator

@@ -1,4 +1,4 @@
-"""Targets in other languages: programs that speak the protocol of docs/protocol.md."""
+"""Targets in other languages: programs that speak the protocol of docs/formats.md."""
 
 from truestep.suite.programs.connection import connected
 from truestep.suite.programs.program import Program

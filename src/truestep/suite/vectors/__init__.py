@@ -1,1 +1,1 @@
-"""Cases with their allowed intervals, for use with no Python. docs/protocol.md has the format."""
+"""Cases with their allowed intervals, for use with no Python. docs/formats.md has the format."""
