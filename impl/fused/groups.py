@@ -11,10 +11,23 @@ from itertools import groupby
 from typing import Any
 
 from truestep.core.shapes import Shape
-from truestep.impl.simd.code import Int, least, loop
 from truestep.impl.simd.launch import Part, Split
-from truestep.impl.simd.memory import Pointer, Span, Sum, Variable, spans
-from truestep.impl.simd.vectors import DOUBLE, LANES, Vector, across, vector, where
+from truestep.impl.simd.vectors import (
+    DOUBLE,
+    LANES,
+    Int,
+    Pointer,
+    Running,
+    Span,
+    Sum,
+    Vector,
+    across,
+    least,
+    loop,
+    spans,
+    vector,
+    where,
+)
 
 
 def _larger(best: Vector, other: Vector) -> Vector:
@@ -48,7 +61,7 @@ class Group:
 
     def largest(self, values: Pointer, larger: Callable[..., Any] = _larger) -> Vector:
         """By default, of the numbers that are not NaN."""
-        top = Variable(vector(-math.inf, values.dtype))
+        top = Running(vector(-math.inf, values.dtype))
         for at in self.spans():
             top.set(larger(top.get(), at.only(values[at], -math.inf)))
         return top.get() if self.is_by_lane else across(top.get(), larger)

@@ -2,12 +2,6 @@
 
 from truestep.spec.arithmetic.expression import Expression, Operand, apply
 
-# To every arithmetic but the bounded one, each of these is its first argument.
-ANNOTATIONS = frozenset(
-    {"any_of", "between", "saved", "extra_roundings", "undecided_unless", "widened_range", "shared"}
-    | {"running_mean", "running_squares"}
-)
-
 
 def any_of(*forms: Operand) -> Expression:
     """One value in several algebraically equal forms, the most accurate first. Any may be used."""
@@ -50,6 +44,13 @@ def undecided_unless(value: Expression, *witnesses: Expression) -> Expression:
 def in_accumulator_range(value: Expression) -> Expression:
     """On the way to `value`, no overflow is admitted that the accumulator's format would avoid."""
     return apply("widened_range", value, attribute="accumulator", shape=value.shape)
+
+
+def in_own_range(value: Expression) -> Expression:
+    """`value` may overflow as usual, though what uses it may not."""
+    if value.is_coefficient or not value.arguments:
+        return value
+    return apply("widened_range", value, attribute="own", shape=value.shape)
 
 
 def never_overflowing(value: Expression) -> Expression:

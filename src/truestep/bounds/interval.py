@@ -18,8 +18,8 @@ import numpy as np
 from gmpy2 import mpfr
 
 from truestep.bounds.overriding import Lazy, overridable
+from truestep.spec.arithmetic.arrays import LEAST_SIZE, find_repeats
 from truestep.spec.arithmetic.enclosure import Enclosure, Outward
-from truestep.spec.arithmetic.repeats import LEAST_SIZE, find_repeats
 
 PRECISION = 192
 OUTWARD = Outward(PRECISION)
@@ -163,6 +163,12 @@ class Interval:
         low, high = np.asarray(self.low, dtype=object), np.asarray(self.high, dtype=object)
         moved, is_bounded = move(low), move(np.ones(low.shape, bool) & self.is_bounded)
         return Interval(moved, moved if self.is_point else move(high), is_bounded)
+
+
+@overridable
+def has_width(value: Interval) -> bool:
+    """True only where that is known with no look at the elements."""
+    return type(value.low) is type(value.high) is mpfr and bool(value.low < value.high)
 
 
 def once_each(rule: Callable[..., Interval], operands: Sequence[Interval]) -> Interval:

@@ -14,8 +14,9 @@ from truestep.bounds.verdict import Floats, Tally
 from truestep.core.errors import WorkLimitError
 from truestep.core.profiles import Assumptions, at_least
 from truestep.judge.arrays import Array, floats, is_discrete
+from truestep.judge.engines import MOST_WHOLE
 from truestep.judge.large_tensors import rooms_of
-from truestep.judge.ops import MOST_EXACT, OpCall, Results, by_format
+from truestep.judge.ops import OpCall, Results, by_format
 
 # How many times its own bound the error of the most accurate form must be, to be far from it.
 FAR = 8
@@ -63,6 +64,8 @@ def looks_right(call: OpCall, results: Results, assumptions: Assumptions) -> boo
     """Whether the results are near `truestep.impl`'s in float64. That is quick, and no verdict."""
     from truestep.impl import ops
 
+    if not call.op.is_built_in:
+        return False
     inputs = [x if x is None or is_discrete(x) else floats(x) for x in call.inputs]
     given = call.op.keywords(inputs, call.attributes)
     if call.cotangent is None:
@@ -110,11 +113,13 @@ def _accurate_rooms(
     """The bounds of the most accurate forms, in at least float32 unless the profile says less."""
     if assumed.compute == assumed.storage:
         assumed = replace(assumed, compute=at_least(assumed.storage))
-    if call.op.work(call.shapes, call.attributes) > MOST_EXACT:
+    if call.op.work(call.shapes, call.attributes) > MOST_WHOLE:
         traced = {name: call.outputs[name] for name in outputs}
         if (rooms := rooms_of(traced, call.reals, assumed)) is not None:
             return rooms
-        if call.op.work(call.shapes, call.attributes) > 64 * MOST_EXACT:
+        if call.op.work(call.shapes, call.attributes) > 64 * MOST_WHOLE:
             raise WorkLimitError("so large a result needs the exact arithmetic; check a slice")
     expected = call.expected(assumed, first_forms=True)
-    return {name: expected[name].measure(floats(x), 0.0).room for name, x in outputs.items()}
+    return {
+        name: expected[name].outcomes(floats(x), 0.0).measures.room for name, x in outputs.items()
+    }

@@ -14,7 +14,7 @@ import numpy as np
 from truestep.adapters.base import OpTarget
 from truestep.adapters.inputs.cases import OpCase
 from truestep.adapters.inputs.layouts import GuardedArray, place
-from truestep.adapters.probing import plain_case
+from truestep.adapters.op_calls import plain_case
 from truestep.core.errors import UsageError, WorkLimitError
 from truestep.core.formats import Format
 from truestep.core.shapes import Shape
@@ -36,6 +36,8 @@ def huge_case(target: OpTarget, format: Format, is_vjp: bool) -> OpCase | None:
     )
     if (case := by_row and target.fit(replace(by_row, values="normal"))) is None:
         return None
+    if not op.is_built_in and not op.is_elementwise(case.shapes, case.attributes):
+        return None  # nothing says that its rows are independent
     twice, output = replace(case, repeats=2), op.output_shape(case.shapes, case.attributes)
     try:
         if not output or op.output_shape(whole_shapes(twice), case.attributes) != _times(output, 2):

@@ -7,12 +7,12 @@ from functools import cache, partial
 from typing import Any
 
 from truestep.adapters.base import OptimizerTarget
-from truestep.adapters.function import FunctionTarget
 from truestep.adapters.identification.recording import ignored_options
 from truestep.adapters.identification.search import identified_cause
 from truestep.adapters.inputs import edge_cases
 from truestep.adapters.inputs.cases import StepCase
 from truestep.adapters.inputs.space import MOST_REDUCED
+from truestep.adapters.numpy.optimizers import FunctionTarget
 from truestep.adapters.probe_options import describe_space, find_space, find_window
 from truestep.adapters.probed import ProbedTarget
 from truestep.adapters.quantised_state import refuse_quantised
@@ -32,7 +32,6 @@ from truestep.suite.hazards import Hazards
 from truestep.suite.history import History
 from truestep.suite.inputs.shrinking import simpler_step_cases
 from truestep.suite.inputs.strategies import generated_step_cases
-from truestep.suite.reproduction import reproduce
 from truestep.suite.row import Row, Setup
 
 
@@ -140,7 +139,6 @@ class StepRow(Row[StepCase]):
                 fields["looser_profile"] = self._looser_profile(case) or self._compensation()
             if not any(fields.values()):
                 fields["causes"] = list(self._symptoms(case, failure))
-        script = self._target_for(case).script(self._space)
         return counterexample_of(
             failure,
             case.tensors[failure.tensor or 0].format(self._format),
@@ -148,7 +146,7 @@ class StepRow(Row[StepCase]):
             options=case.groups,
             step=failure.calls or None,
             conditions=list(_conditions(case, self._format)),
-            reproduction=reproduce(script, case, self._rule, self._format, failure),
+            reproduction=failure.reproduce and failure.reproduce(),
             **fields,
         )
 

@@ -1,19 +1,80 @@
-"""A user's op as a target."""
+"""A user's op as a target: its bare call, a probe of it, and the call that the suite judges."""
 
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
+from typing import Any
 
-from truestep.adapters.base import Attributes, Inputs, Results
+from truestep.adapters.base import Attributes, Cotangent, Inputs, Results
 from truestep.adapters.inputs.cases import OpCase
-from truestep.adapters.inputs.layouts import GuardedArray, place
+from truestep.adapters.inputs.layouts import place
+from truestep.adapters.libraries import Library
 from truestep.adapters.limits import Limits
-from truestep.adapters.probing import probe, problem_of, refusing_unsupported_formats
-from truestep.adapters.users.bound_op import BoundOp
-from truestep.adapters.users.callee import Callee
+from truestep.adapters.op_calls import (
+    CallSite,
+    WrittenCall,
+    WrittenOp,
+    plain_arrays,
+    plain_case,
+    probe,
+    problem_of,
+    refusing_unsupported_formats,
+    require_shapes,
+    site_of,
+)
+from truestep.adapters.users.callee import Callee, gradient_order
+from truestep.adapters.users.conventions import RESULT, TORCH
 from truestep.adapters.watching import FATAL_KINDS
-from truestep.adapters.written_op import Library, Site, site_of
-from truestep.judge.failure import Failure, Refusal, require_form
+from truestep.judge.arrays import Array
+from truestep.judge.failure import Failure, Refusal
+
+
+class BoundOp(WrittenOp):
+    keeps_format = False
+
+    def __init__(self, callee: Callee, library: Library, limits: Limits) -> None:
+        super().__init__(callee.op, library, callee.scope, limits)
+        self.has_vjp &= library.name != "numpy" or callee.vjp is not None
+        self._callee, self._convention = callee, callee.convention
+        self._order = gradient_order(callee) if library.name == "numpy" else None
+
+    def _expression(self, site: CallSite) -> str:
+        return self._callee.expression(site)
+
+    def fit_values(self, inputs: Sequence[Array | None]) -> Sequence[Array | None]:
+        pairs = zip(self.op.declared(len(inputs)), inputs, strict=True)
+        return [x if x is None else self._convention.fit_values(each.name, x) for each, x in pairs]
+
+    def _write(self, inputs: Inputs, cotangent: Cotangent, attributes: Attributes) -> WrittenCall:
+        call = super()._write(inputs, cotangent, attributes)
+        return replace(call, site=self._convention.their_site(call.site), order=self._order)
+
+    def _run(self, call: WrittenCall) -> Results:
+        results = super()._run(call)
+        if self._convention is TORCH:
+            return results
+        # The row looks at its own arrays, which are not those that the target got.
+        for name in (name for name, each in call.site.arrays.items() if not each.is_intact()):
+            raise Failure("stray", f"the call wrote outside {name}")
+        return [
+            x if x is None else x.transpose(self._convention.our_order(name, x.ndim))
+            for name, x in zip(_result_names(call), results, strict=True)
+        ]
+
+    def _lines(self, call: WrittenCall) -> list[str]:
+        lines = super()._lines(call)
+        method = "permute" if self._library.name == "torch" else "transpose"
+        for at, name in enumerate(_result_names(call)):
+            if name in self._convention.orders and name in (*call.wanted, RESULT):
+                rank = call.site.arrays.get(name, call.site.example).array.ndim
+                moved = f"results[{at}].{method}({self._convention.our_order(name, rank)})"
+                lines.append(f"results = [*results[:{at}], {moved}, *results[{at + 1}:]]")
+        return lines
+
+
+def _result_names(call: WrittenCall) -> list[str]:
+    """For each result, the array whose axes it has."""
+    return [RESULT] if call.site.cotangent is None else list(call.site.inputs)
 
 
 class UsersOp(BoundOp):
@@ -32,17 +93,14 @@ class UsersOp(BoundOp):
         self.notes, self.causes = [*notes, *self.notes], causes
         self._plain = plain
 
-    def call(
-        self, inputs: Inputs, cotangent: GuardedArray | None, attributes: Attributes
-    ) -> Results:
+    def call(self, inputs: Inputs, cotangent: Cotangent, attributes: Attributes) -> Results:
         site, bare = site_of(self.op, inputs, cotangent, attributes), super().call
         try:
             results = refusing_unsupported_formats(
                 self, bare, inputs, cotangent, attributes, self._plain
             )
-            if cotangent is None and results[0] is not None:
-                shape = self.op.output_shape(site.shapes, attributes)
-                require_form("the result", results[0], shape, None)
+            if cotangent is None:
+                require_shapes(self.op, results, self.op.output_shapes(site.shapes, attributes))
         except Failure as failure:
             if failure.kind in FATAL_KINDS:  # no other call was tried, so there is no hint
                 raise
@@ -51,7 +109,7 @@ class UsersOp(BoundOp):
             raise replace(failure, problem=failure.problem + self._hint(site)) from failure
         return results
 
-    def _untaken(self, site: Site) -> str | None:
+    def _untaken(self, site: CallSite) -> str | None:
         """What the forward does not offer here. A backward must take whatever its forward does."""
         inputs = list(site.inputs.values())
         if self._takes(inputs, site.given):
@@ -70,7 +128,7 @@ class UsersOp(BoundOp):
             return False
         return True
 
-    def _hint(self, site: Site) -> str:
+    def _hint(self, site: CallSite) -> str:
         """Each limit is named only if the same call then gets through."""
         plain, hints = self._plain, []
         if len(site.shapes[0]) != (rank := len(plain.shapes[0] or ())):
@@ -82,7 +140,7 @@ class UsersOp(BoundOp):
             hints += [f"one axis, give --set dim={usual['dim']}"] * self._works(site, limits)
         return f" (if it takes only {'; if only '.join(hints)})" if hints else ""
 
-    def _works(self, site: Site, limits: Limits) -> bool:
+    def _works(self, site: CallSite, limits: Limits) -> bool:
         case = limits.fit(self.op, OpCase(tuple(site.shapes), attributes=site.given))
         dtype, is_vjp = site.example.array.dtype, site.cotangent is not None
         if case is None:
@@ -90,8 +148,44 @@ class UsersOp(BoundOp):
         return problem_of(partial(probe, self.op, super().call, case, dtype, is_vjp)) is None
 
 
-def _edge(site: Site) -> str | None:
+def _edge(site: CallSite) -> str | None:
     """NumPy and jax refuse much here that torch allows, such as an axis of a scalar."""
     if any(not each.array.size for each in site.present.values()):
         return "an empty input"
     return None if all(each.array.ndim for each in site.present.values()) else "a scalar"
+
+
+@dataclass(frozen=True)
+class PlainCall:
+    """At one rank, and with each aspect in one form."""
+
+    callee: Callee
+    library: Library
+    dtype: Any
+    rank: int
+    forms: Mapping[str, str]
+
+    @property
+    def case(self) -> OpCase | None:
+        forms = {name: (form,) for name, form in self.forms.items()}
+        limits = replace(self.callee.limits, ranks=(self.rank,), forms=forms)
+        return limits.fit(self.callee.op, plain_case(self.callee.op))
+
+    @property
+    def target(self) -> BoundOp:
+        return BoundOp(self.callee, self.library, self.callee.limits)
+
+    def run(self, is_vjp: bool = False) -> Any:
+        assert self.case is not None
+        return probe(self.callee.op, self.target.call, self.case, self.dtype, is_vjp)
+
+    def raises(self, is_vjp: bool = False) -> bool:
+        problem = problem_of(lambda: self.run(is_vjp))
+        return problem is not None and problem.kind == "raised"
+
+    def __str__(self) -> str:
+        op, case = self.callee.op, self.case
+        assert case is not None
+        site = site_of(op, plain_arrays(op, case, self.dtype)[0], None, case.attributes)
+        shapes = ", ".join(f"{name} {x.array.shape}" for name, x in site.present.items())
+        return f"{self.callee.expression(site)} on {self.library} ({shapes})"

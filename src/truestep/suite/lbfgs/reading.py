@@ -2,22 +2,131 @@
 
 A target does not say where an iteration ends, which trial it took, or how a close test went. So
 each choice that the bounds leave open is tried, depth first. The run conforms if one reading
-reaches its end, and fails only if every reading meets a fault.
+reaches its end, and fails only if every reading meets a fault. The comparisons that a reading rests
+on count as evidence only if that reading stands.
 """
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 
-from truestep.bounds.verdict import Floats, Tally
+import numpy as np
+
+from truestep.bounds.evidence import Evidence
+from truestep.bounds.verdict import Expected, Floats, Tally, Violation
 from truestep.core.profiles import Assumptions
 from truestep.judge.arrays import same_values
 from truestep.spec.optim import lbfgs
-from truestep.suite.lbfgs import evidence
-from truestep.suite.lbfgs.estimates import Estimator, Known, Outcome
-from truestep.suite.lbfgs.evidence import POINT, Check, point_check
-from truestep.suite.lbfgs.memory import Line, Memory, as_shown, line_from, memories
-from truestep.suite.lbfgs.record import HISTORY_NAMES, Call, Evaluation, Fault, Run
-from truestep.suite.lbfgs.search import Ending, Search
+from truestep.suite.lbfgs import reading as evidence
+from truestep.suite.lbfgs.estimates import Branches, Estimator, Known
+from truestep.suite.lbfgs.iteration import (
+    Ending,
+    LbfgsMemory,
+    SearchLine,
+    SearchReading,
+    as_shown,
+    direction_in,
+    line_from,
+    memories,
+    scale_in,
+)
+from truestep.suite.lbfgs.record import (
+    HISTORY_NAMES,
+    SCALAR_NAMES,
+    Evaluation,
+    Fault,
+    RunRecord,
+    ShownState,
+    StepRecord,
+)
+
+# Counted apart, so that first steps cannot stand in for later ones that have no bound.
+PLAIN_POINT, POINT = "a point along −g", "a point along the two-loop direction"
+WOLFE = "the Wolfe conditions"
+
+
+@dataclass(frozen=True)
+class _BoundCheck:
+    output: str  # a kind of point, or a name in the state
+    expected: Expected
+    got: Floats
+    before: Floats | float = 0.0
+    # Which evaluation's point, or which entry of the history. None for the final ones.
+    entry: int | None = None
+
+    @property
+    def holds(self) -> bool:
+        allowed = self.expected.allowed
+        return bool(
+            np.all(~allowed.is_bounded | ((allowed.low <= self.got) & (self.got <= allowed.high)))
+        )
+
+    def names(self, found: Violation | None, state_source: Callable[[str], str]) -> tuple[str, str]:
+        """The element at fault, in words and as source text."""
+        index = found.index[0] if found else 0
+        is_point = self.output in (PLAIN_POINT, POINT)
+        if is_point and self.entry is None:
+            return f"element {index} of the final point", f"point()[{index}]"
+        if is_point:
+            words = f"element {index} of the point of evaluations[{self.entry}]"
+            return words, f"evaluations[{self.entry}][0][{index}]"
+        entry = "" if self.entry is None else f"[{self.entry}]"
+        entry += "" if self.output in SCALAR_NAMES else f"[{index}]"
+        return self.output + entry, f"float({state_source(self.output)}{entry})"
+
+
+def _point_check(
+    memory: LbfgsMemory, line: SearchLine, got: Floats, entry: int | None = None
+) -> _BoundCheck:
+    return _BoundCheck(
+        POINT if memory.history else PLAIN_POINT, line.point, got, line.start.point, entry
+    )
+
+
+def _history_checks(
+    estimator: Estimator, memory: LbfgsMemory, state: ShownState
+) -> Iterator[_BoundCheck]:
+    for index, entry in enumerate(memory.history):
+        for name, expected in zip(HISTORY_NAMES, entry, strict=True):
+            yield _BoundCheck(name, expected, state[name][index], entry=index)
+    yield _BoundCheck("H_diag", scale_in(estimator, memory), state["H_diag"][0], 1.0)
+
+
+def _last_line_checks(
+    estimator: Estimator,
+    shown: LbfgsMemory,
+    line: SearchLine,
+    state: ShownState,
+    end: Floats | None,
+) -> Iterator[_BoundCheck]:
+    """The direction from the target's own history, and the `end` from its own t and d."""
+    (direction,), (length,) = state["d"], state["t"]
+    expected = line.direction
+    if shown.history:
+        (expected,) = estimator.expect(
+            direction_in(estimator, estimator.variable(line.start.grad), shown)
+        )
+    yield _BoundCheck("d", expected, direction)
+    if end is not None:
+        values = (line.start.point, estimator.stored(length), estimator.stored(direction))
+        (point,) = estimator.expect(lbfgs.moved(*estimator.variables(*values)))
+        yield _point_check(shown, replace(line, point=point), end)
+
+
+def count(tally: Tally, found: Iterable[_BoundCheck | Branches]) -> None:
+    """An outcome is that of the Wolfe conditions at an accepted trial."""
+    for each in found:
+        if isinstance(each, _BoundCheck):
+            tally.judge(each.output, each.expected, each.got, each.before)
+        else:
+            _count_elements(tally, WOLFE, 1, is_decided=not each.may_fail)
+
+
+def _count_elements(tally: Tally, output: str, number: int, is_decided: bool) -> None:
+    if number:
+        evidence = tally.outputs.setdefault(output, Evidence())
+        evidence.elements += number
+        evidence.undecided += 0 if is_decided else number
+
 
 # Iterations tried for each evaluation of a run, before what is left of it is called undecided.
 _ATTEMPTS = 4
@@ -31,11 +140,11 @@ class Place:
     used: int = 0  # of that call's evaluations
     iterations: int = 0  # begun in that call
     here: Evaluation | None = None
-    memory: Memory = field(default_factory=Memory)
-    found: tuple[Check | Outcome, ...] = ()
+    memory: LbfgsMemory = field(default_factory=LbfgsMemory)
+    found: tuple[_BoundCheck | Branches, ...] = ()
     is_lost: bool = False  # the bounds say nothing from here on
 
-    def finding(self, *found: Check | Outcome) -> "Place":
+    def finding(self, *found: _BoundCheck | Branches) -> "Place":
         return replace(self, found=(*self.found, *found))
 
 
@@ -46,7 +155,7 @@ class _Dead:
     place: Place
     kind: str
     problem: str
-    check: Check | None = None
+    check: _BoundCheck | None = None
 
     @property
     def depth(self) -> tuple[int, ...]:
@@ -55,21 +164,23 @@ class _Dead:
 
 class Reader:
     def __init__(
-        self, run: Run, assumptions: Assumptions, state_source: Callable[[str], str]
+        self, run: RunRecord, assumptions: Assumptions, state_source: Callable[[str], str]
     ) -> None:
         self._run, self._options, self._state_source = run, run.options, state_source
-        self._estimator = Estimator(assumptions)
+        self._assumptions, self._estimator = assumptions, Estimator(assumptions, is_exact=False)
         self._dead: list[_Dead] = []
 
     def judge(self, tally: Tally) -> None:
         """Raises the fault of the reading that went furthest, if none stands."""
-        place = self._reading()
+        if (place := self._reading()) is None:  # the exact arithmetic has the last word
+            self._estimator, self._dead = Estimator(self._assumptions), []
+            place = self._reading()
         if place is None:
             raise self._fault(max(self._dead, key=lambda each: each.depth), tally)
         evidence.count(tally, place.found)
         left = sum(len(x.evaluations) * len(x.start) for x in self._run.calls[place.call :])
         left -= place.used * len(self._run.calls[0].start) if left else 0
-        evidence.count_elements(tally, POINT, left, is_decided=False)
+        evidence._count_elements(tally, POINT, left, is_decided=False)
 
     def _reading(self) -> Place | None:
         attempts = _ATTEMPTS * sum(len(each.evaluations) + 1 for each in self._run.calls)
@@ -84,7 +195,7 @@ class Reader:
                 stack.append(self._iterate(place, place.here) if place.here else self._begin(place))
         return None
 
-    def _call(self, place: Place) -> Call:
+    def _call(self, place: Place) -> StepRecord:
         return self._run.calls[place.call]
 
     def _is_spent(self, place: Place) -> bool:
@@ -112,7 +223,7 @@ class Reader:
             if line.is_level.may_hold and self._ends_at(place, start.point, "g·d is too small"):
                 yield from self._close(place, line)
 
-    def _move(self, place: Place, line: Line) -> Iterator[Place]:
+    def _move(self, place: Place, line: SearchLine) -> Iterator[Place]:
         call, options = self._call(place), self._options
         if not options["line_search_fn"] and place.iterations == options["max_iter"]:
             yield from self._move_unseen(place, line)
@@ -120,7 +231,7 @@ class Reader:
             self._die(place, "stop", "the call stopped, though no stopping test holds")
         else:
             first = call.evaluations[place.used]
-            check = point_check(place.memory, line, first.point, place.used)
+            check = _point_check(place.memory, line, first.point, place.used)
             if not self._hold(place, [check]):
                 return
             place = place.finding(check)
@@ -132,22 +243,22 @@ class Reader:
             else:  # how to recover is the target's choice; where it ends is checked apart
                 yield replace(place, used=place.used + 1, is_lost=True)
 
-    def _move_unseen(self, place: Place, line: Line) -> Iterator[Place]:
+    def _move_unseen(self, place: Place, line: SearchLine) -> Iterator[Place]:
         """The last move of a call with no search is not evaluated."""
         end = self._call(place).end
-        check = point_check(place.memory, line, end)
+        check = _point_check(place.memory, line, end)
         if self._ends_at(place, end, "max_iter is reached") and self._hold(place, [check]):
             place = self._moved(place.finding(check), line, end, line.length.allowed.high[0])
             yield from self._close(place, line)
 
-    def _moved(self, place: Place, line: Line, point: Floats, length: object) -> Place:
+    def _moved(self, place: Place, line: SearchLine, point: Floats, length: object) -> Place:
         step = self._estimator.step(line.start.point, point, length, line.direction.allowed)
         return replace(place, memory=replace(place.memory, step=step))
 
-    def _search(self, place: Place, line: Line) -> Iterator[Place]:
+    def _search(self, place: Place, line: SearchLine) -> Iterator[Place]:
         call = self._call(place)
         budget = lbfgs.trial_budget(self._run.name, self._options, place.used)
-        search = Search(self._estimator, line, call.evaluations[place.used :], budget)
+        search = SearchReading(self._estimator, line, call.evaluations[place.used :], budget)
         can_end_last = False
         for ending in search.endings():
             after = replace(place, used=place.used + ending.count)
@@ -178,7 +289,7 @@ class Reader:
             )
         self._die(place, "search", problem)
 
-    def _is_silent_stall(self, place: Place, line: Line, ending: Ending) -> bool:
+    def _is_silent_stall(self, place: Place, line: SearchLine, ending: Ending) -> bool:
         """A search that takes its start has a step of 0, which is no sign of convergence."""
         call = self._call(place)
         if ending.accepted is not line.start or place.iterations > 1:
@@ -188,7 +299,7 @@ class Reader:
         losses = (call.evaluations[place.used - 1].loss, line.start.loss)
         return not self._is_settled(*losses).may_hold
 
-    def _go_on(self, place: Place, line: Line, here: Evaluation) -> Iterator[Place]:
+    def _go_on(self, place: Place, line: SearchLine, here: Evaluation) -> Iterator[Place]:
         """After a move, the call ends if and only if a stopping test holds."""
         tests = self._stopping_tests(place, line, here)
         certain = [name for name, each in tests.items() if not each.may_fail]
@@ -199,11 +310,13 @@ class Reader:
         if not certain:
             yield replace(place, here=here)
 
-    def _stopping_tests(self, place: Place, line: Line, here: Evaluation) -> dict[str, Outcome]:
+    def _stopping_tests(
+        self, place: Place, line: SearchLine, here: Evaluation
+    ) -> dict[str, Branches]:
         if place.iterations == self._options["max_iter"]:
-            return {"max_iter is reached": Outcome(True, False)}
+            return {"max_iter is reached": Branches(True, False)}
         if place.used >= lbfgs.evaluation_budget(self._options):
-            return {"max_eval is reached": Outcome(True, False)}
+            return {"max_eval is reached": Branches(True, False)}
         assert place.memory.step
         return {
             "tolerance_grad is met": self._is_small(here.grad, "tolerance_grad"),
@@ -215,10 +328,10 @@ class Reader:
             ),
         }
 
-    def _is_small(self, vector: Known, tolerance: str) -> Outcome:
+    def _is_small(self, vector: Known, tolerance: str) -> Branches:
         return self._estimator.outcome(lbfgs.is_small, vector, tolerance=self._options[tolerance])
 
-    def _is_settled(self, *losses: float) -> Outcome:
+    def _is_settled(self, *losses: float) -> Branches:
         tolerance = self._options["tolerance_change"]
         return self._estimator.outcome(lbfgs.is_settled, *losses, tolerance=tolerance)
 
@@ -228,8 +341,8 @@ class Reader:
         self._die(place, "go on", f"the call went on after evaluation {place.used}, though {why}")
         return False
 
-    def _close(self, place: Place, line: Line) -> Iterator[Place]:
-        """Ends the call. State that the target shows is judged, and then taken as it is."""
+    def _close(self, place: Place, line: SearchLine) -> Iterator[Place]:
+        """Ends the call. ShownState that the target shows is judged, and then taken as it is."""
         call, memory, estimator = self._call(place), place.memory, self._estimator
         if (state := call.state) is not None:
             for name in HISTORY_NAMES:
@@ -237,18 +350,18 @@ class Reader:
                     problem = f"{name} holds {len(state[name])} entries, not {len(memory.history)}"
                     self._die(place, "state", problem)
                     return
-            checks = list(evidence.history_checks(estimator, memory, state))
+            checks = list(evidence._history_checks(estimator, memory, state))
             if not self._hold(place, checks, "state"):
                 return
             place, memory = place.finding(*checks), as_shown(estimator, memory, state)
             end = call.end if memory.step else None
-            checks = list(evidence.last_line_checks(estimator, memory, line, state, end))
+            checks = list(evidence._last_line_checks(estimator, memory, line, state, end))
             if not self._hold(place, checks, "state"):
                 return
             place = place.finding(*checks)
         yield Place(place.call + 1, memory=memory, found=place.found)
 
-    def _hold(self, place: Place, checks: Iterable[Check], kind: str = "value") -> bool:
+    def _hold(self, place: Place, checks: Iterable[_BoundCheck], kind: str = "value") -> bool:
         broken = next((each for each in checks if not each.holds), None)
         if broken:
             self._dead.append(_Dead(place, kind, "is outside its bound", broken))
