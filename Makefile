@@ -8,19 +8,22 @@ INSTALL := $(BIN)/python -m pip install --quiet --no-compile \
 unexport PYTHONDONTWRITEBYTECODE
 FOLDERS := $(shell find src/truestep spec impl -type d -not -name __pycache__)
 
-.PHONY: conformance test pytest lint floors power survey dialects benchmark clean
+.PHONY: conformance test test-full pytest lint floors power survey dialects benchmark clean
 
 conformance: .venv/installed
 	$(BIN)/truestep check
 
 test: .venv/installed-test
+	$(MAKE) --jobs 2 lint pytest MARKS='not full'
+
+test-full: .venv/installed-test
 	$(MAKE) --jobs 2 lint pytest
 
 # Idle threads would otherwise spin on the cores that the other workers need. With worksteal, a
 # worker keeps to neighbouring tests, which share their kernels and their bounds.
 pytest: .venv/installed-test
 	OMP_WAIT_POLICY=passive OPENBLAS_THREAD_TIMEOUT=4 \
-		$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
+		$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal -m '$(MARKS)'
 
 lint: .venv/installed-test
 	$(BIN)/ruff check .

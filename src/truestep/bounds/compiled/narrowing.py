@@ -13,7 +13,7 @@ import numpy as np
 
 from truestep.core.errors import WorkLimitError
 from truestep.core.shapes import Shape
-from truestep.spec.arithmetic.expression import Expression, variable
+from truestep.spec.arithmetic.expression import PRIMITIVES, Expression, variable
 from truestep.spec.arithmetic.tensors import NOWHERE, positions_of, take
 
 Box = tuple[range, ...]
@@ -100,8 +100,9 @@ def _numbered(box: Box, shape: Shape) -> Any:
 
 
 def _whole_rows(node: Expression, box: Box) -> Box:
-    """Two primitives keep their shape, but look along an axis."""
-    axes = {"shares": (len(box) - 1,), "shifted_exp": node.attribute}.get(node.primitive, ())
+    """A primitive that keeps its shape, but looks along an axis, needs all of that axis."""
+    keeps_shape = bool(node.arguments) and node.arguments[-1].shape == node.shape
+    axes = PRIMITIVES[node.primitive].axes(node) if keeps_shape else ()
     return tuple(range(node.shape[at]) if at in axes else x for at, x in enumerate(box))
 
 

@@ -40,7 +40,7 @@ from truestep.bounds.walk import Walk
 from truestep.core.formats import get_format
 from truestep.core.profiles import Assumptions
 from truestep.spec.arithmetic.arrays import taken
-from truestep.spec.arithmetic.expression import Expression
+from truestep.spec.arithmetic.expression import PRIMITIVES, Expression
 from truestep.spec.arithmetic.primitives import FUNCTIONS
 from truestep.spec.arithmetic.table import ANNOTATIONS
 
@@ -118,11 +118,7 @@ def true_values(outputs: Sequence[Expression], inputs: Mapping[str, Real]) -> li
             return between(ends.low, ends.high) if ends.is_bounded else real(np.nan)
         if node.primitive == "variable":
             return inputs[node.attribute]
-        needed = (
-            node.arguments[:1]
-            if node.primitive in (*ANNOTATIONS, "shifted_exp")
-            else node.arguments
-        )
+        needed = node.arguments[: PRIMITIVES[node.primitive].reads]
         return with_shape(real(_true(node, *map(value, needed))), node.shape)  # type: ignore[no-any-return]
 
     return list(map(value, outputs))
@@ -140,6 +136,8 @@ def _true(node: Expression, x: Real, *others: Real) -> Any:
             return x * others[0]
         case "divide":
             return x / others[0]
+        case "interpolate":
+            return x + others[2] * (others[0] - x)
         case "maximum":
             return greater(x, others[0])
         case "by_sign":
