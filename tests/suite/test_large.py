@@ -12,9 +12,7 @@ import torch
 import torch.nn.functional as F
 
 from truestep import WorkLimitError, check_op, check_step, check_vjp
-from truestep.judge import large_elements, large_tensors
-from truestep.judge import ops as op_judge
-from truestep.judge import steps as step_judge
+from truestep.judge import engines, large_elements, large_tensors
 from truestep.spec.equations import average, define_rule, exp, norm
 
 DTYPES = [torch.float64, torch.float32, torch.float16, torch.bfloat16]
@@ -59,9 +57,8 @@ def on_both_paths(check):
     answers = []
     for most_exact in (0, math.inf):
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(step_judge, "_MOST_EXACT", most_exact)
-            patch.setattr(op_judge, "MOST_EXACT", most_exact)
-            patch.setattr(large_elements, "_LEAST_SCREENED", 0)
+            patch.setattr(engines, "most_interpreted", lambda assumptions, most=most_exact: most)
+            patch.setattr(engines, "MOST_WHOLE", most_exact)
             patch.setattr(large_elements, "_SAMPLED", 8)
             answers.append(summary(check()))
     assert answers[0] == answers[1]
@@ -183,7 +180,7 @@ def test_a_rule_that_reduces(rounding, monkeypatch):
 
     assert on_both_paths(check((10, 12))[1]) == ("pass", 120, 0)
     monkeypatch.setattr(large_tensors, "_MOST_EXACT", 0)
-    monkeypatch.setattr(step_judge, "judge_in_place", None)
+    monkeypatch.setattr(engines, "MOST_WHOLE", 0)
     new, large = check((100, 120))
     assert summary(large()) == ("pass", 12_000, 0)
     new[3, 4] += 1
@@ -200,7 +197,7 @@ def test_an_additive_mask_needs_no_exact_arithmetic(monkeypatch):
 def test_too_much_for_the_exact_arithmetic_is_refused_before_it_starts(monkeypatch):
     logits, targets = 1000 * draw((30, 30), torch.float32), torch.rand(30, 30)
     loss = F.binary_cross_entropy_with_logits(logits, targets, reduction="none")
-    monkeypatch.setattr(op_judge, "MOST_EXACT", 0)
+    monkeypatch.setattr(engines, "MOST_WHOLE", 0)
     monkeypatch.setattr(large_tensors, "_MOST_EXACT", 2000)
     monkeypatch.setattr(large_tensors, "expect", None)
     with pytest.raises(WorkLimitError, match="check a slice"):
