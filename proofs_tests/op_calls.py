@@ -7,8 +7,7 @@ import numpy as np
 from gmpy2 import mpq
 
 from truestep.core.formats import FLOAT64
-from truestep.suite.inputs.op_edge_cases import op_cases
-from truestep.suite.inputs.op_strategies import generated_op_cases
+from truestep.suite.inputs.op_cases import generated_op_cases, op_cases
 from truestep.suite.inputs.op_values import op_values
 
 

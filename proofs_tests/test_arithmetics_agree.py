@@ -11,7 +11,7 @@ from truestep.core.formats import get_format
 from truestep.core.op_table import OPS
 from truestep.core.profiles import resolve_profile
 from truestep.judge.ops import OpCall
-from truestep.spec.arithmetic import arrays as repeats
+from truestep.spec.arithmetic import arrays
 from truestep.spec.arithmetic.exact import Exact, ends
 from truestep.spec.arithmetic.expression import variable
 from truestep.spec.ops import trace
@@ -90,7 +90,7 @@ def test_skipping_repeats_changes_no_bound(name, monkeypatch):
         ]
 
     with_repeats_skipped = expected()
-    monkeypatch.setattr(repeats, "LEAST_SIZE", 10**9)
+    monkeypatch.setattr(arrays, "LEAST_SIZE", 10**9)
     assert with_repeats_skipped == expected()
 
 

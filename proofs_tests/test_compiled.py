@@ -17,9 +17,9 @@ from truestep.bounds.compiled.leaves import raw
 from truestep.bounds.compiled.narrowing import Narrowing
 from truestep.bounds.compiled.outcomes import Outcomes, outcome_nodes
 from truestep.bounds.compiled.programs import Named, Program, working_at
+from truestep.bounds.expected import expect
 from truestep.bounds.interval import upward
 from truestep.bounds.rounding import rounding_to
-from truestep.bounds.verdict import expect
 from truestep.core.formats import FLOAT32, get_format
 from truestep.core.op_table import OPS
 from truestep.core.profiles import resolve_profile
@@ -31,7 +31,7 @@ from truestep.spec.arithmetic.expression import lift
 from truestep.spec.optim import RULES, get_rule
 from truestep.spec.optim.compensation import compensated
 from truestep.spec.optim.option_values import corners, zeroed
-from truestep.suite.inputs.op_edge_cases import op_cases
+from truestep.suite.inputs.op_cases import op_cases
 from truestep.suite.inputs.op_values import op_values
 
 KINDS = ("normal", "small", "zeros", "spread", "whole_range")

@@ -8,7 +8,7 @@ import torch
 from tensor_cores import UNITS, product
 
 import truestep
-from truestep.judge.torch_flags import flag_for
+from truestep.judge.causes import flag_for
 from truestep.suite import op_row
 
 F16, BF16 = torch.float16, torch.bfloat16

@@ -9,16 +9,16 @@ import pytest
 from extent import SEEDS, in_formats
 from test_compiled import DIALECTS, PROFILES, around_the_ends, op_calls, step_inputs
 
-from truestep.bounds import verdict
 from truestep.bounds.compiled.leaves import raw
 from truestep.bounds.compiled.outcomes import outcome_nodes
 from truestep.bounds.compiled.programs import Program, working_at
 from truestep.bounds.compiled.tape import Tape
+from truestep.bounds.expected import expect, expect_exactly
 from truestep.bounds.interpreted import stored
 from truestep.bounds.interpreted.engine import engines_for
 from truestep.bounds.interpreted.machine import DOUBLE, EXTENDED, LIBRARY, machine_of
 from truestep.bounds.interval import upward
-from truestep.bounds.verdict import Tally, expect, expect_exactly
+from truestep.bounds.verdict import Tally
 from truestep.core.formats import FLOAT32, FLOAT64, get_format
 from truestep.core.op_table import OPS
 from truestep.core.profiles import resolve_profile
@@ -155,7 +155,7 @@ def test_only_a_failure_takes_the_exact_arithmetic(format, monkeypatch, rng):
     if not any(engines_for(assumed)):
         pytest.skip("this CPU has no numbers that are wider than a double")
     counted = lambda *given: calls.append(1) or expect_exactly(*given)  # noqa: E731
-    monkeypatch.setattr(verdict, "expect_exactly", counted)
+    monkeypatch.setattr("truestep.bounds.expected.expect_exactly", counted)
     x = rng.uniform(1, 2, 20).astype(format.dtype)
     (expected,) = expect({"y": variable("x", (20,)) ** 3 + 1}, {"x": floats(x)}, assumed).values()
     assert Tally().judge("y", expected, floats(x**3 + 1), 0.0) is None and not calls

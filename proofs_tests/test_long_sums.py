@@ -32,7 +32,7 @@ from truestep.judge.long_sums import sampling
 from truestep.judge.long_sums.model import SIGMAS
 from truestep.judge.ops import OpCall
 from truestep.spec.arithmetic.rounded import Rounded
-from truestep.suite.inputs.op_edge_cases import op_cases
+from truestep.suite.inputs.op_cases import op_cases
 from truestep.suite.inputs.op_values import op_values
 from truestep.suite.op_row import OpRow
 

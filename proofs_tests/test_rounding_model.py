@@ -18,7 +18,7 @@ from small_formats import E4M3, E5M2, every_value, midpoints, up_to, with_one_be
 from truestep import spec
 from truestep.bounds import rounding
 from truestep.bounds.bounded import bound
-from truestep.bounds.compiled import grids  # noqa: F401 (it registers its overrides)
+from truestep.bounds.compiled import functions  # noqa: F401 (it registers its overrides)
 from truestep.bounds.compiled.leaves import raw
 from truestep.bounds.compiled.programs import Program, working_at
 from truestep.bounds.interval import ZERO, Interval, points

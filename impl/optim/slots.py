@@ -8,7 +8,7 @@ import numpy as np
 from truestep.core.errors import UsageError
 from truestep.core.formats import Format
 from truestep.core.recipes import is_emulated
-from truestep.impl.cuda.ops import launching as casts
+from truestep.impl.cuda.ops import launching
 from truestep.impl.cuda.updates import bits
 from truestep.impl.devices import CPU, common_device, device_of, to_host
 from truestep.impl.holding import (
@@ -117,7 +117,7 @@ class Slot:
             raise UsageError(f"{what} has dtype {array.dtype}, but its parameter has {self.dtype}")
         if self.device is CPU:
             return converted(array, self.compute_format)
-        return casts.converted(self.device, array, self.compute_dtype)
+        return launching.converted(self.device, array, self.compute_dtype)
 
 
 def wide_format(slots: Sequence[Slot]) -> Format | None:

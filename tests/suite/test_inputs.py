@@ -6,7 +6,8 @@ import pytest
 import truestep
 from truestep.adapters.inputs.layouts import LAYOUTS, place
 from truestep.adapters.numpy import LIBRARY as NUMPY
-from truestep.bounds.verdict import Tally, expect
+from truestep.bounds.expected import expect
+from truestep.bounds.verdict import Tally
 from truestep.core.formats import FLOAT32
 from truestep.core.profiles import resolve_profile
 from truestep.judge.elements import Sample, judge_elements

@@ -16,7 +16,7 @@ from truestep.core.formats import HARDWARE_FORMATS, Format, get_format
 from truestep.core.signatures import OpSignature
 from truestep.judge.arrays import Array, is_discrete
 from truestep.judge.failure import Failure, Refusal, require_array
-from truestep.judge.findings import element_source
+from truestep.judge.results import element_source
 from truestep.spec.optim.rule import Rule
 
 Inputs = Sequence[GuardedArray | None]

@@ -19,7 +19,8 @@ from truestep.adapters.inputs.edge_cases import FALL_AND_RISE, fullest, long_run
 from truestep.adapters.inputs.layouts import GuardedArray, place
 from truestep.adapters.inputs.space import Space, fit_shape
 from truestep.adapters.probed import Count, ProbedRun, ProbedTarget, StateMap
-from truestep.bounds.verdict import Expected, Tally
+from truestep.bounds.expected import Expected
+from truestep.bounds.verdict import Tally
 from truestep.core.errors import UsageError, unknown
 from truestep.core.formats import FLOAT32, Format
 from truestep.core.options import Options

@@ -22,7 +22,7 @@ from truestep.adapters.watching import target_code
 from truestep.core.formats import Format
 from truestep.judge.arrays import Array, bits, floats, is_discrete
 from truestep.judge.failure import Failure
-from truestep.judge.findings import expectation_comment
+from truestep.judge.results import expectation_comment
 
 if TYPE_CHECKING:
     from truestep.adapters.libraries import Library

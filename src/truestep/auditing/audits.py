@@ -32,9 +32,8 @@ from truestep.core.errors import UsageError, summarize
 from truestep.core.files import PathLike, read_path
 from truestep.core.formats import FLOAT32
 from truestep.core.profiles import Assumptions, Profile, resolve_profile
-from truestep.judge.environment import environment
 from truestep.judge.failure import Failure
-from truestep.judge.results import Counterexample
+from truestep.judge.results import Counterexample, environment
 from truestep.judge.steps import StepQuery
 from truestep.spec.optim.rule import Rule
 

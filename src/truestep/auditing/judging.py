@@ -11,14 +11,12 @@ from pathlib import Path
 from truestep.auditing.recording import Seen
 from truestep.auditing.report import BadStep
 from truestep.auditing.stochastic import Fairness
-from truestep.bounds.evidence import MOST_UNDECIDED
-from truestep.bounds.verdict import Tally
+from truestep.bounds.verdict import MOST_UNDECIDED, Tally
 from truestep.core.errors import TruestepError, UsageError
 from truestep.core.profiles import Assumptions
 from truestep.judge.case_files import SUFFIX, SavedCase, save_case
 from truestep.judge.failure import Failure
-from truestep.judge.findings import result_of
-from truestep.judge.results import Counterexample, Result
+from truestep.judge.results import Counterexample, Result, result_of
 from truestep.judge.steps import Oracle, StepQuery, VisibleJudge
 from truestep.spec.optim.rule import Rule
 

@@ -40,7 +40,7 @@ def _root(
 ) -> None:
     """Is my training step right?"""
     if show_version:
-        from truestep.judge.environment import version
+        from truestep.judge.results import version
 
         print(f"truestep {version('truestep')}")
         raise typer.Exit(0)

@@ -9,8 +9,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from truestep.bounds.evidence import Measures, row_length
-from truestep.bounds.verdict import Floats, Tally
+from truestep.bounds.expected import Floats, Measures
+from truestep.bounds.verdict import Tally, row_length
 from truestep.core.errors import WorkLimitError
 from truestep.core.profiles import Assumptions, at_least
 from truestep.judge.arrays import Array, floats, is_discrete

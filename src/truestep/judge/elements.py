@@ -7,7 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from truestep.bounds.verdict import Expected, Floats, Tally, Violation
+from truestep.bounds.expected import Expected, Floats
+from truestep.bounds.verdict import Tally, Violation
 from truestep.core.profiles import Assumptions
 from truestep.core.shapes import Shape
 from truestep.judge.arrays import Array, bits, floats

@@ -11,8 +11,7 @@ from functools import partial
 
 import numpy as np
 
-from truestep.bounds.evidence import row_numbers
-from truestep.bounds.verdict import Tally
+from truestep.bounds.verdict import Tally, row_numbers
 from truestep.core.subnormals import keeping_subnormals
 from truestep.judge.arrays import floats
 from truestep.judge.elements import Claim, Sample, judge_elements, outside_bound

@@ -28,11 +28,10 @@ from truestep.bounds.compiled.programs import (
     is_paired,
     working_at,
 )
-from truestep.bounds.evidence import Evidence
 from truestep.bounds.interpreted.engine import engines_for
 from truestep.bounds.interval import points
 from truestep.bounds.overriding import Unsupported
-from truestep.bounds.verdict import Tally
+from truestep.bounds.verdict import Evidence, Tally
 from truestep.core.errors import TruestepError, WorkLimitError
 from truestep.core.formats import FLOAT64
 from truestep.core.profiles import Assumptions

@@ -11,10 +11,10 @@ from truestep.bounds.compiled.leaves import ends_at, raw
 from truestep.bounds.compiled.narrowing import Narrowing
 from truestep.bounds.compiled.outcomes import DISAGREEMENT, Outcomes, outcome_nodes, room_of
 from truestep.bounds.compiled.programs import Program, is_paired, working_at
-from truestep.bounds.evidence import Evidence, row_numbers
+from truestep.bounds.expected import Expected, expect
 from truestep.bounds.interval import Interval, points
 from truestep.bounds.overriding import Unsupported
-from truestep.bounds.verdict import Expected, Tally, expect
+from truestep.bounds.verdict import Evidence, Tally, row_numbers
 from truestep.core.errors import TruestepError, WorkLimitError
 from truestep.core.formats import FLOAT64
 from truestep.core.profiles import Assumptions

@@ -9,8 +9,8 @@ import numpy as np
 from truestep.bounds.compiled.leaves import raw
 from truestep.bounds.compiled.nodes import condition, real
 from truestep.bounds.compiled.programs import Named, Program, working_at
+from truestep.bounds.expected import Floats, expect
 from truestep.bounds.overriding import Unsupported
-from truestep.bounds.verdict import Floats, expect
 from truestep.core.formats import FLOAT32
 from truestep.core.profiles import resolve_profile
 from truestep.core.subnormals import keeping_subnormals

@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from truestep.bounds.evidence import row_length
+from truestep.bounds.expected import Expected, Floats, expect
 from truestep.bounds.overriding import lazy_kind
-from truestep.bounds.verdict import Expected, Floats, Tally, expect
+from truestep.bounds.verdict import Tally, row_length
 from truestep.core.formats import Format, format_of, get_format
 from truestep.core.lru_cache import LruCache
 from truestep.core.profiles import Assumptions, narrowest

@@ -1,7 +1,7 @@
 """One tensor's step, as it was seen in a real run or given to `check_step`."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from fractions import Fraction
 from functools import partial
@@ -9,18 +9,30 @@ from typing import Any
 
 import numpy as np
 
-from truestep.bounds.evidence import Evidence
-from truestep.bounds.verdict import Tally, Violation
+from truestep.bounds.verdict import Evidence, Tally, Violation
 from truestep.core.options import Options, as_floats
 from truestep.core.profiles import Assumptions
 from truestep.core.shapes import Shape
 from truestep.judge.arrays import Array, bits, floats
-from truestep.judge.causes import without_refuted
+from truestep.judge.causes import (
+    Judge,
+    conforming,
+    conforms,
+    fitting_variants,
+    looser_profile,
+    tally_under,
+    without_refuted,
+)
 from truestep.judge.elements import Sample
 from truestep.judge.failure import Failure, require_form, require_real
-from truestep.judge.one_report import report_on
-from truestep.judge.rejudge import Judge, conforms, tally_under
-from truestep.judge.results import Counterexample, Report, Result
+from truestep.judge.results import (
+    Counterexample,
+    Report,
+    Result,
+    counterexample_of,
+    environment,
+    result_of,
+)
 from truestep.judge.rounded_stores import NEW_PARAM
 from truestep.judge.steps import Oracle, StepQuery, VisibleJudge
 from truestep.spec.optim.rule import Rule
@@ -211,3 +223,38 @@ class RecordedStep:
         others = self.take(np.arange(self.size) != position)
         tally, is_clean = tally_under(others.judge, Oracle(self.assumptions))
         return is_clean and tally.is_telling()
+
+
+def report_on(
+    judge: Judge,
+    assumptions: Assumptions,
+    subject: str,
+    variant: str,
+    shapes: Sequence[Shape],
+    options: Options,
+    rule: Rule | None,
+    near: Callable[[Shape], Judge] | None = None,
+) -> Report:
+    """`near` gives a quicker judge of the element at an index, to look for the cause with."""
+    tally, counterexample = Tally(), None
+    try:
+        judge(Oracle(assumptions), tally)
+    except Failure as failure:
+        failure.tensor = None
+        part = near(failure.violation.index) if near and failure.violation else judge
+        usual = tally if part == judge else tally_under(part, Oracle(assumptions))[0]
+        fits = partial(conforms, part, undecided=usual.undecided_share())
+        causes = fitting_variants(rule, assumptions, fits) if rule and failure.violation else []
+        retry = partial(conforming, part, undecided=usual.undecided_share())
+        is_open = failure.violation and not causes
+        counterexample = counterexample_of(
+            failure,
+            assumptions.storage,
+            shapes,
+            options=[options],
+            causes=causes,
+            looser_profile=looser_profile(assumptions, retry, False) if is_open else None,
+        )
+    names = {"subject": subject, "dialect": rule.dialect if rule else "", "variant": variant}
+    result = result_of(tally, assumptions, counterexample, None, cases=1, **names)
+    return Report(results=[result], environment=environment())

@@ -1,13 +1,21 @@
-"""What a check returns."""
+"""What a check returns: reports, results and counterexamples, and how they follow from a tally."""
 
 import math
+import platform
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
+from functools import cache
+from importlib import metadata
 from typing import Any
 
-from truestep.bounds.verdict import Verdict
+from truestep.bounds.verdict import Tally, Verdict
+from truestep.core.cores import usable_cores
 from truestep.core.errors import escaped
+from truestep.core.formats import Format
+from truestep.core.profiles import Assumptions
+from truestep.core.shapes import Shape
+from truestep.judge.failure import Failure
 from truestep.judge.phrasing import as_python
 
 SCHEMA = 1
@@ -223,3 +231,105 @@ def _plain(value: Any) -> Any:
     if isinstance(value, tuple | list):
         return [_plain(each) for each in value]
     return str(value) if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def environment(device: str = "cpu") -> dict[str, Any]:
+    names = ["truestep", "numpy", "ml_dtypes", "gmpy2"]
+    optional = ("hypothesis", "llvmlite", "numba", "torch", "jax", "jaxlib", "optax", "keras")
+    names += [each for each in optional if each in sys.modules]
+    threads = {"cores": usable_cores()}
+    if "torch" in sys.modules:
+        threads["torch"] = sys.modules["torch"].get_num_threads()
+    versions = {"python": platform.python_version(), **{x: version(x) for x in names}}
+    if device == "cuda" and "cupy" in sys.modules:  # its distribution has several names
+        versions["cupy"] = sys.modules["cupy"].__version__
+    return {
+        "versions": versions,
+        "device": device,
+        **({"gpu": _gpu_model()} if device == "cuda" else {}),
+        "machine": platform.machine(),
+        "threads": threads,
+    }
+
+
+def _gpu_model() -> str:
+    if (torch := sys.modules.get("torch")) and torch.cuda.is_available():
+        return str(torch.cuda.get_device_name())
+    from truestep.impl.cuda.device import find_gpu
+
+    return find_gpu(None).model
+
+
+@cache
+def version(distribution: str) -> str:
+    try:
+        return metadata.version(distribution)
+    except metadata.PackageNotFoundError:
+        return "unknown"
+
+
+def result_of(
+    tally: Tally,
+    assumptions: Assumptions,
+    counterexample: Counterexample | None,
+    earning: Tally | None = None,
+    **fields: Any,
+) -> Result:
+    """`earning` holds the evidence that a pass rests on, if that is not all of it."""
+    earning = earning or tally
+    shortfall = earning.shortfall()
+    return Result(
+        dtype=assumptions.storage.name,
+        verdict="fail" if counterexample else "undecided" if shortfall else "pass",
+        reason=counterexample.problem if counterexample else shortfall or "",
+        elements=tally.total("elements"),
+        undecided=tally.total("undecided"),
+        worst_ratio=tally.worst_ratio,
+        telling_share=tally.total("telling") / max(tally.total("changing"), 1),
+        resolution={} if counterexample else earning.resolutions(),
+        profile=assumptions.describe(),
+        counterexample=counterexample,
+        **fields,
+    )
+
+
+def counterexample_of(
+    failure: Failure, format: Format, shapes: Sequence[Shape], **fields: Any
+) -> Counterexample:
+    if found := failure.violation:
+        fields |= {
+            "output": found.output,
+            "index": found.index,
+            "true": decimal(found.true, format),
+            "allowed": (decimal(found.low, format), decimal(found.high, format)),
+            "got": found.got,
+        }
+    return Counterexample(
+        problem=failure.problem,
+        kind=failure.public_kind,
+        shapes=list(shapes),
+        elements=sum(map(math.prod, shapes)),
+        tensor=failure.tensor,
+        inputs={name: value for name, value in failure.inputs.items() if name},
+        **fields,
+    )
+
+
+def decimal(number: Any, format: Format) -> str:
+    """With enough digits to tell the number from its neighbours in the format."""
+    digits = math.ceil(format.precision * math.log10(2)) + 3
+    return f"{number:.{digits}g}"
+
+
+def expectation_comment(failure: Failure, format: Format) -> str:
+    """What the last line of a reproduction should have printed."""
+    if (found := failure.violation) is None:
+        return failure.problem
+    return f"{found.got!r}, not in [{decimal(found.low, format)}, {decimal(found.high, format)}]"
+
+
+def element_source(array: str, failure: Failure) -> str:
+    """Source text for the element at fault, or for the whole array if no one element is."""
+    if failure.violation is None:
+        return array
+    return f"{array}{list(failure.violation.index) or ''}.item()"

@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 
 from truestep.bounds.error_rules import extra_roundings
+from truestep.bounds.expected import Expected, expect
 from truestep.bounds.interval import ZERO, Interval, points, upward
 from truestep.bounds.stages import Stages
-from truestep.bounds.verdict import Expected, expect
 from truestep.core.profiles import Assumptions, at_least
 from truestep.judge.arrays import Array, floats
 from truestep.judge.failure import Failure

@@ -12,8 +12,9 @@ import numpy as np
 from gmpy2 import mpq
 
 from truestep.bounds.compiled.accepting import fast_accept
+from truestep.bounds.expected import Expected, Floats, expect
 from truestep.bounds.interval import points
-from truestep.bounds.verdict import Expected, Floats, Tally, expect
+from truestep.bounds.verdict import Tally
 from truestep.core.formats import Format
 from truestep.core.lru_cache import LruCache
 from truestep.core.options import Options

@@ -11,8 +11,9 @@ from fractions import Fraction
 import gmpy2
 import numpy as np
 
+from truestep.bounds.expected import expect
 from truestep.bounds.interval import upward
-from truestep.bounds.verdict import Tally, Violation, expect
+from truestep.bounds.verdict import Tally, Violation
 from truestep.core.formats import get_format
 from truestep.core.profiles import Assumptions
 from truestep.core.shapes import Shape

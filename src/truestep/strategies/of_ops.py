@@ -17,7 +17,7 @@ from truestep.core.signatures import REQUIRED, OpSignature
 from truestep.judge.arrays import Array
 from truestep.strategies import arguments
 from truestep.strategies.of_tensors import laid_out
-from truestep.suite.inputs import op_edge_cases, op_strategies
+from truestep.suite.inputs import op_cases
 from truestep.suite.inputs.op_values import KINDS, op_values
 from truestep.suite.inputs.strategies import seeds
 
@@ -63,7 +63,9 @@ def calls(
     edges = _edge_structures(signature)
     if len(fixed) == len(own) and not any(limits.fit(signature, each) for each in edges):
         raise UsageError(limits.why_nothing_fits(signature))
-    structures = op_strategies.op_cases(signature).filter(_has_elements) | _capped(signature, edges)
+    structures = op_cases.drawn_op_cases(signature).filter(_has_elements) | _capped(
+        signature, edges
+    )
 
     @st.composite
     def call(draw: st.DrawFn) -> Call:
@@ -90,7 +92,7 @@ def calls(
 
 def _edge_structures(op: OpSignature) -> list[OpCase]:
     """The suite's fixed cases, which have the long rows, once for each structure."""
-    cases = filter(_has_elements, op_edge_cases.op_cases(op, False))
+    cases = filter(_has_elements, op_cases.op_cases(op, False))
     return list({repr((each.shapes, each.attributes)): each for each in cases}.values())
 
 
@@ -100,7 +102,7 @@ def _capped(draw: st.DrawFn, op: OpSignature, cases: list[OpCase]) -> OpCase:
     case = draw(st.sampled_from(cases))
     caps = {size: draw(_CAPS) for size in sorted({x for shape in case.shapes for x in shape or ()})}
     shapes = (shape and tuple(min(size, caps[size]) for size in shape) for shape in case.shapes)
-    return op_edge_cases.for_op(replace(case, shapes=tuple(shapes)), op) or case
+    return op_cases.for_op(replace(case, shapes=tuple(shapes)), op) or case
 
 
 def _has_elements(case: OpCase) -> bool:

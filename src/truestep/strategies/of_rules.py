@@ -9,9 +9,10 @@ import numpy as np
 from hypothesis import strategies as st
 
 from truestep.adapters.binding import as_mapping
-from truestep.adapters.inputs import cases, step_values
+from truestep.adapters.inputs import cases
 from truestep.adapters.inputs.edge_cases import LATE_STARTS
 from truestep.adapters.inputs.space import fit_shape, without_conflict
+from truestep.adapters.inputs.values import STEP_KINDS, StepValues
 from truestep.adapters.loading import find_rule
 from truestep.core.attributes import at_least
 from truestep.core.errors import UsageError
@@ -102,7 +103,7 @@ def steps(
     def step(draw: st.DrawFn) -> Step:
         format, sizes, drawn = draw(formats), draw(shapes), draw(valid)
         case = _case(_resolved(chosen, drawn), sizes, *draw(histories))
-        arrays, (tensor,) = step_values.StepValues(case, chosen, format), case.tensors
+        arrays, (tensor,) = StepValues(case, chosen, format), case.tensors
         param = laid_out(arrays.param(tensor), draw(layouts), "param").array
         grad = laid_out(arrays.grad(tensor, cases.Step()), draw(layouts), "grad").array
         return Step(param, grad, _state(case, chosen, format, partial(draw, layouts)), drawn)
@@ -140,7 +141,7 @@ def _histories(steps_taken: Any, values: Any) -> st.SearchStrategy[tuple[int, st
     """The number of steps taken, the kind of values and their seed."""
     read = partial(at_least, "steps_taken", least=0)
     counts = _STEPS_TAKEN if steps_taken is None else arguments.checked(steps_taken, read)
-    return st.tuples(counts, arguments.kinds(values, step_values.KINDS), seeds)
+    return st.tuples(counts, arguments.kinds(values, STEP_KINDS), seeds)
 
 
 def _case(options: Options, shape: Shape, start: int, kind: str, seed: int) -> cases.StepCase:
@@ -151,7 +152,7 @@ def _state(
     case: cases.StepCase, rule: Rule, format: Format, layout: Callable[[], str]
 ) -> dict[str, Any]:
     (tensor,), (settings,) = case.tensors, case.groups
-    arrays = step_values.StepValues(case, rule, format)
+    arrays = StepValues(case, rule, format)
     reached = arrays.state(tensor) if case.start else {}
     state: dict[str, Any] = {"step": case.start}
     for name, shape in rule.buffer_shapes(tensor.shape).items():

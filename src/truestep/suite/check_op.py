@@ -20,16 +20,13 @@ from truestep.judge.accuracy import (
     relative_error,
 )
 from truestep.judge.arrays import Array, floats, is_on_gpu, is_real, to_numpy
+from truestep.judge.causes import causes_of, conforming, flag_for, looser_profile
 from truestep.judge.engines import MOST_WHOLE
-from truestep.judge.environment import environment
 from truestep.judge.failure import Failure
-from truestep.judge.findings import counterexample_of, result_of
 from truestep.judge.long_sums import long_sum_hazards
 from truestep.judge.ops import OpCall, Results, judge_op
-from truestep.judge.rejudge import conforming, looser_profile
-from truestep.judge.results import Report, Result
+from truestep.judge.results import Report, Result, counterexample_of, environment, result_of
 from truestep.judge.steps import Oracle
-from truestep.judge.torch_flags import causes_of, flag_for
 from truestep.spec.arithmetic.arrays import objects
 from truestep.spec.arithmetic.rounded import Rounded
 

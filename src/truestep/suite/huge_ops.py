@@ -20,7 +20,7 @@ from truestep.core.formats import Format
 from truestep.core.shapes import Shape
 from truestep.judge.arrays import Array, bits
 from truestep.judge.failure import Refusal
-from truestep.suite.inputs.op_edge_cases import for_op
+from truestep.suite.inputs.op_cases import for_op
 
 # Where an unsigned and a signed index wrap. The first that fits in memory is passed.
 LIMITS = (2**32, 2**31)

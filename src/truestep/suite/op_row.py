@@ -17,14 +17,13 @@ from truestep.core.formats import Format
 from truestep.core.lru_cache import LruCache
 from truestep.judge.accuracy import accuracy_hazards, hidden_errors, looks_right
 from truestep.judge.arrays import Array, floats, same_values
+from truestep.judge.causes import causes_of, flag_for
 from truestep.judge.elements import outside_bound
 from truestep.judge.failure import Failure, Refusal, require_form, require_real
-from truestep.judge.findings import counterexample_of, expectation_comment
 from truestep.judge.long_sums import long_sum_hazards
 from truestep.judge.ops import OpCall, Results, judge_op
-from truestep.judge.results import Counterexample, Result
+from truestep.judge.results import Counterexample, Result, counterexample_of, expectation_comment
 from truestep.judge.steps import Oracle
-from truestep.judge.torch_flags import causes_of, flag_for
 from truestep.suite.huge_ops import (
     batched,
     distinct_repeats,
@@ -32,9 +31,7 @@ from truestep.suite.huge_ops import (
     repeated,
     whole_shapes,
 )
-from truestep.suite.inputs.long_sums import PROBE_CASES
-from truestep.suite.inputs.op_edge_cases import op_cases, tiled_case
-from truestep.suite.inputs.op_strategies import generated_op_cases
+from truestep.suite.inputs.op_cases import PROBE_CASES, generated_op_cases, op_cases, tiled_case
 from truestep.suite.inputs.op_values import PERIOD, PROBES, op_values
 from truestep.suite.inputs.shrinking import simpler_op_cases
 from truestep.suite.row import Row, Setup

@@ -21,10 +21,9 @@ from truestep.core.options import Options, as_floats, rational
 from truestep.core.profiles import Profile
 from truestep.judge.arrays import Array
 from truestep.judge.case_files import load_case
-from truestep.judge.environment import environment
 from truestep.judge.failure import Failure, Refusal, require_form
 from truestep.judge.recorded_step import Moment, RecordedStep
-from truestep.judge.results import Report
+from truestep.judge.results import Report, environment
 from truestep.judge.steps import Oracle
 from truestep.suite.catalog import black_box
 from truestep.suite.programs import connected

@@ -11,14 +11,12 @@ from functools import partial
 from typing import Any, Generic, TypeVar
 
 from truestep.adapters.watching import RowWatch
-from truestep.bounds.evidence import Evidence
-from truestep.bounds.verdict import Tally
+from truestep.bounds.verdict import Evidence, Tally
 from truestep.core.formats import Format
 from truestep.core.profiles import Assumptions
+from truestep.judge.causes import conforms, looser_profile, tally_under
 from truestep.judge.failure import Failure, Refusal
-from truestep.judge.findings import result_of
-from truestep.judge.rejudge import conforms, looser_profile, tally_under
-from truestep.judge.results import Counterexample, Result
+from truestep.judge.results import Counterexample, Result, result_of
 from truestep.judge.steps import Oracle
 from truestep.suite.inputs.shrinking import shrink
 

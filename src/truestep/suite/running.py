@@ -13,8 +13,7 @@ from typing import Any
 from truestep.adapters.watching import FATAL_KINDS, Death, Phase
 from truestep.core.cores import usable_cores
 from truestep.core.errors import TruestepError
-from truestep.judge.environment import environment
-from truestep.judge.results import Counterexample, Report, Result
+from truestep.judge.results import Counterexample, Report, Result, environment
 from truestep.suite.catalog import is_library
 from truestep.suite.expected import Gate
 from truestep.suite.plan import Plan, PlannedRow

@@ -20,8 +20,7 @@ from truestep.bounds.verdict import Tally
 from truestep.core.formats import FLOAT32, HARDWARE_FORMATS, Format
 from truestep.judge.causes import fitting_variants
 from truestep.judge.failure import Failure, Refusal, excuse_mix
-from truestep.judge.findings import counterexample_of
-from truestep.judge.results import Counterexample
+from truestep.judge.results import Counterexample, counterexample_of
 from truestep.judge.steps import Oracle
 from truestep.spec.optim.compensation import compensated
 from truestep.spec.optim.rule import RANKED_SHAPES, Rule

@@ -20,7 +20,7 @@ from truestep.adapters.loading import Origin
 from truestep.adapters.numpy.optimizers import FunctionTarget
 from truestep.adapters.op_calls import OpRequest
 from truestep.adapters.probe_options import find_space
-from truestep.bounds.verdict import Expected, expect
+from truestep.bounds.expected import Expected, expect
 from truestep.core import attributes as read
 from truestep.core.errors import UsageError
 from truestep.core.formats import Format
@@ -28,12 +28,11 @@ from truestep.core.options import Options
 from truestep.core.profiles import Assumptions, resolve_profile
 from truestep.core.signatures import OpSignature
 from truestep.judge.arrays import Array, floats
-from truestep.judge.environment import version
 from truestep.judge.ops import OpCall
+from truestep.judge.results import version
 from truestep.judge.steps import Oracle, StepQuery
 from truestep.spec.optim.rule import Rule
-from truestep.suite.inputs.op_edge_cases import op_cases
-from truestep.suite.inputs.op_strategies import generated_op_cases
+from truestep.suite.inputs.op_cases import generated_op_cases, op_cases
 from truestep.suite.inputs.op_values import op_values
 from truestep.suite.inputs.strategies import generated_step_cases
 from truestep.suite.programs.protocol import (

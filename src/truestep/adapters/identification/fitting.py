@@ -12,7 +12,8 @@ from truestep.adapters.inputs.cases import Step, StepCase, Tensor
 from truestep.adapters.inputs.edge_cases import FALL_AND_RISE
 from truestep.adapters.inputs.space import Space
 from truestep.adapters.probe_options import find_space
-from truestep.bounds.verdict import Expected, Floats, Tally
+from truestep.bounds.expected import Expected, Floats
+from truestep.bounds.verdict import Tally
 from truestep.core.errors import UsageError
 from truestep.core.formats import Format
 from truestep.core.options import Options

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 
 from truestep.adapters.inputs.cases import StepCase
 from truestep.adapters.inputs.layouts import GuardedArray, place
-from truestep.adapters.inputs.step_values import StepValues
+from truestep.adapters.inputs.values import StepValues
 from truestep.core.formats import Format
 from truestep.core.options import Options
 from truestep.spec.optim.rule import Rule

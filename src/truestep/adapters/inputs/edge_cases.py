@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from truestep.adapters.inputs import step_values
 from truestep.adapters.inputs.cases import Step, StepCase, Tensor
 from truestep.adapters.inputs.layouts import LAYOUTS
+from truestep.adapters.inputs.values import STEP_KINDS
 from truestep.core.formats import BFLOAT16, FLOAT32, FLOAT64, Format
 from truestep.core.options import Options
 from truestep.core.shapes import Shape
@@ -31,7 +31,7 @@ def step_cases(rule: Rule) -> Iterator[StepCase]:
     full, plain = fullest(rule), plain_case(rule)
     for options in (*corners(rule), *zeroed(rule)):
         yield replace(plain, groups=(options,))
-    for kind in step_values.KINDS:
+    for kind in STEP_KINDS:
         for options in (rule.options.defaults, full):
             yield replace(plain, groups=(options,), values=kind, period=13, steps=_TWO_STEPS)
     # After the defaults: a fault that shows at both is best told at the options that people use.

@@ -1,6 +1,6 @@
-"""The library functions, for nodes.
+"""The library functions for nodes, and the numbers of a format that are next to a node.
 
-For float32 and narrower they are the C library's, which is trusted to 32 ulps of a double.
+For float32 and narrower the functions are the C library's, which is trusted to 32 ulps of a double.
 For float64 results each value comes from MPFR.
 """
 
@@ -13,7 +13,6 @@ from typing import Any
 import gmpy2
 import numpy as np
 
-from truestep.bounds.compiled.grids import is_integer
 from truestep.bounds.compiled.leaves import above, arrays_of, from_ends, lifted, settled
 from truestep.bounds.compiled.nodes import (
     Node,
@@ -28,6 +27,33 @@ from truestep.bounds.compiled.programs import is_paired
 from truestep.bounds.compiled.upper import pair_above
 from truestep.bounds.interval import ONE, ZERO, Interval, choose, image
 from truestep.bounds.overriding import Unsupported, overrides
+from truestep.bounds.rounding import Rounding
+
+
+def _on_grid(numbers: Any, precision: int, smallest_normal: float) -> Real:
+    x = real(numbers)
+    reach = max(2 * max(-x.floor, x.ceiling), smallest_normal)
+    span = (0.0 if x.floor >= 0 else -reach), (0.0 if x.ceiling <= 0 else reach)
+    return Real("on_grid", [x], span, (precision, smallest_normal))
+
+
+@overrides(Rounding.above, Node)
+def _above(rounding: Rounding, numbers: Any) -> Real:
+    smallest_normal = float(rounding.smallest_normal)
+    if rounding.precision > 53 or math.ldexp(smallest_normal, 1 - rounding.precision) == 0:
+        raise Unsupported("the format has numbers that no double holds")
+    return _on_grid(numbers, rounding.precision, smallest_normal)
+
+
+@overrides(Rounding.has, Node)
+def _has(rounding: Rounding, numbers: Any) -> Any:
+    return (rounding.above(numbers) <= numbers) & (abs(numbers) <= rounding.largest)
+
+
+def is_integer(numbers: Any) -> Any:
+    """Up to 2⁵³."""
+    return _on_grid(numbers, 53, 2.0**52) <= numbers
+
 
 TRUSTED = 2.0**-47
 _UNDERFLOW = 2.0**-1040

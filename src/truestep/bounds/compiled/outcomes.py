@@ -8,9 +8,9 @@ import numpy as np
 
 from truestep.bounds.compiled.leaves import within
 from truestep.bounds.compiled.nodes import Node, Real, Test, both, condition, greater, real, where
-from truestep.bounds.evidence import Evidence, Measures
+from truestep.bounds.expected import MISSED_TRUTH, Expected, Measures
 from truestep.bounds.interval import Interval
-from truestep.bounds.verdict import MISSED_TRUTH, Expected, Tally
+from truestep.bounds.verdict import Evidence, Tally
 from truestep.core.errors import TruestepError
 
 DISAGREEMENT = "the compiled and the exact arithmetic disagree; this is a bug in truestep"

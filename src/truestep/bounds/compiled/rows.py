@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from truestep.bounds import row_rules
-from truestep.bounds.compiled.grids import is_integer
+from truestep.bounds.compiled.functions import is_integer
 from truestep.bounds.compiled.leaves import (
     above,
     arrays_of,

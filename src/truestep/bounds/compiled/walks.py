@@ -31,11 +31,11 @@ from truestep.bounds.compiled.nodes import (
 )
 from truestep.bounds.compiled.programs import Named
 from truestep.bounds.compiled.sums import dot, greatest_along, summed
+from truestep.bounds.expected import Expected, expect, underflow_of
 from truestep.bounds.interval import ZERO, Interval, points
 from truestep.bounds.overriding import overrides
 from truestep.bounds.stages import Stages
 from truestep.bounds.truth import true_value
-from truestep.bounds.verdict import Expected, expect, underflow_of
 from truestep.bounds.walk import Walk
 from truestep.core.formats import get_format
 from truestep.core.profiles import Assumptions

@@ -27,12 +27,8 @@ from truestep.core.shapes import Shape
 from truestep.spec.arithmetic.expression import Expression
 
 Planes = NDArray[Any]
-
-
 # What a kernel is traced from. It is given the engine, and an interval for each operand.
 Rule = Callable[..., Any]
-
-
 _MOST_KERNELS = 4096
 
 

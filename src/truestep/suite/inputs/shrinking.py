@@ -11,15 +11,15 @@ from functools import partial
 from itertools import chain, takewhile
 from typing import TypeVar
 
-from truestep.adapters.inputs import step_values
 from truestep.adapters.inputs.cases import OpCase, Step, StepCase, Tensor
 from truestep.adapters.inputs.space import Space
+from truestep.adapters.inputs.values import STEP_KINDS
 from truestep.core.shapes import Shape
 from truestep.core.signatures import OpSignature
 from truestep.spec.optim.option_values import choices, zero
 from truestep.suite.inputs import op_values
 from truestep.suite.inputs.families import named_axes
-from truestep.suite.inputs.op_edge_cases import for_op
+from truestep.suite.inputs.op_cases import for_op
 from truestep.suite.inputs.smaller import (
     plainer_layouts,
     smaller_numbers,
@@ -59,7 +59,7 @@ def simpler_step_cases(case: StepCase, space: Space) -> Iterator[StepCase]:
     for simplify in (_fewer_tensors, _shorter_history, _smaller_tensors):
         yield from map(space.fit, simplify(case))
     yield from map(space.fit, _plainer_options(case, space))
-    yield from (replace(case, values=x, shift=0) for x in _plainer(case.values, step_values.KINDS))
+    yield from (replace(case, values=x, shift=0) for x in _plainer(case.values, STEP_KINDS))
 
 
 def _plainer(kind: str, kinds: Sequence[str]) -> Iterator[str]:

@@ -10,10 +10,10 @@ from typing import TypeVar
 import hypothesis
 from hypothesis import strategies as st
 
-from truestep.adapters.inputs import step_values
 from truestep.adapters.inputs.cases import Step, StepCase, Tensor
 from truestep.adapters.inputs.edge_cases import LATE_STARTS, LENGTHS
 from truestep.adapters.inputs.layouts import LAYOUTS
+from truestep.adapters.inputs.values import STEP_KINDS
 from truestep.core.options import Options
 from truestep.core.shapes import Shape
 from truestep.spec.optim.option_values import choices
@@ -57,7 +57,7 @@ def step_cases(rule: Rule) -> st.SearchStrategy[StepCase]:
         groups=st.tuples(_options(rule), _options(rule)),
         tensors=st.lists(tensor, min_size=1, max_size=3).map(tuple),
         steps=st.lists(step, min_size=1, max_size=3).map(tuple),
-        values=st.sampled_from(step_values.KINDS[1:]),
+        values=st.sampled_from(STEP_KINDS[1:]),
         start=st.just(0) | st.sampled_from(LATE_STARTS),
     )
 

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from truestep.bounds.expected import Expected, Floats, expect
 from truestep.bounds.interval import ONE, ZERO, Interval, greater, lesser, points, upward
 from truestep.bounds.stages import Stages
-from truestep.bounds.verdict import Expected, Floats, expect
 from truestep.core.profiles import Assumptions
 from truestep.spec.arithmetic.expression import Expression, variable
 from truestep.spec.optim.lbfgs import Comparison

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
+from truestep.bounds.expected import Expected, Floats
 from truestep.bounds.interval import Interval, points
-from truestep.bounds.verdict import Expected, Floats
 from truestep.core.options import Options
 from truestep.spec.arithmetic.expression import Expression, lift
 from truestep.spec.arithmetic.tensors import broadcast_to

@@ -11,12 +11,11 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from truestep.bounds.evidence import Evidence
-from truestep.bounds.verdict import Expected, Floats, Tally, Violation
+from truestep.bounds.expected import Expected, Floats
+from truestep.bounds.verdict import Evidence, Tally, Violation
 from truestep.core.profiles import Assumptions
 from truestep.judge.arrays import same_values
 from truestep.spec.optim import lbfgs
-from truestep.suite.lbfgs import reading as evidence
 from truestep.suite.lbfgs.estimates import Branches, Estimator, Known
 from truestep.suite.lbfgs.iteration import (
     Ending,
@@ -177,10 +176,10 @@ class Reader:
             place = self._reading()
         if place is None:
             raise self._fault(max(self._dead, key=lambda each: each.depth), tally)
-        evidence.count(tally, place.found)
+        count(tally, place.found)
         left = sum(len(x.evaluations) * len(x.start) for x in self._run.calls[place.call :])
         left -= place.used * len(self._run.calls[0].start) if left else 0
-        evidence._count_elements(tally, POINT, left, is_decided=False)
+        _count_elements(tally, POINT, left, is_decided=False)
 
     def _reading(self) -> Place | None:
         attempts = _ATTEMPTS * sum(len(each.evaluations) + 1 for each in self._run.calls)
@@ -350,12 +349,12 @@ class Reader:
                     problem = f"{name} holds {len(state[name])} entries, not {len(memory.history)}"
                     self._die(place, "state", problem)
                     return
-            checks = list(evidence._history_checks(estimator, memory, state))
+            checks = list(_history_checks(estimator, memory, state))
             if not self._hold(place, checks, "state"):
                 return
             place, memory = place.finding(*checks), as_shown(estimator, memory, state)
             end = call.end if memory.step else None
-            checks = list(evidence._last_line_checks(estimator, memory, line, state, end))
+            checks = list(_last_line_checks(estimator, memory, line, state, end))
             if not self._hold(place, checks, "state"):
                 return
             place = place.finding(*checks)
@@ -371,7 +370,7 @@ class Reader:
         self._dead.append(_Dead(place, kind, problem))
 
     def _fault(self, dead: _Dead, tally: Tally) -> Fault:
-        evidence.count(tally, dead.place.found)
+        count(tally, dead.place.found)
         fault = Fault(dead.kind, dead.problem, calls=dead.place.call + 1)
         if check := dead.check:
             fault.violation = tally.judge(check.output, check.expected, check.got, check.before)

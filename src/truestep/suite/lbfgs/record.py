@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from truestep.bounds.verdict import Floats
+from truestep.bounds.expected import Floats
 from truestep.core.options import Options
 from truestep.judge.failure import Failure
 from truestep.spec.optim import lbfgs

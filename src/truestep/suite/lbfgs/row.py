@@ -15,8 +15,7 @@ from truestep.core.errors import UsageError, unknown
 from truestep.core.formats import HARDWARE_FORMATS
 from truestep.core.options import as_floats
 from truestep.judge.failure import Failure, Refusal
-from truestep.judge.findings import counterexample_of
-from truestep.judge.results import Counterexample, Result
+from truestep.judge.results import Counterexample, Result, counterexample_of
 from truestep.judge.steps import Oracle
 from truestep.spec.optim.lbfgs import LBFGS, NAMES
 from truestep.suite.lbfgs.cases import LbfgsCase, fixed_cases, generated_cases, simpler_cases

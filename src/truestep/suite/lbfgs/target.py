@@ -16,7 +16,7 @@ from truestep.adapters.inputs.values import stored
 from truestep.adapters.libraries import get_library
 from truestep.adapters.optimizers import refusing
 from truestep.adapters.transcript import Transcript
-from truestep.bounds.verdict import Floats
+from truestep.bounds.expected import Floats
 from truestep.core.formats import Format
 from truestep.core.options import Options
 from truestep.judge.arrays import floats, to_numpy

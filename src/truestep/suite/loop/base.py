@@ -14,15 +14,15 @@ from truestep.adapters.inputs.space import fit_layouts
 from truestep.adapters.libraries import get_library
 from truestep.adapters.transcript import Transcript
 from truestep.adapters.watching import target_code
-from truestep.bounds.verdict import Expected, Tally
+from truestep.bounds.expected import Expected
+from truestep.bounds.verdict import Tally
 from truestep.core.formats import HARDWARE_FORMATS, Format
 from truestep.core.options import Options
 from truestep.core.shapes import Shape
 from truestep.judge.arrays import Array
 from truestep.judge.elements import outside_bound
 from truestep.judge.failure import Failure, Refusal, require_array
-from truestep.judge.findings import counterexample_of, element_source
-from truestep.judge.results import Counterexample, Result
+from truestep.judge.results import Counterexample, Result, counterexample_of, element_source
 from truestep.judge.steps import Oracle
 from truestep.suite.loop.gradients import Gradients
 from truestep.suite.row import Row, RowTarget, Setup

@@ -11,7 +11,8 @@ from hypothesis import strategies as st
 
 from truestep.adapters.inputs.edge_cases import LARGE
 from truestep.adapters.inputs.values import stored
-from truestep.bounds.verdict import Tally, expect
+from truestep.bounds.expected import expect
+from truestep.bounds.verdict import Tally
 from truestep.core.formats import FLOAT32, FLOAT64, Format
 from truestep.core.options import Options
 from truestep.core.shapes import Shape

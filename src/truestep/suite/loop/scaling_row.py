@@ -10,7 +10,8 @@ from typing import Any
 import numpy as np
 from hypothesis import strategies as st
 
-from truestep.bounds.verdict import Expected, Floats, Tally, expect
+from truestep.bounds.expected import Expected, Floats, expect
+from truestep.bounds.verdict import Tally
 from truestep.core.options import Options
 from truestep.core.profiles import Assumptions
 from truestep.core.shapes import Shape

@@ -7,7 +7,8 @@ from typing import Any, ClassVar
 
 from hypothesis import strategies as st
 
-from truestep.bounds.verdict import Tally, expect
+from truestep.bounds.expected import expect
+from truestep.bounds.verdict import Tally
 from truestep.core.options import Options
 from truestep.core.shapes import Shape
 from truestep.judge.failure import Failure, Refusal

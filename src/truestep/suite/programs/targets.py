@@ -32,9 +32,8 @@ from truestep.core.options import Options
 from truestep.core.signatures import REQUIRED, OpSignature
 from truestep.judge.arrays import Array
 from truestep.judge.failure import Failure, Refusal
-from truestep.judge.findings import expectation_comment
 from truestep.judge.ops import OpCall
-from truestep.judge.results import Counterexample, Result
+from truestep.judge.results import Counterexample, Result, expectation_comment
 from truestep.spec.optim import get_rule, is_built_in, kin
 from truestep.spec.optim.rule import Rule
 from truestep.suite.op_row import OpRow

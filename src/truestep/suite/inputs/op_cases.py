@@ -1,9 +1,16 @@
-"""The fixed cases of an op, which run first, so that power does not depend on luck."""
+"""The cases of an op. The fixed ones run first, so that power does not depend on luck.
+
+Hypothesis draws the structure of further ones.
+"""
 
 import itertools
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import lru_cache, partial
 from typing import Any
+
+import hypothesis
+from hypothesis import strategies as st
 
 from truestep.adapters.inputs.cases import OpCase
 from truestep.adapters.inputs.layouts import LAYOUTS
@@ -11,8 +18,9 @@ from truestep.core.errors import UsageError
 from truestep.core.shapes import Shape
 from truestep.core.signatures import REQUIRED, OpSignature
 from truestep.suite.inputs.families import FAMILIES, named_axes
-from truestep.suite.inputs.families.parts import Cases
+from truestep.suite.inputs.families.parts import Cases, Draw
 from truestep.suite.inputs.op_values import KINDS, MASKS
+from truestep.suite.inputs.strategies import examples, seeds
 
 # By family. Each tiled axis passes two tiles of 64, or of 16 for channels and features.
 _TILED: dict[str, tuple[tuple[Shape, ...], dict[str, Any]]] = {
@@ -84,3 +92,44 @@ def _as_autograd_calls(op: OpSignature, usual: OpCase, count: int) -> Iterator[O
     reals = [at for at, role in enumerate(op.roles(usual.shapes[:count])) if role == "real"]
     for size in range(1, len(reals)):
         yield from (replace(usual, frozen=x) for x in itertools.combinations(reals, size))
+
+
+_case = partial(OpCase, values="normal", is_screened=True)
+_CONVOLUTION = _case(((2, 64, 16, 16), (64, 64, 3, 3), (64,)), attributes={"padding": 1})
+_ROWS = _case(((64, 1024),), attributes={"dim": -1})
+
+# By op, and whether it is the VJP. Each sum has 512 to 1,024 terms, and each size that a library
+# tiles is a multiple of 64, which suits tensor cores. The VJP of a sum adds nothing up.
+PROBE_CASES = {
+    ("matmul", False): _case(((128, 1024), (1024, 128))),
+    ("matmul", True): _case(((512, 64), (64, 512))),
+    ("linear", False): _case(((128, 1024), (128, 1024), (128,))),
+    ("linear", True): _case(((512, 64), (512, 64), (512,))),
+    ("conv2d", False): _CONVOLUTION,
+    ("conv2d", True): _CONVOLUTION,
+    ("sum", False): _ROWS,
+    ("mean", False): _ROWS,
+}
+
+
+OP_CASES = 20
+
+
+@st.composite
+def drawn_op_cases(draw_from: st.DrawFn, op: OpSignature) -> OpCase:
+    draw = Draw(draw_from)
+    shapes, attributes = FAMILIES[op.family.name].draw(draw, op)
+    for name, attribute in op.attributes.items():
+        if attribute.tries and draw.pick(False, True):
+            attributes = {**attributes, name: draw.pick(*attribute.tries)}
+    layouts = tuple(draw.pick("contiguous", *LAYOUTS) for _ in range(len(shapes) + 1))
+    drawn = OpCase(tuple(shapes), draw.pick(*KINDS[1:]), attributes, layouts, 0, draw.of(seeds))
+    case = for_op(drawn, op)
+    if case is None:
+        hypothesis.reject()
+    return case
+
+
+@lru_cache(maxsize=256)
+def generated_op_cases(op: OpSignature, seed: int) -> list[OpCase]:
+    return examples(drawn_op_cases(op), OP_CASES, seed)

@@ -1,0 +1,358 @@
+"""What a result should be: its true value and its bound, by the fastest engine that can tell."""
+
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from contextlib import suppress
+from functools import lru_cache, partial, reduce
+from typing import Any, Generic, NamedTuple, TypeVar
+
+import numpy as np
+from gmpy2 import mpfr
+from numpy.typing import NDArray
+
+from truestep.bounds.bounded import bound, given
+from truestep.bounds.interpreted.engine import Enclosed, Engine, engines_for
+from truestep.bounds.interpreted.stored import enclosed
+from truestep.bounds.interval import ZERO, Interval, greater, lesser, points, upward, where
+from truestep.bounds.overriding import Unsupported, overridable
+from truestep.bounds.rounding import rounding_to
+from truestep.bounds.truth import exact_truth
+from truestep.core.errors import TruestepError
+from truestep.core.lru_cache import LruCache
+from truestep.core.profiles import Assumptions
+from truestep.core.shapes import Shape
+from truestep.core.subnormals import keeping_subnormals
+from truestep.spec.arithmetic.arrays import find_repeats
+from truestep.spec.arithmetic.enclosure import Enclosure
+from truestep.spec.arithmetic.expression import Expression
+
+Answer = TypeVar("Answer")
+Floats = NDArray[np.float64]
+MISSED_TRUTH = "a bound misses the true value; this is a bug in truestep"
+_MOST_KEPT = 5000
+
+
+class Measures(NamedTuple):
+    """One double of each kind for each element. All are 0 where the element is undecided."""
+
+    error: NDArray[np.float64]  # how far the result is from the true value
+    room: NDArray[np.float64]  # how far the farther end of the bound is
+    size: NDArray[np.float64]  # the true value or its change, or 0 if both would underflow
+
+
+class Outcomes(NamedTuple):
+    """What a bound says of each element of a result."""
+
+    is_bounded: Any
+    is_open: Any  # outside the bound, or else left to the exact arithmetic
+    changing: Any  # the true value differs from the one before
+    telling: Any  # and the bound excludes that one
+    measures: Measures
+    # If no element is seen to change though some may: how many do, by the exact arithmetic.
+    unseen: Callable[[], int] | None = None
+
+
+class Expected:
+    """One output's true value, as an enclosure, and the interval that a result must lie in.
+
+    A true value up to the size `underflow` may be stored as zero.
+    """
+
+    _enclosed: Enclosed | None = None
+
+    def __init__(self, true: Interval, allowed: Interval, underflow: float = 0.0) -> None:
+        self.true, self.allowed, self.underflow = true, allowed, underflow
+
+    @property
+    def shape(self) -> Shape:
+        return tuple(self.true.low.shape)
+
+    @property
+    def is_bounded(self) -> Any:
+        return self.allowed.is_bounded
+
+    def undecided_unless(self, condition: Any) -> "Expected":
+        return Expected(self.true, self.allowed.undecided_unless(condition), self.underflow)
+
+    def take(self, indices: Any) -> "Expected":
+        true, allowed = (x.rearranged(lambda a: a[indices, ...]) for x in (self.true, self.allowed))
+        return Expected(true, allowed, self.underflow)
+
+    def enclosed(self, engine: Engine) -> Enclosed | None:
+        """As an input of that engine."""
+        if self._enclosed is None:
+            both = (engine.enclosing(each.rearranged()) for each in (self.true, self.allowed))
+            self._enclosed = Enclosed(engine, *both)
+        return self._enclosed
+
+    def least_true(self) -> Floats:
+        """The number nearest to 0 that the truth can be, or NaN where it is undefined."""
+        low, high, is_defined = self._true_ends()
+        return np.where(is_defined, np.clip(0, low, high), np.nan)
+
+    def _true_ends(self) -> Any:
+        return self.true.low.astype(float), self.true.high.astype(float), self.true.is_bounded
+
+    def exact(self) -> "Expected":
+        return self
+
+    def outer(self) -> "Expected":
+        """With the interpreter's bound in place of the exact one, for a first look."""
+        return self
+
+    def outcomes(self, got: Floats, before: Any) -> Outcomes:
+        """`before` is what "no change" would leave: the previous value, or zero for an op."""
+        is_bounded = np.broadcast_to(self.allowed.is_bounded, got.shape)
+        with upward():
+            numbers = np.frompyfunc(mpfr, 1, 1)(got) if got.dtype != object else got
+            *flags, error, room, size = _compared(self.true, self.allowed, numbers, before)
+        is_inside, changing, telling = (np.broadcast_to(each, got.shape) for each in flags)
+        error, room, size = (np.where(is_bounded, x, 0).astype(float) for x in (error, room, size))
+        measures = Measures(error, room, np.where(size > self.underflow, size, 0))
+        return Outcomes(is_bounded, is_bounded & ~is_inside, changing, telling, measures)
+
+
+def _compared(true: Interval, allowed: Interval, got: Any, before: Any) -> list[Any]:
+    """Whether it is inside, changing and telling; and its error, room and least possible size."""
+    changing = (before < true.low) | (before > true.high)
+    sizes = (true.low, -true.high, true.low - before, before - true.high)
+    return [
+        (allowed.low <= got) & (got <= allowed.high),
+        changing,
+        allowed.is_bounded & changing & ((before < allowed.low) | (before > allowed.high)),
+        abs(got - true.low),
+        greater(allowed.high - true.low, true.low - allowed.low),
+        reduce(greater, sizes, ZERO),
+    ]
+
+
+class _Later(Generic[Answer]):
+    """An answer that is worked out when it is first asked for, after those that it `needs`."""
+
+    def __init__(self, work_out: Callable[[], Answer], needs: Sequence["_Later[Any]"] = ()) -> None:
+        self._work_out: Callable[[], Answer] | None = work_out
+        self._needs = needs
+
+    def __call__(self) -> Answer:
+        waiting: list[_Later[Any]] = [self]
+        while waiting:  # a bound may have been carried through more steps than Python can recurse
+            if needed := [each for each in waiting[-1]._needs if each._work_out]:
+                waiting += needed
+            elif work_out := (last := waiting.pop())._work_out:
+                last._answer, last._work_out, last._needs = work_out(), None, ()
+        return self._answer
+
+    _answer: Answer
+
+
+class Deferred(Expected):
+    """Results are judged by the interpreter's bound, which encloses the exact one.
+
+    The exact one is worked out for a failure, for what the interpreter's numbers are too coarse to
+    tell, and for whoever reads `true` or `allowed`.
+    """
+
+    def __init__(self, fast: _Later[Enclosed | None], exact: _Later[Expected]) -> None:
+        self.fast, self._exact = fast, exact
+
+    def exact(self) -> Expected:
+        return self._exact()
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.exact(), name)
+
+    @property
+    def shape(self) -> Shape:
+        return tuple(fast.true.shape[1:]) if (fast := self.fast()) else self.exact().shape
+
+    @property
+    def is_bounded(self) -> Any:
+        return fast.allowed[2] != 0 if (fast := self.fast()) else self.exact().is_bounded
+
+    def undecided_unless(self, condition: Any) -> Expected:
+        def narrowed(fast: Enclosed) -> Enclosed:
+            low, high, is_bounded = fast.allowed
+            return fast._replace(allowed=np.stack([low, high, is_bounded * condition]))
+
+        if np.all(condition):
+            return self
+        return self._derived(narrowed, lambda exact: exact.undecided_unless(condition))
+
+    def take(self, indices: Any) -> Expected:
+        at = (slice(None), *(indices if isinstance(indices, tuple) else [indices]))
+        return self._derived(
+            lambda fast: Enclosed(fast.engine, fast.true[at], fast.allowed[at]),
+            lambda exact: exact.take(indices),
+        )
+
+    def enclosed(self, engine: Engine) -> Enclosed | None:
+        return self.fast()
+
+    def outer(self) -> Expected:
+        if (fast := self.fast()) is None:
+            return self
+        allowed, underflow = fast.engine.interval(fast.allowed), underflow_of(fast.engine.assumed)
+        both = _Later(lambda: Expected(fast.engine.interval(fast.true), allowed, underflow))
+        outer = Deferred(self.fast, both)
+        outer.allowed = allowed
+        return outer
+
+    def _true_ends(self) -> Any:
+        return fast.true.astype(float) if (fast := self.fast()) else super()._true_ends()
+
+    def _derived(
+        self, fast: Callable[[Enclosed], Enclosed], exact: Callable[[Expected], Expected]
+    ) -> Expected:
+        return Deferred(
+            _Later(lambda: (own := self.fast()) and fast(own), [self.fast]),
+            _Later(lambda: exact(self.exact()), [self._exact]),
+        )
+
+    def outcomes(self, got: Floats, before: Any) -> Outcomes:
+        is_double = isinstance(before, np.ndarray) or float(before) == before  # 1/10 is not
+        if got.dtype == object or not is_double or not (fast := self.fast()):
+            return super().outcomes(got, before)
+        seen = np.empty((3, *got.shape), fast.engine.dtype)
+        seen[0], seen[1:] = got, before if isinstance(before, np.ndarray) else float(before)
+        operands = [fast.true, fast.allowed, seen]
+        found = fast.engine.each("outcomes", _outcomes, operands, got.shape)
+        with np.errstate(all="ignore"):
+            lengths = found[5:].astype(float)
+        measures = Measures(lengths[0, ...], lengths[1, ...], lengths[2, ...])
+        flags = found[:5] != 0
+        may_change, is_changing = flags[1:3].reshape(2, -1).any(axis=1)
+
+        def unseen() -> int:
+            return int(np.count_nonzero(self.exact().outcomes(*seen[:2].astype(float)).changing))
+
+        is_open, _, changing, telling, is_bounded = (flags[at, ...] for at in range(5))
+        hidden = unseen if may_change and not is_changing else None
+        return Outcomes(is_bounded, is_open, changing, telling, measures, hidden)
+
+
+def _outcomes(engine: Engine, true: Interval, allowed: Interval, seen: Interval) -> list[Any]:
+    """An element is left open if it is outside the bound, or so near an end that outward rounding
+    may have taken it in. So is one whose truth is not known well enough to measure from."""
+    got, before, underflow = seen.low, seen.high, mpfr(underflow_of(engine.assumed))
+    is_bounded, is_defined = allowed.is_bounded, true.is_bounded
+    true = Interval(
+        where(is_bounded, greater(true.low, allowed.low), true.low),
+        where(is_bounded, lesser(true.high, allowed.high), true.high),
+    )
+    is_inside, changing, telling, error, room, size = _compared(true, allowed, got, before)
+    margin = (allowed.high - allowed.low) * mpfr(engine.machine.kind.margin)
+    is_clear = is_inside & is_defined & (true.low <= true.high) & (true.high - true.low <= margin)
+    for gap in (got - allowed.low, allowed.high - got):
+        is_clear &= (gap == 0) | (gap >= margin)
+    lengths = (error, room, where(size > underflow, size, ZERO))
+    return [
+        is_bounded & ~is_clear,
+        is_bounded & (true.low < true.high),
+        changing & is_defined,
+        telling,
+        is_bounded,
+        *(where(is_bounded, each, ZERO) for each in lengths),
+    ]
+
+
+@lru_cache(maxsize=256)
+def underflow_of(assumptions: Assumptions) -> float:
+    format = assumptions.result_format
+    return 2 * float(rounding_to(format, assumptions.flushes(format)).absolute)
+
+
+_Inputs = Mapping[str, Floats | Expected]
+# A small case comes again for each target of a row.
+_expectations: LruCache[dict[str, Expected]] = LruCache(512)
+
+
+@overridable
+def expect(
+    outputs: Mapping[str, Expression],
+    inputs: _Inputs,
+    assumptions: Assumptions,
+    first_forms: bool = False,
+) -> dict[str, Expected]:
+    """What each output should be. An input that cannot be seen is an earlier step's `Expected`.
+
+    With `first_forms`, the bounds are those of the most accurate forms alone.
+    """
+    case = _case(outputs, inputs)
+    work_out = partial(_deferred, dict(outputs), inputs, assumptions, first_forms)
+    return dict(_expectations.get(case and (case, assumptions, first_forms), work_out))
+
+
+def _case(outputs: Mapping[str, Expression], inputs: _Inputs) -> Hashable | None:
+    """What tells a small case from any other."""
+    arrays = {name: x for name, x in inputs.items() if isinstance(x, np.ndarray)}
+    if len(arrays) < len(inputs) or any(x.size > _MOST_KEPT for x in arrays.values()):
+        return None
+    return *outputs.items(), *((name, each.tobytes()) for name, each in arrays.items())
+
+
+def _deferred(
+    outputs: Mapping[str, Expression], given: _Inputs, assumptions: Assumptions, first_forms: bool
+) -> dict[str, Expected]:
+    inputs = {name: x if isinstance(x, Expected) else np.array(x) for name, x in given.items()}
+    exactly = partial(expect_exactly, outputs, inputs, assumptions, first_forms)
+    carried = {name: each for name, each in inputs.items() if isinstance(each, Expected)}
+    arrays: dict[str, Any] = {name: x for name, x in inputs.items() if name not in carried}
+    deferred = [each for each in carried.values() if isinstance(each, Deferred)]
+    if not inputs or any(each.dtype != np.float64 for each in arrays.values()):
+        return exactly()
+
+    @keeping_subnormals()
+    def quickly() -> list[Enclosed] | None:
+        for engine in engines_for(assumptions):
+            known: dict[str, Any] = {name: x.enclosed(engine) for name, x in carried.items()}
+            with suppress(Unsupported):
+                if all(known.values()):
+                    return enclosed(
+                        engine, tuple(outputs.values()), {**arrays, **known}, first_forms
+                    )
+        return None
+
+    fast = _Later(quickly, [each.fast for each in deferred])
+    exact = _Later(exactly, [each._exact for each in deferred])
+
+    def one(at: int, name: str) -> Deferred:
+        own = _Later(lambda: every[at] if (every := fast()) else None, [fast])
+        return Deferred(own, _Later(lambda: exact()[name], [exact]))
+
+    return {name: one(at, name) for at, name in enumerate(outputs)}
+
+
+@keeping_subnormals()
+def expect_exactly(
+    outputs: Mapping[str, Expression],
+    inputs: _Inputs,
+    assumptions: Assumptions,
+    first_forms: bool = False,
+) -> dict[str, Expected]:
+    nodes = list(outputs.values())
+    read = {name: _input(each, assumptions) for name, each in inputs.items()}
+    intervals, values = ({name: x[part] for name, x in read.items()} for part in (0, 1))
+    allowed = bound(nodes, intervals, assumptions, first_forms)
+    found = zip(outputs, exact_truth(nodes, values), allowed, strict=True)
+    return {name: _pair(true, x, underflow_of(assumptions)) for name, true, x in found}
+
+
+def _input(values: Floats | Expected, assumptions: Assumptions) -> tuple[Interval, Any]:
+    """For the bounded and the exact arithmetic. Values that repeat become one object."""
+    if isinstance(values, Expected):
+        return values.allowed, np.frompyfunc(Enclosure, 2, 1)(values.true.low, values.true.high)
+    repeats = find_repeats([values], values.shape)
+    distinct = repeats.pick(values) if repeats else values
+    with upward():
+        interval = given(points(distinct), assumptions)
+    if repeats is None:
+        return interval, values
+    return interval.rearranged(repeats.spread), repeats.spread(distinct.astype(object))
+
+
+def _pair(true: Interval, allowed: Interval, underflow: float) -> Expected:
+    with upward():
+        agree = (true.high >= allowed.low) & (true.low <= allowed.high)
+    # The two arithmetics share no step, so this catches a fault in either before it is a verdict.
+    if np.any(allowed.is_bounded & ~agree):
+        raise TruestepError(MISSED_TRUTH)
+    return Expected(true, allowed, underflow)
