@@ -18,7 +18,7 @@ from truestep.spec.optim.parts import (
     Values,
     Variant,
 )
-from truestep.spec.optim.rule import RANKED_SHAPES, Family, Rule, is_elementwise, nodes_of
+from truestep.spec.optim.rule import RANKED_SHAPES, Family, Rule, is_elementwise, tensors_of
 
 
 def define_rule(
@@ -123,7 +123,7 @@ def _require_traceable(rule: Rule) -> None:
     options, outlines, problems = rule.options.resolve({}), [], []
     for shape in RANKED_SHAPES[::-1]:
         try:
-            nodes = nodes_of(rule.trace(shape, options, 0, {}).values())
+            nodes = tensors_of(rule.trace(shape, options, 0, {}).values())
         except UsageError as error:
             problems.append(error)
             continue

@@ -15,7 +15,14 @@ from truestep.core.lru_cache import LruCache
 from truestep.core.options import Option, Options, RuleOptions
 from truestep.core.shapes import Shape
 from truestep.spec.arithmetic.exact import Exact, ends
-from truestep.spec.arithmetic.expression import PRIMITIVES, Expression, constant, lift, variable
+from truestep.spec.arithmetic.expression import (
+    PRIMITIVES,
+    Expression,
+    constant,
+    lift,
+    nodes_of,
+    variable,
+)
 from truestep.spec.arithmetic.forms import saved
 from truestep.spec.arithmetic.tensors import broadcast_to
 from truestep.spec.optim.parts import (
@@ -411,7 +418,7 @@ class Rule:
             result = self.update(param, variable("grad", shape), state, **keywords)
             tensors, numbers = self._outputs(result, {"param": shape, **shapes})
         couples = self.may_read_shape and any(
-            not is_elementwise(x, shape) for x in nodes_of(tensors.values())
+            not is_elementwise(x, shape) for x in tensors_of(tensors.values())
         )
         return _Trace(tensors, numbers, state.was_step_read, couples)
 
@@ -456,20 +463,13 @@ def checked_state(state: object, owner: str, names: Collection[str]) -> Mapping[
     return state or {}
 
 
-def nodes_of(outputs: Iterable[Expression]) -> list[Expression]:
-    """Each node that is a tensor, once, in an order that follows from the expression alone."""
-    seen: dict[Expression, None] = {}
-    waiting = list(outputs)
-    while waiting:
-        if not (node := waiting.pop()).is_coefficient and node not in seen:
-            seen[node] = None
-            waiting += node.arguments
-    return list(seen)
+def tensors_of(outputs: Iterable[Expression]) -> list[Expression]:
+    return [each for each in nodes_of(outputs) if not each.is_coefficient]
 
 
 def most_terms(traced: Traced) -> int:
     """The size of the largest value on the way, such as the terms of a matrix product."""
-    return max(math.prod(each.shape) for each in nodes_of(traced.values()))
+    return max(math.prod(each.shape) for each in tensors_of(traced.values()))
 
 
 def is_elementwise(node: Expression, shape: Shape) -> bool:

@@ -280,3 +280,32 @@ def test_a_call_that_does_not_fit_is_refused():
         truestep.check_op(pooled, (x, np.ones((4, 5), np.float32)), x)
     with pytest.raises(UsageError, match="must be decorated with define_op"):
         truestep.check_op(torch_add_norm, (x,), x)
+
+
+def test_expected_failures_keep_a_name_that_is_an_alias_of_a_built_in_op(tmp_path):
+    @define_op
+    def attention(x):
+        return 2 * x
+
+    def kernel(x):
+        return 3 * x
+
+    given = {"op": attention, "dtype": "float32", "budget": 0, "expected": tmp_path / "known.toml"}
+    truestep.check(kernel, **given, update_expected=True)
+    assert "attention forward float32" in given["expected"].read_text()
+    truestep.check(kernel, **given).assert_passed()
+
+
+def test_a_report_says_that_ties_were_not_added_up():
+    @define_op(x="... d")
+    def top(x):
+        return 2 * eq.greatest(x, axis=-1)
+
+    def kernel(x: torch.Tensor):
+        return 2 * x.amax(-1)
+
+    forward, vjp = truestep.check(kernel, op=top, dtype="float32", budget=0).results
+    x, u = np.float32([1, 2]), np.float32(1)
+    (direct,) = truestep.check_vjp(top, (x,), u, (np.float32([0, 2]),)).results
+    said = "not judged: whether the gradients of tied maxima add up"
+    assert [said in each.notes for each in (forward, vjp, direct)] == [False, True, True]

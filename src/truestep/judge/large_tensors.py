@@ -21,7 +21,7 @@ from truestep.core.profiles import Assumptions
 from truestep.core.shapes import Shape
 from truestep.judge.arrays import Array, floats
 from truestep.judge.elements import Claim, Sample, outside_bound
-from truestep.spec.arithmetic.expression import Expression
+from truestep.spec.arithmetic.expression import Expression, nodes_of
 
 # Both count the elements of every node of the expression. A compiled one takes some 30 bytes.
 MOST_HELD = 2**28
@@ -76,12 +76,7 @@ def rooms_of(
 
 
 def _held(outputs: Iterable[Expression]) -> int:
-    seen, waiting = set(), list(outputs)
-    while waiting:
-        if (node := waiting.pop()) not in seen:
-            seen.add(node)
-            waiting += node.arguments
-    return sum(math.prod(each.shape) for each in seen if each.primitive != "broadcast")
+    return sum(math.prod(x.shape) for x in nodes_of(outputs) if x.primitive != "broadcast")
 
 
 def _outer(expected: Expected, index: Shape) -> Expected:

@@ -23,7 +23,7 @@ from truestep.judge.engines import judge
 from truestep.judge.failure import Failure, require_real
 from truestep.judge.masks import Masks, find_masks
 from truestep.judge.ties import judge_ties
-from truestep.spec.arithmetic.expression import Expression
+from truestep.spec.arithmetic.expression import Expression, nodes_of
 from truestep.spec.arithmetic.tensors import select
 from truestep.spec.ops import trace
 from truestep.spec.ops.op import Trace
@@ -106,6 +106,14 @@ class OpCall:
     @cached_property
     def is_elementwise(self) -> bool:
         return self.op.is_elementwise(self.shapes, self.attributes) and not self.apart
+
+    @property
+    def caveats(self) -> list[str]:
+        """What a pass leaves out. Only an op that lists its contenders has its ties added up."""
+        if self.op.is_built_in or not self.cotangents or self.traced.contenders() is not None:
+            return []
+        has_ties = any(each.primitive == "shares" for each in nodes_of(self.outputs.values()))
+        return ["not judged: whether the gradients of tied maxima add up"] * has_ties
 
     def expected(self, assumptions: Assumptions, first_forms: bool = False) -> dict[str, Expected]:
         def work_out() -> dict[str, Expected]:

@@ -112,6 +112,7 @@ def _result(
         if result.verdict == "fail" != allowed.verdict or allowed.verdict == "pass":
             result = replace(allowed, hazards=[*allowed.hazards, str(flag)])
     notes = [f"not judged: {x}, which was left out" for x in call.outputs if x not in outputs]
+    notes += call.caveats
     if len(set(formats.values())) > 1:
         notes.append(f"formats: {', '.join(f'{name} in {x}' for name, x in formats.items())}")
     return replace(result, notes=notes)

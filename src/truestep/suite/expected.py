@@ -79,7 +79,7 @@ def _outcome_of(result: Result) -> str:
     return result.counterexample.kind if result.counterexample else result.verdict
 
 
-def _parse(source: _FileText) -> ExpectedFile:
+def _parse(source: _FileText, subjects: Collection[str]) -> ExpectedFile:
     data = _toml(source)
     with source.at("version"):
         _check_version(data.get("version"))
@@ -95,7 +95,7 @@ def _parse(source: _FileText) -> ExpectedFile:
     entries: dict[str, ExpectedRow] = {}
     for key, fields in rows.items():
         with source.at(key):
-            entry = _entry(key, fields)
+            entry = _entry(key, fields, subjects)
             if entries.setdefault(entry.title, entry) is not entry:
                 raise UsageError(f"the row {entry.title} is listed twice")
     return ExpectedFile(source, target, entries)
@@ -119,7 +119,7 @@ def _check_version(version: Any) -> None:
         raise UsageError(f"version {version} needs a newer truestep; this one reads {VERSION}")
 
 
-def _entry(key: str, fields: Any) -> ExpectedRow:
+def _entry(key: str, fields: Any, subjects: Collection[str]) -> ExpectedRow:
     if (row := _ROW.fullmatch(key)) is None:
         raise UsageError(f"{key!r} is no row: write its subject, any path and its dtype, in quotes")
     if not isinstance(fields, dict):
@@ -129,7 +129,8 @@ def _entry(key: str, fields: Any) -> ExpectedRow:
     _require_among("outcome", outcome := _text(fields, "outcome"), _OUTCOMES)
     subject, path, dtype = row.groups("")
     with suppress(UsageError):
-        subject = get_op(subject).name  # the table shows some ops by an alias
+        # The table shows some ops by an alias, which a user's own op may have as its name.
+        subject = subject if subject in subjects else get_op(subject).name
     return ExpectedRow(key, subject, path, get_format(dtype).name, outcome, _text(fields, "reason"))
 
 
@@ -228,10 +229,11 @@ class Gate:
     updates: bool
 
     def check_before(self, plan: Plan, name: str, rows: Sequence[PlannedRow]) -> None:
-        _require_fit(self._read(name), plan, name, rows)
+        _require_fit(self._read(name, {each.subject for each in rows}), plan, name, rows)
 
     def judged(self, report: Report) -> Report:
-        file, changes = self._read(report.target), []  # it may have been edited during the run
+        subjects, changes = {each.subject for each in report.results}, []
+        file = self._read(report.target, subjects)  # it may have been edited during the run
         if self.updates:
             changes = list(_differences(file, report.results))
             if changes or not self.path.exists():
@@ -246,13 +248,14 @@ class Gate:
         results = [_marked(each, file) for each in report.results]
         return replace(report, results=results, expectations=expectations)
 
-    def _read(self, target: str) -> ExpectedFile:
+    def _read(self, target: str, subjects: Collection[str]) -> ExpectedFile:
         if self.updates and not self.path.exists():
-            return _parse(_FileText(self.path, _empty_text(target)))
-        return _parse(_FileText(self.path, read_text(self.path, _WHAT)))
+            return _parse(_FileText(self.path, _empty_text(target)), subjects)
+        return _parse(_FileText(self.path, read_text(self.path, _WHAT)), subjects)
 
     def _rewrite(self, file: ExpectedFile, results: Sequence[Result]) -> ExpectedFile:
-        updated = _parse(_FileText(self.path, _updated_text(file, results)))
+        subjects = {each.subject for each in results}
+        updated = _parse(_FileText(self.path, _updated_text(file, results)), subjects)
         write_atomically(self.path, updated.source.text.encode())
         return updated
 
