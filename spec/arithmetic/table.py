@@ -167,9 +167,18 @@ def _through_by_sign(
 
 
 def _through_maximum(u: Expression, y: Expression, a: Expression, b: Expression) -> Gradients:
+    """Each side is numbered, so that the judge can see that their shares of a tie add up.
+
+    Those of |a| need no number: one gradient gets both, and some split gives any value of it.
+    """
     excess, blocked = no_reassociation(a) - no_reassociation(b), 0 * u
     tied = between(u / 2, blocked, u)
-    return tuple(by_sign(x, negative=blocked, zero=tied, positive=u) for x in (excess, -excess))
+    left, right = y.arguments
+    is_abs = right.primitive == "negate" and right.arguments[0] is left
+    return tuple(
+        apply("by_sign", test, blocked, tied, u, attribute=None if is_abs else side)
+        for side, test in enumerate((excess, -excess))
+    )
 
 
 def _through_greatest(u: Expression, y: Expression, values: Expression) -> Gradients:

@@ -294,18 +294,3 @@ def test_expected_failures_keep_a_name_that_is_an_alias_of_a_built_in_op(tmp_pat
     truestep.check(kernel, **given, update_expected=True)
     assert "attention forward float32" in given["expected"].read_text()
     truestep.check(kernel, **given).assert_passed()
-
-
-def test_a_report_says_that_ties_were_not_added_up():
-    @define_op(x="... d")
-    def top(x):
-        return 2 * eq.greatest(x, axis=-1)
-
-    def kernel(x: torch.Tensor):
-        return 2 * x.amax(-1)
-
-    forward, vjp = truestep.check(kernel, op=top, dtype="float32", budget=0).results
-    x, u = np.float32([1, 2]), np.float32(1)
-    (direct,) = truestep.check_vjp(top, (x,), u, (np.float32([0, 2]),)).results
-    said = "not judged: whether the gradients of tied maxima add up"
-    assert [said in each.notes for each in (forward, vjp, direct)] == [False, True, True]

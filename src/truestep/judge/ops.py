@@ -19,11 +19,12 @@ from truestep.core.signatures import OpSignature
 from truestep.core.subnormals import keeping_subnormals
 from truestep.judge.arrays import Array, floats, is_discrete
 from truestep.judge.elements import Claim, Sample
-from truestep.judge.engines import judge
+from truestep.judge.engines import MOST_WHOLE, judge
 from truestep.judge.failure import Failure, require_real
 from truestep.judge.masks import Masks, find_masks
+from truestep.judge.splits import Split, find_splits, judge_split
 from truestep.judge.ties import judge_ties
-from truestep.spec.arithmetic.expression import Expression, nodes_of
+from truestep.spec.arithmetic.expression import Expression
 from truestep.spec.arithmetic.tensors import select
 from truestep.spec.ops import trace
 from truestep.spec.ops.op import Trace
@@ -107,13 +108,19 @@ class OpCall:
     def is_elementwise(self) -> bool:
         return self.op.is_elementwise(self.shapes, self.attributes) and not self.apart
 
-    @property
-    def caveats(self) -> list[str]:
-        """What a pass leaves out. Only an op that lists its contenders has its ties added up."""
+    @cached_property
+    def splits(self) -> list[Split]:
+        """The maxima in the VJP of a user's op, unless it lists their contenders."""
         if self.op.is_built_in or not self.cotangents or self.traced.contenders() is not None:
             return []
-        has_ties = any(each.primitive == "shares" for each in nodes_of(self.outputs.values()))
-        return ["not judged: whether the gradients of tied maxima add up"] * has_ties
+        return find_splits(self.outputs)
+
+    @property
+    def caveats(self) -> list[str]:
+        """What a pass leaves out."""
+        if self.work <= MOST_WHOLE or not self.splits:
+            return []
+        return ["not judged in so large a call: whether the gradients of tied maxima add up"]
 
     def expected(self, assumptions: Assumptions, first_forms: bool = False) -> dict[str, Expected]:
         def work_out() -> dict[str, Expected]:
@@ -159,7 +166,8 @@ def judge_op(
 ) -> None:
     """Raises at the first result of the wrong form or outside its bound."""
     masks, plain, judged = call.masks, call.unmasked, dict[str, Array]()
-    for assumed, outputs in by_format(call, results, assumptions):
+    groups = by_format(call, results, assumptions)
+    for assumed, outputs in groups:
         _judge_bounds(plain, masks.results(outputs) if masks else outputs, assumed, tally, period)
         if masks:
             masks.judge(outputs, assumed, tally)
@@ -167,6 +175,8 @@ def judge_op(
     if judged and call.cotangent is not None and (table := plain.traced.contenders()) is not None:
         assumed = call.assumed(assumptions, narrowest(get_format(x.dtype) for x in judged.values()))
         judge_ties(plain.traced.reals, call.cotangent, table, judged, assumed, tally)
+    for split in call.splits if judged and call.work <= MOST_WHOLE else ():
+        judge_split(split, call.outputs, call.reals, groups)
 
 
 def by_format(

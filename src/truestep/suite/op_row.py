@@ -285,8 +285,6 @@ class OpRow(Row[OpCase]):
         )
 
     def _fields(self, has_failed: bool) -> dict[str, Any]:
-        if not has_failed and self._last:
-            self._notes += self._call(self._fixed[0]).caveats
         return {"subject": self._op.name, "variant": "vjp" if self._is_vjp else "forward"}
 
 
