@@ -47,6 +47,7 @@ def test_a_late_fault_in_a_second_count_is_found_and_its_script_shows_it():
 
     found = check(make, "sgd").counterexample
     assert found.conditions == ["a state set to step 1000"]
+    assert "step 1 after the state was set" in str(found)
     assert printed_by(found.reproduction, make=make) == [found.got]
 
 

@@ -163,9 +163,13 @@ def _probed(box: BlackBox, rule: Rule, fits: bool) -> tuple[StateMap | None, boo
         # A running number that was not found is asked for by its name, so that a skip says so.
         state = found.target.state_map
         return replace(state, running={**{x: x for x in rule.running}, **state.running}), fits
-    if fits or not is_built_in(rule):
-        raise Unjudged(f"it has {found.notes[0].rpartition(': ')[0]}")
-    return None, fits
+    if not fits and is_built_in(rule):
+        return None, fits
+    why = f"it has {found.notes[0].rpartition(': ')[0]}"
+    if not fits and rule.buffers:  # a fault in the optimizer may be what hides its state
+        keys = ", ".join(f"{name!r}: KEY" for name in rule.buffers)
+        why += f"; to judge it, give its keys for the rule's state as names={{{keys}}}"
+    raise Unjudged(why)
 
 
 @contextmanager

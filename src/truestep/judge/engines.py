@@ -6,20 +6,24 @@ other means than bounds is one more case of `judge`, which adds its evidence to 
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
 
-from truestep.bounds.verdict import Tally, row_numbers
+from truestep.bounds.expected import Expected
+from truestep.bounds.verdict import Tally, Violation, row_numbers
 from truestep.core.subnormals import keeping_subnormals
-from truestep.judge.arrays import floats
+from truestep.judge.arrays import Array, floats
 from truestep.judge.elements import Claim, Sample, judge_elements, outside_bound
 from truestep.judge.large_elements import judge_large, most_interpreted
 from truestep.judge.large_tensors import judge_tensors
 
 # Where elements depend on one another, a failure takes the exact arithmetic over all the terms.
 MOST_WHOLE = 2**14
+FAR_OUTSIDE = 8  # times the error allowed
 
 
 @keeping_subnormals()
@@ -52,8 +56,31 @@ def _judge_whole(claim: Claim, sample: Sample, tally: Tally) -> None:
             before = inputs.get(name, claim.initial.get(name, 0.0)) if is_step else 0.0
             rows = None if is_step else row_numbers(got.shape)
             found.append(tally.judge(name, expected[name], floats(got), before, rows=rows))
-    for violation in filter(None, found):
-        shape = np.shape(sample.outputs[violation.output])
-        alike = {name: x for name, x in inputs.items() if is_step and x.shape == shape}
-        values = {name: float(each[violation.index]) for name, each in alike.items()}
-        raise outside_bound(violation, sample.tensor if is_step else None, values)
+    if not (violations := [each for each in found if each]):
+        return
+    if not is_step:
+        raise outside_bound(violations[0], None, {})
+    violation = _clearest(violations, expected, sample, tally)
+    shape, values = np.shape(sample.outputs[violation.output]), {}
+    for name, each in inputs.items():
+        with suppress(ValueError):  # an input that is larger than the output has no one value
+            values[name] = float(np.broadcast_to(each, shape)[violation.index])
+    raise outside_bound(violation, sample.tensor, values)
+
+
+def _clearest(
+    firsts: Sequence[Violation], expected: Mapping[str, Expected], sample: Sample, tally: Tally
+) -> Violation:
+    """The first element that is far outside its bound, or else the worst one."""
+
+    def distances(first: Violation) -> Array:
+        measures = tally.latest[first.output]
+        with np.errstate(all="ignore"):
+            ratios = np.where(measures.error == 0, 0, measures.error / measures.room)
+        return np.asarray(np.fmin(ratios, FAR_OUTSIDE))
+
+    first = max(firsts, key=lambda each: distances(each).max())
+    name, got = first.output, floats(sample.outputs[first.output])
+    is_chosen = np.arange(got.size).reshape(got.shape) == distances(first).argmax()
+    found = Tally().judge(name, expected[name].take(is_chosen), got[is_chosen], 0.0)
+    return replace(found, index=tuple(np.argwhere(is_chosen)[0].tolist())) if found else first

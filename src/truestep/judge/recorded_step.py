@@ -24,6 +24,7 @@ from truestep.judge.causes import (
     without_refuted,
 )
 from truestep.judge.elements import Sample
+from truestep.judge.engines import FAR_OUTSIDE
 from truestep.judge.failure import Failure, require_form, require_real
 from truestep.judge.results import (
     Counterexample,
@@ -206,9 +207,11 @@ class RecordedStep:
                 found,
                 causes=["a tensor with no gradient, or a step skipped for overflow, is touched"],
             )
-        elif self._is_alone(position):
-            cause = f"a stray write or a fault of this position: its {self.size - 1} neighbours"
-            found = replace(found, causes=[f"{cause} conform", *found.causes], looser_profile=None)
+        # A small fault of every element also puts just one outside, but only narrowly.
+        elif result.worst_ratio > FAR_OUTSIDE and self._is_alone(position):
+            cause = "a stray write, or a fault of this position or these inputs"
+            cause += f": its {self.size - 1} neighbours conform"
+            found = replace(found, causes=[cause, *found.causes], looser_profile=None)
         elif not found.causes and self._is_mostly_unchanged(str(found.output)):
             found = replace(found, causes=[f"{found.output} is not updated here"])
         return replace(result, counterexample=found)

@@ -19,6 +19,7 @@ from truestep.judge.failure import Failure
 from truestep.judge.phrasing import as_python
 
 SCHEMA = 1
+LATE_STATE = "a state set to step"  # begins the condition of a case that does not start fresh
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,7 +47,8 @@ class Counterexample:
     def facts(self) -> list[tuple[str, str]]:
         """Labelled lines for a reader, all but the problem and the reproduction."""
         shapes = ", ".join(map(str, self.shapes))
-        where = f"step {self.step}, " if self.step else ""
+        is_late = any(each.startswith(LATE_STATE) for each in self.conditions)
+        where = f"step {self.step}{' after the state was set' * is_late}, " if self.step else ""
         where += f"tensor {self.tensor} of " if self.tensor is not None and self.shapes[1:] else ""
         facts = [("case", f"{where}shape{'s' * (len(self.shapes) > 1)} {shapes}")] * bool(shapes)
         facts += [("options", _pairs(each)) for each in self.options if each]

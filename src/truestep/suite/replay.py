@@ -49,7 +49,7 @@ def replay(path: PathLike, target: Any, request: Request, profile: Profile | str
             except (Failure, Refusal) as error:
                 why = error.problem if isinstance(error, Failure) else error
                 raise UsageError(f"{box.name} cannot take the step in {path}: {why}") from None
-    note = f"{step.size:,} element(s) from {case.source}"
+    note = f"{step.size:,} element(s), saved from an earlier failure ({case.source})"
     result = replace(step.result(), notes=[note])
     return Report(results=[result], target=name, seed=0, environment=environment())
 

@@ -20,7 +20,7 @@ from truestep.bounds.verdict import Tally
 from truestep.core.formats import FLOAT32, HARDWARE_FORMATS, Format
 from truestep.judge.causes import fitting_variants
 from truestep.judge.failure import Failure, Refusal, excuse_mix
-from truestep.judge.results import Counterexample, counterexample_of
+from truestep.judge.results import LATE_STATE, Counterexample, counterexample_of
 from truestep.judge.steps import Oracle
 from truestep.spec.optim.compensation import compensated
 from truestep.spec.optim.rule import RANKED_SHAPES, Rule
@@ -222,7 +222,7 @@ def _conditions(case: StepCase, format: Format) -> Iterator[str]:
         layouts = {each.layouts[position] for each in case.tensors} - {"contiguous"}
         yield from (f"{layout} {role}" for layout in sorted(layouts))
     if case.start:
-        yield f"a state set to step {case.start}"
+        yield f"{LATE_STATE} {case.start}"
     if any(each.dtype for each in case.tensors):
         yield f"mixed dtypes ({', '.join(each.format(format).name for each in case.tensors)})"
     if case.window > 1:

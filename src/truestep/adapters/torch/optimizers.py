@@ -153,7 +153,9 @@ class TorchRun(ClassRun, ProbedRun):
             return
         where = f"param_groups[{self._group_of(tensor)}]" if shared else f"state[params[{tensor}]]"
         old, entry = holder.get(key, 0), f"optimizer.{where}[$key]"
-        if isinstance(value, GuardedArray):
+        if isinstance(value, GuardedArray) and isinstance(old, float):
+            line = f"{entry} = $value.item()"
+        elif isinstance(value, GuardedArray):
             line = f"{entry} = $value" + (f".to({old.dtype})" if torch.is_tensor(old) else "")
         elif torch.is_tensor(old):
             line = f"{entry}.copy_(torch.tensor($value))"
