@@ -9,6 +9,7 @@ import pytest
 from extent import SEEDS, in_formats
 from test_compiled import DIALECTS, PROFILES, around_the_ends, op_calls, step_inputs
 
+import truestep
 from truestep.bounds.compiled.leaves import raw
 from truestep.bounds.compiled.outcomes import outcome_nodes
 from truestep.bounds.compiled.programs import Program, working_at
@@ -261,3 +262,56 @@ def test_each_primitive_of_the_table_has_an_error_rule_in_every_engine(primitive
         got = raw(expected.true.low.astype(np.float32))
         (passed,), *_ = Program(outcome_nodes(compiled, got, 0), brief=True).evaluate()
     assert passed.all()
+
+
+@pytest.mark.parametrize("width", [2, 2000])  # for the interpreter, and for the compiled arithmetic
+@pytest.mark.parametrize(("tiny", "verdict"), [(1e-20, "undecided"), (0, "pass")])
+def test_rows_that_doubles_cannot_tell_from_zero_earn_no_pass_unless_they_are(width, tiny, verdict):
+    x = np.zeros((16, width + 2), np.float32)
+    x[0, :2], x[1:, :3] = (1, 2), (1 / 3, tiny, -1 / 3)
+    got = np.float32([3 / x.shape[1]] + [1e-12] * 15)
+    assert truestep.check_op("mean", (x,), got, dim=1).verdict == verdict
+
+
+def test_saturated_logits_earn_no_pass():
+    x, labels = np.float32([[0, 0]] + [[40, 0]] * 15), np.zeros(16, int)
+    got = np.float32([math.log(2)] + [1e-7] * 15)
+    assert (
+        truestep.check_op("cross_entropy", (x, labels), got, reduction="none").verdict
+        == "undecided"
+    )
+
+
+@pytest.mark.parametrize(
+    ("format", "profile", "beta"),
+    [
+        (FLOAT32, "strict", 1 - 1e-10),
+        (FLOAT64, None, 0.99999),
+        (FLOAT64, "coefficient=fp128", 0.99),
+    ],
+)
+def test_a_weight_that_cancels_widens_no_bound(format, profile, beta, rng):
+    x, y = variable("x", (8,)), variable("y", (8,))
+    inputs = {"x": np.zeros(8), "y": floats(rng.uniform(1, 2, 8).astype(format.dtype))}
+    expected = expect({"z": average(x, y, lift(beta))}, inputs, resolve_profile(profile, format))
+    assert agree(expected["z"], format) or expected["z"].fast() is None
+
+
+def test_a_result_on_an_end_that_was_rounded_outward_fails():
+    x, got = (
+        np.array([float.fromhex(x)]) for x in ("0x1.b529053702cc1p-1", "0x1.2c9fa19a2b182p+1")
+    )
+    assert truestep.check_op("exp", (x,), got).verdict == "fail"
+
+
+def test_a_change_far_below_an_ulp_of_a_double_is_measured():
+    x = np.linspace(1, 2, 4)
+    moved = (variable("x", (4,)) + Fraction(1, 2**90)) * 3 / 3 - variable("x", (4,))
+    expected = expect({"y": moved}, {"x": x}, resolve_profile(None, FLOAT64))["y"]
+    assert expected.least_true().tolist() == [2.0**-90] * 4
+
+
+@pytest.mark.parametrize("rows", [4, 600])
+def test_a_gradient_that_cancels_to_zero_still_passes(rows, rng):
+    x = rng.standard_normal((rows, 30)).astype(np.float32)
+    assert truestep.check_vjp("softmax", (x,), np.ones_like(x), (0 * x,)).verdict == "pass"

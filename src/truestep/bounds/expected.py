@@ -28,7 +28,7 @@ from truestep.spec.arithmetic.expression import Expression
 Answer = TypeVar("Answer")
 Floats = NDArray[np.float64]
 MISSED_TRUTH = "a bound misses the true value; this is a bug in truestep"
-_MOST_KEPT = 5000
+_MOST_KEPT = 256  # elements
 
 
 class Measures(NamedTuple):
@@ -47,8 +47,10 @@ class Outcomes(NamedTuple):
     changing: Any  # the true value differs from the one before
     telling: Any  # and the bound excludes that one
     measures: Measures
-    # If no element is seen to change though some may: how many do, by the exact arithmetic.
-    unseen: Callable[[], int] | None = None
+    # The truth is not known well enough to tell whether it changes; and, of those, whether it is 0.
+    # A faint element has the greatest size that it can have, and so counts against a pass.
+    is_unsure: Any = np.False_
+    is_faint: Any = np.False_
 
 
 class Expected:
@@ -178,9 +180,8 @@ class Deferred(Expected):
         return self._derived(narrowed, lambda exact: exact.undecided_unless(condition))
 
     def take(self, indices: Any) -> Expected:
-        at = (slice(None), *(indices if isinstance(indices, tuple) else [indices]))
         return self._derived(
-            lambda fast: Enclosed(fast.engine, fast.true[at], fast.allowed[at]),
+            lambda fast: Enclosed(fast.engine, fast.true[:, indices], fast.allowed[:, indices]),
             lambda exact: exact.take(indices),
         )
 
@@ -197,7 +198,13 @@ class Deferred(Expected):
         return outer
 
     def _true_ends(self) -> Any:
-        return fast.true.astype(float) if (fast := self.fast()) else super()._true_ends()
+        """The interpreter's, unless they have lost most of the values."""
+        if fast := self.fast():
+            low, high, is_defined = ends = fast.true.astype(float)
+            is_lost = (is_defined != 0) & (high - low > np.minimum(abs(low), abs(high)) / 16)
+            if 2 * np.count_nonzero(is_lost) <= is_lost.size:
+                return ends
+        return super()._true_ends()
 
     def _derived(
         self, fast: Callable[[Enclosed], Enclosed], exact: Callable[[Expected], Expected]
@@ -216,17 +223,10 @@ class Deferred(Expected):
         operands = [fast.true, fast.allowed, seen]
         found = fast.engine.each("outcomes", _outcomes, operands, got.shape)
         with np.errstate(all="ignore"):
-            lengths = found[5:].astype(float)
+            lengths = found[6:].astype(float)
+        flags = found[:6] != 0
         measures = Measures(lengths[0, ...], lengths[1, ...], lengths[2, ...])
-        flags = found[:5] != 0
-        may_change, is_changing = flags[1:3].reshape(2, -1).any(axis=1)
-
-        def unseen() -> int:
-            return int(np.count_nonzero(self.exact().outcomes(*seen[:2].astype(float)).changing))
-
-        is_open, _, changing, telling, is_bounded = (flags[at, ...] for at in range(5))
-        hidden = unseen if may_change and not is_changing else None
-        return Outcomes(is_bounded, is_open, changing, telling, measures, hidden)
+        return Outcomes._make([*(flags[at, ...] for at in range(4)), measures, flags[4], flags[5]])
 
 
 def _outcomes(engine: Engine, true: Interval, allowed: Interval, seen: Interval) -> list[Any]:
@@ -241,16 +241,16 @@ def _outcomes(engine: Engine, true: Interval, allowed: Interval, seen: Interval)
     is_inside, changing, telling, error, room, size = _compared(true, allowed, got, before)
     margin = (allowed.high - allowed.low) * mpfr(engine.machine.kind.margin)
     is_clear = is_inside & is_defined & (true.low <= true.high) & (true.high - true.low <= margin)
+    # An end that was not rounded is that of a point, or the 0 at which a sign is kept.
+    is_unrounded = (got == 0) | (allowed.low == allowed.high)
     for gap in (got - allowed.low, allowed.high - got):
-        is_clear &= (gap == 0) | (gap >= margin)
-    lengths = (error, room, where(size > underflow, size, ZERO))
+        is_clear &= (is_unrounded & (gap == 0)) | (gap >= margin)
+    is_unsure = is_bounded & ~changing & (true.low < true.high)
+    is_faint = is_unsure & (size <= underflow) & (true.magnitude() > underflow)
+    size = where(is_faint, true.magnitude(), where(size > underflow, size, ZERO))
     return [
-        is_bounded & ~is_clear,
-        is_bounded & (true.low < true.high),
-        changing & is_defined,
-        telling,
-        is_bounded,
-        *(where(is_bounded, each, ZERO) for each in lengths),
+        *(is_bounded, is_bounded & ~is_clear, changing & is_defined, telling, is_unsure, is_faint),
+        *(where(is_bounded, each, ZERO) for each in (error, room, size)),
     ]
 
 

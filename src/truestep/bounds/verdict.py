@@ -46,6 +46,18 @@ class Evidence:
     # For each resolution, the rows that have it. A row of true zeros has none.
     rows: NDArray[np.float64] = field(default_factory=lambda: np.zeros(_BINS))
 
+    @staticmethod
+    def of(outcomes: Outcomes, weights: Any, rows: Any) -> "Evidence":
+        def count(flags: Any) -> int:
+            return int(np.count_nonzero(flags) if weights is None else np.vdot(flags, weights))
+
+        elements = outcomes.is_bounded.size if weights is None else int(weights.sum())
+        flags = outcomes.is_bounded, outcomes.changing, outcomes.telling
+        bounded, changing, telling = map(count, flags)
+        evidence = Evidence(elements, elements - bounded, changing, telling)
+        evidence.count_rows(outcomes.measures, rows, 1 if weights is None else weights)
+        return evidence
+
     def add(self, other: "Evidence") -> None:
         for name, value in vars(other).items():
             setattr(self, name, getattr(self, name) + value)
@@ -124,9 +136,10 @@ class Tally:
     worst_ratio: float = 0.0
     latest: dict[str, Measures] = field(default_factory=dict)  # of what was judged last
     result_bits: int = 0  # every bit that is set in some result, as a double
-    # Changes too small for the interpreter matter only if no other is seen. Where other cases
-    # follow, they wait here by output.
-    unseen: list[tuple[str, Callable[[], int]]] | None = None
+    # A hasty tally leaves values that are too small for the interpreter in doubt, since another
+    # case may earn the pass. One with doubts understates its evidence.
+    is_hasty: bool = False
+    has_doubts: bool = False
 
     def judge(
         self,
@@ -134,7 +147,7 @@ class Tally:
         expected: Expected,
         got: Floats,
         before: Any,
-        weights: Any = 1,
+        weights: Any = None,
         rows: Any = None,
         narrowed: Callable[[Any], Expected] | None = None,
     ) -> Violation | None:
@@ -144,37 +157,34 @@ class Tally:
         numbers the row of each element, which is otherwise a row of its own. `narrowed` is a
         cheaper `expected.take`, for the elements that need the exact arithmetic.
         """
+
+        def settled(outcomes: Outcomes, chosen: Any) -> tuple[Outcomes, Expected]:
+            exact = (narrowed or expected.take)(chosen).exact()
+            again = exact.outcomes(got[chosen], before[chosen] if np.ndim(before) else before)
+            return _patched(outcomes, chosen, again), exact
+
         outcomes = expected.outcomes(got, before)
-        is_open = is_outside = outcomes.is_open
-        if has_open := np.count_nonzero(is_open):
-            exact = (narrowed or expected.take)(is_open).exact()
-            again = exact.outcomes(got[is_open], before[is_open] if np.ndim(before) else before)
-            outcomes = _patched(outcomes, again)
-            is_outside = outcomes.is_open
-        measures = self.latest[output] = outcomes.measures
-        self.note_ratios(measures, ~is_outside)
+        if has_open := np.count_nonzero(is_open := outcomes.is_open):
+            outcomes, exact = settled(outcomes, is_open)
+        evidence, own = (
+            self.outputs.setdefault(output, Evidence()),
+            Evidence.of(outcomes, weights, rows),
+        )
+        is_still = not (evidence.changing or own.changing) and np.count_nonzero(outcomes.is_unsure)
+        if is_still or (np.count_nonzero(outcomes.is_faint) and (own.resolution or 0) > 1):
+            self.has_doubts = self.is_hasty
+            if not self.is_hasty:
+                outcomes = settled(outcomes, outcomes.is_unsure)[0]
+                own = Evidence.of(outcomes, weights, rows)
+        evidence.add(own)
+        self.latest[output] = outcomes.measures
+        self.note_ratios(outcomes.measures, ~outcomes.is_open)
         self.note_bits(got)
-        evidence = self.outputs.setdefault(output, Evidence())
-
-        def count(flags: Any) -> int:
-            return int(np.vdot(flags, weights) if np.ndim(weights) else np.count_nonzero(flags))
-
-        elements = int(np.sum(weights)) if np.ndim(weights) else got.size
-        evidence.elements += elements
-        evidence.undecided += elements - count(outcomes.is_bounded)
-        evidence.changing += count(outcomes.changing)
-        evidence.telling += count(outcomes.telling)
-        evidence.count_rows(measures, rows, weights)
-        if outcomes.unseen and not evidence.changing:
-            if self.unseen is None:
-                evidence.changing += outcomes.unseen()
-            else:
-                self.unseen.append((output, outcomes.unseen))
-        found = None
-        for at in np.flatnonzero(again.is_open) if has_open else ():
-            if found is None:
-                positions = np.argwhere(is_open)
-            index, true, allowed = tuple(positions[at].tolist()), exact.true, exact.allowed
+        if not has_open:
+            return None
+        found, positions, true, allowed = None, np.argwhere(is_open), exact.true, exact.allowed
+        for at in np.flatnonzero(outcomes.is_open[is_open]):
+            index = tuple(positions[at].tolist())
             # Where the truth is 0, its enclosure may still have a width.
             shown = ZERO if true.low[at] < 0 < true.high[at] else true.low[at]
             ends = allowed.low[at], allowed.high[at]
@@ -227,14 +237,14 @@ class Tally:
         return {name: each for name, each in found.items() if each is not None}
 
 
-def _patched(whole: Outcomes, at_open: Outcomes) -> Outcomes:
+def _patched(whole: Outcomes, chosen: Any, exact: Outcomes) -> Outcomes:
     def patched(old: Any, new: Any) -> Any:
-        (copy := np.array(old))[whole.is_open] = new
+        if isinstance(old, Measures):
+            return Measures(*map(patched, old, new))
+        (copy := np.array(np.broadcast_to(old, np.shape(chosen))))[chosen] = new
         return copy
 
-    flags = map(patched, whole[:4], at_open[:4])
-    measures = Measures(*map(patched, whole.measures, at_open.measures))
-    return Outcomes._make([*flags, measures, whole.unseen])
+    return Outcomes(*map(patched, whole, exact))
 
 
 def _excess(got: Any, outside: Violation) -> float:

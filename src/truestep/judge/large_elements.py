@@ -201,7 +201,7 @@ class _Judge:
             is_open |= each.open(tally.outputs.get(name, Evidence()))
         rows = self._samples[0].rows_at(picked.positions)
         for name, each in found.items():
-            each.add_to(tally, name, ~is_open, picked.weights, rows)
+            each.add_to(tally, name, ~is_open, not each.changing.any(), picked.weights, rows)
         failed = np.flatnonzero(np.logical_or.reduce([each.failed for each in found.values()]))
         rest = picked.take(np.flatnonzero(is_open[: failed[0] + 1 if len(failed) else None]))
         if len(rest.positions) > _FEW and not is_paired():

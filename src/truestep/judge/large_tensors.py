@@ -11,7 +11,7 @@ from truestep.bounds.compiled.leaves import ends_at, raw
 from truestep.bounds.compiled.narrowing import Narrowing
 from truestep.bounds.compiled.outcomes import DISAGREEMENT, Outcomes, outcome_nodes, room_of
 from truestep.bounds.compiled.programs import Program, is_paired, working_at
-from truestep.bounds.expected import Expected, expect
+from truestep.bounds.expected import Expected, expect, underflow_of
 from truestep.bounds.interval import Interval, points
 from truestep.bounds.overriding import Unsupported
 from truestep.bounds.verdict import Evidence, Tally, row_numbers
@@ -26,6 +26,7 @@ from truestep.spec.arithmetic.expression import Expression, nodes_of
 # Both count the elements of every node of the expression. A compiled one takes some 30 bytes.
 MOST_HELD = 2**28
 _MOST_EXACT = 2**24
+_FAINT_TRIED = 4
 _PER_CALL = 1000  # a call of the exact arithmetic takes as long as so many elements
 
 
@@ -102,7 +103,8 @@ class _Judge:
         if not failing and sum(self._work(*each, most_work) for each in left.items()) > most_work:
             return False
         for name, each in found.items():
-            each.add_to(tally, name, ~left[name], rows=row_numbers(left[name].shape))
+            are_zeros = not failing and self._are_zeros(name, each.faint)
+            each.add_to(tally, name, ~left[name], are_zeros, rows=row_numbers(left[name].shape))
         for name in failing:
             index = _first(found[name].failed)
             # A failure is sure already, so its own figures will do where the exact ones cost much.
@@ -115,6 +117,18 @@ class _Judge:
                 if (small := self._narrowed(name, index, _MOST_EXACT)) is None:
                     raise WorkLimitError(f"{name} needs the exact arithmetic; check a slice")
                 self._judge_one(name, index, is_open.shape, self._exact(small), tally)
+        return True
+
+    def _are_zeros(self, name: str, faint: Array) -> bool:
+        """Going by a few of them, where there are enough to matter."""
+        places = np.flatnonzero(faint)
+        if 16 * len(places) <= faint.size:
+            return False
+        for place in places[:: len(places) // _FAINT_TRIED + 1]:
+            index = tuple(map(int, np.unravel_index(place, faint.shape)))
+            small = self._narrowed(name, index, _MOST_EXACT)
+            if small is None or abs(self._exact(small).least_true()) > underflow_of(self.assumed):
+                return False
         return True
 
     def _outcomes(self, name: str, expected: Expected) -> Outcomes:

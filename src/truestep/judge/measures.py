@@ -11,8 +11,6 @@ from truestep.bounds.compiled.nodes import condition, real
 from truestep.bounds.compiled.programs import Named, Program, working_at
 from truestep.bounds.expected import Floats, expect
 from truestep.bounds.overriding import Unsupported
-from truestep.core.formats import FLOAT32
-from truestep.core.profiles import resolve_profile
 from truestep.core.subnormals import keeping_subnormals
 from truestep.judge.arrays import Array
 from truestep.judge.rounded_stores import expect_unstored
@@ -29,8 +27,7 @@ def true_changes(
     traced = oracle.trace(query, inputs)[1]
     changes = {x: change(y, variable(x, y.shape)) for x, y in traced.items() if x in inputs}
     is_finite = np.logical_and.reduce([np.isfinite(each) for each in inputs.values()])
-    # The truth is the same in any format, and this one takes the fastest engine.
-    expected = expect(changes, inputs, resolve_profile(None, FLOAT32))
+    expected = expect(changes, inputs, oracle.assumptions)
     return {name: np.where(is_finite, x.least_true(), np.nan) for name, x in expected.items()}
 
 

@@ -98,11 +98,11 @@ class Row(ABC, Generic[Case]):
     def run(self) -> Result:
         """Raises Refusal if the target takes no case that has an element to judge."""
         tally, counterexample = Tally(), None
-        played: list[Tally] = []
+        played: list[tuple[Case, Tally]] = []
         refusals: Counter[str] = Counter()
         for case in self._cases():
             try:
-                self._play(case, self._oracle, own := Tally(unseen=[]))
+                self._play(case, self._oracle, own := Tally(is_hasty=True))
             except Refusal as refusal:
                 refusals[str(refusal)] += 1
                 continue
@@ -110,16 +110,27 @@ class Row(ABC, Generic[Case]):
                 if failure.lacks_memory and self._is_huge(case):  # the machine's limit, no fault
                     raise Refusal(f"--huge {OUT_OF_MEMORY}: {failure.problem}") from None
                 counterexample = self._explained(case, failure)
-            played.append(own)
+            played.append((case, own))
             tally.add(own)
             if counterexample:
                 break
         if refusals and not (tally.total("elements") or counterexample):
             raise Refusal(next(iter(refusals)))
         self._notes += [f"{count} case(s) refused: {why}" for why, count in refusals.items()]
+        earning = _earning([each for _, each in played])
+        is_still = not all(each.changing for each in earning.outputs.values())
+        if not counterexample and (is_still or earning.shortfall()):
+            earning = _earning([self._without_doubts(*each) for each in played])
         fields = self._fields(counterexample is not None)
         fields |= {"cases": len(played), "notes": self._notes, "hazards": sorted(self._hazards)}
-        return result_of(tally, self._setup.assumptions, counterexample, _earning(played), **fields)
+        return result_of(tally, self._setup.assumptions, counterexample, earning, **fields)
+
+    def _without_doubts(self, case: Case, hasty: Tally) -> Tally:
+        if hasty.has_doubts:
+            with suppress(Failure, Refusal):  # of a target that does not repeat
+                self._play(case, self._oracle, tally := Tally())
+                return tally
+        return hasty
 
     def _explained(self, case: Case, failure: Failure) -> Counterexample:
         """Any cause may seem to fit a target that errs by chance, so that is ruled out first."""
@@ -226,10 +237,6 @@ def _earning(cases: Sequence[Tally]) -> Tally:
     result = Tally()
     for name in dict.fromkeys(name for case in cases for name in case.outputs):
         every = [case.outputs[name] for case in cases if name in case.outputs]
-        if not any(each.changing for each in every):
-            for case in cases:
-                for count in (count for output, count in case.unseen or () if output == name):
-                    case.outputs[name].changing += count()
         moving = [each for each in every if each.changing] or every
         fewest = min(max(each.elements for each in moving), _FEWEST_ELEMENTS)
         large = [each for each in moving if each.elements >= fewest]

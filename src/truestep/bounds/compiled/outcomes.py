@@ -29,6 +29,7 @@ class Outcomes(NamedTuple):
     less_error: Any  # negated, so that its upper end overstates no error
     room: Any
     less_size: Any
+    most_size: Any
 
     def open(self, evidence: Evidence) -> Any:
         """The elements for the exact arithmetic, which also sees changes too small to show here."""
@@ -39,12 +40,23 @@ class Outcomes(NamedTuple):
             is_open.flat[np.flatnonzero(~(self.unchanged | self.undecided))[:4]] = True
         return is_open
 
+    @property
+    def faint(self) -> Any:
+        """Where these numbers cannot tell the true value from 0."""
+        return self.passed & (self.less_size >= 0) & (self.most_size > 0)
+
     def measures(self) -> Measures:
         lengths = (-self.less_error, self.room, -self.less_size)
         return Measures(*(np.where(self.undecided, 0, np.maximum(x, 0)) for x in lengths))
 
     def add_to(
-        self, tally: Tally, name: str, is_decided: Any, weights: Any = 1, rows: Any = None
+        self,
+        tally: Tally,
+        name: str,
+        is_decided: Any,
+        faint_are_zeros: bool,
+        weights: Any = 1,
+        rows: Any = None,
     ) -> None:
         """As `Tally.judge`. Weights count in the shares, and not in the number of elements."""
         evidence = tally.outputs.setdefault(name, Evidence())
@@ -54,7 +66,9 @@ class Outcomes(NamedTuple):
         evidence.telling += int(np.sum((is_decided & self.telling) * weights))
         measures = tally.latest[name] = self.measures()
         tally.note_ratios(measures, is_decided & self.passed)
-        evidence.count_rows(measures._replace(size=measures.size * is_decided), rows, weights)
+        # A faint value that is not 0 is far below its bound, and so counts against a pass.
+        size = np.where(self.faint & (not faint_are_zeros), measures.room / 2, measures.size)
+        evidence.count_rows(measures._replace(size=size * is_decided), rows, weights)
 
 
 def outcome_nodes(expected: Expected, got: Real, before: Any) -> Sequence[Node]:
@@ -64,6 +78,7 @@ def outcome_nodes(expected: Expected, got: Real, before: Any) -> Sequence[Node]:
     inside = within(got, -sys.float_info.max, sys.float_info.max) & is_inside(got, allowed)
     changing = (before < true.low) | (before > true.high)
     size = greater(abs(real(true.low)), abs(real(true.low) - before))
+    counted = where(size > expected.underflow, size, 0)
     return Outcomes(
         passed=is_bounded & inside,
         undecided=~is_bounded,
@@ -75,7 +90,8 @@ def outcome_nodes(expected: Expected, got: Real, before: Any) -> Sequence[Node]:
         & ((real(true.high) < allowed.low) | (real(true.low) > allowed.high)),
         less_error=real(-abs(got - true.low)),
         room=room_of(expected),
-        less_size=real(-where(size > expected.underflow, size, 0)),
+        less_size=real(-counted),
+        most_size=real(counted),
     )
 
 

@@ -134,7 +134,7 @@ class Engine:
 
 
 def engines_for(assumptions: Assumptions) -> Iterator[Engine]:
-    """The fastest first. Each has 11 bits or more beyond any format that a tensor is rounded to."""
+    """The fastest first. Each has 11 bits or more beyond any format that the assumptions name."""
     return filter(
         None, (_engine(assumptions, *x) for x in ((DOUBLE, FLOAT32), (EXTENDED, FLOAT64)))
     )
@@ -142,7 +142,12 @@ def engines_for(assumptions: Assumptions) -> Iterator[Engine]:
 
 @lru_cache(maxsize=128)
 def _engine(assumptions: Assumptions, kind: Kind, widest: Format) -> Engine | None:
-    formats = (assumptions.storage, assumptions.compute, assumptions.accumulator)
+    formats = (
+        assumptions.storage,
+        assumptions.compute,
+        assumptions.accumulator,
+        assumptions.coefficient,
+    )
     if all(map(widest.contains, (*formats, assumptions.result_format))):
         machine = machine_of(kind)
         return Engine(machine, assumptions) if machine else None

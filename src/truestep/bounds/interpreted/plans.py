@@ -215,9 +215,9 @@ def enclose(
         values[at] = engine.coefficient(nodes[position], cast_in, is_true)
     for at, step in plan.steps:
         values[at] = step(engine, values)
-    found = [
-        Enclosed(engine, full(values[true], shape), full(values[allowed], shape))
-        for true, allowed, shape in plan.outputs
+    found = [  # a value is a view of its kernel's operands too, which it would keep alive
+        Enclosed(engine, *(full(values[at], shape).copy() for at in both))
+        for *both, shape in plan.outputs
     ]
     may_overflow = not all(values[each][2].all() for each in plan.unlimited)
     if may_overflow and not all(each.allowed[2].all() for each in found):
