@@ -164,7 +164,7 @@ def test_only_a_failure_takes_the_exact_arithmetic(format, monkeypatch, rng):
     assert calls and found.true == gmpy2.mpq(Fraction(float(x[0])) ** 3 + 1)
 
 
-def test_a_bound_that_was_carried_far_is_still_worked_out_exactly():
+def test_a_bound_that_was_carried_far_still_gives_the_exact_truth():
     assumed, carried = resolve_profile(None, FLOAT32), np.zeros(1)
     for _ in range(1500):
         carried = expect({"y": variable("x", (1,)) + 1}, {"x": carried}, assumed)["y"]

@@ -118,8 +118,9 @@ def shares_of_a_maximum(present):
 
 
 @lemma(
-    Mutant(rescalings, "reverse=True", "reverse=False"),
-    Mutant(rescalings, "len(row) - 1", "len(row) - 2", is_wide=True),
+    Mutant(row_rules.greater_values, "[:, ::-1]", ""),
+    Mutant(rescalings, "values.high", "values.low", is_wide=True),
+    Mutant(row_rules.greater_values, "shape[1] - 1", "shape[1] - 2", is_wide=True),
     is_wide=(False, True),
 )
 def changes_of_a_running_maximum(is_wide):

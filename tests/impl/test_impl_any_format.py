@@ -22,6 +22,7 @@ THIRDS = {  # no double holds these
     "adagrad": {"lr_decay": "1/3", "initial_accumulator_value": "1/7", "eps": "1/9"},
     "adam": {"betas": ("1/3", "999/1000"), "eps": "1/9"},
     "adamw": {"betas": ("1/3", "999/1000"), "weight_decay": "1/7"},
+    "nadam": {"betas": ("1/3", "999/1000"), "eps": "1/9", "momentum_decay": "1/7"},
     "rmsprop": {"alpha": "1/3", "momentum": "1/7", "eps": "1/9"},
     "schedule_free_sgd": {"momentum": "1/3", "warmup_steps": 7, "r": "1/3"},
     "schedule_free_adamw": {"betas": ("1/3", "6/7"), "weight_lr_power": "1/3", "warmup_steps": 3},

@@ -1,6 +1,6 @@
 """What a result should be: its true value and its bound, by the fastest engine that can tell."""
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping
 from contextlib import suppress
 from functools import lru_cache, partial, reduce
 from typing import Any, Generic, NamedTuple, TypeVar
@@ -29,6 +29,7 @@ Answer = TypeVar("Answer")
 Floats = NDArray[np.float64]
 MISSED_TRUTH = "a bound misses the true value; this is a bug in truestep"
 _MOST_KEPT = 256  # elements
+_DEEPEST = 16
 
 
 class Measures(NamedTuple):
@@ -128,22 +129,15 @@ def _compared(true: Interval, allowed: Interval, got: Any, before: Any) -> list[
 
 
 class _Later(Generic[Answer]):
-    """An answer that is worked out when it is first asked for, after those that it `needs`."""
+    """An answer that is worked out when it is first asked for. It then lets go of its inputs."""
 
-    def __init__(self, work_out: Callable[[], Answer], needs: Sequence["_Later[Any]"] = ()) -> None:
+    def __init__(self, work_out: Callable[[], Answer]) -> None:
         self._work_out: Callable[[], Answer] | None = work_out
-        self._needs = needs
 
     def __call__(self) -> Answer:
-        waiting: list[_Later[Any]] = [self]
-        while waiting:  # a bound may have been carried through more steps than Python can recurse
-            if needed := [each for each in waiting[-1]._needs if each._work_out]:
-                waiting += needed
-            elif work_out := (last := waiting.pop())._work_out:
-                last._answer, last._work_out, last._needs = work_out(), None, ()
+        if work_out := self._work_out:
+            self._answer, self._work_out = work_out(), None
         return self._answer
-
-    _answer: Answer
 
 
 class Deferred(Expected):
@@ -153,8 +147,11 @@ class Deferred(Expected):
     tell, and for whoever reads `true` or `allowed`.
     """
 
-    def __init__(self, fast: _Later[Enclosed | None], exact: _Later[Expected]) -> None:
+    def __init__(
+        self, fast: _Later[Enclosed | None], exact: _Later[Expected], depth: int = 0
+    ) -> None:
         self.fast, self._exact = fast, exact
+        self.depth = depth  # how many earlier bounds the exact one would have to work out first
 
     def exact(self) -> Expected:
         return self._exact()
@@ -190,7 +187,7 @@ class Deferred(Expected):
 
     def outer(self) -> Expected:
         if (fast := self.fast()) is None:
-            return self
+            return self.exact()
         allowed, underflow = fast.engine.interval(fast.allowed), underflow_of(fast.engine.assumed)
         both = _Later(lambda: Expected(fast.engine.interval(fast.true), allowed, underflow))
         outer = Deferred(self.fast, both)
@@ -210,8 +207,9 @@ class Deferred(Expected):
         self, fast: Callable[[Enclosed], Enclosed], exact: Callable[[Expected], Expected]
     ) -> Expected:
         return Deferred(
-            _Later(lambda: (own := self.fast()) and fast(own), [self.fast]),
-            _Later(lambda: exact(self.exact()), [self._exact]),
+            _Later(lambda: (own := self.fast()) and fast(own)),
+            _Later(lambda: exact(self.exact())),
+            self.depth + 1,
         )
 
     def outcomes(self, got: Floats, before: Any) -> Outcomes:
@@ -289,14 +287,21 @@ def _case(outputs: Mapping[str, Expression], inputs: _Inputs) -> Hashable | None
     return *outputs.items(), *((name, each.tobytes()) for name, each in arrays.items())
 
 
+def _held(value: Floats | Expected) -> Floats | Expected:
+    """An array may be overwritten later. A bound that was carried far goes on from its outer one."""
+    if isinstance(value, Expected):
+        return value.outer() if isinstance(value, Deferred) and value.depth > _DEEPEST else value
+    return np.array(value)
+
+
 def _deferred(
     outputs: Mapping[str, Expression], given: _Inputs, assumptions: Assumptions, first_forms: bool
 ) -> dict[str, Expected]:
-    inputs = {name: x if isinstance(x, Expected) else np.array(x) for name, x in given.items()}
+    inputs = {name: _held(each) for name, each in given.items()}
     exactly = partial(expect_exactly, outputs, inputs, assumptions, first_forms)
     carried = {name: each for name, each in inputs.items() if isinstance(each, Expected)}
     arrays: dict[str, Any] = {name: x for name, x in inputs.items() if name not in carried}
-    deferred = [each for each in carried.values() if isinstance(each, Deferred)]
+    depth = max((x.depth + 1 for x in carried.values() if isinstance(x, Deferred)), default=0)
     if not inputs or any(each.dtype != np.float64 for each in arrays.values()):
         return exactly()
 
@@ -311,12 +316,11 @@ def _deferred(
                     )
         return None
 
-    fast = _Later(quickly, [each.fast for each in deferred])
-    exact = _Later(exactly, [each._exact for each in deferred])
+    fast, exact = _Later(quickly), _Later(exactly)
 
     def one(at: int, name: str) -> Deferred:
-        own = _Later(lambda: every[at] if (every := fast()) else None, [fast])
-        return Deferred(own, _Later(lambda: exact()[name], [exact]))
+        own = _Later(lambda: every[at] if (every := fast()) else None)
+        return Deferred(own, _Later(lambda: exact()[name]), depth)
 
     return {name: one(at, name) for at, name in enumerate(outputs)}
 

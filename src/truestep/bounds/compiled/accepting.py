@@ -30,6 +30,7 @@ class _Use(NamedTuple):
 
     position: int
     cast_by: Stages | None
+    is_exponent: bool = False  # whose value picks the code of its power
 
 
 # For each structure, the coefficients that it uses; and with their ranges too, its program.
@@ -66,12 +67,15 @@ def fast_accept(
             return as_parameters(node, None) if node.is_coefficient else super().value(node)
 
         def _operand(self, operand: Expression, user: Expression) -> Interval:
-            is_cast = operand.is_coefficient
-            return as_parameters(operand, self._stages) if is_cast else self.value(operand)
+            if not operand.is_coefficient:
+                return self.value(operand)
+            return as_parameters(operand, self._stages, user.primitive == "power")
 
-    def as_parameters(node: Expression, cast_by: Stages | None) -> Interval:
-        use = _Use(positions[node], cast_by)
-        if len(spans := _ranges(value(use))) > 2:
+    def as_parameters(
+        node: Expression, cast_by: Stages | None, is_exponent: bool = False
+    ) -> Interval:
+        use = _Use(positions[node], cast_by, is_exponent)
+        if len(spans := _ranges(use, value(use))) > 2:
             return value(use)
         ends = [parameter((use, at), span) for at, span in enumerate(spans)]
         return Interval(ends[0], ends[-1])
@@ -85,7 +89,7 @@ def fast_accept(
 
     leaves = (tuple((name, x.data) for name, x in each.items()) for each in (inputs, outputs))
     key = (structure, *traced, *leaves, assumptions, frozenset(never_negative), is_paired())
-    ranges = tuple(_ranges(value(each)) for each in _uses.get(key, every_use))
+    ranges = tuple(_ranges(each, value(each)) for each in _uses.get(key, every_use))
     program = _programs.get((key, ranges), lambda: Program([test()], brief=True))
     return program.given(
         {
@@ -96,10 +100,11 @@ def fast_accept(
     )
 
 
-def _ranges(value: Interval) -> tuple[Any, ...]:
+def _ranges(use: _Use, value: Interval) -> tuple[Any, ...]:
     """One range for each distinct end. What has no range stays a constant, and is told in full."""
     ends = dict.fromkeys(map(_number, (value.low, value.high)))
-    if value.is_bounded and all(2.0**-200 < abs(each) < 2.0**200 for each in ends):
+    is_moderate = value.is_bounded and all(2.0**-200 < abs(each) < 2.0**200 for each in ends)
+    if is_moderate and not use.is_exponent:
         return tuple(map(_range, ends))
     return _number(value.low), _number(value.high), bool(value.is_bounded)
 
