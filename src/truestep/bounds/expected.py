@@ -288,7 +288,7 @@ def _case(outputs: Mapping[str, Expression], inputs: _Inputs) -> Hashable | None
 
 
 def _held(value: Floats | Expected) -> Floats | Expected:
-    """An array may be overwritten later. A bound that was carried far goes on from its outer one."""
+    """An array may be overwritten later. A bound that was carried far goes on as its outer one."""
     if isinstance(value, Expected):
         return value.outer() if isinstance(value, Deferred) and value.depth > _DEEPEST else value
     return np.array(value)
