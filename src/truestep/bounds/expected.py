@@ -1,6 +1,6 @@
 """What a result should be: its true value and its bound, by the fastest engine that can tell."""
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping
 from contextlib import suppress
 from functools import lru_cache, partial, reduce
 from typing import Any, Generic, NamedTuple, TypeVar
@@ -28,7 +28,8 @@ from truestep.spec.arithmetic.expression import Expression
 Answer = TypeVar("Answer")
 Floats = NDArray[np.float64]
 MISSED_TRUTH = "a bound misses the true value; this is a bug in truestep"
-_MOST_KEPT = 5000
+_MOST_KEPT = 256  # elements
+_DEEPEST = 16
 
 
 class Measures(NamedTuple):
@@ -47,8 +48,10 @@ class Outcomes(NamedTuple):
     changing: Any  # the true value differs from the one before
     telling: Any  # and the bound excludes that one
     measures: Measures
-    # If no element is seen to change though some may: how many do, by the exact arithmetic.
-    unseen: Callable[[], int] | None = None
+    # The truth is not known well enough to tell whether it changes; and, of those, whether it is 0.
+    # A faint element has the greatest size that it can have, and so counts against a pass.
+    is_unsure: Any = np.False_
+    is_faint: Any = np.False_
 
 
 class Expected:
@@ -126,22 +129,15 @@ def _compared(true: Interval, allowed: Interval, got: Any, before: Any) -> list[
 
 
 class _Later(Generic[Answer]):
-    """An answer that is worked out when it is first asked for, after those that it `needs`."""
+    """An answer that is worked out when it is first asked for. It then lets go of its inputs."""
 
-    def __init__(self, work_out: Callable[[], Answer], needs: Sequence["_Later[Any]"] = ()) -> None:
+    def __init__(self, work_out: Callable[[], Answer]) -> None:
         self._work_out: Callable[[], Answer] | None = work_out
-        self._needs = needs
 
     def __call__(self) -> Answer:
-        waiting: list[_Later[Any]] = [self]
-        while waiting:  # a bound may have been carried through more steps than Python can recurse
-            if needed := [each for each in waiting[-1]._needs if each._work_out]:
-                waiting += needed
-            elif work_out := (last := waiting.pop())._work_out:
-                last._answer, last._work_out, last._needs = work_out(), None, ()
+        if work_out := self._work_out:
+            self._answer, self._work_out = work_out(), None
         return self._answer
-
-    _answer: Answer
 
 
 class Deferred(Expected):
@@ -151,8 +147,11 @@ class Deferred(Expected):
     tell, and for whoever reads `true` or `allowed`.
     """
 
-    def __init__(self, fast: _Later[Enclosed | None], exact: _Later[Expected]) -> None:
+    def __init__(
+        self, fast: _Later[Enclosed | None], exact: _Later[Expected], depth: int = 0
+    ) -> None:
         self.fast, self._exact = fast, exact
+        self.depth = depth  # how many earlier bounds the exact one would have to work out first
 
     def exact(self) -> Expected:
         return self._exact()
@@ -178,9 +177,8 @@ class Deferred(Expected):
         return self._derived(narrowed, lambda exact: exact.undecided_unless(condition))
 
     def take(self, indices: Any) -> Expected:
-        at = (slice(None), *(indices if isinstance(indices, tuple) else [indices]))
         return self._derived(
-            lambda fast: Enclosed(fast.engine, fast.true[at], fast.allowed[at]),
+            lambda fast: Enclosed(fast.engine, fast.true[:, indices], fast.allowed[:, indices]),
             lambda exact: exact.take(indices),
         )
 
@@ -189,7 +187,7 @@ class Deferred(Expected):
 
     def outer(self) -> Expected:
         if (fast := self.fast()) is None:
-            return self
+            return self.exact()
         allowed, underflow = fast.engine.interval(fast.allowed), underflow_of(fast.engine.assumed)
         both = _Later(lambda: Expected(fast.engine.interval(fast.true), allowed, underflow))
         outer = Deferred(self.fast, both)
@@ -197,14 +195,21 @@ class Deferred(Expected):
         return outer
 
     def _true_ends(self) -> Any:
-        return fast.true.astype(float) if (fast := self.fast()) else super()._true_ends()
+        """The interpreter's, unless they have lost most of the values."""
+        if fast := self.fast():
+            low, high, is_defined = ends = fast.true.astype(float)
+            is_lost = (is_defined != 0) & (high - low > np.minimum(abs(low), abs(high)) / 16)
+            if 2 * np.count_nonzero(is_lost) <= is_lost.size:
+                return ends
+        return super()._true_ends()
 
     def _derived(
         self, fast: Callable[[Enclosed], Enclosed], exact: Callable[[Expected], Expected]
     ) -> Expected:
         return Deferred(
-            _Later(lambda: (own := self.fast()) and fast(own), [self.fast]),
-            _Later(lambda: exact(self.exact()), [self._exact]),
+            _Later(lambda: (own := self.fast()) and fast(own)),
+            _Later(lambda: exact(self.exact())),
+            self.depth + 1,
         )
 
     def outcomes(self, got: Floats, before: Any) -> Outcomes:
@@ -216,17 +221,10 @@ class Deferred(Expected):
         operands = [fast.true, fast.allowed, seen]
         found = fast.engine.each("outcomes", _outcomes, operands, got.shape)
         with np.errstate(all="ignore"):
-            lengths = found[5:].astype(float)
+            lengths = found[6:].astype(float)
+        flags = found[:6] != 0
         measures = Measures(lengths[0, ...], lengths[1, ...], lengths[2, ...])
-        flags = found[:5] != 0
-        may_change, is_changing = flags[1:3].reshape(2, -1).any(axis=1)
-
-        def unseen() -> int:
-            return int(np.count_nonzero(self.exact().outcomes(*seen[:2].astype(float)).changing))
-
-        is_open, _, changing, telling, is_bounded = (flags[at, ...] for at in range(5))
-        hidden = unseen if may_change and not is_changing else None
-        return Outcomes(is_bounded, is_open, changing, telling, measures, hidden)
+        return Outcomes._make([*(flags[at, ...] for at in range(4)), measures, flags[4], flags[5]])
 
 
 def _outcomes(engine: Engine, true: Interval, allowed: Interval, seen: Interval) -> list[Any]:
@@ -241,16 +239,16 @@ def _outcomes(engine: Engine, true: Interval, allowed: Interval, seen: Interval)
     is_inside, changing, telling, error, room, size = _compared(true, allowed, got, before)
     margin = (allowed.high - allowed.low) * mpfr(engine.machine.kind.margin)
     is_clear = is_inside & is_defined & (true.low <= true.high) & (true.high - true.low <= margin)
+    # An end that was not rounded is that of a point, or the 0 at which a sign is kept.
+    is_unrounded = (got == 0) | (allowed.low == allowed.high)
     for gap in (got - allowed.low, allowed.high - got):
-        is_clear &= (gap == 0) | (gap >= margin)
-    lengths = (error, room, where(size > underflow, size, ZERO))
+        is_clear &= (is_unrounded & (gap == 0)) | (gap >= margin)
+    is_unsure = is_bounded & ~changing & (true.low < true.high)
+    is_faint = is_unsure & (size <= underflow) & (true.magnitude() > underflow)
+    size = where(is_faint, true.magnitude(), where(size > underflow, size, ZERO))
     return [
-        is_bounded & ~is_clear,
-        is_bounded & (true.low < true.high),
-        changing & is_defined,
-        telling,
-        is_bounded,
-        *(where(is_bounded, each, ZERO) for each in lengths),
+        *(is_bounded, is_bounded & ~is_clear, changing & is_defined, telling, is_unsure, is_faint),
+        *(where(is_bounded, each, ZERO) for each in (error, room, size)),
     ]
 
 
@@ -289,14 +287,21 @@ def _case(outputs: Mapping[str, Expression], inputs: _Inputs) -> Hashable | None
     return *outputs.items(), *((name, each.tobytes()) for name, each in arrays.items())
 
 
+def _held(value: Floats | Expected) -> Floats | Expected:
+    """An array may be overwritten later. A bound that was carried far goes on as its outer one."""
+    if isinstance(value, Expected):
+        return value.outer() if isinstance(value, Deferred) and value.depth > _DEEPEST else value
+    return np.array(value)
+
+
 def _deferred(
     outputs: Mapping[str, Expression], given: _Inputs, assumptions: Assumptions, first_forms: bool
 ) -> dict[str, Expected]:
-    inputs = {name: x if isinstance(x, Expected) else np.array(x) for name, x in given.items()}
+    inputs = {name: _held(each) for name, each in given.items()}
     exactly = partial(expect_exactly, outputs, inputs, assumptions, first_forms)
     carried = {name: each for name, each in inputs.items() if isinstance(each, Expected)}
     arrays: dict[str, Any] = {name: x for name, x in inputs.items() if name not in carried}
-    deferred = [each for each in carried.values() if isinstance(each, Deferred)]
+    depth = max((x.depth + 1 for x in carried.values() if isinstance(x, Deferred)), default=0)
     if not inputs or any(each.dtype != np.float64 for each in arrays.values()):
         return exactly()
 
@@ -311,12 +316,11 @@ def _deferred(
                     )
         return None
 
-    fast = _Later(quickly, [each.fast for each in deferred])
-    exact = _Later(exactly, [each._exact for each in deferred])
+    fast, exact = _Later(quickly), _Later(exactly)
 
     def one(at: int, name: str) -> Deferred:
-        own = _Later(lambda: every[at] if (every := fast()) else None, [fast])
-        return Deferred(own, _Later(lambda: exact()[name], [exact]))
+        own = _Later(lambda: every[at] if (every := fast()) else None)
+        return Deferred(own, _Later(lambda: exact()[name]), depth)
 
     return {name: one(at, name) for at, name in enumerate(outputs)}
 
