@@ -40,8 +40,8 @@ def audited(kind, **arguments):
     p = torch.nn.Parameter(torch.ones(4))
     optimizer = kind([p])
     with truestep.audit(optimizer, rule=by_norm, **arguments) as audit:
-        for _ in range(2):
-            p.grad = torch.tensor([0.0, 6e-4, 3.0, 4.0])
+        for scale in (1, 2):
+            p.grad = scale * torch.tensor([0.0, 1e-4, 3.0, 4.0])
             optimizer.step()
     return audit.report
 
@@ -81,5 +81,5 @@ def test_a_stray_write_is_named_only_far_outside_the_bound(ulps, is_named):
 def test_a_replay_that_passes_calls_the_saved_failure_an_earlier_one():
     case = audited(Summing, names={"v": "ema"}).failure.case
     report = truestep.check(ByNorm, rule=by_norm, case=case)
-    assert report.verdict == "pass"
+    report.assert_passed()
     assert "saved from an earlier failure (step 2" in report.results[0].notes[0]
