@@ -5,8 +5,10 @@ import functools
 import numpy as np
 import pytest
 import torch
+from hypothesis import strategies as st
 
 import truestep
+from truestep.suite.inputs import strategies
 from truestep.suite.inputs.strategies import generated_step_cases
 
 
@@ -266,3 +268,15 @@ def test_the_count_is_judged_only_where_the_result_depends_on_it():
 
     assert check(step, "adagrad").reason == "the step count is 0, not 1"
     assert check(step, "adagrad", options={"lr_decay": 0}).verdict == "pass"
+
+
+def test_cases_that_were_kept_are_those_that_would_be_drawn(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+
+    def kept(name, low):
+        return strategies.kept_examples(name, st.integers(low, low + 9), 5, 0)
+
+    drawn = kept("mine", 0)
+    assert drawn == kept(None, 0) == kept("mine", 20) != kept("other", 20)
+    monkeypatch.setattr(strategies, "source_digest", lambda: b"edited")
+    assert min(kept("mine", 20)) >= 20

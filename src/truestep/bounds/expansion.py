@@ -85,8 +85,10 @@ def structure_of(
     def position(node: Expression) -> int:
         if (at := positions.get(node)) is None:
             primitive, attribute = node.primitive, node.attribute
-            if primitive in ("take", "shares"):
-                attribute = (attribute if primitive == "take" else attribute[0]).tobytes()
+            if primitive == "take":
+                attribute = attribute.tobytes()
+            elif primitive == "shares":
+                attribute = attribute[0].shape, attribute[0].tobytes(), attribute[1]
             elif isinstance(attribute, Enclosure):
                 attribute = attribute.low, attribute.high
             # A product of coefficients joins the product that it is a factor of.

@@ -239,10 +239,9 @@ def _outcomes(engine: Engine, true: Interval, allowed: Interval, seen: Interval)
     is_inside, changing, telling, error, room, size = _compared(true, allowed, got, before)
     margin = (allowed.high - allowed.low) * mpfr(engine.machine.kind.margin)
     is_clear = is_inside & is_defined & (true.low <= true.high) & (true.high - true.low <= margin)
-    # An end that was not rounded is that of a point, or the 0 at which a sign is kept.
-    is_unrounded = (got == 0) | (allowed.low == allowed.high)
-    for gap in (got - allowed.low, allowed.high - got):
-        is_clear &= (is_unrounded & (gap == 0)) | (gap >= margin)
+    # An end at 0 is where a sign is kept, and was not rounded. A point has no margin.
+    for end, gap in ((allowed.low, got - allowed.low), (allowed.high, allowed.high - got)):
+        is_clear &= (end == 0) | (gap >= margin)
     is_unsure = is_bounded & ~changing & (true.low < true.high)
     is_faint = is_unsure & (size <= underflow) & (true.magnitude() > underflow)
     size = where(is_faint, true.magnitude(), where(size > underflow, size, ZERO))

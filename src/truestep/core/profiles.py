@@ -71,13 +71,17 @@ class Assumptions:
     accumulator: Format
     coefficient: Format
     flush_to_zero: bool | None
-    ulps: Mapping[str, Fraction] = field(hash=False)
+    ulps: Mapping[str, Fraction]
     rounding: str = "nearest"
     tensor_cores: bool = False
     partial_sums: Format | None = None
     # Where an op's tensors are not all in storage: that of its narrowest input, and of its result.
     operands: Format | None = None
     result: Format | None = None
+
+    def __hash__(self) -> int:
+        """They key many caches, and few of them are in use at once."""
+        return self.storage.fraction_bits << 16 | self.compute.fraction_bits
 
     @property
     def result_format(self) -> Format:

@@ -6,7 +6,6 @@ ties link to one another must have the same sum.
 
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
-from fractions import Fraction
 
 import gmpy2
 import numpy as np
@@ -49,9 +48,8 @@ def judge_ties(
             continue
         seen.add(key)
         # The true sum is within every bound, so such a group can only add that it is telling.
-        if not sum(map(Fraction, [*given, *-received])) and (
-            len(told) == len(inputs) or not given.any()
-        ):
+        is_exact = not gmpy2.fsum([*given.tolist(), *(-received).tolist()])
+        if is_exact and (len(told) == len(inputs) or not given.any()):
             continue
         parts = variable("cotangent", given.shape)
         whole = {"sum": total(shared(parts, len(members)), (1,))}
@@ -61,7 +59,7 @@ def judge_ties(
         if violation := Tally().judge("sum", expected, added, 0.0):
             raise _failure(_located(inputs, members), replace(violation, index=()))
         if expected.allowed.is_bounded[0] and expected.allowed.least()[0] > 0:
-            for name, _ in _located(inputs, members):
+            for name in {name for name, _ in _located(inputs, members)}:
                 tally.outputs[name].note_telling_sum()
                 told.add(name)
 
@@ -107,8 +105,13 @@ def _located(inputs: Mapping[str, Array], members: list[int]) -> list[tuple[str,
     """The gradient and the index of each position."""
     found, start = [], 0
     for name, each in inputs.items():
-        own = (x - start for x in sorted(members) if start <= x < start + each.size)
-        found += [(f"grad_{name}", tuple(map(int, np.unravel_index(x, each.shape)))) for x in own]
+        own = [x - start for x in sorted(members) if start <= x < start + each.size]
+        indices = (
+            np.transpose(np.unravel_index(own, each.shape)).tolist()
+            if each.ndim and own
+            else [[]] * len(own)
+        )
+        found += [(f"grad_{name}", tuple(index)) for index in indices]
         start += each.size
     return found
 

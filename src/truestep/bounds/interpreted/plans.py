@@ -12,7 +12,7 @@ from truestep.bounds import error_rules, row_rules
 from truestep.bounds.expansion import ALGEBRAIC, expand, structure_of
 from truestep.bounds.interpreted.engine import Enclosed, Engine, Planes, Rows, Rule, aligned, full
 from truestep.bounds.interpreted.kernels import range_of
-from truestep.bounds.interval import Interval, point
+from truestep.bounds.interval import Interval, choose, point
 from truestep.bounds.overriding import Unsupported
 from truestep.bounds.stages import Range
 from truestep.bounds.walk import FURTHER_FORMS, Walk
@@ -130,15 +130,16 @@ class Plan:
             return _OneNode(stored, inputs, engine.stages(range), first_forms).compute(node)
 
         key = primitive, detail, range, first_forms and primitive not in ALGEBRAIC
-        return self._applied(node, key, rule, operands)
+        return self._applied(node, key, _shares if primitive == "shares" else rule, operands)
 
     def _applied(self, node: Expression, key: Hashable, rule: Rule, operands: list[int]) -> int:
         """Elementwise or along rows, as the node's primitive is."""
         primitive = node.primitive
         if primitive == "shares":
-            present = node.attribute[0]
-            flags = self._add(lambda engine, values: np.broadcast_to(present, (3, *node.shape)))
-            operands, rule = [*operands, flags], _shares
+            present, to_first = node.attribute
+            ranks = np.arange(node.shape[-1], 0, -1) if to_first else np.ones(1)
+            planes = np.stack([np.broadcast_to(x, node.shape) for x in (ranks, ranks, present)])
+            operands = [*operands, self._add(lambda engine, values: planes)]
         elif primitive not in ("total", "dot", "greatest", "running_mean", "running_squares"):
             return self._each(key, rule, operands, node.shape)
         # The first argument of a running form is the plain form, which has no rows.
@@ -242,6 +243,16 @@ def _shares(engine: Engine, values: Interval, present: Interval) -> Interval:
     return row_rules.shares(values, present.is_bounded)
 
 
+def _true_shares(values: Interval, present: Interval) -> Interval:
+    """Of the tied values, those of the highest rank share equally. `present.low` is the rank."""
+    possible = row_rules.shares(values, present.is_bounded)
+    ranks = possible.high * present.low
+    wins = ranks == row_rules.row_greatest(ranks)
+    count = row_rules.row_sums(wins)
+    equal = Interval(wins, wins, possible.is_bounded) * Interval(count, count).reciprocal()
+    return choose(row_rules.row_all(values.low == values.high), equal, possible)
+
+
 def _sum(*terms: Interval) -> Interval:
     return row_rules.terms_of(list(terms[:2]), (), next(iter(terms[2:]), None)).total
 
@@ -256,6 +267,7 @@ _TRUE: dict[str, Callable[..., Interval]] = {
     "interpolate": lambda old, new, keep, weight: old + weight * (new - old),
     **{name: partial(range_of, name) for name in (*FUNCTIONS, "sqrt", "power")},
     "shifted_exp": partial(range_of, "exp"),
+    "shares": _true_shares,
     "total": _sum,
     "dot": _sum,
     "greatest": lambda values: row_rules.greatest(values, ()),

@@ -13,8 +13,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from functools import cache, lru_cache
-from pathlib import Path
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -22,12 +21,11 @@ import numpy as np
 from truestep.bounds.expansion import structure_of
 from truestep.bounds.interpreted.engine import Enclosed, Engine, Planes
 from truestep.bounds.interpreted.plans import enclose
-from truestep.core.cache import load, save, user_cache
+from truestep.core.cache import load, save, source_digest, user_cache
 from truestep.spec.arithmetic.expression import Expression
 
 # In bytes, before compression. A large bound is about as quick to work out as to read.
 _LARGEST_BOUND, _LARGEST_FILE = 2**15, 2**23
-_SOURCES = ("bounds", "core", "spec.arithmetic")
 
 
 @dataclass
@@ -98,11 +96,4 @@ def _of_outputs(outputs: tuple[Expression, ...]) -> bytes:
 
 @lru_cache(maxsize=128)
 def _of_engine(engine: Engine) -> bytes:
-    return hashlib.sha256(_of_source() + repr((engine.dtype, engine.assumed)).encode()).digest()
-
-
-@cache
-def _of_source() -> bytes:
-    folders = (Path(x) for name in _SOURCES for x in sys.modules[f"truestep.{name}"].__path__)
-    files = sorted(file for folder in folders for file in folder.rglob("*.py"))
-    return hashlib.sha256(b"".join(each.read_bytes() for each in files)).digest()
+    return hashlib.sha256(source_digest() + repr((engine.dtype, engine.assumed)).encode()).digest()

@@ -20,7 +20,7 @@ from truestep.core.signatures import REQUIRED, OpSignature
 from truestep.suite.inputs.families import FAMILIES, named_axes
 from truestep.suite.inputs.families.parts import Cases, Draw
 from truestep.suite.inputs.op_values import KINDS, MASKS
-from truestep.suite.inputs.strategies import examples, seeds
+from truestep.suite.inputs.strategies import kept_examples, seeds
 
 # By family. Each tiled axis passes two tiles of 64, or of 16 for channels and features.
 _TILED: dict[str, tuple[tuple[Shape, ...], dict[str, Any]]] = {
@@ -132,4 +132,4 @@ def drawn_op_cases(draw_from: st.DrawFn, op: OpSignature) -> OpCase:
 
 @lru_cache(maxsize=256)
 def generated_op_cases(op: OpSignature, seed: int) -> list[OpCase]:
-    return examples(drawn_op_cases(op), OP_CASES, seed)
+    return kept_examples(op.name if op.is_built_in else None, drawn_op_cases(op), OP_CASES, seed)

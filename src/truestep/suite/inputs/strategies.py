@@ -4,6 +4,8 @@ Every draw is a choice among fewer than 100 things. Hypothesis mixes larger cons
 caller's own source files into its draws, and one seed must give one report wherever it is run.
 """
 
+import pickle
+import sys
 from functools import lru_cache
 from typing import TypeVar
 
@@ -14,8 +16,10 @@ from truestep.adapters.inputs.cases import Step, StepCase, Tensor
 from truestep.adapters.inputs.edge_cases import LATE_STARTS, LENGTHS
 from truestep.adapters.inputs.layouts import LAYOUTS
 from truestep.adapters.inputs.values import STEP_KINDS
+from truestep.core.cache import load, save, source_digest, user_cache
 from truestep.core.options import Options
 from truestep.core.shapes import Shape
+from truestep.spec.optim import is_built_in
 from truestep.spec.optim.option_values import choices
 from truestep.spec.optim.rule import Rule
 
@@ -64,7 +68,22 @@ def step_cases(rule: Rule) -> st.SearchStrategy[StepCase]:
 
 @lru_cache(maxsize=64)
 def generated_step_cases(rule: Rule, seed: int) -> list[StepCase]:
-    return examples(step_cases(rule), STEP_CASES, seed)
+    name = rule.title if is_built_in(rule) else None
+    return kept_examples(name, step_cases(rule), STEP_CASES, seed)
+
+
+def kept_examples(
+    name: str | None, strategy: st.SearchStrategy[Case], count: int, seed: int
+) -> list[Case]:
+    """`examples`, kept between runs under the name of a built-in subject."""
+    folder, stamp = user_cache("cases"), source_digest() + hypothesis.__version__.encode() + b"\n"
+    identity = name, count, seed, sys.implementation.cache_tag
+    if name and (stored := load(folder, identity)) and stored.startswith(stamp):
+        return list(pickle.loads(stored.removeprefix(stamp)))
+    cases = examples(strategy, count, seed)
+    if name:
+        save(folder, identity, stamp + pickle.dumps(cases))
+    return cases
 
 
 def examples(strategy: st.SearchStrategy[Case], count: int, seed: int) -> list[Case]:
