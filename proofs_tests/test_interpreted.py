@@ -223,7 +223,6 @@ class TestBetweenRuns:
         file.write_bytes(file.read_bytes()[:-1] + b"?")
         assert self.run() == (bound, True)
         monkeypatch.setattr(stored, "source_digest", lambda: b"edited")
-        monkeypatch.setattr(stored, "_of_engine", stored._of_engine.__wrapped__)
         assert self.run() == (bound, True)
 
 

@@ -280,3 +280,19 @@ def test_cases_that_were_kept_are_those_that_would_be_drawn(tmp_path, monkeypatc
     assert drawn == kept(None, 0) == kept("mine", 20) != kept("other", 20)
     monkeypatch.setattr(strategies, "source_digest", lambda: b"edited")
     assert min(kept("mine", 20)) >= 20
+
+
+def test_an_earlier_pass_hides_no_later_fault(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+
+    def row(factor):
+        def softmax(input: np.ndarray, dim):
+            weights = np.exp(np.float64(input) - input.max(dim, keepdims=True, initial=-np.inf))
+            return (factor * weights / weights.sum(dim, keepdims=True)).astype(input.dtype)
+
+        return truestep.check(softmax, op="softmax", dtype="float32", budget=0).results[0]
+
+    first = row(1)
+    assert first.verdict == "pass" and row(1) == first
+    assert row(1.001).verdict == "fail"
+    assert row(1) == first

@@ -1,5 +1,6 @@
 """Adds up what the bounds say of each output's results, and whether that is enough for a pass."""
 
+import marshal
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -172,7 +173,7 @@ class Tally:
         )
         is_still = not (evidence.changing or own.changing) and np.count_nonzero(outcomes.is_unsure)
         if is_still or (np.count_nonzero(outcomes.is_faint) and (own.resolution or 0) > 1):
-            self.has_doubts = self.is_hasty
+            self.has_doubts |= self.is_hasty
             if not self.is_hasty:
                 outcomes = settled(outcomes, outcomes.is_unsure)[0]
                 own = Evidence.of(outcomes, weights, rows)
@@ -208,8 +209,25 @@ class Tally:
     def add(self, other: "Tally") -> None:
         self.worst_ratio = max(self.worst_ratio, other.worst_ratio)
         self.result_bits |= other.result_bits
+        self.has_doubts |= other.has_doubts
         for name, evidence in other.outputs.items():
             self.outputs.setdefault(name, Evidence()).add(evidence)
+
+    def as_bytes(self) -> bytes:
+        """All that `add` takes, and whether it has doubts."""
+        outputs = {
+            name: (x.elements, x.undecided, x.changing, x.telling, x.rows.tobytes())
+            for name, x in self.outputs.items()
+        }
+        return marshal.dumps((outputs, float(self.worst_ratio), self.result_bits, self.has_doubts))
+
+    @staticmethod
+    def from_bytes(content: bytes) -> "Tally":
+        outputs, worst_ratio, result_bits, has_doubts = marshal.loads(content)
+        evidence = {
+            k: Evidence(x[0], x[1], x[2], x[3], np.frombuffer(x[4])) for k, x in outputs.items()
+        }
+        return Tally(evidence, worst_ratio, result_bits=result_bits, has_doubts=has_doubts)
 
     def total(self, count: str) -> int:
         return sum(getattr(each, count) for each in self.outputs.values())

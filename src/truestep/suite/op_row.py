@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import cached_property, lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -12,9 +12,11 @@ from truestep.adapters.base import Cotangent, Inputs, OpTarget
 from truestep.adapters.inputs.cases import OpCase
 from truestep.adapters.inputs.layouts import GuardedArray, place
 from truestep.adapters.inputs.space import fit_layouts
+from truestep.bounds.interpreted.stored import is_keeping, kept
 from truestep.bounds.verdict import Tally
 from truestep.core.formats import Format
 from truestep.core.lru_cache import LruCache
+from truestep.core.profiles import Assumptions
 from truestep.judge.accuracy import accuracy_hazards, hidden_errors, looks_right
 from truestep.judge.arrays import Array, floats, same_values
 from truestep.judge.causes import causes_of, flag_for
@@ -38,6 +40,8 @@ from truestep.suite.row import Row, Setup
 
 # Up to so many terms, a case is cheap enough for a second bound, and needs no screen.
 _SMALL = 1024
+_MOST_HASHED = 2**20  # bytes
+_text = lru_cache(maxsize=64)(repr)
 
 # An op's VJP meets the values that its forward has met, a few rows later.
 _values: LruCache[tuple[list[Array | None], Any]] = LruCache(512)
@@ -197,7 +201,7 @@ class OpRow(Row[OpCase]):
             if got is not None and name in call.outputs and got.dtype != self._format.dtype:
                 self._note_format(name, got, call)
         if self._flag is None:
-            return judge_op(call, results, oracle.assumptions, tally, period)
+            return self._judge_once(call, results, oracle.assumptions, tally, period)
         try:
             judge_op(call, results, oracle.assumptions, strict := Tally(), period)
         except Failure:
@@ -205,6 +209,29 @@ class OpRow(Row[OpCase]):
             self._hazards.add(str(self._flag))
         else:
             tally.add(strict)
+
+    def _judge_once(
+        self, call: OpCall, results: Results, assumed: Assumptions, tally: Tally, period: int
+    ) -> None:
+        """Results that conformed in another layout or an earlier run are not judged again."""
+        given = [*call.inputs, *call.cotangents.values(), *results]
+        arrays = [each for each in given if each is not None]
+        is_small = sum(each.nbytes for each in arrays) <= _MOST_HASHED
+        if not (is_small and tally.is_hasty and self._op.is_built_in and is_keeping()):
+            return judge_op(call, results, assumed, tally, period)
+
+        def work_out() -> bytes:
+            own = Tally(is_hasty=True)
+            try:
+                judge_op(call, results, assumed, own, period)
+            except Failure:
+                tally.add(own)
+                raise
+            return own.as_bytes()
+
+        absent = [each is None for each in given]
+        question = self._op.name, self._is_vjp, call.attributes, absent, _text(assumed), period
+        tally.add(Tally.from_bytes(kept(question, arrays, work_out)))
 
     def _hidden_errors(self, call: OpCall, results: Results, tally: Tally) -> str | None:
         reason = hidden_errors(call, results, self._setup.assumptions, tally)

@@ -1,7 +1,7 @@
-"""Keeps the interpreter's bounds between runs, since a row asks for the same ones each time.
+"""Keeps a row's bounds between runs, and what they said of results that conformed.
 
-A bound is filed under a digest of its expressions, its inputs, the assumptions and the source that
-works it out. So no edit meets a stale one. A failure never rests on one: it is worked out exactly.
+Each is filed under a digest of all that decides it, the source included, so no edit meets a stale
+one. A failure never rests on one: it is worked out exactly.
 """
 
 import hashlib
@@ -9,7 +9,7 @@ import marshal
 import math
 import sys
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -20,6 +20,7 @@ import numpy as np
 
 from truestep.bounds.expansion import structure_of
 from truestep.bounds.interpreted.engine import Enclosed, Engine, Planes
+from truestep.bounds.interpreted.machine import EXTENDED, machine_of
 from truestep.bounds.interpreted.plans import enclose
 from truestep.core.cache import load, save, source_digest, user_cache
 from truestep.spec.arithmetic.expression import Expression
@@ -53,6 +54,24 @@ def keeping_bounds(name: object) -> Iterator[None]:
         save(folder, identity, zlib.compress(marshal.dumps(file.used), 1))
 
 
+def is_keeping() -> bool:
+    return (file := _open.get()) is not None and file.size <= _LARGEST_FILE
+
+
+def kept(question: object, arrays: Sequence[Any], work_out: Callable[[], bytes]) -> bytes:
+    """While it `is_keeping`: an answer that follows from the question's text and these arrays."""
+    file = _open.get()
+    assert file
+    forms = [(each.dtype.type.__name__, each.dtype.byteorder, each.shape) for each in arrays]
+    digest = hashlib.sha256(source_digest() + repr((question, forms)).encode())
+    for each in arrays:
+        digest.update(_bytes(each))
+    if (content := file.used.get(key := digest.digest())) is None:
+        content = file.used[key] = file.old.get(key) or work_out()
+        file.size += len(content)
+    return content
+
+
 def enclosed(
     engine: Engine,
     outputs: tuple[Expression, ...],
@@ -60,19 +79,19 @@ def enclosed(
     first_forms: bool,
 ) -> list[Enclosed]:
     """`enclose`, or what it gave in an earlier run."""
-    file, sizes = _open.get(), [6 * math.prod(each.shape) for each in outputs]
-    size = sum(sizes) * engine.dtype.itemsize
-    if file is None or size > _LARGEST_BOUND or file.size > _LARGEST_FILE:
+    sizes = [6 * math.prod(each.shape) for each in outputs]
+    if not is_keeping() or sum(sizes) * engine.dtype.itemsize > _LARGEST_BOUND:
         return enclose(engine, outputs, inputs, first_forms)
-    digest = hashlib.sha256(_of_engine(engine) + _of_outputs(outputs) + bytes([first_forms]))
-    for name, each in inputs.items():
-        for array in each[1:] if isinstance(each, Enclosed) else [each]:
-            digest.update(f"{name} {array.dtype.char} {array.shape}".encode() + _bytes(array))
-    if (content := file.used.get(key := digest.digest())) is None:
-        if (content := file.old.get(key)) is None:
-            found = enclose(engine, outputs, inputs, first_forms)
-            content = b"".join(_bytes(planes) for each in found for planes in each[1:])
-        file.used[key], file.size = content, file.size + size
+
+    def work_out() -> bytes:
+        found = enclose(engine, outputs, inputs, first_forms)
+        return b"".join(_bytes(planes) for each in found for planes in each[1:])
+
+    arrays = [
+        x for each in inputs.values() for x in (each[1:] if isinstance(each, Enclosed) else [each])
+    ]
+    names = [(name, isinstance(each, Enclosed)) for name, each in inputs.items()]
+    content = kept((_of_engine(engine), _of_outputs(outputs), first_forms, names), arrays, work_out)
     numbers, found, end = np.frombuffer(content, engine.dtype), [], 0
     for node, count in zip(outputs, sizes, strict=True):
         true, allowed = numbers[end : (end := end + count)].reshape(2, 3, *node.shape)
@@ -82,7 +101,7 @@ def enclosed(
 
 def _bytes(array: Any) -> bytes:
     """An x87 number fills 10 of its 16 bytes, and the rest may hold anything."""
-    if array.itemsize <= 8:
+    if array.dtype != np.longdouble or not machine_of(EXTENDED):
         return bytes(array.tobytes())
     words = np.array(array, order="C", ndmin=1).view(np.uint64).reshape(-1, 2)
     words[:, 1] &= 0xFFFF
@@ -96,4 +115,4 @@ def _of_outputs(outputs: tuple[Expression, ...]) -> bytes:
 
 @lru_cache(maxsize=128)
 def _of_engine(engine: Engine) -> bytes:
-    return hashlib.sha256(source_digest() + repr((engine.dtype, engine.assumed)).encode()).digest()
+    return hashlib.sha256(repr((engine.dtype, engine.assumed)).encode()).digest()
