@@ -24,6 +24,7 @@ def numbers(format, rng, size=6):
     return [rounded.number(mpq(int(each), 3 << 20)) for each in rng.integers(-(2**23), 2**23, size)]
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("format", ["e6m9", "bfloat16", "float64", "binary128"])
 @pytest.mark.parametrize("rule", RULES)
 def test_a_rounded_run_stays_within_narrow_bounds(rule, format):
@@ -42,6 +43,7 @@ def test_a_rounded_run_stays_within_narrow_bounds(rule, format):
             assert widths[3] < most * mpq(get_format(format).roundoff)
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("format", ["e8m23", "binary128"])
 @pytest.mark.parametrize("name", OPS)
 def test_a_rounded_op_stays_within_narrow_bounds(name, format):

@@ -117,6 +117,7 @@ def check_step(rule, options, assumed, state_format, rng):
     return np.mean(left_open), np.mean(screened or [1])
 
 
+@pytest.mark.sampled(5)
 @pytest.mark.parametrize("seed", SEEDS)
 @pytest.mark.parametrize(("name", "format"), in_formats([*RULES, *DIALECTS]), ids=str)
 def test_steps(name, format, seed):
@@ -130,6 +131,7 @@ def test_steps(name, format, seed):
         check_step(rule, others[at], resolve_profile(profile, format), format, rng)
 
 
+@pytest.mark.sampled(4)
 @pytest.mark.parametrize("seed", SEEDS)
 @pytest.mark.parametrize("format", ["float16", "bfloat16", "float8_e5m2"])
 @pytest.mark.parametrize("rounding", ["nearest", "kahan", "stochastic"])
@@ -150,12 +152,14 @@ def op_calls(op, format, seed):
             yield OpCall(op, inputs, cases[at].attributes, cotangent if is_vjp else None)
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("seed", SEEDS)
 @pytest.mark.parametrize(("op", "format"), in_formats(OPS), ids=str)
 def test_ops(op, format, seed):
     check_op(op, resolve_profile(None, format), seed)
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("op", ["linear", "scaled_dot_product_attention"])
 @pytest.mark.parametrize(
     ("format", "profile"),

@@ -18,11 +18,13 @@ def test_every_row_has_a_function():
     assert rows <= set(STEPS)
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("name", STEPS)
 def test_its_function_passes(name):
     truestep.check(STEPS[name], rule=name, dtype="float32", budget=0).assert_passed()
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("name", STEPS)
 def test_identify_names_it_or_lists_it(name):
     found = truestep.identify(STEPS[name])

@@ -82,6 +82,7 @@ PLANTED = [
 ]
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize(("methods", "words", "options", "rule"), PLANTED)
 def test_a_planted_fault_fails_on_its_evaluations_alone(methods, words, options, rule):
     result = one_row(type("Planted", (classes.Plain,), methods), options, rule)

@@ -70,6 +70,7 @@ def test_the_sampled_terms_add_up_to_the_specs_values(name, monkeypatch):
     assert compared
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("kind", KINDS)
 def test_correct_code_gets_no_hazard(kind):
     for seed in SEEDS:

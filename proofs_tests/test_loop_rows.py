@@ -18,6 +18,7 @@ def assert_every_row_passed(report):
         assert not each.notes  # no case was refused
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("seed", SEEDS)
 @pytest.mark.parametrize(
     ("target", "rule"), right.REWRITINGS, ids=lambda x: getattr(x, "__name__", x)
@@ -45,6 +46,7 @@ def assert_reproduces(found, capsys):
     assert "conformance" not in found.reproduction
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 @pytest.mark.parametrize(
     ("target", "rule", "format", "words"),

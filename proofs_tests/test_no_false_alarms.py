@@ -40,7 +40,7 @@ def assert_every_row_passed(report, count):
 
 
 def correct_code(subject, format):
-    """Each target and its arguments. A quick run still has all of our own rows on the CPU."""
+    """Each target and its arguments. One seed still has all of our own rows on the CPU."""
     yield "numpy", {}
     # On the stand-in, an op with no kernel of its own runs its array form, widened to float32.
     if not IS_QUICK or subject not in set(OPS) - set(FUSED) or format == BFLOAT16:
@@ -59,6 +59,14 @@ def correct_code(subject, format):
         )
 
 
+def is_quick(subject, format, target):
+    """`make test` has each of our subjects in a wide and a narrow format, and other code in one."""
+    if target == "numpy":
+        return (subject, format) in in_formats(ON_ARRAYS)
+    formats = [x for x in HARDWARE_FORMATS if any(y == target for y, _ in correct_code(subject, x))]
+    return format == formats[ON_ARRAYS.index(subject) % len(formats)]
+
+
 # Neighbours ask the same questions, and so share their bounds.
 ROWS = [
     pytest.param(
@@ -67,6 +75,7 @@ ROWS = [
         target,
         arguments,
         id=f"{subject}-{format}-{getattr(target, '__name__', target)}",
+        marks=() if is_quick(subject, format, target) else pytest.mark.full,
     )
     for subject in ON_ARRAYS
     for format in HARDWARE_FORMATS

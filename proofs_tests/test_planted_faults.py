@@ -13,10 +13,11 @@ from power.judging import unexplained
 import truestep
 
 FAULTS = [pytest.param(*each, id=each[0].__name__) for each in planted.FAULTS]
+FURTHER_SEEDS = [pytest.param(x, marks=pytest.mark.full) for x in range(1, max(len(SEEDS), 5))]
 
 
 @pytest.mark.parametrize(("target", "rule", "dtype", "arguments", "words"), FAULTS)
-@pytest.mark.parametrize("seed", range(max(len(SEEDS), 5)))
+@pytest.mark.parametrize("seed", [0, *FURTHER_SEEDS])
 def test_fault_is_caught(target, rule, dtype, arguments, words, seed):
     check = partial(truestep.check, target, rule=rule, dtype=dtype, seed=seed, **arguments)
     if IS_QUICK and seed:  # shrinking and explaining take far longer than catching
@@ -49,6 +50,7 @@ def assert_reproduces(found, target):
         assert not float(found.allowed[0]) <= found.got <= float(found.allowed[1])
 
 
+@pytest.mark.full
 def test_a_late_fault_is_reached_where_the_state_is_hidden():
     target = planted.HiddenCorrectionDroppedLate
     (row,) = truestep.check(target, rule="adam", dtype="float32").results

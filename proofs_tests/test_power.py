@@ -26,6 +26,7 @@ def power(*arguments):
     return CliRunner().invoke(app, [str(each) for each in arguments], catch_exceptions=False)
 
 
+@pytest.mark.full
 def test_a_slice_has_no_survivor_and_no_false_alarm(tmp_path):
     file = tmp_path / "power.json"
     first = power(*SLICE, "--json", file)

@@ -26,6 +26,7 @@ def row_of(target, rounding, **arguments):
     return row
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("seed", SEEDS)
 @pytest.mark.parametrize("rounding", ["kahan", "stochastic"])
 @pytest.mark.parametrize(("rule", "dtype"), [("adamw", "bfloat16"), ("sgd", "float16")])

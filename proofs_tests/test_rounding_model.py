@@ -366,6 +366,7 @@ def check_every_pair(operation, fl):
         assert_is_tight(allowed, np.min(exact, 0), np.max(exact, 0), fl)
 
 
+@pytest.mark.sampled(3)
 @machines([E4M3, E5M2])
 @pytest.mark.parametrize("operation", OPERATIONS)
 def test_every_pair_of_operands(operation, fl):

@@ -109,7 +109,7 @@ def test_the_rules_that_a_setting_picks_are_judged_with_it(run):
     status, out, _ = run("check --set betas=0.5,0.75 --dtype float32 --budget 0 --jobs 1")
     assert status == 0
     assert [line.split()[0] for line in out.splitlines()[2:4]] == ["adam", "adamw"]
-    assert "3 pass" in out  # and Schedule-Free AdamW
+    assert "4 pass" in out  # with NAdam and Schedule-Free AdamW
 
 
 @pytest.mark.parametrize("count", [2, len(OPS)], ids=["short", "long"])

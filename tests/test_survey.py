@@ -11,6 +11,7 @@ SURVEY = runpy.run_path(str(ROOT / "benchmarks" / "survey.py"))
 ROWS = list(SURVEY["rows"]())
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize(
     ("name", "dtype"),
     [

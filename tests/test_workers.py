@@ -154,6 +154,7 @@ def test_a_hang_fails_its_row_and_a_slow_judge_does_not():
     assert found["problem"] == "the target did not return within the timeout of 1.5 s"
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize(
     ("line", "size"),
     [("relu --op relu", 101), ("clip --rule clip_grad_norm", 1), ("attention --op attention", 1)],
@@ -185,6 +186,7 @@ def test_a_crash_is_shrunk_and_can_be_expected_among_several_jobs():
     assert [each["counterexample"]["elements"] for each in results] == [1, 1]
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize(
     ("line", "message"),
     [
@@ -217,6 +219,7 @@ def test_a_timeout_needs_text():
         truestep.check(lambda x: x, op="relu", timeout=5)
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize(
     ("number", "status"), [(signal.SIGINT, 130), (signal.SIGTERM, -15), (signal.SIGKILL, -9)]
 )
@@ -242,6 +245,7 @@ def test_no_worker_outlives_the_command(number, status):
         assert (command.wait(), command.stderr.read()) == (status, b"")
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize(
     ("line", "status", "key", "value"),
     [

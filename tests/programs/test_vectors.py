@@ -108,6 +108,7 @@ def test_the_intervals_agree_with_the_direct_checks_one_ulp_either_side(file):
     assert_ends_are_the_suites(cases[::16] + partly[::6])
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize(
     ("rule", "dtype", "profile"),
     [("schedule_free_sgd", "float16", "strict"), ("adagrad@keras", "bfloat16", "default")],

@@ -33,6 +33,7 @@ def test_attention_with_half_of_its_rows_zero_is_no_pass():
     assert row.verdict == "undecided" and "wider than its values" in row.reason
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize(("factor", "scale"), [(1.1, None), (1, 1.05 / 8)])
 def test_attention_that_is_some_percent_off_is_no_pass(factor, scale):
     inputs = attention_inputs(2, 256, 64)

@@ -25,6 +25,7 @@ def test_fused_sgd_raises_on_a_late_first_gradient():
         printed_by(found.reproduction)
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("rule", ["adagrad", "adam", "adamw"])
 def test_fused_steps_ignore_strides(rule):
     found = failure(rule=rule, dtype="float32", options={"fused": True})
@@ -44,6 +45,7 @@ def test_a_threaded_sum_rounds_its_partial_sums():
         torch.set_num_threads(threads)
 
 
+@pytest.mark.sampled(4)
 @pytest.mark.parametrize(
     ("library", "op", "dtype", "variant"),
     [

@@ -8,6 +8,7 @@ import pytest
 import truestep
 
 
+@pytest.mark.sampled(4)
 @pytest.mark.parametrize(
     ("target", "rule"),
     [
@@ -73,6 +74,7 @@ def test_where_nothing_fits_the_nearest_is_named():
     assert 0 < found.distance < 0.1
 
 
+@pytest.mark.full
 def test_an_unknown_rule_is_no_failure():
     with pytest.raises(truestep.UsageError, match="fits no known rule"):
         truestep.check(lambda p, g, state, lr: (p - lr * np.sign(g), state))

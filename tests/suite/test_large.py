@@ -73,6 +73,7 @@ def torch_step(optimizer, param, grad):
     return old, grad, state, param, optimizer.state[param]
 
 
+@pytest.mark.sampled(5)
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize(
     ("name", "options"), [("SGD", {"momentum": 0.5}), ("Adam", {"eps": 0.0}), ("Adagrad", {})]
@@ -87,6 +88,7 @@ def test_steps_get_the_exact_answers(name, options, dtype):
             assert on_both_paths(check)[0] != "fail"
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16], ids=str)
 @pytest.mark.parametrize(
     ("op", "function", "shapes", "attributes"),
@@ -123,6 +125,7 @@ def test_nor_is_one_whose_true_value_is_undefined():
     assert on_both_paths(check) == ("pass", 100, 1)
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 def test_one_moved_element_is_found_in_a_transposed_tensor(dtype):
     param, options = draw((500, 300), dtype).T, {"lr": 0.25, "betas": (0.5, 0.75), "eps": 1e-3}

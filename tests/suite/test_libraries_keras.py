@@ -34,6 +34,7 @@ def test_keras_follows_its_own_dialect():
     assert "keras" in truestep.check("keras", rule="lbfgs").environment["versions"]
 
 
+@pytest.mark.full
 def test_adam_takes_no_step_in_bfloat16():
     options = {"betas": (0.9, 0.999), "weight_decay": 0.0}
     found = check("keras", "adam", "bfloat16", options=options).counterexample
@@ -110,6 +111,7 @@ def test_a_late_fault_fails_and_its_script_shows_it():
     assert printed_by(found.reproduction, Tired=Tired) == [found.got]
 
 
+@pytest.mark.full
 def test_the_finding_on_torch_holds():
     page = (Path(__file__).parents[2] / "docs" / "findings.md").read_text("utf-8")
     block = page.partition("test_the_finding_on_torch_holds -->\n```python")[2].partition("```")[0]

@@ -25,6 +25,7 @@ def test_optax_follows_its_own_dialect():
     assert any("none was tried" in each for each in row.notes)
 
 
+@pytest.mark.full
 def test_a_chain_is_mapped_in_float64_and_leaves_x64_off():
     def make(learning_rate, momentum=0.9, weight_decay=0.0):
         # The place of the trace in the chain depends on the options.

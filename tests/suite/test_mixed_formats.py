@@ -28,6 +28,7 @@ def test_a_float32_loss_from_bfloat16_logits():
     assert sharp == ["pass", "fail"]
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("weights", [BF16, F32], ids=str)
 @pytest.mark.parametrize("shape", [(16, 32), (256, 512)])
 def test_a_float32_weight_gradient_is_held_to_float32(shape, weights):

@@ -141,6 +141,7 @@ def test_optax_follows_its_dialect_in_an_audit_with_no_argument():
     assert param.tolist() == pytest.approx(WORKED["nadam@optax"], abs=1e-5)
 
 
+@pytest.mark.full
 def test_keras_follows_its_dialect_and_its_unnamed_product_is_found():
     pytest.importorskip("jax")
     without = ["mixed-dtypes", "accumulation"]

@@ -150,6 +150,7 @@ def counting_in(dtype, op):
     return forward
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("op", ["max", "mean"])
 def test_a_count_that_is_held_in_16_bits_fails(op):
     ones, u = np.ones(2**16, np.float16), np.float16(1)
@@ -263,6 +264,7 @@ def relu(x):
 """
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize(("number", "verdict"), [(9, "skip"), (11, "fail")])
 def test_the_systems_kill_in_the_huge_case_is_no_crash(number, verdict, tmp_path):
     (file := tmp_path / "killed.py").write_text(KILLED.replace("NUMBER", str(number)))
@@ -298,6 +300,7 @@ def log_softmax(input):
     return input.log_softmax(-1)
 
 
+@pytest.mark.sampled(4)
 @pytest.mark.parametrize(
     ("function", "is_large", "shapes"),
     [

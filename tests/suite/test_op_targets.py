@@ -47,6 +47,7 @@ def assert_same(got, wanted, rtol):
             np.testing.assert_allclose(to_numpy(x, "it"), y, rtol=rtol, atol=rtol, strict=True)
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize(("op", "case"), CASES, ids=[op.name for op, _ in CASES])
 def test_the_libraries_agree_in_float64(op, case):
     inputs, cotangent = plain_arrays(op, case, np.float64)

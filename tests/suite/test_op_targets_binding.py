@@ -270,6 +270,7 @@ def name_of(row):
     return f"{getattr(row[0], '__name__', type(row[0]).__name__ + '()')}-{row[1]}"
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize(("user", "op", "arguments", "note"), BINDINGS, ids=map(name_of, BINDINGS))
 def test_a_bound_target_and_its_source_give_what_torch_gives(user, op, arguments, note):
     target = bound(user, op, **arguments)

@@ -73,6 +73,7 @@ def by_jax(a: jnp.ndarray, b: jnp.ndarray):
     return 3 * jnp.maximum(a, b)
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize(
     ("kernel", "op"), [(by_amax, below_top), (by_index, below_top), (by_jax, larger)]
 )

@@ -172,6 +172,7 @@ def second_step(rule, kind, shape):
     return truestep.check_step(rule, old, p.grad, state, p, optimizer.state[p]).results[0]
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("is_large", [False, True])
 def test_check_step_tells_right_from_wrong(is_large):
     for rule, kind in RIGHT:
@@ -194,6 +195,7 @@ def test_an_audit_passes_a_right_class_even_when_told_to_sample():
     audited(orthogonal, Orthogonal, [(4, 3), (24, 50)], sample=2, cases=None).assert_passed()
 
 
+@pytest.mark.sampled(5)
 @pytest.mark.parametrize("is_large", [False, True])
 @pytest.mark.parametrize(("rule", "kind", "output"), WRONG)
 def test_an_audit_saves_a_case_that_fails_again(rule, kind, output, is_large, tmp_path):

@@ -205,6 +205,7 @@ def test_a_users_op():
     assert found.shapes[0][-1] == 1025
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize(
     ("rule", "dtype", "options", "torch_only", "hazard"),
     [
