@@ -117,7 +117,7 @@ def check_step(rule, options, assumed, state_format, rng):
     return np.mean(left_open), np.mean(screened or [1])
 
 
-@pytest.mark.sampled(5)
+@pytest.mark.sampled(9)
 @pytest.mark.parametrize("seed", SEEDS)
 @pytest.mark.parametrize(("name", "format"), in_formats([*RULES, *DIALECTS]), ids=str)
 def test_steps(name, format, seed):

@@ -67,6 +67,7 @@ def test_with_no_rule_the_one_that_fits_is_checked():
     assert "no rule was given, and it follows adagrad" in row.notes
 
 
+@pytest.mark.full
 def test_where_nothing_fits_the_nearest_is_named():
     target = adam(lambda eps: 1.1 * eps)
     found = truestep.identify(target, dtype="float32")

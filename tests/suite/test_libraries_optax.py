@@ -52,6 +52,7 @@ def test_a_late_fault_in_a_second_count_is_found_and_its_script_shows_it():
     assert printed_by(found.reproduction, make=make) == [found.got]
 
 
+@pytest.mark.full
 def test_state_with_another_meaning_is_hidden_and_a_change_of_rate_shows_the_fault():
     def make(learning_rate, momentum=0.9):
         return optax.chain(optax.scale(-learning_rate), optax.trace(momentum))
