@@ -102,3 +102,31 @@ def test_the_suite_finds_a_maximum_that_gives_both_sides_the_whole_cotangent():
 def test_scalars_can_tie():
     one, three = np.float32(1), np.float32(3)
     assert truestep.check_vjp(larger, (one, one), one, (three, three)).verdict == "fail"
+
+
+def test_a_call_past_the_limit_does_not_pass_with_a_tie():
+    a, b = np.float32([[1], [0]]).repeat(2**14 + 1, axis=1)
+
+    def verdict():
+        gradients = np.float32(3 * (a >= b)), np.float32(3 * (b >= a))
+        return truestep.check_vjp(larger, (a, b), np.ones_like(a), gradients).verdict
+
+    assert verdict() == "pass"
+    b[7] = 1
+    assert verdict() == "undecided"
+
+
+def test_rows_past_the_limit_do_not_pass_with_a_tie():
+    @define_op(x="... d")
+    def top(x):
+        return 2 * eq.greatest(x, axis=-1)
+
+    x = np.tile(np.arange(256, dtype=np.float32), (128, 1))
+
+    def verdict():
+        u, gradient = np.ones(128, np.float32), np.float32(2 * (x == 255))
+        return truestep.check_vjp(top, (x,), u, (gradient,)).verdict
+
+    assert verdict() == "pass"
+    x[7, 0] = 255
+    assert verdict() == "undecided"

@@ -179,6 +179,15 @@ def judge_op(
         judge_split(split, call.outputs, call.reals, groups)
 
 
+def has_unjudged_ties(call: OpCall, results: Results, assumptions: Assumptions) -> bool:
+    """Whether a call that is too large for `judge_split` holds a tie."""
+    if call.work <= MOST_WHOLE or not call.splits:
+        return False
+    inputs = {name: floats(each) for name, each in call.reals.items()}
+    groups = by_format(call, results, assumptions)[:1]
+    return any(split.has_tie(inputs, assumed) for assumed, _ in groups for split in call.splits)
+
+
 def by_format(
     call: OpCall, results: Results, assumptions: Assumptions
 ) -> list[tuple[Assumptions, dict[str, Array]]]:

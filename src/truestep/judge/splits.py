@@ -44,6 +44,15 @@ class Split:
 
     nodes: Sequence[Expression]
 
+    def has_tie(self, inputs: Mapping[str, Floats], assumed: Assumptions) -> bool:
+        """By the true values alone, which need no exact number for each element."""
+        node = self.nodes[0]
+        is_pair = node.primitive == "by_sign"
+        test = expect({"test": _excess(node) if is_pair else node}, inputs, assumed)["test"]
+        least = test.least_true()
+        # A sole winner's share is 1, and no tied share is surely more than 1/2.
+        return bool(np.any(least == 0 if is_pair else least.max(axis=-1) < 0.75))
+
     def tied_rows(self, inputs: Mapping[str, Floats], groups: Groups) -> list[_Row]:
         """True ties come first, and then the rows with few winners. In a row, true winners do."""
         is_pair = self.nodes[0].primitive == "by_sign"

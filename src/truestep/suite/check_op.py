@@ -24,7 +24,7 @@ from truestep.judge.causes import causes_of, conforming, flag_for, looser_profil
 from truestep.judge.engines import MOST_WHOLE
 from truestep.judge.failure import Failure
 from truestep.judge.long_sums import long_sum_hazards
-from truestep.judge.ops import OpCall, Results, judge_op
+from truestep.judge.ops import OpCall, Results, has_unjudged_ties, judge_op
 from truestep.judge.results import Report, Result, counterexample_of, environment, result_of
 from truestep.judge.steps import Oracle
 from truestep.spec.arithmetic.arrays import objects
@@ -113,6 +113,9 @@ def _result(
             result = replace(allowed, hazards=[*allowed.hazards, str(flag)])
     notes = [f"not judged: {x}, which was left out" for x in call.outputs if x not in outputs]
     notes += call.caveats
+    if result.verdict == "pass" and has_unjudged_ties(call, got, assumptions):
+        reason = "it has tied maxima, whose shares are judged only in a smaller call"
+        result = replace(result, verdict="undecided", reason=reason)
     if len(set(formats.values())) > 1:
         notes.append(f"formats: {', '.join(f'{name} in {x}' for name, x in formats.items())}")
     return replace(result, notes=notes)
