@@ -40,9 +40,10 @@ def rows(array: NDArray[Any], axes: tuple[int, ...]) -> NDArray[Any]:
     return last.reshape(math.prod(last.shape[:split]), math.prod(last.shape[split:]))
 
 
-def taken(sources: Sequence[Any], zero: Any, positions: NDArray[Any]) -> NDArray[Any]:
+def taken(sources: Sequence[Any], zero: Any, positions: Any) -> NDArray[Any]:
     """The `take` primitive on arrays."""
     flat = np.concatenate([*map(np.ravel, sources), np.ravel(zero)])
+    positions = np.asarray(positions)
     return np.reshape(flat[positions.ravel()], positions.shape)
 
 

@@ -301,7 +301,7 @@ def _merged(outputs: Sequence[Expression]) -> list[Expression]:
 def _hashable(attribute: Any) -> Any:
     if isinstance(attribute, tuple):
         return tuple(map(_hashable, attribute))
-    return attribute.tobytes() if isinstance(attribute, np.ndarray) else attribute
+    return np.asarray(attribute).tobytes() if hasattr(attribute, "__array__") else attribute
 
 
 def elementwise_form(outputs: Sequence[Expression]) -> list[Any] | None:

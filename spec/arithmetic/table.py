@@ -275,7 +275,7 @@ _TABLE = {
     "take": _moving(
         range(ANY_NUMBER.stop),
         lambda numbers, y, *sources: taken(sources, objects(numbers.number(0)), y.attribute),
-        lambda u, y, *sources: sent_back(u, y.attribute, *sources),
+        lambda u, y, *sources: sent_back(u, np.asarray(y.attribute), *sources),
     ),
     "total": _reducing(1, partial(_folded, "add"), lambda u, y, a: (broadcast_to(u, a.shape),)),
     "dot": _reducing(range(2, 4), _dot, _through_dot),

@@ -5,6 +5,7 @@ A reduction is given the `shape` of its result, which must broadcast to that of 
 
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -42,9 +43,24 @@ def take(sources: Sequence[Operand], positions: Positions) -> Expression:
     return apply("take", *sources, attribute=positions, shape=positions.shape)
 
 
+@dataclass(frozen=True, eq=False)
+class Selection:
+    """The positions of a `take` that picks between two sources. They are listed only on demand."""
+
+    mask: NDArray[np.bool_]
+    shapes: tuple[Shape, Shape]
+
+    def __array__(self, *_: Any, **__: Any) -> Positions:
+        first, second = (np.arange(math.prod(each)).reshape(each) for each in self.shapes)
+        return np.where(self.mask, first, first.size + second)
+
+
 def select(mask: NDArray[np.bool_], when_true: Operand, when_false: Operand) -> Expression:
-    both = lift(when_true), lift(when_false)
-    return take(both, np.where(mask, *positions_of(*both)))
+    """All three broadcast, so a mask need not be as large as the result."""
+    first, second = lift(when_true), lift(when_false)
+    positions = Selection(np.asarray(mask), (first.shape, second.shape))
+    shape = np.broadcast_shapes(positions.mask.shape, *positions.shapes)
+    return apply("take", first, second, attribute=positions, shape=shape)
 
 
 def masked(value: Expression, mask: NDArray[np.bool_]) -> Expression:

@@ -52,7 +52,7 @@ def _probabilities(
     if isinstance(target, Expression):
         return target, np.ones(with_size(x.shape, axis, 1), bool)
     labels = np.expand_dims(target, axis)
-    return select(np.indices(x.shape)[axis] == labels, 1, 0), labels != ignore_index
+    return select(np.indices(x.shape, sparse=True)[axis] == labels, 1, 0), labels != ignore_index
 
 
 def _reduced(losses: Expression, reduction: str, count: int | None = None) -> Expression:

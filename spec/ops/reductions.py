@@ -23,7 +23,6 @@ from truestep.spec.arithmetic.tensors import (
     broadcast_to,
     count_of,
     greatest,
-    positions_of,
     reshape,
     select,
     shifted_exp,
@@ -137,8 +136,8 @@ class Rows:
     def __init__(self, x: Expression, shape: Shape, visible: Mask | None = None) -> None:
         self._given, self._visible, self.shape = x, visible, shape
         if visible is not None:  # a visible value stands in for the hidden ones
-            (positions,) = positions_of(x)
-            x = take([x], np.where(visible, positions, positions[..., :1, :]))
+            first = np.ravel_multi_index(np.indices(shape, sparse=True), x.shape)
+            x = select(visible, x, take([x], first))
         self._x = x
         top = greatest(x, shape)
         # It may be scaled by log₂e before the shift.

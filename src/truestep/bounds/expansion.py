@@ -3,6 +3,8 @@
 from collections.abc import Collection, Hashable, Sequence
 from dataclasses import dataclass
 
+import numpy as np
+
 from truestep.spec.arithmetic.enclosure import Enclosure
 from truestep.spec.arithmetic.expression import Expression
 
@@ -86,7 +88,7 @@ def structure_of(
         if (at := positions.get(node)) is None:
             primitive, attribute = node.primitive, node.attribute
             if primitive == "take":
-                attribute = attribute.tobytes()
+                attribute = np.asarray(attribute).tobytes()
             elif primitive == "shares":
                 attribute = attribute[0].shape, attribute[0].tobytes(), attribute[1]
             elif isinstance(attribute, Enclosure):

@@ -56,7 +56,7 @@ class Narrowing:
             self.inputs[name] = self._arrays[node.attribute][_slices(box)]
             return variable(name, shape)
         if node.primitive == "take":
-            return self._taken(node, node.attribute[_slices(box)])
+            return self._taken(node, np.asarray(node.attribute)[_slices(box)])
         if node.primitive == "reshape":
             return self._taken(node, _numbered(box, node.shape))
         if (rows := _whole_rows(node, box)) != box:

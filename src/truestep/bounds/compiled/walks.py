@@ -67,7 +67,7 @@ class ArrayWalk(FusedWalk):
 
 
 def _taken(sources: Sequence[Node], positions: Any) -> Any:
-    done = settled(*sources)
+    done, positions = settled(*sources), np.asarray(positions)
     count = max(len(arrays_of(each)) for each in done)
     nothing = (0.0,) * 4 if isinstance(done[0], Real) else (True, False)
     parts = zip(*(spread(each, count if count > 1 else None) for each in done), strict=True)

@@ -165,11 +165,11 @@ class Plan:
         if node.primitive == "reshape":
             return self._add(lambda engine, x: full(x[first], sources[0][1]).reshape(3, *shape))
 
+        positions = np.asarray(node.attribute)
+
         def take(engine: Engine, values: list[Planes]) -> Planes:
             flat = [full(values[at], own).reshape(3, -1) for at, own in sources]
-            return np.asarray(
-                np.concatenate([*flat, engine.zero[:, None]], 1).take(node.attribute, 1)
-            )
+            return np.asarray(np.concatenate([*flat, engine.zero[:, None]], 1).take(positions, 1))
 
         return self._add(take)
 

@@ -127,7 +127,7 @@ class _Reader:
                 values, sizes = zip(*(self.read(each, at) for each in node.arguments), strict=True)
                 return values[0], np.max(sizes, axis=0)
             case "take":
-                positions = node.attribute.flat[at]
+                positions = np.asarray(node.attribute).flat[at]
                 value, size = self.read(first, np.maximum(positions, 0))
                 return value * (positions >= 0), size * (positions >= 0)
             case "divide":  # perhaps by way of a rounded reciprocal

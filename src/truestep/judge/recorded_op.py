@@ -1,0 +1,123 @@
+"""The result of one call of an op or its VJP that has already run, with the cause of a failure."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from truestep.bounds.verdict import Tally, Violation
+from truestep.core.errors import WorkLimitError
+from truestep.core.formats import FLOAT32, get_format
+from truestep.core.profiles import Assumptions, Profile, resolve_profile, storage_for
+from truestep.judge.accuracy import (
+    FAR,
+    accuracy_hazards,
+    coarsest_roundoff,
+    hidden_errors,
+    relative_error,
+)
+from truestep.judge.arrays import floats, is_on_gpu, is_real
+from truestep.judge.causes import causes_of, conforming, flag_for, looser_profile
+from truestep.judge.engines import MOST_WHOLE
+from truestep.judge.failure import Failure
+from truestep.judge.long_sums import long_sum_hazards
+from truestep.judge.ops import OpCall, Results, has_unjudged_ties, judge_op
+from truestep.judge.results import Result, counterexample_of, result_of
+from truestep.judge.steps import Oracle
+from truestep.spec.arithmetic.arrays import objects
+from truestep.spec.arithmetic.rounded import Rounded
+
+_MOST_ELEMENTS, _MOST_TERMS = 2**24, 2**36
+
+
+def judge_recorded(
+    call: OpCall, got: Results, profile: Profile | str | None, given: Sequence[Any]
+) -> Result:
+    """`given` are the inputs as the caller's library holds them, which says where they were."""
+    if not call.is_elementwise:
+        shapes = [*filter(None, call.shapes), *call.op.output_shapes(call.shapes, call.attributes)]
+        _limit(max(map(math.prod, shapes)), _MOST_ELEMENTS, "elements in one tensor")
+        _limit(call.work, _MOST_TERMS, "terms")
+    by_name = zip(call.result_names, got, strict=True)
+    outputs = {name: x for name, x in by_name if x is not None and name in call.outputs}
+    formats = call.formats | {k: get_format(x.dtype) for k, x in outputs.items() if is_real(x)}
+    assumptions = resolve_profile(profile, storage_for(formats.values()), is_on_gpu(*given))
+    result, flag = _judged(call, got, assumptions), flag_for(call.op, assumptions.storage)
+    is_cuda_tensor = any(getattr(each, "is_cuda", False) for each in given)
+    if result.verdict != "pass" and is_cuda_tensor and flag and flag.is_on():
+        allowed = _judged(call, got, assumptions.changed(flag.setting))
+        if result.verdict == "fail" != allowed.verdict or allowed.verdict == "pass":
+            result = replace(allowed, hazards=[*allowed.hazards, str(flag)])
+    notes = [f"not judged: {x}, which was left out" for x in call.outputs if x not in outputs]
+    notes += call.caveats
+    if result.verdict == "pass" and has_unjudged_ties(call, got, assumptions):
+        reason = "it has tied maxima, whose shares are judged only in a smaller call"
+        result = replace(result, verdict="undecided", reason=reason)
+    if len(set(formats.values())) > 1:
+        notes.append(f"formats: {', '.join(f'{name} in {x}' for name, x in formats.items())}")
+    return replace(result, notes=notes)
+
+
+def _judged(call: OpCall, got: Results, assumptions: Assumptions) -> Result:
+    tally, variant = Tally(), "forward" if call.cotangent is None else "vjp"
+    names: dict[str, Any] = {"subject": call.op.name, "variant": variant, "cases": 1}
+    try:
+        judge_op(call, got, assumptions, tally, 1)
+    except Failure as failure:
+        outside = failure.violation
+        looser = _looser_profile(call, got, assumptions, tally, outside) if outside else None
+        found = counterexample_of(
+            replace(failure, tensor=None),
+            assumptions.storage,
+            [each for each in call.shapes if each is not None],
+            options=[call.attributes],
+            causes=causes_of(call.op, assumptions.storage, looser),
+            looser_profile=looser,
+        )
+        return result_of(tally, assumptions, found, **names)
+    is_small = call.work <= MOST_WHOLE
+    hazards = accuracy_hazards(call, got, assumptions) if is_small else []
+    hazards += long_sum_hazards(call, got, assumptions)
+    result = result_of(tally, assumptions, None, hazards=hazards, **names)
+    if result.verdict == "pass" and (reason := hidden_errors(call, got, assumptions, tally)):
+        return replace(result, verdict="undecided", reason=reason)
+    return result
+
+
+def _looser_profile(
+    call: OpCall, got: Results, assumed: Assumptions, first: Tally, found: Violation
+) -> str | None:
+    """A narrower format is named only for errors of the size of its roundings, or of its own."""
+
+    def judge(oracle: Oracle, tally: Tally) -> None:
+        judge_op(call, got, oracle.assumptions, tally, 1)
+
+    def retry(oracle: Oracle) -> Tally | None:
+        looser = oracle.assumptions
+        is_narrower = replace(looser, flush_to_zero=None, tensor_cores=False, ulps={}) != usual
+        is_far = is_narrower and error > FAR * coarsest_roundoff(looser)
+        if is_far and not _stagnates(call, found, looser):
+            return None
+        if tally := conforming(judge, oracle, first.undecided_share()):
+            for each in (x for x in got if x is not None):
+                tally.note_bits(each)
+        return tally
+
+    error = max(map(relative_error, first.latest.values()))
+    usual = replace(assumed, flush_to_zero=None, tensor_cores=False, ulps={})
+    return looser_profile(assumed, retry, call.op.has_products)
+
+
+def _stagnates(call: OpCall, found: Violation, assumed: Assumptions) -> bool:
+    """Whether adding up in index order, in a short accumulator, gives that very result."""
+    is_small = call.work <= MOST_WHOLE
+    if not is_small or assumed.accumulator.contains(FLOAT32):
+        return False
+    reals = {name: objects(floats(each)) for name, each in call.reals.items()}
+    (values,) = Rounded(assumed.accumulator).evaluate([call.outputs[found.output]], reals)
+    return float(values[found.index]) == found.got
+
+
+def _limit(work: int, most: int, unit: str) -> None:
+    if work > most:
+        raise WorkLimitError(f"{work:,} {unit} are past the limit of {most:,}; check a slice")
