@@ -15,11 +15,23 @@ from truestep.core.errors import escaped
 from truestep.core.formats import Format
 from truestep.core.profiles import Assumptions
 from truestep.core.shapes import Shape
+from truestep.judge.arrays import Array
 from truestep.judge.failure import Failure
 from truestep.judge.phrasing import as_python
 
 SCHEMA = 1
 LATE_STATE = "a state set to step"  # begins the condition of a case that does not start fresh
+
+
+@dataclass(frozen=True, eq=False)
+class ErrorMap:
+    """Where the errors of one output lie. Its leading axes are merged into rows."""
+
+    output: str
+    shape: Shape
+    cell: tuple[int, int]  # the rows and the columns that one entry of `ratios` covers
+    # The largest error in each cell over the error allowed. NaN where nothing was decided.
+    ratios: Array
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,6 +40,7 @@ class Counterexample:
 
     problem: str
     kind: str  # such as "wrong value" or "exception"
+    basis: str | None = None  # of a wrong value: "bound", which is a proof, or "noise"
     shapes: Sequence[tuple[int, ...]]
     elements: int
     options: Sequence[Mapping[str, Any]] = ()  # one mapping for each group
@@ -43,6 +56,8 @@ class Counterexample:
     causes: Sequence[str] = ()
     looser_profile: str | None = None
     reproduction: str = ""
+    # Of each failing output, in the case that failed first. They are no part of the JSON.
+    maps: Sequence[ErrorMap] = field(default=(), compare=False, repr=False)
 
     def facts(self) -> list[tuple[str, str]]:
         """Labelled lines for a reader, all but the problem and the reproduction."""
@@ -191,6 +206,7 @@ class Report:
         data = _plain({"schema": SCHEMA, "verdict": self.verdict, **asdict(self)})
         for row, result in zip(data["results"], self.results, strict=True):
             row["worst_ratio"] = min(result.worst_ratio, sys.float_info.max)
+            (row["counterexample"] or {}).pop("maps", None)
         return dict(data)
 
     def __str__(self) -> str:
