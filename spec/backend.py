@@ -70,7 +70,7 @@ class _Kernel:
         self._backend, self._op, self._attributes, self._wanted = backend, op, attributes, wanted
         self._shapes, self._work = tuple(shapes), op.work(shapes, attributes)
         is_real = not {"index", "mask"} & set(op.roles(shapes))
-        self._is_shared = is_real and self._work <= _SHARED_WORK
+        self._is_shared = is_real and not op.biases(shapes) and self._work <= _SHARED_WORK
 
     def forward(self, *inputs: Tensor | None) -> Tensor:
         self._backend.meter.charge(self._op.name, self._work, inputs)

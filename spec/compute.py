@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from truestep.core.errors import UsageError, WorkLimitError
-from truestep.core.op_table import get_op
+from truestep.core.op_table import get_op, with_outputs
 from truestep.core.signatures import OpSignature
 from truestep.spec.arithmetic.arrays import Objects, objects
 from truestep.spec.arithmetic.evaluation import Arithmetic
@@ -53,7 +53,8 @@ def forward(
     **attributes: Any,
 ) -> Any:
     """The output, or a tuple of several. An optional input may be None, or left off the end."""
-    traced = _trace(signature := get_op(op), inputs, attributes)
+    signature, attributes = with_outputs(get_op(op), attributes)
+    traced = _trace(signature, inputs, attributes)
     return signature.packed([*evaluate_named(traced.forward(), traced.reals, arithmetic).values()])
 
 
@@ -69,7 +70,7 @@ def vjp(
 
     For an op with several outputs, `cotangent` is a tuple.
     """
-    signature = get_op(op)
+    signature, attributes = with_outputs(get_op(op), attributes)
     traced = _trace(signature, inputs, attributes)
     cotangents = [*map(objects, signature.per_output(cotangent, "cotangent"))]
     values = traced.reals | dict(zip(signature.cotangents, cotangents, strict=True))
@@ -88,7 +89,9 @@ def _trace(signature: OpSignature, inputs: Sequence[Any], attributes: Mapping[st
             f"{signature.name} has {work:,} terms, past the spec's limit of {MAX_WORK:,}; "
             "use a slice, or a graph in float64 or binary128"
         )
-    for at, role in enumerate(signature.roles(shapes)):
+    for at, role in enumerate(
+        signature.roles_of([x if x is None else np.asarray(x) for x in given])
+    ):
         if role in ("index", "mask"):
             arrays[at] = np.asarray(given[at])
     return trace(signature, arrays, attributes)

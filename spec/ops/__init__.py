@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from truestep.core.op_table import OPS
+from truestep.core.op_table import ATTENTION_WITH_LSE, OPS
 from truestep.core.signatures import OpSignature
 from truestep.spec.ops import (
     activations,
@@ -19,7 +19,10 @@ from truestep.spec.ops import (
 from truestep.spec.ops.op import Op, Trace
 
 _FILES = activations, attention, choices, elementwise, losses, norms, products, reductions, shaping
-_BUILT_IN = {OPS[x.name]: x for file in _FILES for x in vars(file).values() if isinstance(x, Op)}
+_SIGNATURES = {x.name: x for x in (*OPS.values(), ATTENTION_WITH_LSE)}
+_BUILT_IN = {
+    _SIGNATURES[x.name]: x for file in _FILES for x in vars(file).values() if isinstance(x, Op)
+}
 
 
 def defined(op: OpSignature) -> Op:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from fractions import Fraction
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,7 +15,7 @@ from truestep.core.signatures import OpSignature
 from truestep.spec.arithmetic.derivatives import derive
 from truestep.spec.arithmetic.expression import Composite, Expression, lift, variable
 from truestep.spec.arithmetic.forms import in_own_range
-from truestep.spec.arithmetic.tensors import Positions
+from truestep.spec.arithmetic.tensors import Positions, select
 
 # Masks and indices are known when an op is traced.
 Mask = NDArray[np.bool_]
@@ -23,6 +23,14 @@ Index = NDArray[Any]
 Optional = Expression | None
 # One for each input, with None where the input is absent or has no gradient.
 Gradients = tuple[Optional, ...]
+
+
+class Bias(NamedTuple):
+    """What an input that `may_be_boolean` stands for: finite terms, and where it is not −∞."""
+
+    added: Optional = None
+    visible: Mask | None = None
+
 
 Function = Callable[..., Any]
 Stated = TypeVar("Stated", bound=Function)
@@ -69,10 +77,9 @@ class Op(OpSignature):
         if "axis" in kwargs and "axis" not in self.attributes:  # as `total` and `mean` name it
             kwargs["dim"] = kwargs.pop("axis")
         given, attributes = self.split(args, kwargs)
-        shapes = [None if x is None else np.shape(x) for x in given]
         inputs = [
             np.asarray(x) if role in ("index", "mask") else role and lift(x)
-            for x, role in zip(given, self.roles(shapes), strict=True)
+            for x, role in zip(given, self.roles_of(given), strict=True)
         ]
         return self.packed(_embedded(self, inputs, attributes))
 
@@ -80,7 +87,8 @@ class Op(OpSignature):
 class Trace:
     """One call of an op, as expressions over variables that are named as its real inputs.
 
-    `inputs` are arrays, expressions or None. Of a real array only the shape is read.
+    `inputs` are arrays, expressions or None. Of a real array only the shape is read, and
+    where it hides a score.
     """
 
     def __init__(self, op: Op, inputs: Sequence[Any], attributes: Mapping[str, Any]) -> None:
@@ -93,7 +101,7 @@ class Trace:
         self._shapes = op.output_shapes(shapes, resolved)
         self.names = [each.name for each in op.declared(len(inputs))]
         self.reals: dict[str, Any] = {}
-        self._op, self._roles = op, op.roles(shapes)
+        self._op, self._roles = op, op.roles_of(inputs)
         self._attributes = lifted(resolved) | {
             k: x for k, x in computed.items() if not _is_number(x)
         }
@@ -104,6 +112,9 @@ class Trace:
             elif role and not isinstance(inputs[at], Expression):
                 self.reals[name] = inputs[at]
                 self._arguments[at] = variable(name, shapes[at] or ())
+
+        for at in (at for at, each in enumerate(op.inputs) if each.may_be_boolean):
+            self._arguments[at] = _bias(self._arguments[at], visible_in(inputs[at]))
 
     def forward(self) -> dict[str, Expression]:
         equations = self._op.equations
@@ -131,6 +142,21 @@ class Trace:
 
     def _call(self, function: Function, *leading: Any) -> Any:
         return function(*leading, *self._arguments, **self._attributes)
+
+
+def visible_in(mask: Any) -> Mask | None:
+    """Where booleans are true, or reals are not −∞. None stands for everywhere."""
+    if not isinstance(mask, np.ndarray):
+        return None
+    with np.errstate(invalid="ignore"):
+        visible = mask if mask.dtype == bool else np.asarray(mask != -np.inf)
+    return None if visible.all() else visible
+
+
+def _bias(argument: Any, visible: Mask | None) -> Bias:
+    if not isinstance(argument, Expression):
+        return Bias(None, visible)
+    return Bias(argument if visible is None else select(visible, argument, 0), visible)
 
 
 def lifted(resolved: Mapping[str, Any]) -> dict[str, Any]:

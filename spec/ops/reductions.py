@@ -29,7 +29,7 @@ from truestep.spec.arithmetic.tensors import (
     take,
     total,
 )
-from truestep.spec.ops.op import Gradients, Mask
+from truestep.spec.ops.op import Gradients, Mask, Optional
 from truestep.spec.ops.own import define_op
 
 
@@ -130,21 +130,26 @@ class Rows:
     """The forms of a softmax over the rows of `x` that reduce to `shape`.
 
     Each takes the greatest value out first. If `visible` is given, only those elements count. Rows
-    then run along the axis before the last, and the first of each must be visible.
+    then run along the axis before the last. One with nothing visible has a softmax of 0.
     """
 
     def __init__(self, x: Expression, shape: Shape, visible: Mask | None = None) -> None:
         self._given, self._visible, self.shape = x, visible, shape
+        self.is_empty: Mask = np.zeros((), bool)
         if visible is not None:  # a visible value stands in for the hidden ones
-            first = np.ravel_multi_index(np.indices(shape, sparse=True), x.shape)
-            x = select(visible, x, take([x], first))
+            *rows, _, last = np.indices(shape, sparse=True)
+            first = (*rows, visible.argmax(-2, keepdims=True), last)
+            x = select(visible, x, take([x], np.ravel_multi_index(first, x.shape)))
+            self.is_empty = ~visible.any(-2, keepdims=True)
         self._x = x
         top = greatest(x, shape)
         # It may be scaled by log₂e before the shift.
         self._greatest = undecided_unless(top, 3 * top / 2)
         self._shifted = no_reassociation(x - self._greatest)
-        self.weights = self._masked(shifted_exp(self._shifted, x, shape))
+        self.weights = self.masked(shifted_exp(self._shifted, x, shape))
         self.sum = total(self.weights, shape)
+        if self.is_empty.any():
+            self.sum = select(self.is_empty, 1, self.sum)
         self._log_sum = log(self.sum)
         # In base 2, x is scaled by a rounded log₂e first, and the result by a rounded ln 2 last.
         in_base_two = extra_roundings(
@@ -160,14 +165,21 @@ class Rows:
 
     def softmax_or(self, logarithm: Expression) -> Expression:
         """The softmax as a quotient, or from this form of its logarithm."""
-        return any_of(self.weights / self.sum, self._masked(exp(logarithm)))
+        return any_of(self.weights / self.sum, self.masked(exp(logarithm)))
 
-    def through_softmax(self, u: Expression, y: Expression, *inner: Expression) -> Expression:
-        """y·(u − Σuy), where `inner` holds further forms of that sum."""
+    def through_softmax(
+        self, u: Expression, y: Expression, *inner: Expression, by_logsumexp: Optional = None
+    ) -> Expression:
+        """y·(u − Σuy), where `inner` holds further forms of that sum.
+
+        `by_logsumexp` is the cotangent of the rows' logsumexp, which adds to u.
+        """
         mean = any_of(
             total(u * y, self.shape), total(u * self.weights, self.shape) / self.sum, *inner
         )
-        return self.through_shift(y * u - y * mean, 0)
+        if by_logsumexp is None:
+            return self.through_shift(y * u - y * mean, 0)
+        return self.through_shift(y * u - y * mean + y * by_logsumexp, by_logsumexp)
 
     def through_log_softmax(self, u: Expression) -> Expression:
         y = self.softmax_or(saved(self.log_softmax))
@@ -187,7 +199,7 @@ class Rows:
             gradient, by_sign(self._shifted, negative=gradient, zero=mended, positive=mended)
         )
 
-    def _masked(self, value: Expression) -> Expression:
+    def masked(self, value: Expression) -> Expression:
         """Code may add −∞ to a hidden element, so one that is not finite spoils its row."""
         return value if self._visible is None else select(self._visible, value, 0 * self._given)
 

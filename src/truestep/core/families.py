@@ -23,7 +23,7 @@ class Family:
     shape: Callable[[Shapes, Attributes], Shape]
     # For an op that sums products or windows: how many terms go into each element of the result.
     terms: Callable[[Shapes, Attributes], int] = lambda shapes, attributes: 1
-    # Of the outputs after the first.
+    # Of the outputs after the first, for an op that has them.
     further_shapes: Callable[[Shapes, Attributes], tuple[Shape, ...]] = lambda *_: ()
     # Whether, with all inputs in one shape, the call is one function at each element.
     is_elementwise: Callable[[Shapes, Attributes], bool] = lambda *_: False
@@ -197,18 +197,33 @@ def _batch_norm(shapes: Shapes, attributes: Attributes) -> Shape:
 
 
 def _attention(shapes: Shapes, attributes: Attributes) -> Shape:
-    query, key, value = shapes
-    for name, shape in zip(("query", "key", "value"), shapes, strict=True):
-        _require_rank(name, shape, 2)
-    if query[:-2] != key[:-2] or query[-1] != key[-1] or 0 in key[-2:]:
-        raise UsageError(f"a query of shape {query} does not fit a key of shape {key}")
+    query, key, value, mask, kept = shapes
+    for name, shape in zip(("query", "key", "value"), shapes, strict=False):
+        _require_rank(name, shape, 2 + attributes["enable_gqa"])
+    misfit = f"a query of shape {query} does not fit a key of shape {key}"
+    if len(query) != len(key) or query[:-3] != key[:-3] or query[-1] != key[-1] or 0 in key[-2:]:
+        raise UsageError(misfit)
+    if query[:-2] != key[:-2]:
+        if not query[-3] or not key[-3] or query[-3] % key[-3]:
+            raise UsageError(f"{misfit}: {query[-3]} heads are no multiple of {key[-3]}")
+        if not attributes["enable_gqa"]:
+            raise UsageError(f"{misfit}; if its heads are grouped, give enable_gqa=True")
     if key[:-1] != value[:-1]:
         raise UsageError(f"a key of shape {key} does not fit a value of shape {value}")
+    scores = (*query[:-1], key[-2])
+    if mask is not None:
+        sizes = zip(mask[::-1], scores[::-1], strict=False)
+        if len(mask) > len(scores) or any(own not in (1, size) for own, size in sizes):
+            raise UsageError(f"attn_mask has shape {mask}, which does not broadcast to {scores}")
+    if kept not in (None, scores):
+        raise UsageError(f"dropout_mask has shape {kept}, but the scores have {scores}")
+    if attributes["dropout_p"] and kept is None:
+        raise UsageError("a dropout_p above 0 needs dropout_mask, which says what is kept")
     return (*query[:-1], value[-1])
 
 
 def _attention_terms(shapes: Shapes, attributes: Attributes) -> int:
-    _, key, value = shapes
+    _, key, value, *_ = shapes
     return int(key[-2] * -(-(key[-1] + value[-1]) // max(value[-1], 1)))
 
 
@@ -257,6 +272,6 @@ CONVOLUTION = _product("convolution", _convolution, lambda shapes, _: math.prod(
 POOLING = Family("pooling", _pooling, lambda _, attributes: math.prod(attributes["kernel_size"]))
 NORM = Family("norm", _norm)
 BATCH_NORM = Family("batch_norm", _batch_norm)
-ATTENTION = _product("attention", _attention, _attention_terms)
+ATTENTION = _product("attention", _attention, _attention_terms, lambda x, _: (x[0][:-1],))
 LOSS = Family("loss", _loss)
 CROSS_ENTROPY = Family("cross_entropy", _cross_entropy)

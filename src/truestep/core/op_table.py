@@ -1,5 +1,6 @@
 """The table of ops. Names, order and defaults of the arguments are torch's."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -21,6 +22,10 @@ def _op(
 def _keyword(attribute: Attribute) -> Attribute:
     """For one that comes, in torch, after an argument that we lack."""
     return replace(attribute, keyword_only=True)
+
+
+def _extra(name: str, reader: read.Reader, default: Any) -> Attribute:
+    return Attribute(name, reader, default, keyword_only=True, is_extra=True)
 
 
 _INPUT, _OTHER, _WEIGHT = Input("input"), Input("other"), Input("weight")
@@ -196,8 +201,16 @@ _TABLE = (
         Input("query"),
         Input("key"),
         Input("value"),
-        _keyword(Attribute("is_causal", read.flag, False, (True,))),
+        Input("attn_mask", optional=True, domain="bias", may_be_boolean=True, is_extra=True),
+        Attribute("dropout_p", read.probability, 0.0, is_extra=True),
+        Attribute("is_causal", read.flag, False, (True,)),
         _keyword(Attribute("scale", read.or_none(read.positive), None, (0.25,))),
+        _extra("enable_gqa", read.flag, False),
+        # torch has none of the rest. It draws the dropout's mask itself.
+        _extra("alignment", read.one_of("top_left", "bottom_right"), "top_left"),
+        _extra("window", read.or_none(read.count), None),
+        _extra("softcap", read.or_none(read.positive), None),
+        Input("dropout_mask", "mask", optional=True, keyword_only=True, is_extra=True),
         aliases=("attention", "sdpa"),
     ),
     _op(
@@ -237,6 +250,10 @@ _TABLE = (
 )
 OPS = {each.name: each for each in _TABLE}
 
+ATTENTION = OPS["scaled_dot_product_attention"]
+# What `return_lse=True` makes of it. The second output is the logsumexp of each row of scores.
+ATTENTION_WITH_LSE = replace(ATTENTION, name="attention_with_lse", outputs=("output", "lse"))
+
 _BY_ANY_NAME = {
     name: op
     for op in _TABLE
@@ -253,3 +270,14 @@ def get_op(name: str | OpSignature) -> OpSignature:
     if not isinstance(name, str) or name not in _BY_ANY_NAME:
         raise unknown("op", name, OPS)
     return _BY_ANY_NAME[name]
+
+
+def with_outputs(
+    op: OpSignature, attributes: Mapping[str, Any]
+) -> tuple[OpSignature, dict[str, Any]]:
+    """The op that gives the outputs that `return_lse` asks for, and the other attributes."""
+    rest = dict(attributes)
+    is_attention = op.family is families.ATTENTION
+    if is_attention and read.flag("return_lse", rest.pop("return_lse", False)):
+        return ATTENTION_WITH_LSE, rest
+    return op, rest

@@ -2,7 +2,7 @@
 
 import inspect
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Literal, TypeVar
@@ -34,6 +34,11 @@ class Input:
     limit: Callable[[Sequence[Any], Mapping[str, Any]], int] | None = None
     # An index in the shape of the first input holds probabilities instead.
     may_be_soft: bool = False
+    # A real that is added to scores may be booleans instead, with False for −∞. See `roles_of`.
+    may_be_boolean: bool = False
+    keyword_only: bool = False
+    # An extra argument is mentioned only in a call that uses it, since most code lacks it.
+    is_extra: bool = False
 
 
 @dataclass(frozen=True)
@@ -45,6 +50,7 @@ class Attribute:
     default: Any = REQUIRED
     tries: tuple[Any, ...] = ()
     keyword_only: bool = False
+    is_extra: bool = False  # as for an input
 
 
 @dataclass(frozen=True, eq=False)
@@ -134,13 +140,42 @@ class OpSignature:
             return tuple(Input(f"{self.inputs[0].name}_{at}") for at in range(count))
         return self.inputs
 
-    def roles(self, shapes: Shapes) -> list[Role | None]:
-        """The role of each input in this call, or None where it is absent."""
+    def roles(self, shapes: Shapes, booleans: Container[int] = ()) -> list[Role | None]:
+        """The role of each input in this call, or None where it is absent.
+
+        `booleans` are the positions of the inputs that hold booleans.
+        """
         shapes = self.complete(shapes)
-        return [
-            None if shape is None else "real" if x.may_be_soft and shape == shapes[0] else x.role
-            for x, shape in zip(self.declared(len(shapes)), shapes, strict=True)
-        ]
+
+        def role(at: int, input: Input) -> Role:
+            if input.may_be_boolean and at in booleans:
+                return "mask"
+            return "real" if input.may_be_soft and shapes[at] == shapes[0] else input.role
+
+        declared = enumerate(self.declared(len(shapes)))
+        return [None if shapes[at] is None else role(at, each) for at, each in declared]
+
+    def roles_of(self, inputs: Sequence[Any]) -> list[Role | None]:
+        """As `roles`, for arrays."""
+        booleans = [at for at, x in enumerate(inputs) if getattr(x, "dtype", None) == np.bool_]
+        return self.roles([None if x is None else np.shape(x) for x in inputs], booleans)
+
+    def biases(self, inputs: Sequence[Item | None]) -> list[Item]:
+        """Those of `inputs` that `may_be_boolean`. A trace depends on where they hide a score."""
+        pairs = zip(self.inputs, inputs, strict=False)
+        return [given for x, given in pairs if x.may_be_boolean and given is not None]
+
+    def count_mentioned(self, inputs: Sequence[Any]) -> int:
+        """How many inputs a call has, without the extra ones that are absent at its end."""
+        inputs = self.complete(inputs)
+        pairs = enumerate(zip(self.declared(len(inputs)), inputs, strict=True), 1)
+        return max(at for at, (x, given) in pairs if given is not None or not x.is_extra)
+
+    def mentioned(self, attributes: Mapping[str, Any]) -> dict[str, Any]:
+        """`attributes`, without the extra ones that are at their defaults."""
+        unused = [x for x in self.attributes.values() if x.is_extra]
+        names = {x.name for x in unused if attributes.get(x.name, x.default) == x.default}
+        return {name: value for name, value in attributes.items() if name not in names}
 
     def resolve(self, given: Mapping[str, Any]) -> dict[str, Any]:
         """Every attribute, checked and in its normal form. Reals are Fractions."""
@@ -155,14 +190,15 @@ class OpSignature:
         return resolved
 
     def output_shape(self, shapes: Shapes, attributes: Mapping[str, Any]) -> Shape:
-        """Of the first output, which is the only one of a built-in op."""
+        """Of the first output."""
         return self.output_shapes(shapes, attributes)[0]
 
     def output_shapes(self, shapes: Shapes, attributes: Mapping[str, Any]) -> tuple[Shape, ...]:
         """The shape of each output, or an error that names the shapes at fault."""
         call = self.complete(shapes), self.resolve(attributes)
         try:
-            return self.family.shape(*call), *self.family.further_shapes(*call)
+            found = self.family.shape(*call), *self.family.further_shapes(*call)
+            return found[: len(self.outputs)]
         except UsageError as error:
             raise UsageError(f"{self.name}: {error}") from error.__cause__
 
@@ -219,7 +255,8 @@ class OpSignature:
     ) -> np.ndarray[Any, Any]:
         """The input at `position`, an index or a mask, as a checked array of int64 or bool."""
         input, array = self.inputs[position], np.asarray(values)
-        check_discrete(array, input.role, f"{self.name}: {input.name}")
+        role = "mask" if input.may_be_boolean else input.role
+        check_discrete(array, role, f"{self.name}: {input.name}")
         if input.limit is None:
             return array.astype(bool, copy=False)
         limit = input.limit(shapes, resolved)
@@ -243,7 +280,7 @@ def check_discrete(array: Any, role: str, what: str) -> None:
 
 def _parameter(each: Input | Attribute) -> inspect.Parameter:
     usual = inspect.Parameter.POSITIONAL_OR_KEYWORD
-    if isinstance(each, Input):
-        return inspect.Parameter(each.name, usual, default=None if each.optional else REQUIRED)
     kind = inspect.Parameter.KEYWORD_ONLY if each.keyword_only else usual
+    if isinstance(each, Input):
+        return inspect.Parameter(each.name, kind, default=None if each.optional else REQUIRED)
     return inspect.Parameter(each.name, kind, default=each.default)

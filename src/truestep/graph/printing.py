@@ -33,7 +33,8 @@ def listing(program: TracedProgram) -> str:
 
 
 def _node_line(index: int, node: Node) -> str:
-    arguments = ["None" if each is None else f"%{each}" for each in node.inputs]
+    inputs = node.inputs[: node.op.count_mentioned(node.inputs)] if node.op else node.inputs
+    arguments = ["None" if each is None else f"%{each}" for each in inputs]
     for name, value in node.attributes.items():
         if node.op is None or value != node.op.attributes[name].default:
             arguments.append(f"{name}={_literal_text(value)}")

@@ -21,7 +21,7 @@ from truestep.core.shapes import Shape, axis_of
 from truestep.core.signatures import OpSignature
 from truestep.graph.layouts import on_host
 from truestep.graph.nodes import REARRANGING_OPS, Kind, Node, TensorType, node_location, node_title
-from truestep.graph.reading import read_discrete, read_label, read_reals, shape_of
+from truestep.graph.reading import dtype_of, read_discrete, read_label, read_reals, shape_of
 
 ACTIVE: ContextVar["Tracer | None"] = ContextVar("tracer", default=None)
 _ARTICLES = {"real": "real", "index": "an index", "mask": "a mask"}
@@ -35,8 +35,9 @@ def active_tracer(what: str) -> "Tracer":
     return tracer
 
 
-def _kinds_wanted(op: OpSignature, shapes: Sequence[Any]) -> list[Kind]:
-    return [role if role == "index" or role == "mask" else "real" for role in op.roles(shapes)]
+def _kinds_wanted(op: OpSignature, shapes: Sequence[Any], masks: Sequence[int]) -> list[Kind]:
+    roles = op.roles(shapes, masks)
+    return [role if role == "index" or role == "mask" else "real" for role in roles]
 
 
 class Tracer:
@@ -113,7 +114,8 @@ def _infer(
     shapes = [each.shape if each else None for each in types]
     shape = op.output_shape(shapes, attributes)
     kind = types[0].kind if types[0] and op.name in REARRANGING_OPS else "real"
-    wanted = _kinds_wanted(op, shapes) if kind == "real" else [kind] * len(types)
+    masks = [at for at, each in enumerate(types) if each and each.kind == "mask"]
+    wanted = _kinds_wanted(op, shapes, masks) if kind == "real" else [kind] * len(types)
     for declared, given, needed in zip(op.declared(len(types)), types, wanted, strict=True):
         if given and given.kind != needed:
             raise UsageError(
@@ -274,7 +276,7 @@ def node_of(tracer: Tracer, operand: Any, what: str) -> int:
 
 def apply(op: OpSignature, operands: Sequence[Any], attributes: Mapping[str, Any]) -> Value:
     """Adds a node. An operand that is no traced value becomes a constant."""
-    tracer = active_tracer(op.name)
+    tracer, operands = active_tracer(op.name), op.complete(operands)
     inputs = [each._node(tracer) if isinstance(each, Value) else None for each in operands]
     if None in inputs:
         try:
@@ -292,7 +294,9 @@ def _add_constants(
         each.shape if isinstance(each, Value) else None if each is None else shape_of(each, x.name)
         for each, x in zip(operands, declared, strict=True)
     ]
-    kinds = _kinds_wanted(op, shapes)
+    either = [at for at, x in enumerate(declared) if x.may_be_boolean]
+    masks = [at for at in either if inputs[at] is None and dtype_of(operands[at]).kind == "b"]
+    kinds = _kinds_wanted(op, shapes, masks)
     if op.name in REARRANGING_OPS:
         kinds = [next((x.type.kind for x in operands if isinstance(x, Value)), "real")] * len(kinds)
     for at, each in enumerate(operands):

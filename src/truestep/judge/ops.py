@@ -156,6 +156,7 @@ class OpCall:
             return stated()
         shapes = [None if each is None else each.shape for each in (*inputs, *cotangents)]
         known = [(each.dtype, each.tobytes()) for each in arrays if is_discrete(each)]
+        known += [(x.dtype, np.isneginf(x).tobytes()) for x in self.op.biases(inputs)]
         attributes = self.op.resolve(self.attributes).values()
         return _traces.get((self.op, len(cotangents), *attributes, *shapes, *known), stated)
 

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from truestep.core.errors import UsageError
-from truestep.core.op_table import get_op
+from truestep.core.op_table import get_op, with_outputs
 from truestep.core.profiles import Profile
 from truestep.core.signatures import OpSignature
 from truestep.core.subnormals import keeping_subnormals
@@ -27,7 +27,7 @@ def check_op(
     `op` is a name, or comes from `define_op`. If it has several outputs, `output` is a tuple.
     An optional input may be None, or left off the end.
     """
-    signature = get_op(op)
+    signature, attributes = with_outputs(get_op(op), attributes)
     outputs = signature.per_output(output, "result")
     return _check_call(signature, inputs, None, outputs, profile, attributes)
 
@@ -45,7 +45,7 @@ def check_vjp(
 
     For an op with several outputs, `cotangent` is a tuple.
     """
-    signature = get_op(op)
+    signature, attributes = with_outputs(get_op(op), attributes)
     arrays = [to_numpy(x, "cotangent") for x in signature.per_output(cotangent, "cotangent")]
     return _check_call(signature, inputs, signature.packed(arrays), gradients, profile, attributes)
 
