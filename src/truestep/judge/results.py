@@ -12,6 +12,7 @@ from typing import Any
 from truestep.bounds.verdict import Tally, Verdict
 from truestep.core.cores import usable_cores
 from truestep.core.errors import escaped
+from truestep.core.files import PathLike, write_atomically
 from truestep.core.formats import Format
 from truestep.core.profiles import Assumptions
 from truestep.core.shapes import Shape
@@ -208,6 +209,12 @@ class Report:
             row["worst_ratio"] = min(result.worst_ratio, sys.float_info.max)
             (row["counterexample"] or {}).pop("maps", None)
         return dict(data)
+
+    def write_html(self, path: PathLike) -> None:
+        """One page, with a map of each failure's errors. It needs no network and runs no script."""
+        from truestep.reports.check_page import render  # a layer above, which loads jinja2
+
+        write_atomically(path, render(self).encode())
 
     def __str__(self) -> str:
         return "\n".join(map(str, self.results))

@@ -9,10 +9,8 @@ import math
 import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from importlib.resources import files
 from typing import Any, NamedTuple
 
-import jinja2
 import matplotlib.style
 import numpy as np
 from markupsafe import Markup
@@ -23,7 +21,7 @@ from matplotlib.figure import Figure
 from truestep.comparison.recommending import percent
 from truestep.comparison.results import Bits, Comparison, RecipeResult, StepError
 from truestep.reports import comparison_text as text
-from truestep.reports.terminal import printable
+from truestep.reports.pages import page
 
 _DECADES = (-3, 2)  # of the scale of distances from the reference's loss, around the tolerance
 _MOST_POINTS = 60
@@ -227,18 +225,11 @@ class _LayerTable(NamedTuple):
 
 
 def render(comparison: Comparison) -> str:
-    environment = jinja2.Environment(
-        autoescape=True,
-        finalize=_visible,
-        undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
-    source = files(__package__).joinpath("comparison.html").read_text("utf-8")
     recipes = text.by_cost(comparison)
     lossy = list(filter(text.has_small_updates, recipes))
     tolerance = comparison.recommendation.tolerance
-    page = environment.from_string(source).render(
+    return page(
+        "comparison.html",
         comparison=comparison,
         advice=comparison.recommendation,
         text=text,
@@ -254,12 +245,6 @@ def render(comparison: Comparison) -> str:
         gradient_grid=_layer_table(recipes, lambda error: _bits_cell(error.gradient)),
         update_grid=_layer_table(recipes, lambda error: _bits_cell(error.update)),
     )
-    return page.lstrip() + "\n"
-
-
-def _visible(value: Any) -> Any:
-    """A control or direction character in a name is spelled out, as in the terminal."""
-    return printable(value) if isinstance(value, str) and not isinstance(value, Markup) else value
 
 
 def _place(ratio: float) -> str:
