@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable
 
 from truestep.core.backend import Kernel
+from truestep.core.op_table import ATTENTION, ATTENTION_WITH_LSE
 from truestep.impl.cpu import blas
 from truestep.impl.fused import (
     attention,
@@ -52,7 +53,7 @@ _ON_BLAS: Table = {
     "linear": products.LinearKernel,
     "matmul": products.MatmulKernel,
     "conv2d": windows.ConvolutionKernel,
-    "scaled_dot_product_attention": attention.AttentionKernel,
+    **dict.fromkeys((ATTENTION.name, ATTENTION_WITH_LSE.name), attention.AttentionKernel.bind),
 }
 
 

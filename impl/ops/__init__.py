@@ -1,13 +1,15 @@
 """Ops on NumPy or CuPy arrays, each with its vector-Jacobian product.
 
 `<name>_vjp(cotangent, <the arguments of name>)` gives a tuple with one entry for each input: a new
-array, or None for an input that is absent or has no gradient.
+array, or None for an input that is absent or has no gradient. Attention's masks have entries
+only in a call that gives them.
 """
 
 from typing import TYPE_CHECKING
 
 from truestep.core.op_table import OPS
 from truestep.impl.ops.activations import *  # noqa: F403
+from truestep.impl.ops.attention import *  # noqa: F403
 from truestep.impl.ops.elementwise import *  # noqa: F403
 from truestep.impl.ops.losses import *  # noqa: F403
 from truestep.impl.ops.norms import *  # noqa: F403

@@ -11,7 +11,7 @@ import numpy as np
 
 from truestep.impl import normal
 from truestep.impl.numbers import Array
-from truestep.impl.ops.arrays import constant, sigmoids, softplus_excess, widened
+from truestep.impl.ops.arrays import constant, sigmoids, softplus_excess, tanh_slope, widened
 from truestep.impl.ops.calling import Real, op, vjp
 from truestep.impl.ops.kernels import Linearized
 
@@ -32,11 +32,7 @@ def relu(input: Array) -> Linearized:
 
 @op
 def tanh(input: Array) -> Linearized:
-    def pullback(u: Array) -> Any:
-        small = np.exp(-2 * np.abs(input))  # 1 − tanh² would cancel
-        return u * (4 * small / ((1 + small) * (1 + small)))
-
-    return Linearized(np.tanh(input), pullback)
+    return Linearized(np.tanh(input), lambda u: u * tanh_slope(input))
 
 
 @op

@@ -100,6 +100,12 @@ def sigmoids(values: Array) -> tuple[Array, Array]:
     return np.where(is_negative, small, 1) / whole, np.where(is_negative, 1, small) / whole
 
 
+def tanh_slope(values: Any) -> Any:
+    """1 − tanh², which as written would cancel."""
+    small = np.exp(-2 * np.abs(values))
+    return 4 * small / ((1 + small) * (1 + small))
+
+
 def softplus_excess(values: Array) -> Array:
     """log(1 + eˣ) − max(x, 0)."""
     excess: Array = np.log1p(np.exp(-np.abs(values)))

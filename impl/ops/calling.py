@@ -9,7 +9,7 @@ from typing import Any, Concatenate, ParamSpec
 import numpy as np
 
 from truestep.core.errors import UsageError
-from truestep.core.op_table import OPS
+from truestep.core.op_table import OPS, with_outputs
 from truestep.core.signatures import OpSignature
 from truestep.impl.devices import CPU, common_device, device_of
 from truestep.impl.numbers import Array, float_array, not_an_array
@@ -27,10 +27,14 @@ def op(form: Callable[Arguments, Linearized]) -> Callable[Arguments, Array]:
     ARRAY_FORMS[form.__name__] = form
 
     @wraps(form)
-    def forward(*args: Any, **kwargs: Any) -> Array:
-        call, inputs = _read(OPS[form.__name__], args, kwargs)
+    def forward(*args: Any, **kwargs: Any) -> Any:
+        signature, kwargs = with_outputs(OPS[form.__name__], kwargs)
+        call, inputs = _read(signature, args, kwargs)
         with call.device.current():
-            return _owned(kernel(call).forward(*inputs), inputs)
+            result = kernel(call).forward(*inputs)
+            if signature.outputs[1:]:
+                return result[..., :-1].copy(), result[..., -1].copy()
+            return _owned(result, inputs)
 
     return _declared(forward, list(inspect.signature(form).parameters.values()), Array)
 
@@ -40,21 +44,22 @@ def vjp(forward: Callable[Arguments, Array]) -> Callable[Concatenate[Array, Argu
     name = forward.__name__
 
     def backward(cotangent: Any = None, *args: Any, **kwargs: Any) -> Gradients:
-        call, inputs = _read(OPS[name], args, kwargs, cotangent=cotangent)
-        cotangent = float_array(cotangent, f"{name}_vjp: cotangent")
-        if cotangent.dtype != call.dtype:
-            raise UsageError(
-                f"{name}_vjp: cotangent has dtype {cotangent.dtype}, "
-                f"but the result of {name} has {call.dtype}"
-            )
-        call.op.check_cotangent(cotangent.shape, call.shapes, call.attributes)
+        signature, kwargs = with_outputs(OPS[name], kwargs)
+        given = zip(signature.cotangents, signature.per_output(cotangent, "cotangent"), strict=True)
+        call, inputs = _read(signature, args, kwargs, **(cotangents := dict(given)))
+        arrays = [_cotangent(call, *each) for each in cotangents.items()]
+        outputs = signature.output_shapes(call.shapes, call.attributes)
+        signature.check_cotangents([each.shape for each in arrays], outputs)
         running, results = kernel(call), list[Array | None]()
         with call.device.current():
+            cotangent, *columns = arrays
+            if columns:
+                cotangent = np.concatenate([cotangent, *(x[..., None] for x in columns)], -1)
             running.forward(*inputs)
             for each in running.backward(cotangent, *inputs):
                 taken = [cotangent, *inputs, *results]
                 results.append(None if each is None else _owned(each, taken))
-        return tuple(results)
+        return tuple(results[: signature.count_mentioned(inputs)])
 
     backward.__name__ = backward.__qualname__ = f"{name}_vjp"
     backward.__module__ = forward.__module__
@@ -87,7 +92,8 @@ def _read(
     except UsageError as error:
         raise UsageError(f"{op.name}{'_vjp' * bool(cotangent)}: {error}") from None
     shapes = [None if each is None else each.shape for each in given]
-    resolved, roles = op.resolve(attributes), op.roles(shapes)
+    booleans = [at for at, each in enumerate(given) if each is not None and each.dtype == bool]
+    resolved, roles = op.resolve(attributes), op.roles(shapes, booleans)
     op.output_shape(shapes, resolved)
     reals: dict[str, Array] = {}
     for at, (name, role) in enumerate(zip(names, roles, strict=True)):
@@ -100,6 +106,16 @@ def _read(
             given[at] = reals[name] = float_array(given[at], f"{op.name}: {name}")
     wanted = [bool(cotangent) and role == "real" for role in roles]
     return KernelCall(op, shapes, resolved, wanted, _common_dtype(op, reals), device), given
+
+
+def _cotangent(call: KernelCall, name: str, given: Any) -> Array:
+    array = float_array(given, f"{call.op.name}_vjp: {name}")
+    if array.dtype != call.dtype:
+        raise UsageError(
+            f"{call.op.name}_vjp: {name} has dtype {array.dtype}, "
+            f"but the result of {call.op.name} has {call.dtype}"
+        )
+    return array
 
 
 def _common_dtype(op: OpSignature, reals: Mapping[str, Array]) -> np.dtype[Any]:

@@ -57,6 +57,12 @@ class KernelCall:
     def output_shape(self) -> Shape:
         return self.op.output_shape(self.shapes, self.attributes)
 
+    @cached_property
+    def result_shape(self) -> Shape:
+        """Of a kernel's one array. A second output, a number for each row, is its last column."""
+        shape = self.output_shape
+        return (*shape[:-1], shape[-1] + 1) if self.op.outputs[1:] else shape
+
     def shape(self, position: int) -> Shape:
         """Of an input that is present."""
         shape = self.shapes[position]
@@ -73,7 +79,7 @@ class ArrayKernel:
 
     def __init__(self, call: KernelCall) -> None:
         self._call = call
-        self._shape = call.output_shape
+        self._shape = call.result_shape
         self._indices = call.positions("index")
 
     @np.errstate(all="ignore")
@@ -128,7 +134,8 @@ class RoundingKernel:
     @np.errstate(all="ignore")
     def forward(self, *inputs: Array | None) -> Array:
         self._wide = [
-            asarray(x, self._dtype) if at in self._reals else x for at, x in enumerate(inputs)
+            asarray(x, self._dtype) if at in self._reals and not _is_boolean(x) else x
+            for at, x in enumerate(inputs)
         ]
         return self._narrow(self._inner.forward(*self._wide))
 
@@ -136,6 +143,11 @@ class RoundingKernel:
     def backward(self, cotangent: Array, *inputs: Array | None) -> Sequence[Array | None]:
         gradients = self._inner.backward(asarray(cotangent, self._dtype), *self._wide)
         return [None if each is None else self._narrow(each) for each in gradients]
+
+
+def _is_boolean(given: Array | None) -> bool:
+    """A call's shapes do not say whether attention's mask is."""
+    return given is not None and given.dtype == bool
 
 
 def kernel(call: KernelCall) -> Kernel:

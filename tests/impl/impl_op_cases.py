@@ -79,6 +79,7 @@ CASES = {
         ([(2, 2, 9, 3), (2, 2, 9, 3), (2, 2, 9, 2)], {"is_causal": True}),
         ([(4, 2), (2, 2), (2, 3)], {"is_causal": True, "scale": 0.25}),
         ([(2, 2), (4, 2), (4, 3)], {"is_causal": True}),
+        ([(2, 4, 3, 2), (2, 2, 5, 2), (2, 2, 5, 3), (4, 1, 5)], {"enable_gqa": True}),
     ],
     **dict.fromkeys(("mse_loss", "binary_cross_entropy_with_logits"), LOSSES),
     "cross_entropy": [
@@ -102,7 +103,7 @@ def is_float(array):
 
 def draw(op, shapes, attributes, dtype):
     """Inputs and a cotangent."""
-    inputs, resolved = [], op.resolve(attributes)
+    inputs, resolved, shapes = [], op.resolve(attributes), op.complete(shapes)
     declared = zip(op.declared(len(shapes)), op.roles(shapes), shapes, strict=True)
     for seed, (input, role, shape) in enumerate(declared):
         values = None if shape is None else normal(seed, shape, "float64")
@@ -112,7 +113,7 @@ def draw(op, shapes, attributes, dtype):
         elif role == "mask":
             values = np.asarray(values > 0)
         elif role is not None:
-            is_signed = input.domain in ("any", "exponent")
+            is_signed = input.domain in ("any", "exponent", "bias")
             values = np.asarray(values if is_signed else 1 / (1 + np.exp(values))).astype(dtype)
         inputs.append(values)
     return inputs, normal(9, op.output_shape(shapes, attributes), dtype)

@@ -33,7 +33,7 @@ def expected(op, inputs, attributes, cotangent):
     """The result and the gradients by the array form, in float64 on the CPU."""
     wide = [x.astype(DOUBLE) if x is not None and is_float(x) else x for x in (cotangent, *inputs)]
     form = ArrayKernel(call_of(op, inputs, attributes, DOUBLE))
-    return [form.forward(*wide[1:]), *form.backward(*wide)]
+    return [form.forward(*wide[1:]), *form.backward(*wide)[: op.count_mentioned(inputs)]]
 
 
 def on_device(device, op, inputs, attributes, cotangent, put=None):

@@ -49,6 +49,11 @@ LARGE = [
     ("batch_norm", [ROWS, *[(263,)] * 4], {}),
     ("cross_entropy", [ROWS, (301,)], {"label_smoothing": 0.1, "ignore_index": 3}),
     ("scaled_dot_product_attention", [HEADS] * 3, {"is_causal": True}),
+    (
+        "scaled_dot_product_attention",
+        [(2, 4, 150, 19), (2, 2, 170, 19), (2, 2, 170, 7), (4, 1, 170), (2, 4, 150, 170)],
+        {"enable_gqa": True, "window": 21, "softcap": 2, "dropout_p": 0.1},
+    ),
 ]
 REDUCING = ("sum", "mean", "var", "max", "logsumexp")
 REPEATED = [
@@ -74,6 +79,7 @@ needs_openblas = pytest.mark.skipif(not blas.LIBRARY, reason="NumPy has another 
 
 def call_of(name, shapes, attributes, dtype, only=None):
     op = OPS[name]
+    shapes = op.complete(shapes)
     wanted = [x == "real" and only in (None, at) for at, x in enumerate(op.roles(shapes))]
     return KernelCall(op, shapes, op.resolve(attributes), wanted, dtype)
 

@@ -112,7 +112,7 @@ def mended(device: Device, product: Array, weights: Array, seen: Array, values: 
     """
     (rows, width), out = product.shape[-2:], packed(product)
     if out.size:
-        sizes = {"size": out.size, "rows": rows, "terms": seen.shape[1], "width": width}
+        sizes = {"size": out.size, "rows": rows, "terms": seen.shape[-1], "width": width}
         kernel = _for_each(device, source("masking", out.dtype), "mend_product", out.size, **sizes)
         kernel(weights=packed(weights), seen=packed(seen), values=packed(values), out=out)
     return out  # type: ignore[no-any-return]

@@ -2,7 +2,7 @@
 
 struct Arguments {
     uint64 weights, values, out;  // batches of (rows, terms), (terms, width) and (rows, width)
-    uint64 seen;  // one (rows, terms)
+    uint64 seen;  // in the shape of the weights
     int64 size, rows, terms, width;
 };
 
@@ -13,7 +13,7 @@ KERNEL(mend_product, Arguments, MOST_THREADS) {
     int64 line = at / a.width, values = line / a.rows * a.terms * a.width + at % a.width;
     double total = 0;
     for (int64 term = 0; term < a.terms; ++term) {
-        if (!element<bool>(a.seen, line % a.rows * a.terms + term)) continue;
+        if (!element<bool>(a.seen, line * a.terms + term)) continue;
         double weight = load_one(a.weights, line * a.terms + term);
         total += weight * load_one(a.values, values + term * a.width);
     }
