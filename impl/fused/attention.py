@@ -12,7 +12,7 @@ from typing import Any, Self
 import numpy as np
 
 from truestep.core.shapes import Shape
-from truestep.impl.fused.groups import Group
+from truestep.impl.fused.groups import Group, larger
 from truestep.impl.fused.results import gradient_buffers
 from truestep.impl.fused.softmax import SOFTMAX_WORK, exponentials
 from truestep.impl.numbers import Array, double
@@ -132,10 +132,12 @@ def _probe(matrix: Matrix, rows: Int, columns: Int) -> Vector:
     return across(zeros.get(), Vector.__add__)
 
 
-def _score(job: _Job, line: _Line, mask: Pointer, start: Int | None, is_boolean: bool) -> Vector:
-    """Scales, caps and masks a line of QKᵀ. Gives 0 if none of its scores is seen."""
+def _score(
+    job: _Job, line: _Line, mask: Pointer, start: Int | None, is_boolean: bool
+) -> tuple[Vector, Vector]:
+    """Scales, caps and masks a line of QKᵀ. Gives its largest score, and how many are seen."""
     dtype = line.scores.dtype
-    seen = Running(vector(0, dtype))
+    top, seen = Running(vector(-math.inf, dtype)), Running(vector(0, dtype))
     for at in line.group.spans():
         score = line.scores[at] * job.scale.astype(dtype)
         if job.cap is not None:
@@ -152,7 +154,9 @@ def _score(job: _Job, line: _Line, mask: Pointer, start: Int | None, is_boolean:
             score = where(is_seen, score, -math.inf)
             seen.set(seen.get() + at.only(where(is_seen, vector(1, dtype), 0)))
         line.scores[at] = score
-    return vector(line.group.count, dtype) if start is None else across(seen.get(), Vector.__add__)
+        top.set(larger(top.get(), at.only(score, -math.inf)))
+    count = vector(line.group.count, dtype) if start is None else across(seen.get(), Vector.__add__)
+    return across(top.get(), larger), count
 
 
 def _forward(
@@ -179,11 +183,11 @@ def _forward(
         part.multiply(weights, q, k.T, block.rows, block.columns, job.depth)
         for line in block.lines(weights):
             start = mask_rows.integer(line.row) + line.key if mask_rows else None
-            seen = _score(job, line, mask, start, is_boolean)
-            shift, total = exponentials(line.group, line.scores, line.scores)
-            inverse = where(seen == 0, 0, 1 / total)
+            top, seen = _score(job, line, mask, start, is_boolean)
+            shift, total = exponentials(line.group, line.scores, line.scores, top)
+            inverse = where(seen == 0, 0, 1 / total).astype(out.dtype)
             for at in line.group.spans():
-                share = (line.scores[at] * inverse).astype(out.dtype)
+                share = line.scores[at] * inverse
                 if job.shares and not saved:
                     (job.shares + line.place)[at] = share
                 line.scores[at] = _dropped(job, kept, line, at, share)

@@ -30,7 +30,7 @@ from truestep.impl.simd.vectors import (
 )
 
 
-def _larger(best: Vector, other: Vector) -> Vector:
+def larger(best: Vector, other: Vector) -> Vector:
     return where(other > best, other, best)
 
 
@@ -59,7 +59,7 @@ class Group:
         mean: Vector = self.sum_of(term) / self.count
         return mean
 
-    def largest(self, values: Pointer, larger: Callable[..., Any] = _larger) -> Vector:
+    def largest(self, values: Pointer, larger: Callable[..., Any] = larger) -> Vector:
         """By default, of the numbers that are not NaN."""
         top = Running(vector(-math.inf, values.dtype))
         for at in self.spans():

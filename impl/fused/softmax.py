@@ -27,9 +27,14 @@ from truestep.impl.simd.vectors import (
 SOFTMAX_WORK = 6  # for each element
 
 
-def exponentials(group: Group, values: Pointer, terms: Pointer | None) -> tuple[Vector, Vector]:
-    """The shift, and the sum of exp(values − shift). It writes those to `terms`, if given."""
-    top = group.largest(values)
+def exponentials(
+    group: Group, values: Pointer, terms: Pointer | None, top: Vector | None = None
+) -> tuple[Vector, Vector]:
+    """The shift, and the sum of exp(values − shift). It writes those to `terms`, if given.
+
+    `top` is the largest of the values, if that is known.
+    """
+    top = group.largest(values) if top is None else top
     shift = where(absolute(top) == math.inf, 0, top)
 
     def term(at: Span) -> Vector:

@@ -6,7 +6,10 @@ import torch
 from impl_support import BFLOAT16, normal
 
 from truestep.core.errors import UsageError
+from truestep.core.formats import BINARY128, FLOAT32, get_format
+from truestep.core.op_table import ATTENTION
 from truestep.impl import ops
+from truestep.impl.backend import backend_for
 from truestep.impl.devices import get_device, to_host
 from truestep.impl.fused import table
 
@@ -187,3 +190,18 @@ def test_a_bad_mask_or_cotangent_is_named():
         attend_vjp(x, x, x, x, return_lse=True)
     with pytest.raises(UsageError, match="cotangent_lse has shape"):
         attend_vjp((x, x), x, x, x, return_lse=True)
+
+
+@pytest.mark.parametrize("format", [FLOAT32, get_format("bfloat16"), BINARY128], ids=str)
+def test_a_graphs_kernel_tells_a_boolean_mask_from_a_bias_by_its_array(format):
+    backend, (u, given) = backend_for(format), drawn("padding", 7, 6, BFLOAT16)
+    inputs = [backend.tensor(given[x].astype(float)) for x in ("query", "key", "value")]
+    shapes = [*(each.shape for each in inputs), given["attn_mask"].shape, None]
+    attributes = ATTENTION.resolve({"is_causal": True})
+    kernel = backend.kernel(ATTENTION, shapes, attributes, [True] * 3 + [False] * 2)
+    bias = backend.tensor(np.zeros(shapes[3]))
+    unmasked = {name: each for name, each in given.items() if name != "attn_mask"}
+    for mask, same in ((given["attn_mask"], given), (bias, unmasked)):
+        result = kernel.forward(*inputs, mask, None)
+        gradients = kernel.backward(backend.tensor(u.astype(float)), *inputs, mask, None)
+        assert_close([result, *gradients[:3]], by_torch(u, same)[:4], 2**-8)
