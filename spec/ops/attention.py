@@ -63,7 +63,13 @@ def scaled_dot_product_attention(*inputs: Any, **attributes: Any) -> Any:
 
 
 def visible_keys(
-    scores: Shape, mask: Mask | None, *, is_causal: bool, alignment: str, window: int | None
+    scores: Shape,
+    mask: Mask | None,
+    *,
+    is_causal: bool,
+    alignment: str,
+    window: int | None,
+    **_: Any,
 ) -> Mask | None:
     """Which keys each query sees, with at least those two axes. None stands for all."""
     queries, keys = scores[-2:]
@@ -166,6 +172,8 @@ class _Attention:
         by_shares = any_of(dot(u, self._value, shape), total(u * self._value, shape))
         if by_logsumexp is not None:
             by_logsumexp = reshape(by_logsumexp, rows.shape)
+            if rows.is_empty.any():
+                by_logsumexp = select(rows.is_empty, 0, by_logsumexp)
         by_scores = rows.through_softmax(
             self._through_dropout(by_shares),
             self._shares,

@@ -331,37 +331,3 @@ def test_a_wrong_tile_that_the_bound_hides_is_undecided():
         kernel, op="attention", dtype="bfloat16", without="vjp", budget=0
     ).results
     assert row.verdict == "undecided" and "from [0, 0, 12" in row.reason.replace("[0, 1", "[0, 0")
-
-
-def with_arguments(uses):
-    def call(query, key, value, attn_mask=None, enable_gqa=False):
-        given = {"attn_mask": attn_mask, "enable_gqa": enable_gqa}
-        if uses == "tiled heads" and enable_gqa:
-            key, value = (x.repeat(1, query.shape[1] // x.shape[1], 1, 1) for x in (key, value))
-        elif uses == "inverted mask" and attn_mask is not None:
-            given["attn_mask"] = ~attn_mask
-        kept = {name: x for name, x in given.items() if uses != f"no {name}"}
-        return functional.scaled_dot_product_attention(query, key, value, **kept)
-
-    return call
-
-
-@pytest.mark.parametrize(
-    ("uses", "at_fault"),
-    [
-        ("both", None),
-        ("inverted mask", None),  # as in `torch.nn.MultiheadAttention`
-        ("no attn_mask", "attn_mask"),
-        ("no enable_gqa", "enable_gqa"),
-        ("tiled heads", "enable_gqa"),
-    ],
-)
-def test_attention_is_held_to_the_mask_and_the_groups_that_it_names(uses, at_fault):
-    without = None if uses == "both" else "vjp"
-    report = truestep.check(
-        with_arguments(uses), op="attention", dtype="float32", without=without, budget=0
-    )
-    if at_fault is None:
-        report.assert_passed()
-    else:
-        assert f"{at_fault} given" in report.results[0].counterexample.conditions

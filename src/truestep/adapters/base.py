@@ -150,6 +150,8 @@ class OpTarget(ABC):
     is_torch = False
     # By an argument that the op lacks: the target with some of the op's calls written through it.
     rewritten: Mapping[str, "OpTarget"] = MappingProxyType({})
+    draws_dropout = False  # attention's, whose mask it is then not given
+    backward: "OpTarget | None" = None  # what the VJP is judged on, if not on this
     keeps_format = True  # it promises results in the format of its inputs
     notes: Sequence[str] = ()  # how it was bound, and what was not varied
     causes: Sequence[str] = ()  # of a wrong value, where probing has shown them

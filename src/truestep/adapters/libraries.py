@@ -152,6 +152,10 @@ class Library(ABC):
         """Runs `op_lines`, and checks the form of what they give."""
         raise NotImplementedError
 
+    def seeded(self, expression: str) -> str:
+        """So that it draws the same random numbers each time, if the library has a global seed."""
+        return expression
+
     def without_jit(self) -> "Library | None":
         """The same library with each op called eagerly, if it compiles them."""
         return None

@@ -4,13 +4,14 @@ An op's arguments come in several forms, of which a correct target may take only
 """
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache
 from typing import Any
 
+from truestep.adapters.attention import leaving_out
 from truestep.adapters.inputs.cases import OpCase
-from truestep.adapters.resizing import Frame, resize, rows_of
+from truestep.adapters.resizing import Frame, resize, rows_of, with_masks_fitted
 from truestep.core import families
 from truestep.core.errors import UsageError
 from truestep.core.shapes import Shape, broadcast, with_size
@@ -34,8 +35,20 @@ class Limits:
     def wanted(self, inputs: Sequence[str]) -> list[str]:
         return [name for name in inputs if f"{name}-gradient" not in self.without]
 
+    def lacking(self, op: OpSignature, names: Container[str], library: str) -> "Limits":
+        """With the attributes that a library has no argument for at their defaults."""
+        lacked = [each for name, each in op.attributes.items() if name in names]
+        for each in (x for x in lacked if x.name in op.mentioned(self.held)):
+            raise UsageError(f"{library}'s {op.name} has no {each.name}")
+        return replace(self, defaulted=self.defaulted | {each.name for each in lacked})
+
     def fit(self, op: OpSignature, case: OpCase) -> OpCase | None:
         """Keeps the length of a row and the kind of values wherever that is possible."""
+        fitted = self._fit(op, case)
+        is_attention = op.family is families.ATTENTION
+        return leaving_out(fitted, self.without) if fitted and is_attention else fitted
+
+    def _fit(self, op: OpSignature, case: OpCase) -> OpCase | None:
         if replace(self, without=frozenset()) == Limits():
             return case
         kept = {name: x for name, x in case.attributes.items() if name not in self.defaulted}
@@ -237,7 +250,7 @@ def _equalized(case: OpCase, input: int, axis: int, form: str) -> OpCase:
     size = max(min(_size(case, input, axis), _size(case, 1, axis)), 1)
     for each in (0, 1, 2):
         case = _with_size(case, each, axis, size + (form == UNEQUAL and each == input))
-    return case
+    return replace(case, shapes=tuple(with_masks_fitted(list(case.shapes))))
 
 
 def _target(case: OpCase) -> str:

@@ -6,7 +6,7 @@ Plain calls show what a target takes, before anything is judged.
 import math
 import warnings
 from abc import abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass, field
 from fractions import Fraction
 from functools import cached_property
@@ -14,6 +14,7 @@ from typing import Any
 
 import numpy as np
 
+from truestep.adapters import attention
 from truestep.adapters.base import Attributes, Cotangent, Inputs, OpTarget, Results, require_own
 from truestep.adapters.inputs.cases import OpCase
 from truestep.adapters.inputs.layouts import GuardedArray, place
@@ -56,7 +57,8 @@ class CallSite:
     @cached_property
     def real(self) -> list[str]:
         """The inputs that have a gradient."""
-        roles = zip(self.inputs, self.op.roles(self.shapes), strict=True)
+        arrays = [each and each.array for each in self.inputs.values()]
+        roles = zip(self.inputs, self.op.roles_of(arrays), strict=True)
         return [name for name, role in roles if role == "real"]
 
     @property
@@ -75,16 +77,28 @@ class CallSite:
         return {x: plain_value(self.op, x, y) for x, y in (written | dict(self.given)).items()}
 
     @property
+    def extras(self) -> list[str]:
+        """The extra arguments that this call uses."""
+        used = {*self.present, *self.op.mentioned(self.resolved)}
+        return [each.name for each in self.op.parameters if each.is_extra and each.name in used]
+
+    @property
     def tensors(self) -> dict[str, str]:
         """The text that stands for each tensor argument."""
         if self.op.takes_list:
             return {self.op.inputs[0].name: f"[{', '.join(self.inputs)}]"}
         return {name: name if name in self.present else "None" for name in self.inputs}
 
-    def as_declared(self, function: str, attributes: Attributes, *leading: str) -> str:
+    def as_declared(
+        self, function: str, attributes: Attributes, *leading: str, lacking: Container[str] = ()
+    ) -> str:
         """A call of a function that has the op's own signature: by name after the last tensor."""
-        texts = self.tensors | {name: literal(value) for name, value in attributes.items()}
-        count = self.op.parameters.index(self.op.inputs[-1]) + 1
+        extra = {x.name for x in self.op.inputs if x.is_extra and x.name not in self.present}
+        texts = {name: x for name, x in self.tensors.items() if name not in extra}
+        texts |= {name: literal(value) for name, value in self.op.mentioned(attributes).items()}
+        texts = {name: x for name, x in texts.items() if name not in lacking}
+        last = [each for each in self.op.inputs if not each.is_extra][-1]
+        count = self.op.parameters.index(last) + 1
         positional = [texts.pop(each.name) for each in self.op.parameters[:count]]
         return call_source(function, [*leading, *positional], texts)
 
@@ -165,7 +179,10 @@ class WrittenOp(OpTarget):
             raise Refusal("every gradient was left out")
         needed = [name for name in wanted if not site.present[name].is_frozen]
         is_chosen = needed and "frozen-inputs" in self.features
-        return WrittenCall(site, self._expression(site), needed if is_chosen else wanted)
+        expression = self._expression(site)
+        if self.draws_dropout and "dropout_mask" in site.present:
+            expression = self._library.seeded(expression)
+        return WrittenCall(site, expression, needed if is_chosen else wanted)
 
 
 def site_of(op: OpSignature, inputs: Inputs, cotangent: Cotangent, given: Attributes) -> CallSite:
@@ -235,7 +252,8 @@ def read_rank(rank: Any) -> int | None:
 def omissions(op: OpSignature) -> list[str]:
     """What `--without` can leave out of this op."""
     graded = (x for x in op.inputs if x.role == "real" or x.may_be_soft)
-    return ["vjp", *(f"{each.name}-gradient" for each in graded if not op.takes_list)]
+    own = attention.OMISSIONS if op.family is families.ATTENTION else ()
+    return ["vjp", *(f"{each.name}-gradient" for each in graded if not op.takes_list), *own]
 
 
 Caller = Callable[[Inputs, Cotangent, Attributes], Results]
@@ -255,6 +273,7 @@ _PLAIN: dict[str, tuple[tuple[Any, ...], Attributes]] = {
     "pooling": (((2, 3, 6, 8),), {"kernel_size": 2}),
     "norm": ((_ROWS, (8,), (8,)), {}),
     "batch_norm": (((2, 8, 3, 4), *[(8,)] * 4), {}),
+    "attention": ((_ROWS, _ROWS, _ROWS, None, None), {}),
     "cross_entropy": (((2, 8, 3, 4), (2, 3, 4)), {}),
 }
 
@@ -277,7 +296,7 @@ def plain_arrays(op: OpSignature, case: OpCase, dtype: Any) -> tuple[Inputs, Cot
             return place(np.asarray(values < 0.5))
         return place(values.astype(np.int64 if role == "index" else dtype))
 
-    pairs = zip(case.shapes, op.roles(case.shapes), strict=True)
+    pairs = zip(op.complete(case.shapes), op.roles(case.shapes, case.booleans), strict=True)
     inputs = [None if shape is None else array(shape, role) for shape, role in pairs]
     outputs = op.output_shapes(case.shapes, case.attributes)
     return inputs, op.packed([array(shape, "real") for shape in outputs])

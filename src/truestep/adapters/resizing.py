@@ -64,10 +64,14 @@ def resize(op: OpSignature, case: OpCase, attributes: Mapping[str, Any], frame: 
     needed = frame.required
     if op.family is families.BATCH_NORM and not draft.new["training"]:
         needed |= {"running_mean", "running_var"}
+    if op.family is families.ATTENTION:
+        needed |= {"dropout_mask"}  # its rule has said whether there is one
     for at, each in enumerate(op.inputs):
         is_given = case.shapes[at] is not None or each.name in needed
         if each.name in frame.absent or not is_given:
             shapes[at] = None
+        elif each.may_be_boolean and case.shapes[at] is None:  # code that adds it takes these too
+            case = replace(case, booleans=(at,))
     return replace(case, shapes=tuple(shapes), attributes=draft.attributes)
 
 
@@ -237,7 +241,31 @@ def _batch_norm(draft: _Draft) -> Shapes:
 
 
 def _attention(draft: _Draft) -> Shapes:
-    return [with_rank(each[:-2], draft.rank - 2) + each[-2:] for each in draft.shapes]
+    query, key, value, mask, _ = draft.shapes
+    is_grouped = draft.new["enable_gqa"]
+    rank = max(draft.rank, 3) if is_grouped and draft.frame.rank is None else draft.rank
+    if rank < 3:
+        draft.adjust("enable_gqa", False)
+    if "dropout_mask" in draft.frame.absent:
+        draft.adjust("dropout_p", 0.0)
+    if not is_grouped or rank < 3:
+        key, value = (query[:-2] + each[-2:] for each in (key, value))
+    tensors = [with_rank(each[:-2], rank - 2) + each[-2:] for each in (query, key, value)]
+    scores = (*tensors[0][:-1], key[-2])
+    has_dropout = draft.new["dropout_p"] or "dropout_mask" in draft.frame.required
+    return with_masks_fitted(
+        [*tensors, scores if mask is None else mask, scores if has_dropout else None]
+    )
+
+
+def with_masks_fitted(shapes: Shapes) -> Shapes:
+    """Attention's masks follow the scores. One that is broadcast along an axis stays so."""
+    query, key, value, mask, kept = shapes
+    scores = (*query[:-1], key[-2])
+    if mask is not None:
+        sizes = zip(mask[::-1], scores[::-1], strict=False)
+        mask = tuple(1 if own == 1 else size for own, size in sizes)[::-1]
+    return [query, key, value, mask, None if kept is None else scores]
 
 
 def _cross_entropy(draft: _Draft) -> Shapes:

@@ -206,10 +206,9 @@ _TABLE = (
         Attribute("is_causal", read.flag, False, (True,)),
         _keyword(Attribute("scale", read.or_none(read.positive), None, (0.25,))),
         _extra("enable_gqa", read.flag, False),
-        # torch has none of the rest. It draws the dropout's mask itself.
         _extra("alignment", read.one_of("top_left", "bottom_right"), "top_left"),
         _extra("window", read.or_none(read.count), None),
-        _extra("softcap", read.or_none(read.positive), None),
+        _extra("softcap", lambda name, x: None if x in (None, 0) else read.positive(name, x), None),
         Input("dropout_mask", "mask", optional=True, keyword_only=True, is_extra=True),
         aliases=("attention", "sdpa"),
     ),
@@ -253,6 +252,7 @@ OPS = {each.name: each for each in _TABLE}
 ATTENTION = OPS["scaled_dot_product_attention"]
 # What `return_lse=True` makes of it. The second output is the logsumexp of each row of scores.
 ATTENTION_WITH_LSE = replace(ATTENTION, name="attention_with_lse", outputs=("output", "lse"))
+NOT_IN_TORCH = frozenset({"alignment", "window", "softcap", "dropout_mask"})
 
 _BY_ANY_NAME = {
     name: op

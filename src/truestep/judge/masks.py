@@ -5,20 +5,23 @@ replaced by a finite stand-in that gives the same result, and a result that shou
 is judged apart.
 """
 
-from collections.abc import Mapping, Sequence
+import math
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
 from truestep.bounds.verdict import Tally, Violation
-from truestep.core.families import class_axis
+from truestep.core.families import ATTENTION, class_axis
 from truestep.core.formats import get_format
 from truestep.core.profiles import Assumptions
-from truestep.core.shapes import reduced_axes
+from truestep.core.shapes import Shape, reduced_axes
 from truestep.core.signatures import OpSignature
-from truestep.judge.arrays import Array, floats, is_discrete
+from truestep.judge.arrays import Array, bits, floats, is_discrete
 from truestep.judge.elements import outside_bound
+from truestep.spec.ops.attention import visible_keys
+from truestep.spec.ops.op import visible_in
 
 Inputs = Sequence[Array | None]
 
@@ -29,6 +32,21 @@ _SHIFTED = ("softmax", "log_softmax", "logsumexp", "cross_entropy")
 _SIGNS = {"add": 1, "subtract": -1}
 _NEAR_LOWEST = 7 / 8  # a score that is added to a float16 mask moves it
 _ROUNDINGS = 8  # more than any admitted form has between a mask and its result
+_PIECE = 2**20  # elements that are held in float64 at a time
+
+
+@dataclass(frozen=True)
+class _Sum:
+    """left + sign·right, which is worked out in pieces."""
+
+    left: Array
+    right: Array
+    sign: int = 1
+
+    def at(self, piece: tuple[slice, ...], shape: Shape) -> Array:
+        left, right = (floats(np.broadcast_to(x, shape)[piece]) for x in (self.left, self.right))
+        with np.errstate(all="ignore"):
+            return np.asarray(left + self.sign * right)
 
 
 @dataclass(frozen=True)
@@ -40,7 +58,7 @@ class Masks:
 
     inputs: Inputs
     apart: Mapping[str, Array] = field(default_factory=dict)
-    true: Array | None = None
+    true: _Sum | None = None
     lowest: float | None = None  # what stands in for −∞ in the results too
 
     def results(self, outputs: Mapping[str, Array]) -> dict[str, Array]:
@@ -62,11 +80,16 @@ class Masks:
                 continue
             formats = (assumed.storage, assumed.compute, get_format(outputs[name].dtype))
             roundoff = float(max(each.roundoff for each in formats))
-            high, got = self.true * (1 - roundoff) ** _ROUNDINGS, floats(outputs[name])
-            for at in map(tuple, np.argwhere(where & ~(got <= high))[:1].tolist()):
-                tally.worst_ratio = np.inf
-                found = Violation(name, at, self.true[at], -np.inf, high[at], float(got[at]))
-                raise outside_bound(found, None, {})
+            for piece in (x for x in _pieces(where.shape) if where[x].any()):
+                true, got = self.true.at(piece, where.shape), floats(outputs[name][piece])
+                high = true * (1 - roundoff) ** _ROUNDINGS
+                # FlashAttention marks a row with no visible key by +∞.
+                is_right = (got <= high) | ((got == np.inf) & (name == "lse"))
+                for at in map(tuple, np.argwhere(where[piece] & ~is_right)[:1].tolist()):
+                    index = tuple(x + each.start for x, each in zip(at, piece, strict=True))
+                    tally.worst_ratio = np.inf
+                    found = Violation(name, index, true[at], -np.inf, high[at], float(got[at]))
+                    raise outside_bound(found, None, {})
 
 
 def find_masks(
@@ -76,6 +99,8 @@ def find_masks(
         return None
     reals = [each for each in inputs if each is not None and not is_discrete(each)]
     with np.errstate(all="ignore"):
+        if op.family is ATTENTION:
+            return _in_attention(inputs, op.resolve(attributes), "lse" in op.outputs and not is_vjp)
         if op.name not in (*_ORDERED, *_SHIFTED, *_SIGNS) or not any(map(_has_mask, reals)):
             return None
         if op.name in _SHIFTED:
@@ -93,46 +118,128 @@ def _in_rows(op: OpSignature, inputs: Inputs, given: Mapping[str, Any], is_vjp: 
     """The stand-in is 2¹³ or more below its row's greatest value, so its exponential is 0 too."""
     x, *others = inputs
     assert x is not None
+    if not _has_mask(x):
+        return Masks(inputs)
     axes = (class_axis(x.shape),) if others else reduced_axes(x.ndim, given["dim"])
-    values, stand_in = floats(x), -(2.0 ** (get_format(x.dtype).max_exponent - 1))
-    top = values.max(axes, keepdims=True)
-    hidden = _is_mask(x) & (top >= stand_in / 2) & (top < np.inf)
+    top, stand_in = _greatest(x, axes), -(2.0 ** (get_format(x.dtype).max_exponent - 1))
+    hidden = _is_mask(x)
+    hidden &= (top >= stand_in / 2) & (top < np.inf)
     apart, true = {}, None
     if others and (target := others[0]) is not None:
         # Where the loss itself reads a mask it has no finite value, or is NaN as 0·∞.
         is_read: Array
-        if is_discrete(target):
-            is_read = np.indices(x.shape, sparse=True)[axes[0]] == np.expand_dims(target, axes)
+        if given["label_smoothing"]:
+            is_read = hidden.any(axes, keepdims=True)
+        elif is_discrete(target):
+            labels = np.expand_dims(target, axes)
+            inside = np.clip(labels, 0, x.shape[axes[0]] - 1)
+            is_read = np.take_along_axis(hidden, inside, axes[0]) & (labels == inside)
         else:
-            is_read = (target != 0) | (values == -np.inf)
-        is_read = is_read | bool(given["label_smoothing"])
-        hidden &= ~(hidden & is_read).any(axes, keepdims=True)
+            is_read = (hidden & ((target != 0) | (x == -np.inf))).any(axes, keepdims=True)
+        hidden &= ~is_read
         apart = {"grad_target": hidden} if is_vjp and not is_discrete(target) else {}
     elif op.name == "log_softmax" and not is_vjp:
-        apart, true = {"output": hidden}, values - top
+        apart, true = {"output": hidden}, _Sum(x, top, -1)
     return Masks([_replaced(x, hidden, stand_in), *others], apart, true)
 
 
 def _in_a_sum(operands: Sequence[Array], sign: int) -> Masks:
     left, right = operands
-    true = floats(left) + sign * floats(right)
-    is_low = true <= -min(map(_largest, operands)) * _NEAR_LOWEST
-    return Masks(operands, {"output": is_low & (_is_mask(left) | _is_mask(right))}, true)
+    true, low = _Sum(left, right, sign), -min(map(_largest, operands)) * _NEAR_LOWEST
+    where = np.asarray(_is_mask(left) | _is_mask(right))
+    for piece in _pieces(where.shape):
+        where[piece] &= true.at(piece, where.shape) <= low
+    return Masks(operands, {"output": where}, true)
+
+
+def _in_attention(inputs: Inputs, given: Mapping[str, Any], has_lse: bool) -> Masks | None:
+    """Its trace reads −∞ itself. A row that sees no key has that for its logsumexp."""
+    query, key, value, mask, kept = inputs
+    assert query is not None and key is not None
+    rows, lengths = query.shape[:-1], (query.shape[-2], key.shape[-2])
+    plain = mask if mask is None or is_discrete(mask) else _infinite(query, key, mask, given)
+    apart = {}
+    if has_lse and (visible := visible_keys(lengths, visible_in(plain), **given)) is not None:
+        is_empty = np.broadcast_to(~visible.any(-1), rows)
+        apart = {"lse": is_empty} if is_empty.any() else {}
+    if plain is mask and not apart:
+        return None
+    return Masks([query, key, value, plain, kept], apart, _Sum(np.array(-np.inf), np.zeros(())))
+
+
+def _infinite(query: Array, key: Array, mask: Array, given: Mapping[str, Any]) -> Array:
+    """With −∞ for the lowest number, wherever a score 2¹⁵ or more above it leaves it no weight."""
+    if not _has_mask(mask) or not query.size:
+        return mask
+    far = 2.0 ** (get_format(mask.dtype).max_exponent - 2)
+    sizes = (float(_greatest(abs(each), tuple(range(each.ndim))).item()) for each in (query, key))
+    features = query.shape[-1]
+    largest = math.prod(sizes) * features * float(given["scale"] or features**-0.5)
+    if not min(largest, float(given["softcap"] or math.inf)) < far:
+        return mask
+    high = visible_keys((query.shape[-2], key.shape[-2]), np.asarray(mask >= -far), **given)
+    assert high is not None
+    has_high = high.any(-1, keepdims=True)
+    if np.atleast_2d(mask).shape[-2] == 1:  # all queries share it
+        has_high = has_high.all(-2, keepdims=True)
+    is_finite = _is_mask(mask) & (mask != -np.inf)
+    return _replaced(mask, (is_finite & has_high).reshape(mask.shape), -np.inf)
+
+
+def _pieces(shape: Shape) -> Iterator[tuple[slice, ...]]:
+    if not shape:
+        yield ()
+        return
+    step = max(_PIECE // max(math.prod(shape[1:]), 1), 1)
+    for start in range(0, shape[0], step):
+        yield from ((slice(start, start + step), *rest) for rest in _pieces(shape[1:]))
 
 
 def _largest(values: Array) -> float:
     return float(get_format(values.dtype).largest)
 
 
-def _has_mask(values: Array) -> bool:
-    """A format of short range has no number that is low enough to be one."""
+# NumPy is slow to reduce bfloat16. As unsigned integers, the negative numbers come last, in the
+# order of their sizes: the masks are among the highest, and only a NaN is above −∞.
+
+
+def _pattern(number: float, like: Array) -> Array:
+    return bits(np.array(number).astype(like.dtype))
+
+
+def _is_wide(values: Array) -> bool:
+    """A format of short range has no number that is low enough to be a mask."""
     format = get_format(values.dtype)
-    is_wide = format.max_exponent >= 15 and format.precision >= 8
-    return is_wide and values.size > 0 and bool(_is_mask(np.fmin.reduce(values, axis=None)))
+    return format.max_exponent >= 15 and format.precision >= 8
+
+
+def _highest_mask(values: Array) -> Array:
+    return _pattern(-2 * _NEAR_LOWEST * 2.0 ** get_format(values.dtype).max_exponent, values)
+
+
+def _has_mask(values: Array) -> bool:
+    if not values.size or not _is_wide(values) or bits(values).max() < _highest_mask(values):
+        return False
+    return bool(_is_mask(values).any())
 
 
 def _is_mask(values: Array) -> Array:
-    return np.asarray(values <= -_largest(values) * _NEAR_LOWEST)
+    if not _is_wide(values):
+        return np.asarray(values <= -_largest(values) * _NEAR_LOWEST)
+    found = np.asarray(bits(values) >= _highest_mask(values))
+    found &= bits(values) <= _pattern(-np.inf, values)
+    return found
+
+
+def _greatest(values: Array, axes: tuple[int, ...]) -> Array:
+    """In float64, with the axes kept. It is NaN where one of the values is."""
+    if not _is_wide(values):
+        return np.asarray(floats(values).max(axes, keepdims=True))
+    unsigned, signed = bits(values), values.view(f"i{values.itemsize}")
+    positive = np.asarray(signed.max(axes, keepdims=True))
+    top = np.where(positive >= 0, bits(positive), unsigned.min(axes, keepdims=True))
+    has_nan = unsigned.max(axes, keepdims=True) > _pattern(-np.inf, values)
+    return np.where(has_nan, np.nan, floats(top.view(values.dtype)))
 
 
 def _replaced(values: Array, where: Array, number: float) -> Array:

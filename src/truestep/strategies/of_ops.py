@@ -49,6 +49,7 @@ def calls(
     dtype, values, layout: as in `tensors`. By default a few calls hold NaNs and infinities.
     rank: the one rank that the first input has.
     only: the names of the attributes to draw. The others are left out, unless they are required.
+        Attention's arguments other than is_causal and scale are drawn only if they are named.
     given: attributes that are fixed, or drawn from a strategy of yours, whatever `only` says.
     """
     signature = get_op(op)
@@ -56,10 +57,15 @@ def calls(
     layouts, what = arguments.layouts(layout), f"{signature.name} attribute"
     read = partial(plain_value, signature)
     fixed, own = arguments.keywords(given, what, signature.attributes, read)
-    shown = {*arguments.varied(only, what, signature.attributes), *given}
+    extra = {each.name for each in signature.parameters if each.is_extra}
+    usual = [name for name in signature.attributes if name not in extra]
+    known = usual if only is None else [*signature.attributes, *sorted(extra)]
+    shown = {*arguments.varied(only, what, known), *given}
+    shown |= {"dropout_mask"} if "dropout_p" in shown else set()
     shown |= {name for name, each in signature.attributes.items() if each.default is REQUIRED}
     ranks = () if (rank := read_rank(rank)) is None else (rank,)
     limits = Limits(fixed, frozenset(signature.attributes) - shown, ranks)
+    limits = replace(limits, absent=frozenset(extra - shown - {*signature.attributes}))
     edges = _edge_structures(signature)
     if len(fixed) == len(own) and not any(limits.fit(signature, each) for each in edges):
         raise UsageError(limits.why_nothing_fits(signature))
@@ -82,7 +88,7 @@ def calls(
         cotangents = [laid_out(each, draw(layouts), name).array for name, each in named]
         attributes = written_out(site_of(signature, inputs, None, case.attributes))
         return Call(
-            tuple(None if each is None else each.array for each in inputs),
+            tuple(x and x.array for x in inputs[: signature.count_mentioned(inputs)]),
             signature.packed(cotangents),
             {name: value for name, value in attributes.items() if name in shown},
         )

@@ -1,17 +1,23 @@
 """Judges one op or VJP that the caller has already run."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
+from truestep.adapters.attention import KEPT
 from truestep.core.errors import UsageError
+from truestep.core.families import ATTENTION
+from truestep.core.formats import get_format
 from truestep.core.op_table import get_op, with_outputs
 from truestep.core.profiles import Profile
 from truestep.core.signatures import OpSignature
 from truestep.core.subnormals import keeping_subnormals
 from truestep.judge.arrays import Array, to_numpy
+from truestep.judge.dropout import needs_reading, read_mask, require_share
+from truestep.judge.failure import Failure
 from truestep.judge.ops import OpCall
 from truestep.judge.recorded_op import judge_recorded
-from truestep.judge.results import Report, environment
+from truestep.judge.results import Report, Result, counterexample_of, environment
 
 
 def check_op(
@@ -62,6 +68,9 @@ def _check_call(
     if not isinstance(inputs, tuple | list):
         raise UsageError(f"inputs must be a tuple of arrays, not {type(inputs).__name__}")
     arrays = [None if x is None else to_numpy(x, "an input") for x in signature.complete(inputs)]
+    known = None
+    if signature.family is ATTENTION and needs_reading(arrays, attributes):
+        arrays[KEPT], known = _dropout_shown(signature, arrays, attributes, cotangent, results)
     call = OpCall(signature, arrays, attributes, cotangent)
     outputs = signature.output_shapes(call.shapes, attributes)
     if cotangent is None:
@@ -69,7 +78,39 @@ def _check_call(
     else:
         signature.check_cotangents([x.shape for x in call.cotangents.values()], outputs)
         got = _gradients(results, call, len(inputs))
-    return Report(results=[judge_recorded(call, got, profile, inputs)], environment=environment())
+    result = judge_recorded(call, got, profile, inputs)
+    result = result if known is None else _with_share(result, call, known)
+    return Report(results=[result], environment=environment())
+
+
+def _dropout_shown(
+    op: OpSignature,
+    inputs: Sequence[Array | None],
+    attributes: Mapping[str, Any],
+    cotangent: Any,
+    results: Any,
+) -> tuple[Array, Array]:
+    seed = None if cotangent is None else op.per_output(cotangent, "cotangent")[0]
+    at = 0 if seed is None else 2
+    got = results[at] if isinstance(results, tuple | list) and len(results) > at else None
+    return read_mask(inputs, attributes, seed, None if got is None else to_numpy(got, "a result"))
+
+
+def _with_share(result: Result, call: OpCall, known: Array) -> Result:
+    """A mask that was read from the result must also drop as many weights as it should."""
+    notes = [*result.notes, "the dropout's mask was read from the result"]
+    p = float(call.op.resolve(call.attributes)["dropout_p"])
+    try:
+        require_share(call.arrays["dropout_mask"], known, p)
+    except Failure as failure:
+        shapes = [each for each in call.shapes if each is not None]
+        found = counterexample_of(
+            failure, get_format(result.dtype), shapes, options=[call.attributes]
+        )
+        result = replace(
+            result, verdict="fail", reason=found.problem, counterexample=found, resolution={}
+        )
+    return replace(result, notes=notes)
 
 
 def _gradients(given: Any, call: OpCall, inputs_given: int) -> list[Array | None]:

@@ -15,6 +15,7 @@ from truestep.core.formats import Format
 from truestep.judge.failure import Refusal
 from truestep.judge.results import Result, row_title, with_dialect
 from truestep.suite.catalog import find_targets
+from truestep.suite.dropout_row import DropoutRow
 from truestep.suite.op_row import OpRow
 from truestep.suite.request import Request, Target
 from truestep.suite.row import RowTarget, Setup
@@ -68,7 +69,9 @@ class PlannedRow:
         if isinstance(self.target, RowTarget):
             return self.target.run(setup)
         if isinstance(self.target, OpTarget):
-            return OpRow(self.target, self.variant == "vjp", setup).run()
+            is_vjp = self.variant == "vjp"
+            target = (self.target.backward if is_vjp else None) or self.target
+            return (DropoutRow if target.draws_dropout else OpRow)(target, is_vjp, setup).run()
         return StepRow(self.target, setup).run()
 
 

@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from truestep.adapters.attention import EMPTY_ROWS
 from truestep.adapters.base import Attributes, Cotangent, Inputs, Results
 from truestep.adapters.libraries import get_library
 from truestep.adapters.limits import EQUAL, Limits
@@ -16,6 +17,7 @@ from truestep.core.errors import UsageError
 from truestep.core.shapes import axis_of, reduced_axes
 from truestep.core.signatures import OpSignature
 from truestep.core.windows import sweeps
+from truestep.judge.arrays import is_discrete
 from truestep.judge.failure import Refusal
 
 
@@ -28,6 +30,7 @@ class _Spelling:
     forms: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
     is_composed: bool = False  # jax has no such function
     needs_optax: bool = False
+    without: Mapping[str, str] = field(default_factory=dict)  # kinds of case, each in words
 
     def write(self, site: CallSite) -> str:
         if callable(self.source):
@@ -146,13 +149,23 @@ def _batch_norm(site: CallSite) -> str:
 
 
 def _attention(site: CallSite) -> str:
-    """jax has the heads after the positions, so all leading axes become its batch."""
-    arguments = [
-        f"{name}.reshape({math.prod(shape[:-2])}, {shape[-2]}, 1, {shape[-1]})"
-        for name, shape in zip(site.inputs, site.shapes, strict=True)
-    ]
+    """jax has the heads after the positions. Unless they are grouped, they join its batch."""
+    query, key = site.shapes[:2]
+    count = 3 if query[:-2] != key[:-2] else 2  # of the axes that are not its batch
+
+    def four_axes(shape: Any) -> Any:
+        return math.prod(shape[:-count]), math.prod(shape[-count:-2]), *shape[-2:]
+
+    tensors = zip(("query", "key", "value"), site.shapes, strict=False)
+    arguments = [f"{name}.reshape{four_axes(shape)}.swapaxes(1, 2)" for name, shape in tensors]
+    if mask := site.present.get("attn_mask"):
+        scores, name = (*query[:-1], key[-2]), "mask" if is_discrete(mask.array) else "bias"
+        arguments.append(f"{name}=jnp.broadcast_to(attn_mask, {scores}).reshape{four_axes(scores)}")
+    if window := site.attributes["window"]:
+        arguments.append(f"local_window_size={window - 1}")
     arguments.append("scale={scale}, is_causal={is_causal}".format(**site.attributes))
-    return f"jax.nn.dot_product_attention({', '.join(arguments)}).reshape(query.shape)"
+    call = f"jax.nn.dot_product_attention({', '.join(arguments)})"
+    return f"{call}.swapaxes(1, 2).reshape(query.shape)"
 
 
 def _reduced(site: CallSite, losses: str, where: str = "") -> str:
@@ -214,7 +227,12 @@ _TABLE = {
     "layer_norm": _Spelling(_layer_norm),
     "rms_norm": _Spelling(_rms_norm, is_composed=True),
     "batch_norm": _Spelling(_batch_norm),
-    "scaled_dot_product_attention": _Spelling(_attention, forms={"value and key widths": (EQUAL,)}),
+    "scaled_dot_product_attention": _Spelling(
+        _attention,
+        {"dropout_p": 0.0, "alignment": "top_left", "softcap": None},
+        {"value and key widths": (EQUAL,)},
+        without={EMPTY_ROWS: "a query that sees no key, to which jax gives no zeros"},
+    ),
     "mse_loss": _loss("squared_error"),
     "binary_cross_entropy_with_logits": _loss("sigmoid_binary_cross_entropy"),
     "cross_entropy": _Spelling(_cross_entropy, needs_optax=True),
@@ -233,6 +251,7 @@ class JaxOp(WrittenOp):
             require_installed("optax", f"{op.name} in jax")
             scope.include("import optax")
         super().__init__(op, get_library("jax"), scope, _narrowed(op, limits or Limits(), entry))
+        self.notes = [*self.notes, *(f"not judged: {each}" for each in entry.without.values())]
         if entry.is_composed:
             self.notes = [*self.notes, "jax has no such function, so this is a composition"]
 
@@ -248,4 +267,5 @@ def _narrowed(op: OpSignature, limits: Limits, entry: _Spelling) -> Limits:
         read = op.attributes[name].read
         if read(name, limits.held.get(name, value)) != read(name, value):
             raise UsageError(f"jax's {op.name} has no {name}; it behaves as with {name}={value}")
-    return replace(limits, held={**limits.held, **entry.held}, forms=entry.forms)
+    held, without = {**limits.held, **entry.held}, limits.without.union(entry.without)
+    return replace(limits, held=held, forms=entry.forms, without=without)

@@ -110,11 +110,13 @@ class NumpyLibrary(Library):
         grads, order = transcript.names["grads"], call.order or list(call.site.inputs)
         if isinstance(grads, kinds) and len(call.wanted) == 1:
             grads, order = [grads], call.wanted
-        if not isinstance(grads, tuple | list) or len(grads) != len(order):
-            raise Failure("form", f"the VJP must return one entry for each of {', '.join(order)}")
-        found = dict(zip(order, grads, strict=True))
+        extra = {x.name for x in call.site.op.inputs if x.is_extra} - {*call.wanted}
+        needed = [name for name in order if name not in extra]
+        if not isinstance(grads, tuple | list) or not len(needed) <= len(grads) <= len(order):
+            raise Failure("form", f"the VJP must return one entry for each of {', '.join(needed)}")
+        found = dict(zip(order, grads, strict=False))
         return call.spread(
-            [require_own(f"the gradient of {x}", found[x], kinds) for x in call.wanted]
+            [require_own(f"the gradient of {x}", found.get(x), kinds) for x in call.wanted]
         )
 
     def own_targets(

@@ -33,9 +33,10 @@ from truestep.adapters.torch.optimizers import TorchTarget, with_traits
 from truestep.adapters.transcript import Scope, Transcript, array_source, call_source, dict_source
 from truestep.core import families
 from truestep.core.errors import UsageError
+from truestep.core.op_table import NOT_IN_TORCH
 from truestep.core.options import Options
 from truestep.core.signatures import OpSignature
-from truestep.judge.failure import Failure, require_array
+from truestep.judge.failure import Failure, Refusal, require_array
 from truestep.spec.optim.rule import Rule
 
 
@@ -98,9 +99,15 @@ class TorchLibrary(Library):
             call.spread_line(),
         ]
 
+    def seeded(self, expression: str) -> str:
+        generator = "torch.default_generator" if current_device() == "cpu" else "torch.cuda"
+        return f"({generator}.manual_seed(0), {expression})[1]"
+
     def run_op(self, call: WrittenCall, scope: Scope) -> Results:
-        # A module that is built for the call would draw its weights from the user's generator.
-        with torch.inference_mode(False), torch.enable_grad(), torch.random.fork_rng(devices=[]):
+        # A module that is built for the call, or dropout, would draw from the user's generator.
+        is_on_gpu = current_device() == "cuda" and torch.cuda.is_available()
+        gpus = [torch.cuda.current_device()] if is_on_gpu else []
+        with torch.inference_mode(False), torch.enable_grad(), torch.random.fork_rng(gpus):
             transcript = Transcript(self, scope)
             transcript.names |= {name: self.array(x) for name, x in call.site.arrays.items()}
             if call.site.cotangent is not None:
@@ -161,10 +168,15 @@ class TorchOp(WrittenOp):
     """One of torch's own ops."""
 
     def __init__(self, op: OpSignature, limits: Limits | None = None) -> None:
-        super().__init__(op, LIBRARY, Scope(), limits or Limits())
+        limits = (limits or Limits()).lacking(op, NOT_IN_TORCH, "torch")
+        super().__init__(op, LIBRARY, Scope(), limits)
+        self.draws_dropout = op.family is families.ATTENTION
 
     def _expression(self, site: CallSite) -> str:
-        return site.as_declared(f"torch.{self.op.torch_name}", _as_torch_takes(site))
+        if "attn_mask" in site.present and site.resolved["is_causal"]:
+            raise Refusal("torch takes attn_mask or is_causal, and not both")
+        function = f"torch.{self.op.torch_name}"
+        return site.as_declared(function, _as_torch_takes(site), lacking=NOT_IN_TORCH)
 
 
 def _checksum(placed: GuardedArray) -> int:

@@ -43,6 +43,10 @@ _SYNONYMS = {
     "dilation": "kernel_dilation",
     "groups": "feature_group_count",
     "is_causal": "causal",
+    "attn_mask": "mask attention_mask attn_bias bias",
+    "dropout_p": "dropout dropout_rate",
+    "window": "window_size sliding_window local_window_size",
+    "softcap": "soft_cap logit_cap logits_soft_cap attn_logit_softcapping",
     "scale": "sm_scale softmax_scale",
     "label_smoothing": "smoothing",
     # What a module's constructor needs to know of the shapes.
@@ -52,6 +56,8 @@ _SYNONYMS = {
     "in_channels": "in_features",
     "out_channels": "out_features features filters",
 }
+# How code says that it has no window, no cap or no dropout.
+_UNUSED = (None, 0, -1, (-1, -1), (None, None))
 _OPPOSITES = ("use_running_average", "inference")  # of `training`
 
 
@@ -73,9 +79,7 @@ class OpArguments(Arguments):
 
     def texts(self, values: Mapping[str, Any], scope: Scope) -> tuple[list[str], dict[str, str]]:
         """`values` are under our names. A value that is the default anyway is left out."""
-        given = {
-            x: _as_taken(self.parameters[x], ours, values[ours]) for ours, x in self.names.items()
-        }
+        given = {x: _as_taken(self.parameters[x], ours, values) for ours, x in self.names.items()}
         given |= self.extra
         listed = list(self.parameters.values())
         given = {
@@ -89,7 +93,13 @@ class OpArguments(Arguments):
         return positional, {name: _text(name, value, scope) for name, value in given.items()}
 
 
-def _as_taken(parameter: Parameter, ours: str, value: Any) -> Any:
+def _as_taken(parameter: Parameter, ours: str, values: Mapping[str, Any]) -> Any:
+    value = values[ours]
+    if ours in ("window", "softcap") and "is_causal" in values:
+        if value is None and parameter.default in _UNUSED:
+            return parameter.default
+        if value and ours == "window" and isinstance(parameter.default, tuple):
+            return value - 1, 0 if values["is_causal"] else value - 1  # the keys on either side
     if ours == "approximate" and _kind(parameter) is bool:
         return value == "tanh"
     is_single = isinstance(value, tuple) and len(value) == 1
@@ -169,7 +179,7 @@ def _by_position(
     # What has a default may be anything else, such as a residual.
     left = [x for x in (free if sizes else slots) if x.name not in found.values()]
     rest = [each.name for each in left if each.default is each.empty]
-    optional = [each for each in inputs if each.optional and each.name not in done]
+    optional = [x for x in inputs if x.optional and not x.is_extra and x.name not in done]
     if len(rest) < len(optional):
         optional = [each for each in optional if each.role != "statistic"]
     wanted = [*(x for x in sizes if x not in done), *(each.name for each in optional)]
@@ -218,6 +228,8 @@ def is_telling(ours: str, theirs: str, renames: Mapping[str, str]) -> bool:
 
 def under_our_names(request: OpRequest) -> OpRequest:
     """So that `--set axis=0` holds `dim`."""
-    names = match(dict.fromkeys(request.op.attributes, request.settings), request.renames)
+    # An extra attribute may have another unit under their name, as a window has.
+    usual = [name for name, each in request.op.attributes.items() if not each.is_extra]
+    names = match(dict.fromkeys(usual, request.settings), request.renames)
     ours = {theirs: name for name, theirs in names.items()}
     return replace(request, settings={ours.get(x, x): y for x, y in request.settings.items()})

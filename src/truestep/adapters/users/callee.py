@@ -25,11 +25,14 @@ from truestep.adapters.users.arguments import (
     OpArguments,
     Variable,
     bind_op_arguments,
+    spellings,
 )
 from truestep.adapters.users.conventions import Convention
 from truestep.core import families
 from truestep.core.errors import UsageError, unknown
+from truestep.core.op_table import NOT_IN_TORCH
 from truestep.core.signatures import REQUIRED, OpSignature
+from truestep.judge.failure import Refusal
 
 # Names that a call or its reproduction uses for something else.
 _RESERVED = {
@@ -58,6 +61,7 @@ Bound = TypeVar("Bound")
 class Backward(NamedTuple):
     name: str
     arguments: OpArguments
+    lacking: Collection[str] = ()  # the extra arguments that only the function takes
 
 
 class Callee:
@@ -65,6 +69,8 @@ class Callee:
 
     library: str | None = None  # if its type says so
     vjp: Backward | None = None  # a NumPy function's
+    hides_by_true = False  # its boolean attn_mask is the opposite of the op's
+    gives_more = False  # it returns a tuple, which starts with the op's one output
     is_in_place = False  # it writes to a torch tensor, which autograd forbids on a leaf
 
     def __init__(self, origin: Origin, request: OpRequest, convention: Convention) -> None:
@@ -86,7 +92,21 @@ class Callee:
     def _values_of(self, site: CallSite) -> dict[str, Any]:
         copied = site.real if self.is_in_place and site.cotangent is not None else ()
         texts = {name: f"{x}.clone()" if name in copied else x for name, x in site.tensors.items()}
-        return written_out(site) | {name: Variable(text) for name, text in texts.items()}
+        if self.hides_by_true and "attn_mask" in {*site.present} - {*site.real}:
+            texts["attn_mask"] = "~attn_mask"
+        unused = {x.name: None for x in self.op.inputs if x.is_extra and x.name not in site.present}
+        return written_out(site) | {name: Variable(text) for name, text in texts.items()} | unused
+
+    @property
+    def draws_dropout(self) -> bool:
+        return self.op.family is families.ATTENTION and "dropout_mask" not in self.names
+
+    @property
+    def may_not_train(self) -> bool:
+        """Whether it has a mode, or an argument for one, in which dropout is rightly off."""
+        theirs = {name for each in self.bound for name in each.parameters}
+        modes = {*spellings("training", {}), "deterministic", "module"}
+        return not isinstance(self, FunctionCallee) or bool(theirs & modes)
 
     def _settle(self, held: Mapping[str, Any], varied: Collection[str] = ()) -> Limits:
         """Checks the binding, and gives the limits that follow from it.
@@ -99,6 +119,8 @@ class Callee:
         if any(each.name in absent and not each.optional for each in op.inputs):
             wanted = f"{op.name}({', '.join(x.name for x in op.inputs if not x.optional)})"
             raise UsageError(f"{self.origin.name} cannot be called as {wanted}")
+        if "dropout_p" in (*names, *held):  # then it draws the mask, if it does not take it
+            absent -= {"dropout_mask"}
         for each in self.bound:
             require_complete(self.origin.name, each, op.name)
         if op.family is families.BATCH_NORM and "running_mean" in absent:
@@ -159,6 +181,8 @@ class FunctionCallee(Callee):
     def expression(self, site: CallSite) -> str:
         values = self._values_of(site)
         if site.cotangent is not None and self.vjp:
+            for name in (x for x in site.extras if x in self.vjp.lacking):
+                raise Refusal(f"{self.vjp.name} has no {self.names[name]}")
             return self.vjp.arguments.write(self.vjp.name, values, self.scope, site.cotangent_text)
         return self.bound[0].write(self.name, values, self.scope)
 
@@ -202,6 +226,7 @@ def _function_signature(function: Any, op: OpSignature) -> Sequence[Parameter]:
     return [
         each.replace(default=each.empty) if name in op.attributes else each
         for name, each in op.signature.parameters.items()
+        if name not in NOT_IN_TORCH
     ]
 
 
@@ -221,7 +246,11 @@ def find_vjp(callee: Callee) -> Backward | None:
     if (signature := signature_of(vjp)) is None:
         return Backward(text, callee.bound[0])
     _require_order(text, [each.name for each in signature], callee.bound[0])
-    return Backward(text, _arguments(text, signature, callee))
+    taken = {each.name for each in signature}
+    extra = [x.name for x in callee.op.parameters if x.is_extra and x.name in callee.names]
+    takes_any = any(each.kind is each.VAR_KEYWORD for each in signature)
+    lacking = [name for name in extra if callee.names[name] not in taken and not takes_any]
+    return Backward(text, _arguments(text, signature, callee), lacking)
 
 
 def _require_order(text: str, names: Sequence[str], function: OpArguments) -> None:
@@ -239,7 +268,8 @@ def _arguments(text: str, signature: Sequence[Parameter], callee: Callee) -> OpA
     function, named = callee.bound[0], {each.name for each in signature[1:]}
     takes_any = any(each.kind is each.VAR_KEYWORD for each in signature)
     for ours, theirs in function.names.items():
-        is_varied = ours in callee.op.attributes and ours not in callee.limits.held
+        attribute = callee.op.attributes.get(ours)
+        is_varied = attribute and not attribute.is_extra and ours not in callee.limits.held
         by_name = function.parameters[theirs].kind is not Parameter.POSITIONAL_ONLY
         if is_varied and by_name and theirs not in named and not takes_any:
             raise UsageError(

@@ -5,7 +5,7 @@ narrows what is checked; a wrong result never does. The report says how it was b
 """
 
 import itertools
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -16,7 +16,7 @@ from truestep.adapters.limits import TUPLE, Limits, aspects_of
 from truestep.adapters.loading import Origin
 from truestep.adapters.op_calls import OpRequest, plain_arrays, plain_case, problem_of
 from truestep.adapters.users.arguments import under_our_names
-from truestep.adapters.users.attention_arguments import rewritten_calls
+from truestep.adapters.users.attention_probes import Findings, probe_attention, with_lse
 from truestep.adapters.users.callee import (
     Callee,
     FunctionCallee,
@@ -107,13 +107,20 @@ def _target(found: _Capabilities) -> UsersOp:
     taken, case = found.taken, found.taken.case
     assert case is not None
     causes = check_reading(found.calls)
-    rewritten = dict(rewritten_calls(taken, found.limits))
-    notes = _remarks_on(taken, rewritten)
+    is_attention = taken.callee.op.family is families.ATTENTION
+    more = probe_attention(taken, found.limits) if is_attention else Findings(found.limits)
+    taken.callee.limits = replace(taken.callee.limits, without=more.limits.without)
+    notes, causes = [*_remarks_on(taken), *more.notes], [*causes, *more.causes]
     if TUPLE in found.limits.forms.get("normalized_shape", ()) and is_for_one_axis(taken):
         notes.append("if it is meant for the last axis alone, annotate normalized_shape: int")
-    target = UsersOp(taken.callee, taken.library, found.limits, case, notes, causes)
-    target.rewritten = rewritten
-    return target
+    target = partial(UsersOp, library=taken.library, limits=more.limits, plain=case, causes=causes)
+    if not taken.callee.gives_more:
+        return target(taken.callee, notes=notes)
+    if (both := with_lse(taken)) is None:
+        return target(taken.callee, notes=[*notes, "not judged: any result but the first"])
+    forward = target(both, notes=notes)
+    forward.backward = target(taken.callee, notes=[*notes, "not judged: a gradient through lse"])
+    return forward
 
 
 def _open_aspects(callee: Callee) -> dict[str, Sequence[str]]:
@@ -145,7 +152,11 @@ def _first_taken(callee: Callee, name: str) -> PlainCall:
     if name == "jax":
         library.require_device()
     for each in (x for x in _probes(callee, library) if x.case is not None):
-        if (problem := problem_of(each.run)) is None or problem.kind in FATAL_KINDS:
+        problem = problem_of(each.run)
+        if problem and callee.op.family is families.ATTENTION and "type tuple" in problem.problem:
+            callee.gives_more = True
+            problem = problem_of(each.run)
+        if problem is None or problem.kind in FATAL_KINDS:
             _require_heads_first(each)
             return each
         if problem.kind != "raised":
@@ -212,14 +223,10 @@ def _is_taken(other: PlainCall, taken: PlainCall) -> bool:
     return other == taken or other.case is None or not other.raises()
 
 
-def _remarks_on(taken: PlainCall, judged: Collection[str]) -> list[str]:
-    """Raises UsageError if a hand-written VJP cannot be called.
-
-    `judged` names the arguments that are varied although the op lacks them.
-    """
+def _remarks_on(taken: PlainCall) -> list[str]:
+    """Raises UsageError if a hand-written VJP cannot be called."""
     callee = taken.callee
-    unvaried = _unvaried(callee, judged)
-    return [_binding_note(taken), *_convention(callee), *unvaried, *_gradient_notes(taken)]
+    return [_binding_note(taken), *_convention(callee), *_unvaried(callee), *_gradient_notes(taken)]
 
 
 def _convention(callee: Callee) -> list[str]:
@@ -236,8 +243,8 @@ def _binding_note(taken: PlainCall) -> str:
     return "; ".join([f"called on {taken.library}", *[", ".join(renamed)] * bool(renamed)])
 
 
-def _unvaried(callee: Callee, judged: Collection[str]) -> Iterator[str]:
-    unbound = [x for each in callee.bound for x in each.unbound if x.name not in judged]
+def _unvaried(callee: Callee) -> Iterator[str]:
+    unbound = [x for each in callee.bound for x in each.unbound]
     if unbound:
         yield f"not judged: any value of {', '.join(x.name for x in unbound)} but the default"
     numbers = [each.name for each in unbound if type(each.default) in (int, float, tuple)]

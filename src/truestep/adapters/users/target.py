@@ -36,10 +36,12 @@ class BoundOp(WrittenOp):
         super().__init__(callee.op, library, callee.scope, limits)
         self.has_vjp &= library.name != "numpy" or callee.vjp is not None
         self._callee, self._convention = callee, callee.convention
+        self.draws_dropout = callee.draws_dropout
         self._order = gradient_order(callee) if library.name == "numpy" else None
 
     def _expression(self, site: CallSite) -> str:
-        return self._callee.expression(site)
+        is_forward = site.cotangent is None or not self._callee.vjp
+        return self._callee.expression(site) + "[0]" * (self._callee.gives_more and is_forward)
 
     def fit_values(self, inputs: Sequence[Array | None]) -> Sequence[Array | None]:
         pairs = zip(self.op.declared(len(inputs)), inputs, strict=True)
@@ -74,7 +76,8 @@ class BoundOp(WrittenOp):
 
 def _result_names(call: WrittenCall) -> list[str]:
     """For each result, the array whose axes it has."""
-    return [RESULT] if call.site.cotangent is None else list(call.site.inputs)
+    site = call.site
+    return [RESULT, *site.op.outputs[1:]] if site.cotangent is None else list(site.inputs)
 
 
 class UsersOp(BoundOp):
@@ -119,7 +122,19 @@ class UsersOp(BoundOp):
         is_plain = all(each.layout == "contiguous" for each in site.present.values())
         if not is_plain and self._takes([x and place(x.array) for x in inputs], site.given):
             return "an input that is not contiguous and aligned"
-        return None
+        used = [name for name in site.extras if name not in (*self.limits.held, "dropout_mask")]
+        if "enable_gqa" in used and self._ignores_groups(inputs, site.given):
+            return None
+        return " with ".join(used + ["is_causal"] * site.resolved["is_causal"]) if used else None
+
+    def _ignores_groups(self, inputs: Inputs, attributes: Attributes) -> bool:
+        """An error that `enable_gqa` does not change shows that it is ignored."""
+        call = partial(BoundOp.call, self, inputs, None)
+        on, off = (
+            problem_of(partial(call, {**attributes, "enable_gqa": x})) for x in (True, False)
+        )
+        is_grouped = len({each.array.shape[:-2] for each in inputs[:2] if each}) > 1
+        return bool(is_grouped and on and off and on.problem == off.problem)
 
     def _takes(self, inputs: Inputs, attributes: Attributes) -> bool:
         try:

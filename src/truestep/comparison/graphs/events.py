@@ -196,7 +196,7 @@ class GraphWatcher:
         assert node.op is not None
         copies = [(None, None) if x is None else run.copies[x] for x in node.inputs]
         inputs = [value for value, _ in copies]
-        roles = node.op.roles([None if x is None else x.shape for x in inputs])
+        roles = node.op.roles_of(inputs)
         reals = [role in ("real", "statistic") for role in roles]
         pairs = zip(roles, copies, strict=True)
         wanted = [cotangent is not None and x == "real" and y[1] is not None for x, y in pairs]

@@ -80,7 +80,8 @@ def _cases(op: OpSignature, cases: Cases, is_vjp: bool) -> Iterator[OpCase]:
     usual = cases.usual[0]
     count = len(usual.shapes) if op.takes_list else len(op.inputs)
     for layout, position in itertools.product(LAYOUTS[1:], range(count + is_vjp)):
-        yield replace(usual, layouts=(*["contiguous"] * position, layout))
+        if position == count or not op.declared(count)[position].is_extra:
+            yield replace(usual, layouts=(*["contiguous"] * position, layout))
     if is_vjp:
         yield from (x for each in cases.usual for x in _as_autograd_calls(op, each, count))
 
@@ -124,7 +125,8 @@ def drawn_op_cases(draw_from: st.DrawFn, op: OpSignature) -> OpCase:
             attributes = {**attributes, name: draw.pick(*attribute.tries)}
     layouts = tuple(draw.pick("contiguous", *LAYOUTS) for _ in range(len(shapes) + 1))
     drawn = OpCase(tuple(shapes), draw.pick(*KINDS[1:]), attributes, layouts, 0, draw.of(seeds))
-    case = for_op(drawn, op)
+    either = [at for at, each in enumerate(op.inputs) if each.may_be_boolean]
+    case = for_op(replace(drawn, booleans=tuple(x for x in either if draw.pick(False, True))), op)
     if case is None:
         hypothesis.reject()
     return case

@@ -7,9 +7,10 @@ from typing import Any
 import numpy as np
 from numpy.random import Generator
 
+from truestep.adapters.attention import band_of
 from truestep.adapters.inputs.cases import OpCase
 from truestep.adapters.inputs.values import draw, random_signs, stored, tile
-from truestep.core.families import class_axis
+from truestep.core.families import ATTENTION, class_axis
 from truestep.core.formats import Format
 from truestep.core.shapes import Shape
 from truestep.core.signatures import Input, OpSignature
@@ -50,7 +51,7 @@ def op_values(op: OpSignature, case: OpCase, format: Format) -> tuple[list[Array
     """Each input, and the cotangent, which is a tuple for an op with several outputs."""
     outputs = op.output_shapes(case.shapes, case.attributes)
     declared = (*op.declared(len(case.shapes)), *map(Input, op.cotangents))
-    roles = (*op.roles(case.shapes), *["real"] * len(outputs))
+    roles = (*op.roles(case.shapes, case.booleans), *["real"] * len(outputs))
     # Where no element affects another, a short pattern repeats, and a large case costs little.
     repeats = op.is_elementwise(case.shapes, case.attributes)
 
@@ -59,10 +60,14 @@ def op_values(op: OpSignature, case: OpCase, format: Format) -> tuple[list[Array
         rng = np.random.default_rng((position, case.variation, case.seed))
         if roles[position] == "index":
             return tile(_indices(op, case, declared[position], rng, length), shape, case.shift)
+        if declared[position].may_be_boolean:
+            return _attention_mask(case, shape, rng, format)
         if roles[position] == "mask":
             return tile((rng.random(length) < 0.6) | (case.values == "ones"), shape, case.shift)
         is_first = position == roles.index("real")
         kind = case.values if is_first or case.values not in _OF_THE_FIRST else "small"
+        if kind in MASKS and op.family is ATTENTION:
+            kind = "small"  # its mask holds them
         if kind == "last_wins" and position >= len(case.shapes):
             kind = "small"  # a sum of such cotangents would overflow
         if kind == "rise_and_fall":
@@ -88,7 +93,8 @@ def op_values(op: OpSignature, case: OpCase, format: Format) -> tuple[list[Array
             pattern[rng.integers(0, length, 3)] = (np.nan, np.inf, -np.inf)
         return tile(pattern, shape, case.shift)
 
-    inputs = [None if shape is None else array(at, shape) for at, shape in enumerate(case.shapes)]
+    shapes = enumerate(op.complete(case.shapes))
+    inputs = [None if shape is None else array(at, shape) for at, shape in shapes]
     return inputs, op.packed([array(at, x) for at, x in enumerate(outputs, len(inputs))])
 
 
@@ -137,6 +143,29 @@ def _masked(kind: str, shape: Shape, rng: Generator, format: Format) -> Array:
     hidden = ((column < length // 2) | (rng.random(shape) < 0.25)) & (column < length - 1)
     mask = -math.inf if kind == "masked" and format.specials == "ieee" else -float(format.largest)
     return np.asarray(np.where(hidden, mask, rng.standard_normal(shape)).astype(format.dtype))
+
+
+def _attention_mask(case: OpCase, shape: Shape, rng: Generator, format: Format) -> Array:
+    """It leaves each query one of the keys that it would see anyway, except in an empty row.
+
+    The kinds of `MASKS` hide the first half of the keys, which are whole blocks of a long row.
+    """
+    band = band_of(case.shapes, case.attributes)
+    seen = np.atleast_2d(rng.random(shape) < 0.6)
+    if case.values in MASKS:
+        seen[..., : seen.shape[-1] // 2] = False
+    queries, keys = band.shape
+    last = keys - 1 - band[:, ::-1].argmax(-1)
+    seen[..., np.arange(queries) % seen.shape[-2], last % seen.shape[-1]] = True
+    if case.has_empty_row and seen.size:
+        seen[np.unravel_index(0, seen.shape[:-1])] = False
+    if case.booleans:
+        return seen.reshape(shape)
+    is_lowest = case.values == "masked_lowest" and not case.has_empty_row
+    low = -float(format.largest) if is_lowest or format.specials != "ieee" else -math.inf
+    return np.asarray(
+        np.where(seen.reshape(shape), rng.uniform(-2, 2, shape), low).astype(format.dtype)
+    )
 
 
 def _rise_and_fall(shape: Shape) -> Array:

@@ -108,8 +108,9 @@ def _check(hello: Hello) -> None:
     for name in (each for each in hello.vjps if each not in hello.ops):
         raise UsageError(f'{name} is in "vjps" but not in "ops"')
     for name, listed in hello.ops.items():
-        for each in (x for x in listed if x not in get_op(name).attributes):
-            raise unknown(f"{name} attribute", each, get_op(name).attributes)
+        known = [*get_op(name).attributes, *(x.name for x in get_op(name).inputs if x.is_extra)]
+        for each in (x for x in listed if x not in known):
+            raise unknown(f"{name} attribute", each, known)
 
 
 def _subjects(reply: Mapping[str, Any], key: str) -> dict[str, list[str]]:
@@ -176,13 +177,14 @@ def op_message(call: OpCall, wanted: Sequence[str]) -> Message:
     op, format = call.op, format_of(next(iter(call.reals.values())), "an input")
     kind = "op" if call.cotangent is None else "vjp"
     fields = {"kind": kind, "op": op.name, "format": format.name}
-    attributes = op.resolve(call.attributes)
+    attributes = op.mentioned(op.resolve(call.attributes))
     if op.family is families.NORM:
         attributes["normalized_shape"] = families.normalized_shape(call.shapes, attributes)
     if attributes.get("dim") == ():
         attributes["dim"] = None
     output = op.output_shape(call.shapes, call.attributes)
-    shapes = dict(zip(call.traced.names, call.shapes, strict=True))
+    unused = {x.name for x in op.inputs if x.is_extra and x.name not in call.arrays}
+    shapes = {x: y for x, y in zip(call.traced.names, call.shapes, strict=True) if x not in unused}
     every = {
         **fields,
         **{f"option.{name}": x for name, x in attributes.items()},
@@ -200,7 +202,7 @@ def op_message(call: OpCall, wanted: Sequence[str]) -> Message:
 def judged_results(call: OpCall, without: frozenset[str]) -> list[str]:
     if call.cotangent is None:
         return ["output"]
-    roles = zip(call.traced.names, call.op.roles(call.shapes), strict=True)
+    roles = zip(call.traced.names, call.op.roles_of(call.inputs), strict=True)
     return [f"grad_{x}" for x, role in roles if role == "real" and f"{x}-gradient" not in without]
 
 

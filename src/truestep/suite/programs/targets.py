@@ -233,7 +233,9 @@ class _ProgramOp(OpTarget):
         unread = optional - named
         # An op that does not read this one normalizes the last axis.
         forms = dict.fromkeys(unread & {"normalized_shape"}, (INTEGER,))
-        self.limits = replace(request.limits, defaulted=frozenset(unread - set(forms)), forms=forms)
+        absent = frozenset(x.name for x in self.op.inputs if x.is_extra) - named
+        defaulted = frozenset(unread - set(forms))
+        self.limits = replace(request.limits, defaulted=defaulted, forms=forms, absent=absent)
         self.notes = self.limits.describe(self.op)
 
     def fit(self, case: OpCase) -> OpCase | None:

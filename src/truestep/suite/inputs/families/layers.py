@@ -90,8 +90,50 @@ def fixed_attention(op: OpSignature, is_vjp: bool) -> Cases:
         *(replace(of((4, 1), queries, 2, 1, 1), values="opposed") for queries in (1, 3)),
         of((1, 1), 35, 35, 1, 1, is_causal=True),
     ]
+    others += _attention_arguments()
     long, longest = ([of((1, 1), 1, keys, 1, 1)] for keys in (259, LONG))
     return Cases([of((1, 1), 3, 3, 2, 2)], others, long, longest)
+
+
+def _attention_arguments() -> list[OpCase]:
+    """Each has few features and keys, so that ignoring its argument shows in 16 bits too."""
+
+    def of(heads: Shape, queries: int, keys: int, mask: Shape | None = None, **more: Any) -> OpCase:
+        shapes = (1, heads[0], queries, 2), *[(1, heads[-1], keys, 2)] * 2
+        kept = (1, heads[0], queries, keys) if "dropout_p" in more else None
+        return case_of(*shapes, mask, kept, **{"is_causal": False, **more})
+
+    def boolean(case: OpCase) -> OpCase:
+        return replace(case, booleans=(3,))
+
+    whole, shared, padding = (of((2,), 3, 3, x) for x in ((1, 2, 3, 3), (1, 1, 3, 3), (1, 1, 1, 3)))
+    right = {"alignment": "bottom_right", "is_causal": True}
+    long = of((1,), 1, 259, (1, 1, 1, 259))
+    return [
+        whole,
+        replace(shared, values="masked_lowest"),
+        padding,
+        boolean(whole),
+        boolean(shared),
+        boolean(of((2,), 2, 4, (2, 4))),
+        boolean(of((1,), 4, 4, (1, 1, 4, 4), is_causal=True)),
+        replace(long, values="masked"),
+        replace(boolean(shared), has_empty_row=True),
+        replace(shared, has_empty_row=True),
+        of((4, 2), 2, 2, enable_gqa=True),
+        of((4, 2), 2, 3, (1, 4, 2, 3), enable_gqa=True),
+        of((3, 1), 2, 2, enable_gqa=True, is_causal=True),
+        of((1,), 2, 4, **right),
+        of((1,), 3, 2, **right),
+        of((1,), 4, 4, window=2, is_causal=True),
+        of((1,), 4, 4, window=2),
+        of((1,), 2, 5, window=3, **right),
+        replace(of((1,), 3, 3, softcap=0.5, scale=2.0), values="normal"),
+        replace(of((1,), 3, 3, (1, 1, 3, 3), softcap=1.5), values="normal"),
+        of((2,), 3, 3, dropout_p=0.5),
+        # Enough weights to count those that are dropped.
+        replace(of((1,), 32, 32, dropout_p=0.25), is_screened=True),
+    ]
 
 
 def draw_attention(draw: Draw, op: OpSignature) -> Structure:
@@ -99,7 +141,15 @@ def draw_attention(draw: Draw, op: OpSignature) -> Structure:
     queries, keys, features = draw.size(), draw.size(4), draw.size()
     width = draw.pick(features, features, draw.size())
     shapes = ((queries, features), (keys, features), (keys, width))
-    return [(*batch, *each) for each in shapes], {}
+    query, key, value = ((*batch, *each) for each in shapes)
+    extras = {"dropout_p": 0.25, "alignment": "bottom_right", "window": 2, "softcap": 1.5}
+    extras |= {"enable_gqa": True} if batch else {}
+    given = {name: x for name, x in extras.items() if draw.pick(False, False, False, True)}
+    if "enable_gqa" in given:
+        query = (*batch[:-1], 2 * batch[-1], *query[-2:])
+    scores = (*query[:-1], keys)
+    mask = draw.pick(None, None, scores, (*draw.operand(scores[:-2]), queries, keys))
+    return [query, key, value, mask, scores if "dropout_p" in given else None], given
 
 
 def fixed_convolution(op: OpSignature, is_vjp: bool) -> Cases:
