@@ -11,6 +11,7 @@ from truestep.adapters.inputs.actions import Inject, Start
 from truestep.adapters.inputs.cases import OpCase
 from truestep.adapters.inputs.layouts import GuardedArray
 from truestep.adapters.inputs.space import Space
+from truestep.adapters.sizes import Sizes
 from truestep.adapters.transcript import Transcript
 from truestep.core.formats import HARDWARE_FORMATS, Format, get_format
 from truestep.core.signatures import OpSignature
@@ -155,6 +156,7 @@ class OpTarget(ABC):
     keeps_format = True  # it promises results in the format of its inputs
     notes: Sequence[str] = ()  # how it was bound, and what was not varied
     causes: Sequence[str] = ()  # of a wrong value, where probing has shown them
+    sizes: Sizes = MappingProxyType({})  # by axis, if it takes only some
 
     def __init__(self, op: OpSignature) -> None:
         self.op = op

@@ -12,6 +12,7 @@ from typing import Any
 from truestep.adapters.attention import leaving_out
 from truestep.adapters.inputs.cases import OpCase
 from truestep.adapters.resizing import Frame, resize, rows_of, with_masks_fitted
+from truestep.adapters.sizes import MOST_ELEMENTS, Sizes, at_sizes, has_sizes, in_words
 from truestep.core import families
 from truestep.core.errors import UsageError
 from truestep.core.shapes import Shape, broadcast, with_size
@@ -31,6 +32,7 @@ class Limits:
     required: frozenset[str] = frozenset()  # and those that always are
     forms: Mapping[str, Sequence[str]] = field(default_factory=dict)  # what is taken of an aspect
     without: frozenset[str] = frozenset()  # "vjp", or such as "target-gradient"
+    lengths: Sizes = field(default_factory=dict)  # named axes that take only some
 
     def wanted(self, inputs: Sequence[str]) -> list[str]:
         return [name for name in inputs if f"{name}-gradient" not in self.without]
@@ -62,7 +64,26 @@ class Limits:
         work = _work(op, fitted)
         if work is None or not frame.admits(op, fitted):
             return None
-        return _trimmed(op, fitted) if self.sizes and work > MOST_WORK else fitted
+        is_costly = self.sizes and work > MOST_WORK and not case.is_sized
+        affordable = _trimmed(op, fitted) if is_costly else fitted
+        if affordable is None or not self.lengths:
+            return affordable
+        admitted = (x for x in at_sizes(op, affordable, self.lengths) if self.admits(op, x))
+        return next((replace(each, is_sized=True) for each in admitted), None)
+
+    def admits(self, op: OpSignature, case: OpCase) -> bool:
+        """Whether a fitted case whose axes were given other lengths is still one to run."""
+        held = {name: x for name, x in self.held.items() if name in case.attributes}
+        aspects = [
+            (x, self.forms[name]) for name, x in aspects_of(op).items() if name in self.forms
+        ]
+        return (
+            _work(op, case) is not None
+            and Frame(held, None, self.sizes, self.absent, self.required).admits(op, case)
+            and all(aspect.form(case) in forms for aspect, forms in aspects)
+            and has_sizes(op, case, self.lengths)
+            and all(math.prod(each) <= MOST_ELEMENTS for each in case.shapes if each)
+        )
 
     def _fixed(self, op: OpSignature) -> list[str]:
         unnamed = [x for x in op.attributes.values() if x.name in self.defaulted]
@@ -73,10 +94,14 @@ class Limits:
         return fixed + [f"rank {' or '.join(map(str, self.ranks))}"] * bool(self.ranks)
 
     def why_nothing_fits(self, op: OpSignature) -> str:
-        return f"{op.name} has no case with {', '.join(self._fixed(op))}"
+        fixed = f" with {', '.join(each)}" if (each := self._fixed(op)) else ""
+        sized = f" in which {in_words(self.lengths)}, and no tensor has over 2²⁴ elements"
+        return f"{op.name} has no case{fixed}{sized * bool(self.lengths)}"
 
     def describe(self, op: OpSignature) -> list[str]:
         notes = [f"not varied: {', '.join(fixed)}"] if (fixed := self._fixed(op)) else []
+        if self.lengths:
+            notes.append(f"never tried: any size but those where {in_words(self.lengths)}")
         for name, aspect in aspects_of(op).items():
             left = [each for each in aspect.forms if each not in self.forms.get(name, aspect.forms)]
             notes += [f"not taken: {name} {' or '.join(left)}"] if left else []

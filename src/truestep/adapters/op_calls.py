@@ -20,6 +20,7 @@ from truestep.adapters.inputs.cases import OpCase
 from truestep.adapters.inputs.layouts import GuardedArray, place
 from truestep.adapters.libraries import Library
 from truestep.adapters.limits import Limits
+from truestep.adapters.sizes import Sizes
 from truestep.adapters.transcript import Scope, Transcript, call_source, literal
 from truestep.core import families
 from truestep.core.errors import UsageError
@@ -143,7 +144,7 @@ class WrittenCall:
 class WrittenOp(OpTarget):
     def __init__(self, op: OpSignature, library: Library, scope: Scope, limits: Limits) -> None:
         super().__init__(op)
-        self.features, self.limits = library.features, limits
+        self.features, self.limits, self.sizes = library.features, limits, limits.lengths
         self.is_torch = library.name == "torch"
         self.has_vjp = "vjp" not in limits.without
         self.notes = limits.describe(op)
@@ -226,6 +227,7 @@ class OpRequest:
     rank: int | None = None
     without: frozenset[str] = frozenset()
     library: str | None = None
+    sizes: Sizes = field(default_factory=dict)
 
     @property
     def held(self) -> dict[str, Any]:
@@ -240,7 +242,7 @@ class OpRequest:
     @property
     def limits(self) -> Limits:
         ranks = () if self.rank is None else (self.rank,)
-        return Limits(self.held, ranks=ranks, without=self.without)
+        return Limits(self.held, ranks=ranks, without=self.without, lengths=self.sizes)
 
 
 def read_rank(rank: Any) -> int | None:

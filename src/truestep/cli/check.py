@@ -67,6 +67,9 @@ def check(
     settings: Settings = None,
     names: Names = None,
     rank: Annotated[int | None, option("--rank", "N", "The one rank that an op takes.")] = None,
+    sizes: Annotated[
+        Several, option("--sizes", "AXIS=SIZES", "What an op takes: head_dim=64,128, k=16n, 2^n.")
+    ] = None,
     library: Annotated[
         str | None, option("--library", "L", "torch, jax or numpy, if your op's is in doubt.")
     ] = None,
@@ -125,6 +128,7 @@ def check(
             options=_read_settings(settings),
             names=pairs(names, "--map"),
             rank=rank,
+            sizes=pairs(sizes, "--sizes"),
             library=library,
             without=split(without),
             profile=profile,

@@ -12,7 +12,7 @@ from truestep.core.errors import UsageError
 Arguments = ParamSpec("Arguments")
 Returned = TypeVar("Returned")
 
-_PAIRS = {"set": "options", "map": "names"}
+_PAIRS = {"set": "options", "map": "names", "sizes": "sizes"}
 _SWITCHES = ("huge", "update-expected")
 _VALUED = "rule|op|dtype|rank|library|without|profile|device|jobs|budget|seed|case|expected|timeout"
 # A flag may be only named, as in "--rank applies to ops". What follows is its value if it is no
@@ -22,7 +22,7 @@ _IS_VALUE = rf"(?=(?:{_WORDS})\b|[a-z_]*(?:[A-Z0-9=@]|[-.:][a-z]))"
 _VALUE = rf"(?: {_IS_VALUE}((?:\([^()]*\)|[^\s;()])*(?:\([^()]*\)|[^\s;,.:()])))?"
 _FLAG = re.compile(rf"(?<![\w-])--({'|'.join([*_PAIRS, _VALUED])})\b(?!-){_VALUE}")
 _SWITCH = re.compile(rf"(?<![\w-])--({'|'.join(_SWITCHES)})\b")
-_REPEATED = re.compile(r"(options|names)=\{([^{}]*)\} \1=\{")
+_REPEATED = re.compile(r"(options|names|sizes)=\{([^{}]*)\} \1=\{")
 
 
 def as_python(text: str) -> str:
@@ -30,14 +30,17 @@ def as_python(text: str) -> str:
     if "truestep check" in text:
         return text
     text = _SWITCH.sub(lambda found: f"{found[1].replace('-', '_')}=True", text)
-    return _REPEATED.sub(r"\1={\2, ", _FLAG.sub(_keyword, text))
+    text, merged = _FLAG.sub(_keyword, text), 1
+    while merged:
+        text, merged = _REPEATED.subn(r"\1={\2, ", text)
+    return text
 
 
 def _keyword(found: re.Match[str]) -> str:
     flag, value = found.groups()
     name, _, setting = (value or "").partition("=")
     if flag in _PAIRS and setting:
-        shown = _literal(setting) if flag == "set" else repr(setting)
+        shown = repr(setting) if flag == "map" else _literal(setting)
         return f"{_PAIRS[flag]}={{{name!r}: {shown}}}"
     return f"{_PAIRS.get(flag, flag)}={_literal(value) if value else ''}"
 

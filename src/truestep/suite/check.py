@@ -42,6 +42,7 @@ def check(
     options: Mapping[str, Any] | None = None,
     names: Mapping[str, str] | None = None,
     rank: int | None = None,
+    sizes: Mapping[str, Any] | None = None,
     library: str | None = None,
     without: str | Iterable[str] | None = None,
     profile: Profile | str | None = None,
@@ -66,6 +67,8 @@ def check(
     options: arguments to hold fixed, such as {"fused": True} or {"dim": -1}.
     names: the target's own names for arguments and state, such as {"lr": "learning_rate"}.
     rank: the one rank that an op's first input has.
+    sizes: the lengths that an op takes along named axes, such as {"head_dim": [64, 128]}. Each is
+        an integer, a list, a range, "16n" for multiples or "2^n". The default is to find out.
     library: "torch", "jax" or "numpy", whose arrays your op takes. The default is to find out.
     without: what to leave out, such as "absent-gradients" or "vjp". The report says so.
     device: "cpu" or "cuda". On a GPU, code for NumPy arrays is given CuPy's.
@@ -96,6 +99,9 @@ def check(
     assumed = [_assumptions(profile, each, settings, place) for each in formats or HARDWARE_FORMATS]
     setups = [Setup(each, seed, dropped, huge, place) for each in assumed]
     request = Request(_several(rule), _several(op), settings, renames, rank, dropped, library)
+    request = replace(request, sizes=as_mapping(sizes, "sizes"))
+    if request.sizes and not request.ops:
+        raise UsageError("--sizes names the axes of an op, so it needs --op")
     jobs = None if jobs is None else at_least("jobs", jobs, 1)
     worker = _worker(target, request, jobs, read_limit(timeout), budget, huge)
     if case is not None or is_case_file(target):

@@ -16,12 +16,12 @@ from truestep.judge.dropout import require_share
 from truestep.judge.failure import Failure, Refusal
 from truestep.judge.ops import OpCall
 from truestep.judge.steps import Oracle
-from truestep.suite.op_row import OpRow
+from truestep.suite.sized_row import SizedOpRow
 
 _MOST_CALLS = 64
 
 
-class DropoutRow(OpRow):
+class DropoutRow(SizedOpRow):
     _drawn: tuple[OpCall, OpCall] | None = None  # the last call, and that with the target's mask
 
     def _call(self, case: OpCase) -> OpCall:

@@ -15,6 +15,7 @@ from truestep.adapters.base import OpTarget
 from truestep.adapters.inputs.cases import OpCase
 from truestep.adapters.inputs.layouts import GuardedArray, place
 from truestep.adapters.op_calls import plain_case
+from truestep.adapters.sizes import has_sizes
 from truestep.core.errors import UsageError, WorkLimitError
 from truestep.core.formats import Format
 from truestep.core.shapes import Shape
@@ -56,7 +57,10 @@ def huge_case(target: OpTarget, format: Format, is_vjp: bool) -> OpCase | None:
         # Beside the arguments and the results, there is room for two temporaries.
         needed = repeats * (sum(sizes) * (1 + is_vjp) + 2 * max(sizes)) * format.dtype.itemsize
         if needed <= memory:
-            return replace(case, repeats=repeats)
+            huge = replace(case, repeats=repeats)
+            if not has_sizes(op, replace(case, shapes=tuple(whole_shapes(huge))), target.sizes):
+                raise Refusal("--huge needs a batch axis of any length, and the sizes limit it")
+            return huge
     raise Refusal(f"--huge needs {needed / 2**30:.0f} GiB of memory here")
 
 

@@ -16,9 +16,9 @@ from truestep.judge.failure import Refusal
 from truestep.judge.results import Result, row_title, with_dialect
 from truestep.suite.catalog import find_targets
 from truestep.suite.dropout_row import DropoutRow
-from truestep.suite.op_row import OpRow
 from truestep.suite.request import Request, Target
 from truestep.suite.row import RowTarget, Setup
+from truestep.suite.sized_row import SizedOpRow
 from truestep.suite.step_row import StepRow
 
 
@@ -71,7 +71,7 @@ class PlannedRow:
         if isinstance(self.target, OpTarget):
             is_vjp = self.variant == "vjp"
             target = (self.target.backward if is_vjp else None) or self.target
-            return (DropoutRow if target.draws_dropout else OpRow)(target, is_vjp, setup).run()
+            return (DropoutRow if target.draws_dropout else SizedOpRow)(target, is_vjp, setup).run()
         return StepRow(self.target, setup).run()
 
 

@@ -1,11 +1,12 @@
 """What a call asks of a target."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from truestep.adapters.base import OpTarget, OptimizerTarget
 from truestep.adapters.op_calls import OpRequest
+from truestep.adapters.sizes import read_sizes
 from truestep.core.signatures import OpSignature
 from truestep.judge.failure import Refusal
 from truestep.judge.results import Result
@@ -24,9 +25,11 @@ class Request:
     rank: int | None = None
     without: frozenset[str] = frozenset()
     library: str | None = None
+    sizes: Mapping[str, Any] = field(default_factory=dict)  # as the user wrote them
 
     def of(self, op: OpSignature) -> OpRequest:
-        return OpRequest(op, self.settings, self.renames, self.rank, self.without, self.library)
+        asked = self.settings, self.renames, self.rank, self.without, self.library
+        return OpRequest(op, *asked, read_sizes(op, self.sizes))
 
 
 @dataclass

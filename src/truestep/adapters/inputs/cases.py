@@ -82,6 +82,8 @@ class OpCase:
     repeats: int = 1  # of the whole call, along its batch axis
     booleans: tuple[int, ...] = ()  # the inputs that may be boolean, and are
     has_empty_row: bool = False  # attention's mask hides every key from one query
+    # It was fitted to a target's sizes, or derives from a case that was.
+    is_sized: bool = field(default=False, repr=False, compare=False)
 
     def layout(self, position: int) -> str:
         return self.layouts[position] if position < len(self.layouts) else "contiguous"

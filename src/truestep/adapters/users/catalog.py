@@ -1,20 +1,23 @@
 """Binds a user's op: as which kind of callable, on whose arrays, and in whose convention.
 
-Plain calls then show which ranks and forms of argument it takes. Only a forward call that raises
-narrows what is checked; a wrong result never does. The report says how it was bound.
+Plain calls then show which sizes, ranks and forms of argument it takes. Only a forward call that
+raises narrows what is checked; a wrong result never does. The report says how it was bound.
 """
 
 import itertools
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
 
+from truestep.adapters.axes import axis_names
 from truestep.adapters.libraries import Library, get_library, module_kind_of
 from truestep.adapters.limits import TUPLE, Limits, aspects_of
 from truestep.adapters.loading import Origin
 from truestep.adapters.op_calls import OpRequest, plain_arrays, plain_case, problem_of
+from truestep.adapters.sizes import Sizes, as_flags
 from truestep.adapters.users.arguments import under_our_names
 from truestep.adapters.users.attention_probes import Findings, probe_attention, with_lse
 from truestep.adapters.users.callee import (
@@ -32,6 +35,7 @@ from truestep.adapters.users.conventions import (
 )
 from truestep.adapters.users.modules import ModuleClass, ModuleInstance
 from truestep.adapters.users.readings import check_reading, conforms, is_for_one_axis
+from truestep.adapters.users.size_probes import found_sizes, round_sizes
 from truestep.adapters.users.target import PlainCall, UsersOp
 from truestep.adapters.watching import FATAL_KINDS
 from truestep.core import families
@@ -61,26 +65,47 @@ def users_op(origin: Origin, request: OpRequest) -> UsersOp:
     """Raises UsageError unless some plain call gives a result of the right shape."""
     settings = dict(under_our_names(request).settings)
     named = settings.pop("convention", None)
-    taken_as = partial(_taken, origin, replace(request, settings=settings))
+    taken_as = partial(_taken_at_its_sizes, origin, replace(request, settings=settings))
     if named is not None or (other := other_convention(request.op)) is None:
-        return _target(
-            _probe_capabilities(taken_as(named_convention(request.op, named or TORCH.name)))
-        )
+        only = named_convention(request.op, named or TORCH.name)
+        return _target(_probe_capabilities(taken_as(only)), request)
     # Where the shapes rule torch's order out, nothing else can be meant. Values may be a fault.
     possible = [TORCH, *[other] * bool(other.orders)]
-    found = _probe_capabilities(first_bound(partial(taken_as, each) for each in possible))
+    found = _probe_capabilities(taken_as(*possible))
     if found.taken.callee.convention is TORCH and not conforms(found.calls):
         _refuse_if_conforming(partial(taken_as, other))
-    return _target(found)
+    return _target(found, request)
 
 
-def _taken(origin: Origin, request: OpRequest, convention: Convention) -> PlainCall:
+def _taken_at_its_sizes(origin: Origin, request: OpRequest, *conventions: Convention) -> PlainCall:
+    """Unless the sizes were stated, they are sought if a call at small ones raises."""
+
+    def usual(convention: Convention) -> PlainCall:
+        taken = _taken(origin, request, convention)
+        with suppress(UsageError):  # then its rows will show what it raises on
+            if not request.sizes and (sizes := found_sizes(taken)):
+                return _taken(origin, replace(request, sizes=sizes), convention)
+        return taken
+
+    def from_guess(convention: Convention, guess: Sizes) -> PlainCall:
+        taken = _taken(origin, replace(request, sizes=guess), convention, is_brief=True)
+        return _taken(origin, replace(request, sizes=found_sizes(taken)), convention)
+
+    guesses = itertools.product(conventions, [] if request.sizes else round_sizes(request.op))
+    return first_bound(
+        [*(partial(usual, x) for x in conventions), *(partial(from_guess, *x) for x in guesses)]
+    )
+
+
+def _taken(
+    origin: Origin, request: OpRequest, convention: Convention, is_brief: bool = False
+) -> PlainCall:
     callee = _callee(origin, request, convention)
     if request.library and callee.library not in (None, request.library):
         raise UsageError(f"{origin.name} is a {callee.library} class or module")
     named = request.library or callee.library
     libraries = [named] if named else likely_libraries(origin)
-    return first_bound(partial(_first_taken, callee, each) for each in libraries)
+    return first_bound(partial(_first_taken, callee, each, is_brief) for each in libraries)
 
 
 def _callee(origin: Origin, request: OpRequest, convention: Convention) -> Callee:
@@ -103,7 +128,7 @@ def _refuse_if_conforming(take: Callable[[], PlainCall]) -> None:
         )
 
 
-def _target(found: _Capabilities) -> UsersOp:
+def _target(found: _Capabilities, request: OpRequest) -> UsersOp:
     taken, case = found.taken, found.taken.case
     assert case is not None
     causes = check_reading(found.calls)
@@ -111,6 +136,8 @@ def _target(found: _Capabilities) -> UsersOp:
     more = probe_attention(taken, found.limits) if is_attention else Findings(found.limits)
     taken.callee.limits = replace(taken.callee.limits, without=more.limits.without)
     notes, causes = [*_remarks_on(taken), *more.notes], [*causes, *more.causes]
+    if (sizes := found.limits.lengths) and not request.sizes:
+        notes.append(f"its forward raises at other sizes; to state them, give {as_flags(sizes)}")
     if TUPLE in found.limits.forms.get("normalized_shape", ()) and is_for_one_axis(taken):
         notes.append("if it is meant for the last axis alone, annotate normalized_shape: int")
     target = partial(UsersOp, library=taken.library, limits=more.limits, plain=case, causes=causes)
@@ -137,8 +164,9 @@ def _ranks(callee: Callee) -> Sequence[int]:
     return callee.limits.ranks or [*dict.fromkeys((*_RANKS, own))]
 
 
-def _probes(callee: Callee, library: Library) -> Iterator[PlainCall]:
-    aspects = _open_aspects(callee)
+def _probes(callee: Callee, library: Library, is_brief: bool) -> Iterator[PlainCall]:
+    """A brief search has only the most usual form of each aspect."""
+    aspects = {name: x[:1] if is_brief else x for name, x in _open_aspects(callee).items()}
     # A function that branches on its values cannot be traced.
     ways = [library, *filter(None, [library.without_jit()])]
     for dtype, way, rank in itertools.product(_DTYPES, ways, _ranks(callee)):
@@ -146,12 +174,12 @@ def _probes(callee: Callee, library: Library) -> Iterator[PlainCall]:
             yield PlainCall(callee, way, dtype, rank, dict(zip(aspects, forms, strict=True)))
 
 
-def _first_taken(callee: Callee, name: str) -> PlainCall:
+def _first_taken(callee: Callee, name: str, is_brief: bool) -> PlainCall:
     """Raises UsageError unless some plain call gives a result of the right shape."""
     library, first = get_library(name, f"--library {name}"), None
     if name == "jax":
         library.require_device()
-    for each in (x for x in _probes(callee, library) if x.case is not None):
+    for each in (x for x in _probes(callee, library, is_brief) if x.case is not None):
         problem = problem_of(each.run)
         if problem and callee.op.family is families.ATTENTION and "type tuple" in problem.problem:
             callee.gives_more = True
@@ -168,6 +196,8 @@ def _first_taken(callee: Callee, name: str) -> PlainCall:
 def _misbound(tried: PlainCall, problem: Failure) -> UsageError:
     op = tried.callee.op
     advice = "--map names an argument and --set fixes one"
+    if problem.kind == "raised" and axis_names(op):
+        advice += f"; --sizes limits the axes {', '.join(axis_names(op))}"
     if problem.kind != "raised":
         unnamed = (text for name, text in _SHAPING.items() if name in tried.callee.limits.defaulted)
         advice = next(unnamed, advice)
@@ -208,14 +238,15 @@ def _require_heads_first(taken: PlainCall) -> None:
     assert case is not None
 
     def takes(*shapes: Shape) -> bool:
+        widened = ((*each, (case.shapes[0] or ())[-1]) for each in shapes)
         query, key = (
-            plain_arrays(op, replace(case, shapes=(x,) * 3), taken.dtype)[0] for x in shapes
+            plain_arrays(op, replace(case, shapes=(x,) * 3), taken.dtype)[0] for x in widened
         )
         call = partial(taken.target.call, [query[0], *key[1:]], None, case.attributes)
         return problem_of(call) is None
 
     is_in_doubt = op.family is families.ATTENTION and taken.callee.convention is TORCH
-    if is_in_doubt and takes((2, 5, 4, 8), (2, 3, 4, 8)) and not takes((2, 3, 5, 8), (2, 3, 4, 8)):
+    if is_in_doubt and takes((2, 5, 4), (2, 3, 4)) and not takes((2, 3, 5), (2, 3, 4)):
         raise UsageError(f"{taken.callee.origin.name} has the positions before the heads")
 
 

@@ -229,7 +229,7 @@ class ModuleInstance(ModuleCallee):
         if self.op.family is families.NORM and sizes:
             limits = replace(limits, forms={})
         self.limits = replace(self._with_tensors(limits), sizes=sizes)
-        if sizes and self.limits.fit(self.op, plain_case(self.op)) is None:
+        if sizes and replace(self.limits, lengths={}).fit(self.op, plain_case(self.op)) is None:
             raise UsageError(
                 f"{origin.name} holds {', '.join(f'{x} of shape {y}' for x, y in sizes.items())}, "
                 f"which no case of {self.op.name} with up to {MOST_WORK} terms fits; "

@@ -36,7 +36,6 @@ from truestep.judge.ops import OpCall
 from truestep.judge.results import Counterexample, Result, expectation_comment
 from truestep.spec.optim import get_rule, is_built_in, kin
 from truestep.spec.optim.rule import Rule
-from truestep.suite.op_row import OpRow
 from truestep.suite.programs.connection import Connection, Program, ProgramError, connection_to
 from truestep.suite.programs.protocol import (
     Message,
@@ -49,6 +48,7 @@ from truestep.suite.programs.protocol import (
 )
 from truestep.suite.request import NotOffered, Request, Target
 from truestep.suite.row import RowTarget, Setup
+from truestep.suite.sized_row import SizedOpRow
 
 _MOST_ELEMENTS = 2**24
 _REPEATS = re.compile(r"\b((?:[0-9a-f]+ ){1,32}?)\1{31,}")
@@ -236,7 +236,7 @@ class _ProgramOp(OpTarget):
         absent = frozenset(x.name for x in self.op.inputs if x.is_extra) - named
         defaulted = frozenset(unread - set(forms))
         self.limits = replace(request.limits, defaulted=defaulted, forms=forms, absent=absent)
-        self.notes = self.limits.describe(self.op)
+        self.notes, self.sizes = self.limits.describe(self.op), request.sizes
 
     def fit(self, case: OpCase) -> OpCase | None:
         return self.limits.fit(self.op, case)
@@ -266,7 +266,7 @@ class _ProgramOpPath(RowTarget):
         return _ProgramOpRow(self.target, self.variant == "vjp", setup).run()
 
 
-class _ProgramOpRow(OpRow):
+class _ProgramOpRow(SizedOpRow):
     _target: _ProgramOp
 
     def _probed(self, inputs: Inputs, cotangent: Cotangent, case: OpCase) -> Results:
