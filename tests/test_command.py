@@ -56,6 +56,19 @@ def test_a_pass(run, tmp_path, target):
     )
 
 
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        ("--html mine.py", "is there already, and is not HTML"),
+        ("--html r --json r", "the command needs that file itself"),
+        ("--html r --expected r --update-expected", "the command needs that file itself"),
+    ],
+)
+def test_the_page_overwrites_no_other_file(run, flags, cause):
+    status, out, said = run(f"check mine.py:right --rule sgd {flags}")
+    assert (status, out) == (2, "") and cause in said
+
+
 def test_a_failure(run, tmp_path):
     status, out, _ = run("check mine.py:wrong --rule sgd --dtype float32 --json out.json")
     assert status == 1

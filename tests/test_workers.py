@@ -257,9 +257,11 @@ def test_no_worker_outlives_the_command(number, status):
 def test_a_closed_pipe_costs_neither_the_file_nor_the_status(line, status, key, value):
     reader, writer = os.pipe()
     os.close(reader)
+    page = "--html r.html" * line.startswith("check")
     with open(writer, "wb") as closed:
-        done = subprocess.run(words(f"{line} --json r.json"), stdout=closed, stderr=closed)
+        done = subprocess.run(words(f"{line} --json r.json {page}"), stdout=closed, stderr=closed)
     assert (done.returncode, json.loads(Path("r.json").read_text())[key]) == (status, value)
+    assert not page or f"<h2>{value.capitalize()}</h2>" in Path("r.html").read_text("utf-8")
 
 
 @pytest.mark.parametrize("error", [EOFError("Ran out of input"), KeyError("lost")])

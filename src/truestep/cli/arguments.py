@@ -1,5 +1,6 @@
 """Declares and reads the kinds of argument that all commands share."""
 
+import os
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -15,6 +16,12 @@ def option(flag: str, metavar: str, text: str) -> Any:
 
 
 JsonPath = Annotated[Path | None, option("--json", "FILE", "Write the result as JSON.")]
+
+
+def require_apart(path: Path | None, *others: Path | None) -> None:
+    """An output must be none of the files that the command reads, or writes besides."""
+    if path and os.path.realpath(path) in map(os.path.realpath, filter(None, others)):
+        raise UsageError(f"cannot write {path}: the command needs that file itself")
 
 
 def split(values: Several) -> list[str]:

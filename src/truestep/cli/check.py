@@ -15,7 +15,7 @@ from rich.console import Console
 
 from truestep.adapters.inputs.cases import FEATURES
 from truestep.adapters.loading import RULE_NAMES, find_rule
-from truestep.cli.arguments import JsonPath, Several, option, pairs, split
+from truestep.cli.arguments import JsonPath, Several, option, pairs, require_apart, split
 from truestep.core.errors import UsageError
 from truestep.core.files import require_replaceable, write_atomically, write_json
 from truestep.core.formats import HARDWARE_FORMATS, get_format
@@ -104,6 +104,9 @@ def check(
         bool, typer.Option("--update-expected", help="Write this run's outcomes into that file.")
     ] = False,
     json: JsonPath = None,
+    html: Annotated[
+        Path | None, option("--html", "FILE", "Write a page, with maps of the errors.")
+    ] = None,
 ) -> None:
     """Judge optimizers and ops against the exact spec.
 
@@ -119,6 +122,9 @@ def check(
         require_replaceable(json, "JSON")
         if expected and os.path.realpath(json) == os.path.realpath(expected):
             raise UsageError(f"--json would overwrite {expected}, the file of expected failures")
+    if html:
+        require_apart(html, json, expected)
+        require_replaceable(html, "HTML")
     with _no_hypothesis_folder(), forking(), progress_bar() as progress:
         report = suite.check(
             "numpy" if chosen is None else chosen,
@@ -146,6 +152,8 @@ def check(
     try:
         if json:
             write_json(report.as_dict(), json)
+        if html:
+            report.write_html(html)
     finally:  # a full disk must not cost the report too
         show(report, Console())
     raise typer.Exit(_status(report))

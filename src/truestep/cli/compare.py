@@ -7,7 +7,7 @@ import typer
 
 from truestep import comparing
 from truestep.cli import train as shared
-from truestep.cli.arguments import JsonPath, Several, option, split
+from truestep.cli.arguments import JsonPath, Several, option, require_apart, split
 from truestep.comparison.trials import DEFAULT_STEPS, DEFAULT_TOLERANCE, check_options
 from truestep.core.errors import UsageError
 from truestep.core.files import require_replaceable
@@ -57,8 +57,8 @@ def compare(
     check_options(steps, tolerance)
     recipes = list(map(get_recipe, split(formats))) or None
     settings, widths = shared.chosen_config(config, preset, changes), shared.hidden_widths(hidden)
-    shared.require_apart(html, data, config, json)
-    shared.require_apart(json, data, config)
+    require_apart(html, data, config, json)
+    require_apart(json, data, config)
     if html:
         require_replaceable(html, "HTML")
     if json:

@@ -9,7 +9,7 @@ from typing import Annotated, Any, cast
 import typer
 
 from truestep import training
-from truestep.cli.arguments import JsonPath, Several, option, pairs
+from truestep.cli.arguments import JsonPath, Several, option, pairs, require_apart
 from truestep.core.errors import UsageError
 from truestep.core.files import require_replaceable, require_writable, write_atomically
 from truestep.reports.terminal import printable, progress_bar
@@ -210,12 +210,6 @@ def hidden_widths(text: str | None) -> tuple[int, ...]:
     if text.strip().lower() in ("", "none"):
         return ()
     return tuple(whole()("each width of --hidden", each) for each in text.split(","))
-
-
-def require_apart(path: Path | None, *others: Path | None) -> None:
-    """An output must be none of the files that the command reads, or writes besides."""
-    if path and os.path.realpath(path) in map(os.path.realpath, filter(None, others)):
-        raise UsageError(f"cannot write {path}: the command needs that file itself")
 
 
 def _nested(flat: dict[str, str]) -> dict[str, Any]:
