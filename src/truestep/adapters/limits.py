@@ -151,7 +151,7 @@ def aspects_of(op: OpSignature) -> dict[str, Aspect]:
     for name, attribute in op.attributes.items():
         if name in _PAIRS and op.is_built_in:
             aspects[name] = _pair(op, attribute)
-        elif isinstance(attribute.default, str):
+        elif isinstance(attribute.default, str) and attribute.tries:
             aspects[name] = _choice(attribute)
     if op.family in (families.REDUCTION, families.SELECTION):
         aspects["dim"] = _dims(op)
