@@ -10,9 +10,9 @@ from truestep.reports.pages import page
 _ORDER = ("fail", "undecided", "pass", "skip")
 _OPEN_FAILURES = 4  # the rest are folded away
 _BASES = {
-    "bound": "bound, which is a proof: no admitted way of rounding gives this value",
-    "noise": "noise, which is no proof: the errors are far larger than, or lean unlike, those of "
-    "the noisiest admitted way of rounding",
+    "bound": "This rests on the bound, which is a proof: no admitted rounding gives this value.",
+    "noise": "This rests on the noise, which is no proof: the errors are far larger than, or lean "
+    "unlike, those of the noisiest admitted rounding.",
 }
 
 
