@@ -6,6 +6,7 @@ from tiled import data, kernels, plain
 from tiled.calls import DTYPES, errors
 from tiled.faults import FAULTS, correct, faulty
 from tiled.kernels.machine import Machine
+from tiled.trials import plan
 
 CASES = list(dict.fromkeys(fault.case for fault in FAULTS))
 
@@ -56,3 +57,14 @@ def test_a_site_confines_a_fault():
 def test_the_faults_are_many_and_distinct():
     assert len({fault.name for fault in FAULTS}) == len(FAULTS)
     assert len({fault.switch for fault in FAULTS}) >= 110
+
+
+def test_a_trial_follows_from_its_number_and_is_near_float64():
+    trials = [plan(number, seed=0) for number in range(1000)]
+    quick = [each for each in trials if each.source in ("tiled", "eager", "plain")]
+    chosen = [each for each in quick if each.kind == "normal"]
+    assert {each.op for each in chosen} == set(plain.FORMS)
+    for trial in chosen:
+        call, results = trial.run()
+        assert all(map(torch.equal, results, plan(trial.number, seed=0).run()[1]))
+        assert_near_float64(call, results, 100)

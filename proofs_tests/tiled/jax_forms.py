@@ -51,8 +51,8 @@ _NO_BROADCAST = ("matmul", "sum", "mean", "gelu", "silu")
 
 
 def _needs_float32(call):
-    # Attention does not compile in float16, and the squares of the norms can overflow it.
-    overflows = call.dtype == torch.float16 and call.op in ("layer_norm", "rms_norm")
+    # Attention does not compile on all 16-bit calls. Squares and sums of losses overflow float16.
+    overflows = call.dtype == torch.float16 and call.op.endswith(("_norm", "cross_entropy"))
     adds_narrowly = call.cotangent is not None and call.op not in _NO_BROADCAST
     return call.op == "attention" or overflows or adds_narrowly
 

@@ -36,11 +36,25 @@ def _tiled(call, rng):
     return kernels.run(machine, call)
 
 
+def _widened(function, call):
+    """As under autocast, for a call that torch's CPU kernel gets wrong in 16 bits."""
+    return tuple(x.to(call.dtype) for x in autograd(function, call.to(torch.float32)))
+
+
+def _smoothing_overflows(call):
+    """torch keeps the sum of all log-probabilities in float16, though their mean would fit."""
+    is_smoothed = call.attributes.get("label_smoothing")
+    return is_smoothed and call.dtype == torch.float16 and call.cotangent is None
+
+
 def _eager(call, rng):
-    if call.op == "layer_norm" and call.cotangent is not None:
-        # It adds up its parameters' gradients in 16 bits (docs/findings.md), which autocast avoids.
-        return tuple(x.to(call.dtype) for x in autograd(_FUSED[call.op], call.to(torch.float32)))
-    return autograd(_FUSED[call.op], call)
+    # torch has 16-bit partial sums in layer_norm's VJP and in the sum of a batch's losses.
+    if call.cotangent is None:
+        adds_narrowly = call.attributes.get("reduction") in ("mean", "sum")
+    else:
+        adds_narrowly = call.op == "layer_norm"
+    run = _widened if adds_narrowly or _smoothing_overflows(call) else autograd
+    return run(_FUSED[call.op], call)
 
 
 @cache
@@ -52,7 +66,7 @@ def _compile(op):
 
 def _compiled(call, rng):
     with torch._dynamo.config.patch(recompile_limit=256, fail_on_recompile_limit_hit=True):
-        return autograd(_compile(call.op), call)
+        return (_widened if _smoothing_overflows(call) else autograd)(_compile(call.op), call)
 
 
 def _jax(call, rng):

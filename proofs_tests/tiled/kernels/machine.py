@@ -54,7 +54,8 @@ class Machine:
         return self.round(x) if self.on(switch) else x
 
     def cast(self, switch, x, dtype):
-        return x.to(dtype).float() if self.on(switch) else x
+        """A hard-coded cast, which is no fault in the dtype that it was written for."""
+        return x.to(dtype).float() if self.on(switch) and dtype != self.dtype else x
 
     def dot(self, a, b):
         """Operands in the dtype, and a float32 sum."""

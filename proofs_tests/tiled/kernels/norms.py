@@ -30,7 +30,8 @@ def _statistics(m, x, is_centered, eps):
     if is_centered or m.on("mean-subtracted"):
         mean, squares = _welford(m, x)
     else:
-        mean, squares = 0, row_sums(m, m.cast("squares-in-float16", x * x, torch.half), "squares")
+        terms = m.pick("squares-in-float16", x * x, (x * x).half().float())
+        mean, squares = 0, row_sums(m, terms, "squares")
     width = x.shape[1]
     width += m.on("divides-by-padded-width") * (-width % m.columns) - m.on("unbiased-variance")
     eps = m.pick("eps-missing", m.pick("eps-hard-coded", eps, 1e-6), 0)
