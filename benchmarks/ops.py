@@ -59,7 +59,7 @@ CASES = [
     Case("layer_norm", [ROWS, ROWS[1:], ROWS[1:]], {"normalized_shape": ROWS[1:]}),
     Case("rms_norm", [ROWS, ROWS[1:]], {"normalized_shape": ROWS[1:], "eps": 1e-6}),
     Case("batch_norm", [IMAGES, None, None, (32,), (32,)], {"training": True}),
-    Case("scaled_dot_product_attention", [(4, 4, 128, 64)] * 3, {"is_causal": True}),
+    Case("scaled_dot_product_attention", [(4, 4, 128, 64)] * 3 + [None] * 2, {"is_causal": True}),
     Case("cross_entropy", [LOGITS, LOGITS[:1]]),
 ]
 

@@ -52,7 +52,7 @@ def confirm(op):
     for inputs, attributes, cotangent in calls(op, rng, 150):
         if not all(map(is_defined, spec.forward(op, inputs, **attributes).flat)):
             continue
-        roles = op.roles([None if each is None else each.shape for each in inputs])
+        roles = op.roles_of(inputs)
         directions = {
             at: rationals(inputs[at].shape, rng) for at, role in enumerate(roles) if role == "real"
         }

@@ -145,7 +145,7 @@ def test_every_call_is_one_that_its_op_takes(op):
     for call in drawn(strategies.calls(op), 4):
         shapes = [None if each is None else each.shape for each in call.inputs]
         assert OPS[op].output_shape(shapes, call.attributes) == call.cotangent.shape
-        assert set(call.attributes) == set(OPS[op].attributes)
+        assert set(call.attributes) == {k for k, x in OPS[op].attributes.items() if not x.is_extra}
 
 
 def test_attributes_are_fixed_restricted_or_left_out():

@@ -49,7 +49,7 @@ def _trials(op: OpSignature, structures: Sequence[Structure], draws: Sequence[Dr
 
 
 def _trial(op: OpSignature, structure: Structure, draw: Draw, rng: Generator) -> Trial:
-    shapes, attributes = structure
+    shapes, attributes = op.complete(structure[0]), structure[1]
 
     def array(input: Input, role: str | None, shape: Shape) -> Array:
         if input.limit and role == "index":

@@ -25,7 +25,7 @@ def is_close(run: Run, trial: Trial, expected: Outputs) -> bool | None:
 
 
 def passes_gradcheck(op: OpSignature, call: Call, trial: Trial) -> bool | None:
-    roles = op.roles([None if each is None else each.shape for each in trial.arrays[:-1]])
+    roles = op.roles_of(trial.arrays[:-1])
     reals = [at for at, role in enumerate(roles) if role == "real"]
 
     def inputs(tensors: Any) -> list[Array | None]:

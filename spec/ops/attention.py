@@ -1,5 +1,6 @@
 """Scaled dot-product attention."""
 
+from collections.abc import Callable
 from functools import reduce
 from typing import Any
 
@@ -49,9 +50,8 @@ def attention_with_lse(
         scores = scores + attn_mask.added
     visible = visible_keys(scores.shape, attn_mask.visible, **band)
     weights = exp(scores) if visible is None else select(visible, exp(scores), 0)
-    shares = weights / sum(weights, -1, keepdim=True)
-    if visible is not None:
-        shares = select(visible, shares, 0)
+    sums = sum(weights, -1, keepdim=True)
+    shares = weights / (sums if visible is None else select(_has_key(visible), sums, 1))
     if dropout_mask is not None:
         shares = select(dropout_mask, _rescaled(shares, dropout_p), 0)
     return shares @ value, log(sum(weights, -1))
@@ -82,6 +82,10 @@ def visible_keys(
             seen &= abs(ahead) < min(window, queries + keys)
         parts.append(sliding_window_view(seen, keys)[::-1])
     return reduce(np.logical_and, parts) if parts else None
+
+
+def _has_key(visible: Mask) -> Mask:
+    return np.asarray(visible.any(-1, keepdims=True))
 
 
 def _repeated(x: Expression, heads: int) -> Expression:
@@ -219,12 +223,12 @@ class _Attention:
         )
 
     def _over_group(
-        self, product: Any, left: Expression, right: Expression, shape: Shape
+        self, product: Callable[..., Expression], left: Expression, right: Expression, shape: Shape
     ) -> Expression:
         """Each head of a group may store its own part, or all may be added up in one long sum."""
         by_head = product(left, right, (*self._batch, *shape[-3:]))
         if not self._is_grouped:
-            return by_head  # type: ignore[no-any-return]
+            return by_head
         return any_of(product(left, right, shape), total(saved(by_head), shape))
 
 

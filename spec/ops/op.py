@@ -112,7 +112,7 @@ class Trace:
             elif role and not isinstance(inputs[at], Expression):
                 self.reals[name] = inputs[at]
                 self._arguments[at] = variable(name, shapes[at] or ())
-
+        self._given = list(self._arguments)
         for at in (at for at, each in enumerate(op.inputs) if each.may_be_boolean):
             self._arguments[at] = _bias(self._arguments[at], visible_in(inputs[at]))
 
@@ -132,7 +132,7 @@ class Trace:
         real = [at for at, role in enumerate(self._roles) if role == "real"]
         if vjp := self._op.equations.vjp:
             return tuple(self._call(vjp, self._op.packed(cotangents)))
-        inputs = [self._arguments[at] for at in real]
+        inputs = [self._given[at] for at in real]
         found = dict(zip(real, derive([*self.forward().values()], cotangents, inputs), strict=True))
         return tuple(map(found.get, range(len(self.names))))
 

@@ -140,7 +140,7 @@ class Rows:
             *rows, _, last = np.indices(shape, sparse=True)
             first = (*rows, visible.argmax(-2, keepdims=True), last)
             x = select(visible, x, take([x], np.ravel_multi_index(first, x.shape)))
-            self.is_empty = ~visible.any(-2, keepdims=True)
+            self.is_empty = ~np.asarray(visible.any(-2, keepdims=True))
         self._x = x
         top = greatest(x, shape)
         # It may be scaled by log₂e before the shift.

@@ -120,8 +120,9 @@ class OpSignature:
 
     def keywords(self, inputs: Sequence[Any], attributes: Mapping[str, Any]) -> dict[str, Any]:
         """The reverse of `split`: the whole call by name."""
-        values = [list(inputs)] if self.takes_list else inputs
-        return {**dict(zip((x.name for x in self.inputs), values, strict=True)), **attributes}
+        values = [list(inputs)] if self.takes_list else self.complete(inputs)
+        pairs = zip(self.inputs, values, strict=True)
+        return {**{x.name: y for x, y in pairs if y is not None or not x.is_extra}, **attributes}
 
     def complete(self, inputs: Sequence[Item | None]) -> list[Item | None]:
         """`inputs`, with None for each optional one that is left off the end."""

@@ -127,7 +127,7 @@ def _in_rows(op: OpSignature, inputs: Inputs, given: Mapping[str, Any], is_vjp: 
     apart, true = {}, None
     if others and (target := others[0]) is not None:
         # Where the loss itself reads a mask it has no finite value, or is NaN as 0·∞.
-        is_read: Array
+        is_read: Any
         if given["label_smoothing"]:
             is_read = hidden.any(axes, keepdims=True)
         elif is_discrete(target):
@@ -179,7 +179,7 @@ def _infinite(query: Array, key: Array, mask: Array, given: Mapping[str, Any]) -
         return mask
     high = visible_keys((query.shape[-2], key.shape[-2]), np.asarray(mask >= -far), **given)
     assert high is not None
-    has_high = high.any(-1, keepdims=True)
+    has_high: Any = high.any(-1, keepdims=True)
     if np.atleast_2d(mask).shape[-2] == 1:  # all queries share it
         has_high = has_high.all(-2, keepdims=True)
     is_finite = _is_mask(mask) & (mask != -np.inf)

@@ -88,7 +88,7 @@ def calls(
         cotangents = [laid_out(each, draw(layouts), name).array for name, each in named]
         attributes = written_out(site_of(signature, inputs, None, case.attributes))
         return Call(
-            tuple(x and x.array for x in inputs[: signature.count_mentioned(inputs)]),
+            tuple(x.array if x else None for x in inputs[: signature.count_mentioned(inputs)]),
             signature.packed(cotangents),
             {name: value for name, value in attributes.items() if name in shown},
         )

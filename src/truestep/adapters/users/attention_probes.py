@@ -77,7 +77,7 @@ def probe_attention(taken: PlainCall, limits: Limits) -> Findings:
     def probe(queries: int, keys: int, mask: Any = None, **attributes: Any) -> _Probe | None:
         shapes = (*((1, 1, x, 4) for x in (queries, keys, keys)), mask, None)
         case = limits.fit(taken.callee.op, OpCase(shapes, attributes=attributes))
-        return case and _Probe(taken, case)
+        return _Probe(taken, case) if case else None
 
     if "dropout_p" not in limits.defaulted and "dropout_mask" not in names:
         _probe_dropout(probe(16, 16, dropout_p=0.5), found)

@@ -107,7 +107,7 @@ def _attention_arguments() -> list[OpCase]:
         return replace(case, booleans=(3,))
 
     whole, shared, padding = (of((2,), 3, 3, x) for x in ((1, 2, 3, 3), (1, 1, 3, 3), (1, 1, 1, 3)))
-    right = {"alignment": "bottom_right", "is_causal": True}
+    right: dict[str, Any] = {"alignment": "bottom_right", "is_causal": True}
     long = of((1,), 1, 259, (1, 1, 1, 259))
     return [
         whole,
