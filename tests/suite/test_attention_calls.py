@@ -259,3 +259,39 @@ def test_masks_of_a_large_input_take_little_memory(op):
     tracemalloc.stop()
     assert found.apart or np.isfinite(found.inputs[0][0].astype(float)).all()
     assert peak < 3 * logits.nbytes
+
+
+def in_tensor_cores(query, key, value, mask, kept, seed, p, cap):
+    """As a flash kernel rounds: P, the dropped-out P and dS go into products in bfloat16."""
+
+    def stored(x):
+        return x.bfloat16().float()
+
+    q, k, v, u = (x.detach().float() for x in (query, key, value, seed))
+    k, v, scale = k.repeat_interleave(2, 1), v.repeat_interleave(2, 1), q.shape[-1] ** -0.5
+    capped = torch.tanh(q @ k.mT * (scale / cap))
+    scores = capped * cap + mask.detach().float()
+    top = scores.amax(-1, keepdim=True)
+    sums = (scores - top).exp().sum(-1, keepdim=True)
+    output = stored(stored((scores - top).exp() * kept) @ v * (1 / (1 - p) / sums))
+    shares = (scores - (top + sums.log())).exp()
+    by_scores = shares * (u @ v.mT * kept / (1 - p) - (u * output).sum(-1, keepdim=True))
+    uncapped = stored(by_scores * (1 - capped * capped))
+    by_head = stored(uncapped.mT @ q * scale), stored(stored(shares * kept).mT @ u / (1 - p))
+    shared = [x.unflatten(1, (-1, 2)).sum(2) for x in by_head]
+    found = output, uncapped @ k * scale, *shared, stored(by_scores).sum(0)
+    return [x.bfloat16() for x in found]
+
+
+@pytest.mark.sampled(4)
+@pytest.mark.parametrize("draw", range(4))
+def test_operands_of_products_may_be_rounded_to_storage(draw):
+    given = {"dropout_p": 0.25, "enable_gqa": True, "softcap": 3.0}
+    inputs = tensors(None, given, torch.bfloat16)
+    torch.manual_seed(draw)
+    inputs[:4] = *map(torch.randn_like, inputs[:3]), torch.randn(4, 3, 4).bfloat16()
+    seed = torch.randn(2, 4, 3, 2).bfloat16()
+    output, *found = in_tensor_cores(*inputs, seed, 0.25, 3.0)
+    given["profile"] = "compute=float32"
+    truestep.check_op("attention", inputs, output, **given).assert_passed()
+    assert verdict(truestep.check_vjp("attention", inputs, seed, [*found, None], **given)) != "fail"

@@ -72,6 +72,7 @@ def test_each_fault_is_caught_in_bfloat16(fault):
     found = row.counterexample
     assert FAULTS[fault] in found.options[0] if FAULTS[fault] else len(found.shapes) == 4
     assert any("empty-rows" in x for x in row.notes) == ("empty" in fault)
+    assert any("window - 1" in x for x in found.causes) == ("one more" in fault)
 
 
 @pytest.mark.full
@@ -173,6 +174,21 @@ def test_a_dropout_whose_mask_cannot_be_read_is_not_judged():
     assert any(x.startswith("not judged: dropout, since its mask differs") for x in row.notes)
     with pytest.raises(truestep.UsageError, match="cannot be judged"):
         rows(kernel, library="numpy", options={"dropout_p": 0.5})
+
+
+class Causal(torch.nn.Module):
+    def __init__(self, dropout=0.125):
+        super().__init__()
+        self.dropout = dropout
+        self.register_buffer("bias", torch.ones(4, 4).tril())
+
+    def forward(self, q, k, v):
+        return attention(q, k, v, None, self.dropout * self.training, True)
+
+
+@pytest.mark.parametrize("module", [Causal, Causal().eval()], ids=["class", "instance"])
+def test_a_modules_own_mask_and_dropout_are_not_mistaken(module):
+    assert rows(module, options={"is_causal": True})[0].verdict == "pass"
 
 
 def test_torchs_own_function_binds_with_what_it_has():

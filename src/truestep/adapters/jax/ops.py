@@ -30,6 +30,7 @@ class _Spelling:
     forms: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
     is_composed: bool = False  # jax has no such function
     needs_optax: bool = False
+    lacks: tuple[str, ...] = ()  # attributes that stay at their defaults
     without: Mapping[str, str] = field(default_factory=dict)  # kinds of case, each in words
 
     def write(self, site: CallSite) -> str:
@@ -229,8 +230,8 @@ _TABLE = {
     "batch_norm": _Spelling(_batch_norm),
     "scaled_dot_product_attention": _Spelling(
         _attention,
-        {"dropout_p": 0.0, "alignment": "top_left", "softcap": None},
-        {"value and key widths": (EQUAL,)},
+        forms={"value and key widths": (EQUAL,)},
+        lacks=("dropout_p", "alignment", "softcap"),
         without={EMPTY_ROWS: "a query that sees no key, to which jax gives no zeros"},
     ),
     "mse_loss": _loss("squared_error"),
@@ -268,4 +269,5 @@ def _narrowed(op: OpSignature, limits: Limits, entry: _Spelling) -> Limits:
         if read(name, limits.held.get(name, value)) != read(name, value):
             raise UsageError(f"jax's {op.name} has no {name}; it behaves as with {name}={value}")
     held, without = {**limits.held, **entry.held}, limits.without.union(entry.without)
+    limits = limits.lacking(op, entry.lacks, "jax")
     return replace(limits, held=held, forms=entry.forms, without=without)

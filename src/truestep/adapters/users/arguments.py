@@ -98,7 +98,8 @@ def _as_taken(parameter: Parameter, ours: str, values: Mapping[str, Any]) -> Any
     if ours in ("window", "softcap") and "is_causal" in values:
         if value is None and parameter.default in _UNUSED:
             return parameter.default
-        if value and ours == "window" and isinstance(parameter.default, tuple):
+        is_pair = isinstance(parameter.default, tuple) or parameter.name == "local_window_size"
+        if value and ours == "window" and is_pair:
             return value - 1, 0 if values["is_causal"] else value - 1  # the keys on either side
     if ours == "approximate" and _kind(parameter) is bool:
         return value == "tanh"

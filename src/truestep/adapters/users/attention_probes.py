@@ -67,6 +67,10 @@ class _Probe:
 
         return problem_of(judge) is None
 
+    def acts_only_as(self, **attributes: Any) -> bool:
+        mask = self._inputs[MASK]
+        return not self.acts_as(mask, mask) and self.acts_as(mask, mask, **attributes)
+
     def _with(self, mask: Array | None) -> Sequence[Array | None]:
         return [*self._inputs[:MASK], mask, self._inputs[KEPT]]
 
@@ -86,11 +90,16 @@ def probe_attention(taken: PlainCall, limits: Limits) -> Findings:
     if "attn_mask" in names and (masked := probe(4, 4, (1, 1, 4, 4))):
         _probe_mask(masked, found)
     causal = probe(2, 4, is_causal=True) if "alignment" in limits.defaulted else None
-    is_wrong = causal and not causal.acts_as(None, None)
-    if causal and is_wrong and causal.acts_as(None, None, alignment="bottom_right"):
+    if causal and causal.acts_only_as(alignment="bottom_right"):
         found.causes.append(
             "its causal mask is aligned bottom-right; if that is meant, "
             "give --set alignment=bottom_right"
+        )
+    narrow = probe(4, 4, window=2) if "window" in names and "window" not in limits.held else None
+    if narrow and narrow.acts_only_as(window=3):
+        found.causes.append(
+            f"its {names['window']} leaves the query's own key out of the count; "
+            "if that is meant, check a function that passes it window - 1"
         )
     return found
 

@@ -82,7 +82,8 @@ class ModuleCallee(Callee):
         shapes, parameters = self._kind.held(
             module, self.scope, lambda function: self._call_plainly(function, module)
         )
-        inputs = [] if self.op.takes_list else [x.name for x in self.op.inputs[1:]]
+        # A buffer named `bias` or `mask` is how an attention keeps its causal mask.
+        inputs = [x.name for x in self.op.inputs[1:] if not x.is_extra]
         self._tensors = match(dict.fromkeys(inputs, shapes), self.request.renames)
         left = [name for name in parameters if name not in self._tensors.values()]
         free = [name for name in ("weight", "bias") if name in inputs and name not in self._tensors]
@@ -238,7 +239,9 @@ class ModuleInstance(ModuleCallee):
 
     def _shown_attributes(self, own: Mapping[str, Any]) -> dict[str, str]:
         passed = (*self.bound[0].names, *self._kind.modes)
-        found = {x: spellings(x, self.request.renames) for x in self.op.attributes}
+        asked = {*self.request.held, *self.request.renames}
+        ours = [name for name, x in self.op.attributes.items() if not x.is_extra or name in asked]
+        found = {x: spellings(x, self.request.renames) for x in ours}
         found = {x: [each for each in names if each in own] for x, names in found.items()}
         return {x: names[0] for x, names in found.items() if names and x not in passed}
 
