@@ -111,8 +111,8 @@ def test_flags_become_keywords(flags, keywords):
 
 
 def test_an_argument_that_the_op_lacks_is_named_as_not_judged():
-    def attention(query, key, value, window=None, softcap=None):
+    def attention(query, key, value, sinks=None, slopes=None):
         return functional.scaled_dot_product_attention(query, key, value)
 
     report = truestep.check(attention, op="attention", dtype="float32", without="vjp", budget=0)
-    assert "not judged: any value of window, softcap but the default" in str(report)
+    assert "not judged: any value of sinks, slopes but the default" in str(report)
