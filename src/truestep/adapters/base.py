@@ -149,8 +149,6 @@ class OpTarget(ABC):
     features: frozenset[str] = frozenset({"layouts", "negative-strides"})
     has_vjp = True
     is_torch = False
-    # By an argument that the op lacks: the target with some of the op's calls written through it.
-    rewritten: Mapping[str, "OpTarget"] = MappingProxyType({})
     draws_dropout = False  # attention's, whose mask it is then not given
     backward: "OpTarget | None" = None  # what the VJP is judged on, if not on this
     keeps_format = True  # it promises results in the format of its inputs

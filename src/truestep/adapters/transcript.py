@@ -28,7 +28,7 @@ if TYPE_CHECKING:
     from truestep.adapters.libraries import Library
 
 _PLACEHOLDER = re.compile(r"((?:, )?\*\*)?\$(\w+)")
-_LONGEST_PERIOD = 32  # of the values in an array
+_LONGEST_PERIOD = 4096  # of the values in an array
 _LONGEST_LOOP = 256  # in lines
 _MOST_COPIED = 2**20  # elements; of a larger array that repeats, one period is kept
 
@@ -225,8 +225,10 @@ def array_source(constructor: str, array: Array, dtype: str) -> str:
 
 
 def _period(flat: Array) -> int | None:
-    keys, start = bits(flat), bits(flat[: 8 * _LONGEST_PERIOD])
-    for period in range(1, min(flat.size // 2, _LONGEST_PERIOD) + 1):
+    keys, start = bits(flat), bits(flat[: 2 * _LONGEST_PERIOD])
+    for period in map(
+        int, np.flatnonzero(keys[1 : min(flat.size // 2, _LONGEST_PERIOD) + 1] == keys[0]) + 1
+    ):
         if all(np.array_equal(each[period:], each[:-period]) for each in (start, keys)):
             return period
     return None

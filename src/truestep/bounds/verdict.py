@@ -80,6 +80,17 @@ class Evidence:
         else:
             self.rows += np.bincount(places, None, _BINS + 1)[:_BINS] * weights
 
+    def sharpen(self, resolution: float) -> None:
+        """A test on many rows at once reaches so far, in those that are not blind by themselves."""
+        if 0 < resolution < 1:
+            at = max(math.floor(_BINS_PER_BINADE * math.log2(resolution)) + _BIN_OF_ONE + 1, 0)
+            self.rows[at] += self.rows[at + 1 : _BIN_OF_ONE + 1].sum()
+            self.rows[at + 1 : _BIN_OF_ONE + 1] = 0
+
+    def merit(self) -> tuple[bool, float]:
+        """Of two accounts of one output, the one for which this is less says more."""
+        return self.shortfall("") is not None, self.resolution or 0
+
     def note_telling_sum(self) -> None:
         """Tied elements may each be zero, but not all at once: their sum is judged instead."""
         self.telling = max(self.telling, min(self.changing, 1))
@@ -135,6 +146,7 @@ class Tally:
 
     outputs: dict[str, Evidence] = field(default_factory=dict)
     worst_ratio: float = 0.0
+    noise_ratio: float = 0.0  # how near a test of the noise came to its limit
     latest: dict[str, Measures] = field(default_factory=dict)  # of what was judged last
     result_bits: int = 0  # every bit that is set in some result, as a double
     # A hasty tally leaves values that are too small for the interpreter in doubt, since another
@@ -208,6 +220,7 @@ class Tally:
 
     def add(self, other: "Tally") -> None:
         self.worst_ratio = max(self.worst_ratio, other.worst_ratio)
+        self.noise_ratio = max(self.noise_ratio, other.noise_ratio)
         self.result_bits |= other.result_bits
         self.has_doubts |= other.has_doubts
         for name, evidence in other.outputs.items():
@@ -219,15 +232,16 @@ class Tally:
             name: (x.elements, x.undecided, x.changing, x.telling, x.rows.tobytes())
             for name, x in self.outputs.items()
         }
-        return marshal.dumps((outputs, float(self.worst_ratio), self.result_bits, self.has_doubts))
+        ratios = float(self.worst_ratio), float(self.noise_ratio)
+        return marshal.dumps((outputs, *ratios, self.result_bits, self.has_doubts))
 
     @staticmethod
     def from_bytes(content: bytes) -> "Tally":
-        outputs, worst_ratio, result_bits, has_doubts = marshal.loads(content)
+        outputs, worst, noise, result_bits, has_doubts = marshal.loads(content)
         evidence = {
             k: Evidence(x[0], x[1], x[2], x[3], np.frombuffer(x[4])) for k, x in outputs.items()
         }
-        return Tally(evidence, worst_ratio, result_bits=result_bits, has_doubts=has_doubts)
+        return Tally(evidence, worst, noise, result_bits=result_bits, has_doubts=has_doubts)
 
     def total(self, count: str) -> int:
         return sum(getattr(each, count) for each in self.outputs.values())

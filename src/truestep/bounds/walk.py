@@ -23,7 +23,7 @@ from truestep.spec.arithmetic.primitives import FUNCTIONS
 
 # The annotations that only add forms, which the most accurate form does without.
 FURTHER_FORMS = ("any_of", "saved", "extra_roundings", "undecided_unless")
-_SHORTEST_PART = 32  # of a split matrix product: the depth of one tile
+SHORTEST_PART = 32  # of a split matrix product: the depth of one tile
 
 
 class Walk:
@@ -169,12 +169,12 @@ class Walk:
             rounding = rounding.scaled((length.bit_length() + 1) / length)
         result = row_rules.accumulate(factors, axes, rounding, start, size)
         narrow = self._assumed.partial_sums
-        if not (is_product and narrow and 2 * length > _SHORTEST_PART) or self._first_forms:
+        if not (is_product and narrow and 2 * length > SHORTEST_PART) or self._first_forms:
             return result
         # The parts have errors of their own, which the width of the result covers.
         size = row_rules.terms_of(factors, axes, start).size + (result.high - result.low)
         return row_rules.in_parts(
-            result, size, length // _SHORTEST_PART + 2, stages.rounding(narrow)
+            result, size, length // SHORTEST_PART + 2, stages.rounding(narrow)
         )
 
     def _sum_of_products(self, node: Expression) -> Interval:

@@ -30,7 +30,7 @@ _CUDA_ULPS = {
 # within 2 ulps.
 _ON_A_GPU = "divide=2.5,tensor_cores=true"
 _ROLES = ("storage", "compute", "accumulator", "coefficient")
-_FLAGS = ("flush_to_zero", "tensor_cores")
+_FLAGS = ("flush_to_zero", "tensor_cores", "noise")
 _SETTINGS = (*_ROLES, "partial_sums", *_FLAGS, "rounding")
 
 
@@ -49,6 +49,7 @@ class Profile:
     rounding: how an optimizer stores a 16-bit parameter: "nearest", "kahan" or "stochastic".
     tensor_cores: whether a matrix product of narrow operands may truncate its terms.
     partial_sums: the format of the parts of a matrix product that is split along its sum.
+    noise: whether an op is also judged by the noise of its roundings. False leaves only proofs.
     """
 
     storage: Format | str | None = None
@@ -60,6 +61,7 @@ class Profile:
     rounding: str | None = None
     tensor_cores: bool | None = None
     partial_sums: Format | str | None = None
+    noise: bool | None = None
 
 
 @dataclass(frozen=True)
@@ -75,6 +77,7 @@ class Assumptions:
     rounding: str = "nearest"
     tensor_cores: bool = False
     partial_sums: Format | None = None
+    noise: bool = True
     # Where an op's tensors are not all in storage: that of its narrowest input, and of its result.
     operands: Format | None = None
     result: Format | None = None
@@ -86,6 +89,12 @@ class Assumptions:
     @property
     def result_format(self) -> Format:
         return self.result or self.storage
+
+    @property
+    def coarsest(self) -> Format:
+        """Of the formats that a tensor may be rounded to."""
+        formats = (self.storage, self.compute, self.accumulator, self.result, self.partial_sums)
+        return min(filter(None, formats), key=lambda each: each.precision)
 
     def for_tensors(self, inputs: Iterable[Format], result: Format) -> "Assumptions":
         """For a result of inputs in any formats. Each role that had its default follows storage."""
@@ -120,6 +129,7 @@ class Assumptions:
             "rounding": self.parameter_rounding,
             **({"tensor_cores": True} if self.tensor_cores else {}),
             **({"partial_sums": self.partial_sums.name} if self.partial_sums else {}),
+            **({} if self.noise else {"noise": False}),
         }
 
     def changed(self, settings: str) -> "Assumptions":

@@ -4,13 +4,16 @@ import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from truestep.bounds.verdict import Violation
 from truestep.core.errors import UsageError
 from truestep.core.formats import Format, format_of
 from truestep.core.shapes import Shape
 from truestep.judge.arrays import Array, to_numpy
+
+if TYPE_CHECKING:
+    from truestep.bounds.noise.statistics import Finding
 
 # As a report names them. Users keep these words in their files of expected failures.
 _NAMED_KINDS = {
@@ -42,6 +45,14 @@ class Failure(Exception):
     summed: Sequence[tuple[str, Shape]] = ()  # the elements, if it is their sum that is at fault
     shown: str = ""  # source text for what is at fault, if that is no result
     reproduce: Callable[[], str] | None = None  # writes the script of what was run up to it
+    finding: "Finding | None" = None  # the test of the noise that failed
+    is_proved: bool = False  # beside that, an element is outside its bound
+
+    @property
+    def basis(self) -> str | None:
+        if self.kind == "bias" or (self.finding and not self.is_proved):
+            return "noise"
+        return "bound" if self.kind in _NAMED_KINDS["wrong value"] else None
 
     @property
     def public_kind(self) -> str:

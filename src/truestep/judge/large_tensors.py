@@ -9,7 +9,7 @@ import numpy as np
 
 from truestep.bounds.compiled.leaves import ends_at, raw
 from truestep.bounds.compiled.narrowing import Narrowing
-from truestep.bounds.compiled.outcomes import DISAGREEMENT, Outcomes, outcome_nodes, room_of
+from truestep.bounds.compiled.outcomes import DISAGREEMENT, Outcomes, outcome_nodes
 from truestep.bounds.compiled.programs import Program, is_paired, working_at
 from truestep.bounds.expected import Expected, expect, underflow_of
 from truestep.bounds.interval import Interval, points
@@ -26,6 +26,7 @@ from truestep.spec.arithmetic.expression import Expression, nodes_of
 # Both count the elements of every node of the expression. A compiled one takes some 30 bytes.
 MOST_HELD = 2**28
 _MOST_EXACT = 2**24
+_MOST_FOR_ONE = 2**16
 _FAINT_TRIED = 4
 _PER_CALL = 1000  # a call of the exact arithmetic takes as long as so many elements
 
@@ -37,7 +38,7 @@ def judge_tensors(claim: Claim, sample: Sample, tally: Tally, exactly: Callable[
     and then the exact arithmetic on the whole.
     """
     traced, assumptions = claim.traced or {}, claim.assumptions
-    if (held := _held(traced.values())) > MOST_HELD:
+    if (held := held_by(traced.values())) > MOST_HELD:
         raise WorkLimitError(
             f"{held:,} intermediates are past the limit of {MOST_HELD:,}; check a slice"
         )
@@ -62,21 +63,14 @@ def judge_tensors(claim: Claim, sample: Sample, tally: Tally, exactly: Callable[
     exactly()
 
 
-def rooms_of(
-    traced: Mapping[str, Expression], inputs: Mapping[str, Array], assumptions: Assumptions
-) -> dict[str, Array] | None:
-    """How far the bound of each most accurate form reaches. None if that cannot be compiled."""
-    with working_at(assumptions.result_format.precision):
-        leaves: dict[str, Any] = {name: raw(each) for name, each in inputs.items()}
-        try:
-            expected = expect(traced, leaves, assumptions, True)
-        except Unsupported:
-            return None
-        programs = {name: Program([room_of(x)], brief=True) for name, x in expected.items()}
-        return {name: each.evaluate()[0][0] for name, each in programs.items()}
+def judge_element(claim: Claim, sample: Sample, name: str, index: Shape) -> None:
+    """Raises if that one element is outside its bound, where this takes little work to tell."""
+    judge = _Judge(claim.traced or {}, sample, claim.assumptions, claim.initial)
+    if small := judge.narrowed(name, index, _MOST_FOR_ONE):
+        judge.judge_one(name, index, sample.outputs[name].shape, judge.exact(small), Tally())
 
 
-def _held(outputs: Iterable[Expression]) -> int:
+def held_by(outputs: Iterable[Expression]) -> int:
     return sum(math.prod(x.shape) for x in nodes_of(outputs) if x.primitive != "broadcast")
 
 
@@ -108,15 +102,15 @@ class _Judge:
         for name in failing:
             index = _first(found[name].failed)
             # A failure is sure already, so its own figures will do where the exact ones cost much.
-            small = self._narrowed(name, index, 2**18)
-            own = self._exact(small) if small else _outer(expected[name], index)
-            self._judge_one(name, index, found[name].failed.shape, own, tally)
+            small = self.narrowed(name, index, 2**18)
+            own = self.exact(small) if small else _outer(expected[name], index)
+            self.judge_one(name, index, found[name].failed.shape, own, tally)
             raise TruestepError(DISAGREEMENT)
         for name, is_open in left.items():
             for index in map(tuple, np.argwhere(is_open).tolist()):
-                if (small := self._narrowed(name, index, _MOST_EXACT)) is None:
+                if (small := self.narrowed(name, index, _MOST_EXACT)) is None:
                     raise WorkLimitError(f"{name} needs the exact arithmetic; check a slice")
-                self._judge_one(name, index, is_open.shape, self._exact(small), tally)
+                self.judge_one(name, index, is_open.shape, self.exact(small), tally)
         return True
 
     def _are_zeros(self, name: str, faint: Array) -> bool:
@@ -126,8 +120,8 @@ class _Judge:
             return False
         for place in places[:: len(places) // _FAINT_TRIED + 1]:
             index = tuple(map(int, np.unravel_index(place, faint.shape)))
-            small = self._narrowed(name, index, _MOST_EXACT)
-            if small is None or abs(self._exact(small).least_true()) > underflow_of(self.assumed):
+            small = self.narrowed(name, index, _MOST_EXACT)
+            if small is None or abs(self.exact(small).least_true()) > underflow_of(self.assumed):
                 return False
         return True
 
@@ -142,10 +136,10 @@ class _Judge:
         """For all of the open elements, going by the first."""
         if not (count := np.count_nonzero(is_open)):
             return 0
-        small = self._narrowed(name, _first(is_open), limit)
+        small = self.narrowed(name, _first(is_open), limit)
         return float(count * (small.work + _PER_CALL)) if small else math.inf
 
-    def _narrowed(self, name: str, index: Shape, limit: int) -> Narrowing | None:
+    def narrowed(self, name: str, index: Shape, limit: int) -> Narrowing | None:
         if "param" in self.traced and self.assumed.parameter_rounding != "nearest":
             return None  # the bound of such a store is not that of `traced` alone
         small = Narrowing(set(self.traced.values()), self.sample.inputs, limit)
@@ -155,14 +149,12 @@ class _Judge:
             return None
         return small
 
-    def _exact(self, small: Narrowing) -> Expected:
+    def exact(self, small: Narrowing) -> Expected:
         values = {name: floats(each) for name, each in small.inputs.items()}
         whole = expect(small.outputs, values, self.assumed)[""]
-        return Expected(whole.true.rearranged(np.ravel), whole.allowed.rearranged(np.ravel))
+        return whole.take(np.ones(small.outputs[""].shape, bool))
 
-    def _judge_one(
-        self, name: str, index: Shape, shape: Shape, own: Expected, tally: Tally
-    ) -> None:
+    def judge_one(self, name: str, index: Shape, shape: Shape, own: Expected, tally: Tally) -> None:
         got, old = self.sample.outputs[name], self.sample.inputs.get(name)
         before = self.initial.get(name, 0) if old is None else floats(old[index]).reshape(1)
         if got.shape != shape:  # a step's bounds are flat

@@ -2,7 +2,8 @@
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import Any
 
@@ -10,7 +11,8 @@ import numpy as np
 
 from truestep.bounds.expected import Expected, Floats, expect
 from truestep.bounds.overriding import lazy_kind
-from truestep.bounds.verdict import Tally, row_length
+from truestep.bounds.verdict import Evidence, Tally, row_length
+from truestep.core.errors import WorkLimitError
 from truestep.core.formats import Format, format_of, get_format
 from truestep.core.lru_cache import LruCache
 from truestep.core.profiles import Assumptions, narrowest
@@ -20,8 +22,12 @@ from truestep.core.subnormals import keeping_subnormals
 from truestep.judge.arrays import Array, floats, is_discrete
 from truestep.judge.elements import Claim, Sample
 from truestep.judge.engines import MOST_WHOLE, judge
+from truestep.judge.error_maps import located
 from truestep.judge.failure import Failure, require_real
+from truestep.judge.large_tensors import held_by, judge_element
+from truestep.judge.lost_bits import lost_bits
 from truestep.judge.masks import Masks, find_masks
+from truestep.judge.noise import Question, judge_noise, noise_failure
 from truestep.judge.splits import Split, find_splits, judge_split
 from truestep.judge.ties import judge_ties
 from truestep.spec.arithmetic.expression import Expression
@@ -32,6 +38,8 @@ from truestep.spec.ops.op import Trace
 Results = Sequence[Array | None]
 
 _MOST_KEPT = 5000
+_MOST_IN_A_CASE = 2**16  # terms that all get their bounds
+_MOST_BOUNDED = 2**24  # intermediates of an output that the noise leaves undecided
 
 _traces: LruCache[dict[str, Expression]] = LruCache(512)
 
@@ -70,6 +78,10 @@ class OpCall:
         if (masks := self.masks) is None:
             return None
         return OpCall(self.op, masks.inputs, self.attributes, self.cotangent, masks.apart)
+
+    def question(self, outputs: Mapping[str, Array], assumed: Assumptions) -> Question:
+        given = self.masks.results(outputs) if self.masks else outputs
+        return Question(self.unmasked.outputs, self.unmasked.reals, given, assumed)
 
     @cached_property
     def formats(self) -> dict[str, Format]:
@@ -163,13 +175,29 @@ class OpCall:
 
 @keeping_subnormals()
 def judge_op(
-    call: OpCall, results: Results, assumptions: Assumptions, tally: Tally, period: int
+    call: OpCall,
+    results: Results,
+    assumptions: Assumptions,
+    tally: Tally,
+    period: int,
+    by_noise: bool = False,
 ) -> None:
-    """Raises at the first result of the wrong form or outside its bound."""
+    """Raises at the first result that has the wrong form or is wrong.
+
+    A `period` above 1 marks a case of the suite that is made for the bounds. `by_noise` marks one
+    that is made for the noise.
+    """
     masks, plain, judged = call.masks, call.unmasked, dict[str, Array]()
     groups = by_format(call, results, assumptions)
     for assumed, outputs in groups:
-        _judge_bounds(plain, masks.results(outputs) if masks else outputs, assumed, tally, period)
+        question = call.question(outputs, assumed)
+        is_cheap = plain.is_elementwise or call.work <= (
+            MOST_WHOLE if period == 1 else _MOST_IN_A_CASE
+        )
+        if not question.suits_noise or (is_cheap and period > 1):
+            _judge_bounds(plain, question.outputs, assumed, tally, period if is_cheap else 1)
+        else:
+            _judge_by_both(plain, question, tally, is_cheap and not by_noise)
         if masks:
             masks.judge(outputs, assumed, tally)
         judged |= outputs
@@ -202,6 +230,51 @@ def by_format(
     return [(call.assumed(assumptions, format), each) for format, each in groups.items()]
 
 
+def locate(
+    call: OpCall, results: Results, assumptions: Assumptions, failure: Failure
+) -> tuple[Failure, dict[str, Any]]:
+    """The failure, and the fields of its counterexample that say where and what its errors are."""
+    name = failure.violation and failure.violation.output
+    groups = by_format(call, results, assumptions) if name in call.outputs else []
+    for question in (call.question(x, assumed) for assumed, x in groups if name in x):
+        if question.suits_noise:
+            causes = lost_bits(question, failure.finding) if failure.finding else []
+            failure, region, maps = located(failure, question)
+            return failure, {"region": region, "maps": maps, "causes": causes}
+    return failure, {"causes": []}
+
+
+def _judge_by_both(call: OpCall, question: Question, tally: Tally, bounds_all: bool) -> None:
+    """Unless it `bounds_all`, the noise says which elements are worth their bounds."""
+    outputs, assumed = question.outputs, question.assumed
+    own = Tally(is_hasty=tally.is_hasty, latest=tally.latest)
+    claim, sample = _claim(call, outputs, assumed), Sample(0, (), call.reals, outputs)
+    try:
+        if bounds_all:
+            _judge_bounds(call, outputs, assumed, own, 1)
+        outcome = judge_noise(question, tally.is_hasty)
+        own.noise_ratio = outcome.ratio
+        if found := outcome.failure:
+            name, index = found.element.output, found.element.index
+            try:
+                judge_element(claim, sample, name, index)
+            except Failure as proved:
+                raise replace(proved, finding=found, is_proved=True) from None
+            raise noise_failure(found, outputs[name].shape)
+        for name, evidence in outcome.evidence.items() if not (bounds_all or own.is_hasty) else ():
+            if evidence.shortfall(name) and held_by([call.outputs[name]]) <= _MOST_BOUNDED:
+                with suppress(WorkLimitError):
+                    _judge_bounds(call, {name: outputs[name]}, assumed, own, 1)
+            elif (worst := outcome.worst[name]).ratio:
+                judge_element(claim, sample, name, worst.element.index)
+        own.has_doubts |= outcome.is_overstated
+        for name, evidence in outcome.evidence.items():
+            evidence.rows[-1] += evidence.rows.sum() * outcome.is_overstated  # so it earns nothing
+            own.outputs[name] = min(own.outputs.get(name, evidence), evidence, key=Evidence.merit)
+    finally:
+        tally.add(own)
+
+
 def _judge_bounds(
     call: OpCall, outputs: Mapping[str, Array], assumptions: Assumptions, tally: Tally, period: int
 ) -> None:
@@ -210,6 +283,10 @@ def _judge_bounds(
         sample = Sample(0, shape, call.arrays, outputs, row_length(shape))
         claim = Claim(partial(call.expected_of, assumptions=assumptions), assumptions)
         return judge(claim, [sample], tally, period)
+    judge(_claim(call, outputs, assumptions), [Sample(0, (), call.reals, outputs)], tally, period)
+
+
+def _claim(call: OpCall, outputs: Mapping[str, Array], assumptions: Assumptions) -> Claim:
     traced = {name: call.outputs[name] for name in outputs}
 
     def expectation(inputs: Mapping[str, Any]) -> Mapping[str, Expected]:
@@ -218,5 +295,4 @@ def _judge_bounds(
             expect(traced, inputs, assumptions) if lazy_kind(inputs) else call.expected(assumptions)
         )
 
-    claim = Claim(expectation, assumptions, traced, call.work)
-    judge(claim, [Sample(0, (), call.reals, outputs)], tally, period)
+    return Claim(expectation, assumptions, traced, call.work)

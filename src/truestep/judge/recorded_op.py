@@ -1,6 +1,5 @@
 """The result of one call of an op or its VJP that has already run, with the cause of a failure."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -12,32 +11,28 @@ from truestep.core.profiles import Assumptions, Profile, resolve_profile, storag
 from truestep.judge.accuracy import (
     FAR,
     accuracy_hazards,
-    coarsest_roundoff,
-    hidden_errors,
     relative_error,
 )
 from truestep.judge.arrays import floats, is_on_gpu, is_real
 from truestep.judge.causes import causes_of, conforming, flag_for, looser_profile
 from truestep.judge.engines import MOST_WHOLE
 from truestep.judge.failure import Failure
-from truestep.judge.long_sums import long_sum_hazards
-from truestep.judge.ops import OpCall, Results, has_unjudged_ties, judge_op
+from truestep.judge.ops import OpCall, Results, has_unjudged_ties, judge_op, locate
 from truestep.judge.results import Result, counterexample_of, result_of
 from truestep.judge.steps import Oracle
 from truestep.spec.arithmetic.arrays import objects
 from truestep.spec.arithmetic.rounded import Rounded
 
-_MOST_ELEMENTS, _MOST_TERMS = 2**24, 2**36
+_MOST_TERMS = 2**44  # the last layer of a large model, 8,192 × 4,096 × 128,256, has 2⁴²
 
 
 def judge_recorded(
     call: OpCall, got: Results, profile: Profile | str | None, given: Sequence[Any]
 ) -> Result:
     """`given` are the inputs as the caller's library holds them, which says where they were."""
-    if not call.is_elementwise:
-        shapes = [*filter(None, call.shapes), *call.op.output_shapes(call.shapes, call.attributes)]
-        _limit(max(map(math.prod, shapes)), _MOST_ELEMENTS, "elements in one tensor")
-        _limit(call.work, _MOST_TERMS, "terms")
+    if call.work > _MOST_TERMS:
+        limit = f"the limit of {_MOST_TERMS:,}"
+        raise WorkLimitError(f"{call.work:,} terms are past {limit}; check a slice")
     by_name = zip(call.result_names, got, strict=True)
     outputs = {name: x for name, x in by_name if x is not None and name in call.outputs}
     formats = call.formats | {k: get_format(x.dtype) for k, x in outputs.items() if is_real(x)}
@@ -64,30 +59,27 @@ def _judged(call: OpCall, got: Results, assumptions: Assumptions) -> Result:
     try:
         judge_op(call, got, assumptions, tally, 1)
     except Failure as failure:
-        outside = failure.violation
-        looser = _looser_profile(call, got, assumptions, tally, outside) if outside else None
-        found = counterexample_of(
-            replace(failure, tensor=None),
-            assumptions.storage,
-            [each for each in call.shapes if each is not None],
-            options=[call.attributes],
-            causes=causes_of(call.op, assumptions.storage, looser),
-            looser_profile=looser,
-        )
+        looser = _looser_profile(call, got, assumptions, tally, failure)
+        failure, fields = locate(call, got, assumptions, replace(failure, tensor=None))
+        fields["causes"] += causes_of(call.op, assumptions.storage, looser)
+        shapes = [each for each in call.shapes if each is not None]
+        fields |= {"options": [call.attributes], "looser_profile": looser}
+        found = counterexample_of(failure, assumptions.storage, shapes, **fields)
         return result_of(tally, assumptions, found, **names)
-    is_small = call.work <= MOST_WHOLE
-    hazards = accuracy_hazards(call, got, assumptions) if is_small else []
-    hazards += long_sum_hazards(call, got, assumptions)
-    result = result_of(tally, assumptions, None, hazards=hazards, **names)
-    if result.verdict == "pass" and (reason := hidden_errors(call, got, assumptions, tally)):
-        return replace(result, verdict="undecided", reason=reason)
-    return result
+    hazards = accuracy_hazards(call, got, assumptions) if call.work <= MOST_WHOLE else []
+    return result_of(tally, assumptions, None, hazards=hazards, **names)
 
 
 def _looser_profile(
-    call: OpCall, got: Results, assumed: Assumptions, first: Tally, found: Violation
+    call: OpCall, got: Results, assumed: Assumptions, first: Tally, failure: Failure
 ) -> str | None:
-    """A narrower format is named only for errors of the size of its roundings, or of its own."""
+    """A narrower format is named only for errors of the size of its roundings, or of its own.
+
+    None is named for errors that are all in a part of the output.
+    """
+    found, finding = failure.violation, failure.finding
+    if found is None or (finding and finding.test != "lean" and not finding.is_widespread):
+        return None
 
     def judge(oracle: Oracle, tally: Tally) -> None:
         judge_op(call, got, oracle.assumptions, tally, 1)
@@ -95,15 +87,15 @@ def _looser_profile(
     def retry(oracle: Oracle) -> Tally | None:
         looser = oracle.assumptions
         is_narrower = replace(looser, flush_to_zero=None, tensor_cores=False, ulps={}) != usual
-        is_far = is_narrower and error > FAR * coarsest_roundoff(looser)
-        if is_far and not _stagnates(call, found, looser):
+        is_far = error > FAR * looser.coarsest.roundoff
+        if is_far and (finding or is_narrower) and not _stagnates(call, found, looser):
             return None
         if tally := conforming(judge, oracle, first.undecided_share()):
             for each in (x for x in got if x is not None):
                 tally.note_bits(each)
         return tally
 
-    error = max(map(relative_error, first.latest.values()))
+    error = finding.relative if finding else max(map(relative_error, first.latest.values()))
     usual = replace(assumed, flush_to_zero=None, tensor_cores=False, ulps={})
     return looser_profile(assumed, retry, call.op.has_products)
 
@@ -116,8 +108,3 @@ def _stagnates(call: OpCall, found: Violation, assumed: Assumptions) -> bool:
     reals = {name: objects(floats(each)) for name, each in call.reals.items()}
     (values,) = Rounded(assumed.accumulator).evaluate([call.outputs[found.output]], reals)
     return float(values[found.index]) == found.got
-
-
-def _limit(work: int, most: int, unit: str) -> None:
-    if work > most:
-        raise WorkLimitError(f"{work:,} {unit} are past the limit of {most:,}; check a slice")

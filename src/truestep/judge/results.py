@@ -49,6 +49,7 @@ class Counterexample:
     tensor: int | None = None
     output: str | None = None
     index: tuple[int, ...] | None = None
+    region: str | None = None  # around all that is at fault, such as "output[2, 64:128, :]"
     inputs: Mapping[str, float] = field(default_factory=dict)  # of that element
     true: str | None = None  # decimal text, with more digits than the format has
     allowed: tuple[str, str] | None = None
@@ -69,6 +70,11 @@ class Counterexample:
         facts = [("case", f"{where}shape{'s' * (len(self.shapes) > 1)} {shapes}")] * bool(shapes)
         facts += [("options", _pairs(each)) for each in self.options if each]
         facts += [("inputs", _pairs(self.inputs))] if self.inputs else []
+        element = f"{self.output}{list(self.index or ()) or ''}"
+        if self.basis == "noise" and self.index is not None:
+            facts.append(("basis", f"noise; one such element is {element}"))
+        elif self.region not in (None, element):
+            facts.append(("errors in", str(self.region)))
         if self.allowed:
             low, high = self.allowed
             facts += [
@@ -109,6 +115,7 @@ class Result:
     undecided: int = 0
     # The largest error over the error allowed. Above 1 is a failure.
     worst_ratio: float = 0.0
+    noise_ratio: float = 0.0  # the same for the tests of the noise alone
     # Of the elements that should change, the share whose bound excludes "no change".
     telling_share: float = 0.0
     # For each output, about the smallest relative error that would fail in any eighth of its rows.
@@ -206,7 +213,8 @@ class Report:
         """The report as plain data that strict JSON can hold."""
         data = _plain({"schema": SCHEMA, "verdict": self.verdict, **asdict(self)})
         for row, result in zip(data["results"], self.results, strict=True):
-            row["worst_ratio"] = min(result.worst_ratio, sys.float_info.max)
+            for ratio in ("worst_ratio", "noise_ratio"):
+                row[ratio] = min(getattr(result, ratio), sys.float_info.max)
             (row["counterexample"] or {}).pop("maps", None)
         return dict(data)
 
@@ -309,7 +317,8 @@ def result_of(
         reason=counterexample.problem if counterexample else shortfall or "",
         elements=tally.total("elements"),
         undecided=tally.total("undecided"),
-        worst_ratio=tally.worst_ratio,
+        worst_ratio=max(tally.worst_ratio, tally.noise_ratio),
+        noise_ratio=tally.noise_ratio,
         telling_share=tally.total("telling") / max(tally.total("changing"), 1),
         resolution={} if counterexample else earning.resolutions(),
         profile=assumptions.describe(),
@@ -332,6 +341,7 @@ def counterexample_of(
     return Counterexample(
         problem=failure.problem,
         kind=failure.public_kind,
+        basis=failure.basis,
         shapes=list(shapes),
         elements=sum(map(math.prod, shapes)),
         tensor=failure.tensor,

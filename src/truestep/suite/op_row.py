@@ -17,14 +17,13 @@ from truestep.bounds.verdict import Tally
 from truestep.core.formats import Format
 from truestep.core.lru_cache import LruCache
 from truestep.core.profiles import Assumptions
-from truestep.judge.accuracy import accuracy_hazards, hidden_errors, looks_right
+from truestep.judge.accuracy import accuracy_hazards
 from truestep.judge.arrays import Array, floats, same_values
 from truestep.judge.causes import causes_of, flag_for
 from truestep.judge.elements import outside_bound
 from truestep.judge.failure import Failure, Refusal, require_form, require_real
-from truestep.judge.long_sums import long_sum_hazards
-from truestep.judge.ops import OpCall, Results, judge_op
-from truestep.judge.results import Counterexample, Result, counterexample_of, expectation_comment
+from truestep.judge.ops import OpCall, Results, judge_op, locate
+from truestep.judge.results import Counterexample, counterexample_of, expectation_comment
 from truestep.judge.steps import Oracle
 from truestep.suite.huge_ops import (
     batched,
@@ -33,14 +32,16 @@ from truestep.suite.huge_ops import (
     repeated,
     whole_shapes,
 )
-from truestep.suite.inputs.op_cases import PROBE_CASES, generated_op_cases, op_cases, tiled_case
+from truestep.suite.inputs.large_cases import probe_cases, tiled_cases
+from truestep.suite.inputs.op_cases import generated_op_cases, op_cases
 from truestep.suite.inputs.op_values import PERIOD, PROBES, op_values
 from truestep.suite.inputs.shrinking import simpler_op_cases
 from truestep.suite.row import Row, Setup
 
-# Up to so many terms, a case is cheap enough for a second bound, and needs no screen.
+# Up to so many terms, a case is cheap enough for a second bound, or for bounds beside its noise.
 _SMALL = 1024
-_MOST_HASHED = 2**20  # bytes
+_MOST_KEPT = 2**16  # terms
+_MOST_HASHED = 2**24  # bytes
 _text = lru_cache(maxsize=64)(repr)
 
 # An op's VJP meets the values that its forward has met, a few rows later.
@@ -54,15 +55,15 @@ class OpRow(Row[OpCase]):
         self._has_products = self._op.has_products
         self._notes += target.notes
         self._last: tuple[OpCase, OpCall] | None = None
-        self._doubt: str | None = None  # why a large case that conforms may be wrong
         every = list(op_cases(self._op, is_vjp))
         self._fixed = list(self._fitted(every))
         if not self._fixed:
             raise Refusal("no case fits what the target takes")
         if dropped := len(every) - len(self._fixed):
             self._notes.append(f"{dropped} of {len(every)} fixed cases do not fit the target")
-        probe = PROBE_CASES.get((self._op.name, is_vjp)) if self._op.is_built_in else None
-        self._probes = list(self._fitted(filter(None, [probe])))
+        self._probes = list(self._fitted(probe_cases(self._op)))
+        # What the first failure and the latest were seen on.
+        self._failed: list[tuple[OpCase, OpCall, Results, Failure]] = []
         self._huge = huge_case(target, self._format, is_vjp) if setup.huge else None
         if self._huge:
             self._notes.append(f"the huge case has shape {whole_shapes(self._huge)[0]}")
@@ -71,27 +72,12 @@ class OpRow(Row[OpCase]):
         flag, is_on_cuda = flag_for(self._op, self._format), setup.device == "cuda"
         self._flag = flag if flag and is_on_cuda and target.is_torch and flag.is_on() else None
 
-    def run(self) -> Result:
-        result = super().run()
-        if result.verdict == "fail":
-            return result
-        for argument, target in self._target.rewritten.items():
-            if self._is_vjp and not target.has_vjp:
-                result = replace(result, notes=[*result.notes, f"not judged: {argument}"])
-            elif found := OpRow(target, self._is_vjp, self._setup).run().counterexample:
-                found = replace(found, conditions=[*found.conditions, f"{argument} given"])
-                failed = replace(result, verdict="fail", reason=found.problem, resolution={})
-                return replace(failed, counterexample=found)
-        if result.verdict == "pass" and self._doubt:
-            return replace(result, verdict="undecided", reason=self._doubt)
-        return result
-
     def _fixed_cases(self) -> Iterable[OpCase]:
         return self._fixed
 
     def _costly_cases(self) -> Iterable[OpCase]:
-        tiled, huge = (self._fitted(filter(None, [x])) for x in (tiled_case(self._op), self._huge))
-        return [*tiled, *(self._probes if self._setup.has_time() else ()), *huge]
+        probes, huge = self._probes * self._setup.has_time(), filter(None, [self._huge])
+        return [*self._fitted(tiled_cases(self._op)), *probes, *self._fitted(huge)]
 
     def _is_huge(self, case: OpCase) -> bool:
         return case.repeats > 1
@@ -133,7 +119,8 @@ class OpRow(Row[OpCase]):
         if self._last is None or self._last[0] != plain:
             key = self._op, repr(replace(case, layouts=(), frozen=())), self._format
             drawing = partial(op_values, self._op, case, self._format)
-            inputs, drawn = _values.get(key, drawing)
+            is_kept = self._op.work(case.shapes, case.attributes) <= _MOST_KEPT
+            inputs, drawn = _values.get(key, drawing) if is_kept else drawing()
             cotangent = None
             if self._is_vjp:
                 arrays = self._op.per_output(drawn, "cotangent")
@@ -165,16 +152,14 @@ class OpRow(Row[OpCase]):
         call, inputs, cotangent = self._prepare(case)
         if case in self._probes:
             results = self._probed(inputs, cotangent, case)
-            self._hazards.update(long_sum_hazards(call, results, self._setup.assumptions))
         else:
             results = self._target.call(inputs, cotangent, case.attributes)
-        if not case.is_screened or call.work <= _SMALL:
-            self._judge(call, results, oracle, tally, PERIOD)
-        elif not looks_right(call, results, oracle.assumptions):
-            self._judge(call, results, oracle, own := Tally(), 1)
-            tally.add(own)
+        try:
+            self._judge(call, results, oracle, tally, case)
+        except Failure as failure:
             if oracle is self._oracle:
-                self._doubt = self._doubt or self._hidden_errors(call, results, own)
+                self._failed[1:] = [(case, call, results, failure)]
+            raise
         given = self._arrays(inputs, cotangent)
         for (name, values), placed in zip(call.arrays.items(), given, strict=True):
             if not placed.is_intact():
@@ -195,51 +180,44 @@ class OpRow(Row[OpCase]):
             raise Refusal(f"it raises on an input of shape {case.shapes[0]}") from None
 
     def _judge(
-        self, call: OpCall, results: Results, oracle: Oracle, tally: Tally, period: int
+        self, call: OpCall, results: Results, oracle: Oracle, tally: Tally, case: OpCase
     ) -> None:
+        how = (1, call.work > _SMALL) if case.is_large else (PERIOD, False)
         for name, got in zip(call.result_names, results, strict=False):
             if got is not None and name in call.outputs and got.dtype != self._format.dtype:
                 self._note_format(name, got, call)
         if self._flag is None:
-            return self._judge_once(call, results, oracle.assumptions, tally, period)
+            return self._judge_once(call, results, oracle.assumptions, tally, how)
         try:
-            judge_op(call, results, oracle.assumptions, strict := Tally(), period)
+            judge_op(call, results, oracle.assumptions, strict := Tally(), *how)
         except Failure:
-            judge_op(call, results, oracle.assumptions.changed(self._flag.setting), tally, period)
+            judge_op(call, results, oracle.assumptions.changed(self._flag.setting), tally, *how)
             self._hazards.add(str(self._flag))
         else:
             tally.add(strict)
 
     def _judge_once(
-        self, call: OpCall, results: Results, assumed: Assumptions, tally: Tally, period: int
+        self, call: OpCall, results: Results, assumed: Assumptions, tally: Tally, how: Any
     ) -> None:
         """Results that conformed in another layout or an earlier run are not judged again."""
         given = [*call.inputs, *call.cotangents.values(), *results]
         arrays = [each for each in given if each is not None]
         is_small = sum(each.nbytes for each in arrays) <= _MOST_HASHED
         if not (is_small and tally.is_hasty and self._op.is_built_in and is_keeping()):
-            return judge_op(call, results, assumed, tally, period)
+            return judge_op(call, results, assumed, tally, *how)
 
         def work_out() -> bytes:
             own = Tally(is_hasty=True)
             try:
-                judge_op(call, results, assumed, own, period)
+                judge_op(call, results, assumed, own, *how)
             except Failure:
                 tally.add(own)
                 raise
             return own.as_bytes()
 
         absent = [each is None for each in given]
-        question = self._op.name, self._is_vjp, call.attributes, absent, _text(assumed), period
+        question = self._op.name, self._is_vjp, call.attributes, absent, _text(assumed), how
         tally.add(Tally.from_bytes(kept(question, arrays, work_out)))
-
-    def _hidden_errors(self, call: OpCall, results: Results, tally: Tally) -> str | None:
-        reason = hidden_errors(call, results, self._setup.assumptions, tally)
-        if reason is None or self._flag is None:
-            return reason
-        self._hazards.add(str(self._flag))
-        allowed = self._setup.assumptions.changed(self._flag.setting)
-        return hidden_errors(call, results, allowed, tally)
 
     def _note_format(self, name: str, got: Array, call: OpCall) -> None:
         """An output may be narrower than the inputs, as under autocast. A gradient may not."""
@@ -273,7 +251,7 @@ class OpRow(Row[OpCase]):
             for repeat, part in distinct_repeats(got, case.repeats):
                 alone = [part if each == at else None for each in range(len(results))]
                 try:
-                    self._judge(call, alone, oracle, tally, PERIOD)
+                    self._judge(call, alone, oracle, tally, case)
                 except Failure as failure:
                     if (found := failure.violation) is None or not found.index:
                         raise
@@ -297,6 +275,7 @@ class OpRow(Row[OpCase]):
             lines.append(f"print({_shown(failure, call)})  # {comment}")
         causes = self._target.causes if failure.violation else ()
         looser = self._looser_profile(case) if failure.violation and not causes else None
+        failure, places = self._located(case, failure)
         given = list(zip(call.arrays, self._arrays(inputs, cotangent), strict=True))
         conditions = [f"{x.layout} {name}" for name, x in given if x.layout != "contiguous"]
         conditions += [f"no gradient wanted of {name}" for name, x in given if x.is_frozen]
@@ -306,10 +285,22 @@ class OpRow(Row[OpCase]):
             shapes,
             options=[case.attributes],
             conditions=conditions,
-            causes=[*causes, *causes_of(self._op, self._format, looser)],
+            causes=[*causes, *places.pop("causes"), *causes_of(self._op, self._format, looser)],
             looser_profile=looser,
             reproduction="\n".join(lines),
+            **places,
         )
+
+    def _located(self, case: OpCase, failure: Failure) -> tuple[Failure, dict[str, Any]]:
+        """A tile shows best in the case that failed first, so the maps are of that."""
+        found: dict[str, Any] = {"causes": []}
+        for failed, call, results, own in self._failed:
+            located, fields = locate(call, results, self._setup.assumptions, own)
+            found = {"maps": fields.get("maps", ())} | found
+            found["causes"] = found["causes"] or fields["causes"]
+            if failed == case and own.kind == failure.kind:
+                found["region"], failure = fields.get("region"), replace(located, tensor=None)
+        return failure, found
 
     def _fields(self, has_failed: bool) -> dict[str, Any]:
         return {"subject": self._op.name, "variant": "vjp" if self._is_vjp else "forward"}

@@ -1,10 +1,12 @@
 """Adds cases to an op's row if its target takes only some sizes: fitting mostly gives the least."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import islice
 
 from truestep.adapters.axes import lengths_of, twin_of, with_lengths
 from truestep.adapters.inputs.cases import OpCase
-from truestep.suite.inputs.op_cases import for_op, tiled_case
+from truestep.suite.inputs.large_cases import tiled_cases
+from truestep.suite.inputs.op_cases import for_op
 from truestep.suite.inputs.smaller import smaller_numbers
 from truestep.suite.op_row import OpRow
 
@@ -23,7 +25,7 @@ class SizedOpRow(OpRow):
     def _costly_cases(self) -> Iterable[OpCase]:
         """A kernel often has other tiles for each size of a list."""
         yield from super()._costly_cases()
-        for case in self._fitted(filter(None, [tiled_case(self._op)])):
+        for case in self._fitted(islice(tiled_cases(self._op), 2)):
             for name, admitted in self._target.sizes.items():
                 yield from self._at(case, name, admitted.values if admitted.is_listed else ())
 

@@ -78,7 +78,7 @@ class OpCase:
     variation: int = 0
     seed: int = 0
     frozen: tuple[int, ...] = ()  # the inputs that need no gradient
-    is_screened: bool = False  # while it is large, only a result that looks wrong gets its bound
+    is_large: bool = False  # while it is large, only a result that looks wrong gets its bound
     repeats: int = 1  # of the whole call, along its batch axis
     booleans: tuple[int, ...] = ()  # the inputs that may be boolean, and are
     has_empty_row: bool = False  # attention's mask hides every key from one query

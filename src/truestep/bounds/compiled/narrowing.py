@@ -14,7 +14,7 @@ import numpy as np
 from truestep.core.errors import WorkLimitError
 from truestep.core.shapes import Shape
 from truestep.spec.arithmetic.expression import PRIMITIVES, Expression, variable
-from truestep.spec.arithmetic.tensors import NOWHERE, positions_of, take
+from truestep.spec.arithmetic.tensors import NOWHERE, Selection, positions_of, select, take
 
 Box = tuple[range, ...]
 
@@ -55,8 +55,11 @@ class Narrowing:
             name = f"{node.attribute} {len(self.inputs)}"
             self.inputs[name] = self._arrays[node.attribute][_slices(box)]
             return variable(name, shape)
+        if isinstance(node.attribute, Selection):
+            mask = np.broadcast_to(node.attribute.mask, node.shape)[_slices(box)]
+            return select(mask, *(self._part(x, _needed(x, node, box)) for x in node.arguments))
         if node.primitive == "take":
-            return self._taken(node, np.asarray(node.attribute)[_slices(box)])
+            return self._taken(node, node.attribute[_slices(box)])
         if node.primitive == "reshape":
             return self._taken(node, _numbered(box, node.shape))
         if (rows := _whole_rows(node, box)) != box:

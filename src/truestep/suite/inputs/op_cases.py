@@ -6,8 +6,7 @@ Hypothesis draws the structure of further ones.
 import itertools
 from collections.abc import Iterator
 from dataclasses import replace
-from functools import lru_cache, partial
-from typing import Any
+from functools import lru_cache
 
 import hypothesis
 from hypothesis import strategies as st
@@ -15,33 +14,11 @@ from hypothesis import strategies as st
 from truestep.adapters.inputs.cases import OpCase
 from truestep.adapters.inputs.layouts import LAYOUTS
 from truestep.core.errors import UsageError
-from truestep.core.shapes import Shape
 from truestep.core.signatures import REQUIRED, OpSignature
-from truestep.suite.inputs.families import FAMILIES, named_axes
+from truestep.suite.inputs.families import FAMILIES
 from truestep.suite.inputs.families.parts import Cases, Draw
 from truestep.suite.inputs.op_values import KINDS, MASKS
 from truestep.suite.inputs.strategies import kept_examples, seeds
-
-# By family. Each tiled axis passes two tiles of 64, or of 16 for channels and features.
-_TILED: dict[str, tuple[tuple[Shape, ...], dict[str, Any]]] = {
-    **dict.fromkeys(("reduction", "selection", "rowwise"), (((131, 133),), {"dim": 1})),
-    "matmul": (((131, 133), (133, 135)), {}),
-    "linear": (((131, 133), (135, 133), (135,)), {}),
-    "attention": (((1, 2, 131, 35), (1, 2, 133, 35), (1, 2, 133, 35)), {"is_causal": True}),
-    "convolution": (((2, 35, 11, 13), (37, 35, 3, 3), (37,)), {}),
-    "norm": (((131, 133), (133,), (133,)), {}),
-    "batch_norm": (((131, 133), *[(133,)] * 4), {"training": True}),
-    "cross_entropy": (((131, 133), (131,)), {}),
-}
-
-
-def tiled_case(op: OpSignature) -> OpCase | None:
-    """The one case that is long on every axis at once, and ends in a partial tile on each."""
-    if not op.is_built_in:
-        case = named_axes.tiled(op)
-        return case and for_op(replace(case, values="normal", is_screened=True), op)
-    shapes, attributes = _TILED.get(op.family.name, ((), {}))
-    return for_op(OpCase(shapes, "normal", attributes, is_screened=True), op) if shapes else None
 
 
 def op_cases(op: OpSignature, is_vjp: bool) -> Iterator[OpCase]:
@@ -93,24 +70,6 @@ def _as_autograd_calls(op: OpSignature, usual: OpCase, count: int) -> Iterator[O
     reals = [at for at, role in enumerate(op.roles(usual.shapes[:count])) if role == "real"]
     for size in range(1, len(reals)):
         yield from (replace(usual, frozen=x) for x in itertools.combinations(reals, size))
-
-
-_case = partial(OpCase, values="normal", is_screened=True)
-_CONVOLUTION = _case(((2, 64, 16, 16), (64, 64, 3, 3), (64,)), attributes={"padding": 1})
-_ROWS = _case(((64, 1024),), attributes={"dim": -1})
-
-# By op, and whether it is the VJP. Each sum has 512 to 1,024 terms, and each size that a library
-# tiles is a multiple of 64, which suits tensor cores. The VJP of a sum adds nothing up.
-PROBE_CASES = {
-    ("matmul", False): _case(((128, 1024), (1024, 128))),
-    ("matmul", True): _case(((512, 64), (64, 512))),
-    ("linear", False): _case(((128, 1024), (128, 1024), (128,))),
-    ("linear", True): _case(((512, 64), (512, 64), (512,))),
-    ("conv2d", False): _CONVOLUTION,
-    ("conv2d", True): _CONVOLUTION,
-    ("sum", False): _ROWS,
-    ("mean", False): _ROWS,
-}
 
 
 OP_CASES = 20

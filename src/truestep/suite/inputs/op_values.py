@@ -44,6 +44,8 @@ _OF_THE_FIRST = ("tails", "large", "low", "offset", "faint", *MASKS)
 # The kinds at which the forms of an op differ most in accuracy.
 PROBES = ("tails", "large")
 PERIOD = 31
+# That of a large case. It is longer than several rows, and short enough to write in a reproduction.
+LONG_PERIOD = 2053
 _EXPONENTS = (0.0, 1.0, 2.0, 3.0, -1.0, -2.0, 0.5, -0.5, 1.5, 7.0)
 
 
@@ -53,10 +55,12 @@ def op_values(op: OpSignature, case: OpCase, format: Format) -> tuple[list[Array
     declared = (*op.declared(len(case.shapes)), *map(Input, op.cotangents))
     roles = (*op.roles(case.shapes, case.booleans), *["real"] * len(outputs))
     # Where no element affects another, a short pattern repeats, and a large case costs little.
-    repeats = op.is_elementwise(case.shapes, case.attributes)
+    repeats = op.is_elementwise(case.shapes, case.attributes) and not case.is_large
+    repeats |= case.values == "pattern"
+    longest = LONG_PERIOD if case.is_large and case.values in ("normal", "positive") else math.inf
 
     def array(position: int, shape: Shape) -> Array:
-        length = PERIOD if repeats else max(math.prod(shape), PERIOD)
+        length = PERIOD if repeats else int(min(max(math.prod(shape), PERIOD), longest))
         rng = np.random.default_rng((position, case.variation, case.seed))
         if roles[position] == "index":
             return tile(_indices(op, case, declared[position], rng, length), shape, case.shift)
@@ -72,6 +76,8 @@ def op_values(op: OpSignature, case: OpCase, format: Format) -> tuple[list[Array
             kind = "small"  # a sum of such cotangents would overflow
         if kind == "rise_and_fall":
             values = _rise_and_fall(shape if is_first or position >= len(case.shapes) else ())
+        elif kind == "ramp":
+            values = _ramp(shape if position <= (op.family is ATTENTION) else (), rng, length)
         elif kind == "opposed":  # neighbours are far apart, and the first input is small
             values = (
                 rng.uniform(0.5, 1, length) * np.resize((1, -1), length) / (16 if is_first else 1)
@@ -133,7 +139,7 @@ def _pattern(
         case "scaled":
             exponent = rng.integers(format.min_exponent, format.max_exponent) // rng.integers(1, 4)
             return np.asarray(np.ldexp(rng.uniform(-1, 1, length), exponent))
-    return draw("normal" if kind == "not_finite" else kind, rng, length, format)
+    return draw("normal" if kind in ("not_finite", "pattern") else kind, rng, length, format)
 
 
 def _masked(kind: str, shape: Shape, rng: Generator, format: Format) -> Array:
@@ -166,6 +172,12 @@ def _attention_mask(case: OpCase, shape: Shape, rng: Generator, format: Format) 
     return np.asarray(
         np.where(seen.reshape(shape), rng.uniform(-2, 2, shape), low).astype(format.dtype)
     )
+
+
+def _ramp(shape: Shape, rng: Generator, length: int) -> Array:
+    """Values that rise along the last two axes, so that no two tiles have the same statistics."""
+    slopes = sum(np.linspace(-1, 2, x).reshape(-1, *[1] * at) for at, x in enumerate(shape[:-3:-1]))
+    return np.resize(np.broadcast_to(slopes, shape), length) + rng.standard_normal(length)
 
 
 def _rise_and_fall(shape: Shape) -> Array:

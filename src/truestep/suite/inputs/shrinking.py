@@ -111,6 +111,8 @@ def _plainer_options(case: StepCase, space: Space) -> Iterator[StepCase]:
 
 
 def simpler_op_cases(case: OpCase, op: OpSignature) -> Iterator[OpCase]:
+    if case.is_large and case.values not in ("pattern", *op_values.KINDS[:3]):
+        yield replace(case, values="pattern")  # which is short to write down
     yield from (replace(case, layouts=each) for each in plainer_layouts(case.layouts))
     yield from (
         replace(case, frozen=case.frozen[:at] + case.frozen[at + 1 :])

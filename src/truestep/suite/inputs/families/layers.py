@@ -132,7 +132,7 @@ def _attention_arguments() -> list[OpCase]:
         replace(of((1,), 3, 3, (1, 1, 3, 3), softcap=1.5), values="normal"),
         of((2,), 3, 3, dropout_p=0.5),
         # Enough weights to count those that are dropped.
-        replace(of((1,), 32, 32, dropout_p=0.25), is_screened=True),
+        replace(of((1,), 32, 32, dropout_p=0.25), is_large=True),
     ]
 
 

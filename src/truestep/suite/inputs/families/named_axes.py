@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
+from itertools import islice
 from typing import Any
 
 from truestep.adapters.inputs.cases import OpCase
@@ -18,7 +19,7 @@ _MOST_WORK, _MOST_TILED_WORK = 4 * LONG, 2**22
 _USUAL = (5, 4, 3, 2)
 _BATCHES = ((), (1,), (0,), (2, 3), (2, 1, 2), (17,), (131,))
 _LENGTHS = (0, 1, 2, 8, 17, 33, 131)
-_TILED = (131, 67, 35, 19)  # two tiles and a partial one
+_TILED = (515, 131, 67, 35, 19)  # two tiles and a partial one
 
 
 def fixed(op: OpSignature, is_vjp: bool) -> Cases:
@@ -65,18 +66,27 @@ def drawn(draw: Draw, op: OpSignature) -> Structure:
     return [draw.maybe(x or ()) if each.optional else x for each, x in shapes], {}
 
 
-def tiled(op: OpSignature) -> OpCase | None:
-    """As long on every axis at once as can be afforded. The lengths differ."""
+def tiled(op: OpSignature) -> list[OpCase]:
+    """The two largest that can be afforded, as long on every axis at once. The lengths differ."""
     axes, rank = _axes(op), len(_axes(op).example[BATCH])
-    batches = [(1,) * x for x in range(rank)] if axes.names else [(3,)]
+    batches = [(1,) * x for x in range(rank)] if axes.names else [(131,)]
 
     def sizes(length: int, leading: tuple[int, ...]) -> dict[str, Any]:
         named = {name: length + 2 * at for at, name in enumerate(axes.names, 1)}
         return {**named, BATCH: (*leading, length)}
 
-    every = (sizes(length, leading) for length in _TILED for leading in batches or [()])
-    found = (x for each in every for x in _cases(op, [each], _MOST_TILED_WORK))
-    return next(found, None)
+    def first(length: int) -> OpCase | None:
+        every = (sizes(length, leading) for leading in batches or [()])
+        return next((x for each in every for x in _cases(op, [each], _MOST_TILED_WORK)), None)
+
+    return list(islice(filter(None, map(first, _TILED)), 2))
+
+
+def longest(op: OpSignature, length: int) -> list[OpCase]:
+    """With each named axis in turn so long, and the others short."""
+    axes = _axes(op)
+    short = {BATCH: (2,) * len(axes.example[BATCH]), **dict.fromkeys(axes.names, 2)}
+    return _cases(op, [{**short, name: length} for name in axes.names], 16 * length)
 
 
 def smaller(op: OpSignature, case: OpCase) -> Iterator[OpCase]:

@@ -1,0 +1,348 @@
+"""What each step does to the arrays of one tile.
+
+An array has the step's rank and a first axis for the runs. Along any axis, it may have one entry
+that stands for all.
+"""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import reduce
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from truestep.bounds.noise.steps import Grid, Step
+from truestep.bounds.noise.tiles import Box, Tile, Tiling
+from truestep.core.formats import FLOAT32, FLOAT64
+from truestep.core.shapes import Shape
+from truestep.spec.arithmetic.tensors import NOWHERE
+
+Array: TypeAlias = np.ndarray[Any, Any]
+
+# A choice may go either way if its test is within so many times the largest error of the runs.
+_IN_DOUBT = 6
+_BLOCKS = 8
+
+
+@dataclass
+class Place:
+    """One tile, in one batch of runs. A `thorough` one follows overflow and underflow too."""
+
+    inputs: Mapping[str, Array]
+    tiling: Tiling
+    tile: Tile
+    dtype: Any
+    is_thorough: bool
+    draws: Mapping[Step, Array]  # one number from [0, 1) for each run
+    choices: dict[Any, int]  # of each set of forms, the one that was the noisiest
+
+    def box(self, step: Step) -> Box:
+        return self.tiling.box(step, self.tile)
+
+    def shape(self, step: Step) -> Shape:
+        return tuple(each.stop - each.start for each in self.box(step))
+
+    def full(self, step: Step, values: Array) -> Array:
+        return np.broadcast_to(values, (len(values), *self.shape(step)))
+
+    def draw(self, step: Step, rank: int) -> Array:
+        return self.draws[step].astype(self.dtype).reshape(-1, *[1] * (rank - 1))
+
+    def cut(self, step: Step, array: Array) -> Array:
+        """This tile of an array that broadcasts to the step."""
+        array = array.reshape((1,) * (len(step.shape) - array.ndim) + array.shape)
+        sides = zip(self.box(step), array.shape, strict=True)
+        return array[(None, *(side if length > 1 else slice(None) for side, length in sides))]
+
+
+def ranked(values: Array, rank: int) -> Array:
+    return values[(slice(None), *[None] * (rank - values.ndim))] if values.ndim < rank else values
+
+
+def _round(place: Place, step: Step, values: Array) -> Array:
+    """round(x·c)/c, with one c for each step and run. Equal values so get equal errors."""
+    grid: Grid = step.detail
+    info, scale = np.finfo(place.dtype), (1 + place.draw(step, values.ndim)) / 2
+    has_underflow = grid.spacing > (0 if place.is_thorough else info.smallest_normal * 4)
+    if grid.bits is None and not ((abs(values) < grid.spacing * 2**24) & (values != 0)).any():
+        return _within(values, grid.largest)
+    result = values * scale
+    if has_underflow:
+        shifter = place.dtype(1.5 * grid.spacing * 2.0**info.nmant)
+        result += shifter
+        result -= shifter
+    if grid.bits is not None and (dropped := info.nmant + 1 - grid.bits) > 0:
+        bits = result.view(f"i{result.itemsize}")
+        bits += 1 << (dropped - 1)
+        bits &= -(1 << dropped)
+    result *= 1 / scale
+    return _within(result, grid.largest) if place.is_thorough else result
+
+
+def _within(values: Array, largest: float, sizes: Array | None = None) -> Array:
+    is_outside = abs(values if sizes is None else sizes) > largest
+    return np.where(is_outside, np.nan, values) if is_outside.any() else values
+
+
+def _regrouped(place: Place, step: Step, product: Array, *factors: Array) -> Array:
+    """In another order, some of the factors may underflow or overflow before the rest apply."""
+    grid: Grid = step.detail
+    most = math.prod(float(np.fmax.reduce(abs(x), None, initial=1)) for x in factors)
+    least = np.min(abs(product), initial=np.inf, where=product != 0)
+    if most <= grid.largest and most * grid.spacing * 2.0 ** (grid.bits or 0) < least:
+        return product
+    reach = reduce(np.multiply, (np.maximum(abs(each), 1) for each in factors))
+    lost = np.minimum(abs(product), grid.spacing * reach)
+    return _within(product + lost * _jitter(place, step, product) / 2, grid.largest, reach)
+
+
+def _jitter(place: Place, step: Step, keys: Array) -> Array:
+    """Numbers of mean 0 and variance 1 that are equal where the keys are."""
+    width = 8 * keys.itemsize
+    odd = (place.draws[step] * 2.0 ** (width - 2)).astype(f"i{keys.itemsize}") | 1
+    mixed = np.ascontiguousarray(keys).view(odd.dtype) * odd.reshape(-1, *[1] * (keys.ndim - 1))
+    mixed ^= mixed >> width // 2
+    mixed *= odd[0]
+    return np.asarray(mixed.astype(keys.dtype) * place.dtype(3**0.5 * 2.0 ** (1 - width)))
+
+
+def _input(place: Place, step: Step) -> Array:
+    values = place.cut(step, place.inputs[step.detail]).astype(place.dtype)
+    return _within(values, np.finfo(place.dtype).max) if place.is_thorough else values
+
+
+def _number(place: Place, step: Step) -> Array:
+    _, rounded, doubt = step.detail
+    off = doubt * (place.draw(step, 1) - 0.5) * 2 if doubt else 0
+    return np.atleast_1d(rounded + off).astype(place.dtype)
+
+
+def contract(shape: Shape, axes: tuple[int, ...], *factors: Array) -> Array:
+    """The sum along `axes` of one array or of the products of two. `shape` is that of the terms."""
+    kept = [at + 1 for at in axes]
+    repeats = math.prod(shape[at - 1] for at in kept if all(x.shape[at] == 1 for x in factors))
+    if len(factors) == 1:
+        result = factors[0].sum(tuple(kept), keepdims=True)
+    else:
+        inner = [at for at in kept if factors[0].shape[at] == factors[1].shape[at]]
+        alone = [tuple(at for at in kept if x.shape[at] != 1 and at not in inner) for x in factors]
+        x, y = (
+            x.sum(own, keepdims=True) if own else x for x, own in zip(factors, alone, strict=True)
+        )
+        result = _product(x, y, inner)
+    return np.asarray(result * result.dtype.type(repeats) if repeats != 1 else result)
+
+
+def _product(x: Array, y: Array, inner: list[int]) -> Array:
+    free = [at for at in range(x.ndim) if at not in inner]
+    rows, columns = (
+        [at for at in free if a.shape[at] != 1 == b.shape[at]] for a, b in ((x, y), (y, x))
+    )
+    if not (rows and columns):
+        every = list(range(x.ndim))
+        return np.expand_dims(np.einsum(x, every, y, every, free), inner)
+    batch = [at for at in free if at not in rows + columns]
+
+    def matrix(array: Array, *groups: list[int]) -> Array:
+        order = [at for each in groups for at in each]
+        sizes = [math.prod(array.shape[at] for at in each) for each in groups]
+        return array.transpose(*order, *(set(free) - set(order))).reshape(sizes)
+
+    product = matrix(x, batch, rows, inner) @ matrix(y, batch, inner, columns)
+    order = [*batch, *rows, *columns, *inner]
+    sizes = [1 if at in inner else (y if at in columns else x).shape[at] for at in order]
+    return np.asarray(product.reshape(sizes).transpose(np.argsort(order)))
+
+
+def _reduced(step: Step, values: Array) -> Array:
+    """Without the leading axes that the step's shape leaves out."""
+    return values.reshape(len(values), *values.shape[values.ndim - len(step.shape) :])
+
+
+def _sum(place: Place, step: Step, *factors: Array) -> Array:
+    return _reduced(step, contract(place.shape(step.arguments[0]), step.axes, *factors))
+
+
+def _size(place: Place, step: Step, *factors: Array) -> Array:
+    """How large partial sums get: at most the sum of the magnitudes.
+
+    In blocks it is less. The sums of runs of terms show a rise and fall, and an eighth of the
+    magnitudes covers eight or more lanes that each get terms of one sign.
+    """
+    least, in_blocks = step.detail
+    sizes = [np.where(x == 0, x, np.maximum(abs(x), least)) if least else abs(x) for x in factors]
+    size, shape = _sum(place, step, *sizes), place.shape(step.arguments[0])
+    axis = max(step.axes, key=shape.__getitem__, default=0)
+    if not in_blocks or any(each.shape[axis + 1] < _BLOCKS for each in factors):
+        return size
+    blocks = zip(*(np.array_split(each, _BLOCKS, axis + 1) for each in factors), strict=True)
+    return sum((abs(_sum(place, step, *each)) for each in blocks), size / _BLOCKS)
+
+
+def _bias(place: Place, step: Step, *factors: Array) -> Array:
+    """The relative error of really adding up each factor's magnitudes, in index order.
+
+    Terms that repeat, or that are too small to move the sum, make it grow as their count does.
+    """
+    whole, shape = step.arguments[0].shape, place.shape(step.arguments[0])
+    length, part = (math.prod(each[at] for at in step.axes) for each in (whole, shape))
+    accumulator = step.detail.accumulator
+    if not part or not accumulator.contains(FLOAT32):
+        return np.zeros((1,) * (len(step.shape) + 1))
+    dtype = np.float64 if accumulator.contains(FLOAT64) else np.float32
+    axes, errors = [at + 1 for at in step.axes], []
+    for each in factors:
+        spread = [shape[at - 1] if at in axes else size for at, size in enumerate(each.shape)]
+        rows = np.moveaxis(np.broadcast_to(abs(each), spread), axes, range(-len(axes), 0))
+        rows = rows.reshape(*rows.shape[: rows.ndim - len(axes)], part)
+        rows = rows / np.maximum(rows.max(-1, keepdims=True), np.finfo(rows.dtype).tiny)
+        terms = (rows * (1 + place.draw(step, rows.ndim))).astype(dtype)
+        # A tile goes on from the sum of those before it.
+        terms[..., 0] += terms.sum(-1) * ((length / part - 1) / 2)
+        exact = terms.sum(-1, np.float64)
+        error = (terms.cumsum(-1)[..., -1] - exact) / np.where(exact > 0, exact, 1)
+        errors.append(np.expand_dims(error * (1 + part / length) / 2, axes))
+    return _reduced(step, reduce(np.add, errors))
+
+
+def _drift(place: Place, step: Step, value: Array, size: Array, *bias: Array) -> Array:
+    """A sum, off by what the worst order of its additions gives."""
+    usual, _, underflow, largest = step.detail
+    error = size * (np.maximum(abs(bias[0]), usual) if bias else place.dtype(usual))
+    if place.is_thorough:
+        error = _within(error + np.minimum(size, underflow), largest, size)
+    return np.asarray(value + error * _jitter(place, step, size))
+
+
+def _running_squares(place: Place, step: Step, plain: Array, values: Array) -> Array:
+    """In one pass, each deviation is taken from a mean that is off as a long sum is."""
+    shape = place.shape(step.arguments[1])
+    count = math.prod(shape[at] for at in step.axes)
+    slip = _reduced(step, contract(shape, step.axes, abs(values))) * (step.detail.usual / count)
+    error = slip * (np.sqrt(count * abs(plain)) + count * slip)
+    return np.asarray(plain + error * _jitter(place, step, plain))
+
+
+def _noisiest(place: Place, step: Step, true: Array, *forms: Array) -> Array:
+    """For each element, the form whose runs are farthest from the truth."""
+    spreads = [abs(each - true).sum(0, keepdims=True) for each in forms]
+    result, most = forms[0], spreads[0]
+    for form, spread in zip(forms[1:], spreads[1:], strict=True):
+        result = np.where((spread > most) | np.isnan(spread), form, result)
+        most = np.maximum(most, spread)
+    if not place.is_thorough:  # a later form costs more, so it must be clearly the noisier
+        shares = [float(np.nan_to_num(each / most).sum()) for each in spreads]
+        place.choices[step.detail] = next(k for k, x in enumerate(shares) if x >= 0.9 * max(shares))
+    return result
+
+
+def _doubt(values: Array, true: Array) -> Array:
+    return np.asarray(_IN_DOUBT * abs(values - true).max(0, keepdims=True))
+
+
+def _doubted(place: Place, step: Step, values: Array, true: Array) -> Array:
+    """Where a function is far from linear over its argument's errors, a few runs miss the worst.
+
+    Near a pole the result is undecided. Elsewhere the errors are made larger.
+    """
+    doubt = _doubt(values, true)
+    if not (is_curved := doubt > (abs(true) if step.detail else 1.5)).any():
+        return values
+    return np.where(is_curved, np.nan if step.detail else true + 3 * (values - true), values)
+
+
+def _by_sign(place: Place, step: Step, test: Array, *others: Array) -> Array:
+    """Given the true test too, the runs take each branch in turn where it is in doubt."""
+    negative, zero, positive, *true = others
+    if true:
+        turns = np.resize((-1.0, 1.0, 0.0), place.draw(step, test.ndim).shape)
+        test = np.where(abs(true[0]) < _doubt(test, true[0]), turns, test)
+    rest = zero if zero is positive else np.where(test > 0, positive, zero)
+    result = np.where(test < 0, negative, rest)
+    return np.where(np.isnan(test), np.nan, result) if np.isnan(test).any() else result
+
+
+def _shares(place: Place, step: Step, values: Array, *true: Array) -> Array:
+    """Given the true values too, each that may be the greatest wins in every second run."""
+    present, to_first = step.detail.attribute
+    own = np.where(place.cut(step, present), place.full(step, true[0] if true else values), -np.inf)
+    doubt = _doubt(values, true[0]).max(-1, keepdims=True) if true else 0
+    wins = own + 2 * doubt >= own.max(-1, keepdims=True, initial=-np.inf)
+    wins = wins & (wins.cumsum(-1) == 1) if to_first and not true else wins
+    count = wins.sum(-1, keepdims=True).astype(place.dtype)
+    if not true:
+        return np.asarray(wins / count)
+    turns = np.resize((1.0, 0.0), place.draw(step, own.ndim).shape).astype(place.dtype)
+    return np.asarray(wins * np.where(count == 1, 1, turns) + 0 / count)
+
+
+def _take(place: Place, step: Step, *sources: Array) -> Array:
+    positions, runs = (
+        np.asarray(step.detail)[(*place.box(step), ...)],
+        max(map(len, sources), default=1),
+    )
+    if len(sources) == 1 and (shape := place.shape(source := step.arguments[0])) != source.shape:
+        indices = np.unravel_index(np.maximum(positions, 0), source.shape)
+        own = [x - side.start for x, side in zip(indices, place.box(source), strict=True)]
+        positions = np.where(
+            positions == NOWHERE, NOWHERE, np.ravel_multi_index(own, shape, "clip")
+        )
+    pairs = zip(step.arguments, sources, strict=True)
+    flat = [np.broadcast_to(x, (runs, *place.shape(each))).reshape(runs, -1) for each, x in pairs]
+    return np.concatenate([*flat, np.zeros((runs, 1), place.dtype)], 1).take(positions, 1)
+
+
+def _guard(place: Place, step: Step, value: Array, *witnesses: Array) -> Array:
+    for each in (x for x in witnesses if not np.isfinite(x).all()):
+        value = np.where(np.isfinite(each), value, np.nan)
+    return value
+
+
+def _greatest(place: Place, step: Step, values: Array) -> Array:
+    return _reduced(step, values.max(tuple(at + 1 for at in step.axes), keepdims=True))
+
+
+def _special(name: str) -> Callable[..., Array]:
+    def apply(place: Place, step: Step, values: Array) -> Array:
+        from scipy import special  # it takes long to import
+
+        return np.asarray(getattr(special, name)(values))
+
+    return apply
+
+
+def _plain(function: Callable[..., Any]) -> Callable[..., Array]:
+    return lambda place, step, *arrays: function(*arrays)
+
+
+_UFUNCS = "add multiply negative reciprocal absolute maximum sqrt power exp log log1p tanh cos"
+
+OPERATIONS: dict[str, Callable[..., Array]] = {
+    **{name: _plain(getattr(np, name)) for name in _UFUNCS.split()},
+    **{name: _special(name) for name in ("erf", "erfc")},
+    "integer_power": lambda place, step, x: x**step.detail,
+    "input": _input,
+    "number": _number,
+    "true number": lambda place, step: np.array([step.detail.true], place.dtype),
+    "round": _round,
+    "flush": _round,
+    "regrouped": _regrouped,
+    "guard": _guard,
+    "doubted": _doubted,
+    "noisiest": _noisiest,
+    "by_sign": _by_sign,
+    "shares": _shares,
+    "broadcast": _plain(lambda x: x),
+    "reshape": lambda place, step, x: place.full(step.arguments[0], x).reshape(
+        len(x), *place.shape(step)
+    ),
+    "select": lambda place, step, x, y: np.where(place.cut(step, step.detail.mask), x, y),
+    "take": _take,
+    "greatest": _greatest,
+    "sum": _sum,
+    "size": _size,
+    "bias": _bias,
+    "drift": _drift,
+    "running_squares": _running_squares,
+}

@@ -1,0 +1,348 @@
+"""Holds the errors of a result against those of the runs.
+
+An element's excess is how far it is from the truth beyond the rounding of its store, over the
+spread of its runs. The tests are on its root mean square over a group of elements, and on the
+errors' lean: the weighted mean of error over true value.
+"""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from truestep.bounds.expected import Measures, underflow_of
+from truestep.bounds.noise.arithmetic import Array
+from truestep.bounds.noise.runs import Piece
+from truestep.bounds.noise.steps import is_narrow
+from truestep.bounds.noise.tiles import ALIGNMENT, Box
+from truestep.bounds.verdict import Evidence, Violation, row_length
+from truestep.core.formats import FLOAT64
+from truestep.core.profiles import Assumptions
+from truestep.core.shapes import Shape
+
+# The limits. A group whose errors are independent may reach the first, and one element the second.
+GROUP_LIMIT, ELEMENT_LIMIT = 2, 10
+_LEAN_DEVIATIONS, _LEAN_ROUNDOFFS = 8, 1.25
+_PARTS = 8  # of the rows, each with a lean of its own
+_GROSS = 100  # an excess that needs no more runs, if many elements have it
+_SHORTEST_STEADIED, _STEADYING = 32, 256  # elements of a row
+
+
+class Finding(NamedTuple):
+    """The test that came nearest to its limit. `element` is a typical one of `box`."""
+
+    ratio: float
+    test: str  # "element", "row", "column", "tile", "part" or "lean"
+    measured: float
+    box: Box
+    element: Violation
+    # Of its piece: the errors over the values in root mean square, and whether most rows have them.
+    relative: float = 0.0
+    is_widespread: bool = False
+
+
+def group_limit(count: Any, squares: Any = ()) -> Any:
+    """`squares` are each run's sums over groups. They vary as far as errors have one source."""
+    shared = 0
+    if len(squares) > 1:
+        shared = np.nan_to_num(squares.std(0, ddof=1) / squares.mean(0)) / math.sqrt(2)
+    return GROUP_LIMIT + (ELEMENT_LIMIT - GROUP_LIMIT) * np.clip(shared, count**-0.5, 1)
+
+
+def _against_limits(sums: Array, count: Any) -> tuple[Array, Any]:
+    """`sums` has the result's squares first, and then each run's."""
+    limits = group_limit(count, sums[1:])
+    return np.sqrt(sums[0] / count) / limits, limits
+
+
+class Errors:
+    """One piece, as a matrix. A vector is folded into several rows."""
+
+    def __init__(self, piece: Piece, result: Array, assumed: Assumptions) -> None:
+        self.piece, self._whole = piece, result.shape
+        self.is_folded = math.prod(result.shape[:-1]) == 1
+        self.width = row_length(piece.true.shape) if self.is_folded else piece.true.shape[-1]
+        given = result[(*piece.box, ...)].astype(piece.true.dtype)
+        self.true, self.got = self._matrix(piece.true), self._matrix(given)
+        self.is_glance, self.is_decided = piece.magnitude is not None, np.True_
+        self.runs = self._matrix(piece.runs) - self.true
+        if piece.magnitude is not None:
+            self.spread = _steadied(abs(self.runs[0]), self._matrix(piece.magnitude))
+        else:
+            self.spread = _root_mean_square(self.runs)
+            largest = float(min(assumed.result_format.largest, FLOAT64.largest))
+            self.is_decided = abs(self.true) + ELEMENT_LIMIT * self.spread <= largest
+            if not self.is_decided.all():
+                self.true, self.got, self.runs, self.spread = (
+                    np.where(self.is_decided, each, 0)
+                    for each in (self.true, self.got, self.runs, self.spread)
+                )
+        self.spread += np.finfo(self.true.dtype).smallest_normal
+        self.store = _half_ulps(self.got, assumed)
+        self.error = self.got - self.true
+        self.excess = abs(self.error)
+        self.excess -= self.store
+        np.maximum(self.excess, 0, out=self.excess)
+        self.excess /= self.spread
+        if not np.isfinite(self.excess.max()):
+            self.excess[~np.isfinite(self.excess)] = np.inf
+
+    def _matrix(self, values: Array) -> Array:
+        leading = values.shape[: values.ndim - self.piece.true.ndim]
+        if padding := -self.piece.true.size % self.width:
+            flat = values.reshape(*leading, -1)
+            values = np.pad(flat, [*[(0, 0)] * len(leading), (0, padding)])
+        return values.reshape(*leading, -1, self.width)
+
+    def indices(self, flat: Any) -> list[Any]:
+        """In the whole output, from positions in the matrix."""
+        shape = self.piece.true.shape
+        own = np.unravel_index(np.minimum(flat, math.prod(shape) - 1), shape) if shape else ()
+        return [x + side.start for x, side in zip(own, self.piece.box, strict=True)]
+
+    def row_starts(self) -> Array:
+        """Where each row starts in the flattened output."""
+        starts = self.indices(np.arange(len(self.true)) * self.width)
+        return np.atleast_1d(np.ravel_multi_index(starts, self._whole) if starts else 0)
+
+    def violation(self, at: tuple[int, int], room: float) -> Violation:
+        index, true = (
+            tuple(map(int, self.indices(at[0] * self.width + at[1]))),
+            float(self.true[at]),
+        )
+        return Violation(
+            self.piece.output, index, true, true - room, true + room, float(self.got[at])
+        )
+
+    def finding(self, ratio: float, test: str, limit: float, group: Box) -> Finding:
+        inside = self.excess[group]
+        row, column = np.unravel_index(inside.argmax(), inside.shape)
+        at = group[0].start + int(row), group[1].start + int(column)
+        rows, columns = (np.arange(size)[x] for size, x in zip(self.true.shape, group, strict=True))
+        edges = rows[:, None] * self.width + (columns if self.is_folded else columns[[0, -1]])
+        box = tuple(slice(int(x.min()), int(x.max()) + 1) for x in self.indices(edges))
+        room = float(limit * self.spread[at] + np.nan_to_num(self.store[at], posinf=0))
+        found = Finding(ratio, test, ratio * limit, box, self.violation(at, room))
+        if ratio <= 1:
+            return found
+        unit, rows = abs(self.true).max(), np.square(self.excess).mean(1)
+        error, size = (float(np.linalg.norm(each / unit)) for each in (self.error, self.true))
+        relative = error / size if size > 0 else math.inf
+        return found._replace(relative=relative, is_widespread=bool(np.median(rows) > 1))
+
+
+def _root_mean_square(runs: Array) -> Array:
+    most = abs(runs).max(0)
+    scaled = runs / np.where(most > 0, most, 1)
+    return np.asarray(most * np.sqrt(np.einsum("kij,kij->ij", scaled, scaled) / len(runs)))
+
+
+def _steadied(spread: Array, magnitude: Array) -> Array:
+    """One run may be right by chance. So no element's spread is below what is usual in its row."""
+    sample = (slice(None), slice(None, None, spread.shape[1] // _STEADYING | 1))
+    logs = np.log(spread[sample] / magnitude[sample])
+    is_known, axis = np.isfinite(logs), 1 if spread.shape[1] >= _SHORTEST_STEADIED else None
+    count = is_known.sum(axis, keepdims=True, dtype=logs.dtype)
+    usual = np.exp(np.where(is_known, logs, 0).sum(axis, keepdims=True) / count)
+    # The geometric mean of a normal number's size is 0.53 of its root mean square.
+    return np.maximum(spread, magnitude * np.nan_to_num(usual / 0.53), out=spread)
+
+
+def _half_ulps(got: Array, assumed: Assumptions) -> Array:
+    """With a little to spare, for a store by way of float32, and for the truth's own rounding."""
+    info, format = np.finfo(got.dtype), assumed.result_format
+    exponents = got.view(f"i{got.itemsize}") & ((1 << info.nexp) - 1) << info.nmant
+    halves = exponents.view(got.dtype)
+    halves *= float(format.roundoff) * (1 + 2**-6)
+    least = underflow_of(assumed) * (1 if assumed.flushes(format) else 0.51)
+    return np.asarray(np.maximum(halves, max(least, info.smallest_normal), out=halves))
+
+
+@dataclass
+class Look:
+    """What the tests within one piece show, and its part of the tests on the whole output."""
+
+    worst: Finding
+    evidence: Evidence
+    is_gross: bool
+    is_open: bool  # one run cannot tell whether a fault would have shown
+    columns: tuple[slice, int, Array] | None  # which they are, their length, and their sums
+    leans: Array
+    leaning: dict[int, Finding]  # for each direction, an element that shows it
+
+
+def look_at(errors: Errors, size: int, assumed: Assumptions) -> Look:
+    """`size` is that of the whole output."""
+    squares = np.square(errors.excess)[None]
+    if not errors.is_glance:
+        squares = np.concatenate([squares, np.square(errors.runs / errors.spread)])
+    columns = squares.sum(1)
+    worst = errors.finding(*max(_tests(errors, squares, columns), key=lambda each: each[0]))
+    # The weights are those of least squares, with the store as one more error.
+    weights = np.reciprocal(errors.spread + errors.store)
+    true = errors.true * weights
+    sizes, strength = abs(true), np.einsum("ij,ij->i", true, true)
+    resolutions = group_limit(errors.width, squares[1:].sum(2)) * np.sqrt(errors.width / strength)
+    evidence = Evidence(
+        errors.piece.true.size,
+        int(np.count_nonzero(~errors.is_decided)),
+        int(np.count_nonzero(errors.true != 0)),
+        int(np.count_nonzero(sizes > 1 + ELEMENT_LIMIT * 0.5)),
+    )
+    is_moving = strength > 0 if strength.all() else errors.true.any(1)
+    evidence.count_rows(Measures(resolutions, resolutions, is_moving.astype(float)))
+    is_faint = is_moving & ~(strength > errors.width * ELEMENT_LIMIT**2)
+    leans, leaning = np.zeros((0, _PARTS)), {}
+    if is_narrow(assumed.coarsest):
+        leans, leaning = _lean_sums(errors, weights, true, sizes, strength, size)
+    gross = np.count_nonzero(errors.excess > _GROSS) if worst.ratio > 1 else 0
+    return Look(
+        worst,
+        evidence,
+        not errors.is_glance and gross >= max(8, squares[0].size / 256),
+        errors.is_glance and 8 * np.count_nonzero(is_faint) >= max(np.count_nonzero(is_moving), 1),
+        None if errors.is_folded else (errors.piece.box[-1], len(true), columns),
+        leans,
+        leaning,
+    )
+
+
+def _tests(
+    errors: Errors, squares: Array, columns: Array
+) -> Iterator[tuple[float, str, float, Box]]:
+    height, width = squares.shape[1:]
+    row, column = map(int, np.unravel_index(errors.excess.argmax(), (height, width)))
+    ratio = float(errors.excess[row, column]) / ELEMENT_LIMIT
+    yield ratio, "element", ELEMENT_LIMIT, (slice(row, row + 1), slice(column, column + 1))
+    if not ratio:
+        return
+    # Tiles are aligned within each matrix of a batch.
+    shape = (1, 1) if errors.is_folded else errors.piece.true.shape
+    tops = np.flatnonzero(np.arange(height) % shape[-2] % ALIGNMENT == 0)
+    lefts = np.arange(0, width, ALIGNMENT)
+    bands = np.add.reduceat(squares, tops, 1)
+    tiles, first = np.add.reduceat(bands, lefts, 2), np.zeros(1, int)
+    for test, sums, down, across in (
+        ("part", columns.sum(1)[:, None, None], first, first),
+        ("row", squares.sum(2)[:, :, None], np.arange(height), first),
+        ("column", columns[:, None], first, np.arange(width)),
+        ("tile", tiles, tops, lefts),
+    ):
+        heights, widths = np.diff(down, append=height), np.diff(across, append=width)
+        ratios, limits = _against_limits(sums, np.outer(heights, widths))
+        at = np.unravel_index(ratios.argmax(), ratios.shape)
+        top, left = int(down[at[0]]), int(across[at[1]])
+        box = slice(top, top + int(heights[at[0]])), slice(left, left + int(widths[at[1]]))
+        yield float(ratios[at]), test, float(limits[at]), box
+
+
+def _lean_sums(
+    errors: Errors, weights: Array, true: Array, sizes: Array, strength: Array, size: int
+) -> tuple[Array, dict[int, Finding]]:
+    """For each part: Σt², Σ|t|·store, and then Σt·e and Σe² of the result and of each run."""
+    own = errors.error * weights
+    sums = [strength, np.einsum("ij,ij,ij->i", sizes, errors.store, weights)]
+    for each in (own, *(errors.runs * weights)):
+        sums += [np.einsum("ij,ij->i", true, each), np.einsum("ij,ij->i", each, each)]
+    parts, leaning = errors.row_starts() * _PARTS // size, {}
+    for sign in () if errors.is_glance else (1, -1):
+        at: Any = np.unravel_index((sign * own * true).argmax(), own.shape)
+        leaning[sign] = Finding(0, "lean", 0, errors.piece.box, errors.violation(at, 0))
+    return np.array([np.bincount(parts, each, _PARTS) for each in sums]), leaning
+
+
+@dataclass
+class Whole:
+    """The tests that run across the pieces of an output. `slack` is the lean of its sums."""
+
+    name: str
+    shape: Shape
+    assumed: Assumptions
+    slack: float
+    _columns: Any = None  # their lengths, and then their sums
+    _leans: Any = 0
+    _leaning: dict[int, Finding] = field(default_factory=dict)
+
+    def add(self, look: Look) -> None:
+        self._leans = self._leans + look.leans
+        self._leaning = look.leaning | self._leaning
+        if look.columns:
+            which, length, sums = look.columns
+            if self._columns is None:
+                self._columns = np.zeros((1 + len(sums), self.shape[-1]))
+            self._columns[0, which] += length
+            self._columns[1:, which] += sums
+
+    def column(self) -> tuple[float, float, int]:
+        """The worst one's ratio, its limit and its place."""
+        if self._columns is None:
+            return 0.0, 0.0, 0
+        ratios, limits = _against_limits(self._columns[1:], np.maximum(self._columns[0], 1))
+        at = int(ratios.argmax())
+        return float(ratios[at]), float(limits[at]), at
+
+    def leans(self) -> tuple[Array, Array, Array]:
+        """For each part and last for the whole: the lean, its limit, and the runs' own lean."""
+        if not np.size(self._leans) > 1:
+            return np.zeros(1), np.full(1, np.inf), np.zeros(1)
+        sums = np.column_stack([self._leans, self._leans.sum(1)])
+        strength = np.where(sums[0] == 0, np.nan, sums[0])
+        lean, *runs = sums[2::2] / strength
+        usual, spread = (np.mean(runs, 0), np.std(runs, 0, ddof=1)) if runs[1:] else (0, 0)
+        roundoff = float(self.assumed.coarsest.roundoff)
+        limit = sums[1] / strength + _LEAN_ROUNDOFFS * roundoff + self.slack + 2 * abs(usual)
+        limit += _LEAN_DEVIATIONS * np.maximum(spread, 0.5 * strength**-0.5)
+        is_known = sums[0] != 0
+        return np.where(is_known, lean, 0), np.where(is_known, limit, np.inf), runs[0]
+
+    def lean_resolution(self) -> float:
+        """The factor that would fail in any one part."""
+        leans, limits, first_run = self.leans()
+        if not (is_known := np.isfinite(limits)).any():
+            return math.inf
+        unseen = 0 if len(self._leans) > 6 else np.sqrt(np.mean(first_run[is_known] ** 2))
+        return float((limits + abs(leans))[is_known].max() + _LEAN_DEVIATIONS * unseen)
+
+    def is_one_factor(self) -> bool:
+        """Whether the result is the truth times a factor, and far nearer to that than runs are."""
+        if not np.size(self._leans) > 1:
+            return False
+        strength, _, *sums = self._leans.sum(1)
+        along = np.square(sums[::2]) / strength
+        own, *runs = sums[1::2] - along
+        roundoff = float(self.assumed.coarsest.roundoff)
+        return bool(
+            abs(sums[0]) > 6 * roundoff * strength and 16 * own < min(along[0], np.mean(runs))
+        )
+
+    def ratio(self) -> float:
+        leans, limits, _ = self.leans()
+        return float(np.nan_to_num(max(abs(leans / limits).max(), self.column()[0]), nan=np.inf))
+
+    def finding(self, worst: Finding) -> Finding:
+        """That of `ratio`. `worst` is from the same pieces, and lends a column its element."""
+        (leans, limits, _), (ratio, limit, at) = self.leans(), self.column()
+        ratios, whole = abs(leans / limits), [slice(0, each) for each in self.shape]
+        if ratio >= ratios.max():
+            box = (*whole[:-1], slice(at, at + 1))
+            return worst._replace(ratio=ratio, test="column", measured=ratio * limit, box=box)
+        part = _PARTS if ratios[-1] > 1 else int(ratios.argmax())
+        if part < _PARTS:
+            size = math.prod(self.shape)
+            first, last = (
+                np.unravel_index(x * size // _PARTS - k, self.shape)
+                for k, x in enumerate((part, part + 1))
+            )
+            for axis, ends in enumerate(zip(first, last, strict=True)):
+                whole[axis] = slice(int(ends[0]), int(ends[1]) + 1)
+                if ends[0] != ends[1]:
+                    break
+        shown = self._leaning.get(1 if leans[part] > 0 else -1, worst).element
+        room = abs(shown.true) * float(limits[part])
+        element = Violation(
+            self.name, shown.index, shown.true, shown.true - room, shown.true + room, shown.got
+        )
+        lean = float(leans[part])
+        return Finding(float(ratios[part]), "lean", lean, tuple(whole), element, abs(lean))

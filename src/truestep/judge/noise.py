@@ -1,0 +1,267 @@
+"""Judges results by their noise, with more runs only where fewer leave a doubt.
+
+Every piece gets a glance of one run, which can only accept. What it does not accept gets 8 runs,
+and a failure must show again with 32.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, field, replace
+from functools import cache
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+from threadpoolctl import ThreadpoolController
+
+from truestep.bounds.compiled.programs import in_threads
+from truestep.bounds.noise.runs import BATCH, MOST_RUNS, Piece, Simulation
+from truestep.bounds.noise.statistics import Errors, Finding, Look, Whole, look_at
+from truestep.bounds.noise.steps import Lowering, is_narrow
+from truestep.bounds.noise.tiles import Box, tilings
+from truestep.bounds.verdict import Evidence
+from truestep.core.errors import WorkLimitError
+from truestep.core.formats import FLOAT32, FLOAT64, get_format
+from truestep.core.profiles import Assumptions
+from truestep.core.subnormals import keeping_subnormals
+from truestep.judge.arrays import Array
+from truestep.judge.failure import Failure
+from truestep.judge.progress import with_progress
+from truestep.spec.arithmetic.expression import Expression
+
+Answer = TypeVar("Answer")
+
+_ACCEPTED = 0.75  # of a limit, in a glance
+_FEWEST_GLANCED = 2048  # elements of the largest step
+_MOST_UNHURRIED = 2**16  # and the same, for a hasty examination to choose its forms
+_MOST_IN_A_TILE = 2**26
+
+
+@dataclass(frozen=True)
+class Question:
+    """Whether `outputs` are what `traced` gives for `inputs`."""
+
+    traced: Mapping[str, Expression]
+    inputs: Mapping[str, Array]
+    outputs: Mapping[str, Array]
+    assumed: Assumptions
+
+    @property
+    def suits_noise(self) -> bool:
+        """The runs are in float64, which must hold every tensor."""
+        arrays = (*self.inputs.values(), *self.outputs.values())
+        are_held = all(FLOAT64.contains(get_format(each.dtype)) for each in arrays)
+        return self.assumed.noise and are_held and all(each.size for each in arrays)
+
+
+@dataclass
+class Outcome:
+    evidence: dict[str, Evidence] = field(default_factory=dict)
+    worst: dict[str, Finding] = field(default_factory=dict)  # of the tests within a piece
+    ratio: float = 0.0  # how near any test came to its limit
+    failure: Finding | None = None
+    is_overstated: bool = False  # the evidence is that of the first forms, and not of the noisiest
+
+
+class _Unit(NamedTuple):
+    """One piece. That of an output which is summed over its group has no tile."""
+
+    name: str
+    group: int
+    tile: int | None
+
+
+class Examination:
+    """Of the outputs that share a tiling."""
+
+    def __init__(self, question: Question, simulation: Simulation, slack: float) -> None:
+        self._question, self._simulation = question, simulation
+        self.units = [
+            _Unit(name, at, tile)
+            for at, group in enumerate(simulation.groups)
+            for name in simulation.names
+            for tile in ([None] if simulation.is_summed(name) else range(len(group)))
+        ]
+        self._looks: dict[_Unit, Look] = {}
+        self._runs: dict[_Unit, int] = {}
+        self.whole = cache(
+            lambda name, runs: Whole(name, question.outputs[name].shape, question.assumed, slack)
+        )
+
+    def each(
+        self, units: Sequence[_Unit], runs: int, read: Callable[[Errors], Answer]
+    ) -> Iterator[tuple[_Unit, Answer]]:
+        """Tiles run on all cores. Their sums are added in order, so that a verdict repeats."""
+        simulation, question = self._simulation, self._question
+        jobs = defaultdict[tuple[int, int], list[str]](list)
+        for name, at, tile in sorted(units, key=lambda each: simulation.names.index(each.name)):
+            for each in range(len(simulation.groups[at])) if tile is None else [tile]:
+                jobs[at, each].append(name)
+
+        def answers(pieces: Sequence[Piece]) -> list[tuple[str, Answer]]:
+            with keeping_subnormals(), np.errstate(all="ignore"):
+                errors = (Errors(x, question.outputs[x.output], question.assumed) for x in pieces)
+                return [(each.piece.output, read(each)) for each in errors]
+
+        def work(job: tuple[int, int]) -> tuple[list[tuple[str, Answer]], list[Array]]:
+            pieces, sums = simulation.tile(jobs[job], simulation.groups[job[0]][job[1]], runs)
+            return answers(pieces), sums
+
+        sums: list[Array] = []
+        with _one_blas_thread() if len(jobs) > 1 else nullcontext():
+            done = with_progress(in_threads(work, sorted(jobs)), len(jobs))
+            for (at, tile), (found, parts) in zip(sorted(jobs), done, strict=True):
+                yield from ((_Unit(name, at, tile), answer) for name, answer in found)
+                with np.errstate(all="ignore"):
+                    sums = list(map(np.add, sums, parts)) if tile and sums else parts
+                if tile == len(group := simulation.groups[at]) - 1:
+                    pieces, sums = simulation.finish(jobs[at, tile], group[0], runs, sums), []
+                    yield from ((_Unit(name, at, None), answer) for name, answer in answers(pieces))
+
+    def look(self, units: Sequence[_Unit], runs: int) -> None:
+        outputs, assumed = self._question.outputs, self._question.assumed
+
+        def read(errors: Errors) -> Look:
+            return look_at(errors, outputs[errors.piece.output].size, assumed)
+
+        for unit, look in self.each(units, runs, read):
+            self.whole(unit.name, runs).add(look)
+            self._looks[unit], self._runs[unit] = replace(look, columns=None), runs
+
+    def failure(self, glances: bool) -> Finding | None:
+        suspects, seen = self.units, list[_Unit]()
+        if glances:
+            self.look(self.units, 1)
+            leaning = [x for x in self._simulation.names if self.whole(x, 1).ratio() > _ACCEPTED]
+            doubted = [
+                x for x in self.units if self._ratio(x) > _ACCEPTED or self._looks[x].is_open
+            ]
+            suspects = sorted(
+                {*doubted, *(each for each in self.units if each.name in leaning)},
+                key=lambda x: (x.tile is None, -self._ratio(x), x.group, x.tile, x.name),
+            )
+        for batch in _doubling(suspects):
+            self.look(batch, BATCH)
+            seen += batch
+            if gross := [each for each in batch if self._looks[each].is_gross]:
+                return self._looks[gross[0]].worst
+            leaning = [x for x in self._simulation.names if self.whole(x, BATCH).ratio() > 1]
+            again = [x for x in seen if self._ratio(x) > 1 or x.name in leaning]
+            again = [each for each in again if self._runs[each] < MOST_RUNS]
+            for few in _doubling(sorted(again, key=self._ratio, reverse=True)):
+                self.look(few, MOST_RUNS)
+                for unit in sorted(few, key=self._ratio, reverse=True):
+                    whole, worst = self.whole(unit.name, MOST_RUNS), self._looks[unit].worst
+                    if max(worst.ratio, whole.ratio()) > 1:
+                        return worst if worst.ratio >= whole.ratio() else whole.finding(worst)
+        return None
+
+    def _ratio(self, unit: _Unit) -> float:
+        return self._looks[unit].worst.ratio
+
+    def best_whole(self, name: str) -> Whole:
+        """With the most runs that all of its pieces have had."""
+        return self.whole(name, min(runs for x, runs in self._runs.items() if x.name == name))
+
+    def add_to(self, outcome: Outcome) -> None:
+        for name in self._simulation.names:
+            looks = [look for unit, look in self._looks.items() if unit.name == name]
+            evidence = outcome.evidence[name] = Evidence()
+            for each in looks:
+                evidence.add(each.evidence)
+            evidence.sharpen(self.best_whole(name).lean_resolution())
+            if not self._simulation.has_chosen and min(self._runs.values()) == 1:
+                outcome.is_overstated = True
+            outcome.worst[name] = max((each.worst for each in looks), key=lambda x: x.ratio)
+            lean = np.nan_to_num(self.best_whole(name).ratio(), posinf=0)
+            outcome.ratio = max(outcome.ratio, outcome.worst[name].ratio, min(lean, 1.0))
+
+
+def examinations(question: Question, is_hasty: bool = False) -> Iterator[tuple[Examination, bool]]:
+    """Each with whether it is large enough for a glance. A hasty one glances at the first forms."""
+    formats = {name: get_format(each.dtype) for name, each in question.inputs.items()}
+    traced = {name: question.traced[name] for name in question.outputs}
+    lowering = Lowering(traced, formats, question.assumed)
+    roots = {name: [lowering.values[name], lowering.magnitudes[name]] for name in traced}
+    for names, tiling in tilings(roots):
+        if tiling.peak > _MOST_IN_A_TILE:
+            raise WorkLimitError(
+                f"{tiling.peak:,} elements that cannot be cut into tiles are past the limit of "
+                f"{_MOST_IN_A_TILE:,}; check a slice"
+            )
+        simulation = Simulation(lowering, names, tiling, question.inputs, question.assumed)
+        if _FEWEST_GLANCED <= tiling.peak <= (_MOST_UNHURRIED if is_hasty else math.inf):
+            simulation.choose_forms()
+        yield Examination(question, simulation, lowering.lean), tiling.peak >= _FEWEST_GLANCED
+
+
+def judge_noise(question: Question, is_hasty: bool = False) -> Outcome:
+    outcome = Outcome()
+    with np.errstate(all="ignore"):
+        for each, glances in examinations(question, is_hasty):
+            if not (found := each.failure(glances)):
+                each.add_to(outcome)
+                names = (x for x in dict.fromkeys(unit.name for unit in each.units))
+                factors = (x for x in names if each.best_whole(x).is_one_factor())
+                found = next(
+                    filter(None, (_unexplained_factor(question, x) for x in factors)), None
+                )
+            if found:
+                return Outcome(ratio=found.ratio, failure=found)
+    return outcome
+
+
+def _unexplained_factor(question: Question, name: str) -> Finding | None:
+    """Narrow arithmetic can lean far, but it then scatters too. Without that it is no excuse."""
+    if not is_narrow(question.assumed.compute):
+        return None
+    wide = replace(question.assumed, compute=FLOAT32)
+    ((each, _),) = examinations(
+        replace(question, outputs={name: question.outputs[name]}, assumed=wide)
+    )
+    each.look(each.units, MOST_RUNS)
+    each.add_to(outcome := Outcome())
+    found = each.best_whole(name).finding(outcome.worst[name])
+    return found if found.test == "lean" and found.ratio > 1 else None
+
+
+def noise_failure(found: Finding, shape: Sequence[int], box: Box | None = None) -> Failure:
+    """`box` holds all that is at fault, if that is known to be more than the finding's."""
+    element = found.element
+    place = region_of(element.output, box or found.box, shape)
+    if found.test == "lean":
+        problem = f"{place} is {1 + found.measured:.4g} times its true value, on average"
+    elif not math.isfinite(found.measured):
+        problem = f"{place} has values that are {element.got} for no reason of rounding"
+    elif found.measured > 1e6:
+        problem = f"{place} has errors where rounding makes next to none"
+    else:
+        problem = f"{place} has errors of {found.measured:.3g} times the noise of rounding"
+    return Failure("value", problem, None, element, finding=found)
+
+
+def region_of(name: str, box: Box, shape: Sequence[int]) -> str:
+    sides = [
+        str(x.start)
+        if x.stop - x.start == 1
+        else ":"
+        if x.stop - x.start == size
+        else f"{x.start}:{x.stop}"
+        for x, size in zip(box, shape, strict=True)
+    ]
+    is_whole = all(x.stop - x.start == size for x, size in zip(box, shape, strict=True))
+    return name if is_whole else f"{name}[{', '.join(sides)}]"
+
+
+def _doubling(items: Sequence[_Unit]) -> Iterator[Sequence[_Unit]]:
+    """In batches of 1, 2, 4 and so on, so that a failure ends the work early."""
+    return (items[2**at - 1 : 2 ** (at + 1) - 1] for at in range(len(items).bit_length()))
+
+
+_blas: Callable[[], Any] = cache(lambda: ThreadpoolController().select(user_api="blas"))
+
+
+def _one_blas_thread() -> AbstractContextManager[Any]:
+    """Its threads would compete with those of the tiles."""
+    return _blas().limit(limits=1)  # type: ignore[no-any-return]
