@@ -159,7 +159,10 @@ class OpSignature:
     def roles_of(self, inputs: Sequence[Any]) -> list[Role | None]:
         """As `roles`, for arrays."""
         booleans = [at for at, x in enumerate(inputs) if getattr(x, "dtype", None) == np.bool_]
-        return self.roles([None if x is None else np.shape(x) for x in inputs], booleans)
+        shapes = [
+            x if x is None else x.shape if hasattr(x, "shape") else np.shape(x) for x in inputs
+        ]
+        return self.roles(shapes, booleans)
 
     def biases(self, inputs: Sequence[Item | None]) -> list[Item]:
         """Those of `inputs` that `may_be_boolean`. A trace depends on where they hide a score."""
@@ -215,11 +218,6 @@ class OpSignature:
         output = math.prod(self.output_shape(shapes, attributes))
         terms = self.family.terms(self.complete(shapes), self.resolve(attributes))
         return max(output * max(terms, 1), *(math.prod(x) for x in shapes if x is not None))
-
-    def check_cotangent(
-        self, cotangent: Shape, shapes: Shapes, attributes: Mapping[str, Any]
-    ) -> None:
-        self.check_cotangents([cotangent], self.output_shapes(shapes, attributes))
 
     def check_cotangents(self, given: Sequence[Shape], outputs: Sequence[Shape]) -> None:
         """That the shapes of the cotangents are those of the outputs."""

@@ -1,11 +1,11 @@
 """The one way in to the engines, for steps and ops alike: picks one by the size of the work.
 
 The interpreter starts at once, and the compiled arithmetic is faster for each element. Both leave
-each failure, and what their numbers cannot tell, to the exact arithmetic. An engine that judges by
-other means than bounds is one more case of `judge`, which adds its evidence to the same tally.
+each failure, and what their numbers cannot tell, to the exact arithmetic.
 """
 
 import math
+import operator
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -18,8 +18,9 @@ from truestep.bounds.verdict import Tally, Violation, row_numbers
 from truestep.core.subnormals import keeping_subnormals
 from truestep.judge.arrays import Array, floats
 from truestep.judge.elements import Claim, Sample, judge_elements, outside_bound
+from truestep.judge.failure import Failure
 from truestep.judge.large_elements import judge_large, most_interpreted
-from truestep.judge.large_tensors import judge_tensors
+from truestep.judge.large_tensors import in_tiles, judge_tensors
 
 # Where elements depend on one another, a failure takes the exact arithmetic over all the terms.
 MOST_WHOLE = 2**14
@@ -40,11 +41,17 @@ def judge(claim: Claim, samples: Sequence[Sample], tally: Tally, period: int = 1
             judge_elements(samples, claim.expectation, tally, period, claim.initial)
         return
     for sample in samples:
-        whole = partial(_judge_whole, claim, sample, tally)
-        if period == 1 and claim.terms > MOST_WHOLE:
-            judge_tensors(claim, sample, tally, whole)
-        else:
-            whole()
+        if period > 1 or claim.terms <= MOST_WHOLE:
+            _judge_whole(claim, sample, tally)
+            continue
+        for own, tile, start in in_tiles(claim, sample):
+            try:
+                judge_tensors(own, tile, tally, partial(_judge_whole, own, tile, tally))
+            except Failure as failure:
+                if not (start and (found := failure.violation)):
+                    raise
+                index = tuple(map(operator.add, start, found.index))
+                raise outside_bound(replace(found, index=index), sample.tensor, {}) from None
 
 
 def _judge_whole(claim: Claim, sample: Sample, tally: Tally) -> None:

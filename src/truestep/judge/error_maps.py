@@ -45,8 +45,9 @@ class _Survey:
             self._ends += [indices.min(1), indices.max(1)]
 
     def map(self) -> ErrorMap:
-        usual = np.sqrt(self._squares / self._counts) / group_limit(self._counts)
-        ratios = np.maximum(self._greatest / ELEMENT_LIMIT, usual).reshape(self._cells)
+        size = math.prod(self._shape)
+        usual = np.sqrt(self._squares / self._counts) / group_limit(self._counts, size)
+        ratios = np.maximum(self._greatest / group_limit(1, size), usual).reshape(self._cells)
         return ErrorMap(self._name, self._shape, self._cell, ratios)
 
     def box(self) -> Box | None:

@@ -1,14 +1,15 @@
 """Judges large results whose elements depend on whole rows, with the compiled arithmetic first."""
 
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from truestep.bounds.compiled.leaves import ends_at, raw
-from truestep.bounds.compiled.narrowing import Narrowing
+from truestep.bounds.compiled.narrowing import Box, Narrowing
 from truestep.bounds.compiled.outcomes import DISAGREEMENT, Outcomes, outcome_nodes
 from truestep.bounds.compiled.programs import Program, is_paired, working_at
 from truestep.bounds.expected import Expected, expect, underflow_of
@@ -21,11 +22,12 @@ from truestep.core.profiles import Assumptions
 from truestep.core.shapes import Shape
 from truestep.judge.arrays import Array, floats
 from truestep.judge.elements import Claim, Sample, outside_bound
+from truestep.judge.progress import with_progress
 from truestep.spec.arithmetic.expression import Expression, nodes_of
 
 # Both count the elements of every node of the expression. A compiled one takes some 30 bytes.
 MOST_HELD = 2**28
-_MOST_EXACT = 2**24
+_HELD_IN_A_TILE = _MOST_EXACT = 2**24
 _MOST_FOR_ONE = 2**16
 _FAINT_TRIED = 4
 _PER_CALL = 1000  # a call of the exact arithmetic takes as long as so many elements
@@ -61,6 +63,42 @@ def judge_tensors(claim: Claim, sample: Sample, tally: Tally, exactly: Callable[
     if held > _MOST_EXACT:
         raise WorkLimitError(f"{why} needs the exact arithmetic; check a slice")
     exactly()
+
+
+def in_tiles(claim: Claim, sample: Sample) -> Iterator[tuple[Claim, Sample, Shape]]:
+    """The same claim in parts that hold few intermediates, each with the index where it starts.
+
+    A tile of a sum over all rows, such as a weight's gradient, may still need each row whole.
+    """
+    traced = claim.traced or {}
+    if claim.is_step or held_by(traced.values()) <= _HELD_IN_A_TILE:
+        yield claim, sample, ()
+        return
+
+    def cut(name: str, box: Box) -> tuple[Narrowing, int]:
+        small = Narrowing(set(traced.values()), sample.inputs, math.inf)
+        small.to_box(traced[name], box)
+        return small, held_by(small.outputs.values())
+
+    def tiles(name: str, box: Box) -> Iterator[tuple[Box, Narrowing]]:
+        small, held = cut(name, box)
+        for at, side in enumerate(box if held > _HELD_IN_A_TILE else ()):
+            middle = (len(side) + 1) // 2
+            halves = [(*box[:at], x, *box[at + 1 :]) for x in (side[:middle], side[middle:])]
+            if len(side) > 1 and 4 * cut(name, halves[0])[1] < 3 * held:
+                yield from (tile for each in halves for tile in tiles(name, each))
+                return
+        yield box, small
+
+    for name, got in sample.outputs.items():
+        every = list(tiles(name, tuple(map(range, got.shape))))
+        for box, small in with_progress(iter(every), len(every)):
+            own = {name if key == "" else key: x for key, x in small.outputs.items()}
+            expectation = partial(expect, own, assumptions=claim.assumptions)
+            part = {name: got[(..., *(slice(each.start, each.stop) for each in box))]}
+            start = tuple(each.start for each in box)
+            tile = replace(claim, expectation=expectation, traced=own)
+            yield tile, replace(sample, inputs=small.inputs, outputs=part), start
 
 
 def judge_element(claim: Claim, sample: Sample, name: str, index: Shape) -> None:

@@ -9,7 +9,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
-from functools import cache
+from functools import cache, partial
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -46,6 +46,7 @@ class Question:
     inputs: Mapping[str, Array]
     outputs: Mapping[str, Array]
     assumed: Assumptions
+    first_forms: bool = False
 
     @property
     def suits_noise(self) -> bool:
@@ -105,7 +106,7 @@ class Examination:
                 return [(each.piece.output, read(each)) for each in errors]
 
         def work(job: tuple[int, int]) -> tuple[list[tuple[str, Answer]], list[Array]]:
-            pieces, sums = simulation.tile(jobs[job], simulation.groups[job[0]][job[1]], runs)
+            pieces, sums = simulation.tile(jobs[job], *job, runs)
             return answers(pieces), sums
 
         sums: list[Array] = []
@@ -115,17 +116,12 @@ class Examination:
                 yield from ((_Unit(name, at, tile), answer) for name, answer in found)
                 with np.errstate(all="ignore"):
                     sums = list(map(np.add, sums, parts)) if tile and sums else parts
-                if tile == len(group := simulation.groups[at]) - 1:
-                    pieces, sums = simulation.finish(jobs[at, tile], group[0], runs, sums), []
+                if tile == len(simulation.groups[at]) - 1:
+                    pieces, sums = simulation.finish(jobs[at, tile], at, runs, sums), []
                     yield from ((_Unit(name, at, None), answer) for name, answer in answers(pieces))
 
     def look(self, units: Sequence[_Unit], runs: int) -> None:
-        outputs, assumed = self._question.outputs, self._question.assumed
-
-        def read(errors: Errors) -> Look:
-            return look_at(errors, outputs[errors.piece.output].size, assumed)
-
-        for unit, look in self.each(units, runs, read):
+        for unit, look in self.each(units, runs, partial(look_at, assumed=self._question.assumed)):
             self.whole(unit.name, runs).add(look)
             self._looks[unit], self._runs[unit] = replace(look, columns=None), runs
 
@@ -133,14 +129,9 @@ class Examination:
         suspects, seen = self.units, list[_Unit]()
         if glances:
             self.look(self.units, 1)
-            leaning = [x for x in self._simulation.names if self.whole(x, 1).ratio() > _ACCEPTED]
-            doubted = [
-                x for x in self.units if self._ratio(x) > _ACCEPTED or self._looks[x].is_open
-            ]
-            suspects = sorted(
-                {*doubted, *(each for each in self.units if each.name in leaning)},
-                key=lambda x: (x.tile is None, -self._ratio(x), x.group, x.tile, x.name),
-            )
+            doubted = [x for x in self._simulation.names if self._is_doubted(x)]
+            suspects = [x for x in self.units if x.name in doubted or self._ratio(x) > _ACCEPTED]
+            suspects.sort(key=lambda each: (each.tile is None, -self._ratio(each)))
         for batch in _doubling(suspects):
             self.look(batch, BATCH)
             seen += batch
@@ -157,8 +148,17 @@ class Examination:
                         return worst if worst.ratio >= whole.ratio() else whole.finding(worst)
         return None
 
+    def _is_doubted(self, name: str) -> bool:
+        """Whether a glance leaves a doubt of the whole output."""
+        looks = [look for unit, look in self._looks.items() if unit.name == name]
+        faint, rows = sum(x.faint for x in looks), sum(x.evidence.rows.sum() for x in looks)
+        return self.whole(name, 1).ratio() > _ACCEPTED or 8 * faint >= max(rows, 1)
+
     def _ratio(self, unit: _Unit) -> float:
         return self._looks[unit].worst.ratio
+
+    def worst(self, name: str) -> Finding:
+        return self._looks[max((x for x in self._looks if x.name == name), key=self._ratio)].worst
 
     def best_whole(self, name: str) -> Whole:
         """With the most runs that all of its pieces have had."""
@@ -173,7 +173,7 @@ class Examination:
             evidence.sharpen(self.best_whole(name).lean_resolution())
             if not self._simulation.has_chosen and min(self._runs.values()) == 1:
                 outcome.is_overstated = True
-            outcome.worst[name] = max((each.worst for each in looks), key=lambda x: x.ratio)
+            outcome.worst[name] = self.worst(name)
             lean = np.nan_to_num(self.best_whole(name).ratio(), posinf=0)
             outcome.ratio = max(outcome.ratio, outcome.worst[name].ratio, min(lean, 1.0))
 
@@ -182,7 +182,7 @@ def examinations(question: Question, is_hasty: bool = False) -> Iterator[tuple[E
     """Each with whether it is large enough for a glance. A hasty one glances at the first forms."""
     formats = {name: get_format(each.dtype) for name, each in question.inputs.items()}
     traced = {name: question.traced[name] for name in question.outputs}
-    lowering = Lowering(traced, formats, question.assumed)
+    lowering = Lowering(traced, formats, question.assumed, question.first_forms)
     roots = {name: [lowering.values[name], lowering.magnitudes[name]] for name in traced}
     for names, tiling in tilings(roots):
         if tiling.peak > _MOST_IN_A_TILE:
@@ -213,17 +213,22 @@ def judge_noise(question: Question, is_hasty: bool = False) -> Outcome:
 
 
 def _unexplained_factor(question: Question, name: str) -> Finding | None:
-    """Narrow arithmetic can lean far, but it then scatters too. Without that it is no excuse."""
+    """Some forms can lean far in narrow arithmetic, but they then scatter too.
+
+    A result that does not scatter must lean as the first forms may, or as any may in float32.
+    """
     if not is_narrow(question.assumed.compute):
         return None
-    wide = replace(question.assumed, compute=FLOAT32)
-    ((each, _),) = examinations(
-        replace(question, outputs={name: question.outputs[name]}, assumed=wide)
-    )
-    each.look(each.units, MOST_RUNS)
-    each.add_to(outcome := Outcome())
-    found = each.best_whole(name).finding(outcome.worst[name])
-    return found if found.test == "lean" and found.ratio > 1 else None
+    alone = replace(question, outputs={name: question.outputs[name]})
+    wide = replace(alone, assumed=replace(question.assumed, compute=FLOAT32))
+    for other in (wide, replace(alone, first_forms=True)):
+        ((each, _),) = examinations(other)
+        for runs in (BATCH, MOST_RUNS):
+            each.look(each.units[:: len(each.units) // BATCH + 1], runs)
+            found = each.whole(name, runs).finding(each.worst(name), only_lean=True)
+            if found.ratio <= 1:
+                return None
+    return found
 
 
 def noise_failure(found: Finding, shape: Sequence[int], box: Box | None = None) -> Failure:

@@ -39,7 +39,7 @@ Results = Sequence[Array | None]
 
 _MOST_KEPT = 5000
 _MOST_IN_A_CASE = 2**16  # terms that all get their bounds
-_MOST_BOUNDED = 2**24  # intermediates of an output that the noise leaves undecided
+_MOST_BOUNDED = 2**21  # intermediates of an output that the noise leaves undecided
 
 _traces: LruCache[dict[str, Expression]] = LruCache(512)
 

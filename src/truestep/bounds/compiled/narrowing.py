@@ -1,6 +1,6 @@
-"""Cuts an op down to what one element of a result needs, for the exact arithmetic.
+"""Cuts an op down to what a part of a result needs: a tile, or one element.
 
-Each node keeps its primitive and its rank, and only gets smaller. So the element has the very bound
+Each node keeps its primitive and its rank, and only gets smaller. So an element has the very bound
 that it has in the whole op.
 """
 
@@ -26,7 +26,7 @@ class Narrowing:
     """
 
     def __init__(
-        self, stored: Collection[Expression], arrays: Mapping[str, Any], limit: int
+        self, stored: Collection[Expression], arrays: Mapping[str, Any], limit: float
     ) -> None:
         self.outputs: dict[str, Expression] = {}
         self.inputs: dict[str, Any] = {}
@@ -35,7 +35,10 @@ class Narrowing:
         self._known: dict[tuple[Expression, Box], Expression] = {}
 
     def to_element(self, output: Expression, index: Shape) -> None:
-        self.outputs[""] = self._part(output, tuple(range(at, at + 1) for at in index))
+        self.to_box(output, tuple(range(at, at + 1) for at in index))
+
+    def to_box(self, output: Expression, box: Box) -> None:
+        self.outputs[""] = self._part(output, box)
 
     def _part(self, node: Expression, box: Box) -> Expression:
         if node.is_coefficient:
@@ -61,6 +64,11 @@ class Narrowing:
         if node.primitive == "take":
             return self._taken(node, node.attribute[_slices(box)])
         if node.primitive == "reshape":
+            (source,) = node.arguments
+            if [x for x in source.shape if x != 1] == [x for x in node.shape if x != 1]:
+                sides = (side for side, length in zip(box, node.shape, strict=True) if length != 1)
+                own = tuple(range(1) if each == 1 else next(sides) for each in source.shape)
+                return replace(node, arguments=(self._part(source, own),), shape=shape)
             return self._taken(node, _numbered(box, node.shape))
         if (rows := _whole_rows(node, box)) != box:
             inner = tuple(

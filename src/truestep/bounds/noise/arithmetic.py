@@ -22,7 +22,6 @@ Array: TypeAlias = np.ndarray[Any, Any]
 
 # A choice may go either way if its test is within so many times the largest error of the runs.
 _IN_DOUBT = 6
-_BLOCKS = 8
 
 
 @dataclass
@@ -97,6 +96,13 @@ def _regrouped(place: Place, step: Step, product: Array, *factors: Array) -> Arr
     return _within(product + lost * _jitter(place, step, product) / 2, grid.largest, reach)
 
 
+def _absorbed(place: Place, step: Step, value: Array, addend: Array, *others: Array) -> Array:
+    most = abs(reduce(np.add, others)) * float(step.detail.roundoff)
+    return np.asarray(
+        value + np.clip(2 * addend, -most, most) * (place.draw(step, value.ndim) - 0.5)
+    )
+
+
 def _jitter(place: Place, step: Step, keys: Array) -> Array:
     """Numbers of mean 0 and variance 1 that are equal where the keys are."""
     width = 8 * keys.itemsize
@@ -165,19 +171,24 @@ def _sum(place: Place, step: Step, *factors: Array) -> Array:
 
 
 def _size(place: Place, step: Step, *factors: Array) -> Array:
-    """How large partial sums get: at most the sum of the magnitudes.
-
-    In blocks it is less. The sums of runs of terms show a rise and fall, and an eighth of the
-    magnitudes covers eight or more lanes that each get terms of one sign.
-    """
-    least, in_blocks = step.detail
+    """The sum of the terms' magnitudes, where no factor but 0 counts as less than the detail."""
+    least = step.detail
     sizes = [np.where(x == 0, x, np.maximum(abs(x), least)) if least else abs(x) for x in factors]
-    size, shape = _sum(place, step, *sizes), place.shape(step.arguments[0])
-    axis = max(step.axes, key=shape.__getitem__, default=0)
-    if not in_blocks or any(each.shape[axis + 1] < _BLOCKS for each in factors):
-        return size
-    blocks = zip(*(np.array_split(each, _BLOCKS, axis + 1) for each in factors), strict=True)
-    return sum((abs(_sum(place, step, *each)) for each in blocks), size / _BLOCKS)
+    return _sum(place, step, *sizes)
+
+
+def _in_rows(place: Place, step: Step, terms: Array) -> tuple[Array, float]:
+    """With a last axis along the step's sum; and how many such parts the whole sum has."""
+    whole, shape = step.arguments[0].shape, place.shape(step.arguments[0])
+    length, part = (math.prod(each[at] for at in step.axes) for each in (whole, shape))
+    axes = [at + 1 for at in step.axes]
+    spread = [shape[at - 1] if at in axes else size for at, size in enumerate(terms.shape)]
+    rows = np.moveaxis(np.broadcast_to(terms, spread), axes, range(-len(axes), 0))
+    return rows.reshape(*rows.shape[: rows.ndim - len(axes)], part), length / max(part, 1)
+
+
+def _from_rows(step: Step, values: Array) -> Array:
+    return _reduced(step, np.expand_dims(values, [at + 1 for at in step.axes]))
 
 
 def _bias(place: Place, step: Step, *factors: Array) -> Array:
@@ -185,31 +196,42 @@ def _bias(place: Place, step: Step, *factors: Array) -> Array:
 
     Terms that repeat, or that are too small to move the sum, make it grow as their count does.
     """
-    whole, shape = step.arguments[0].shape, place.shape(step.arguments[0])
-    length, part = (math.prod(each[at] for at in step.axes) for each in (whole, shape))
-    accumulator = step.detail.accumulator
-    if not part or not accumulator.contains(FLOAT32):
-        return np.zeros((1,) * (len(step.shape) + 1))
-    dtype = np.float64 if accumulator.contains(FLOAT64) else np.float32
-    axes, errors = [at + 1 for at in step.axes], []
-    for each in factors:
-        spread = [shape[at - 1] if at in axes else size for at, size in enumerate(each.shape)]
-        rows = np.moveaxis(np.broadcast_to(abs(each), spread), axes, range(-len(axes), 0))
-        rows = rows.reshape(*rows.shape[: rows.ndim - len(axes)], part)
+    accumulator, errors = step.detail.accumulator, np.zeros((1,) * (len(step.shape) + 1))
+    for each in factors if accumulator.contains(FLOAT32) and step.arguments[0].size else ():
+        rows, parts = _in_rows(place, step, abs(each))
         rows = rows / np.maximum(rows.max(-1, keepdims=True), np.finfo(rows.dtype).tiny)
-        terms = (rows * (1 + place.draw(step, rows.ndim))).astype(dtype)
-        # A tile goes on from the sum of those before it.
-        terms[..., 0] += terms.sum(-1) * ((length / part - 1) / 2)
+        terms = rows * (1 + place.draw(step, rows.ndim))
+        terms = terms.astype(np.float64 if accumulator.contains(FLOAT64) else np.float32)
+        terms[..., 0] += terms.sum(-1) * ((parts - 1) / 2)  # it goes on from the tiles before it
         exact = terms.sum(-1, np.float64)
         error = (terms.cumsum(-1)[..., -1] - exact) / np.where(exact > 0, exact, 1)
-        errors.append(np.expand_dims(error * (1 + part / length) / 2, axes))
-    return _reduced(step, reduce(np.add, errors))
+        errors = errors + _from_rows(step, error * (1 + 1 / parts) / 2)
+    return errors
+
+
+def _lag(place: Place, step: Step, terms: Array) -> Array:
+    """What a running mean loses as its updates are rounded. On a trend they all round alike."""
+    rows, parts = _in_rows(place, step, terms)
+    length = rows.shape[-1]
+    means = rows.cumsum(-1) / np.arange(1, length + 1)
+    gaps = rows[..., 1:] - means[..., :-1]
+    counts = np.arange(2, length + 1) + (parts - 1) / 2 * length
+    ulps = abs(means[..., 1:]) * (counts * float(step.detail.roundoff)) + np.finfo(float).tiny
+    ulps = ulps * (1 + place.draw(step, rows.ndim))
+    lost = np.nan_to_num(gaps - np.rint(gaps / ulps) * ulps, nan=0, posinf=0, neginf=0)
+    return _from_rows(step, lost.sum(-1) / (length * parts))
+
+
+def _scattered(place: Place, step: Step, value: Array, squares: Array) -> Array:
+    """Equal terms may be rounded unlike, as in tiles that each have their own maximum."""
+    return np.asarray(value + np.sqrt(squares) * step.detail * _jitter(place, step, squares))
 
 
 def _drift(place: Place, step: Step, value: Array, size: Array, *bias: Array) -> Array:
     """A sum, off by what the worst order of its additions gives."""
     usual, _, underflow, largest = step.detail
-    error = size * (np.maximum(abs(bias[0]), usual) if bias else place.dtype(usual))
+    reach = size + abs(value)  # twice the largest partial sum of any order
+    error = reach * (np.maximum(abs(bias[0]), usual) / 2 if bias else usual / 2)
     if place.is_thorough:
         error = _within(error + np.minimum(size, underflow), largest, size)
     return np.asarray(value + error * _jitter(place, step, size))
@@ -328,6 +350,7 @@ OPERATIONS: dict[str, Callable[..., Array]] = {
     "round": _round,
     "flush": _round,
     "regrouped": _regrouped,
+    "absorbed": _absorbed,
     "guard": _guard,
     "doubted": _doubted,
     "noisiest": _noisiest,
@@ -343,6 +366,10 @@ OPERATIONS: dict[str, Callable[..., Array]] = {
     "sum": _sum,
     "size": _size,
     "bias": _bias,
+    "lag": _lag,
+    "squares": lambda place, step, *factors: _sum(place, step, *map(np.square, factors)),
+    "scattered": _scattered,
+    "lagging": _plain(np.subtract),
     "drift": _drift,
     "running_squares": _running_squares,
 }

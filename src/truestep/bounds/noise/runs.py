@@ -16,7 +16,7 @@ from truestep.spec.arithmetic.expression import ordered
 
 BATCH, MOST_RUNS = 8, 32
 _PILOT_RUNS = 2
-_ONLY_FOR_RANGE = ("flush", "guard", "regrouped", "doubted")
+_ONLY_IF_THOROUGH = ("flush", "guard", "regrouped", "absorbed", "lagging", "scattered", "doubted")
 _ONLY_IN_RUNS = ("round", "drift", "running_squares", "noisiest")
 
 
@@ -78,22 +78,31 @@ class Simulation:
             self._evaluate(roots, tiles[len(tiles) // 2], range(_PILOT_RUNS), {})
 
     def tile(
-        self, names: Collection[str], tile: Tile, runs: int
+        self, names: Collection[str], group: int, at: int, runs: int
     ) -> tuple[list[Piece], list[Array]]:
         """The pieces of the outputs that lie along it, and its part of the others' sums."""
-        along = [each for each in names if not self.is_summed(each)]
+        along, tile = [each for each in names if not self.is_summed(each)], self.groups[group][at]
         roots = self._roots(along, runs)
-        values = self._in_batches([*roots, *self._sums(names, runs)], tile, runs, {})
+        batches = self._batches((group + at / len(self.groups[0])) / len(self.groups), runs)
+        values = self._in_batches([*roots, *self._sums(names, runs)], tile, batches, {})
         return self._pieces(along, tile, values[: len(roots)], runs), values[len(roots) :]
 
     def finish(
-        self, names: Collection[str], tile: Tile, runs: int, sums: Sequence[Array]
+        self, names: Collection[str], group: int, runs: int, sums: Sequence[Array]
     ) -> list[Piece]:
-        """The pieces of the other outputs, from their `sums` over the group of this tile."""
-        summed = [each for each in names if self.is_summed(each)]
+        """The pieces of the other outputs, from their `sums` over the group."""
+        summed, tile = [each for each in names if self.is_summed(each)], self.groups[group][0]
         given = dict(zip(self._sums(names, runs), sums, strict=True))
-        values = self._in_batches(self._roots(summed, runs), tile, runs, given)
+        batches = self._batches(group / len(self.groups), runs)
+        values = self._in_batches(self._roots(summed, runs), tile, batches, given)
         return self._pieces(summed, tile, values, runs)
+
+    @staticmethod
+    def _batches(position: float, runs: int) -> list[range]:
+        """A glance takes another run in each eighth, which shows how far whole eighths can lean."""
+        if runs == 1:
+            return [range(first := int(8 * position), first + 1)]
+        return [range(start, start + BATCH) for start in range(0, runs, BATCH)]
 
     def _roots(self, names: Collection[str], runs: int) -> list[_Task]:
         values, magnitudes = self._lowering.values, self._lowering.magnitudes
@@ -125,20 +134,19 @@ class Simulation:
     def _specialised(self, step: Step, mode: str) -> _Task:
         """What does not depend on a rounding is one task in every mode."""
         op, given = step.op, step.arguments
-        if (op in _ONLY_FOR_RANGE and mode != "thorough") or (
-            op in _ONLY_IN_RUNS and mode == "true"
-        ):
+        is_left_out = op in _ONLY_IF_THOROUGH and mode != "thorough"
+        if is_left_out or (op in _ONLY_IN_RUNS and mode == "true"):
             return self._task(given[0], mode)
         if op in ("noisiest", "chosen") and mode == "glance":
             return self._task(given[self._choices.get(step.detail, 0) % len(given)], mode)
-        if op == "size" and mode != "true":
+        if op in ("size", "squares") and mode != "true":
             return self._task(step, "true")
         if op == "drift" and mode != "thorough":
             value = self._task(given[0], mode)
             if self._is_narrow and value is not self._task(given[0], "true"):
                 return value  # the errors of its terms are far larger
             given = given[:2]
-        arguments = [self._task(each, "true" if op == "bias" else mode) for each in given]
+        arguments = [self._task(each, "true" if op in ("bias", "lag") else mode) for each in given]
         if op == "noisiest":
             arguments.insert(0, self._task(given[0], "true"))
         elif op in ("by_sign", "shares", "doubted") and mode == "thorough":
@@ -151,16 +159,13 @@ class Simulation:
         return self._tasks.setdefault((step, op, task.arguments), task)
 
     def _in_batches(
-        self, roots: Sequence[_Task], tile: Tile, runs: int, given: Mapping[_Task, Array]
+        self, roots: Sequence[_Task], tile: Tile, batches: list[range], given: Mapping[_Task, Array]
     ) -> list[Array]:
-        batches = []
-        for start in range(0, runs, BATCH):
-            own = range(start, min(start + BATCH, runs))
-            part = {k: x if len(x) == 1 else x[start : own.stop] for k, x in given.items()}
-            batches.append(self._evaluate(roots, tile, own, part))
-        if len(batches) == 1:
-            return batches[0]
-        return [_joined(each) for each in zip(*batches, strict=True)]
+        found = []
+        for runs in batches:
+            part = {k: x if len(x) == 1 else x[runs.start : runs.stop] for k, x in given.items()}
+            found.append(self._evaluate(roots, tile, runs, part))
+        return found[0] if len(found) == 1 else list(map(_joined, zip(*found, strict=True)))
 
     def _evaluate(
         self, roots: Sequence[_Task], tile: Tile, runs: range, given: Mapping[_Task, Array]

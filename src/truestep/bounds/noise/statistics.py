@@ -22,9 +22,10 @@ from truestep.core.formats import FLOAT64
 from truestep.core.profiles import Assumptions
 from truestep.core.shapes import Shape
 
-# The limits. A group whose errors are independent may reach the first, and one element the second.
-GROUP_LIMIT, ELEMENT_LIMIT = 2, 10
-_LEAN_DEVIATIONS, _LEAN_ROUNDOFFS = 8, 1.25
+# The limits, in deviations. The first is for a large group of independent errors. The others are
+# for errors of one source: in an output that has one such group, and in one that has a million.
+_GROUP_LIMIT, _LONE_LIMIT, ELEMENT_LIMIT = 2, 5.5, 10
+_LEAN_ROUNDOFFS = 1.25
 _PARTS = 8  # of the rows, each with a lean of its own
 _GROSS = 100  # an excess that needs no more runs, if many elements have it
 _SHORTEST_STEADIED, _STEADYING = 32, 256  # elements of a row
@@ -43,17 +44,21 @@ class Finding(NamedTuple):
     is_widespread: bool = False
 
 
-def group_limit(count: Any, squares: Any = ()) -> Any:
-    """`squares` are each run's sums over groups. They vary as far as errors have one source."""
+def group_limit(count: Any, size: int, squares: Any = ()) -> Any:
+    """For groups of `count` of an output's `size` elements.
+
+    `squares` are each run's sums over the groups, which vary as far as errors have one source.
+    """
     shared = 0
     if len(squares) > 1:
         shared = np.nan_to_num(squares.std(0, ddof=1) / squares.mean(0)) / math.sqrt(2)
-    return GROUP_LIMIT + (ELEMENT_LIMIT - GROUP_LIMIT) * np.clip(shared, count**-0.5, 1)
+    most = np.interp(np.log10(size / count), (0, 6), (_LONE_LIMIT, ELEMENT_LIMIT))
+    return _GROUP_LIMIT + (most - _GROUP_LIMIT) * np.clip(shared, count**-0.5, 1)
 
 
-def _against_limits(sums: Array, count: Any) -> tuple[Array, Any]:
+def _against_limits(sums: Array, count: Any, size: int) -> tuple[Array, Any]:
     """`sums` has the result's squares first, and then each run's."""
-    limits = group_limit(count, sums[1:])
+    limits = group_limit(count, size, sums[1:])
     return np.sqrt(sums[0] / count) / limits, limits
 
 
@@ -61,7 +66,7 @@ class Errors:
     """One piece, as a matrix. A vector is folded into several rows."""
 
     def __init__(self, piece: Piece, result: Array, assumed: Assumptions) -> None:
-        self.piece, self._whole = piece, result.shape
+        self.piece, self._whole, self.size = piece, result.shape, result.size
         self.is_folded = math.prod(result.shape[:-1]) == 1
         self.width = row_length(piece.true.shape) if self.is_folded else piece.true.shape[-1]
         given = result[(*piece.box, ...)].astype(piece.true.dtype)
@@ -167,14 +172,13 @@ class Look:
     worst: Finding
     evidence: Evidence
     is_gross: bool
-    is_open: bool  # one run cannot tell whether a fault would have shown
+    faint: int  # rows of which one run cannot tell whether a fault would have shown
     columns: tuple[slice, int, Array] | None  # which they are, their length, and their sums
-    leans: Array
-    leaning: dict[int, Finding]  # for each direction, an element that shows it
+    leans: Array  # for each sum, each kind of weight and each part
+    leaning: dict[int, Violation]  # for each direction, an element that shows it
 
 
-def look_at(errors: Errors, size: int, assumed: Assumptions) -> Look:
-    """`size` is that of the whole output."""
+def look_at(errors: Errors, assumed: Assumptions) -> Look:
     squares = np.square(errors.excess)[None]
     if not errors.is_glance:
         squares = np.concatenate([squares, np.square(errors.runs / errors.spread)])
@@ -184,25 +188,32 @@ def look_at(errors: Errors, size: int, assumed: Assumptions) -> Look:
     weights = np.reciprocal(errors.spread + errors.store)
     true = errors.true * weights
     sizes, strength = abs(true), np.einsum("ij,ij->i", true, true)
-    resolutions = group_limit(errors.width, squares[1:].sum(2)) * np.sqrt(errors.width / strength)
+    resolutions = group_limit(errors.width, errors.size, squares[1:].sum(2)) * np.sqrt(
+        errors.width / strength
+    )
     evidence = Evidence(
         errors.piece.true.size,
         int(np.count_nonzero(~errors.is_decided)),
         int(np.count_nonzero(errors.true != 0)),
-        int(np.count_nonzero(sizes > 1 + ELEMENT_LIMIT * 0.5)),
+        int(np.count_nonzero(sizes > _LONE_LIMIT)),
     )
     is_moving = strength > 0 if strength.all() else errors.true.any(1)
     evidence.count_rows(Measures(resolutions, resolutions, is_moving.astype(float)))
     is_faint = is_moving & ~(strength > errors.width * ELEMENT_LIMIT**2)
-    leans, leaning = np.zeros((0, _PARTS)), {}
+    leans, leaning = np.zeros(()), {}
     if is_narrow(assumed.coarsest):
-        leans, leaning = _lean_sums(errors, weights, true, sizes, strength, size)
+        leans = np.stack(
+            [_lean_sums(errors, weights, true, sizes, strength), _even_lean_sums(errors)], 1
+        )
+        for sign in () if errors.is_glance else (1, -1):
+            at: Any = np.unravel_index((sign * errors.error * weights * true).argmax(), true.shape)
+            leaning[sign] = errors.violation(at, 0)
     gross = np.count_nonzero(errors.excess > _GROSS) if worst.ratio > 1 else 0
     return Look(
         worst,
         evidence,
         not errors.is_glance and gross >= max(8, squares[0].size / 256),
-        errors.is_glance and 8 * np.count_nonzero(is_faint) >= max(np.count_nonzero(is_moving), 1),
+        int(np.count_nonzero(is_faint)),
         None if errors.is_folded else (errors.piece.box[-1], len(true), columns),
         leans,
         leaning,
@@ -214,8 +225,9 @@ def _tests(
 ) -> Iterator[tuple[float, str, float, Box]]:
     height, width = squares.shape[1:]
     row, column = map(int, np.unravel_index(errors.excess.argmax(), (height, width)))
-    ratio = float(errors.excess[row, column]) / ELEMENT_LIMIT
-    yield ratio, "element", ELEMENT_LIMIT, (slice(row, row + 1), slice(column, column + 1))
+    limit = float(group_limit(1, errors.size))
+    ratio = float(errors.excess[row, column]) / limit
+    yield ratio, "element", limit, (slice(row, row + 1), slice(column, column + 1))
     if not ratio:
         return
     # Tiles are aligned within each matrix of a batch.
@@ -231,26 +243,30 @@ def _tests(
         ("tile", tiles, tops, lefts),
     ):
         heights, widths = np.diff(down, append=height), np.diff(across, append=width)
-        ratios, limits = _against_limits(sums, np.outer(heights, widths))
+        ratios, limits = _against_limits(sums, np.outer(heights, widths), errors.size)
         at = np.unravel_index(ratios.argmax(), ratios.shape)
         top, left = int(down[at[0]]), int(across[at[1]])
         box = slice(top, top + int(heights[at[0]])), slice(left, left + int(widths[at[1]]))
         yield float(ratios[at]), test, float(limits[at]), box
 
 
-def _lean_sums(
-    errors: Errors, weights: Array, true: Array, sizes: Array, strength: Array, size: int
-) -> tuple[Array, dict[int, Finding]]:
+def _lean_sums(errors: Errors, weights: Any, true: Array, sizes: Array, strength: Array) -> Array:
     """For each part: Σt², Σ|t|·store, and then Σt·e and Σe² of the result and of each run."""
-    own = errors.error * weights
-    sums = [strength, np.einsum("ij,ij,ij->i", sizes, errors.store, weights)]
-    for each in (own, *(errors.runs * weights)):
-        sums += [np.einsum("ij,ij->i", true, each), np.einsum("ij,ij->i", each, each)]
-    parts, leaning = errors.row_starts() * _PARTS // size, {}
-    for sign in () if errors.is_glance else (1, -1):
-        at: Any = np.unravel_index((sign * own * true).argmax(), own.shape)
-        leaning[sign] = Finding(0, "lean", 0, errors.piece.box, errors.violation(at, 0))
-    return np.array([np.bincount(parts, each, _PARTS) for each in sums]), leaning
+    sums = [strength, np.einsum("ij,ij->i", sizes, errors.store * weights)]
+    for each in (errors.error, *errors.runs):
+        own = each * weights
+        sums += [np.einsum("ij,ij->i", true, own), np.einsum("ij,ij->i", own, own)]
+    parts = errors.row_starts() * _PARTS // errors.size
+    return np.array([np.bincount(parts, each, _PARTS) for each in sums])
+
+
+def _even_lean_sums(errors: Errors) -> Array:
+    """With equal weights. The greatest values then count most, however few they are."""
+    unit = float(max(errors.true.max(), -errors.true.min(), 2.0**-100))
+    true = errors.true * (1 / unit)
+    return (
+        _lean_sums(errors, 1 / unit, true, abs(true), np.einsum("ij,ij->i", true, true)) * unit**2
+    )
 
 
 @dataclass
@@ -263,7 +279,7 @@ class Whole:
     slack: float
     _columns: Any = None  # their lengths, and then their sums
     _leans: Any = 0
-    _leaning: dict[int, Finding] = field(default_factory=dict)
+    _leaning: dict[int, Violation] = field(default_factory=dict)
 
     def add(self, look: Look) -> None:
         self._leans = self._leans + look.leans
@@ -279,53 +295,62 @@ class Whole:
         """The worst one's ratio, its limit and its place."""
         if self._columns is None:
             return 0.0, 0.0, 0
-        ratios, limits = _against_limits(self._columns[1:], np.maximum(self._columns[0], 1))
+        lengths, size = np.maximum(self._columns[0], 1), math.prod(self.shape)
+        ratios, limits = _against_limits(self._columns[1:], lengths, size)
         at = int(ratios.argmax())
         return float(ratios[at]), float(limits[at]), at
 
-    def leans(self) -> tuple[Array, Array, Array]:
-        """For each part and last for the whole: the lean, its limit, and the runs' own lean."""
-        if not np.size(self._leans) > 1:
-            return np.zeros(1), np.full(1, np.inf), np.zeros(1)
-        sums = np.column_stack([self._leans, self._leans.sum(1)])
-        strength = np.where(sums[0] == 0, np.nan, sums[0])
+    def leans(self, kind: int = 0) -> tuple[Array, Array, float]:
+        """For each part and last for the whole, the lean and its limit; and what that leaves out.
+
+        A glance's limit is no more than the true one. It goes by how its parts' runs differ.
+        """
+        if not np.ndim(self._leans) or not self._leans[0, kind].any():
+            return np.zeros(1), np.full(1, np.inf), 0.0
+        sums = np.column_stack([self._leans[:, kind], self._leans[:, kind].sum(1)])
+        is_known = sums[0] != 0
+        strength = np.where(is_known, sums[0], np.nan)
         lean, *runs = sums[2::2] / strength
-        usual, spread = (np.mean(runs, 0), np.std(runs, 0, ddof=1)) if runs[1:] else (0, 0)
+        if runs[1:]:
+            usual, spread, unseen = np.mean(runs, 0), np.std(runs, 0, ddof=1), 0.0
+        else:
+            variance = np.nanmean((runs[0][:-1] - runs[0][-1]) ** 2 * strength[:-1])
+            usual, spread, unseen = 0, np.sqrt(variance / strength), _LONE_LIMIT * abs(runs[0][-1])
         roundoff = float(self.assumed.coarsest.roundoff)
         limit = sums[1] / strength + _LEAN_ROUNDOFFS * roundoff + self.slack + 2 * abs(usual)
-        limit += _LEAN_DEVIATIONS * np.maximum(spread, 0.5 * strength**-0.5)
-        is_known = sums[0] != 0
-        return np.where(is_known, lean, 0), np.where(is_known, limit, np.inf), runs[0]
+        limit += _LONE_LIMIT * np.maximum(spread, 0 if kind else 0.5 * strength**-0.5)
+        return np.where(is_known, lean, 0), np.where(is_known, limit, np.inf), unseen
 
     def lean_resolution(self) -> float:
         """The factor that would fail in any one part."""
-        leans, limits, first_run = self.leans()
-        if not (is_known := np.isfinite(limits)).any():
-            return math.inf
-        unseen = 0 if len(self._leans) > 6 else np.sqrt(np.mean(first_run[is_known] ** 2))
-        return float((limits + abs(leans))[is_known].max() + _LEAN_DEVIATIONS * unseen)
+        leans, limits, unseen = self.leans()
+        is_known = np.isfinite(limits)
+        return float((limits + abs(leans))[is_known].max() + unseen) if is_known.any() else math.inf
 
     def is_one_factor(self) -> bool:
         """Whether the result is the truth times a factor, and far nearer to that than runs are."""
-        if not np.size(self._leans) > 1:
+        if not np.ndim(self._leans):
             return False
-        strength, _, *sums = self._leans.sum(1)
+        strength, _, *sums = self._leans[:, 0].sum(1)
         along = np.square(sums[::2]) / strength
         own, *runs = sums[1::2] - along
         roundoff = float(self.assumed.coarsest.roundoff)
         return bool(
-            abs(sums[0]) > 6 * roundoff * strength and 16 * own < min(along[0], np.mean(runs))
+            abs(sums[0]) > 3 * roundoff * strength and 16 * own < min(along[0], np.mean(runs))
         )
 
+    def _worse_leans(self) -> tuple[Array, Array, float]:
+        return max(map(self.leans, (0, 1)), key=lambda each: abs(each[0] / each[1]).max())
+
     def ratio(self) -> float:
-        leans, limits, _ = self.leans()
+        leans, limits, _ = self._worse_leans()
         return float(np.nan_to_num(max(abs(leans / limits).max(), self.column()[0]), nan=np.inf))
 
-    def finding(self, worst: Finding) -> Finding:
+    def finding(self, worst: Finding, only_lean: bool = False) -> Finding:
         """That of `ratio`. `worst` is from the same pieces, and lends a column its element."""
-        (leans, limits, _), (ratio, limit, at) = self.leans(), self.column()
+        (leans, limits, _), (ratio, limit, at) = self._worse_leans(), self.column()
         ratios, whole = abs(leans / limits), [slice(0, each) for each in self.shape]
-        if ratio >= ratios.max():
+        if ratio >= ratios.max() and not only_lean:
             box = (*whole[:-1], slice(at, at + 1))
             return worst._replace(ratio=ratio, test="column", measured=ratio * limit, box=box)
         part = _PARTS if ratios[-1] > 1 else int(ratios.argmax())
@@ -339,7 +364,7 @@ class Whole:
                 whole[axis] = slice(int(ends[0]), int(ends[1]) + 1)
                 if ends[0] != ends[1]:
                     break
-        shown = self._leaning.get(1 if leans[part] > 0 else -1, worst).element
+        shown = self._leaning.get(1 if leans[part] > 0 else -1, worst.element)
         room = abs(shown.true) * float(limits[part])
         element = Violation(
             self.name, shown.index, shown.true, shown.true - room, shown.true + room, shown.got

@@ -25,12 +25,11 @@ from truestep.spec.arithmetic.primitives import FUNCTIONS
 from truestep.spec.arithmetic.tensors import Selection
 
 # The steps whose result over a whole axis is the sum of their results over its parts.
-ADDITIVE = ("sum", "size", "bias")
+ADDITIVE = ("sum", "size", "squares", "bias", "lag")
 _NARROW = 12  # bits
 # In wider formats no fault is as small as a few roundings, so each is taken to be 4 times as large.
 # That covers forms that no one has listed, and the errors of the runs' own arithmetic.
 _SPARE_BITS = 2
-_FEWEST_IN_BLOCKS = 512
 _WITH_POLES = ("sqrt", "log", "power")  # at 0
 
 
@@ -79,8 +78,13 @@ class Lowering:
     """`formats` are those of the inputs. An output is left as it is before its store."""
 
     def __init__(
-        self, outputs: Mapping[str, Expression], formats: Mapping[str, Format], assumed: Assumptions
+        self,
+        outputs: Mapping[str, Expression],
+        formats: Mapping[str, Format],
+        assumed: Assumptions,
+        first_forms: bool,
     ) -> None:
+        self._first_forms = first_forms
         self._stored, self._formats, self._assumed = set(outputs.values()), formats, assumed
         self._known: dict[Any, Step] = {}
         self._value, self._magnitude = cache(self._lowered), cache(self._magnitude_of)
@@ -132,16 +136,20 @@ class Lowering:
         if node.is_coefficient:
             return self._number([node], [])
         if primitive in ALGEBRAIC:
-            terms = [self._product(each, range) for each in expand(node, self._stored)]
-            return self._added(terms, range)
+            return self._sum_of_products(expand(node, self._stored), math.prod(node.shape), range)
         if primitive == "widened_range":
             value = self._operand(node.arguments[0], node.attribute)
             limit = self._grid(compute, range)._replace(bits=None)
             return self._step("flush", value, detail=limit, held=value.held)
         if primitive in ("total", "dot"):
             return self._round(self._sum(node, range), compute, range)
-        if primitive == "running_mean":  # it errs as a sum in index order does
+        if primitive == "any_of" and self._first_forms:
             return self._operand(node.arguments[0], range)
+        if primitive == "running_mean":  # it errs as a sum in index order does, and may stall
+            plain, terms = (self._operand(each, range) for each in node.arguments)
+            format, axes = self._assumed.accumulator, node.attribute[0]
+            lag = self._step("lag", terms, shape=node.shape, detail=format, axes=axes)
+            return self._step("lagging", plain, lag, held=plain.held)
         count = 1 if primitive == "shifted_exp" else None
         return self._applied(node, [self._operand(x, range) for x in node.arguments[:count]], range)
 
@@ -226,8 +234,17 @@ class Lowering:
         number = Number(float(true), float(true) * (1 + error), abs(float(true)) * doubt)
         return self._step("number", shape=(), detail=number, held=None if doubt else compute)
 
-    def _product(self, term: Monomial, range: Range) -> Step:
-        return self._multiplied(self._factors(term, range), range)
+    def _sum_of_products(self, monomials: Sequence[Monomial], size: int, range: Range) -> Step:
+        """Numbers of a format that all get one addend, as in x − mean, all lose the same bits."""
+        terms = [self._multiplied(self._factors(each, range), range) for each in monomials]
+        value, compute = self._added(terms, range), self._assumed.compute
+        common = set.intersection(*(set(each.factors) for each in monomials))
+        for monomial, term in zip(monomials, terms, strict=True) if is_narrow(compute) else ():
+            own = [x for x in monomial.factors if x not in common and not x.is_coefficient]
+            if own and all(math.prod(each.shape) < size for each in own):
+                arguments = value, term, *(each for each in terms if each is not term)
+                value = self._step("absorbed", *arguments, detail=compute, held=compute)
+        return value
 
     def _factors(self, term: Monomial, range: Range) -> list[Step]:
         """A divisor becomes a rounded reciprocal, so all that it divides shares that error."""
@@ -278,7 +295,7 @@ class Lowering:
         else:
             factors = [self._operand(each, range) for each in node.arguments[:2]]
         factors = [self._round(each, assumed.accumulator, range) for each in factors]
-        if core and core[0] == TF32:  # the instruction truncates
+        if truncates := core and core[0] == TF32:
             factors = [self._round(each, TF32, range, 2) for each in factors]
         length = math.prod(full[axis] for axis in axes)
         parts = length // SHORTEST_PART + 2 if is_product and 2 * length > SHORTEST_PART else 0
@@ -289,8 +306,13 @@ class Lowering:
 
         # A tensor core aligns its terms as if none were subnormal.
         least = float(core[0].smallest_normal) if core else 0.0
-        in_blocks = length >= _FEWEST_IN_BLOCKS and not (core or is_narrow(assumed.result_format))
-        value, size = reduced("sum"), reduced("size", (least, in_blocks))
+        value, size = reduced("sum"), reduced("size", least)
+        if narrow := [x.held for x in factors if x.held and is_narrow(x.held) and _is_computed(x)]:
+            spread = float(max(each.roundoff for each in narrow)) / 4
+            value = self._step("scattered", value, reduced("squares"), detail=spread)
+        if truncates:  # each operand then loses most of a roundoff, on average
+            lost = Number(1.0, 1 - 1.5 * float(TF32.roundoff), 0.0)
+            value = self._step("multiply", self._step("number", shape=(), detail=lost), value)
         for start in (self._operand(each, range) for each in node.arguments[2:]):
             value = self._step("add", value, start)
             size = self._step("add", size, self._step("absolute", start))
@@ -314,7 +336,7 @@ class Lowering:
         return [self._operand(terms, range)]
 
     def _sum_model(self, length: int, range: Range, core: Any, parts: int = 0) -> Sum:
-        """An addition in index order errs by 0.24·√n roundoffs in all, unless its terms repeat.
+        """n additions err by 0.35·√n roundoffs of the largest partial sum, unless terms repeat.
 
         Runs show how far that then leans. Where they cannot, the lean is allowed outright.
         """
@@ -326,7 +348,7 @@ class Lowering:
         if parts and assumed.partial_sums:
             leans.append(parts * float(assumed.partial_sums.roundoff) / 4)
         self.lean = max(self.lean, length * roundoff / 2, 2 * sum(leans))
-        usual = roundoff * (1 + 0.3 * math.sqrt(length)) + sum(leans)
+        usual = roundoff * (1 + 0.35 * math.sqrt(length)) + sum(leans)
         return Sum(usual, assumed.accumulator, length * float(model.absolute), float(model.largest))
 
     def _before_store(self, step: Step) -> Step:
@@ -349,7 +371,9 @@ class Lowering:
         own = (self._magnitude(each, least) for each in step.arguments)
         if step.size >= least:
             match step.op:
-                case "round" | "flush" | "guard" | "regrouped" | "negative":
+                case (
+                    "round" | "flush" | "guard" | "regrouped" | "absorbed" | "lagging" | "negative"
+                ):
                     return next(own)
                 case "drift":
                     return step.arguments[1]
@@ -364,10 +388,14 @@ class Lowering:
 
 # The arguments that a step hands on unchanged, but for their place or their sign.
 _PASSED_ON = {
-    **dict.fromkeys(("flush", "guard", "regrouped"), slice(1)),
+    **dict.fromkeys(("flush", "guard", "regrouped", "absorbed", "lagging"), slice(1)),
     **dict.fromkeys(("noisiest", "negative", "reshape", "broadcast", "select"), slice(None)),
     "by_sign": slice(1, None),
 }
+
+
+def _is_computed(step: Step) -> bool:
+    return step.op == "round" or any(map(_is_computed, step.arguments))
 
 
 def _is_rounded(step: Step) -> bool:
