@@ -6,7 +6,7 @@ from collections import Counter, defaultdict
 import torch
 from rich.table import Table
 
-from tiled import plain
+from tiled import plain, suite
 from tiled.calls import DTYPES, check, errors, excess
 from tiled.faults import correct, faulty
 
@@ -30,6 +30,7 @@ JUDGES = {
     "assert_close": _assert_close,
     "twice eager's error": _twice_eager,
 }
+_BOTH = "truestep, and then its suite"
 
 
 def score(faults, dtype, console):
@@ -38,6 +39,7 @@ def score(faults, dtype, console):
     for fault in faults:
         cases[fault.case].append(fault)
     caught, alarms, seconds, count, lines = Counter(), Counter(), Counter(), 0, []
+    survivors = []
     for case, group in cases.items():
         call, right = correct(case, DTYPES[dtype])
         start = time.perf_counter()
@@ -59,16 +61,28 @@ def score(faults, dtype, console):
             elif fault and verdict != "fail":
                 rms, largest = excess(results, right, exact)
                 others = " and ".join(name for name in verdicts if verdicts[name] == "fail")
-                lines.append(
-                    f"{verdict:9}  rms {rms:7.3g}x  max {largest:7.3g}x  {fault.name}"
-                    + f"  (caught by {others})" * bool(others)
-                )
+                line = f"{verdict:9}  rms {rms:7.3g}x  max {largest:7.3g}x  {fault.name}"
+                survivors.append((fault, line + f"  (caught by {others})" * bool(others)))
+    start = time.perf_counter()
+    caught[_BOTH], alarms[_BOTH] = caught["truestep"], alarms["truestep"]
+    for fault, line in survivors:
+        case = fault.case._replace(kind="normal", sizes=(), attributes=())
+        right = suite.of_correct(case, DTYPES[dtype])
+        is_caught = right.verdict != "fail" and suite.catches(fault, DTYPES[dtype])
+        caught[_BOTH] += is_caught
+        lines.append(f"{'suite' if is_caught else 'SURVIVES':9}  {line}")
+        if right.verdict == "fail" and (alarm := f"FALSE ALARM: {right}") not in lines:
+            lines.append(alarm)
+            alarms[_BOTH] += 1
+    seconds[_BOTH] = seconds["truestep"] + time.perf_counter() - start
     table = Table("judge", "faults caught", "alarms on correct kernels", "seconds", title=dtype)
-    for name in JUDGES:
+    for name in (*JUDGES, _BOTH):
         counts = f"{caught[name]} of {count}", f"{alarms[name]} of {len(cases)}"
         table.add_row(name, *counts, f"{seconds[name]:.1f}")
     console.print(table)
     if lines:
-        console.print("What truestep got wrong, with errors relative to the correct kernel's:")
+        console.print(
+            "What one call of truestep got wrong, with errors relative to the correct kernel's:"
+        )
         console.print("\n".join(lines))
-    return alarms["truestep"]
+    return alarms[_BOTH]

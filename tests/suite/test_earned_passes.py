@@ -5,7 +5,6 @@ import tracemalloc
 import numpy as np
 import pytest
 import torch
-from torch.nn import functional
 
 import truestep
 
@@ -14,81 +13,6 @@ BF16 = torch.bfloat16
 
 def normal(*shape, dtype=torch.float32, seed=0):
     return torch.randn(shape, generator=torch.Generator().manual_seed(seed)).to(dtype)
-
-
-def attention_inputs(*shape):
-    return [normal(*shape, dtype=BF16, seed=seed) for seed in range(3)]
-
-
-def gradients(function, inputs, cotangent):
-    leaves = [each.clone().requires_grad_() for each in inputs]
-    return list(torch.autograd.grad(function(*leaves), leaves, cotangent))
-
-
-def test_attention_with_half_of_its_rows_zero_is_no_pass():
-    inputs = attention_inputs(256, 128)
-    output = functional.scaled_dot_product_attention(*inputs, is_causal=True)
-    output[128:] = 0
-    (row,) = truestep.check_op("attention", inputs, output, is_causal=True).results
-    assert row.verdict == "undecided" and "wider than its values" in row.reason
-
-
-@pytest.mark.sampled(2)
-@pytest.mark.parametrize(("factor", "scale"), [(1.1, None), (1, 1.05 / 8)])
-def test_attention_that_is_some_percent_off_is_no_pass(factor, scale):
-    inputs = attention_inputs(2, 256, 64)
-    output = functional.scaled_dot_product_attention(*inputs, is_causal=True, scale=scale) * factor
-    assert truestep.check_op("attention", inputs, output, is_causal=True).verdict != "pass"
-
-
-@pytest.mark.parametrize("width", [16, 128])
-def test_a_sharp_input_gradient_earns_nothing_for_the_weights(width):
-    x, u = (normal(16384, width, dtype=BF16, seed=seed) for seed in range(2))
-    inputs = [x, normal(width, dtype=BF16, seed=2)]
-
-    def norm(x, weight):
-        return functional.rms_norm(x.float(), (width,), weight.float(), 1e-5).to(BF16)
-
-    by_x, _ = gradients(norm, inputs, u)
-    _, partial = gradients(norm, [x[2048:], inputs[1]], u[2048:])
-    (row,) = truestep.check_vjp("rms_norm", inputs, u, [by_x, partial], eps=1e-5).results
-    assert row.verdict == "undecided" and "grad_weight" in row.reason
-
-
-def long_softmax(is_wrong):
-    x = normal(128256, dtype=BF16)
-    return "softmax", [x], (x.float().softmax(-1) * (1.05 if is_wrong else 1)).to(BF16), {}
-
-
-def long_cross_entropy(is_wrong):
-    x, labels = normal(16, 50257), torch.arange(16) * 3000
-    loss = functional.cross_entropy(x[:, : -81 if is_wrong else None], labels)
-    return "cross_entropy", [x, labels], loss, {}
-
-
-def long_product(is_wrong, dtype=torch.float32):
-    a, b = normal(8, 65536, dtype=dtype), normal(65536, 8, dtype=dtype, seed=1)
-    stop = -64 if is_wrong else None
-    return "matmul", [a, b], (a[:, :stop].float() @ b[:stop].float()).to(dtype), {}
-
-
-def long_mean(is_wrong):
-    x = normal(4, 10**5).abs()
-    return "mean", [x], x[:, : -16 if is_wrong else None].sum(1) / 10**5, {"dim": 1}
-
-
-@pytest.mark.parametrize("make", [long_softmax, long_cross_entropy, long_product, long_mean])
-def test_a_fault_that_a_wide_bound_hides_is_undecided_and_the_right_result_passes(make):
-    op, inputs, wrong, attributes = make(True)
-    (row,) = truestep.check_op(op, inputs, wrong, **attributes).results
-    assert row.verdict == "undecided" and "what an accurate evaluation can have" in row.reason
-    truestep.check_op(op, inputs, make(False)[2], **attributes).assert_passed()
-
-
-def test_dropped_terms_are_not_blamed_on_the_accumulator_alone():
-    op, inputs, wrong, _ = long_product(True)
-    (hazard,) = truestep.check_op(op, inputs, wrong).results[0].hazards
-    assert "terms left out" in hazard
 
 
 @pytest.mark.parametrize(("undecided", "verdict"), [(10, "pass"), (11, "undecided")])

@@ -32,7 +32,7 @@ class _Survey:
 
     def add(self, errors: Errors) -> None:
         size = errors.piece.true.size
-        is_decided = np.broadcast_to(errors.is_decided, errors.excess.shape).ravel()[:size]
+        is_decided = (errors.is_decided & np.isfinite(errors.true + errors.spread)).ravel()[:size]
         flat = np.add.outer(errors.row_starts(), np.arange(errors.width)).ravel()[:size][is_decided]
         excess = errors.excess.ravel()[:size][is_decided].astype(float)
         rows, columns = np.divmod(flat, self._width)
@@ -40,7 +40,10 @@ class _Survey:
         self._counts += np.bincount(cells, None, len(self._counts))
         self._squares += np.bincount(cells, excess**2, len(self._counts))
         np.maximum.at(self._greatest, cells, excess)
-        if self._shape and (far := flat[excess > _FAR * ELEMENT_LIMIT]).size:
+        if (
+            self._shape
+            and (far := flat[excess > ELEMENT_LIMIT * (_FAR if errors.is_glance else 1)]).size
+        ):
             indices = np.array(np.unravel_index(far, self._shape))
             self._ends += [indices.min(1), indices.max(1)]
 

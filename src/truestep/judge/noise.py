@@ -1,7 +1,7 @@
 """Judges results by their noise, with more runs only where fewer leave a doubt.
 
 Every piece gets a glance of one run, which can only accept. What it does not accept gets 8 runs,
-and a failure must show again with 32.
+and a failure must show again with 32, unless it is gross.
 """
 
 import math
@@ -17,9 +17,10 @@ from threadpoolctl import ThreadpoolController
 
 from truestep.bounds.compiled.programs import in_threads
 from truestep.bounds.noise.runs import BATCH, MOST_RUNS, Piece, Simulation
-from truestep.bounds.noise.statistics import Errors, Finding, Look, Whole, look_at
+from truestep.bounds.noise.statistics import Errors, Finding, Look, look_at
 from truestep.bounds.noise.steps import Lowering, is_narrow
 from truestep.bounds.noise.tiles import Box, tilings
+from truestep.bounds.noise.whole import Whole
 from truestep.bounds.verdict import Evidence
 from truestep.core.errors import WorkLimitError
 from truestep.core.formats import FLOAT32, FLOAT64, get_format
@@ -33,6 +34,7 @@ from truestep.spec.arithmetic.expression import Expression
 Answer = TypeVar("Answer")
 
 _ACCEPTED = 0.75  # of a limit, in a glance
+_GROSS = 5  # times a limit: if most rows are wrong, that needs no second look
 _FEWEST_GLANCED = 2048  # elements of the largest step
 _MOST_UNHURRIED = 2**16  # and the same, for a hasty examination to choose its forms
 _MOST_IN_A_TILE = 2**26
@@ -135,17 +137,24 @@ class Examination:
         for batch in _doubling(suspects):
             self.look(batch, BATCH)
             seen += batch
-            if gross := [each for each in batch if self._looks[each].is_gross]:
-                return self._looks[gross[0]].worst
+            widespread = [each for each in batch if self._looks[each].worst.is_widespread]
+            if gross := self._failure(widespread, BATCH, _GROSS):
+                return gross
             leaning = [x for x in self._simulation.names if self.whole(x, BATCH).ratio() > 1]
             again = [x for x in seen if self._ratio(x) > 1 or x.name in leaning]
             again = [each for each in again if self._runs[each] < MOST_RUNS]
             for few in _doubling(sorted(again, key=self._ratio, reverse=True)):
                 self.look(few, MOST_RUNS)
-                for unit in sorted(few, key=self._ratio, reverse=True):
-                    whole, worst = self.whole(unit.name, MOST_RUNS), self._looks[unit].worst
-                    if max(worst.ratio, whole.ratio()) > 1:
-                        return worst if worst.ratio >= whole.ratio() else whole.finding(worst)
+                if found := self._failure(few, MOST_RUNS, 1):
+                    return found
+        return None
+
+    def _failure(self, units: Sequence[_Unit], runs: int, least: float) -> Finding | None:
+        for unit in sorted(units, key=self._ratio, reverse=True):
+            whole, worst = self.whole(unit.name, runs), self._looks[unit].worst
+            if max(worst.ratio, whole.ratio()) > least:
+                is_local = worst.ratio > 1 and not whole.is_all_lean()
+                return worst if is_local or whole.ratio() <= 1 else whole.finding(worst)
         return None
 
     def _is_doubted(self, name: str) -> bool:
@@ -203,7 +212,7 @@ def judge_noise(question: Question, is_hasty: bool = False) -> Outcome:
             if not (found := each.failure(glances)):
                 each.add_to(outcome)
                 names = (x for x in dict.fromkeys(unit.name for unit in each.units))
-                factors = (x for x in names if each.best_whole(x).is_one_factor())
+                factors = (x for x in names if each.best_whole(x).lacks_scatter())
                 found = next(
                     filter(None, (_unexplained_factor(question, x) for x in factors)), None
                 )

@@ -59,8 +59,8 @@ def _judged(call: OpCall, got: Results, assumptions: Assumptions) -> Result:
     try:
         judge_op(call, got, assumptions, tally, 1)
     except Failure as failure:
-        looser = _looser_profile(call, got, assumptions, tally, failure)
         failure, fields = locate(call, got, assumptions, replace(failure, tensor=None))
+        looser = _looser_profile(call, got, assumptions, tally, failure, bool(fields["causes"]))
         fields["causes"] += causes_of(call.op, assumptions.storage, looser)
         shapes = [each for each in call.shapes if each is not None]
         fields |= {"options": [call.attributes], "looser_profile": looser}
@@ -71,14 +71,20 @@ def _judged(call: OpCall, got: Results, assumptions: Assumptions) -> Result:
 
 
 def _looser_profile(
-    call: OpCall, got: Results, assumed: Assumptions, first: Tally, failure: Failure
+    call: OpCall,
+    got: Results,
+    assumed: Assumptions,
+    first: Tally,
+    failure: Failure,
+    has_lost_bits: bool,
 ) -> str | None:
     """A narrower format is named only for errors of the size of its roundings, or of its own.
 
-    None is named for errors that are all in a part of the output.
+    Noise that is in a part of the output, or that all leans one way, is no sign of one.
     """
     found, finding = failure.violation, failure.finding
-    if found is None or (finding and finding.test != "lean" and not finding.is_widespread):
+    is_scattered = not finding or (finding.is_widespread and finding.test != "lean")
+    if found is None or not (is_scattered or has_lost_bits):
         return None
 
     def judge(oracle: Oracle, tally: Tally) -> None:
@@ -90,6 +96,11 @@ def _looser_profile(
         is_far = error > FAR * looser.coarsest.roundoff
         if is_far and (finding or is_narrower) and not _stagnates(call, found, looser):
             return None
+        if finding and looser.compute == assumed.compute:
+            is_of_sums = is_narrower and looser.coefficient == assumed.coefficient
+            is_slight = error < max(assumed.result_format.roundoff / 2, 2**-12)
+            if not (has_lost_bits if is_of_sums else is_slight and not is_narrower):
+                return None
         if tally := conforming(judge, oracle, first.undecided_share()):
             for each in (x for x in got if x is not None):
                 tally.note_bits(each)

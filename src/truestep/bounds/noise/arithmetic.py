@@ -96,11 +96,16 @@ def _regrouped(place: Place, step: Step, product: Array, *factors: Array) -> Arr
     return _within(product + lost * _jitter(place, step, product) / 2, grid.largest, reach)
 
 
-def _absorbed(place: Place, step: Step, value: Array, addend: Array, *others: Array) -> Array:
-    most = abs(reduce(np.add, others)) * float(step.detail.roundoff)
-    return np.asarray(
-        value + np.clip(2 * addend, -most, most) * (place.draw(step, value.ndim) - 0.5)
-    )
+def _absorbed(place: Place, step: Step, value: Array, shared: Array, *terms: Array) -> Array:
+    """The first term has the factor `shared`. What is lost of it is alike wherever that is."""
+    most = abs(reduce(np.add, terms[1:])) * (float(step.detail.roundoff) / 3)
+    return np.asarray(value + np.clip(terms[0], -most, most) * _jitter(place, step, shared))
+
+
+def _again(place: Place, step: Step, values: Array) -> Array:
+    """Half of the runs take the value of another run."""
+    half = len(values) // 2
+    return np.concatenate([values[:half], np.roll(values[half:], 1, 0)]) if half else values
 
 
 def _jitter(place: Place, step: Step, keys: Array) -> Array:
@@ -274,19 +279,27 @@ def _doubted(place: Place, step: Step, values: Array, true: Array) -> Array:
     return np.where(is_curved, np.nan if step.detail else true + 3 * (values - true), values)
 
 
+def _turns(place: Place, step: Step, shape: Shape, count: int) -> Array:
+    """Numbers below `count`, at random. Each element has each of them in the first few runs."""
+    draws = place.draws[step]
+    rng = np.random.default_rng(int(draws[0] * 2**32))
+    turns = rng.integers(0, count, (len(draws), *shape[1:]), np.int8)
+    turns[:count] = (turns[0] + ranked(np.arange(count, dtype=np.int8), len(shape))) % count
+    return turns
+
+
 def _by_sign(place: Place, step: Step, test: Array, *others: Array) -> Array:
-    """Given the true test too, the runs take each branch in turn where it is in doubt."""
+    """Given the true test too, the runs take any branch where it is in doubt."""
     negative, zero, positive, *true = others
-    if true:
-        turns = np.resize((-1.0, 1.0, 0.0), place.draw(step, test.ndim).shape)
-        test = np.where(abs(true[0]) < _doubt(test, true[0]), turns, test)
+    if true and (is_in_doubt := abs(true[0]) < _doubt(test, true[0])).any():
+        test = np.where(is_in_doubt, _turns(place, step, is_in_doubt.shape, 3) - 1.0, test)
     rest = zero if zero is positive else np.where(test > 0, positive, zero)
     result = np.where(test < 0, negative, rest)
     return np.where(np.isnan(test), np.nan, result) if np.isnan(test).any() else result
 
 
 def _shares(place: Place, step: Step, values: Array, *true: Array) -> Array:
-    """Given the true values too, each that may be the greatest wins in every second run."""
+    """Given the true values too, each that may be the greatest wins in some runs."""
     present, to_first = step.detail.attribute
     own = np.where(place.cut(step, present), place.full(step, true[0] if true else values), -np.inf)
     doubt = _doubt(values, true[0]).max(-1, keepdims=True) if true else 0
@@ -295,7 +308,7 @@ def _shares(place: Place, step: Step, values: Array, *true: Array) -> Array:
     count = wins.sum(-1, keepdims=True).astype(place.dtype)
     if not true:
         return np.asarray(wins / count)
-    turns = np.resize((1.0, 0.0), place.draw(step, own.ndim).shape).astype(place.dtype)
+    turns = _turns(place, step, wins.shape, 2)
     return np.asarray(wins * np.where(count == 1, 1, turns) + 0 / count)
 
 
@@ -351,6 +364,7 @@ OPERATIONS: dict[str, Callable[..., Array]] = {
     "flush": _round,
     "regrouped": _regrouped,
     "absorbed": _absorbed,
+    "again": _again,
     "guard": _guard,
     "doubted": _doubted,
     "noisiest": _noisiest,

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from truestep.bounds.noise.arithmetic import OPERATIONS, Array, Place, ranked
-from truestep.bounds.noise.steps import Lowering, Step, is_narrow
+from truestep.bounds.noise.steps import ONLY_IF_THOROUGH, Lowering, Step, is_narrow
 from truestep.bounds.noise.tiles import Box, Tile, Tiling, steps_of
 from truestep.core.profiles import Assumptions
 from truestep.core.subnormals import keeping_subnormals
@@ -16,7 +16,6 @@ from truestep.spec.arithmetic.expression import ordered
 
 BATCH, MOST_RUNS = 8, 32
 _PILOT_RUNS = 2
-_ONLY_IF_THOROUGH = ("flush", "guard", "regrouped", "absorbed", "lagging", "scattered", "doubted")
 _ONLY_IN_RUNS = ("round", "drift", "running_squares", "noisiest")
 
 
@@ -134,7 +133,7 @@ class Simulation:
     def _specialised(self, step: Step, mode: str) -> _Task:
         """What does not depend on a rounding is one task in every mode."""
         op, given = step.op, step.arguments
-        is_left_out = op in _ONLY_IF_THOROUGH and mode != "thorough"
+        is_left_out = op in ONLY_IF_THOROUGH and mode != "thorough"
         if is_left_out or (op in _ONLY_IN_RUNS and mode == "true"):
             return self._task(given[0], mode)
         if op in ("noisiest", "chosen") and mode == "glance":

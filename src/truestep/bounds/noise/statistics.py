@@ -7,7 +7,7 @@ errors' lean: the weighted mean of error over true value.
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,14 +20,11 @@ from truestep.bounds.noise.tiles import ALIGNMENT, Box
 from truestep.bounds.verdict import Evidence, Violation, row_length
 from truestep.core.formats import FLOAT64
 from truestep.core.profiles import Assumptions
-from truestep.core.shapes import Shape
 
 # The limits, in deviations. The first is for a large group of independent errors. The others are
 # for errors of one source: in an output that has one such group, and in one that has a million.
-_GROUP_LIMIT, _LONE_LIMIT, ELEMENT_LIMIT = 2, 5.5, 10
-_LEAN_ROUNDOFFS = 1.25
-_PARTS = 8  # of the rows, each with a lean of its own
-_GROSS = 100  # an excess that needs no more runs, if many elements have it
+_GROUP_LIMIT, LONE_LIMIT, ELEMENT_LIMIT = 2, 5.5, 10
+PARTS = 8  # of the rows, each with a lean of its own
 _SHORTEST_STEADIED, _STEADYING = 32, 256  # elements of a row
 
 
@@ -52,11 +49,11 @@ def group_limit(count: Any, size: int, squares: Any = ()) -> Any:
     shared = 0
     if len(squares) > 1:
         shared = np.nan_to_num(squares.std(0, ddof=1) / squares.mean(0)) / math.sqrt(2)
-    most = np.interp(np.log10(size / count), (0, 6), (_LONE_LIMIT, ELEMENT_LIMIT))
+    most = np.interp(np.log10(size / count), (0, 6), (LONE_LIMIT, ELEMENT_LIMIT))
     return _GROUP_LIMIT + (most - _GROUP_LIMIT) * np.clip(shared, count**-0.5, 1)
 
 
-def _against_limits(sums: Array, count: Any, size: int) -> tuple[Array, Any]:
+def against_limits(sums: Array, count: Any, size: int) -> tuple[Array, Any]:
     """`sums` has the result's squares first, and then each run's."""
     limits = group_limit(count, size, sums[1:])
     return np.sqrt(sums[0] / count) / limits, limits
@@ -84,6 +81,11 @@ class Errors:
                     np.where(self.is_decided, each, 0)
                     for each in (self.true, self.got, self.runs, self.spread)
                 )
+            kept = self.true.astype(result.dtype).astype(float)
+            is_lost = abs(self.true) < underflow_of(assumed) * assumed.flushes(
+                assumed.result_format
+            )
+            self.stored = np.where(is_lost, 0, kept) - self.true  # the error of its store
         self.spread += np.finfo(self.true.dtype).smallest_normal
         self.store = _half_ulps(self.got, assumed)
         self.error = self.got - self.true
@@ -171,7 +173,6 @@ class Look:
 
     worst: Finding
     evidence: Evidence
-    is_gross: bool
     faint: int  # rows of which one run cannot tell whether a fault would have shown
     columns: tuple[slice, int, Array] | None  # which they are, their length, and their sums
     leans: Array  # for each sum, each kind of weight and each part
@@ -187,7 +188,7 @@ def look_at(errors: Errors, assumed: Assumptions) -> Look:
     # The weights are those of least squares, with the store as one more error.
     weights = np.reciprocal(errors.spread + errors.store)
     true = errors.true * weights
-    sizes, strength = abs(true), np.einsum("ij,ij->i", true, true)
+    strength = _dot(true, true)
     resolutions = group_limit(errors.width, errors.size, squares[1:].sum(2)) * np.sqrt(
         errors.width / strength
     )
@@ -195,24 +196,20 @@ def look_at(errors: Errors, assumed: Assumptions) -> Look:
         errors.piece.true.size,
         int(np.count_nonzero(~errors.is_decided)),
         int(np.count_nonzero(errors.true != 0)),
-        int(np.count_nonzero(sizes > _LONE_LIMIT)),
+        int(np.count_nonzero(abs(true) > LONE_LIMIT)),
     )
     is_moving = strength > 0 if strength.all() else errors.true.any(1)
     evidence.count_rows(Measures(resolutions, resolutions, is_moving.astype(float)))
     is_faint = is_moving & ~(strength > errors.width * ELEMENT_LIMIT**2)
     leans, leaning = np.zeros(()), {}
     if is_narrow(assumed.coarsest):
-        leans = np.stack(
-            [_lean_sums(errors, weights, true, sizes, strength), _even_lean_sums(errors)], 1
-        )
+        leans = np.stack([_lean_sums(errors, weights, true, strength), _even_lean_sums(errors)], 1)
         for sign in () if errors.is_glance else (1, -1):
             at: Any = np.unravel_index((sign * errors.error * weights * true).argmax(), true.shape)
             leaning[sign] = errors.violation(at, 0)
-    gross = np.count_nonzero(errors.excess > _GROSS) if worst.ratio > 1 else 0
     return Look(
         worst,
         evidence,
-        not errors.is_glance and gross >= max(8, squares[0].size / 256),
         int(np.count_nonzero(is_faint)),
         None if errors.is_folded else (errors.piece.box[-1], len(true), columns),
         leans,
@@ -243,131 +240,30 @@ def _tests(
         ("tile", tiles, tops, lefts),
     ):
         heights, widths = np.diff(down, append=height), np.diff(across, append=width)
-        ratios, limits = _against_limits(sums, np.outer(heights, widths), errors.size)
+        ratios, limits = against_limits(sums, np.outer(heights, widths), errors.size)
         at = np.unravel_index(ratios.argmax(), ratios.shape)
         top, left = int(down[at[0]]), int(across[at[1]])
         box = slice(top, top + int(heights[at[0]])), slice(left, left + int(widths[at[1]]))
         yield float(ratios[at]), test, float(limits[at]), box
 
 
-def _lean_sums(errors: Errors, weights: Any, true: Array, sizes: Array, strength: Array) -> Array:
-    """For each part: Σt², Σ|t|·store, and then Σt·e and Σe² of the result and of each run."""
-    sums = [strength, np.einsum("ij,ij->i", sizes, errors.store * weights)]
+def _lean_sums(errors: Errors, weights: Any, true: Array, strength: Array) -> Array:
+    """For each part: Σt², and Σt·e of the truth's own store; then Σt·e and Σe² of the result and
+    of each run. A glance does without the store."""
+    sums = [strength, 0 * strength if errors.is_glance else _dot(true, errors.stored * weights)]
     for each in (errors.error, *errors.runs):
         own = each * weights
-        sums += [np.einsum("ij,ij->i", true, own), np.einsum("ij,ij->i", own, own)]
-    parts = errors.row_starts() * _PARTS // errors.size
-    return np.array([np.bincount(parts, each, _PARTS) for each in sums])
+        sums += [_dot(true, own), _dot(own, own)]
+    parts = errors.row_starts() * PARTS // errors.size
+    return np.array([np.bincount(parts, each, PARTS) for each in sums])
 
 
 def _even_lean_sums(errors: Errors) -> Array:
     """With equal weights. The greatest values then count most, however few they are."""
     unit = float(max(errors.true.max(), -errors.true.min(), 2.0**-100))
     true = errors.true * (1 / unit)
-    return (
-        _lean_sums(errors, 1 / unit, true, abs(true), np.einsum("ij,ij->i", true, true)) * unit**2
-    )
+    return _lean_sums(errors, 1 / unit, true, _dot(true, true)) * unit**2
 
 
-@dataclass
-class Whole:
-    """The tests that run across the pieces of an output. `slack` is the lean of its sums."""
-
-    name: str
-    shape: Shape
-    assumed: Assumptions
-    slack: float
-    _columns: Any = None  # their lengths, and then their sums
-    _leans: Any = 0
-    _leaning: dict[int, Violation] = field(default_factory=dict)
-
-    def add(self, look: Look) -> None:
-        self._leans = self._leans + look.leans
-        self._leaning = look.leaning | self._leaning
-        if look.columns:
-            which, length, sums = look.columns
-            if self._columns is None:
-                self._columns = np.zeros((1 + len(sums), self.shape[-1]))
-            self._columns[0, which] += length
-            self._columns[1:, which] += sums
-
-    def column(self) -> tuple[float, float, int]:
-        """The worst one's ratio, its limit and its place."""
-        if self._columns is None:
-            return 0.0, 0.0, 0
-        lengths, size = np.maximum(self._columns[0], 1), math.prod(self.shape)
-        ratios, limits = _against_limits(self._columns[1:], lengths, size)
-        at = int(ratios.argmax())
-        return float(ratios[at]), float(limits[at]), at
-
-    def leans(self, kind: int = 0) -> tuple[Array, Array, float]:
-        """For each part and last for the whole, the lean and its limit; and what that leaves out.
-
-        A glance's limit is no more than the true one. It goes by how its parts' runs differ.
-        """
-        if not np.ndim(self._leans) or not self._leans[0, kind].any():
-            return np.zeros(1), np.full(1, np.inf), 0.0
-        sums = np.column_stack([self._leans[:, kind], self._leans[:, kind].sum(1)])
-        is_known = sums[0] != 0
-        strength = np.where(is_known, sums[0], np.nan)
-        lean, *runs = sums[2::2] / strength
-        if runs[1:]:
-            usual, spread, unseen = np.mean(runs, 0), np.std(runs, 0, ddof=1), 0.0
-        else:
-            variance = np.nanmean((runs[0][:-1] - runs[0][-1]) ** 2 * strength[:-1])
-            usual, spread, unseen = 0, np.sqrt(variance / strength), _LONE_LIMIT * abs(runs[0][-1])
-        roundoff = float(self.assumed.coarsest.roundoff)
-        limit = sums[1] / strength + _LEAN_ROUNDOFFS * roundoff + self.slack + 2 * abs(usual)
-        limit += _LONE_LIMIT * np.maximum(spread, 0 if kind else 0.5 * strength**-0.5)
-        return np.where(is_known, lean, 0), np.where(is_known, limit, np.inf), unseen
-
-    def lean_resolution(self) -> float:
-        """The factor that would fail in any one part."""
-        leans, limits, unseen = self.leans()
-        is_known = np.isfinite(limits)
-        return float((limits + abs(leans))[is_known].max() + unseen) if is_known.any() else math.inf
-
-    def is_one_factor(self) -> bool:
-        """Whether the result is the truth times a factor, and far nearer to that than runs are."""
-        if not np.ndim(self._leans):
-            return False
-        strength, _, *sums = self._leans[:, 0].sum(1)
-        along = np.square(sums[::2]) / strength
-        own, *runs = sums[1::2] - along
-        roundoff = float(self.assumed.coarsest.roundoff)
-        return bool(
-            abs(sums[0]) > 3 * roundoff * strength and 16 * own < min(along[0], np.mean(runs))
-        )
-
-    def _worse_leans(self) -> tuple[Array, Array, float]:
-        return max(map(self.leans, (0, 1)), key=lambda each: abs(each[0] / each[1]).max())
-
-    def ratio(self) -> float:
-        leans, limits, _ = self._worse_leans()
-        return float(np.nan_to_num(max(abs(leans / limits).max(), self.column()[0]), nan=np.inf))
-
-    def finding(self, worst: Finding, only_lean: bool = False) -> Finding:
-        """That of `ratio`. `worst` is from the same pieces, and lends a column its element."""
-        (leans, limits, _), (ratio, limit, at) = self._worse_leans(), self.column()
-        ratios, whole = abs(leans / limits), [slice(0, each) for each in self.shape]
-        if ratio >= ratios.max() and not only_lean:
-            box = (*whole[:-1], slice(at, at + 1))
-            return worst._replace(ratio=ratio, test="column", measured=ratio * limit, box=box)
-        part = _PARTS if ratios[-1] > 1 else int(ratios.argmax())
-        if part < _PARTS:
-            size = math.prod(self.shape)
-            first, last = (
-                np.unravel_index(x * size // _PARTS - k, self.shape)
-                for k, x in enumerate((part, part + 1))
-            )
-            for axis, ends in enumerate(zip(first, last, strict=True)):
-                whole[axis] = slice(int(ends[0]), int(ends[1]) + 1)
-                if ends[0] != ends[1]:
-                    break
-        shown = self._leaning.get(1 if leans[part] > 0 else -1, worst.element)
-        room = abs(shown.true) * float(limits[part])
-        element = Violation(
-            self.name, shown.index, shown.true, shown.true - room, shown.true + room, shown.got
-        )
-        lean = float(leans[part])
-        return Finding(float(ratios[part]), "lean", lean, tuple(whole), element, abs(lean))
+def _dot(left: Array, right: Array) -> Array:
+    return np.asarray(np.vecdot(left, right))

@@ -4,7 +4,7 @@ It follows `bounds/walk.py`: where that widens an interval, this rounds.
 """
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache, reduce
 from typing import Any, NamedTuple
@@ -26,6 +26,17 @@ from truestep.spec.arithmetic.tensors import Selection
 
 # The steps whose result over a whole axis is the sum of their results over its parts.
 ADDITIVE = ("sum", "size", "squares", "bias", "lag")
+# The steps that can only add noise to their first argument, or leave it undecided.
+ONLY_IF_THOROUGH = (
+    "flush",
+    "guard",
+    "regrouped",
+    "absorbed",
+    "again",
+    "lagging",
+    "scattered",
+    "doubted",
+)
 _NARROW = 12  # bits
 # In wider formats no fault is as small as a few roundings, so each is taken to be 4 times as large.
 # That covers forms that no one has listed, and the errors of the runs' own arithmetic.
@@ -236,20 +247,36 @@ class Lowering:
 
     def _sum_of_products(self, monomials: Sequence[Monomial], size: int, range: Range) -> Step:
         """Numbers of a format that all get one addend, as in x − mean, all lose the same bits."""
-        terms = [self._multiplied(self._factors(each, range), range) for each in monomials]
-        value, compute = self._added(terms, range), self._assumed.compute
-        common = set.intersection(*(set(each.factors) for each in monomials))
+        compute, common = (
+            self._assumed.compute,
+            set.intersection(*(set(x.factors) for x in monomials)),
+        )
+        # Wide errors are mostly handed down. They need not cancel, if a term was worked out again.
+        again = (
+            set() if is_narrow(compute) else {x for y in monomials[1:] for x in y.factors} - common
+        )
+        terms = [
+            self._multiplied(self._factors(each, range, again if at else ()), range)
+            for at, each in enumerate(monomials)
+        ]
+        value = self._added(terms, range)
         for monomial, term in zip(monomials, terms, strict=True) if is_narrow(compute) else ():
             own = [x for x in monomial.factors if x not in common and not x.is_coefficient]
             if own and all(math.prod(each.shape) < size for each in own):
-                arguments = value, term, *(each for each in terms if each is not term)
+                shared = self._operand(own[0], range)
+                arguments = value, shared, term, *(each for each in terms if each is not term)
                 value = self._step("absorbed", *arguments, detail=compute, held=compute)
         return value
 
-    def _factors(self, term: Monomial, range: Range) -> list[Step]:
+    def _factors(
+        self, term: Monomial, range: Range, again: Collection[Expression] = ()
+    ) -> list[Step]:
         """A divisor becomes a rounded reciprocal, so all that it divides shares that error."""
         compute = self._assumed.compute
-        factors = [self._operand(x, range) for x in term.factors if not x.is_coefficient]
+        factors = []
+        for each in (x for x in term.factors if not x.is_coefficient):
+            own = self._operand(each, range)
+            factors.append(self._step("again", own, held=own.held) if each in again else own)
         times = Stages(self._assumed).division(compute) - 1
         for each in (x for x in term.divisors if not x.is_coefficient):
             inverse = self._step("reciprocal", self._doubted(self._operand(each, range), True))
@@ -371,9 +398,7 @@ class Lowering:
         own = (self._magnitude(each, least) for each in step.arguments)
         if step.size >= least:
             match step.op:
-                case (
-                    "round" | "flush" | "guard" | "regrouped" | "absorbed" | "lagging" | "negative"
-                ):
+                case op if op in (*ONLY_IF_THOROUGH, "round", "negative"):
                     return next(own)
                 case "drift":
                     return step.arguments[1]
@@ -388,7 +413,7 @@ class Lowering:
 
 # The arguments that a step hands on unchanged, but for their place or their sign.
 _PASSED_ON = {
-    **dict.fromkeys(("flush", "guard", "regrouped", "absorbed", "lagging"), slice(1)),
+    **dict.fromkeys(ONLY_IF_THOROUGH, slice(1)),
     **dict.fromkeys(("noisiest", "negative", "reshape", "broadcast", "select"), slice(None)),
     "by_sign": slice(1, None),
 }
