@@ -11,6 +11,7 @@ from typing import Any, Literal, TypeAlias, TypeVar
 
 import numpy as np
 
+from truestep.core.errors import WorkLimitError
 from truestep.core.options import rational
 from truestep.core.shapes import Shape, broadcast
 from truestep.spec.arithmetic.enclosure import Enclosure
@@ -22,6 +23,7 @@ Item = TypeVar("Item")
 Kind = Literal["input", "elementwise", "moving", "reducing", "annotation"]
 
 ANY_NUMBER = range(1, 1 << 62)
+_MOST_POSITIONS = 2**27
 _NO_BRANCH = "a rule may branch on an option, but on no computed value; use where"
 
 
@@ -168,13 +170,23 @@ class Expression:
         return self if sizes == self.shape else apply("reshape", self, shape=sizes)
 
     def _positions(self) -> Any:
-        return np.arange(math.prod(self.shape)).reshape(self.shape)
+        return np.arange(listable(math.prod(self.shape))).reshape(self.shape)
 
     def _moved(self, positions: Any) -> Expression:
         positions = np.asarray(positions)
         if np.array_equal(positions.ravel(), self._positions().ravel()):
             return self.reshape(positions.shape)
         return apply("take", self, attribute=positions, shape=positions.shape)
+
+
+def listable(count: int) -> int:
+    """A count of positions that may be listed, as moving elements by index takes."""
+    if count > _MOST_POSITIONS:
+        limit = f"the limit of {_MOST_POSITIONS:,}"
+        raise WorkLimitError(
+            f"{count:,} elements that are moved by index are past {limit}; check a slice"
+        )
+    return count
 
 
 def _matrix_product(left: Expression, right: Expression) -> Expression:

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from truestep.core.shapes import Shape
-from truestep.spec.arithmetic.expression import Expression, Operand, apply, lift
+from truestep.spec.arithmetic.expression import Expression, Operand, apply, lift, listable
 from truestep.spec.arithmetic.forms import any_of
 
 Positions = NDArray[Any]
@@ -33,7 +33,7 @@ def broadcast_to(value: Operand, shape: Shape) -> Expression:
 def positions_of(*values: Expression) -> list[Positions]:
     """A number for each element, counting through all of `values`, in their shapes."""
     sizes = [math.prod(each.shape) for each in values]
-    parts = np.split(np.arange(sum(sizes)), np.cumsum(sizes)[:-1])
+    parts = np.split(np.arange(listable(sum(sizes))), np.cumsum(sizes)[:-1])
     return [part.reshape(each.shape) for part, each in zip(parts, values, strict=True)]
 
 
@@ -74,7 +74,9 @@ def scatter(values: Expression, positions: Positions, size: int) -> Expression:
     order = np.flatnonzero(flat != NOWHERE)
     order = order[np.argsort(flat[order], kind="stable")]
     counts = np.bincount(flat[order], minlength=size)
-    table = np.full((size, counts.max(initial=1)), NOWHERE)
+    table = np.full(listable(size * int(counts.max(initial=1))), NOWHERE).reshape(
+        size, counts.max(initial=1)
+    )
     table[np.arange(table.shape[1]) < counts[:, None]] = order
     return reshape(total(take([values], table), (size, 1)), (size,))
 

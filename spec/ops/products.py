@@ -9,7 +9,7 @@ import numpy as np
 from truestep.core.op_table import OPS
 from truestep.core.shapes import Shape
 from truestep.core.windows import Sweep, sweeps
-from truestep.spec.arithmetic.expression import Expression
+from truestep.spec.arithmetic.expression import Expression, listable
 from truestep.spec.arithmetic.forms import any_of
 from truestep.spec.arithmetic.tensors import (
     NOWHERE,
@@ -54,6 +54,7 @@ def avg_pool2d(x: Expression, **attributes: Any) -> Expression:
 def window_cells(x: Expression, kernel: Shape, attributes: Mapping[str, Any]) -> Positions:
     """The position in `x` of each tap, as (image, channel, row, column, tap)."""
     down, across = sweeps(x.shape, kernel, attributes)
+    listable(math.prod((*x.shape[:2], down.count, across.count, *kernel)))
     row, column = _taps(down)[:, None, :, None], _taps(across)[None, :, None, :]
     inside = (row >= 0) & (row < down.size) & (column >= 0) & (column < across.size)
     cells = positions_of(x)[0][:, :, np.where(inside, row, 0), np.where(inside, column, 0)]

@@ -5,7 +5,7 @@ import numpy as np
 from truestep.core.op_table import OPS
 from truestep.core.shapes import Shape, axis_of
 from truestep.spec.arithmetic import tensors
-from truestep.spec.arithmetic.expression import Expression
+from truestep.spec.arithmetic.expression import Expression, listable
 from truestep.spec.arithmetic.table import sent_back
 from truestep.spec.arithmetic.tensors import NOWHERE, Positions, positions_of, take
 from truestep.spec.ops.op import Gradients, Index
@@ -39,7 +39,9 @@ def gather(x: Expression, index: Index, *, dim: int) -> Expression:
 
 @define_op(OPS["embedding"])
 def embedding(index: Index, weight: Expression, *, padding_idx: int | None) -> Expression:
-    return take([weight], positions_of(weight)[0][index])
+    width = weight.shape[1]
+    listable(index.size * width)
+    return take([weight], np.add.outer(index * width, np.arange(width)))
 
 
 def _sliced(x: Expression, *, dim: int, start: int | None, end: int | None, step: int) -> Positions:

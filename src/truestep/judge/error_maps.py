@@ -11,7 +11,7 @@ from truestep.bounds.noise.tiles import Box
 from truestep.core.shapes import Shape
 from truestep.judge.arrays import Array
 from truestep.judge.failure import Failure
-from truestep.judge.noise import Question, examinations, noise_failure, region_of
+from truestep.judge.noise import Question, examinations, noise_failure, region_of, running_tiles
 from truestep.judge.results import ErrorMap
 
 _MOST_CELLS = 128  # along each side
@@ -64,7 +64,7 @@ def located(failure: Failure, question: Question) -> tuple[Failure, str | None, 
     assert failure.violation
     surveys = {name: _Survey(name, each.shape) for name, each in question.outputs.items()}
     is_small = all(each.size <= _MOST_IN_FULL for each in question.inputs.values())
-    with np.errstate(all="ignore"):
+    with running_tiles():
         for each, _ in examinations(question):
             for unit, errors in each.each(each.units, BATCH if is_small else 1, lambda x: x):
                 surveys[unit.name].add(errors)

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from truestep.bounds.compiled.leaves import ends_at, raw
-from truestep.bounds.compiled.narrowing import Box, Narrowing
+from truestep.bounds.compiled.narrowing import Box, Narrowing, slices_of
 from truestep.bounds.compiled.outcomes import DISAGREEMENT, Outcomes, outcome_nodes
 from truestep.bounds.compiled.programs import Program, is_paired, working_at
 from truestep.bounds.expected import Expected, expect, underflow_of
@@ -95,7 +95,7 @@ def in_tiles(claim: Claim, sample: Sample) -> Iterator[tuple[Claim, Sample, Shap
         for box, small in with_progress(iter(every), len(every)):
             own = {name if key == "" else key: x for key, x in small.outputs.items()}
             expectation = partial(expect, own, assumptions=claim.assumptions)
-            part = {name: got[(..., *(slice(each.start, each.stop) for each in box))]}
+            part = {name: got[slices_of(box)]}
             start = tuple(each.start for each in box)
             tile = replace(claim, expectation=expectation, traced=own)
             yield tile, replace(sample, inputs=small.inputs, outputs=part), start

@@ -43,8 +43,8 @@ def _narrowed(values: Array, format: Format, added: float | None) -> Array:
     if dropped <= 0:
         return values
     own, unit = bits(values), 1 << dropped
-    own = own + (unit // 2 - 1 + (own >> dropped & 1) if added is None else int(unit * added))
-    return np.asarray(own >> dropped << dropped).view(values.dtype)
+    extra = unit // 2 - 1 + (own >> dropped & 1) if added is None else int(unit * added)
+    return np.asarray(np.add(own, extra) >> dropped << dropped).view(values.dtype)
 
 
 def _short_accumulator(question: Question, found: Finding) -> list[str]:

@@ -7,7 +7,7 @@ and a failure must show again with 32, unless it is gross.
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cache, partial
 from typing import Any, NamedTuple, TypeVar
@@ -79,7 +79,7 @@ class Examination:
     """Of the outputs that share a tiling."""
 
     def __init__(self, question: Question, simulation: Simulation, slack: float) -> None:
-        self._question, self._simulation = question, simulation
+        self._question, self._simulation, self.names = question, simulation, simulation.names
         self.units = [
             _Unit(name, at, tile)
             for at, group in enumerate(simulation.groups)
@@ -98,7 +98,7 @@ class Examination:
         """Tiles run on all cores. Their sums are added in order, so that a verdict repeats."""
         simulation, question = self._simulation, self._question
         jobs = defaultdict[tuple[int, int], list[str]](list)
-        for name, at, tile in sorted(units, key=lambda each: simulation.names.index(each.name)):
+        for name, at, tile in sorted(units, key=lambda each: self.names.index(each.name)):
             for each in range(len(simulation.groups[at])) if tile is None else [tile]:
                 jobs[at, each].append(name)
 
@@ -112,15 +112,13 @@ class Examination:
             return answers(pieces), sums
 
         sums: list[Array] = []
-        with _one_blas_thread() if len(jobs) > 1 else nullcontext():
-            done = with_progress(in_threads(work, sorted(jobs)), len(jobs))
-            for (at, tile), (found, parts) in zip(sorted(jobs), done, strict=True):
-                yield from ((_Unit(name, at, tile), answer) for name, answer in found)
-                with np.errstate(all="ignore"):
-                    sums = list(map(np.add, sums, parts)) if tile and sums else parts
-                if tile == len(simulation.groups[at]) - 1:
-                    pieces, sums = simulation.finish(jobs[at, tile], at, runs, sums), []
-                    yield from ((_Unit(name, at, None), answer) for name, answer in answers(pieces))
+        done = with_progress(in_threads(work, sorted(jobs)), len(jobs))
+        for (at, tile), (found, parts) in zip(sorted(jobs), done, strict=True):
+            yield from ((_Unit(name, at, tile), answer) for name, answer in found)
+            sums = list(map(np.add, sums, parts)) if tile and sums else parts
+            if tile == len(simulation.groups[at]) - 1:
+                pieces, sums = simulation.finish(jobs[at, tile], at, runs, sums), []
+                yield from ((_Unit(name, at, None), answer) for name, answer in answers(pieces))
 
     def look(self, units: Sequence[_Unit], runs: int) -> None:
         for unit, look in self.each(units, runs, partial(look_at, assumed=self._question.assumed)):
@@ -131,7 +129,7 @@ class Examination:
         suspects, seen = self.units, list[_Unit]()
         if glances:
             self.look(self.units, 1)
-            doubted = [x for x in self._simulation.names if self._is_doubted(x)]
+            doubted = [x for x in self.names if self._is_doubted(x)]
             suspects = [x for x in self.units if x.name in doubted or self._ratio(x) > _ACCEPTED]
             suspects.sort(key=lambda each: (each.tile is None, -self._ratio(each)))
         for batch in _doubling(suspects):
@@ -140,7 +138,7 @@ class Examination:
             widespread = [each for each in batch if self._looks[each].worst.is_widespread]
             if gross := self._failure(widespread, BATCH, _GROSS):
                 return gross
-            leaning = [x for x in self._simulation.names if self.whole(x, BATCH).ratio() > 1]
+            leaning = [x for x in self.names if self.whole(x, BATCH).ratio() > 1]
             again = [x for x in seen if self._ratio(x) > 1 or x.name in leaning]
             again = [each for each in again if self._runs[each] < MOST_RUNS]
             for few in _doubling(sorted(again, key=self._ratio, reverse=True)):
@@ -174,7 +172,7 @@ class Examination:
         return self.whole(name, min(runs for x, runs in self._runs.items() if x.name == name))
 
     def add_to(self, outcome: Outcome) -> None:
-        for name in self._simulation.names:
+        for name in self.names:
             looks = [look for unit, look in self._looks.items() if unit.name == name]
             evidence = outcome.evidence[name] = Evidence()
             for each in looks:
@@ -207,17 +205,15 @@ def examinations(question: Question, is_hasty: bool = False) -> Iterator[tuple[E
 
 def judge_noise(question: Question, is_hasty: bool = False) -> Outcome:
     outcome = Outcome()
-    with np.errstate(all="ignore"):
+    with running_tiles():
         for each, glances in examinations(question, is_hasty):
-            if not (found := each.failure(glances)):
-                each.add_to(outcome)
-                names = (x for x in dict.fromkeys(unit.name for unit in each.units))
-                factors = (x for x in names if each.best_whole(x).lacks_scatter())
-                found = next(
-                    filter(None, (_unexplained_factor(question, x) for x in factors)), None
-                )
+            found = each.failure(glances)
+            for name in each.names:
+                if not found and each.best_whole(name).lacks_scatter():
+                    found = _unexplained_factor(question, name)
             if found:
                 return Outcome(ratio=found.ratio, failure=found)
+            each.add_to(outcome)
     return outcome
 
 
@@ -256,16 +252,11 @@ def noise_failure(found: Finding, shape: Sequence[int], box: Box | None = None) 
 
 
 def region_of(name: str, box: Box, shape: Sequence[int]) -> str:
-    sides = [
-        str(x.start)
-        if x.stop - x.start == 1
-        else ":"
-        if x.stop - x.start == size
-        else f"{x.start}:{x.stop}"
-        for x, size in zip(box, shape, strict=True)
-    ]
-    is_whole = all(x.stop - x.start == size for x, size in zip(box, shape, strict=True))
-    return name if is_whole else f"{name}[{', '.join(sides)}]"
+    sides = []
+    for side, size in zip(box, shape, strict=True):
+        span = ":" if side.stop - side.start == size else f"{side.start}:{side.stop}"
+        sides.append(str(side.start) if side.stop - side.start == 1 < size else span)
+    return name if set(sides) <= {":"} else f"{name}[{', '.join(sides)}]"
 
 
 def _doubling(items: Sequence[_Unit]) -> Iterator[Sequence[_Unit]]:
@@ -276,6 +267,8 @@ def _doubling(items: Sequence[_Unit]) -> Iterator[Sequence[_Unit]]:
 _blas: Callable[[], Any] = cache(lambda: ThreadpoolController().select(user_api="blas"))
 
 
-def _one_blas_thread() -> AbstractContextManager[Any]:
-    """Its threads would compete with those of the tiles."""
-    return _blas().limit(limits=1)  # type: ignore[no-any-return]
+@contextmanager
+def running_tiles() -> Iterator[None]:
+    """BLAS keeps to one thread, since its own would compete with those of the tiles."""
+    with _blas().limit(limits=1), np.errstate(all="ignore"):
+        yield

@@ -39,7 +39,7 @@ Results = Sequence[Array | None]
 
 _MOST_KEPT = 5000
 _MOST_IN_A_CASE = 2**16  # terms that all get their bounds
-_MOST_BOUNDED = 2**21  # intermediates of an output that the noise leaves undecided
+_MOST_BOUNDED = 2**21  # elements of an elementwise call, or intermediates of an undecided output
 
 _traces: LruCache[dict[str, Expression]] = LruCache(512)
 
@@ -191,9 +191,14 @@ def judge_op(
     groups = by_format(call, results, assumptions)
     for assumed, outputs in groups:
         question = call.question(outputs, assumed)
-        is_cheap = plain.is_elementwise or call.work <= (
-            MOST_WHOLE if period == 1 else _MOST_IN_A_CASE
+        most = (
+            _MOST_BOUNDED
+            if plain.is_elementwise
+            else MOST_WHOLE
+            if period == 1
+            else _MOST_IN_A_CASE
         )
+        is_cheap = call.work <= most or (plain.is_elementwise and period > 1)
         if not question.suits_noise or (is_cheap and period > 1):
             _judge_bounds(plain, question.outputs, assumed, tally, period if is_cheap else 1)
         else:

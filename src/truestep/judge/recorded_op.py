@@ -98,7 +98,7 @@ def _looser_profile(
             return None
         if finding and looser.compute == assumed.compute:
             is_of_sums = is_narrower and looser.coefficient == assumed.coefficient
-            is_slight = error < max(assumed.result_format.roundoff / 2, 2**-12)
+            is_slight = error < max(float(assumed.result_format.roundoff) / 2, 2**-12)
             if not (has_lost_bits if is_of_sums else is_slight and not is_narrower):
                 return None
         if tally := conforming(judge, oracle, first.undecided_share()):

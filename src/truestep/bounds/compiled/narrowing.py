@@ -56,13 +56,13 @@ class Narrowing:
         shape = tuple(map(len, box))
         if node.primitive == "variable":
             name = f"{node.attribute} {len(self.inputs)}"
-            self.inputs[name] = self._arrays[node.attribute][_slices(box)]
+            self.inputs[name] = self._arrays[node.attribute][slices_of(box)]
             return variable(name, shape)
         if isinstance(node.attribute, Selection):
-            mask = np.broadcast_to(node.attribute.mask, node.shape)[_slices(box)]
+            mask = np.broadcast_to(node.attribute.mask, node.shape)[slices_of(box)]
             return select(mask, *(self._part(x, _needed(x, node, box)) for x in node.arguments))
         if node.primitive == "take":
-            return self._taken(node, node.attribute[_slices(box)])
+            return self._taken(node, node.attribute[slices_of(box)])
         if node.primitive == "reshape":
             (source,) = node.arguments
             if [x for x in source.shape if x != 1] == [x for x in node.shape if x != 1]:
@@ -80,7 +80,7 @@ class Narrowing:
         if node.primitive == "shares":
             present, to_first = node.attribute
             node = replace(
-                node, attribute=(np.broadcast_to(present, node.shape)[_slices(box)], to_first)
+                node, attribute=(np.broadcast_to(present, node.shape)[slices_of(box)], to_first)
             )
         return replace(node, arguments=parts, shape=shape)
 
@@ -102,7 +102,7 @@ class Narrowing:
         return take(sources, renumbered)
 
 
-def _slices(box: Box) -> tuple[Any, ...]:
+def slices_of(box: Box) -> tuple[Any, ...]:
     return (..., *(slice(each.start, each.stop) for each in box))
 
 

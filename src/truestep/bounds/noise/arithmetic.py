@@ -98,7 +98,7 @@ def _regrouped(place: Place, step: Step, product: Array, *factors: Array) -> Arr
 
 def _absorbed(place: Place, step: Step, value: Array, shared: Array, *terms: Array) -> Array:
     """The first term has the factor `shared`. What is lost of it is alike wherever that is."""
-    most = abs(reduce(np.add, terms[1:])) * (float(step.detail.roundoff) / 3)
+    most = abs(sum(terms[2:], terms[1])) * (float(step.detail.roundoff) / 3)
     return np.asarray(value + np.clip(terms[0], -most, most) * _jitter(place, step, shared))
 
 
@@ -313,10 +313,7 @@ def _shares(place: Place, step: Step, values: Array, *true: Array) -> Array:
 
 
 def _take(place: Place, step: Step, *sources: Array) -> Array:
-    positions, runs = (
-        np.asarray(step.detail)[(*place.box(step), ...)],
-        max(map(len, sources), default=1),
-    )
+    positions, runs = place.cut(step, step.detail)[0, ...], max(map(len, sources), default=1)
     if len(sources) == 1 and (shape := place.shape(source := step.arguments[0])) != source.shape:
         indices = np.unravel_index(np.maximum(positions, 0), source.shape)
         own = [x - side.start for x, side in zip(indices, place.box(source), strict=True)]
@@ -326,6 +323,10 @@ def _take(place: Place, step: Step, *sources: Array) -> Array:
     pairs = zip(step.arguments, sources, strict=True)
     flat = [np.broadcast_to(x, (runs, *place.shape(each))).reshape(runs, -1) for each, x in pairs]
     return np.concatenate([*flat, np.zeros((runs, 1), place.dtype)], 1).take(positions, 1)
+
+
+def _select(place: Place, step: Step, chosen: Array, other: Array) -> Array:
+    return np.where(place.cut(step, step.detail.mask), chosen, other)
 
 
 def _guard(place: Place, step: Step, value: Array, *witnesses: Array) -> Array:
@@ -374,7 +375,7 @@ OPERATIONS: dict[str, Callable[..., Array]] = {
     "reshape": lambda place, step, x: place.full(step.arguments[0], x).reshape(
         len(x), *place.shape(step)
     ),
-    "select": lambda place, step, x, y: np.where(place.cut(step, step.detail.mask), x, y),
+    "select": _select,
     "take": _take,
     "greatest": _greatest,
     "sum": _sum,

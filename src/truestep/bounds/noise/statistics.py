@@ -154,7 +154,7 @@ def _steadied(spread: Array, magnitude: Array) -> Array:
     count = is_known.sum(axis, keepdims=True, dtype=logs.dtype)
     usual = np.exp(np.where(is_known, logs, 0).sum(axis, keepdims=True) / count)
     # The geometric mean of a normal number's size is 0.53 of its root mean square.
-    return np.maximum(spread, magnitude * np.nan_to_num(usual / 0.53), out=spread)
+    return np.asarray(np.maximum(spread, magnitude * np.nan_to_num(usual / 0.53), out=spread))
 
 
 def _half_ulps(got: Array, assumed: Assumptions) -> Array:

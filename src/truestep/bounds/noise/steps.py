@@ -131,7 +131,9 @@ class Lowering:
         if not times and value.held and format.contains(value.held):
             return value
         if value.op == "broadcast":
-            return self._like(value, [self._round(*value.arguments, format, range, times)], format)
+            return self._like(
+                value, [self._round(value.arguments[0], format, range, times)], format
+            )
         bits = format.precision - (times > 1) - (times > 6)
         return self._step("round", value, detail=self._grid(format, range, bits), held=format)
 

@@ -9,6 +9,7 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
@@ -18,7 +19,7 @@ from truestep.spec.arithmetic.tensors import NOWHERE
 
 Axis = tuple[Step, int]
 Tile = Mapping[Axis, range]  # for each dimension that is cut
-Box = tuple[slice, ...]
+Box = tuple[Any, ...]  # of slices
 
 # In elements. A step of the usual size stays in the cache. Larger ones spare work on products.
 _USUAL, _MOST_IN_A_STEP, _MOST_IN_A_RESULT = 2**17, 2**21, 2**18
@@ -185,7 +186,9 @@ class _Planner:
         kinds = Counter((x.size, tuple(filter(None, plan.dimensions[x]))) for x in self._held)
 
         def part(size: int, names: Sequence[Axis | None], chunks: Mapping[Axis, int]) -> float:
-            return size * math.prod(chunks[x] / plan.lengths[x] for x in names if x in chunks)
+            return size * math.prod(
+                [chunks[x] / plan.lengths[x] for x in names if x and x in chunks]
+            )
 
         def memory(chunks: Mapping[Axis, int]) -> float:
             return sum(count * part(*kind, chunks) for kind, count in kinds.items())
