@@ -91,7 +91,7 @@ def test_a_product_in_16_bit_parts_names_torchs_flag(dtype, short, length, parts
     rng = np.random.default_rng(0)
     a, b = (operand("normal", shape, dtype, rng) for shape in ((32, length), (length, 32)))
     found = truestep.check_op("matmul", [a, b], split(a, b, parts)).results[0].counterexample
-    assert f"allow_{short}_reduced_precision_reduction" in found.causes[0]
+    assert f"allow_{short}_reduced_precision_reduction" in found.causes[-1]
     truestep.check_op(
         "matmul", [a, b], split(a, b, parts), profile=found.looser_profile
     ).assert_passed()

@@ -85,6 +85,8 @@ def fails(case, answer, **arguments):
 def assert_ends_are_the_suites(cases, **arguments):
     """Each end conforms and the next number out fails, at one element of each case."""
     rng, tried = np.random.default_rng(0), 0
+    # A result that has every element at an end is far outside the noise.
+    arguments["profile"] = f"{arguments.get('profile', 'default')},noise=false"
     for case in cases:
         decided = reader.under(case, "decided.")
         places = [(x, at) for x, y in decided.items() for at in np.flatnonzero(y)]

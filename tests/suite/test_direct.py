@@ -320,11 +320,13 @@ def test_bad_input_gets_one_line(call, message):
 
 
 def test_work_past_the_limit_is_refused():
-    wide, square = (np.broadcast_to(ONE[:1], each) for each in ((2, 2**23 + 1), (2**12,) * 2))
-    with pytest.raises(WorkLimitError, match="16,777,218 elements in one tensor"):
-        truestep.check_op("softmax", (wide,), wide)
-    with pytest.raises(WorkLimitError, match="intermediates"):
-        truestep.check_vjp("layer_norm", (square,), square, (square,))
+    row, square = (np.broadcast_to(ONE[:1], each) for each in ((2**26 + 1,), (2**15,) * 2))
+    with pytest.raises(WorkLimitError, match="67,108,865 elements that cannot be cut into tiles"):
+        truestep.check_op("softmax", (row,), row)
+    with pytest.raises(WorkLimitError, match="terms are past"):
+        truestep.check_op("matmul", (square, square), square)
+    with pytest.raises(WorkLimitError, match="moved by index"):
+        truestep.check_op("transpose", (square,), square, dim0=0, dim1=1)
 
 
 def test_a_count_that_sticks_at_2_to_the_24_is_no_fault():

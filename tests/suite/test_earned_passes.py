@@ -52,7 +52,7 @@ def test_an_update_below_half_an_ulp_is_still_decided():
 
 
 def test_the_suite_gives_no_pass_for_bounds_that_are_vacuous_past_one_element():
-    report = truestep.check("numpy", op="var", dtype="float32", profile="compute=e8m1")
+    report = truestep.check("numpy", op="var", dtype="float32", profile="compute=e8m1,noise=false")
     assert {each.verdict for each in report.results} == {"undecided"}
 
 

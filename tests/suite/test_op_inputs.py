@@ -162,7 +162,7 @@ def test_a_count_that_is_held_in_16_bits_fails(op):
     assert vjp_row(counting_in(np.float32, op), op, "float16", budget=0).verdict == "pass"
 
 
-WRAP = 2**17  # in place of 2³², and past every other case
+WRAP = 2**19  # in place of 2³², and past every other case
 
 
 def wrapped(array):
@@ -320,7 +320,7 @@ def test_a_fault_that_needs_two_long_axes_fails(function, is_large, shapes):
     assert [each[-2:] for each in row.counterexample.shapes] == shapes
 
 
-def test_a_wrong_tile_that_the_bound_hides_is_undecided():
+def test_a_wrong_tile_that_the_bound_hides_fails():
     def kernel(query, key, value, is_causal=False):
         output = functional.scaled_dot_product_attention(query, key, value, is_causal=is_causal)
         if key.shape[-2] > 128:
@@ -330,4 +330,7 @@ def test_a_wrong_tile_that_the_bound_hides_is_undecided():
     (row,) = truestep.check(
         kernel, op="attention", dtype="bfloat16", without="vjp", budget=0
     ).results
-    assert row.verdict == "undecided" and "from [0, 0, 12" in row.reason.replace("[0, 1", "[0, 0")
+    assert (row.counterexample.basis, row.counterexample.region) == (
+        "noise",
+        "output[:, :, 128:515, :]",
+    )

@@ -29,6 +29,7 @@ class _Survey:
         self._cell, self._cells = (down, across), (-(-sides[0] // down), -(-sides[1] // across))
         self._counts, self._squares, self._greatest = np.zeros((3, math.prod(self._cells)))
         self._ends: list[Array] = []
+        self.far = 0  # how many elements are far past their limit
 
     def add(self, errors: Errors) -> None:
         size = errors.piece.true.size
@@ -45,6 +46,7 @@ class _Survey:
             and (far := flat[excess > ELEMENT_LIMIT * (_FAR if errors.is_glance else 1)]).size
         ):
             indices = np.array(np.unravel_index(far, self._shape))
+            self.far += far.size
             self._ends += [indices.min(1), indices.max(1)]
 
     def map(self) -> ErrorMap:
@@ -71,7 +73,8 @@ def located(failure: Failure, question: Question) -> tuple[Failure, str | None, 
         maps = {name: each.map() for name, each in surveys.items()}
     name, found = failure.violation.output, failure.finding
     shape, box = question.outputs[name].shape, surveys[name].box()
-    if found and (box is None or found.test == "lean"):
+    is_dense = box is not None and 8 * surveys[name].far > math.prod(x.stop - x.start for x in box)
+    if found and (box is None or (found.test == "lean" and not is_dense)):
         box = found.box
     if found and not failure.is_proved:
         failure = replace(failure, problem=noise_failure(found, shape, box).problem)

@@ -104,8 +104,20 @@ def in_tiles(claim: Claim, sample: Sample) -> Iterator[tuple[Claim, Sample, Shap
 def judge_element(claim: Claim, sample: Sample, name: str, index: Shape) -> None:
     """Raises if that one element is outside its bound, where this takes little work to tell."""
     judge = _Judge(claim.traced or {}, sample, claim.assumptions, claim.initial)
-    if small := judge.narrowed(name, index, _MOST_FOR_ONE):
+    # A plain sum is worth more work, since one of integers has no error at all.
+    if small := judge.narrowed(
+        name, index, _MOST_FOR_ONE * (16 if plain_sum(judge.traced[name]) else 1)
+    ):
         judge.judge_one(name, index, sample.outputs[name].shape, judge.exact(small), Tally())
+
+
+def plain_sum(output: Expression) -> int:
+    """The length of the longest sum, if the output is made of sums and products alone."""
+    nodes = [each for each in nodes_of([output]) if not each.is_coefficient]
+    if any(each.primitive in ("exp", "shifted_exp", "sqrt", "power") for each in nodes):
+        return 0
+    sums = (each for each in nodes if each.primitive in ("total", "dot"))
+    return max((math.prod(x.arguments[0].shape[at] for at in x.attribute) for x in sums), default=0)
 
 
 def held_by(outputs: Iterable[Expression]) -> int:

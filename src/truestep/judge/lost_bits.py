@@ -8,8 +8,8 @@ import numpy as np
 from truestep.bounds.noise.statistics import Finding
 from truestep.core.formats import BFLOAT16, FLOAT16, FLOAT32, TF32, Format, get_format
 from truestep.judge.arrays import Array, bits, floats
+from truestep.judge.large_tensors import plain_sum
 from truestep.judge.noise import Question, judge_noise
-from truestep.spec.arithmetic.expression import Expression, nodes_of
 
 _FEWEST_TERMS = 64
 # How operands are narrowed, and what is added to the bits that go, in units of the last kept one.
@@ -53,7 +53,7 @@ def _short_accumulator(question: Question, found: Finding) -> list[str]:
     A size of error does not tell that from a few terms that are missing.
     """
     ((name, got),) = question.outputs.items()
-    length, assumed = _plain_sum(question.traced[name]), question.assumed
+    length, assumed = plain_sum(question.traced[name]), question.assumed
     if length < _FEWEST_TERMS or not found.is_widespread:
         return []
     suspects = [
@@ -66,12 +66,3 @@ def _short_accumulator(question: Question, found: Finding) -> list[str]:
     ]
     kept = f"sums kept about {max(round(-math.log2(found.relative) - 2), 0)} fraction bits"
     return [f"{kept}, as with terms left out or a {each} accumulator" for each in suspects[-1:]]
-
-
-def _plain_sum(output: Expression) -> int:
-    """The length of the longest sum, if the output is made of sums and products alone."""
-    nodes = [each for each in nodes_of([output]) if not each.is_coefficient]
-    if any(each.primitive in ("exp", "shifted_exp", "sqrt", "power") for each in nodes):
-        return 0
-    sums = (each for each in nodes if each.primitive in ("total", "dot"))
-    return max((math.prod(x.arguments[0].shape[at] for at in x.attribute) for x in sums), default=0)

@@ -152,7 +152,10 @@ class Examination:
             whole, worst = self.whole(unit.name, runs), self._looks[unit].worst
             if max(worst.ratio, whole.ratio()) > least:
                 is_local = worst.ratio > 1 and not whole.is_all_lean()
-                return worst if is_local or whole.ratio() <= 1 else whole.finding(worst)
+                found = worst if is_local or whole.ratio() <= 1 else whole.finding(worst)
+                if found.test != "lean":
+                    return found
+                return found._replace(box=self.best_whole(unit.name).leaning_box(found.measured))
         return None
 
     def _is_doubted(self, name: str) -> bool:

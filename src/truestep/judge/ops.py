@@ -38,7 +38,6 @@ from truestep.spec.ops.op import Trace
 Results = Sequence[Array | None]
 
 _MOST_KEPT = 5000
-_MOST_IN_A_CASE = 2**16  # terms that all get their bounds
 _MOST_BOUNDED = 2**21  # elements of an elementwise call, or intermediates of an undecided output
 
 _traces: LruCache[dict[str, Expression]] = LruCache(512)
@@ -191,17 +190,10 @@ def judge_op(
     groups = by_format(call, results, assumptions)
     for assumed, outputs in groups:
         question = call.question(outputs, assumed)
-        most = (
-            _MOST_BOUNDED
-            if plain.is_elementwise
-            else MOST_WHOLE
-            if period == 1
-            else _MOST_IN_A_CASE
-        )
-        is_cheap = call.work <= most or (plain.is_elementwise and period > 1)
-        if not question.suits_noise or (is_cheap and period > 1):
-            _judge_bounds(plain, question.outputs, assumed, tally, period if is_cheap else 1)
+        if period > 1 or not question.suits_noise:
+            _judge_bounds(plain, question.outputs, assumed, tally, period)
         else:
+            is_cheap = call.work <= (_MOST_BOUNDED if plain.is_elementwise else MOST_WHOLE)
             _judge_by_both(plain, question, tally, is_cheap and not by_noise)
         if masks:
             masks.judge(outputs, assumed, tally)

@@ -12,6 +12,7 @@ from truestep.adapters.base import Cotangent, Inputs, OpTarget
 from truestep.adapters.inputs.cases import OpCase
 from truestep.adapters.inputs.layouts import GuardedArray, place
 from truestep.adapters.inputs.space import fit_layouts
+from truestep.adapters.limits import MOST_WORK
 from truestep.bounds.interpreted.stored import is_keeping, kept
 from truestep.bounds.verdict import Tally
 from truestep.core.formats import Format
@@ -40,7 +41,6 @@ from truestep.suite.row import Row, Setup
 
 # Up to so many terms, a case is cheap enough for a second bound, or for bounds beside its noise.
 _SMALL = 1024
-_MOST_KEPT = 2**16  # terms
 _MOST_HASHED = 2**24  # bytes
 _text = lru_cache(maxsize=64)(repr)
 
@@ -119,7 +119,7 @@ class OpRow(Row[OpCase]):
         if self._last is None or self._last[0] != plain:
             key = self._op, repr(replace(case, layouts=(), frozen=())), self._format
             drawing = partial(op_values, self._op, case, self._format)
-            is_kept = self._op.work(case.shapes, case.attributes) <= _MOST_KEPT
+            is_kept = self._op.work(case.shapes, case.attributes) <= MOST_WORK
             inputs, drawn = _values.get(key, drawing) if is_kept else drawing()
             cotangent = None
             if self._is_vjp:
@@ -182,7 +182,10 @@ class OpRow(Row[OpCase]):
     def _judge(
         self, call: OpCall, results: Results, oracle: Oracle, tally: Tally, case: OpCase
     ) -> None:
-        how = (1, call.work > _SMALL) if case.is_large else (PERIOD, False)
+        is_large = case.is_large or (
+            case.is_sized and call.work > MOST_WORK and not call.is_elementwise
+        )
+        how = (1, call.work > _SMALL) if is_large else (PERIOD, False)
         for name, got in zip(call.result_names, results, strict=False):
             if got is not None and name in call.outputs and got.dtype != self._format.dtype:
                 self._note_format(name, got, call)

@@ -280,12 +280,17 @@ def _doubted(place: Place, step: Step, values: Array, true: Array) -> Array:
 
 
 def _turns(place: Place, step: Step, shape: Shape, count: int) -> Array:
-    """Numbers below `count`, at random. Each element has each of them in the first few runs."""
+    """Numbers below `count`, at random. The first few runs give each of them to all elements."""
     draws = place.draws[step]
     rng = np.random.default_rng(int(draws[0] * 2**32))
     turns = rng.integers(0, count, (len(draws), *shape[1:]), np.int8)
-    turns[:count] = (turns[0] + ranked(np.arange(count, dtype=np.int8), len(shape))) % count
+    turns[:count] = ranked(rng.permutation(count)[: len(turns)], len(shape))
     return turns
+
+
+def _between(place: Place, step: Step, *values: Array) -> Array:
+    turns = _turns(place, step, np.broadcast_shapes(*(x.shape for x in values)), len(values))
+    return np.asarray(np.choose(turns, values))
 
 
 def _by_sign(place: Place, step: Step, test: Array, *others: Array) -> Array:
@@ -369,6 +374,7 @@ OPERATIONS: dict[str, Callable[..., Array]] = {
     "guard": _guard,
     "doubted": _doubted,
     "noisiest": _noisiest,
+    "between": _between,
     "by_sign": _by_sign,
     "shares": _shares,
     "broadcast": _plain(lambda x: x),

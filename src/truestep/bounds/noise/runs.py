@@ -133,7 +133,7 @@ class Simulation:
     def _specialised(self, step: Step, mode: str) -> _Task:
         """What does not depend on a rounding is one task in every mode."""
         op, given = step.op, step.arguments
-        is_left_out = op in ONLY_IF_THOROUGH and mode != "thorough"
+        is_left_out = op in (*ONLY_IF_THOROUGH, "between") and mode != "thorough"
         if is_left_out or (op in _ONLY_IN_RUNS and mode == "true"):
             return self._task(given[0], mode)
         if op in ("noisiest", "chosen") and mode == "glance":

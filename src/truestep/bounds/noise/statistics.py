@@ -198,7 +198,12 @@ def look_at(errors: Errors, assumed: Assumptions) -> Look:
         int(np.count_nonzero(errors.true != 0)),
         int(np.count_nonzero(abs(true) > LONE_LIMIT)),
     )
-    is_moving = strength > 0 if strength.all() else errors.true.any(1)
+    # A row of zeros that has noise may only have cancelled in the truth's own arithmetic.
+    is_moving = strength > 0
+    if not is_moving.all():
+        is_moving = errors.true.any(1) | (errors.spread > np.finfo(true.dtype).smallest_normal).any(
+            1
+        )
     evidence.count_rows(Measures(resolutions, resolutions, is_moving.astype(float)))
     is_faint = is_moving & ~(strength > errors.width * ELEMENT_LIMIT**2)
     leans, leaning = np.zeros(()), {}

@@ -181,7 +181,8 @@ class Lowering:
                 forms = list(dict.fromkeys(given))
                 if len(forms) == 1:
                     return forms[0]
-                return self._step("noisiest", *forms, shape=shape, detail=node, held=held)
+                op = "noisiest" if primitive == "any_of" else primitive
+                return self._step(op, *forms, shape=shape, detail=node, held=held)
             case "undecided_unless":
                 return self._step("guard", *given, shape=shape, held=given[0].held)
             case "saved":
@@ -200,6 +201,8 @@ class Lowering:
             case "reshape" | "broadcast" | "maximum":
                 return self._step(primitive, *given, shape=shape, held=held)
             case "by_sign":
+                if (kink := given[2]).op == "between":  # each use of it may choose for itself
+                    given[2] = self._step(kink.op, *kink.arguments, shape=kink.shape, detail=node)
                 return self._step(primitive, *given, shape=shape, held=_common_format(given[1:]))
             case "take":
                 op = "select" if isinstance(attribute, Selection) else "take"
@@ -406,7 +409,7 @@ class Lowering:
                     return step.arguments[1]
                 case "add" | "multiply" | "reshape" | "broadcast" | "select" | "take":
                     return self._like(step, [*own])
-                case "noisiest":
+                case "noisiest" | "between":
                     return self._step("chosen", *own, shape=step.shape, detail=step.detail)
                 case "by_sign":
                     return self._like(step, [step.arguments[0], *[*own][1:]])
@@ -416,7 +419,9 @@ class Lowering:
 # The arguments that a step hands on unchanged, but for their place or their sign.
 _PASSED_ON = {
     **dict.fromkeys(ONLY_IF_THOROUGH, slice(1)),
-    **dict.fromkeys(("noisiest", "negative", "reshape", "broadcast", "select"), slice(None)),
+    **dict.fromkeys(
+        ("noisiest", "between", "negative", "reshape", "broadcast", "select"), slice(None)
+    ),
     "by_sign": slice(1, None),
 }
 

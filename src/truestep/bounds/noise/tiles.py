@@ -79,7 +79,7 @@ def tilings(roots: Mapping[str, Sequence[Step]]) -> Iterator[tuple[list[str], Ti
 
 
 class _Planner:
-    """Each result is the first of its list of roots."""
+    """Each result is the first of a list of roots, which are cut alike."""
 
     def __init__(self, roots: Sequence[Sequence[Step]]) -> None:
         self._results = [each[0] for each in roots]
@@ -88,6 +88,9 @@ class _Planner:
         self._parent: dict[Axis, Axis] = {}
         self._whole: list[Axis] = []
         self._crossed: list[tuple[Axis, Step]] = []
+        for result, *others in roots:
+            for each, at in itertools.product(others, range(-len(result.shape), 0)):
+                self._join((each, at), (result, at))
 
     def _find(self, axis: Axis) -> Axis:
         while (above := self._parent.get(axis, axis)) != axis:

@@ -8,6 +8,7 @@ import numpy as np
 
 from truestep.bounds.noise.arithmetic import Array
 from truestep.bounds.noise.statistics import LONE_LIMIT, PARTS, Finding, Look, against_limits
+from truestep.bounds.noise.tiles import Box
 from truestep.bounds.verdict import Violation
 from truestep.core.profiles import Assumptions
 from truestep.core.shapes import Shape
@@ -60,9 +61,9 @@ class Whole:
         if runs[1:]:
             usual, spread, unseen = np.mean(runs, 0), np.std(runs, 0, ddof=1), 0.0
         else:
-            variance = np.nanmean((runs[0][:-1] - runs[0][-1]) ** 2 * strength[:-1])
+            variance = np.mean(((runs[0] - runs[0][-1]) ** 2 * strength)[is_known][:-1])
             usual, spread = 0, np.sqrt(variance / strength)
-            unseen = LONE_LIMIT * (abs(runs[0][-1]) + np.nanmean(spread))
+            unseen = LONE_LIMIT * (abs(runs[0][-1]) + spread[is_known].mean())
         roundoff = float(self.assumed.coarsest.roundoff)
         limit = abs(sums[1]) / strength + _LEAN_ROUNDOFFS * roundoff + self.slack + 2 * abs(usual)
         limit += LONE_LIMIT * np.maximum(spread, 0 if kind else 0.5 * strength**-0.5)
@@ -88,8 +89,9 @@ class Whole:
         """Whether that factor is of several roundoffs, and yet the runs scatter far more."""
         if not self.is_all_lean():
             return False
-        lean, _, (own, *runs) = self._parted()
-        return bool(abs(lean) > 3 * self.assumed.coarsest.roundoff and 16 * own < np.mean(runs))
+        lean, along, (own, *runs) = self._parted()
+        do_runs_scatter = np.mean(runs) > max(16 * own, along[1:].mean() / 64)
+        return bool(abs(lean) > 3 * self.assumed.coarsest.roundoff and do_runs_scatter)
 
     def _worse_leans(self) -> tuple[Array, Array, float]:
         return max(map(self.leans, (0, 1)), key=lambda each: abs(each[0] / each[1]).max())
@@ -97,6 +99,18 @@ class Whole:
     def ratio(self) -> float:
         leans, limits, _ = self._worse_leans()
         return float(np.nan_to_num(max(abs(leans / limits).max(), self.column()[0]), nan=np.inf))
+
+    def leaning_box(self, lean: float) -> Box:
+        """Around the parts that lean at least half as far, or the whole if that is most of them."""
+        parts = np.flatnonzero(self._worse_leans()[0][:PARTS] / lean > 0.5).tolist()
+        box, size = [slice(0, each) for each in self.shape], math.prod(self.shape)
+        if 0 < len(parts) <= PARTS // 2 and size >= PARTS:
+            first, stop = (-(-each * size // PARTS) for each in (parts[0], parts[-1] + 1))
+            for axis, ends in enumerate(np.unravel_index([first, stop - 1], self.shape)):
+                box[axis] = slice(int(ends[0]), int(ends[1]) + 1)
+                if ends[0] != ends[1]:
+                    break
+        return tuple(box)
 
     def finding(self, worst: Finding, only_lean: bool = False) -> Finding:
         """That of `ratio`. `worst` is from the same pieces, and lends a column its element."""
@@ -106,20 +120,12 @@ class Whole:
             box = (*whole[:-1], slice(at, at + 1))
             return worst._replace(ratio=ratio, test="column", measured=ratio * limit, box=box)
         part = PARTS if ratios[-1] > 1 else int(ratios.argmax())
-        if part < PARTS:
-            size = math.prod(self.shape)
-            first, last = (
-                np.unravel_index(x * size // PARTS - k, self.shape)
-                for k, x in enumerate((part, part + 1))
-            )
-            for axis, ends in enumerate(zip(first, last, strict=True)):
-                whole[axis] = slice(int(ends[0]), int(ends[1]) + 1)
-                if ends[0] != ends[1]:
-                    break
         shown = self._leaning.get(1 if leans[part] > 0 else -1, worst.element)
         room = abs(shown.true) * float(limits[part])
         element = Violation(
             self.name, shown.index, shown.true, shown.true - room, shown.true + room, shown.got
         )
         lean = float(leans[part])
-        return Finding(float(ratios[part]), "lean", lean, tuple(whole), element, abs(lean))
+        return Finding(
+            float(ratios[part]), "lean", lean, self.leaning_box(lean), element, abs(lean)
+        )
