@@ -49,10 +49,7 @@ def _function(case, dtype, fault):
         is_wide = case.op == "attention" and inputs[0].shape[-1] != inputs[2].shape[-1]
         if is_soft or is_wide or not all(each.numel() for each in inputs):
             raise NotImplementedError
-        try:
-            return Kernel.apply(attributes, *inputs)
-        except IndexError:  # the fault's row is past this call's, so it does not act
-            return _function(case, dtype, None)(*inputs, **attributes)
+        return Kernel.apply(attributes, *inputs)
 
     return _SIGNATURES[case.op](run)
 

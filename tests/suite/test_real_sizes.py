@@ -132,6 +132,14 @@ def test_a_fault_that_a_wide_bound_hides_fails_and_the_right_result_passes(make)
     truestep.check_op(op, inputs, make(False)[2], **attributes).assert_passed()
 
 
+def test_one_row_of_a_softmax_that_has_the_wrong_sum_fails():
+    x = normal(300, 1000)
+    y = x.float().softmax(-1)
+    y[200] *= 1.04
+    found = row_of(truestep.check_op("softmax", [x], y.to(BF16))).counterexample
+    assert found.region == "output[200, :]"
+
+
 def test_a_softmax_from_a_16_bit_logsumexp_conforms_however_it_leans():
     for seed in range(6):
         x = normal(128256, seed=seed) + seed / 7

@@ -33,7 +33,9 @@ def _classes(m, x):
 def forward(m, x, target, reduction="mean", label_smoothing=0.0):
     log, chosen = m.narrow("narrow-logsumexp", logsumexp(m, x)), 0
     for j, tile in m.each("j", m.load(x, 1, m.columns)):
-        chosen = m.pick("target-logit-overwritten", chosen, 0) + (tile * _hits(m, target, j)).sum(1)
+        chosen = m.pick("target-logit-overwritten", chosen, 0) + tile.where(
+            _hits(m, target, j) > 0, 0
+        ).sum(1)
     losses = log - chosen
     if label_smoothing:
         uniform = log - row_sums(m, x, "logit-sum")[:, 0] / _classes(m, x)

@@ -43,6 +43,8 @@ class Machine:
         if "row" not in self.site:
             return wrong
         right, wrong = torch.broadcast_tensors(torch.as_tensor(right), torch.as_tensor(wrong))
+        if self.site["row"] >= right.shape[max(right.ndim - 2, 0)]:
+            return right
         row, mixed = (*[0] * (right.ndim - 2), self.site["row"]), right.clone()
         mixed[row] = wrong[row]
         return mixed

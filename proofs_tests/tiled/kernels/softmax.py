@@ -15,6 +15,7 @@ def online(m, x):
     for j, tile in m.each("j", m.pick("partial-tile-dropped", tiles, tiles[:-1])):
         new_top = top.maximum(tile.amax(1, keepdim=True))
         new_top = m.pick("maximum-of-first-tile", new_top, top if j else new_top)
+        new_top = new_top.clamp(min=torch.finfo().min)  # a whole tile may be masked
         terms = (tile - new_top).exp()
         terms = m.pick("edge-hides-last-lane", terms, terms[:, :-1])
         part = terms.sum(1, keepdim=True)

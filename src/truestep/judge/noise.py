@@ -17,7 +17,7 @@ from threadpoolctl import ThreadpoolController
 
 from truestep.bounds.compiled.programs import in_threads
 from truestep.bounds.noise.runs import BATCH, MOST_RUNS, Piece, Simulation
-from truestep.bounds.noise.statistics import Errors, Finding, Look, look_at
+from truestep.bounds.noise.statistics import ELEMENT_LIMIT, Errors, Finding, Look, look_at
 from truestep.bounds.noise.steps import Lowering, is_narrow
 from truestep.bounds.noise.tiles import Box, tilings
 from truestep.bounds.noise.whole import Whole
@@ -25,6 +25,7 @@ from truestep.bounds.verdict import Evidence
 from truestep.core.errors import WorkLimitError
 from truestep.core.formats import FLOAT32, FLOAT64, get_format
 from truestep.core.profiles import Assumptions
+from truestep.core.shapes import Shape
 from truestep.core.subnormals import keeping_subnormals
 from truestep.judge.arrays import Array
 from truestep.judge.failure import Failure
@@ -170,6 +171,17 @@ class Examination:
     def worst(self, name: str) -> Finding:
         return self._looks[max((x for x in self._looks if x.name == name), key=self._ratio)].worst
 
+    def scaled_rows(self, name: str) -> dict[Shape, float]:
+        looks = (look for unit, look in self._looks.items() if unit.name == name)
+        return {index: lean for each in looks for index, lean in each.scaled.items()}
+
+    def unit_at(self, name: str, index: Shape) -> _Unit:
+        def holds(unit: _Unit) -> bool:
+            box = self._simulation.box(name, unit.group, unit.tile or 0)
+            return all(x.start <= at < x.stop for x, at in zip(box, index, strict=True))
+
+        return next(each for each in self.units if each.name == name and holds(each))
+
     def best_whole(self, name: str) -> Whole:
         """With the most runs that all of its pieces have had."""
         return self.whole(name, min(runs for x, runs in self._runs.items() if x.name == name))
@@ -180,7 +192,11 @@ class Examination:
             evidence = outcome.evidence[name] = Evidence()
             for each in looks:
                 evidence.add(each.evidence)
-            evidence.sharpen(self.best_whole(name).lean_resolution())
+            evidence.sharpen(
+                self.best_whole(name).lean_resolution(
+                    min(self._simulation.understated[name], ELEMENT_LIMIT)
+                )
+            )
             if not self._simulation.has_chosen and min(self._runs.values()) == 1:
                 outcome.is_overstated = True
             outcome.worst[name] = self.worst(name)
@@ -212,29 +228,36 @@ def judge_noise(question: Question, is_hasty: bool = False) -> Outcome:
         for each, glances in examinations(question, is_hasty):
             found = each.failure(glances)
             for name in each.names:
-                if not found and each.best_whole(name).lacks_scatter():
-                    found = _unexplained_factor(question, name)
+                if not found and (scaled := each.scaled_rows(name)):
+                    found = _unexplained_factor(question, name, scaled)
             if found:
                 return Outcome(ratio=found.ratio, failure=found)
             each.add_to(outcome)
     return outcome
 
 
-def _unexplained_factor(question: Question, name: str) -> Finding | None:
-    """Some forms can lean far in narrow arithmetic, but they then scatter too.
+def _unexplained_factor(
+    question: Question, name: str, scaled: Mapping[Shape, float]
+) -> Finding | None:
+    """Some forms can put a whole row far off in narrow arithmetic, but they then scatter it too.
 
-    A result that does not scatter must lean as the first forms may, or as any may in float32.
+    Rows that do not scatter must conform to the first forms, or to any form in float32.
     """
     if not is_narrow(question.assumed.compute):
         return None
-    alone = replace(question, outputs={name: question.outputs[name]})
+    alone, rows = (
+        replace(question, outputs={name: question.outputs[name]}),
+        {x[:-1] for x in scaled},
+    )
     wide = replace(alone, assumed=replace(question.assumed, compute=FLOAT32))
     for other in (wide, replace(alone, first_forms=True)):
         ((each, _),) = examinations(other)
         for runs in (BATCH, MOST_RUNS):
-            each.look(each.units[:: len(each.units) // BATCH + 1], runs)
-            found = each.whole(name, runs).finding(each.worst(name), only_lean=True)
-            if found.ratio <= 1:
+            each.look([each.unit_at(name, max(scaled, key=scaled.__getitem__))], runs)
+            whole, found = each.whole(name, runs), each.worst(name)
+            if whole.is_all_lean():
+                found = whole.finding(found, only_lean=True)
+            if found.ratio <= 1 or found.element.index[:-1] not in rows:
                 return None
     return found
 

@@ -22,6 +22,8 @@ Array: TypeAlias = np.ndarray[Any, Any]
 
 # A choice may go either way if its test is within so many times the largest error of the runs.
 _IN_DOUBT = 6
+PILOT_RUNS = 2  # which choose the forms of a glance
+_EXTREME = 2.0**250
 
 
 @dataclass
@@ -62,7 +64,7 @@ def ranked(values: Array, rank: int) -> Array:
 def _round(place: Place, step: Step, values: Array) -> Array:
     """round(x·c)/c, with one c for each step and run. Equal values so get equal errors."""
     grid: Grid = step.detail
-    info, scale = np.finfo(place.dtype), (1 + place.draw(step, values.ndim)) / 2
+    info, scale = np.finfo(place.dtype), 2 ** (place.draw(step, values.ndim) - 0.5)
     has_underflow = grid.spacing > (0 if place.is_thorough else info.smallest_normal * 4)
     if grid.bits is None and not ((abs(values) < grid.spacing * 2**24) & (values != 0)).any():
         return _within(values, grid.largest)
@@ -93,7 +95,7 @@ def _regrouped(place: Place, step: Step, product: Array, *factors: Array) -> Arr
         return product
     reach = reduce(np.multiply, (np.maximum(abs(each), 1) for each in factors))
     lost = np.minimum(abs(product), grid.spacing * reach)
-    return _within(product + lost * _jitter(place, step, product) / 2, grid.largest, reach)
+    return _within(product + lost * _jitter(place, step, product) * 0.3, grid.largest, reach)
 
 
 def _absorbed(place: Place, step: Step, value: Array, shared: Array, *terms: Array) -> Array:
@@ -105,7 +107,7 @@ def _absorbed(place: Place, step: Step, value: Array, shared: Array, *terms: Arr
 def _again(place: Place, step: Step, values: Array) -> Array:
     """Half of the runs take the value of another run."""
     half = len(values) // 2
-    return np.concatenate([values[:half], np.roll(values[half:], 1, 0)]) if half else values
+    return np.concatenate([values[:half], np.roll(values, 1, 0)[half:]]) if half else values
 
 
 def _jitter(place: Place, step: Step, keys: Array) -> Array:
@@ -119,8 +121,14 @@ def _jitter(place: Place, step: Step, keys: Array) -> Array:
 
 
 def _input(place: Place, step: Step) -> Array:
+    """Products of extreme doubles leave the runs' own range. A mask is far below 0, and stays."""
     values = place.cut(step, place.inputs[step.detail]).astype(place.dtype)
-    return _within(values, np.finfo(place.dtype).max) if place.is_thorough else values
+    if not place.is_thorough:
+        return values
+    is_usual = (
+        (values > -np.inf) & (values < _EXTREME) & ((abs(values) > 1 / _EXTREME) | (values == 0))
+    )
+    return values if is_usual.all() else np.where(is_usual, values, np.nan)
 
 
 def _number(place: Place, step: Step) -> Array:
@@ -258,7 +266,9 @@ def _noisiest(place: Place, step: Step, true: Array, *forms: Array) -> Array:
     for form, spread in zip(forms[1:], spreads[1:], strict=True):
         result = np.where((spread > most) | np.isnan(spread), form, result)
         most = np.maximum(most, spread)
-    if not place.is_thorough:  # a later form costs more, so it must be clearly the noisier
+    if (
+        len(place.draws[step]) == PILOT_RUNS
+    ):  # a later form costs more, so it must be clearly the noisier
         shares = [float(np.nan_to_num(each / most).sum()) for each in spreads]
         place.choices[step.detail] = next(k for k, x in enumerate(shares) if x >= 0.9 * max(shares))
     return result

@@ -1,5 +1,6 @@
 """Runs the steps of an op over its tiles: once as they are true, and again with their roundings."""
 
+import math
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
@@ -7,15 +8,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from truestep.bounds.noise.arithmetic import OPERATIONS, Array, Place, ranked
+from truestep.bounds.noise.arithmetic import OPERATIONS, PILOT_RUNS, Array, Place, ranked
 from truestep.bounds.noise.steps import ONLY_IF_THOROUGH, Lowering, Step, is_narrow
 from truestep.bounds.noise.tiles import Box, Tile, Tiling, steps_of
+from truestep.bounds.verdict import MOST_UNDECIDED
 from truestep.core.profiles import Assumptions
 from truestep.core.subnormals import keeping_subnormals
 from truestep.spec.arithmetic.expression import ordered
 
 BATCH, MOST_RUNS = 8, 32
-_PILOT_RUNS = 2
 _ONLY_IN_RUNS = ("round", "drift", "running_squares", "noisiest")
 
 
@@ -27,6 +28,7 @@ class Piece(NamedTuple):
     true: Array
     runs: Array
     magnitude: Array | None
+    understated: float
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -60,6 +62,7 @@ class Simulation:
         steps = steps_of([lowering.values[each] for each in names])
         numbers = np.random.default_rng(0).random((len(steps), MOST_RUNS))
         self.has_chosen = all(each.op != "noisiest" for each in steps)
+        self.understated = dict.fromkeys(names, 1.0)  # how many times the noise that a glance shows
         self._batch = cache(lambda runs: dict(zip(steps, numbers[:, runs], strict=True)))
         self._choices: dict[Any, int] = {}
         self._tasks: dict[Any, _Task] = {}
@@ -68,13 +71,26 @@ class Simulation:
     def is_summed(self, name: str) -> bool:
         return self._tiling.is_summed(self._lowering.values[name])
 
+    def box(self, name: str, group: int, at: int) -> Box:
+        return self._tiling.box(self._lowering.values[name], self.groups[group][at])
+
     def choose_forms(self) -> None:
-        """Finds the noisiest forms on one tile. Without this, a glance takes the first forms."""
-        if not self.has_chosen:
-            self.has_chosen = True
-            tiles = self.groups[len(self.groups) // 2]
-            roots = [self._task(self._lowering.values[x], "pilot") for x in self.names]
-            self._evaluate(roots, tiles[len(tiles) // 2], range(_PILOT_RUNS), {})
+        """Two thorough runs of one tile find the noisiest forms, and how much a glance leaves out.
+
+        Without this, a glance takes the first forms.
+        """
+        self.has_chosen, tiles = True, self.groups[len(self.groups) // 2]
+
+        def evaluated(mode: str, runs: int) -> list[Array]:
+            roots = [self._task(self._lowering.values[each], mode) for each in self.names]
+            return self._evaluate(roots, tiles[len(tiles) // 2], range(runs), {})
+
+        found = evaluated("thorough", PILOT_RUNS), evaluated("glance", 1), evaluated("true", 1)
+        for name, thorough, glance, true in zip(self.names, *found, strict=True):
+            logs = np.log(abs(thorough[:1] - true) / abs(glance - true))  # on the same grids
+            factor = float(np.exp(logs[np.isfinite(logs)].sum() / (np.isfinite(logs).sum() + 2)))
+            is_undecided = np.mean(np.isfinite(true) & ~np.isfinite(thorough)) > MOST_UNDECIDED
+            self.understated[name] = math.inf if is_undecided else max(factor, 1.0)
 
     def tile(
         self, names: Collection[str], group: int, at: int, runs: int
@@ -127,7 +143,8 @@ class Simulation:
                 np.broadcast_to(ranked(next(given), len(shape) + 1), (count, *shape))
                 for count in (1, runs, 1)[: 2 + (runs == 1)]
             )
-            pieces.append(Piece(name, box, true[0], noisy, magnitude[0][0] if magnitude else None))
+            steadying = (magnitude[0][0], self.understated[name]) if magnitude else (None, 1.0)
+            pieces.append(Piece(name, box, true[0], noisy, *steadying))
         return pieces
 
     def _specialised(self, step: Step, mode: str) -> _Task:
@@ -140,7 +157,7 @@ class Simulation:
             return self._task(given[self._choices.get(step.detail, 0) % len(given)], mode)
         if op in ("size", "squares") and mode != "true":
             return self._task(step, "true")
-        if op == "drift" and mode != "thorough":
+        if op == "drift" and mode == "glance":
             value = self._task(given[0], mode)
             if self._is_narrow and value is not self._task(given[0], "true"):
                 return value  # the errors of its terms are far larger
@@ -169,9 +186,9 @@ class Simulation:
     def _evaluate(
         self, roots: Sequence[_Task], tile: Tile, runs: range, given: Mapping[_Task, Array]
     ) -> list[Array]:
-        is_thorough = len(runs) == BATCH
+        is_thorough = len(runs) > 1
         draws = self._batch(runs)
-        dtype = np.float64 if is_thorough else self._glancing
+        dtype = np.float64 if len(runs) == BATCH else self._glancing
         place = Place(self._inputs, self._tiling, tile, dtype, is_thorough, draws, self._choices)
         values = dict(given)
         with keeping_subnormals(), np.errstate(all="ignore"):

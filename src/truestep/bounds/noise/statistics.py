@@ -7,7 +7,7 @@ errors' lean: the weighted mean of error over true value.
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,11 +20,13 @@ from truestep.bounds.noise.tiles import ALIGNMENT, Box
 from truestep.bounds.verdict import Evidence, Violation, row_length
 from truestep.core.formats import FLOAT64
 from truestep.core.profiles import Assumptions
+from truestep.core.shapes import Shape
 
 # The limits, in deviations. The first is for a large group of independent errors. The others are
 # for errors of one source: in an output that has one such group, and in one that has a million.
 _GROUP_LIMIT, LONE_LIMIT, ELEMENT_LIMIT = 2, 5.5, 10
 PARTS = 8  # of the rows, each with a lean of its own
+SMOOTH = 16  # squares that are so many times smaller than others are next to none
 _SHORTEST_STEADIED, _STEADYING = 32, 256  # elements of a row
 
 
@@ -174,9 +176,11 @@ class Look:
     worst: Finding
     evidence: Evidence
     faint: int  # rows of which one run cannot tell whether a fault would have shown
-    columns: tuple[slice, int, Array] | None  # which they are, their length, and their sums
-    leans: Array  # for each sum, each kind of weight and each part
-    leaning: dict[int, Violation]  # for each direction, an element that shows it
+    columns: tuple[slice, int, Array] | None = None  # which they are, their length, and their sums
+    leans: Any = 0  # for each sum, each kind of weight and each part
+    leaning: dict[int, Violation] = field(default_factory=dict)  # an element for each direction
+    # The rows that are the truth times a factor, by an index in each: how far that is from 1.
+    scaled: dict[Shape, float] = field(default_factory=dict)
 
 
 def look_at(errors: Errors, assumed: Assumptions) -> Look:
@@ -189,37 +193,39 @@ def look_at(errors: Errors, assumed: Assumptions) -> Look:
     weights = np.reciprocal(errors.spread + errors.store)
     true = errors.true * weights
     strength = _dot(true, true)
-    resolutions = group_limit(errors.width, errors.size, squares[1:].sum(2)) * np.sqrt(
-        errors.width / strength
-    )
+    limits = group_limit(errors.width, errors.size, squares[1:].sum(2))
+    look = Look(worst, *_evidence(errors, true, strength, limits))
+    look.columns = None if errors.is_folded else (errors.piece.box[-1], len(true), columns)
+    if is_narrow(assumed.coarsest):
+        sums, parts = (
+            _lean_sums(errors, weights, true, strength),
+            errors.row_starts() * PARTS // errors.size,
+        )
+        both = zip(sums, _even_lean_sums(errors), strict=True)
+        look.leans = np.array([[np.bincount(parts, x, PARTS) for x in each] for each in both])
+        look.scaled = _scaled_rows(errors, sums, float(assumed.coarsest.roundoff))
+        for sign in () if errors.is_glance else (1, -1):
+            at: Any = np.unravel_index((sign * errors.error * weights * true).argmax(), true.shape)
+            look.leaning[sign] = errors.violation(at, 0)
+    return look
+
+
+def _evidence(errors: Errors, true: Array, strength: Array, limits: Any) -> tuple[Evidence, int]:
+    """`true` is in units of the errors, and `strength` has its rows' sums of squares."""
     evidence = Evidence(
         errors.piece.true.size,
         int(np.count_nonzero(~errors.is_decided)),
         int(np.count_nonzero(errors.true != 0)),
         int(np.count_nonzero(abs(true) > LONE_LIMIT)),
     )
-    # A row of zeros that has noise may only have cancelled in the truth's own arithmetic.
-    is_moving = strength > 0
-    if not is_moving.all():
-        is_moving = errors.true.any(1) | (errors.spread > np.finfo(true.dtype).smallest_normal).any(
-            1
-        )
+    if not (is_moving := strength > 0).all():
+        # A zero that no run gives may only have cancelled in the truth's own arithmetic.
+        is_moving = errors.true.any(1) | errors.runs.all(0).any(1)
+    strength = strength / errors.piece.understated**2
+    resolutions = limits * np.sqrt(errors.width / strength)
     evidence.count_rows(Measures(resolutions, resolutions, is_moving.astype(float)))
-    is_faint = is_moving & ~(strength > errors.width * ELEMENT_LIMIT**2)
-    leans, leaning = np.zeros(()), {}
-    if is_narrow(assumed.coarsest):
-        leans = np.stack([_lean_sums(errors, weights, true, strength), _even_lean_sums(errors)], 1)
-        for sign in () if errors.is_glance else (1, -1):
-            at: Any = np.unravel_index((sign * errors.error * weights * true).argmax(), true.shape)
-            leaning[sign] = errors.violation(at, 0)
-    return Look(
-        worst,
-        evidence,
-        int(np.count_nonzero(is_faint)),
-        None if errors.is_folded else (errors.piece.box[-1], len(true), columns),
-        leans,
-        leaning,
-    )
+    is_faint = is_moving & ~(strength > errors.width * LONE_LIMIT**2)
+    return evidence, int(np.count_nonzero(is_faint))
 
 
 def _tests(
@@ -253,14 +259,27 @@ def _tests(
 
 
 def _lean_sums(errors: Errors, weights: Any, true: Array, strength: Array) -> Array:
-    """For each part: Σt², and Σt·e of the truth's own store; then Σt·e and Σe² of the result and
-    of each run. A glance does without the store."""
+    """By row: Σt², Σt·e of the truth's own store, and Σt·e and Σe² of the result and each run."""
     sums = [strength, 0 * strength if errors.is_glance else _dot(true, errors.stored * weights)]
     for each in (errors.error, *errors.runs):
         own = each * weights
         sums += [_dot(true, own), _dot(own, own)]
-    parts = errors.row_starts() * PARTS // errors.size
-    return np.array([np.bincount(parts, each, PARTS) for each in sums])
+    return np.array(sums, float)
+
+
+def parted(sums: Array) -> tuple[Array, Array]:
+    """Σe² of the result and of each run, along the truth and across it."""
+    along = np.square(sums[2::2]) / sums[0]
+    return along, sums[3::2] - along
+
+
+def _scaled_rows(errors: Errors, sums: Array, roundoff: float) -> dict[Shape, float]:
+    """Those that are several roundoffs off with next to no scatter, though the runs have much."""
+    (along, across), leans = parted(sums), abs(sums[2] / sums[0])
+    is_smooth = SMOOTH * across[0] < np.minimum(along[0], across[1:].mean(0))
+    rows = np.flatnonzero(is_smooth & (across[1:].mean(0) > SMOOTH / 2) & (leans > 3 * roundoff))
+    indices = np.transpose(errors.indices(rows * errors.width)).tolist()
+    return dict(zip(map(tuple, indices), leans[rows].tolist(), strict=False))
 
 
 def _even_lean_sums(errors: Errors) -> Array:

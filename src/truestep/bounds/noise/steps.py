@@ -226,12 +226,16 @@ class Lowering:
             given = [self._round(given[0], compute, range, 3)]
         ulps, library = assumed.ulps[FUNCTIONS.get(name, name)], at_least(compute)
         bits = library.precision - math.ceil(math.log2(2 * ulps))
-        value = self._step(name, self._doubted(given[0], name in _WITH_POLES), *given[1:])
+        value = self._step(
+            name, self._doubted(node.arguments[0], given[0], name in _WITH_POLES), *given[1:]
+        )
         if is_narrow(compute) and bits > compute.precision + 2:
             return self._round(value, compute, range)
         return self._step("round", value, detail=self._grid(compute, range, bits), held=compute)
 
-    def _doubted(self, argument: Step, has_pole: bool) -> Step:
+    def _doubted(self, node: Expression, argument: Step, has_pole: bool) -> Step:
+        if has_pole and _holds_one(node):
+            return argument
         return self._step("doubted", argument, detail=has_pole, held=argument.held)
 
     def _number(self, factors: Sequence[Expression], divisors: Sequence[Expression]) -> Step:
@@ -284,7 +288,9 @@ class Lowering:
             factors.append(self._step("again", own, held=own.held) if each in again else own)
         times = Stages(self._assumed).division(compute) - 1
         for each in (x for x in term.divisors if not x.is_coefficient):
-            inverse = self._step("reciprocal", self._doubted(self._operand(each, range), True))
+            inverse = self._step(
+                "reciprocal", self._doubted(each, self._operand(each, range), True)
+            )
             factors.append(self._round(inverse, compute, "unlimited", times))
         above, below = (
             [x for x in each if x.is_coefficient] for each in (term.factors, term.divisors)
@@ -424,6 +430,12 @@ _PASSED_ON = {
     ),
     "by_sign": slice(1, None),
 }
+
+
+def _holds_one(node: Expression) -> bool:
+    """Whether it is a sum of shifted exponentials, which no rounding can take near 0."""
+    is_passed_on = node.primitive in ("total", "take")
+    return any(map(_holds_one, node.arguments)) if is_passed_on else node.primitive == "shifted_exp"
 
 
 def _is_computed(step: Step) -> bool:

@@ -7,7 +7,15 @@ from typing import Any
 import numpy as np
 
 from truestep.bounds.noise.arithmetic import Array
-from truestep.bounds.noise.statistics import LONE_LIMIT, PARTS, Finding, Look, against_limits
+from truestep.bounds.noise.statistics import (
+    LONE_LIMIT,
+    PARTS,
+    SMOOTH,
+    Finding,
+    Look,
+    against_limits,
+    parted,
+)
 from truestep.bounds.noise.tiles import Box
 from truestep.bounds.verdict import Violation
 from truestep.core.profiles import Assumptions
@@ -69,29 +77,22 @@ class Whole:
         limit += LONE_LIMIT * np.maximum(spread, 0 if kind else 0.5 * strength**-0.5)
         return np.where(is_known, lean, 0), np.where(is_known, limit, np.inf), unseen
 
-    def lean_resolution(self) -> float:
+    def lean_resolution(self, understated: float) -> float:
         """The factor that would fail in any one part."""
         leans, limits, unseen = self.leans()
         is_known = np.isfinite(limits)
-        return float((limits + abs(leans))[is_known].max() + unseen) if is_known.any() else math.inf
-
-    def _parted(self) -> tuple[float, Array, Array]:
-        """The lean; and of the result and each run, Σe² along the truth, and the rest of it."""
-        strength, _, *sums = self._leans[:, 0].sum(1)
-        along = np.square(sums[::2]) / strength
-        return sums[0] / strength, along, sums[1::2] - along
+        return (
+            float((limits + abs(leans))[is_known].max() + unseen * understated)
+            if is_known.any()
+            else math.inf
+        )
 
     def is_all_lean(self) -> bool:
         """Whether the result is about the truth times one factor."""
-        return bool(np.ndim(self._leans) and 16 * self._parted()[2][0] < self._parted()[1][0])
-
-    def lacks_scatter(self) -> bool:
-        """Whether that factor is of several roundoffs, and yet the runs scatter far more."""
-        if not self.is_all_lean():
+        if not np.ndim(self._leans):
             return False
-        lean, along, (own, *runs) = self._parted()
-        do_runs_scatter = np.mean(runs) > max(16 * own, along[1:].mean() / 64)
-        return bool(abs(lean) > 3 * self.assumed.coarsest.roundoff and do_runs_scatter)
+        along, across = parted(self._leans[:, 0].sum(1))
+        return bool(SMOOTH * across[0] < along[0])
 
     def _worse_leans(self) -> tuple[Array, Array, float]:
         return max(map(self.leans, (0, 1)), key=lambda each: abs(each[0] / each[1]).max())

@@ -23,7 +23,7 @@ def _case(*shapes: Shape | None, values: str = "normal", **attributes: Any) -> O
     return OpCase(shapes, values, attributes, is_large=True)
 
 
-_ramp, _positive = partial(_case, values="ramp"), partial(_case, values="positive")
+_ramp, _positive, _edges = (partial(_case, values=x) for x in ("ramp", "positive", "edges"))
 
 
 def _attention(heads: int, queries: int, keys: int, width: int) -> list[Shape]:
@@ -55,22 +55,34 @@ _TILED = {
         replace(x, shapes=(x.shapes[0], *x.shapes[1:] * 2), attributes={"training": True})
         for x in _NORMS
     ],
-    "loss": [_case((_A, _B), (_A, _B)), _ramp((_a, _b), (_a, _b), reduction="none")],
+    "loss": [_case((_a, _B), (_a, _B)), _ramp((_a, _b), (_a, _b), reduction="none")],
     "cross_entropy": [
         _case((_A, _B), (_A,), ignore_index=-100),
         _ramp((_a, _b), (_a,), reduction="none", label_smoothing=0.25),
     ],
 }
 
-_CONVOLUTION = _case((2, 64, 16, 16), (64, 64, 3, 3), (64,), padding=1)
+_LONG = 16411  # 256 tiles of 64, and a partial one: a 16-bit sum of so many stops growing
+_LONG_ROWS = [_edges((9, _LONG // 4), dim=1), _positive((1, _VOCABULARY), dim=1)]
 # A product's sizes are multiples of 64, since some libraries use tensor cores only for those.
 _PROBES = {
-    **dict.fromkeys(("reduction", "selection", "rowwise"), _case((2, _VOCABULARY), dim=1)),
-    "norm": _case((2, _VOCABULARY), (_VOCABULARY,), (_VOCABULARY,)),
-    "cross_entropy": _case((3, _VOCABULARY), (3,), reduction="none"),
-    "matmul": _case((128, 1024), (1024, 128)),
-    "linear": _case((128, 1024), (128, 1024), (128,)),
-    "convolution": _CONVOLUTION,
+    **dict.fromkeys(("reduction", "selection", "rowwise"), _LONG_ROWS),
+    "norm": [
+        _ramp((1, _VOCABULARY), (_VOCABULARY,), (_VOCABULARY,)),
+        _case((_LONG, 3), (3,), (3,), values="alike"),
+    ],
+    "cross_entropy": [
+        _ramp((2, _VOCABULARY), (2,), reduction="none"),
+        _edges((9, _LONG // 4), (9,)),
+    ],
+    "matmul": [_case((128, 1024), (1024, 128))],
+    "linear": [_case((128, 1024), (128, 1024), (128,))],
+    "convolution": [_case((2, 64, 16, 16), (64, 64, 3, 3), (64,), padding=1)],
+    "attention": [
+        _case(*_attention(1, 1, 4 * _LONG, 2), values="alike"),
+        _case(*_attention(1, 1, 2 * _LONG, 1), values="opposed"),
+        _case(*_attention(1, 4 * _LONG, 2, 2), values="alike"),
+    ],
 }
 
 
@@ -78,7 +90,7 @@ def tiled_cases(op: OpSignature) -> Iterator[OpCase]:
     """Long on every axis at once. The first is the largest."""
     if op.family.name in ("elementwise", "masked"):
         count = len(op.inputs)
-        cases = _elementwise([(_A, _B)] * count) + [_case(*[(_a, _B)] * (count - 1), (_B,))] * (
+        cases = _elementwise([(_A, _B)] * count) + [_positive(*[(_a, _b)] * (count - 1), (_b,))] * (
             count > 1
         )
     elif op.is_built_in:
@@ -100,7 +112,7 @@ def _elementwise(shapes: list[Any]) -> list[OpCase]:
 
 def probe_cases(op: OpSignature) -> Iterator[OpCase]:
     """With sums so long that a correct kernel may refuse them."""
-    cases = [_PROBES[op.family.name]] if op.family.name in _PROBES else []
+    cases = _PROBES.get(op.family.name, [])
     if not op.is_built_in:
         longest = named_axes.longest(op, _VOCABULARY)
         cases = [replace(each, values="normal", is_large=True) for each in longest]

@@ -78,6 +78,10 @@ def op_values(op: OpSignature, case: OpCase, format: Format) -> tuple[list[Array
             values = _rise_and_fall(shape if is_first or position >= len(case.shapes) else ())
         elif kind == "ramp":
             values = _ramp(shape if position <= (op.family is ATTENTION) else (), rng, length)
+        elif kind == "edges":  # the elements on either side of a tile's end outweigh all the others
+            at = (np.arange(length) % max((*shape[-1:], 1)) + 1) // 2 * 2
+            is_edge = (at > 0) & ((at % 1024 == 0) | ((at & (at - 1)) == 0))
+            values = rng.standard_normal(length) + 8 * is_edge * is_first
         elif kind == "opposed":  # neighbours are far apart, and the first input is small
             values = (
                 rng.uniform(0.5, 1, length) * np.resize((1, -1), length) / (16 if is_first else 1)
@@ -130,6 +134,10 @@ def _pattern(
         case "large":  # some are equal, so that more than one counts in a softmax
             sizes = rng.choice((100.0, 256.0, 256.0, 256.0, 1024.0), length)
             return np.asarray(np.where(sizes == 1024, -1.0, signs) * np.roll(sizes, 1))
+        case "alike":  # rows nearly repeat in pairs, so that a long sum over them does not cancel
+            return (
+                np.resize(rng.uniform(-1, 1, 6), length) + np.resize(rng.random(PERIOD), length) / 8
+            )
         case "positive":  # no sum of these cancels
             return rng.uniform(0.5, 1, length)
         case "low":
@@ -175,9 +183,12 @@ def _attention_mask(case: OpCase, shape: Shape, rng: Generator, format: Format) 
 
 
 def _ramp(shape: Shape, rng: Generator, length: int) -> Array:
-    """Values that rise along the last two axes, so that no two tiles have the same statistics."""
+    """Values that rise along the last two axes, with rows of three sizes in turn. So no two tiles,
+    and no neighbouring rows, have the same statistics."""
     slopes = sum(np.linspace(-1, 2, x).reshape(-1, *[1] * at) for at, x in enumerate(shape[:-3:-1]))
-    return np.resize(np.broadcast_to(slopes, shape), length) + rng.standard_normal(length)
+    sizes = np.resize((1, 0.25, 2), shape[-2:-1])[..., None]
+    slopes, sizes = (np.resize(np.broadcast_to(x, shape or (1,)), length) for x in (slopes, sizes))
+    return np.asarray((slopes + rng.standard_normal(length)) * sizes)
 
 
 def _rise_and_fall(shape: Shape) -> Array:

@@ -26,7 +26,7 @@ _VECTORS = ((15,), (16,), (17,))
 
 def fixed_elementwise(op: OpSignature, is_vjp: bool) -> Cases:
     count = len(op.inputs)
-    others = [case_of(*[shape] * count) for shape in (*SHAPES, *_VECTORS, (2**16 + 5,))]
+    others = [case_of(*[shape] * count) for shape in (*SHAPES, *_VECTORS)]
     pairs: list[tuple[Shape, Shape]] = [((2,), (1,)), ((3, 4), ()), ((3, 3), (3,))]
     pairs += [((3, 1), (1, 4)), ((0, 3), (1,)), ((2, 1, 3, 2), (4, 1, 2))]
     long: list[tuple[Shape, Shape]] = [((LONG,), (1,))] if is_vjp else []
