@@ -64,6 +64,7 @@ class Simulation:
         self.has_chosen = all(each.op != "noisiest" for each in steps)
         self.understated = dict.fromkeys(names, 1.0)  # how many times the noise that a glance shows
         self._batch = cache(lambda runs: dict(zip(steps, numbers[:, runs], strict=True)))
+        self.first_run = 0  # of those that glances take
         self._choices: dict[Any, int] = {}
         self._tasks: dict[Any, _Task] = {}
         self._task, self._schedule = cache(self._specialised), cache(_scheduled)
@@ -112,11 +113,10 @@ class Simulation:
         values = self._in_batches(self._roots(summed, runs), tile, batches, given)
         return self._pieces(summed, tile, values, runs)
 
-    @staticmethod
-    def _batches(position: float, runs: int) -> list[range]:
+    def _batches(self, position: float, runs: int) -> list[range]:
         """A glance takes another run in each eighth, which shows how far whole eighths can lean."""
         if runs == 1:
-            return [range(first := int(8 * position), first + 1)]
+            return [range(first := int(8 * position) + self.first_run, first + 1)]
         return [range(start, start + BATCH) for start in range(0, runs, BATCH)]
 
     def _roots(self, names: Collection[str], runs: int) -> list[_Task]:

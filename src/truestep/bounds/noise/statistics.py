@@ -220,7 +220,7 @@ def _evidence(errors: Errors, true: Array, strength: Array, limits: Any) -> tupl
     )
     if not (is_moving := strength > 0).all():
         # A zero that no run gives may only have cancelled in the truth's own arithmetic.
-        is_moving = errors.true.any(1) | errors.runs.all(0).any(1)
+        is_moving = np.asarray(errors.true.any(1) | np.any(errors.runs.all(0), 1))
     strength = strength / errors.piece.understated**2
     resolutions = limits * np.sqrt(errors.width / strength)
     evidence.count_rows(Measures(resolutions, resolutions, is_moving.astype(float)))

@@ -205,8 +205,8 @@ class Lowering:
                     given[2] = self._step(kink.op, *kink.arguments, shape=kink.shape, detail=node)
                 return self._step(primitive, *given, shape=shape, held=_common_format(given[1:]))
             case "take":
-                op = "select" if isinstance(attribute, Selection) else "take"
-                return self._step(op, *given, shape=shape, detail=attribute, held=held)
+                kind = "select" if isinstance(attribute, Selection) else "take"
+                return self._step(kind, *given, shape=shape, detail=attribute, held=held)
             case "greatest":
                 return self._step(primitive, *given, shape=shape, axes=attribute, held=held)
             case "shares":

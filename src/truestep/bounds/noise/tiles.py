@@ -22,7 +22,7 @@ Tile = Mapping[Axis, range]  # for each dimension that is cut
 Box = tuple[Any, ...]  # of slices
 
 # In elements. A step of the usual size stays in the cache. Larger ones spare work on products.
-_USUAL, _MOST_IN_A_STEP, _MOST_IN_A_RESULT = 2**17, 2**21, 2**18
+_USUAL, _MOST_IN_A_STEP, _MOST_IN_A_RESULT = 2**18, 2**21, 2**19
 ALIGNMENT = 16
 
 
