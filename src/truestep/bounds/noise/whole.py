@@ -70,7 +70,9 @@ class Whole:
             usual, spread, unseen = np.mean(runs, 0), np.std(runs, 0, ddof=1), 0.0
         else:
             variance = np.mean(((runs[0] - runs[0][-1]) ** 2 * strength)[is_known][:-1])
-            usual, spread = 0, np.sqrt(variance / strength)
+            # A lone part has none to differ from. Its one run is seldom 2.5 deviations out.
+            is_lone = np.count_nonzero(is_known) == 2
+            usual, spread = 0, abs(runs[0]) / 2 if is_lone else np.sqrt(variance / strength)
             unseen = LONE_LIMIT * (abs(runs[0][-1]) + spread[is_known].mean())
         roundoff = float(self.assumed.coarsest.roundoff)
         limit = abs(sums[1]) / strength + _LEAN_ROUNDOFFS * roundoff + self.slack + 2 * abs(usual)
