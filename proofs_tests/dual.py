@@ -31,6 +31,7 @@ DERIVATIVES = {
     "erf": lambda x, y: _bell(x),
     "erfc": lambda x, y: negate(_bell(x)),
     "cos": lambda x, y: EXACT.function("cos", add(x, divide(EXACT.function("pi"), TWO))),
+    "sin": lambda x, y: EXACT.function("cos", x),
 }
 
 
@@ -73,6 +74,10 @@ class Duals(ScalarArithmetic):
             return Dual(value)
         (a,) = arguments
         return Dual(value, multiply(a.slope, DERIVATIVES[name](a.value, value)))
+
+    def quantized(self, a, grid, direction):
+        assert grid is None, "a cast passes the cotangent on, which is not its derivative"
+        return Dual(EXACT.quantized(a.value, grid, direction))
 
     def maximum(self, a, b):
         return a if a is b else self.by_sign(self.add(a, self.negate(b)), b, None, a)

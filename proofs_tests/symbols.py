@@ -66,6 +66,9 @@ class Symbols(ScalarArithmetic):
             self._applied[name, *arguments] = self.fresh()
         return self._applied[name, *arguments]
 
+    def quantized(self, value, grid, direction):
+        return self.function(f"{direction} to {grid}", value)
+
     def by_sign(self, test, negative, zero, positive):
         """An identity with a branch in it is proved only where the test is positive."""
         return positive

@@ -47,6 +47,7 @@ def library(name, setting):
 
 UNARY = {
     **{name: library(name, name) for name in ("sqrt", "exp", "log", "tanh", "erf", "cos")},
+    "sin": library("sin", "cos"),
     "log1p": library("log1p", "log"),
     "erfc": library("erfc", "erf"),
     "rsqrt": Function(primitives.rsqrt, lambda mp, x: 1 / mp.sqrt(x), "power", True),
@@ -144,8 +145,9 @@ def limits(limit, function, operands, positions):
     low, high = limit(table(function, operands))
     low, high = over(np.minimum, low, positions), over(np.maximum, high, positions)
     first, last = every_value(operands)[positions[-1]]
-    if function is UNARY["cos"]:  # it turns at the multiples of π
-        for half_turns, turn in enumerate((1.0, -1.0)):
+    if function in (UNARY["cos"], UNARY["sin"]):  # its turns are π apart
+        offset = 0.5 * (function is UNARY["sin"])
+        for half_turns, turn in ((offset, 1.0), (offset + 1, -1.0)):
             start, end = ((x / math.pi - half_turns) / 2 for x in (first, last))
             has_turn, (least, most) = np.ceil(start) <= end, limit(np.array([turn]))
             low = np.where(has_turn, np.minimum(low, least), low)

@@ -34,7 +34,7 @@ from truestep.spec.arithmetic.forms import (
     shared,
     undecided_unless,
 )
-from truestep.spec.arithmetic.primitives import FUNCTIONS, PI, average, by_sign
+from truestep.spec.arithmetic.primitives import FUNCTIONS, PI, average, by_sign, quantized
 from truestep.spec.arithmetic.tensors import (
     broadcast_to,
     greatest,
@@ -236,6 +236,7 @@ def one_of_each_primitive():
         *(extra_roundings(x, 1), never_overflowing(x), shared(x, 2), select(flags, x, y)),
         *(reshape(x, (6,)), broadcast_to(x, (2, 2, 3)), shares(x, flags, to_first=True)),
         *(mean(x, row), squared_deviations(x, x - mean(x, row), row)),
+        quantized(x / y, "float8_e4m3fn"),
         shifted_exp(x - greatest(x, row), x, row),
     ]
     found = {}
@@ -253,8 +254,6 @@ def test_each_primitive_of_the_table_has_an_error_rule_in_every_engine(primitive
     inputs = {name: rng.uniform(1, 2, shape).astype(np.float32) for name, shape in shapes.items()}
     expected = expect(outputs, {name: floats(x) for name, x in inputs.items()}, assumed)["z"]
     assert expected.allowed.is_bounded.all()
-    if primitive == "cos":  # which the fast engines leave to the exact one
-        return
     assert agree(expected, FLOAT32)
     with working_at(FLOAT32.precision):
         compiled = expect(outputs, {name: raw(x) for name, x in inputs.items()}, assumed)["z"]

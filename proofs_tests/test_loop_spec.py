@@ -30,7 +30,7 @@ def test_the_cosine_encloses_its_whole_range_and_little_more(rng):
 def test_the_cosine_at_its_edges():
     outward = Outward(64)
     assert not outward.cos(UNDEFINED).is_defined
-    for wide in (UNKNOWN, outward.around(gmpy2.mpq(2**1000))):
+    for wide in (UNKNOWN, *(outward.around(gmpy2.mpq(x)) for x in (3**1000, 2**20000))):
         assert (outward.cos(wide).low, outward.cos(wide).high) == (-1, 1)
     assert outward.cos(outward.pi()).low == -1
     assert outward.cos(outward.around(gmpy2.mpq(0))).low == 1

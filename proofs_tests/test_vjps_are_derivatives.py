@@ -134,7 +134,8 @@ def test_the_stated_forms_and_vjp_are_those_of_the_definition(name):
 def every_primitive(x, w):
     """Those that no built-in op's definition or forms reach."""
     mixed = apply("interpolate", x, w, 0.25, 0.75)
-    return apply("cos", mixed) * apply("shared", x, attribute=2, shape=x.shape)
+    waves = apply("cos", mixed) + apply("sin", x) * apply("quantized", w, attribute=(None, "up"))
+    return waves * apply("shared", x, attribute=2, shape=x.shape)
 
 
 def test_the_derivative_of_every_primitive_is_confirmed():

@@ -28,6 +28,7 @@ class Enclosure:
 UNDEFINED = Enclosure(gmpy2.nan(), gmpy2.nan())
 # The operands were too wide to tell; more precision may.
 UNKNOWN = Enclosure(-gmpy2.inf(), gmpy2.inf())
+_LONGEST_REDUCTION = 1 << 14  # bits of π that the sine of one large number may take
 
 
 class Outward:
@@ -90,16 +91,25 @@ class Outward:
         return self._rising("erfc", value.high, value.low)
 
     def cos(self, value: Enclosure) -> Enclosure:
-        """It is monotone between the multiples of π, where it is 1 and −1 in turn."""
+        return self._wave("cos", value, 0)
+
+    def sin(self, value: Enclosure) -> Enclosure:
+        return self._wave("sin", value, -0.5)
+
+    def _wave(self, function: str, value: Enclosure, shift: float) -> Enclosure:
+        """It is monotone but where x/π + shift is an integer, and there it is 1 and −1 in turn."""
         if not value.is_defined:
             return UNDEFINED
-        halves = self.divide(value, self.pi())
+        down, up = getattr(self.down, function), getattr(self.up, function)
+        if value.low == value.high and gmpy2.get_exp(value.low) <= _LONGEST_REDUCTION:
+            return self._rising(function, value.low, value.high)
+        halves = self.add(self.divide(value, self.pi()), self.around(gmpy2.mpq(shift)))
         if not self.up.sub(halves.high, halves.low) < 2:
             return Enclosure(gmpy2.mpfr(-1), gmpy2.mpfr(1))
         first, last = int(self.up.rint_ceil(halves.low)), int(self.down.rint_floor(halves.high))
         turns = [gmpy2.mpfr(-1 if each % 2 else 1) for each in range(first, last + 1)]
-        low = min([*turns, *map(self.down.cos, _ends(value))])
-        return Enclosure(low, max([*turns, *map(self.up.cos, _ends(value))]))
+        low = min([*turns, *map(down, _ends(value))])
+        return Enclosure(low, max([*turns, *map(up, _ends(value))]))
 
     def pi(self) -> Enclosure:
         return Enclosure(self.down.const_pi(), self.up.const_pi())

@@ -7,6 +7,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from truestep.core.formats import Format
 from truestep.spec.arithmetic.arrays import Objects, each_element, objects
 from truestep.spec.arithmetic.expression import PRIMITIVES, Expression
 
@@ -74,6 +75,9 @@ class ScalarArithmetic(ABC):
 
     @abstractmethod
     def maximum(self, left: Any, right: Any) -> Any: ...
+
+    @abstractmethod
+    def quantized(self, value: Any, grid: Format | None, direction: str) -> Any: ...
 
     @abstractmethod
     def by_sign(self, test: Any, negative: Any, zero: Any, positive: Any) -> Any: ...

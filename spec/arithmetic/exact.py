@@ -6,14 +6,21 @@ from fractions import Fraction
 from typing import Any
 
 import gmpy2
-from gmpy2 import mpfr, mpq
+from gmpy2 import get_exp, mpfr, mpq
 
 from truestep.core.errors import UsageError
+from truestep.core.formats import Format
 from truestep.core.options import rational
 from truestep.spec.arithmetic.enclosure import UNDEFINED, Enclosure, Outward
 from truestep.spec.arithmetic.evaluation import ScalarArithmetic
 
 MAX_PRECISION = 1 << 16
+_TO_INTEGER: dict[str, Callable[[Any], Any]] = {
+    "nearest": round,
+    "down": math.floor,
+    "up": math.ceil,
+    "zero": math.trunc,
+}
 
 
 class Exact(ScalarArithmetic):
@@ -94,6 +101,14 @@ class Exact(ScalarArithmetic):
             return UNDEFINED
         return Enclosure(min(each.low for each in spans), max(each.high for each in spans))
 
+    def quantized(self, value: Any, grid: Format | None, direction: str) -> Any:
+        if type(value) is mpq:
+            return on_grid(value, grid, direction)
+        low, high = (on_grid(each, grid, direction) for each in ends(value))
+        if low == high and type(low) is mpq:
+            return low
+        return Enclosure(mpfr(low, 0, self._outward.down), mpfr(high, 0, self._outward.up))
+
     def span(self, value: Any) -> tuple[Any, Any]:
         return ends(value)
 
@@ -105,7 +120,7 @@ class Exact(ScalarArithmetic):
 
     def _enclosed(self, function: Callable[..., Enclosure], *values: Any) -> Any:
         result = function(*map(self._enclose, values))
-        if result.low == result.high and abs(gmpy2.get_exp(result.low)) <= self._rational_bits:
+        if result.low == result.high and abs(get_exp(result.low)) <= self._rational_bits:
             return mpq(result.low)
         return result
 
@@ -113,6 +128,31 @@ class Exact(ScalarArithmetic):
 def ends(value: Any) -> tuple[Any, Any]:
     """The least and the greatest number that an exact result can be."""
     return (value.low, value.high) if isinstance(value, Enclosure) else (value, value)
+
+
+def on_grid(number: Any, grid: Format | None, direction: str) -> Any:
+    """A rational or an MPFR number, rounded to a rational.
+
+    An MPFR number is given back if it is NaN, or so large that it must be an integer.
+    """
+    is_huge = type(number) is mpfr and (is_special(number) or get_exp(number) > MAX_PRECISION)
+    if number != number or (grid is None and is_huge):
+        return number
+    if grid is None:
+        spacing = mpq(1)
+    else:
+        largest, spacing = mpq(grid.largest), mpq(grid.smallest_subnormal)
+        number = min(max(number, -largest), largest)
+    # An MPFR number may have an exponent that is far too large for a rational.
+    if number and -spacing / 4 < number < spacing / 4:
+        number = spacing / (4 if number > 0 else -4)
+    number = mpq(number)
+    if grid is not None and number:
+        exponent = number.numerator.bit_length() - number.denominator.bit_length()
+        exponent -= abs(number) < mpq(2) ** exponent
+        spacing = max(spacing, mpq(2) ** (exponent - grid.fraction_bits))
+    steps = Fraction(*map(int, (number / spacing).as_integer_ratio()))
+    return _TO_INTEGER[direction](steps) * spacing
 
 
 def is_special(value: Any) -> bool:

@@ -1,7 +1,10 @@
 """The functions of single elements that rules and ops may use beside `+ - * / **`."""
 
 from fractions import Fraction
+from typing import Literal, get_args
 
+from truestep.core.errors import unknown
+from truestep.core.formats import Format, get_format
 from truestep.spec.arithmetic.expression import Expression, Operand, apply
 from truestep.spec.arithmetic.forms import any_of
 
@@ -14,7 +17,9 @@ FUNCTIONS = {
     "erf": "erf",
     "erfc": "erf",
     "cos": "cos",
+    "sin": "cos",
 }
+Direction = Literal["nearest", "down", "up", "zero"]
 
 PI = Expression("pi", (), None, (), is_coefficient=True)
 
@@ -56,6 +61,28 @@ def erf(value: Expression) -> Expression:
 
 def erfc(value: Expression) -> Expression:
     return apply("erfc", value)
+
+
+def sin(value: Expression) -> Expression:
+    return apply("sin", value)
+
+
+def cos(value: Expression) -> Expression:
+    return apply("cos", value)
+
+
+def quantized(
+    value: Operand, grid: Format | str | None, direction: Direction = "nearest"
+) -> Expression:
+    """`value` rounded to a format, or for None to the integers, as a part of what is true.
+
+    A format saturates at its largest number. One with no fraction bits holds 0 and powers of two.
+    A tie goes to the even multiple of the spacing, so between two powers of two to the larger.
+    """
+    if direction not in get_args(Direction):
+        raise unknown("direction", direction, get_args(Direction))
+    format = None if grid is None else get_format(grid)
+    return apply("quantized", value, attribute=(format, direction))
 
 
 def maximum(left: Operand, right: Operand) -> Expression:

@@ -8,12 +8,12 @@ import numpy as np
 from gmpy2 import mpfr, mpq
 
 from truestep.core.errors import UsageError, WorkLimitError
-from truestep.core.formats import get_format
+from truestep.core.formats import Format, get_format
 from truestep.core.options import rational
 from truestep.spec.arithmetic.arrays import Objects, each_element
 from truestep.spec.arithmetic.enclosure import Enclosure
 from truestep.spec.arithmetic.evaluation import ScalarArithmetic
-from truestep.spec.arithmetic.exact import MAX_PRECISION, Exact, ends, is_special
+from truestep.spec.arithmetic.exact import MAX_PRECISION, Exact, ends, is_special, on_grid
 from truestep.spec.arithmetic.expression import Expression
 
 
@@ -67,6 +67,9 @@ class Rounded(ScalarArithmetic):
 
     def maximum(self, left: Any, right: Any) -> Any:
         return left if gmpy2.is_nan(left) or left >= right else right
+
+    def quantized(self, value: Any, grid: Format | None, direction: str) -> Any:
+        return self.number(on_grid(value, grid, direction))
 
     def by_sign(self, test: Any, negative: Any, zero: Any, positive: Any) -> Any:
         if gmpy2.is_nan(test):

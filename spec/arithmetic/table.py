@@ -29,7 +29,7 @@ from truestep.spec.arithmetic.forms import (
     saved,
     undecided_unless,
 )
-from truestep.spec.arithmetic.primitives import PI, by_sign, exp, log, rsqrt, sqrt
+from truestep.spec.arithmetic.primitives import PI, by_sign, cos, exp, log, rsqrt, sin, sqrt
 from truestep.spec.arithmetic.tensors import (
     NOWHERE,
     Positions,
@@ -79,6 +79,10 @@ def _interpolation(numbers: ScalarArithmetic, y: Expression, *arrays: Objects) -
         return numbers.add(old, numbers.multiply(weight, numbers.add(new, numbers.negate(old))))
 
     return each_element(one, *arrays)
+
+
+def _quantized(numbers: ScalarArithmetic, y: Expression, values: Objects) -> Objects:
+    return each_element(lambda x: numbers.quantized(x, *y.attribute), values)
 
 
 def _shares(numbers: ScalarArithmetic, y: Expression, values: Objects) -> Objects:
@@ -218,6 +222,11 @@ def sent_back(values: Expression, positions: Positions, *sources: Expression) ->
     return tuple(gradients)
 
 
+def _through_quantized(u: Expression, y: Expression, a: Expression) -> Gradients:
+    """As in torch: `round` and `floor` have no slope, and a cast passes the cotangent on."""
+    return () if y.attribute[0] is None else (u,)
+
+
 def _passed_on(u: Expression, y: Expression, *arguments: Expression) -> Gradients:
     return (u,)
 
@@ -258,6 +267,7 @@ _TABLE = {
     "sqrt": _elementwise(1, _each("sqrt"), through_sqrt),
     "maximum": _elementwise(2, _each("maximum"), _through_maximum),
     "by_sign": _elementwise(4, _each("by_sign"), _through_by_sign),
+    "quantized": _elementwise(1, _quantized, _through_quantized),
     "interpolate": _elementwise(
         4, _interpolation, lambda u, y, old, new, keep, weight: (u * keep, u * weight)
     ),
@@ -267,7 +277,8 @@ _TABLE = {
     **_function("tanh", lambda u, y, a: through_tanh(u, a, saved(y))),
     **_function("erf", lambda u, y, a: _bell(u, a)),
     **_function("erfc", lambda u, y, a: -_bell(u, a)),
-    **_function("cos", lambda u, y, a: u * apply("cos", a + PI / 2)),
+    **_function("cos", lambda u, y, a: -u * sin(a)),
+    **_function("sin", lambda u, y, a: u * cos(a)),
     "reshape": _moving(
         1, lambda numbers, y, a: a.reshape(y.shape), lambda u, y, a: (reshape(u, a.shape),)
     ),

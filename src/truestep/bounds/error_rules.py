@@ -8,7 +8,7 @@ import math
 import operator
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import reduce
 from typing import Any
 
@@ -26,7 +26,7 @@ from truestep.bounds.interval import (
     lesser,
     where,
 )
-from truestep.bounds.rounding import Rounding
+from truestep.bounds.rounding import INTEGERS, Rounding
 
 UNIT = Interval(ONE, ONE)
 
@@ -224,6 +224,27 @@ def maximum(left: Interval, right: Interval) -> Interval:
     """Exact in every format."""
     low, high = greater(left.low, right.low), greater(left.high, right.high)
     return Interval(low, high, left.is_bounded & right.is_bounded)
+
+
+def quantized(value: Interval, grid: Rounding | None, direction: str) -> Interval:
+    """Rounding is monotone, so the ends round to the ends. None stands for the integers."""
+    low = _on_grid(value.low, grid or INTEGERS, direction)
+    high = low if value.is_point else _on_grid(value.high, grid or INTEGERS, direction)
+    result = Interval(low, high, value.is_bounded)
+    if grid is not None:
+        return result
+    return choose(value.magnitude() <= INTEGERS.largest, result, value.widened(ONE))
+
+
+def _on_grid(numbers: Any, grid: Rounding, direction: str) -> Any:
+    """No step of it rounds, since each result is a number of the grid or a midpoint."""
+    x = greater(lesser(numbers, grid.largest), -grid.largest)
+    down, up = -grid.above(-x), grid.above(x)
+    if direction != "nearest":
+        return where({"down": False, "up": True, "zero": x < ZERO}[direction], up, down)
+    middle = (down + up) * (ONE / 2)
+    is_even = replace(grid, precision=grid.precision - 1).above(x) <= up
+    return where((x > middle) | ((x >= middle) & is_even), up, down)
 
 
 def by_sign(test: Interval, negative: Interval, zero: Interval, positive: Interval) -> Interval:

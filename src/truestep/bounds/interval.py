@@ -233,6 +233,27 @@ def image(function: Callable[..., Enclosure], *arguments: Interval) -> Interval:
     return Interval(low, high, is_bounded)
 
 
+def wave(name: str, value: Interval, at: Callable[[str, Any], Interval]) -> Interval:
+    """The range of "sin" or "cos", from enclosures of both `at` single numbers.
+
+    The turns are π apart, so the slopes at the ends tell which of them lie between.
+    """
+    if value.is_point:
+        return at(name, value.low).undecided_unless(value.is_bounded)
+    ends = value.low, value.high
+    first, last = (at("cos", x) if name == "sin" else -at("sin", x) for x in ends)
+    width, half = value.high - value.low, OUTWARD.pi().low
+
+    def has_turn(leads_to_it: Any, leads_from_it: Any) -> Any:
+        is_passed = (width >= half) & (leads_to_it | leads_from_it)
+        return (leads_to_it & leads_from_it) | is_passed | (width * (ONE / 2) >= half)
+
+    hull = at(name, value.low).hull(at(name, value.high))
+    low = where(has_turn(first.low < ZERO, last.high > ZERO), -ONE, hull.low)
+    high = where(has_turn(first.high > ZERO, last.low < ZERO), ONE, hull.high)
+    return Interval(low, high, value.is_bounded)
+
+
 def holds(test: Callable[[Any], bool], numbers: Any) -> Any:
     """Where a test of single numbers is true."""
     result = np.frompyfunc(test, 1, 1)(numbers)

@@ -104,6 +104,10 @@ class Rounding:
         )
 
 
+# The integers, as far as a double holds the midpoints between them.
+INTEGERS = Rounding(ZERO, ONE / 2, gmpy2.mpfr(2**50), gmpy2.mpfr(2**50), 51, False)
+
+
 @lru_cache
 def rounding_to(format: Format, flushes: bool) -> Rounding:
     """Rounding to nearest in `format`, at once or by way of wider formats."""

@@ -13,7 +13,7 @@ from truestep.bounds import error_rules, row_rules
 from truestep.bounds.expansion import ALGEBRAIC, Monomial, expand
 from truestep.bounds.interval import OUTWARD, ZERO, Interval, image, once_each, point
 from truestep.bounds.overriding import lazy_kind
-from truestep.bounds.rounding import Rounding
+from truestep.bounds.rounding import Rounding, rounding_to
 from truestep.bounds.stages import Range, Stages
 from truestep.core.formats import TF32, Format
 from truestep.core.profiles import Assumptions, at_least
@@ -102,6 +102,12 @@ class Walk:
                 return error_rules.shared(arguments[0], node.attribute, coarser, max(most))
             case "maximum":
                 return error_rules.maximum(*arguments)
+            case "quantized":
+                grid, format = node.attribute[0], self._format(node)
+                codes = quantized(node.attribute, arguments[0])
+                return (
+                    stages.convert(codes, grid, format) if grid else rounding.apply_to_exact(codes)
+                )
             case "by_sign":
                 return error_rules.by_sign(*arguments)
             case name if name in (*FUNCTIONS, "sqrt", "power"):
@@ -276,6 +282,12 @@ class Walk:
 
     def _format(self, node: Expression) -> Format:
         return self._assumed.coefficient if node.is_coefficient else self._assumed.compute
+
+
+def quantized(attribute: tuple[Format | None, str], value: Interval) -> Interval:
+    """The codes that `value` can have. It serves for the truth too."""
+    grid, direction = attribute
+    return error_rules.quantized(value, rounding_to(grid, False) if grid else None, direction)
 
 
 @lru_cache(maxsize=1 << 14)

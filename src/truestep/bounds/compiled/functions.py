@@ -25,14 +25,14 @@ from truestep.bounds.compiled.nodes import (
 )
 from truestep.bounds.compiled.programs import is_paired
 from truestep.bounds.compiled.upper import pair_above
-from truestep.bounds.interval import ONE, ZERO, Interval, choose, image
+from truestep.bounds.interval import ONE, ZERO, Interval, choose, image, wave
 from truestep.bounds.overriding import Unsupported, overrides
 from truestep.bounds.rounding import Rounding
 
 
 def _on_grid(numbers: Any, precision: int, smallest_normal: float) -> Real:
     x = real(numbers)
-    reach = max(2 * max(-x.floor, x.ceiling), smallest_normal)
+    reach = 2 * max(-x.floor, x.ceiling, smallest_normal)
     span = (0.0 if x.floor >= 0 else -reach), (0.0 if x.ceiling <= 0 else reach)
     return Real("on_grid", [x], span, (precision, smallest_normal))
 
@@ -64,8 +64,11 @@ _IN_DOUBLES: dict[str, Any] = {
     "tanh": np.tanh,
     "erf": np.frompyfunc(math.erf, 1, 1),
     "erfc": np.frompyfunc(math.erfc, 1, 1),
+    "sin": np.sin,
+    "cos": np.cos,
     "power": np.power,
 }
+_WAVES = ("sin", "cos")
 _MOST_MULTIPLIED = 16
 _POLES = {"log": 0, "log1p": -1}  # each is defined only above this
 _NEVER_NEGATIVE = ("exp", "erfc", "power")
@@ -79,12 +82,14 @@ End = Sequence[Any]  # a head, and perhaps a tail
 
 
 def value_of(name: str, *arguments: Any) -> Any:
-    """For a function that rises or falls with each argument. `power` takes no negative base."""
+    """For a wave, or a function that is monotone in each argument. No base may be negative."""
     if name == "sqrt":
         return square_root(*arguments)
     if name not in _IN_DOUBLES:
         raise Unsupported(f"{name} of a tensor")
     nodes = settled(*map(real, arguments))
+    if name in _WAVES:
+        return _wave_at(name, *nodes)
     corners = list(product(*map(_ends, nodes)))
     if name == "power":
         ends = [_greatest([_bound(name, each, sign) for each in corners]) for sign in (1, -1)]
@@ -93,6 +98,14 @@ def value_of(name: str, *arguments: Any) -> Any:
         ends = [_bound(name, top, 1), _bound(name, bottom, -1)]
     shape = np.broadcast_shapes(*(each.shape for each in nodes))
     return from_ends(ends, shape, 0.0 if name in _NEVER_NEGATIVE else -math.inf, math.inf)
+
+
+def _wave_at(name: str, node: Real) -> Any:
+    """From its value at the upper end: no slope is steeper than 1."""
+    up, down, up_tail, down_tail = arrays_of(node, 4)
+    width = above(above(up, down), above(up_tail, down_tail))
+    ends = (_bound(name, [(up, up_tail)], sign) for sign in (1, -1))
+    return from_ends([(head, above(tail, width)) for head, tail in ends], node.shape, -1.0, 1.0)
 
 
 def _ends(node: Real) -> list[End]:
@@ -143,6 +156,8 @@ def range_of(name: str, *arguments: Interval) -> Interval:
     if name == "power":
         exponent = lifted(arguments[1])
         result = _by_arithmetic(x, exponent) or _power(x, exponent)
+    elif name in _WAVES:
+        result = wave(name, x, lambda own, end: Interval(*[value_of(own, end)] * 2))
     else:
         low = value_of(name, x.low)
         high = low if x.is_point else value_of(name, x.high)

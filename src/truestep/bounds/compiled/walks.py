@@ -36,7 +36,7 @@ from truestep.bounds.interval import ZERO, Interval, points
 from truestep.bounds.overriding import overrides
 from truestep.bounds.stages import Stages
 from truestep.bounds.truth import true_value
-from truestep.bounds.walk import Walk
+from truestep.bounds.walk import Walk, quantized
 from truestep.core.formats import get_format
 from truestep.core.profiles import Assumptions
 from truestep.spec.arithmetic.arrays import taken
@@ -142,6 +142,9 @@ def _true(node: Expression, x: Real, *others: Real) -> Any:
             return greater(x, others[0])
         case "by_sign":
             return where(x < 0, others[0], where(x > 0, others[2], others[1]))
+        case "quantized":
+            codes = quantized(node.attribute, Interval(x, x))
+            return between(codes.low, codes.high)
         case "sqrt":
             return _provided(x >= 0, functions.value_of("sqrt", x))
         case name if name in (*FUNCTIONS, "shifted_exp"):

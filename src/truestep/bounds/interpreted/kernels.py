@@ -21,6 +21,7 @@ from truestep.bounds.interval import (
     greater,
     image,
     lesser,
+    wave,
     where,
 )
 from truestep.bounds.overriding import Lazy, Unsupported, overrides
@@ -201,6 +202,19 @@ def _above(size: Number, precision: int, least: Any) -> Number:
     return size + shift - shift  # type: ignore[no-any-return]
 
 
+@overrides(Rounding.above, Number)
+def _next_up(rounding: Rounding, numbers: Number) -> Number:
+    """Below 0 the shift is negative too, so that the sum stays in its binade."""
+    trace, spare = numbers.trace, numbers.trace.machine.precision - rounding.precision
+    limits = np.finfo(trace.machine.dtype)
+    least, most = (gmpy2.get_exp(x) for x in (rounding.smallest_normal, rounding.largest))
+    if spare < 2 or most + spare >= limits.maxexp or least - rounding.precision <= limits.minexp:
+        raise Unsupported("a format whose midpoints the machine's numbers cannot hold")
+    size = greater(trace("binade", numbers), rounding.smallest_normal) * 2**spare
+    shift = where(numbers < 0, -size, size)
+    return numbers + shift - shift  # type: ignore[no-any-return]
+
+
 @overrides(Rounding.has, Number)
 def _has(rounding: Rounding, numbers: Number) -> Any:
     size = abs(numbers)
@@ -230,6 +244,8 @@ def range_of(name: str, *arguments: Interval) -> Interval:
     elif name == "sqrt":
         low = where(x.low > 0, -(-x.low / trace("sqrt", x.low)), ZERO)
         result = Interval(low, trace("sqrt", x.high), x.low >= 0)
+    elif name in ("sin", "cos"):
+        result = wave(name, x, _library)
     elif name in LIBRARY:
         first, last = (x.high, x.low) if name == "erfc" else (x.low, x.high)
         result = Interval(_library(name, first).low, _library(name, last).high)

@@ -16,7 +16,7 @@ import numpy as np
 from truestep.bounds.compiled.machine import native_code
 from truestep.bounds.compiled.tape import Listing, Tape
 
-LIBRARY = ("exp", "log", "log1p", "tanh", "erf", "erfc", "pow")
+LIBRARY = ("exp", "log", "log1p", "tanh", "erf", "erfc", "sin", "cos", "pow")
 REDUCTIONS = ("row_sum", "row_greatest")
 _BLOCK = 256  # elements at a time, so that the registers stay in the cache
 _PART = 64

@@ -15,7 +15,7 @@ from truestep.bounds.interpreted.kernels import range_of
 from truestep.bounds.interval import Interval, choose, point
 from truestep.bounds.overriding import Unsupported
 from truestep.bounds.stages import Range
-from truestep.bounds.walk import FURTHER_FORMS, Walk
+from truestep.bounds.walk import FURTHER_FORMS, Walk, quantized
 from truestep.core.lru_cache import LruCache
 from truestep.core.shapes import Shape
 from truestep.spec.arithmetic.expression import PRIMITIVES, Expression
@@ -23,6 +23,7 @@ from truestep.spec.arithmetic.primitives import FUNCTIONS
 
 # A step of a plan. It is given the engine, and the results of the steps before it.
 Step = Callable[["Engine", list[Planes]], Planes]
+_WITH_NUMBERS = ("integer_power", "quantized")  # whose true value depends on the attribute
 
 
 class _OneNode(Walk):
@@ -102,7 +103,7 @@ class Plan:
                 (x.negative, tuple(map(numbers, x.factors)), tuple(map(numbers, x.divisors)))
                 for x in terms
             )
-        elif primitive in ("integer_power", "extra_roundings", "shared", "widened_range"):
+        elif primitive in (*_WITH_NUMBERS, "extra_roundings", "shared", "widened_range"):
             detail = node.attribute
         names: list[Any] = [*arguments]
         if primitive == "variable":
@@ -194,9 +195,8 @@ class Plan:
             elif primitive.kind == "moving":
                 at = self._moved(node, operands)
             else:
-                exponent = node.attribute if node.primitive == "integer_power" else None
-                rule = partial(_true_rule, node.primitive, exponent)
-                at = self._applied(node, (node.primitive, exponent), rule, operands)
+                key = node.primitive, node.attribute if node.primitive in _WITH_NUMBERS else None
+                at = self._applied(node, key, partial(_true_rule, *key), operands)
             self._known[node] = at
         return at
 
@@ -274,9 +274,11 @@ _TRUE: dict[str, Callable[..., Interval]] = {
 }
 
 
-def _true_rule(name: str, exponent: int | None, engine: Engine, *operands: Interval) -> Interval:
-    if exponent is None:
+def _true_rule(name: str, attribute: Any, engine: Engine, *operands: Interval) -> Interval:
+    if attribute is None:
         return _TRUE[name](*operands)
-    if exponent < 4:  # which keeps an exact result a point
-        return error_rules.multiply(operands * exponent)
-    return range_of("power", *operands, point(Fraction(exponent)))
+    if name == "quantized":
+        return quantized(attribute, *operands)
+    if attribute < 4:  # which keeps an exact power a point
+        return error_rules.multiply(operands * attribute)
+    return range_of("power", *operands, point(Fraction(attribute)))

@@ -24,6 +24,7 @@ Array: TypeAlias = np.ndarray[Any, Any]
 _IN_DOUBT = 6
 PILOT_RUNS = 2  # which choose the forms of a glance
 _EXTREME = 2.0**250
+_TO_INTEGER = {"nearest": np.rint, "down": np.floor, "up": np.ceil, "zero": np.trunc}
 
 
 @dataclass
@@ -313,6 +314,26 @@ def _by_sign(place: Place, step: Step, test: Array, *others: Array) -> Array:
     return np.where(np.isnan(test), np.nan, result) if np.isnan(test).any() else result
 
 
+def _quantized(place: Place, step: Step, values: Array, *true: Array) -> Array:
+    """Given the true values too, the runs take the code on each side of a boundary in doubt."""
+    grid, direction = step.detail
+
+    def spacing(x: Array) -> Any:
+        if grid is None:
+            return 1.0
+        exponents = np.where(x == 0, grid.min_exponent, np.frexp(x)[1] - 1)
+        return np.ldexp(1.0, np.maximum(exponents, grid.min_exponent) - grid.fraction_bits)
+
+    x = values.astype(float)
+    if true and (doubt := _doubt(values, true[0])).any():
+        x = x + np.minimum(doubt, spacing(x)) * (2 * _turns(place, step, x.shape, 2) - 1)
+    if grid is not None:
+        largest = float(min(grid.largest, FLOAT64.largest))
+        x = np.clip(x, -largest, largest)
+    unit = np.maximum(spacing(x), np.finfo(float).smallest_subnormal)
+    return np.asarray((_TO_INTEGER[direction](x / unit) * unit).astype(place.dtype))
+
+
 def _shares(place: Place, step: Step, values: Array, *true: Array) -> Array:
     """Given the true values too, each that may be the greatest wins in some runs."""
     present, to_first = step.detail.attribute
@@ -367,7 +388,7 @@ def _plain(function: Callable[..., Any]) -> Callable[..., Array]:
     return lambda place, step, *arrays: function(*arrays)
 
 
-_UFUNCS = "add multiply negative reciprocal absolute maximum sqrt power exp log log1p tanh cos"
+_UFUNCS = "add multiply negative reciprocal absolute maximum sqrt power exp log log1p tanh cos sin"
 
 OPERATIONS: dict[str, Callable[..., Array]] = {
     **{name: _plain(getattr(np, name)) for name in _UFUNCS.split()},
@@ -386,6 +407,7 @@ OPERATIONS: dict[str, Callable[..., Array]] = {
     "noisiest": _noisiest,
     "between": _between,
     "by_sign": _by_sign,
+    "quantized": _quantized,
     "shares": _shares,
     "broadcast": _plain(lambda x: x),
     "reshape": lambda place, step, x: place.full(step.arguments[0], x).reshape(

@@ -155,7 +155,8 @@ class Simulation:
             return self._task(given[0], mode)
         if op in ("noisiest", "chosen") and mode == "glance":
             return self._task(given[self._choices.get(step.detail, 0) % len(given)], mode)
-        if op in ("size", "squares") and mode != "true":
+        # One run's few other codes would pass for the usual error of their rows.
+        if (op in ("size", "squares") and mode != "true") or (op, mode) == ("quantized", "glance"):
             return self._task(step, "true")
         if op == "drift" and mode == "glance":
             value = self._task(given[0], mode)
@@ -165,7 +166,7 @@ class Simulation:
         arguments = [self._task(each, "true" if op in ("bias", "lag") else mode) for each in given]
         if op == "noisiest":
             arguments.insert(0, self._task(given[0], "true"))
-        elif op in ("by_sign", "shares", "doubted") and mode == "thorough":
+        elif op in ("by_sign", "shares", "doubted", "quantized") and mode == "thorough":
             arguments.append(self._task(given[0], "true"))
         elif op == "number" and (mode == "true" or step.detail[1:] == (step.detail.true, 0)):
             op = "true number"

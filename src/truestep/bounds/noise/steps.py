@@ -204,6 +204,10 @@ class Lowering:
                 if (kink := given[2]).op == "between":  # each use of it may choose for itself
                     given[2] = self._step(kink.op, *kink.arguments, shape=kink.shape, detail=node)
                 return self._step(primitive, *given, shape=shape, held=_common_format(given[1:]))
+            case "quantized":
+                grid, _ = attribute
+                codes = self._step(primitive, *given, detail=attribute, held=grid or held)
+                return self._round(codes, compute, range)
             case "take":
                 kind = "select" if isinstance(attribute, Selection) else "take"
                 return self._step(kind, *given, shape=shape, detail=attribute, held=held)
@@ -439,7 +443,8 @@ def _holds_one(node: Expression) -> bool:
 
 
 def _is_computed(step: Step) -> bool:
-    return step.op == "round" or any(map(_is_computed, step.arguments))
+    """A code is exact, however its argument was rounded."""
+    return step.op == "round" or (step.op != "quantized" and any(map(_is_computed, step.arguments)))
 
 
 def _is_rounded(step: Step) -> bool:
