@@ -61,7 +61,7 @@ class OpRow(Row[OpCase]):
             raise Refusal("no case fits what the target takes")
         if dropped := len(every) - len(self._fixed):
             self._notes.append(f"{dropped} of {len(every)} fixed cases do not fit the target")
-        self._probes = list(self._fitted(probe_cases(self._op)))
+        self._probes = list(self._fitted(probe_cases(self._op, self._format)))
         # What the first failure and the latest were seen on.
         self._failed: list[tuple[OpCase, OpCall, Results, Failure]] = []
         self._huge = huge_case(target, self._format, is_vjp) if setup.huge else None

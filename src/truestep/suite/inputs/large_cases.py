@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any
 
 from truestep.adapters.inputs.cases import OpCase
+from truestep.core.formats import FLOAT32, Format
 from truestep.core.shapes import Shape
 from truestep.core.signatures import OpSignature
 from truestep.suite.inputs.families import named_axes
@@ -17,6 +18,8 @@ _A, _B, _C = 515, 521, 523
 _a, _b, _c = 131, 133, 135
 _FEW = 35
 _VOCABULARY = 50257
+# In a row of a larger vocabulary, a bfloat16 sum of tiles stops growing and a float16 one overflows.
+_LARGE_VOCABULARY = 200019
 
 
 def _case(*shapes: Shape | None, values: str = "normal", **attributes: Any) -> OpCase:
@@ -80,7 +83,8 @@ _PROBES = {
     "convolution": [_case((2, 64, 16, 16), (64, 64, 3, 3), (64,), padding=1)],
     "attention": [
         _case(*_attention(1, 1, 4 * _LONG, 2), values="alike"),
-        _case(*_attention(1, 1, 2 * _LONG, 1), values="opposed"),
+        _case(*_attention(1, 1, 4 * _LONG, 1), values="opposed"),
+        _case(*_attention(1, 1, _LONG, 1), values="rising"),
         _case(*_attention(1, 4 * _LONG, 2, 2), values="alike"),
     ],
 }
@@ -110,10 +114,16 @@ def _elementwise(shapes: list[Any]) -> list[OpCase]:
     return [OpCase(tuple(shapes), "normal"), _case(*[rows] * len(shapes))]
 
 
-def probe_cases(op: OpSignature) -> Iterator[OpCase]:
+def probe_cases(op: OpSignature, format: Format) -> Iterator[OpCase]:
     """With sums so long that a correct kernel may refuse them."""
     cases = _PROBES.get(op.family.name, [])
+    if format.precision < FLOAT32.precision and op.family.name in ("rowwise", "norm"):
+        cases = [replace(x, shapes=tuple(map(_with_larger_vocabulary, x.shapes))) for x in cases]
     if not op.is_built_in:
         longest = named_axes.longest(op, _VOCABULARY)
         cases = [replace(each, values="normal", is_large=True) for each in longest]
     return filter(None, (for_op(each, op) for each in cases))
+
+
+def _with_larger_vocabulary(shape: Shape | None) -> Shape | None:
+    return shape and tuple(_LARGE_VOCABULARY if each == _VOCABULARY else each for each in shape)

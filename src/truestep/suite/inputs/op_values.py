@@ -140,6 +140,8 @@ def _pattern(
             )
         case "positive":  # no sum of these cancels
             return rng.uniform(0.5, 1, length)
+        case "rising":  # so slowly that no tile's greatest value is far above the last one's
+            return np.linspace(0.5, 4, length)
         case "low":
             return np.asarray(draw("small", rng, length, format) - 1024)
         case "offset":
