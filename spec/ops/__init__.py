@@ -31,4 +31,4 @@ def defined(op: OpSignature) -> Op:
 
 
 def trace(op: OpSignature, inputs: Sequence[Any], attributes: Mapping[str, Any]) -> Trace:
-    return Trace(defined(op), inputs, attributes)
+    return defined(op).trace(inputs, attributes)

@@ -55,6 +55,9 @@ class Op(OpSignature):
     def __repr__(self) -> str:
         return f"<op {self.name}{self.signature}>"
 
+    def trace(self, inputs: Sequence[Any], attributes: Mapping[str, Any]) -> "Trace":
+        return Trace(self, inputs, attributes)
+
     def define_forms(self, forms: Stated) -> Stated:
         """Decorates the same function again, with all the ways in which it may be evaluated."""
         self.equations.forms = forms
@@ -81,17 +84,19 @@ class Op(OpSignature):
             np.asarray(x) if role in ("index", "mask") else role and lift(x)
             for x, role in zip(given, self.roles_of(given), strict=True)
         ]
-        return self.packed(_embedded(self, inputs, attributes))
+        return self.packed(embedded(self, inputs, attributes))
 
 
 class Trace:
     """One call of an op, as expressions over variables that are named as its real inputs.
 
     `inputs` are arrays, expressions or None. Of a real array only the shape is read, and
-    where it hides a score.
+    where it hides a score. For an expression, `visible` says that.
     """
 
-    def __init__(self, op: Op, inputs: Sequence[Any], attributes: Mapping[str, Any]) -> None:
+    def __init__(
+        self, op: Op, inputs: Sequence[Any], attributes: Mapping[str, Any], visible: Mask | None = None
+    ) -> None:
         inputs = op.complete(inputs)
         shapes = [None if each is None else each.shape for each in inputs]
         # No reader can judge a coefficient that is still to be worked out.
@@ -114,7 +119,7 @@ class Trace:
                 self._arguments[at] = variable(name, shapes[at] or ())
         self._given = list(self._arguments)
         for at in (at for at, each in enumerate(op.inputs) if each.may_be_boolean):
-            self._arguments[at] = _bias(self._arguments[at], visible_in(inputs[at]))
+            self._arguments[at] = _bias(self._arguments[at], visible_in(inputs[at] if visible is None else visible))
 
     def forward(self) -> dict[str, Expression]:
         equations = self._op.equations
@@ -174,7 +179,9 @@ def _is_number(value: Expression) -> bool:
     return value.primitive == "constant"
 
 
-def _embedded(op: Op, inputs: Sequence[Any], attributes: Mapping[str, Any]) -> list[Expression]:
+def embedded(
+    op: Op, inputs: Sequence[Any], attributes: Mapping[str, Any], visible: Mask | None = None
+) -> list[Expression]:
     """The outputs of a call inside another definition, each marked with the op's own VJP."""
     if op.equations.vjp is None:
         return list(Trace(op, inputs, attributes).forward().values())
@@ -187,7 +194,7 @@ def _embedded(op: Op, inputs: Sequence[Any], attributes: Mapping[str, Any]) -> l
 
     def traced(arguments: Sequence[Expression]) -> Trace:
         given = dict(zip(places, arguments, strict=True))
-        return Trace(op, [given.get(at, each) for at, each in enumerate(inputs)], attributes)
+        return Trace(op, [given.get(at, each) for at, each in enumerate(inputs)], attributes, visible)
 
     def vjp(cotangents: Sequence[Expression], kept: Sequence[Expression]) -> list[Optional]:
         gradients = traced(kept).gradients(entering(cotangents))

@@ -37,6 +37,7 @@ _MODULE_OF = {
     "audit": "truestep.auditing.attaching",
     "audit_optax": "truestep.auditing.attaching",
     "check": "truestep.suite.check",
+    "check_call": "truestep.suite.check_call",
     "check_op": "truestep.suite.check_op",
     "check_step": "truestep.suite.check_step",
     "check_vjp": "truestep.suite.check_op",
@@ -90,6 +91,7 @@ if _typing.TYPE_CHECKING:
     from truestep.judge.results import Result as Result
     from truestep.reports.comparison_report import ComparisonReport as ComparisonReport
     from truestep.suite.check import check as check
+    from truestep.suite.check_call import check_call as check_call
     from truestep.suite.check_op import check_op as check_op
     from truestep.suite.check_op import check_vjp as check_vjp
     from truestep.suite.check_step import check_step as check_step

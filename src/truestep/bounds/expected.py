@@ -92,6 +92,14 @@ class Expected:
         low, high, is_defined = self._true_ends()
         return np.where(is_defined, np.clip(0, low, high), np.nan)
 
+    def doubles(self) -> list[Floats]:
+        """About the truth and the ends of the bound, or NaN where there is none."""
+        ends = self.least_true(), *self._allowed_ends()
+        return [np.where(self.is_bounded, each.astype(float), np.nan) for each in ends]
+
+    def _allowed_ends(self) -> Any:
+        return self.allowed.low, self.allowed.high
+
     def _true_ends(self) -> Any:
         return self.true.low.astype(float), self.true.high.astype(float), self.true.is_bounded
 
@@ -193,6 +201,9 @@ class Deferred(Expected):
         outer = Deferred(self.fast, both)
         outer.allowed = allowed
         return outer
+
+    def _allowed_ends(self) -> Any:
+        return fast.allowed[:2] if (fast := self.fast()) else super()._allowed_ends()
 
     def _true_ends(self) -> Any:
         """The interpreter's, unless they have lost most of the values."""

@@ -75,6 +75,11 @@ class OpSignature:
         return self.family.axes is None
 
     @property
+    def reads_values(self) -> bool:
+        """Whether its equations may depend on the values of its real inputs."""
+        return False
+
+    @property
     def cotangents(self) -> tuple[str, ...]:
         """The name of each output's cotangent."""
         is_single = len(self.outputs) == 1

@@ -30,7 +30,7 @@ _MOVES = ("reshape", "transpose", "slice", "concatenate", "gather", "where")
 _ORDERED = (*_MOVES, "max", "maximum", "max_pool2d", "relu", "exp")
 _SHIFTED = ("softmax", "log_softmax", "logsumexp", "cross_entropy")
 _SIGNS = {"add": 1, "subtract": -1}
-_NEAR_LOWEST = 7 / 8  # a score that is added to a float16 mask moves it
+NEAR_LOWEST = 7 / 8  # a score that is added to a float16 mask moves it
 _ROUNDINGS = 8  # more than any admitted form has between a mask and its result
 _PIECE = 2**20  # elements that are held in float64 at a time
 
@@ -145,7 +145,7 @@ def _in_rows(op: OpSignature, inputs: Inputs, given: Mapping[str, Any], is_vjp: 
 
 def _in_a_sum(operands: Sequence[Array], sign: int) -> Masks:
     left, right = operands
-    true, low = _Sum(left, right, sign), -min(map(_largest, operands)) * _NEAR_LOWEST
+    true, low = _Sum(left, right, sign), -min(map(_largest, operands)) * NEAR_LOWEST
     where = np.asarray(_is_mask(left) | _is_mask(right))
     for piece in _pieces(where.shape):
         where[piece] &= true.at(piece, where.shape) <= low
@@ -214,7 +214,13 @@ def _is_wide(values: Array) -> bool:
 
 
 def _highest_mask(values: Array) -> Array:
-    return _pattern(-2 * _NEAR_LOWEST * 2.0 ** get_format(values.dtype).max_exponent, values)
+    return _pattern(-2 * NEAR_LOWEST * 2.0 ** get_format(values.dtype).max_exponent, values)
+
+
+def masks_in(values: Array) -> Array | None:
+    """Where they are, if it has any."""
+    with np.errstate(invalid="ignore"):
+        return _is_mask(values) if _has_mask(values) else None
 
 
 def _has_mask(values: Array) -> bool:
@@ -225,7 +231,7 @@ def _has_mask(values: Array) -> bool:
 
 def _is_mask(values: Array) -> Array:
     if not _is_wide(values):
-        return np.asarray(values <= -_largest(values) * _NEAR_LOWEST)
+        return np.asarray(values <= -_largest(values) * NEAR_LOWEST)
     found = np.asarray(bits(values) >= _highest_mask(values))
     found &= bits(values) <= _pattern(-np.inf, values)
     return found

@@ -245,6 +245,19 @@ def judge_noise(question: Question, is_hasty: bool = False) -> Outcome:
     return outcome
 
 
+def truth_and_noise(
+    value: Expression, inputs: Mapping[str, Array], assumed: Assumptions
+) -> tuple[Array, Array]:
+    """Of each element, in float64. The noise is the root mean square of the runs' errors."""
+    true, noise = np.zeros((2, *value.shape))
+    with running_tiles():
+        for each, _ in examinations(Question({"": value}, inputs, {"": true}, assumed)):
+            for _, piece in each.each(each.units, BATCH, lambda errors: errors.piece):
+                true[piece.box] = piece.true
+                noise[piece.box] = np.sqrt(np.square(piece.runs - piece.true).mean(0))
+    return true, noise
+
+
 def _unexplained_factor(
     question: Question, name: str, scaled: Mapping[Shape, float]
 ) -> Finding | None:

@@ -159,11 +159,13 @@ class OpCall:
         """Calls that differ only in their real values share one trace, if they are small."""
 
         def stated() -> dict[str, Expression]:
-            traced = trace(self.op, inputs, self.attributes)
+            is_own = inputs is self.inputs
+            traced = self.traced if is_own else trace(self.op, inputs, self.attributes)
             return traced.vjp(*(x.shape for x in cotangents)) if cotangents else traced.forward()
 
         arrays = [each for each in (*inputs, *cotangents) if each is not None]
-        if not all(isinstance(x, np.ndarray) and x.size <= _MOST_KEPT for x in arrays):
+        is_small = all(isinstance(x, np.ndarray) and x.size <= _MOST_KEPT for x in arrays)
+        if self.op.reads_values or not is_small:
             return stated()
         shapes = [None if each is None else each.shape for each in (*inputs, *cotangents)]
         known = [(each.dtype, each.tobytes()) for each in arrays if is_discrete(each)]

@@ -48,6 +48,7 @@ def judge_recorded(
     if result.verdict == "pass" and has_unjudged_ties(call, got, assumptions):
         reason = "it has tied maxima, whose shares are judged only in a smaller call"
         result = replace(result, verdict="undecided", reason=reason)
+    formats = {name: x for name, x in formats.items() if name in (*call.arrays, *outputs)}
     if len(set(formats.values())) > 1:
         notes.append(f"formats: {', '.join(f'{name} in {x}' for name, x in formats.items())}")
     return replace(result, notes=notes)

@@ -1,10 +1,12 @@
 """Judges one op or VJP that the caller has already run."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 from truestep.adapters.attention import KEPT
+from truestep.adapters.references.arguments import Arguments, found_at, leaves
+from truestep.adapters.references.op import Reference, is_reference
 from truestep.core.errors import UsageError
 from truestep.core.families import ATTENTION
 from truestep.core.formats import get_format
@@ -18,10 +20,11 @@ from truestep.judge.failure import Failure
 from truestep.judge.ops import OpCall
 from truestep.judge.recorded_op import judge_recorded
 from truestep.judge.results import Report, Result, counterexample_of, environment
+from truestep.suite.referenced import Referenced
 
 
 def check_op(
-    op: str | OpSignature,
+    op: str | OpSignature | Callable[..., Any],
     inputs: Sequence[Any],
     output: Any,
     *,
@@ -30,16 +33,21 @@ def check_op(
 ) -> Report:
     """Judges the output of an op. `attributes` are torch's, such as `dim`.
 
-    `op` is a name, or comes from `define_op`. If it has several outputs, `output` is a tuple.
-    An optional input may be None, or left off the end.
+    `op` is a name, comes from `define_op`, or is a plain function or module that takes the inputs
+    and the attributes. If it has several outputs, `output` is a tuple. An optional input may be
+    None, or left off the end.
     """
+    if is_reference(op):
+        got = {path: to_numpy(each, "a result") for path, each in leaves(output)}
+        reference = Reference(op, Arguments(op, inputs, attributes), {})
+        return _report(Referenced(reference, got, profile).forward())
     signature, attributes = with_outputs(get_op(op), attributes)
     outputs = signature.per_output(output, "result")
-    return _check_call(signature, inputs, None, outputs, profile, attributes)
+    return _report(judge_call(signature, inputs, None, outputs, profile, attributes, inputs))
 
 
 def check_vjp(
-    op: str | OpSignature,
+    op: str | OpSignature | Callable[..., Any],
     inputs: Sequence[Any],
     cotangent: Any,
     gradients: Sequence[Any],
@@ -51,20 +59,34 @@ def check_vjp(
 
     For an op with several outputs, `cotangent` is a tuple.
     """
+    if is_reference(op):
+        arguments = Arguments(op, inputs, attributes)
+        if not isinstance(gradients, tuple | list) or len(gradients) != len(inputs):
+            raise UsageError("gradients must be a tuple with one array or None for each input")
+        seeds = {path: to_numpy(each, "cotangent") for path, each in leaves(cotangent)}
+        judge = Referenced(Reference(op, arguments, {}), None, profile)
+        return _report(judge.vjp(seeds, [found_at([gradients], x) for x in arguments.paths]))
     signature, attributes = with_outputs(get_op(op), attributes)
     arrays = [to_numpy(x, "cotangent") for x in signature.per_output(cotangent, "cotangent")]
-    return _check_call(signature, inputs, signature.packed(arrays), gradients, profile, attributes)
+    cotangent = signature.packed(arrays)
+    return _report(judge_call(signature, inputs, cotangent, gradients, profile, attributes, inputs))
+
+
+def _report(result: Result) -> Report:
+    return Report(results=[result], environment=environment())
 
 
 @keeping_subnormals()
-def _check_call(
+def judge_call(
     signature: OpSignature,
     inputs: Sequence[Any],
     cotangent: Any,
     results: Sequence[Any],
     profile: Profile | str | None,
     attributes: Mapping[str, Any],
-) -> Report:
+    given: Sequence[Any],
+) -> Result:
+    """`given` are the inputs as their library holds them."""
     if not isinstance(inputs, tuple | list):
         raise UsageError(f"inputs must be a tuple of arrays, not {type(inputs).__name__}")
     arrays = [None if x is None else to_numpy(x, "an input") for x in signature.complete(inputs)]
@@ -78,9 +100,8 @@ def _check_call(
     else:
         signature.check_cotangents([x.shape for x in call.cotangents.values()], outputs)
         got = _gradients(results, call, len(inputs))
-    result = judge_recorded(call, got, profile, inputs)
-    result = result if known is None else _with_share(result, call, known)
-    return Report(results=[result], environment=environment())
+    result = judge_recorded(call, got, profile, given)
+    return result if known is None else _with_share(result, call, known)
 
 
 def _dropout_shown(

@@ -83,7 +83,9 @@ class Errors:
                     np.where(self.is_decided, each, 0)
                     for each in (self.true, self.got, self.runs, self.spread)
                 )
-        self.stored: Any = None  # the error of the truth's own store, which many elements average out
+        self.stored: Any = (
+            None  # the error of the truth's own store, which many elements average out
+        )
         if not self.is_glance or self.size <= _STEADYING:
             kept = self.true.astype(result.dtype).astype(float)
             least = underflow_of(assumed) * assumed.flushes(assumed.result_format)
@@ -260,7 +262,10 @@ def _tests(
 
 def _lean_sums(errors: Errors, weights: Any, true: Array, strength: Array) -> Array:
     """By row: Σt², Σt·e of the truth's own store, and Σt·e and Σe² of the result and each run."""
-    sums = [strength, 0 * strength if errors.stored is None else _dot(true, errors.stored * weights)]
+    sums = [
+        strength,
+        0 * strength if errors.stored is None else _dot(true, errors.stored * weights),
+    ]
     for each in (errors.error, *errors.runs):
         own = each * weights
         sums += [_dot(true, own), _dot(own, own)]

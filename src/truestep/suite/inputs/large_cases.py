@@ -18,7 +18,7 @@ _A, _B, _C = 515, 521, 523
 _a, _b, _c = 131, 133, 135
 _FEW = 35
 _VOCABULARY = 50257
-# In a row of a larger vocabulary, a bfloat16 sum of tiles stops growing and a float16 one overflows.
+# Along a larger one, a bfloat16 sum of tiles stops growing and a float16 one overflows.
 _LARGE_VOCABULARY = 200019
 
 

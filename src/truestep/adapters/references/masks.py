@@ -1,0 +1,100 @@
+"""Finds the masks in a graph: −∞, or a number near the lowest of its format.
+
+No bound holds an infinity. So a mask is followed from where it is written to the exponential that
+turns it into 0, and only the finite part of each value is computed.
+"""
+
+import math
+from fractions import Fraction
+from typing import NamedTuple
+
+import numpy as np
+
+from truestep.adapters.references import functions
+from truestep.adapters.references.graph import (
+    Tensor,
+    elementwise,
+    lift,
+    node,
+    number_in,
+    positions_in,
+    select,
+    spread,
+    values_of,
+)
+from truestep.core.formats import Format
+from truestep.judge.arrays import Array
+from truestep.judge.masks import NEAR_LOWEST
+
+UNDEFINED = lift(math.nan)
+
+
+class Masked(NamedTuple):
+    finite: Tensor
+    hidden: Array | None = None  # it broadcasts to the shape of `finite`
+    is_infinite: bool = True  # or else a mask may be a finite number
+
+
+class Masks:
+    """`storage` is the narrowest format of the call."""
+
+    def __init__(self, storage: Format) -> None:
+        self._lowest = -float(storage.largest) * NEAR_LOWEST
+        self._far = Fraction(2) ** (storage.max_exponent - 1)
+        self._found: dict[Tensor, Masked] = {}
+
+    def split(self, x: Tensor) -> Masked:
+        if x not in self._found:
+            found = self._split(x)
+            has_mask = found is not None and found.hidden is not None and found.hidden.any()
+            self._found[x] = (
+                found._replace(finite=spread(found.finite, x.shape))
+                if found and has_mask
+                else Masked(x)
+            )
+        return self._found[x]
+
+    def _split(self, x: Tensor) -> Masked | None:
+        if (values := values_of(x)) is not None and x.op != "broadcast":
+            hidden = np.asarray(values <= self._lowest)
+            return Masked(lift(np.where(hidden, 0, values)), hidden, np.isinf(values[hidden]).all())
+        if x.op == "variable" and (where := x.detail[2]):
+            return Masked(select(where[0].array, 0, x), where[0].array, where[1])
+        if x.op in ("multiply", "divide"):
+            own, scale = self.split(x.arguments[0]), x.arguments[1]
+            is_kept = own.is_infinite and 0 < (number_in(scale) or 0) < math.inf
+            return own._replace(finite=elementwise(x.op, own.finite, scale)) if is_kept else None
+        if x.op not in ("add", "select", "broadcast", "reshape", "permute", "strided", "take"):
+            return None
+        parts = list(map(self.split, x.arguments))
+        if all(each.hidden is None for each in parts):
+            return None
+        masks = [np.False_ if each.hidden is None else each.hidden for each in parts]
+        finite, is_infinite = [x.finite for x in parts], all(x.is_infinite for x in parts)
+        if x.op == "add":
+            return Masked(_added(*finite), masks[0] | masks[1], is_infinite)
+        if x.op == "select":
+            # Where one side is a mask throughout, the other may as well show through.
+            shown = [y for y, mask in zip(finite, masks, strict=True) if not mask.all()]
+            own_finite = shown[0] if len(shown) == 1 else select(x.detail.array, *finite)
+            return Masked(own_finite, np.where(x.detail.array, *masks), is_infinite)
+        if x.op == "broadcast":
+            return parts[0]
+        whole = [np.broadcast_to(mask, y.shape) for y, mask in zip(finite, masks, strict=True)]
+        hidden = np.concatenate([*map(np.ravel, whole), [False]])[positions_in(x)]
+        return Masked(node(x.op, finite, x.detail, x.shape), hidden, is_infinite)
+
+    def stood_in(self, x: Masked, axes: tuple[int, ...]) -> Tensor:
+        """With a number for each mask that is so far below its row that its exponential is 0.
+
+        A row is undefined if it holds nothing else, and undecided if its values are too large.
+        """
+        assert x.hidden is not None
+        is_empty = np.broadcast_to(x.hidden, x.finite.shape).all(axes, keepdims=True)
+        values = select(x.hidden, select(is_empty, UNDEFINED, -self._far), x.finite)
+        room = self._far / 4 - functions.greatest(functions.absolute(x.finite), axes, True)
+        return elementwise("undecided_unless", values, functions.log(room))
+
+
+def _added(left: Tensor, right: Tensor) -> Tensor:
+    return right if number_in(left) == 0 else left if number_in(right) == 0 else left + right
