@@ -261,7 +261,7 @@ _BY_ANY_NAME = {
 }
 
 
-def get_op(name: str | OpSignature) -> OpSignature:
+def get_op(name: object) -> OpSignature:
     """By its name here or in torch. An op is returned as it is."""
     if isinstance(name, OpSignature):
         return name

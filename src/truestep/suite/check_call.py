@@ -57,7 +57,7 @@ def check_call(
     # An output that is marked as having no gradient gets no cotangent, unless all are so.
     is_seeded = [getattr(x, "requires_grad", True) for x in tensors]
     cotangents = {
-        path: random.standard_normal(x.shape, np.float32).astype(x.dtype)
+        path: np.asarray(random.standard_normal(x.shape, np.float32), x.dtype)
         for (path, x), has_one in zip(outputs.items(), is_seeded, strict=True)
         if is_real(x) and (has_one or not any(is_seeded))
     }

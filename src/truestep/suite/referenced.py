@@ -96,7 +96,7 @@ class Referenced:
             assumed = resolve_profile(self._profile, self._recorded.recording.storage)
             shapes = [each.shape for each in self._reference.example]
             found = counterexample_of(self._problem, assumed.storage, shapes)
-            names = {"subject": self._reference.name, "variant": "forward"}
+            names: dict[str, Any] = {"subject": self._reference.name, "variant": "forward"}
             return result_of(Tally(), assumed, found, cases=1, **names)
         got = [self._outputs[path] for path in self._recorded.outputs]
         result = self._judged(None, [x if is_real(x) else floats(x) for x in got])

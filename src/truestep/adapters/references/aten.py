@@ -182,7 +182,7 @@ def _linear(x: Any, weight: Any, bias: Any = None) -> Any:
 def _plus_product(
     product: Callable[..., Tensor], x: Any, *operands: Any, beta: Any = 1, alpha: Any = 1
 ) -> Tensor:
-    return product(*operands) * alpha + (lift(x) * beta if beta else 0)
+    return lift(product(*operands) * alpha + (lift(x) * beta if beta else 0))
 
 
 def _as_images(name: str, rank: int, x: Tensor, *others: Any, **attributes: Any) -> Tensor:

@@ -209,7 +209,7 @@ def norm(x: Any, order: Any = 2, dim: Any = None, keepdim: bool = False) -> Tens
     if not order:
         return total(truth(x), dim, keepdim)
     terms = lift(x) ** 2 if order == 2 else absolute(x) ** order
-    return total(terms, dim, keepdim) ** (1 / Fraction(order))
+    return lift(total(terms, dim, keepdim) ** (1 / Fraction(order)))
 
 
 def rearranged(function: Callable[..., Any], *sources: Any) -> Tensor:
@@ -225,7 +225,7 @@ def stack(parts: Sequence[Any]) -> Tensor:
 def cumsum(x: Any, dim: int) -> Tensor:
     """A product with a triangle of ones, whose sums may be taken in any order."""
     if not (x := lift(x)).shape or x.shape[dim] < 2:
-        return x
+        return lift(x)
     labels, length = list[Hashable](range(x.ndim)), x.shape[dim]
     triangle = node("triangle", (), None, (length, length))
     result = [*labels]
@@ -244,7 +244,7 @@ def scan(combine: Function, x: Any, dim: int, neutral: Any) -> Tensor:
     x = lift(x)
     for step in (2**at for at in range(max((x.shape or (1,))[dim] - 1, 0).bit_length())):  # noqa: B007
         x = combine(x, rearranged(shifted, x, neutral))
-    return x
+    return lift(x)
 
 
 def product(x: Any, dim: Any = None, keepdim: bool = False) -> Tensor:

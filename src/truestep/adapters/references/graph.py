@@ -38,7 +38,11 @@ class Known:
 
     def __init__(self, array: Any) -> None:
         self.array = np.array(array, order="C")
-        self._key = self.array.shape, self.array.dtype, zlib.crc32(self.array.reshape(-1).view("B"))
+        self._key = (
+            self.array.shape,
+            self.array.dtype,
+            zlib.crc32(self.array.reshape(-1).view("B").data),
+        )
 
     def __hash__(self) -> int:
         return hash(self._key)
@@ -83,19 +87,19 @@ class Tensor:
         return self if is_number(other, 0) else elementwise("add", self, other)
 
     def __radd__(self, other: Any) -> Tensor:
-        return self + other
+        return self.__add__(other)
 
     def __sub__(self, other: Any) -> Tensor:
         return self + -lift(other)
 
     def __rsub__(self, other: Any) -> Tensor:
-        return -self + other
+        return (-self).__add__(other)
 
     def __mul__(self, other: Any) -> Tensor:
         return self if is_number(other, 1) else elementwise("multiply", self, other)
 
     def __rmul__(self, other: Any) -> Tensor:
-        return self * other
+        return self.__mul__(other)
 
     def __truediv__(self, other: Any) -> Tensor:
         return self if is_number(other, 1) else elementwise("divide", self, other)
@@ -167,7 +171,7 @@ def values_of(x: Tensor) -> Array | None:
 
 
 def unspread(x: Tensor) -> Tensor:
-    return x.arguments[0] if x.op == "broadcast" else x  # type: ignore[no-any-return]
+    return x.arguments[0] if x.op == "broadcast" else x
 
 
 _FOLDED = {"negate": np.negative, "add": np.add, "multiply": np.multiply, "maximum": np.maximum}
@@ -198,7 +202,7 @@ def built_in(name: str, *inputs: Any, **attributes: Any) -> Tensor:
     """An index or a mask is an array."""
     op = OPS[name]
     given = op.complete([x if x is None or isinstance(x, Tensor) else Known(x) for x in inputs])
-    shapes = [x and (x.array if isinstance(x, Known) else x).shape for x in given]
+    shapes = [x if x is None else getattr(x, "array", x).shape for x in given]
     resolved = op.resolve(attributes)
     return node(name, given, tuple(resolved.items()), op.output_shape(shapes, resolved))
 
@@ -209,8 +213,8 @@ def select(mask: Array, chosen: Any, other: Any) -> Tensor:
     if mask.all() or not mask.any():
         return spread(own[not mask.all()], shape)
     mask = _compact(mask)
-    if all(each is not None for each in map(values_of, own)):
-        return spread(lift(np.where(mask, *map(values_of, own))), shape)  # type: ignore[call-overload]
+    if (first := values_of(own[0])) is not None and (second := values_of(own[1])) is not None:
+        return spread(lift(np.where(mask, first, second)), shape)
     return spread(
         node("select", own, Known(mask), broadcast(mask.shape, *(x.shape for x in own))), shape
     )
@@ -278,7 +282,7 @@ def strided_positions(shape: Sequence[int], strides: Sequence[int], offset: int)
 def positions_in(x: Tensor) -> Array:
     """Where each element of a tensor that only moves them comes from."""
     if x.op in ("take", "strided"):
-        return x.detail.array if x.op == "take" else strided_positions(x.shape, *x.detail)  # type: ignore[no-any-return]
+        return x.detail.array if x.op == "take" else strided_positions(x.shape, *x.detail)
     positions = np.arange(x.size).reshape(x.arguments[0].shape)
     return positions.transpose(x.detail) if x.op == "permute" else positions.reshape(x.shape)
 

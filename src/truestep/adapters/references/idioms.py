@@ -205,7 +205,7 @@ def _sigmoid(x: Tensor) -> Tensor | None:
         if exponent == -1 and "exp" in terms and is_number(terms.get("number"), 1):
             (power,) = terms["exp"].arguments
             rest = [*factors[:at], *factors[at + 1 :]]
-            if (terms["exp"], 1) in rest:
+            if (terms["exp"], _ONE) in rest:
                 rest.remove((terms["exp"], _ONE))
                 return _times(functions.sigmoid(power), rest)
             negated = power.arguments[0] if power.op == "negate" else -power
@@ -216,7 +216,7 @@ def _sigmoid(x: Tensor) -> Tensor | None:
 def _silu(x: Tensor) -> Tensor | None:
     factors = _factors(x)
     for gate in (each for each, exponent in factors if each.op == "sigmoid" and exponent == 1):
-        if (gate.arguments[0], 1) in factors:
+        if (gate.arguments[0], _ONE) in factors:
             factors.remove((gate, _ONE))
             factors.remove((gate.arguments[0], _ONE))
             return _times(functions.silu(gate.arguments[0]), factors)
@@ -270,11 +270,13 @@ def _norm(x: Tensor) -> Tensor | None:
         if spread_.op == "mean" and _squared(inner) is above:
             name = "rms_norm"
         elif spread_.attributes.get("correction") == 0 and _centred(above, axes) is inner:
-            name, above = "layer_norm", inner
+            name = "layer_norm"
         else:
             continue
         if axes:
-            return _times(_normalised(name, above, axes, eps), rest)
+            return _times(
+                _normalised(name, above if name == "rms_norm" else inner, axes, eps), rest
+            )
     return None
 
 

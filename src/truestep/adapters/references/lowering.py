@@ -164,7 +164,7 @@ class Lowering:
         first, *others = map(self, x.arguments)
         match x.op:
             case "power":
-                return _power(first, *others, number_in(x.arguments[1]))
+                return _power(first, others[0], number_in(x.arguments[1]))
             case "difference":
                 return no_reassociation(first) - no_reassociation(others[0])
             case "quantized":

@@ -57,7 +57,9 @@ class Masks:
     def _split(self, x: Tensor) -> Masked | None:
         if (values := values_of(x)) is not None and x.op != "broadcast":
             hidden = np.asarray(values <= self._lowest)
-            return Masked(lift(np.where(hidden, 0, values)), hidden, np.isinf(values[hidden]).all())
+            return Masked(
+                lift(np.where(hidden, 0, values)), hidden, bool(np.isinf(values[hidden]).all())
+            )
         if x.op == "variable" and (where := x.detail[2]):
             return Masked(select(where[0].array, 0, x), where[0].array, where[1])
         if x.op in ("multiply", "divide"):
@@ -69,7 +71,7 @@ class Masks:
         parts = list(map(self.split, x.arguments))
         if all(each.hidden is None for each in parts):
             return None
-        masks = [np.False_ if each.hidden is None else each.hidden for each in parts]
+        masks = [np.array(False) if each.hidden is None else each.hidden for each in parts]
         finite, is_infinite = [x.finite for x in parts], all(x.is_infinite for x in parts)
         if x.op == "add":
             return Masked(_added(*finite), masks[0] | masks[1], is_infinite)
@@ -90,7 +92,7 @@ class Masks:
         A row is undefined if it holds nothing else, and undecided if its values are too large.
         """
         assert x.hidden is not None
-        is_empty = np.broadcast_to(x.hidden, x.finite.shape).all(axes, keepdims=True)
+        is_empty = np.asarray(np.broadcast_to(x.hidden, x.finite.shape).all(axes, keepdims=True))
         values = select(x.hidden, select(is_empty, UNDEFINED, -self._far), x.finite)
         room = self._far / 4 - functions.greatest(functions.absolute(x.finite), axes, True)
         return elementwise("undecided_unless", values, functions.log(room))

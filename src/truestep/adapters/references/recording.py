@@ -112,7 +112,7 @@ class Meaning:
     def gradients(self, cotangents: tuple[str, ...]) -> dict[str, Expression]:
         if cotangents not in self._gradients:
             seeds = [variable(x, y.shape) for x, y in zip(cotangents, self._outputs, strict=True)]
-            found = {}
+            found = dict[str, Expression]()
             for is_tabled, lowering in enumerate(self._lowerings):
                 own = {
                     name: lowering.variables.get(name, variable(name, shape))
@@ -128,8 +128,8 @@ class Meaning:
     def reals(self, values: Mapping[str, Array]) -> dict[str, Array]:
         """With the arrays that its expressions read beside the inputs."""
         found, tables = dict(values), dict[str, Tensor]()
-        for each in self._lowerings:
-            found, tables = found | each.known, tables | each.tables
+        for lowering in self._lowerings:
+            found, tables = found | lowering.known, tables | lowering.tables
         if tables:
             wide = meaning_of(tuple(tables.values()), FLOAT32)
             used = {x.attribute for x in wide.nodes if x.primitive == "variable"}

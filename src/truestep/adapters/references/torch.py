@@ -107,7 +107,7 @@ class _Recorder(TorchDispatchMode):
         elif not isinstance(value, Tensor) and not tensor.is_floating_point():
             self._held[tensor.untyped_storage()] = None
         elif _fills(tensor):
-            order = sorted(range(tensor.ndim), key=lambda at: -tensor.stride(at))
+            order = sorted(range(tensor.ndim), key=lambda at: -tensor.stride()[at])
             own = graph.spread(graph.lift(value), tensor.shape)
             self._held[tensor.untyped_storage()] = graph.permute(own, order)
         else:
@@ -161,7 +161,7 @@ class _Recorder(TorchDispatchMode):
         for each in tensors:
             self.content(each)
             if (storage := each.untyped_storage()) in self._outside:
-                self._overwritten.append((storage, storage.clone()))
+                self._overwritten.append((storage, storage.clone()))  # type: ignore[no-untyped-call]
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         is_outermost = not self._open
@@ -413,7 +413,7 @@ def _is_composite(op: Any) -> bool:
 
 def _is_in_a_function() -> bool:
     """The forward of a custom autograd function runs without gradients, and yet has one."""
-    apply = torch.autograd.Function.apply.__code__  # type: ignore[attr-defined]
+    apply = torch.autograd.Function.apply.__code__
     return any(frame.f_code is apply for frame, _ in traceback.walk_stack(None))
 
 
