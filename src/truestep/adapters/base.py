@@ -1,7 +1,7 @@
 """What the suite needs from a target."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from types import MappingProxyType
 from typing import Any, Self
@@ -148,6 +148,7 @@ class OpTarget(ABC):
 
     features: frozenset[str] = frozenset({"layouts", "negative-strides"})
     has_vjp = True
+    formats: Collection[Format] | None = None  # those of its rows, unless others are named
     is_torch = False
     draws_dropout = False  # attention's, whose mask it is then not given
     backward: "OpTarget | None" = None  # what the VJP is judged on, if not on this

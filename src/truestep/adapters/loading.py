@@ -160,12 +160,17 @@ def _installed_backend() -> str:
     raise UsageError(f"the keras target needs a backend installed: {', '.join(_KERAS_BACKENDS)}")
 
 
-def find_op(name: Any) -> OpSignature:
-    if not isinstance(name, str) or not (":" in name or name.endswith(".py")):
-        return get_op(name)
-    if not isinstance(found := load_value(name, "op"), OpSignature):
-        raise UsageError(f"{name} is no op; decorate its definition with define_op")
-    return found
+def find_op(name: Any) -> OpSignature | Callable[..., Any]:
+    """A function that is no op is a reference."""
+    if isinstance(name, str) and (":" in name or name.endswith(".py")):
+        if not callable(found := load_value(name, "op")):
+            raise UsageError(f"{name} must be a function, not {type(found).__name__}")
+        name = found
+    if isinstance(name, type):
+        raise UsageError(
+            f"a reference is a function or a module's instance, not the class {name.__name__}"
+        )
+    return name if callable(name) else get_op(name)
 
 
 def find_rule(name: Any) -> Rule:

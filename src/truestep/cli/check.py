@@ -66,6 +66,9 @@ def check(
     ] = None,
     settings: Settings = None,
     names: Names = None,
+    example: Annotated[
+        str | None, option("--example", "E", "file.py:name, with the arguments of a reference.")
+    ] = None,
     rank: Annotated[int | None, option("--rank", "N", "The one rank that an op takes.")] = None,
     sizes: Annotated[
         Several, option("--sizes", "AXIS=SIZES", "What an op takes: head_dim=64,128, k=16n, 2^n.")
@@ -130,6 +133,7 @@ def check(
             "numpy" if chosen is None else chosen,
             rule=split(rule),
             op=split(op),
+            example=example,
             dtype=split(dtype),
             options=_read_settings(settings),
             names=pairs(names, "--map"),

@@ -14,7 +14,10 @@ Returned = TypeVar("Returned")
 
 _PAIRS = {"set": "options", "map": "names", "sizes": "sizes"}
 _SWITCHES = ("huge", "update-expected")
-_VALUED = "rule|op|dtype|rank|library|without|profile|device|jobs|budget|seed|case|expected|timeout"
+_VALUED = (
+    "rule|op|example|dtype|rank|library|without|profile|device|jobs|budget|seed|case|expected"
+    "|timeout"
+)
 # A flag may be only named, as in "--rank applies to ops". What follows is its value if it is no
 # ordinary word: it has a capital, a digit or a sign, or is one of these.
 _WORDS = "vjp|layouts|groups|reloads|modes|accumulation|torch|jax|numpy|cuda|strict|loose"

@@ -26,6 +26,7 @@ from truestep.adapters.loading import (
     origin_of,
 )
 from truestep.adapters.op_calls import omissions, plain_case
+from truestep.adapters.references.target import referenced_op
 from truestep.adapters.users.catalog import users_op
 from truestep.core.errors import UsageError, unknown
 from truestep.core.op_table import OPS
@@ -90,7 +91,12 @@ def is_library(target: Any) -> bool:
 
 def find_targets(target: Any, request: Request) -> tuple[str, list[Target]]:
     """The target's name, and one adapter for each rule, path and op that is asked for."""
-    ops = list(dict.fromkeys(map(find_op, request.ops)))
+    found = list(dict.fromkeys(map(find_op, request.ops)))
+    ops = [each for each in found if isinstance(each, OpSignature)]
+    if len(ops) < len(found):
+        return _against_reference(target, found, request)
+    if request.example is not None:
+        raise UsageError("--example is for an op that is a plain reference function or module")
     if (is_library(target) or isinstance(target, Program)) and not all(x.is_built_in for x in ops):
         raise UsageError(f"an op of your own needs a function of your own, and not {target}")
     _check_request(request, ops)
@@ -104,6 +110,21 @@ def find_targets(target: Any, request: Request) -> tuple[str, list[Target]]:
         return target, _built_in(target, rules, ops, request)
     name, origin = _named_origin(target)
     return name, _users(origin, rules, ops, request)
+
+
+def _against_reference(
+    target: Any, ops: Sequence[Any], request: Request
+) -> tuple[str, list[Target]]:
+    if is_library(target) or isinstance(target, Program):
+        raise UsageError(f"a reference needs a function of your own, and not {target}")
+    if ops[1:] or request.rules or request.renames or request.rank is not None:
+        raise UsageError("a reference takes no other --op, and no --rule, --map or --rank")
+    name, origin = _named_origin(target)
+    found = referenced_op(
+        origin, ops[0], request.example, request.settings, request.library, request.of
+    )
+    _check_request(request, [found.op])
+    return name, [found]
 
 
 def black_box(target: Any, request: Request) -> BlackBox:

@@ -1,6 +1,6 @@
 """`truestep.check`: the conformance suite."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
@@ -37,7 +37,8 @@ def check(
     target: Any = "numpy",
     *,
     rule: str | Rule | Iterable[str | Rule] | None = None,
-    op: str | OpSignature | Iterable[str | OpSignature] | None = None,
+    op: str | OpSignature | Callable[..., Any] | Iterable[str | OpSignature] | None = None,
+    example: Any = None,
     dtype: Any = None,
     options: Mapping[str, Any] | None = None,
     names: Mapping[str, str] | None = None,
@@ -63,7 +64,9 @@ def check(
         "module:name", a function, a class, a module or a `Program`.
     rule, op, dtype: one or several. The default is all that a library has, or the rule that
         `identify` finds, in four formats. A rule or an op may come from `define_rule` or
-        `define_op`, as a value or as "file.py:name".
+        `define_op`, as a value or as "file.py:name". An op may also be a plain function or module,
+        which is then the spec.
+    example: the arguments of one call of such a reference. Its dtype is then the default.
     options: arguments to hold fixed, such as {"fused": True} or {"dim": -1}.
     names: the target's own names for arguments and state, such as {"lr": "learning_rate"}.
     rank: the one rank that an op's first input has.
@@ -99,7 +102,7 @@ def check(
     assumed = [_assumptions(profile, each, settings, place) for each in formats or HARDWARE_FORMATS]
     setups = [Setup(each, seed, dropped, huge, place) for each in assumed]
     request = Request(_several(rule), _several(op), settings, renames, rank, dropped, library)
-    request = replace(request, sizes=as_mapping(sizes, "sizes"))
+    request = replace(request, sizes=as_mapping(sizes, "sizes"), example=example)
     if request.sizes and not request.ops:
         raise UsageError("--sizes names the axes of an op, so it needs --op")
     jobs = None if jobs is None else at_least("jobs", jobs, 1)
@@ -134,7 +137,12 @@ def _worker(
     huge: bool,
 ) -> Worker | None:
     """None if the target is to run in this process."""
-    texts = (target, *request.rules, *request.ops)
+    texts = (
+        target,
+        *request.rules,
+        *request.ops,
+        "" if request.example is None else request.example,
+    )
     is_text, is_serial = all(isinstance(x, str) for x in texts), budget is not None or huge
     if (jobs or 1) > 1 and (is_serial or not is_text):
         raise UsageError("more than one job needs a target given as text, no budget and no --huge")
@@ -182,6 +190,6 @@ def _identified(target: Any, request: Request, device: str) -> tuple[Request, li
 def _several(value: Any) -> list[Any]:
     if value is None:
         return []
-    if isinstance(value, str | type) or not isinstance(value, Iterable):
+    if isinstance(value, str) or callable(value) or not isinstance(value, Iterable):
         return [value]
     return list(dict.fromkeys(sorted(value, key=str) if isinstance(value, set) else value))

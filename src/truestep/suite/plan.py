@@ -98,7 +98,7 @@ class Plan:
 
 
 def _has_format(row: PlannedRow) -> bool:
-    formats = row.target.formats if isinstance(row.target, RowTarget) else None
+    formats = None if isinstance(row.target, OptimizerTarget) else row.target.formats
     return formats is None or row.format in formats
 
 

@@ -19,13 +19,14 @@ Target = OptimizerTarget | OpTarget | RowTarget
 @dataclass(frozen=True)
 class Request:
     rules: Sequence[str | Rule]
-    ops: Sequence[str | OpSignature]
+    ops: Sequence[Any]  # names, ops and references
     settings: Mapping[str, Any]
     renames: Mapping[str, str]
     rank: int | None = None
     without: frozenset[str] = frozenset()
     library: str | None = None
     sizes: Mapping[str, Any] = field(default_factory=dict)  # as the user wrote them
+    example: Any = None  # of a reference's arguments
 
     def of(self, op: OpSignature) -> OpRequest:
         asked = self.settings, self.renames, self.rank, self.without, self.library

@@ -35,7 +35,7 @@ from truestep.core.signatures import REQUIRED, OpSignature
 from truestep.judge.failure import Refusal
 
 # Names that a call or its reproduction uses for something else.
-_RESERVED = {
+RESERVED = {
     "call",
     "copy",
     "cotangent",
@@ -201,7 +201,7 @@ def first_bound(guesses: Iterable[Callable[[], Bound]]) -> Bound:
 def _hold(scope: Scope, origin: Origin, op: OpSignature) -> str:
     """Puts a user's object in the scope, under a name that hides no other."""
     name, lines = origin.name.replace(".", "_"), list(origin.imports)
-    if name in _RESERVED or name in op.signature.parameters:
+    if name in RESERVED or name in op.signature.parameters:
         name = f"my_{name}"
     scope.hold(name, origin.value, lines + [f"{name} = {origin.name}"] * (name != origin.name))
     return name

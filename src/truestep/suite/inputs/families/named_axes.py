@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
-from itertools import islice
+from itertools import combinations, islice
 from typing import Any
 
 from truestep.adapters.inputs.cases import OpCase
@@ -67,7 +67,10 @@ def drawn(draw: Draw, op: OpSignature) -> Structure:
 
 
 def tiled(op: OpSignature) -> list[OpCase]:
-    """The two largest that can be afforded, as long on every axis at once. The lengths differ."""
+    """The two largest that can be afforded, as long on every axis at once. The lengths differ.
+
+    If those cross no tiles, each pair of axes does so in turn. A large example is run too.
+    """
     axes, rank = _axes(op), len(_axes(op).example[BATCH])
     batches = [(1,) * x for x in range(rank)] if axes.names else [(131,)]
 
@@ -79,7 +82,12 @@ def tiled(op: OpSignature) -> list[OpCase]:
         every = (sizes(length, leading) for leading in batches or [()])
         return next((x for each in every for x in _cases(op, [each], _MOST_TILED_WORK)), None)
 
-    return list(islice(filter(None, map(first, _TILED)), 2))
+    found = dict(islice(((x, each) for x in _TILED if (each := first(x))), 2))
+    short = {BATCH: (2,) * rank, **dict.fromkeys(axes.names, 2)}
+    pairs = combinations(axes.names, 2) if max(found, default=0) < _TILED[1] else ()
+    crossing = ({**short, x: _TILED[1], y: _TILED[1] + 2} for x, y in pairs)
+    example = [] if _cases(op, [{}]) else [OpCase(axes.shapes({}))]
+    return [*example, *found.values(), *_cases(op, crossing, _MOST_TILED_WORK)]
 
 
 def longest(op: OpSignature, length: int) -> list[OpCase]:
