@@ -19,11 +19,12 @@ from truestep.bounds.compiled.programs import in_threads
 from truestep.bounds.noise.runs import BATCH, MOST_RUNS, Piece, Simulation
 from truestep.bounds.noise.statistics import ELEMENT_LIMIT, Errors, Finding, Look, look_at
 from truestep.bounds.noise.steps import Lowering, is_narrow
-from truestep.bounds.noise.tiles import Box, tilings
+from truestep.bounds.noise.tiles import Box, Tiling, tilings
 from truestep.bounds.noise.whole import Whole
 from truestep.bounds.verdict import Evidence
 from truestep.core.errors import WorkLimitError
 from truestep.core.formats import FLOAT32, FLOAT64, get_format
+from truestep.core.lru_cache import LruCache
 from truestep.core.profiles import Assumptions
 from truestep.core.shapes import Shape
 from truestep.core.subnormals import keeping_subnormals
@@ -39,6 +40,9 @@ _GROSS = 5  # times a limit: if most rows are wrong, that needs no second look
 _FEWEST_GLANCED = 2048  # elements of the largest step
 _MOST_UNHURRIED = 2**16  # and the same, for a hasty examination to choose its forms
 _MOST_IN_A_TILE = 2**26
+_MOST_PLANNED = 2**20  # elements of an input, since a plan that is kept may list as many positions
+
+_plans: LruCache[tuple[Lowering, list[tuple[list[str], Tiling]]]] = LruCache(8)
 
 
 @dataclass(frozen=True)
@@ -217,9 +221,15 @@ def examinations(question: Question, is_hasty: bool = False) -> Iterator[tuple[E
     """Each with whether it is large enough for a glance. A hasty one glances at the first forms."""
     formats = {name: get_format(each.dtype) for name, each in question.inputs.items()}
     traced = {name: question.traced[name] for name in question.outputs}
-    lowering = Lowering(traced, formats, question.assumed, question.first_forms)
-    roots = {name: [lowering.values[name], lowering.magnitudes[name]] for name in traced}
-    for names, tiling in tilings(roots):
+
+    def planned() -> tuple[Lowering, list[tuple[list[str], Tiling]]]:
+        lowering = Lowering(traced, formats, question.assumed, question.first_forms)
+        return lowering, tilings({x: [lowering.values[x], lowering.magnitudes[x]] for x in traced})
+
+    key = *traced.items(), *formats.items(), question.assumed, question.first_forms
+    is_small = all(each.size <= _MOST_PLANNED for each in question.inputs.values())
+    lowering, parts = _plans.get(key if is_small else None, planned)
+    for names, tiling in parts:
         if tiling.peak > _MOST_IN_A_TILE:
             raise WorkLimitError(
                 f"{tiling.peak:,} elements that cannot be cut into tiles are past the limit of "

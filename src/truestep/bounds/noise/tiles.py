@@ -7,7 +7,7 @@ sums whose results are not spread along it again. Those are added up over its ti
 import itertools
 import math
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -23,6 +23,7 @@ Box = tuple[Any, ...]  # of slices
 
 # In elements. A step of the usual size stays in the cache. Larger ones spare work on products.
 _USUAL, _MOST_IN_A_STEP, _MOST_IN_A_RESULT = 2**18, 2**21, 2**19
+_USUAL_IF_ELEMENTWISE = 2**16
 ALIGNMENT = 16
 
 
@@ -68,14 +69,14 @@ class Tiling:
         return self.summed is not None and self.summed not in self.dimensions[step]
 
 
-def tilings(roots: Mapping[str, Sequence[Step]]) -> Iterator[tuple[list[str], Tiling]]:
+def tilings(roots: Mapping[str, Sequence[Step]]) -> list[tuple[list[str], Tiling]]:
     """Results share their tiles and so their work, unless each alone takes far less memory."""
     joint = _Planner(list(roots.values())).tiling()
     if len(roots) > 1 and joint.peak > _MOST_IN_A_STEP:
         apart = [([name], _Planner([each]).tiling()) for name, each in roots.items()]
         if 2 * max(each.peak for _, each in apart) <= joint.peak:
-            return iter(apart)
-    return iter([(list(roots), joint)])
+            return apart
+    return [(list(roots), joint)]
 
 
 class _Planner:
@@ -85,6 +86,7 @@ class _Planner:
         self._results = [each[0] for each in roots]
         self._steps = steps_of([x for each in roots for x in each])
         self._held = [x for x in self._steps if x.op != "broadcast" or x in self._results]
+        self._usual = _USUAL if any(x.op in ADDITIVE for x in self._steps) else _USUAL_IF_ELEMENTWISE
         self._parent: dict[Axis, Axis] = {}
         self._whole: list[Axis] = []
         self._crossed: list[tuple[Axis, Step]] = []
@@ -146,7 +148,7 @@ class _Planner:
 
     def tiling(self) -> Tiling:
         plan = Tiling(peak=max(each.size for each in self._held))
-        if plan.peak <= _USUAL:
+        if plan.peak <= self._usual:
             return plan
         for each in self._steps:
             self._link(each)
@@ -199,7 +201,7 @@ class _Planner:
         def work(chunks: Mapping[Axis, int]) -> float:
             return memory(chunks) * math.prod(plan.lengths[x] / y for x, y in chunks.items())
 
-        while (peak := max(part(*kind, plan.chunks) for kind in kinds)) > _USUAL:
+        while (peak := max(part(*kind, plan.chunks) for kind in kinds)) > self._usual:
             halved = {}
             for name in (x for x in sums if not sums[x] or plan.summed in (None, x)):
                 half = -(-plan.chunks.get(name, plan.lengths[name]) // 2)
