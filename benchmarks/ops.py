@@ -12,6 +12,7 @@ import llvmlite
 import numpy as np
 import torch
 from timing import Step, processor, time_round
+from torch.nn import functional
 
 from truestep.backends import get_backend
 from truestep.core.op_table import OPS
@@ -21,6 +22,7 @@ ROUNDS, REPEATS = 5, 7
 REST = 0.03  # seconds; neither side's threads spin for longer
 
 ROWS, LOGITS, IMAGES = (512, 1024), (512, 1000), (32, 32, 28, 28)
+HEADS = (4, 8, 256, 64)
 
 
 class Case(NamedTuple):
@@ -61,6 +63,13 @@ CASES = [
     Case("batch_norm", [IMAGES, None, None, (32,), (32,)], {"training": True}),
     Case("scaled_dot_product_attention", [(4, 4, 128, 64)] * 3 + [None] * 2, {"is_causal": True}),
     Case("cross_entropy", [LOGITS, LOGITS[:1]]),
+    *(Case(op, [ROWS, ROWS]) for op in ("swiglu", "geglu")),
+    Case("swiglu", [ROWS, None], variant="packed"),
+    Case("group_norm", [IMAGES, (32,), (32,)], {"num_groups": 8}),
+    Case("rope", [HEADS, *[(256, 32)] * 2]),
+    Case("rope", [HEADS, *[(256, 32)] * 2], {"interleaved": True}, "interleaved"),
+    Case("kl_div", [LOGITS, LOGITS], {"reduction": "batchmean"}),
+    Case("linear_cross_entropy", [(256, 256), (8000, 256), (256,), None]),
 ]
 
 
@@ -80,8 +89,19 @@ def draw(case: Case, generator: np.random.Generator) -> list[Any]:
     return inputs
 
 
+def rope(input: Any, cos: Any, sin: Any, interleaved: bool = False) -> torch.Tensor:
+    x, y = input.unflatten(-1, (-1, 2)).unbind(-1) if interleaved else input.chunk(2, -1)
+    turned = [x * cos - y * sin, y * cos + x * sin]
+    return torch.stack(turned, -1).flatten(-2) if interleaved else torch.cat(turned, -1)
+
+
 def by_torch(case: Case, tensors: list[Any]) -> torch.Tensor:
     op = OPS[case.op]
+    if case.op == "rope":
+        return rope(*tensors, **case.attributes)
+    if case.op in ("swiglu", "geglu"):
+        gate, up = tensors[0].chunk(2, -1) if tensors[1] is None else tensors
+        return (functional.silu if case.op == "swiglu" else functional.gelu)(gate) * up
     function = reduce(getattr, op.torch_name.split("."), torch)
     if case.op == "dropout":
         return function(*tensors, 1 / (1 - case.attributes["p"]))

@@ -26,6 +26,6 @@ def calls(op, rng, most_work):
         inputs, cotangent = op_values(op, replace(case, values="small"), FLOAT64)
         for at, declared in enumerate(op.declared(len(inputs))):
             if inputs[at] is not None and inputs[at].dtype == np.float64:
-                low = 0 if declared.domain in ("positive", "variance") else -3
+                low = 0 if declared.domain in ("positive", "variance", "share") else -3
                 inputs[at] = rationals(inputs[at].shape, rng, low)
         yield inputs, case.attributes, rationals(cotangent.shape, rng)

@@ -131,6 +131,9 @@ CALLS = {
     "layer_norm": ([ROWS, (3,), (3,)], {"eps": "1/10"}),
     "rms_norm": ([ROWS, (3,)], {"eps": "1/10"}),
     "batch_norm": ([IMAGES, *[(2,)] * 4], {"training": True, "eps": "1/10"}),
+    "group_norm": ([IMAGES, (2,), (2,)], {"num_groups": 1, "eps": "1/10"}),
+    "rope": ([ROWS, (2, 1), (2, 1)], {}),
+    "linear_cross_entropy": ([ROWS, ROWS, (2,), (2,)], {"z_loss": "1/10", "softcap": 3}),
     "scaled_dot_product_attention": ([ROWS] * 3, {"is_causal": True}),
     "cross_entropy": ([ROWS, (2,)], {"label_smoothing": "1/10"}),
 }

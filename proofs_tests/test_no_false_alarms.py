@@ -49,7 +49,7 @@ def correct_code(subject, format):
         yield "torch", {"options": {"foreach": False, "fused": False}}
     elif subject in SIMPLE_OPS and format in (FLOAT32, BFLOAT16):
         yield "torch", {}
-    elif subject in set(OPS) - {"batch_norm"} and format == FLOAT32:  # which is a finding
+    elif subject in set(OPS) - {"batch_norm", "group_norm"} and format == FLOAT32:  # two findings
         yield "torch", {"budget": 0}
     of_rule = (target for target, rule in REWRITINGS if rule == subject)
     yield from ((target, {}) for target, own in in_formats(of_rule) if own == format)

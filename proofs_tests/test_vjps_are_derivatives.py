@@ -25,6 +25,7 @@ IRRATIONAL = {
     *("power", "exp", "log", "sqrt", "tanh", "sigmoid", "softplus", "gelu", "silu"),
     *("logsumexp", "softmax", "log_softmax", "layer_norm", "rms_norm", "batch_norm"),
     *("scaled_dot_product_attention", "cross_entropy", "binary_cross_entropy_with_logits"),
+    *("swiglu", "geglu", "group_norm", "kl_div", "linear_cross_entropy"),
     "every_primitive",
 }
 

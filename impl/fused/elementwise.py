@@ -38,7 +38,7 @@ from truestep.impl.simd.vectors import (
 _CHEAP = ("abs", "add", "maximum", "mse_loss", "multiply", "negate", "relu", "subtract", "where")
 _EXPONENTIAL_WORK = 4
 # Their code is long enough to be written once, for whole vectors and for the rest alike.
-_LONG = ("binary_cross_entropy_with_logits", "gelu", "power", "softplus")
+_LONG = ("binary_cross_entropy_with_logits", "geglu", "gelu", "kl_div", "power", "softplus")
 # The inputs whose gradient is the cotangent itself.
 _PASSED = {"add": (0, 1), "subtract": (0,)}
 
@@ -188,6 +188,62 @@ def bind_activation(call: KernelCall) -> Kernel:
     return _Sloped(call) if call.wanted[0] else TracedKernel(call)
 
 
+def _halves(
+    part: Part, size: Int, width: Int, name: str, input: Pointer, attributes: dict[str, Any]
+) -> Iterator[tuple[Span, list[Span], Any]]:
+    """Of a packed input: the positions of some results, those of their gates and of their other
+    factors, and the `Linearized` there."""
+    order = 1 if attributes["gate_half"] == "first" else -1
+    for row in part.items(size // (2 * width)):
+        for at in spans(width, once=True):
+            places = [at.moved((2 * row + half) * width) for half in (0, 1)[::order]]
+            result = ARRAY_FORMS[name](*(input[each] for each in places), **attributes)
+            yield at.moved(row * width), places, result
+
+
+def _packed_values(
+    part: Part, input: Pointer, *, out: Pointer, size: Int, width: Int, name: str, **attributes: Any
+) -> None:
+    for at, _, result in _halves(part, size, width, name, input, attributes):
+        out[at] = result.value
+
+
+def _packed_gradients(
+    part: Part,
+    cotangent: Pointer,
+    input: Pointer,
+    *,
+    out: Pointer,
+    size: Int,
+    width: Int,
+    name: str,
+    **attributes: Any,
+) -> None:
+    for at, places, result in _halves(part, size, width, name, input, attributes):
+        for place, pullback in zip(places, result.pullbacks, strict=True):
+            out[place] = pullback(cotangent[at])
+
+
+class _Packed(OneGradient):
+    """A gated activation whose two inputs are the halves of each row."""
+
+    _rereads = slice(1)
+
+    def __init__(self, call: KernelCall) -> None:
+        super().__init__(call)
+        bind = partial(_traced_launch, call=call, width=call.output_shape[-1])
+        self._forward = bind(_packed_values, out=self._out)
+        if call.wanted[0]:
+            self._backward = bind(_packed_gradients, out=self._gradient)
+
+    def forward(self, *inputs: Any) -> Array:
+        return super().forward(inputs[0])
+
+
+def bind_gated(call: KernelCall) -> Kernel:
+    return TracedKernel.bind(call) or _Packed(call)
+
+
 _LEAST_TERMS = 32  # in a part's sum, so that the parts' sums take little time and memory
 
 # The positions of some results, and those of the repeated input that go with them.
@@ -328,7 +384,8 @@ class _ReducedLoss:
     """The sum or the mean of an elementwise loss, summed in float64."""
 
     def __init__(self, call: KernelCall) -> None:
-        divisor = float(math.prod(call.shape(0)) if call.attributes["reduction"] == "mean" else 1)
+        counted = {"mean": call.shape(0), "batchmean": call.shape(0)[:1], "sum": ()}
+        divisor = float(math.prod(counted[call.attributes["reduction"]]))
         self._out, sums = buffer((), call.dtype), buffer((_traced_split(call).parts,), DOUBLE)
         self._forward = _traced_launch(_sum_losses, call, sums=sums, reduction=Fixed("none"))
         ends: dict[str, Any] = {"sums": sums, "parts": sums.size, "divisor": divisor}

@@ -1,4 +1,4 @@
-"""Layer norm and RMS norm, a row at a time, and batch norm. Their arithmetic is in float64."""
+"""Layer, RMS and group norm, a row at a time, and batch norm. Their arithmetic is in float64."""
 
 import math
 from collections.abc import Sequence
@@ -8,11 +8,11 @@ import numpy as np
 
 from truestep.core.families import normalized_shape
 from truestep.impl.fused.groups import Group, Grouping, groups
-from truestep.impl.fused.results import PartialSums, gradient_buffers, or_spare
+from truestep.impl.fused.results import PartialSums, column_sums, gradient_buffers, or_spare
 from truestep.impl.numbers import Array, DType, double
 from truestep.impl.ops.kernels import KernelCall
 from truestep.impl.simd.launch import Launch, Part, Split, buffer
-from truestep.impl.simd.vectors import DOUBLE, Int, Pointer, Sum, Vector, spans, sqrt
+from truestep.impl.simd.vectors import DOUBLE, Int, Pointer, Sum, Vector, loop, spans, sqrt
 
 _NORM_WORK = 4  # for each element
 
@@ -205,4 +205,97 @@ class BatchNormKernel:
     def backward(self, cotangent: Array, *inputs: Any) -> Sequence[Array | None]:
         if self._is_wanted:
             self._backward(cotangent, inputs[0], self._defaults.weight(inputs[3]))
+        return self._gradients
+
+
+def _group_forward(
+    part: Part,
+    input: Pointer,
+    weight: Pointer,
+    bias: Pointer,
+    *,
+    out: Pointer,
+    saved: Pointer,
+    rows: Int,
+    count: Int,
+    width: Int,
+    run: Int,
+    eps: Vector,
+) -> None:
+    """A sample has `count` groups, a group `width` channels, and a channel `run` positions."""
+    for row in part.items(rows):
+        statistics = _statistics(Group.row(width * run), input + row * width * run, eps, True)
+        mean, scale = saved[2 * row], saved[2 * row + 1] = statistics
+        for member in loop(width):
+            channel, start = row % count * width + member, (row * width + member) * run
+            gain, offset = scale * weight[channel], bias[channel].wide
+            for at in spans(run):
+                (out + start)[at] = ((input + start)[at] - mean) * gain + offset
+
+
+def _group_backward(
+    part: Part,
+    cotangent: Pointer,
+    input: Pointer,
+    weight: Pointer,
+    *,
+    out: Pointer,
+    by_weight: Pointer,
+    by_bias: Pointer,
+    saved: Pointer,
+    rows: Int,
+    count: Int,
+    width: Int,
+    run: Int,
+) -> None:
+    """`by_weight` and `by_bias` get a sum for each channel of each sample."""
+    for row in part.items(rows):
+        mean, scale, gains = saved[2 * row], saved[2 * row + 1], weight + row % count * width
+        u, x, gradient = (each + row * width * run for each in (cotangent, input, out))
+        plain, tilted = by_bias + row * width, by_weight + row * width
+        for member in loop(width):
+            first, second = Sum(), Sum()
+            for at in (each.moved(member * run) for each in spans(run)):
+                first.add(at, u[at])
+                second.add(at, u[at] * ((x[at] - mean) * scale))
+            plain[member], tilted[member] = first.total(), second.total()
+        offset, tilt = (_weighted(each, gains, width) / (width * run) for each in (plain, tilted))
+        for member in loop(width):
+            gain = gains[member].wide
+            for at in (each.moved(member * run) for each in spans(run)):
+                gradient[at] = ((u[at] * gain - offset) - (x[at] - mean) * scale * tilt) * scale
+
+
+def _weighted(values: Pointer, weights: Pointer, length: Int) -> Vector:
+    return Group.row(length).sum_of(lambda at: values[at] * weights[at])
+
+
+class GroupNormKernel:
+    def __init__(self, call: KernelCall) -> None:
+        (batch, channels, *image), dtype = call.shape(0), call.dtype
+        self._out, self._gradients = buffer(call.shape(0), dtype), gradient_buffers(call)
+        self._defaults, count = _Defaults(channels, dtype), call.attributes["num_groups"]
+        rows, eps = batch * count, double(call.attributes["eps"])
+        split = Split.of(rows, self._out.size // rows * _NORM_WORK)
+        common: dict[str, Any] = {"saved": buffer((rows, 2), DOUBLE), "rows": rows, "count": count}
+        common.update(width=channels // count, run=math.prod(image))
+        self._forward = Launch(_group_forward, dtype, split, out=self._out, eps=eps, **common)
+        self._sums: list[tuple[Launch, Array]] = []
+        if any(call.wanted):
+            for name, out in zip(("by_weight", "by_bias"), self._gradients[1:], strict=True):
+                common[name] = buffer((batch, channels), DOUBLE)
+                add_up = column_sums(or_spare(out, self._defaults.ones), batch, DOUBLE)
+                self._sums.append((add_up, common[name]))
+            out = or_spare(self._gradients[0], self._out)
+            self._backward = Launch(_group_backward, dtype, split, out=out, **common)
+
+    def forward(self, *inputs: Any) -> Array:
+        self._forward(inputs[0], self._defaults.weight(inputs[1]), self._defaults.bias(inputs[2]))
+        return self._out
+
+    def backward(self, cotangent: Array, *inputs: Any) -> Sequence[Array | None]:
+        if self._sums:
+            self._backward(cotangent, inputs[0], self._defaults.weight(inputs[1]))
+        for add_up, sums in self._sums:
+            add_up(sums)
         return self._gradients

@@ -24,9 +24,12 @@ Table = dict[str, Callable[[KernelCall], Kernel | None]]
 
 _BINARY = ("add", "subtract", "multiply", "divide", "maximum")
 _TRACED = (*_BINARY, "negate", "abs", "where", "sqrt", "relu", "tanh", "sigmoid")
+_GATED = ("swiglu", "geglu")
+_LOSSES = ("mse_loss", "binary_cross_entropy_with_logits", "kl_div")
 _PLAIN: Table = {
     **dict.fromkeys(_TRACED, elementwise.TracedKernel.bind),
     **dict.fromkeys(("softplus", "silu", "gelu"), elementwise.bind_activation),
+    **dict.fromkeys(_GATED, elementwise.bind_gated),
     "dropout": elementwise.DropoutKernel.bind,
     "embedding": indexing.EmbeddingKernel,
     "gather": indexing.GatherKernel.bind,
@@ -39,6 +42,7 @@ _PLAIN: Table = {
     "layer_norm": norms.RowNormKernel,
     "rms_norm": norms.RowNormKernel,
     "batch_norm": norms.BatchNormKernel,
+    "group_norm": norms.GroupNormKernel,
     "max_pool2d": windows.PoolKernel.bind,
     "avg_pool2d": windows.PoolKernel.bind,
 }
@@ -47,7 +51,7 @@ _FOR_FLOAT32: Table = {
     **dict.fromkeys(("exp", "log"), elementwise.TracedKernel.bind),
     **dict.fromkeys((*_BINARY, "power"), elementwise.bind_broadcast),
     **dict.fromkeys(("sum", "mean", "var", "max", "logsumexp"), reductions.bind),
-    **dict.fromkeys(("mse_loss", "binary_cross_entropy_with_logits"), elementwise.bind_loss),
+    **dict.fromkeys(_LOSSES, elementwise.bind_loss),
 }
 _ON_BLAS: Table = {
     "linear": products.LinearKernel,

@@ -11,11 +11,13 @@ from truestep.core.op_table import OPS
 from truestep.impl.ops.activations import *  # noqa: F403
 from truestep.impl.ops.attention import *  # noqa: F403
 from truestep.impl.ops.elementwise import *  # noqa: F403
+from truestep.impl.ops.gates import *  # noqa: F403
 from truestep.impl.ops.losses import *  # noqa: F403
 from truestep.impl.ops.norms import *  # noqa: F403
 from truestep.impl.ops.products import *  # noqa: F403
 from truestep.impl.ops.rearranging import *  # noqa: F403
 from truestep.impl.ops.reductions import *  # noqa: F403
+from truestep.impl.ops.rotary import *  # noqa: F403
 from truestep.impl.ops.windows import *  # noqa: F403
 
 if not TYPE_CHECKING:  # a type checker follows the star imports, and cannot read this

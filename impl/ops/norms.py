@@ -11,7 +11,8 @@ from truestep.impl.ops.calling import Real, Sizes, op, vjp
 from truestep.impl.ops.kernels import Linearized
 
 __all__ = [
-    "batch_norm", "batch_norm_vjp", "layer_norm", "layer_norm_vjp", "rms_norm", "rms_norm_vjp",
+    "batch_norm", "batch_norm_vjp", "group_norm", "group_norm_vjp", "layer_norm", "layer_norm_vjp",
+    "rms_norm", "rms_norm_vjp",
 ]  # fmt: skip
 
 # A normalized input, and the function from its cotangent to the input's.
@@ -103,6 +104,29 @@ def batch_norm(
     )
 
 
+@op
+def group_norm(
+    input: Array,
+    num_groups: int,
+    weight: Array | None = None,
+    bias: Array | None = None,
+    eps: Real = 1e-5,
+) -> Linearized:
+    """As `layer_norm`, for each sample's groups of adjacent channels in (N, C, …)."""
+    groups = len(input), num_groups, -1
+    unit, pullback = _normalized(input.reshape(groups), (2,), eps, centered=True)
+
+    def last(values: Array) -> Array:
+        return np.moveaxis(values.reshape(input.shape), 1, -1)
+
+    def by_input(u: Array) -> Array:
+        return pullback(np.moveaxis(u, -1, 1).reshape(groups)).reshape(input.shape)
+
+    result = _affine((last(unit), by_input), weight, bias)
+    return Linearized(np.moveaxis(result.value, -1, 1), *result.pullbacks, prepare=last)
+
+
 layer_norm_vjp = vjp(layer_norm)
 rms_norm_vjp = vjp(rms_norm)
 batch_norm_vjp = vjp(batch_norm)
+group_norm_vjp = vjp(group_norm)

@@ -34,6 +34,8 @@ _OPTIONS: dict[str, Sequence[Any]] = {
     "scale": (None, 0.3),
     "reduction": ("mean", "sum", "none"),
     "label_smoothing": (0.0, 0.1),
+    "log_target": (False, True),
+    "interleaved": (False, True),
 }
 _USUAL: Table = {
     "elementwise": [
@@ -79,6 +81,16 @@ _USUAL: Table = {
         *_of((2, 3, 4), (3,), (3,), (3,), (3,)),
     ],
     "attention": _of(*[(1, 2, 3, 4)] * 3) + _of((2, 3, 2), (2, 5, 2), (2, 5, 3)),
+    "group_norm": _of((2, 6, 3), (6,), (6,), num_groups=(2, 3)) + _of((3, 8), num_groups=(2,)),
+    "gated": _of((3, 11), (3, 11)) + _of((3, 10), gate_half=("first", "second")),
+    "rope": [
+        *_of((2, 3, 8), (3, 4), (3, 4), repeated=(False, True)),
+        *_of((2, 3, 6), (2, 1, 6), (2, 1, 6)),
+    ],
+    "linear_cross_entropy": [
+        *_of((5, 3), (4, 3), (5,), (4,), ignore_index=(-100, 1)),
+        *_of((2, 2, 3), (4, 3), (2, 2), z_loss=(0.1,), softcap=(None, 2.0)),
+    ],
     "loss": _of((3, 7), (3, 7)),
     "cross_entropy": [
         *_of((6, 4), (6,), ignore_index=(-100, 1)),

@@ -10,15 +10,21 @@ from truestep.spec.ops import (
     attention,
     choices,
     elementwise,
+    gates,
+    linear_loss,
     losses,
     norms,
     products,
     reductions,
+    rotary,
     shaping,
 )
 from truestep.spec.ops.op import Op, Trace
 
-_FILES = activations, attention, choices, elementwise, losses, norms, products, reductions, shaping
+_FILES = (
+    *(activations, attention, choices, elementwise, gates, linear_loss, losses),
+    *(norms, products, reductions, rotary, shaping),
+)
 _SIGNATURES = {x.name: x for x in (*OPS.values(), ATTENTION_WITH_LSE)}
 _BUILT_IN = {
     _SIGNATURES[x.name]: x for file in _FILES for x in vars(file).values() if isinstance(x, Op)

@@ -1,6 +1,7 @@
 """Losses. `reduction` says whether each loss is returned, or their mean or their sum."""
 
 import math
+from functools import partial
 
 import numpy as np
 
@@ -8,8 +9,14 @@ from truestep.core.families import class_axis
 from truestep.core.op_table import OPS
 from truestep.core.shapes import with_size
 from truestep.spec.arithmetic.expression import Expression
-from truestep.spec.arithmetic.forms import any_of, in_accumulator_range, no_reassociation, saved
-from truestep.spec.arithmetic.primitives import exp, log, log1p, maximum
+from truestep.spec.arithmetic.forms import (
+    any_of,
+    in_accumulator_range,
+    in_own_range,
+    no_reassociation,
+    saved,
+)
+from truestep.spec.arithmetic.primitives import by_sign, exp, log, log1p, maximum
 from truestep.spec.arithmetic.tensors import broadcast_to, masked, mean, reshape, select, total
 from truestep.spec.ops.activations import log_one_plus_exp, sigmoid, softplus_slope
 from truestep.spec.ops.op import Gradients, Index, Mask
@@ -44,6 +51,19 @@ def cross_entropy(
     return _reduced(losses, reduction, int(np.count_nonzero(counted)))
 
 
+@define_op(OPS["kl_div"])
+def kl_div(x: Expression, target: Expression, *, reduction: str, log_target: bool) -> Expression:
+    """p·(log p − x), where the target is p or log p. It is 0 at p = 0, if x is finite."""
+    return _reduced(_divergences(x, target, log_target), reduction)
+
+
+def _divergences(x: Expression, target: Expression, log_target: bool) -> Expression:
+    if log_target:
+        return exp(target) * (target - x)
+    usual = target * (log(target) - x)
+    return by_sign(target, negative=usual, zero=0 * x, positive=usual)
+
+
 def _probabilities(
     x: Expression, target: Expression | Index, ignore_index: int
 ) -> tuple[Expression, Mask]:
@@ -58,6 +78,8 @@ def _probabilities(
 def _reduced(losses: Expression, reduction: str, count: int | None = None) -> Expression:
     if reduction == "none":
         return losses
+    if reduction == "batchmean":
+        return total(losses, ()) / math.prod(losses.shape[:1])
     return mean(losses, (), count) if reduction == "mean" else total(losses, ())
 
 
@@ -107,13 +129,36 @@ def _binary_vjp(
     return in_accumulator_range(by_x), in_accumulator_range(by_t)
 
 
-class _Classes:
+@kl_div.define_forms
+def _kl_div_forms(x: Expression, t: Expression, *, reduction: str, log_target: bool) -> Expression:
+    """torch composes it of elementwise ops, so a term may overflow in storage. A sum may not."""
+    return in_accumulator_range(_reduced(in_own_range(_divergences(x, t, log_target)), reduction))
+
+
+@kl_div.define_vjp
+def _kl_div_vjp(
+    cotangent: Expression, x: Expression, target: Expression, *, reduction: str, log_target: bool
+) -> Gradients:
+    """At p = 0 the target's slope is infinite, and has no bound."""
+    count = math.prod(x.shape[:1] if reduction == "batchmean" else x.shape)
+    u = _per_loss(cotangent, reduction.removeprefix("batch"), count)
+    if log_target:
+        p = saved(exp(target))
+        by_target = u * p * (target - x) + u * p
+    else:
+        p, gap = target, u * (log(target) - x)
+        by_target = any_of(gap + u, gap + u * p / p)
+    return -u * p, by_target
+
+
+class Classes:
     """The rows of a cross-entropy, which keep their class axis, and their targets as weights."""
 
     def __init__(
         self, x: Expression, target: Expression | Index, ignore_index: int, smoothing: Expression
     ) -> None:
         axis = class_axis(x.shape)
+        self._x, self._smoothing = x, smoothing
         self.rows = Rows(x, with_size(x.shape, axis, 1))
         self.classes = x.shape[axis]
         self.loss_shape = (*x.shape[:axis], *x.shape[axis + 1 :])
@@ -129,6 +174,23 @@ class _Classes:
         """0 in an ignored row."""
         return value if self._counted.all() else masked(value, self._counted)
 
+    def reduced(self, losses: Expression, reduction: str) -> Expression:
+        return _reduced(reshape(self.counted(losses), self.loss_shape), reduction, self.count)
+
+    def loss(self, reduction: str) -> Expression:
+        rows, weights, smoothing = self.rows, self.weights, self._smoothing
+        summed, reduced = (
+            partial(total, shape=rows.shape),
+            partial(self.reduced, reduction=reduction),
+        )
+        from_logits = rows.logsumexp * summed(weights) - summed(weights * self._x)
+        result = reduced(any_of(-summed(weights * rows.log_softmax), from_logits))
+        if not smoothing:
+            return result
+        sharp = no_reassociation(reduced(-summed(self.target * rows.log_softmax)))
+        flat = no_reassociation(reduced(-summed(rows.log_softmax)))
+        return any_of(result, (1 - smoothing) * sharp + smoothing * flat / self.classes)
+
 
 @cross_entropy.define_forms
 def _cross_entropy_forms(
@@ -139,21 +201,7 @@ def _cross_entropy_forms(
     reduction: str,
     label_smoothing: Expression,
 ) -> Expression:
-    laid = _Classes(x, target, ignore_index, label_smoothing)
-    rows, weights = laid.rows, laid.weights
-
-    def reduced(losses: Expression) -> Expression:
-        return _reduced(reshape(laid.counted(losses), laid.loss_shape), reduction, laid.count)
-
-    from_logits = rows.logsumexp * total(weights, rows.shape) - total(weights * x, rows.shape)
-    result = reduced(any_of(-total(weights * rows.log_softmax, rows.shape), from_logits))
-    if label_smoothing:
-        sharp = reduced(-total(laid.target * rows.log_softmax, rows.shape))
-        flat = reduced(-total(rows.log_softmax, rows.shape))
-        sharp, flat = no_reassociation(sharp), no_reassociation(flat)
-        mixed = (1 - label_smoothing) * sharp + label_smoothing * flat / laid.classes
-        result = any_of(result, mixed)
-    return in_accumulator_range(result)
+    return in_accumulator_range(Classes(x, target, ignore_index, label_smoothing).loss(reduction))
 
 
 @cross_entropy.define_vjp
@@ -166,7 +214,7 @@ def _cross_entropy_vjp(
     reduction: str,
     label_smoothing: Expression,
 ) -> Gradients:
-    laid = _Classes(x, target, ignore_index, label_smoothing)
+    laid = Classes(x, target, ignore_index, label_smoothing)
     spread = reshape if reduction == "none" else broadcast_to
     u = _per_loss(laid.counted(spread(cotangent, laid.rows.shape)), reduction, laid.count)
     # A fused kernel stores the gradient for a cotangent of 1, and scales it later.

@@ -1,5 +1,6 @@
-"""Layer, RMS and batch normalisation."""
+"""Layer, RMS, batch and group normalisation."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -55,6 +56,13 @@ def batch_norm(x: Expression, *others: Optional, training: bool, eps: Expression
     return _affine((x - running_mean) / sqrt(running_var + eps), weight, bias)
 
 
+@define_op(OPS["group_norm"])
+def group_norm(x: Expression, *affine: Optional, num_groups: int, eps: Expression) -> Expression:
+    """Each sample's group of adjacent channels has statistics of its own."""
+    grouped, groups, (weight, bias) = _in_groups(x, affine, num_groups)
+    return reshape(_affine(_standardized(grouped, groups, eps), weight, bias), x.shape)
+
+
 def _standardized(x: Expression, shape: Shape, eps: Expression) -> Expression:
     deviations = x - mean(x, shape)
     return deviations / sqrt(mean(deviations**2, shape) + eps)
@@ -74,6 +82,16 @@ def _row_shape(x: Expression, normalized_shape: Shape | None, *affine: Optional)
 def _per_channel(x: Expression, vectors: Sequence[Optional]) -> tuple[Shape, list[Optional]]:
     shape = (x.shape[1], *[1] * (len(x.shape) - 2))
     return shape, [None if each is None else reshape(each, shape) for each in vectors]
+
+
+def _in_groups(
+    x: Expression, vectors: Sequence[Optional], count: int
+) -> tuple[Expression, Shape, list[Optional]]:
+    """Along the axes (sample, group, channel, position), with the shape of the statistics."""
+    channels = count, x.shape[1] // count
+    grouped = reshape(x, (x.shape[0], *channels, math.prod(x.shape[2:])))
+    laid = [None if each is None else reshape(each, (*channels, 1)) for each in vectors]
+    return grouped, (x.shape[0], count, 1, 1), laid
 
 
 # Admitted forms and VJPs
@@ -223,3 +241,22 @@ def _batch_norm_vjp(
         None,
         *(None if each is None else reshape(each, x.shape[1:2]) for each in affine),
     )
+
+
+def _group(x: Expression, *affine: Optional, num_groups: int, eps: Expression) -> _Norm:
+    grouped, groups, (weight, bias) = _in_groups(x, affine, num_groups)
+    return _standardizing(grouped, groups, eps, weight, bias)
+
+
+@group_norm.define_forms
+def _group_norm_forms(x: Expression, *affine: Optional, **attributes: Any) -> Expression:
+    return reshape(_group(x, *affine, **attributes).output(), x.shape)
+
+
+@group_norm.define_vjp
+def _group_norm_vjp(
+    cotangent: Expression, x: Expression, *affine: Optional, **attributes: Any
+) -> Gradients:
+    norm = _group(x, *affine, **attributes)
+    by_x, *others = norm.gradients(reshape(cotangent, norm.x.shape))
+    return reshape(by_x, x.shape), *(y if y is None else reshape(y, x.shape[1:2]) for y in others)

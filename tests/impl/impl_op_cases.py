@@ -21,6 +21,13 @@ POOLS = [
 IMAGES, LOSS_SHAPES, REDUCTIONS = (2, 4, 6, 7), [(), (3, 5)], ("mean", "sum", "none")
 LOSSES = [([shape, shape], {"reduction": r}) for shape in LOSS_SHAPES for r in REDUCTIONS]
 LOGITS = [[(4,), ()], [(5, 11), (5,)], [(2, 3, 4), (2, 4)], [(5, 3), (5, 3)], [(3,), (3,)]]
+GATES = [
+    ([(), ()], {}),
+    ([(3, 19)] * 2, {}),
+    ([(2, 38)], {}),
+    ([(2, 3, 4)], {"gate_half": "second"}),
+]
+TABLES = [((8,), (4,)), ((2, 3, 8), (3, 8)), ((2, 3, 2, 9), (3, 1, 3)), ((2, 3, 38), (2, 1, 19))]
 BINARY = ("add", "subtract", "multiply", "divide", "power", "maximum")
 UNARY = ("negate", "exp", "log", "sqrt", "abs", "relu", "tanh", "sigmoid", "silu")
 
@@ -31,6 +38,8 @@ CASES = {
     "where": [([(), (), ()], {}), ([(4, 1), (3,), (2, 1, 1)], {})],
     "softplus": [*SINGLE, ([(9,)], {"beta": 0.75, "threshold": 0.25})],
     "gelu": [*SINGLE, ([(3, 13)], {"approximate": "tanh"})],
+    "swiglu": GATES,
+    "geglu": [*GATES, ([(3, 13), (3, 13)], {"approximate": "tanh"})],
     "dropout": [([shape, shape], {"p": p}) for shape in [(), (3, 4)] for p in (0.0, 0.1, 1.0)],
     "sum": [*REDUCED, ([(0, 3)], {"dim": 0})],
     **dict.fromkeys(("mean", "max", "logsumexp"), REDUCED),
@@ -74,6 +83,15 @@ CASES = {
         ([(2, 3, 4), None, None, (3,), (3,)], {"training": True, "eps": 0.5}),
         ([(2, 3, 2, 2), (3,), (3,), (3,), (3,)], {}),
     ],
+    "group_norm": [
+        ([(3, 6), None, None], {"num_groups": 2}),
+        ([(2, 6, 19), (6,), (6,)], {"num_groups": 3, "eps": 0.5}),
+        ([(2, 4, 2, 3), (4,), None], {"num_groups": 1}),
+    ],
+    "rope": [
+        *(([x, y, y], {"interleaved": flag}) for x, y in TABLES for flag in (False, True)),
+        ([(3, 8), (3, 4), (3, 4)], {"repeated": True}),
+    ],
     "scaled_dot_product_attention": [
         ([(2, 3, 4), (2, 5, 4), (2, 5, 2)], {}),
         ([(2, 2, 9, 3), (2, 2, 9, 3), (2, 2, 9, 2)], {"is_causal": True}),
@@ -82,6 +100,18 @@ CASES = {
         ([(2, 4, 3, 2), (2, 2, 5, 2), (2, 2, 5, 3), (4, 1, 5)], {"enable_gqa": True}),
     ],
     **dict.fromkeys(("mse_loss", "binary_cross_entropy_with_logits"), LOSSES),
+    "kl_div": [
+        ([shape, shape], {"reduction": reduction, "log_target": flag})
+        for shape in LOSS_SHAPES
+        for reduction in (*REDUCTIONS, "batchmean")
+        for flag in (False, True)
+    ],
+    "linear_cross_entropy": [
+        ([(3,), (4, 3), ()], {}),
+        *(([(9, 2), (3, 2), (9,), (3,)], {"ignore_index": 1, "reduction": x}) for x in REDUCTIONS),
+        ([(2, 3, 4), (19, 4), (2, 3)], {"reduction": "none", "label_smoothing": 0.25}),
+        ([(5, 3), (4, 3), (5,), (4,)], {"z_loss": 0.25, "softcap": 1.5, "ignore_index": 0}),
+    ],
     "cross_entropy": [
         *(
             (shapes, {"reduction": reduction, "label_smoothing": smoothing})

@@ -47,6 +47,9 @@ LARGE = [
     ("batch_norm", [IMAGES, *[(6,)] * 4], {"training": True}),
     ("batch_norm", [ROWS, *[(263,)] * 4], {"training": True}),
     ("batch_norm", [ROWS, *[(263,)] * 4], {}),
+    ("group_norm", [IMAGES, (6,), (6,)], {"num_groups": 2}),
+    ("swiglu", [ROWS, ROWS], {}),
+    ("geglu", [(301, 526)], {"gate_half": "second"}),
     ("cross_entropy", [ROWS, (301,)], {"label_smoothing": 0.1, "ignore_index": 3}),
     ("scaled_dot_product_attention", [HEADS] * 3, {"is_causal": True}),
     (
@@ -70,6 +73,7 @@ ONLY_SINGLE = [
     *((name, [ROWS], {}) for name in ("exp", "log")),
     *((name, [IMAGES], {"dim": dim}) for name in REDUCING for dim in [(0, 2, 3), 1]),
     ("mse_loss", [ROWS, ROWS], {}),
+    ("kl_div", [ROWS, ROWS], {"reduction": "batchmean"}),
     ("binary_cross_entropy_with_logits", [ROWS, ROWS], {"reduction": "sum"}),
 ]
 EVERY = [*LARGE, *ONLY_SINGLE]

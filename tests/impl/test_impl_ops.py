@@ -1,6 +1,7 @@
 """The ops and their VJPs: known values, agreement with torch, and bad input."""
 
 import inspect
+from functools import partial
 from operator import attrgetter
 
 import numpy as np
@@ -8,12 +9,13 @@ import pytest
 import torch
 from impl_op_cases import CASES, draw, is_float, shapes_of
 from impl_support import BFLOAT16, DTYPES, frozen
+from torch.nn import functional
 
 from truestep.core.errors import UsageError
 from truestep.core.op_table import OPS
 from truestep.impl import ops
 
-pytestmark = pytest.mark.filterwarnings("error", "ignore:Using padding='same'")
+pytestmark = pytest.mark.filterwarnings("error", "ignore:Using padding='same'", "ignore:reduction")
 
 
 def strided(values):
@@ -35,7 +37,7 @@ def by_torch(op, inputs, attributes, cotangent):
         x if x is None else torch.tensor(x.astype("float64") if is_float(x) else x) for x in inputs
     ]
     reals = [x.requires_grad_() for x, role in zip(tensors, roles, strict=True) if role == "real"]
-    function = TORCH_FORMS.get(op.name, attrgetter(op.torch_name)(torch))
+    function = TORCH_FORMS.get(op.name) or attrgetter(op.torch_name)(torch)
     keywords = op.keywords(tensors, attributes)
     keywords.pop("dropout_mask", None)  # torch draws its own
     result = function(**keywords)
@@ -44,7 +46,37 @@ def by_torch(op, inputs, attributes, cotangent):
     return [result.detach().numpy(), *(next(grads).numpy() if x == "real" else None for x in roles)]
 
 
+def gated(activation, gate, up, gate_half="first", **attributes):
+    if up is None:
+        gate, up = gate.chunk(2, -1) if gate_half == "first" else gate.chunk(2, -1)[::-1]
+    return activation(gate, **attributes) * up
+
+
+def rope(input, cos, sin, interleaved=False, repeated=False):
+    is_full = repeated or 2 * cos.shape[-1] > input.shape[-1]
+    pairs = cos.shape[-1] // 2 if is_full else cos.shape[-1]
+    turn, features = torch.tensor([[0.0, 1], [-1, 0]]), torch.eye(pairs)
+    quarter = torch.kron(*(features, turn) if interleaved else (turn, features)).double()
+    if not is_full:
+        cos, sin = (x.repeat_interleave(2, -1) if interleaved else x.tile(2) for x in (cos, sin))
+    x, rest = input.tensor_split([2 * pairs], -1)
+    return torch.cat([x * cos + x @ quarter * sin, rest], -1)
+
+
+def linear_cross_entropy(input, linear_weight, target, linear_bias, z_loss=0, softcap=0, **rest):
+    logits = functional.linear(input, linear_weight, linear_bias).reshape(target.numel(), -1)
+    logits = softcap * (logits / softcap).tanh() if softcap else logits
+    loss = functional.cross_entropy(logits, target.flatten(), **rest)
+    if z_loss:
+        loss = loss + z_loss * logits[target != rest["ignore_index"]].logsumexp(1).square().mean()
+    return loss.view(target.shape) if loss.ndim else loss
+
+
 TORCH_FORMS = {
+    "swiglu": partial(gated, functional.silu),
+    "geglu": partial(gated, functional.gelu),
+    "rope": rope,
+    "linear_cross_entropy": linear_cross_entropy,
     "dropout": lambda input, mask, p: input * mask * (1 / (1 - p) if p < 1 else 0),
     "slice": lambda input, **rest: torch.ops.aten.slice(input, **rest),
 }
@@ -120,6 +152,11 @@ def test_relu_at_zero_and_nan(dtype):
     assert lists(ops.relu_vjp(np.full(3, np.inf, dtype), values[:3])) == [[0, 0, np.inf]]
 
 
+def test_kl_div_is_zero_where_the_target_is():
+    x, zeros = np.array([-1, -np.inf]), np.zeros(2)
+    assert ops.kl_div(x, zeros) == ops.kl_div(x, zeros - np.inf, log_target=True) == 0
+
+
 def test_divide_vjp_does_not_square_the_divisor():
     big = np.full(1, 2.0**100, "float32")
     assert ops.divide_vjp(np.ones(1, "float32"), big, big)[1] == -(2.0**-100)
@@ -165,6 +202,12 @@ BAD_CALLS = {
     "takes a list": lambda: ops.concatenate(X),
     "needs the attribute eps|missing a required": lambda: ops.rms_norm(X),
     "target holds -1": lambda: ops.cross_entropy(X, np.array([0, -1])),
+    "must have two halves": lambda: ops.swiglu(X),
+    "gate_half is for one packed input": lambda: ops.geglu(X, X, gate_half="second"),
+    "no 2 equal groups": lambda: ops.group_norm(X, 2),
+    "one column, or two, for each pair": lambda: ops.rope(X, X, X),
+    "must broadcast to the input's": lambda: ops.rope(X, X.T[:, :1], X.T[:, :1]),
+    "target holds 2, but must be": lambda: ops.linear_cross_entropy(X, X, np.array([0, 2])),
     "cotangent has dtype float32": lambda: ops.relu_vjp(X.astype("float32"), X),
 }
 

@@ -35,7 +35,10 @@ AWKWARD = [
     ("cross_entropy", [(2, 3, 4), (2, 4)], {"label_smoothing": 0.25, "reduction": "none"}),
     ("cross_entropy", [(3, 4), (3,)], {"ignore_index": 0, "reduction": "sum"}),
     ("cross_entropy", [(2, 3), (2, 3)], {"label_smoothing": 0.25}),
+    ("kl_div", [(2, 3), (2, 3)], {"reduction": "batchmean", "log_target": True}),
+    ("rope", [(2, 3, 7), (3, 4), (3, 4)], {"interleaved": True}),
 ]
+NOT_IN_JAX = ("swiglu", "geglu", "rope", "linear_cross_entropy")
 CASES = [(op, plain_case(op)) for op in OPS.values()]
 CASES += [(get_op(name), OpCase(tuple(shapes), attributes=x)) for name, shapes, x in AWKWARD]
 
@@ -55,7 +58,7 @@ def test_the_libraries_agree_in_float64(op, case):
     tolerance = 1e-6 if op.family.name == "attention" else 1e-12
     for seed in (None, cotangent):
         wanted = TorchOp(op).call(inputs, seed, case.attributes)
-        for target in (ImplOp(op), JaxOp(op)):
+        for target in (ImplOp(op), JaxOp(op))[: 1 + (op.name not in NOT_IN_JAX)]:
             assert_same(target.call(inputs, seed, case.attributes), wanted, tolerance)
     assert not jax.config.jax_enable_x64
 

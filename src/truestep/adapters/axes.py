@@ -17,14 +17,16 @@ _ROWS = ("rows features",)
 # By family, the names of each input's last axes. The first name also covers any further axes, and
 # the last text any further inputs. Several axes of one name count as their product.
 _NAMES = {
-    **dict.fromkeys(("elementwise", "masked", "loss"), _ROWS),
+    **dict.fromkeys(("elementwise", "masked", "gated", "loss"), _ROWS),
     **dict.fromkeys(("reduction", "selection", "rowwise", "norm"), _ROWS),
     "embedding": ("tokens", "vocabulary features"),
     "matmul": ("batch m k", "batch k n"),
     "linear": ("m k", "n k", "n"),
     "convolution": (_IMAGE, "filters channels _ _", "filters"),
     "pooling": (_IMAGE,),
-    "batch_norm": ("batch channels", "channels"),
+    **dict.fromkeys(("batch_norm", "group_norm"), ("batch channels", "channels")),
+    "rope": ("batch heads positions head_dim",),
+    "linear_cross_entropy": ("rows features", "classes features", "rows", "classes"),
     "cross_entropy": ("rows classes",),
     "attention": (
         "batch heads queries head_dim",
@@ -41,6 +43,7 @@ _SYNONYMS = {
     "features": ("columns", "hidden_size", "last", "embedding_dim"),
     "classes": ("vocabulary", "features"),
     "channels": ("in_channels", "features"),
+    "positions": ("tokens", "seq_len"),
     "filters": ("out_channels",),
     "vocabulary": ("num_embeddings",),
 }
@@ -118,13 +121,25 @@ def _places(op: OpSignature, case: OpCase) -> dict[str, list[_Place]]:
         labels = [] if shape is None else _labels(op, case, input, shape)
         for name, times in dict.fromkeys(each for each in labels if each.name in places):
             axes = tuple(at for at, each in enumerate(labels) if each == (name, times))
-            is_grouped = op.family is families.CONVOLUTION and (input, name) == (1, "channels")
-            scale = Fraction(times, op.resolve(case.attributes)["groups"] if is_grouped else 1)
+            scale = times * _scale(op, case, input, str(name))
             # A user's op may repeat a name, as in "n n".
             is_repeated = op.family.axes is not None and name in op.family.axes.names
             groups = [(at,) for at in axes] if is_repeated else [axes]
             places[str(name)] += [_Place(input, each, scale) for each in groups]
     return places
+
+
+def _scale(op: OpSignature, case: OpCase, input: int, name: str) -> Fraction:
+    """How long an input's axis is beside the length that has its name."""
+    shapes: Any = case.shapes
+    match op.family.name, name:
+        case "convolution", "channels" if input == 1:
+            return Fraction(1, op.resolve(case.attributes)["groups"])
+        case "gated", "features" if shapes[1] is None:
+            return Fraction(2)
+        case "rope", "head_dim" if shapes[0][-1] and shapes[input][-1]:
+            return Fraction(shapes[input][-1], shapes[0][-1])
+    return Fraction(1)
 
 
 def _labels(op: OpSignature, case: OpCase, input: int, shape: Shape) -> list[Axis]:
@@ -154,7 +169,7 @@ def _built_in_labels(op: OpSignature, case: OpCase, input: int, rank: int) -> li
         case "cross_entropy":
             classes = families.class_axis(first) if rank == len(first) else None
             return [names[at == classes] for at in range(rank)]
-        case "batch_norm":
+        case "batch_norm" | "group_norm":
             return names + ["_"] * (rank - len(names))
         case "matmul" if rank == 1:
             return ["k"]

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field, replace
 from functools import cache
 from typing import Any
 
+from truestep.adapters import rotary
 from truestep.adapters.attention import leaving_out
 from truestep.adapters.inputs.cases import OpCase
 from truestep.adapters.resizing import Frame, resize, rows_of, with_masks_fitted
@@ -51,7 +52,8 @@ class Limits:
         return leaving_out(fitted, self.without) if fitted and is_attention else fitted
 
     def _fit(self, op: OpSignature, case: OpCase) -> OpCase | None:
-        if replace(self, without=frozenset()) == Limits():
+        forms = self._forms(op)
+        if replace(self, without=frozenset(), forms=forms) == Limits():
             return case
         kept = {name: x for name, x in case.attributes.items() if name not in self.defaulted}
         own = len(case.shapes[0] or ())
@@ -59,8 +61,8 @@ class Limits:
         frame = Frame(self.held, rank, self.sizes, self.absent, self.required)
         fitted = resize(op, case, kept | dict(self.held), frame)
         for name, aspect in aspects_of(op).items():
-            if name in self.forms and aspect.form(fitted) not in self.forms[name]:
-                fitted = aspect.convert(fitted, self.forms[name][0], frame)
+            if name in forms and aspect.form(fitted) not in forms[name]:
+                fitted = aspect.convert(fitted, forms[name][0], frame)
         work = _work(op, fitted)
         if work is None or not frame.admits(op, fitted):
             return None
@@ -74,9 +76,8 @@ class Limits:
     def admits(self, op: OpSignature, case: OpCase) -> bool:
         """Whether a fitted case whose axes were given other lengths is still one to run."""
         held = {name: x for name, x in self.held.items() if name in case.attributes}
-        aspects = [
-            (x, self.forms[name]) for name, x in aspects_of(op).items() if name in self.forms
-        ]
+        taken = self._forms(op)
+        aspects = [(x, taken[name]) for name, x in aspects_of(op).items() if name in taken]
         return (
             _work(op, case) is not None
             and Frame(held, None, self.sizes, self.absent, self.required).admits(op, case)
@@ -84,6 +85,16 @@ class Limits:
             and has_sizes(op, case, self.lengths)
             and all(math.prod(each) <= MOST_ELEMENTS for each in case.shapes if each)
         )
+
+    def _forms(self, op: OpSignature) -> dict[str, Sequence[str]]:
+        """`forms`, less those that are left out."""
+        forms = dict(self.forms)
+        for name, aspect in aspects_of(op).items():
+            if left_out := [x for x, word in aspect.omissions.items() if word in self.without]:
+                forms[name] = [x for x in aspect.forms if x not in left_out]
+                if not forms[name]:
+                    raise UsageError(f"--without leaves {op.name} no {name}")
+        return forms
 
     def _fixed(self, op: OpSignature) -> list[str]:
         unnamed = [x for x in op.attributes.values() if x.name in self.defaulted]
@@ -102,8 +113,9 @@ class Limits:
         notes = [f"not varied: {', '.join(fixed)}"] if (fixed := self._fixed(op)) else []
         if self.lengths:
             notes.append(f"never tried: any size but those where {in_words(self.lengths)}")
+        taken = self._forms(op)
         for name, aspect in aspects_of(op).items():
-            left = [each for each in aspect.forms if each not in self.forms.get(name, aspect.forms)]
+            left = [each for each in aspect.forms if each not in taken.get(name, aspect.forms)]
             notes += [f"not taken: {name} {' or '.join(left)}"] if left else []
         return notes
 
@@ -142,6 +154,7 @@ class Aspect:
     forms: tuple[str, ...]  # the most usual first
     form: Callable[[OpCase], str]
     convert: Callable[[OpCase, str, Frame], OpCase]  # a case that has another form
+    omissions: Mapping[str, str] = field(default_factory=dict)  # what `--without` calls a form
 
 
 @cache
@@ -166,6 +179,8 @@ def aspects_of(op: OpSignature) -> dict[str, Aspect]:
         aspects["value and key widths"] = _same_size(2, -1)
     if op.family is families.CROSS_ENTROPY:
         aspects["target"] = Aspect(("as indices", "as probabilities"), _target, _with_target)
+    if op.family is families.ROPE:
+        aspects |= {name: _tables(x, words) for x, (name, words) in rotary.ASPECTS.items()}
     return aspects
 
 
@@ -288,3 +303,17 @@ def _with_target(case: OpCase, form: str, frame: Frame) -> OpCase:
         return replace(case, shapes=(logits, rows_of(logits)))
     attributes = {name: x for name, x in case.attributes.items() if name != "ignore_index"}
     return replace(case, shapes=(logits, logits), attributes={**attributes, **frame.held})
+
+
+def _tables(trait: str, words: Mapping[str, str]) -> Aspect:
+    forms = tuple(words)
+
+    def convert(case: OpCase, form: str, frame: Frame) -> OpCase:
+        wanted = rotary.tables_of(case)._replace(**{trait: form == forms[1]})
+        kept = {x: y for x, y in case.attributes.items() if x != "repeated" or wanted.is_full}
+        return rotary.with_tables(case, {**kept, **frame.held}, wanted)
+
+    def form(case: OpCase) -> str:
+        return forms[bool(getattr(rotary.tables_of(case), trait))]
+
+    return Aspect(forms, form, convert, {x: word for x, word in words.items() if word})

@@ -19,7 +19,7 @@ from truestep.adapters.base import Attributes, Cotangent, Inputs, OpTarget, Resu
 from truestep.adapters.inputs.cases import OpCase
 from truestep.adapters.inputs.layouts import GuardedArray, place
 from truestep.adapters.libraries import Library
-from truestep.adapters.limits import Limits
+from truestep.adapters.limits import Limits, aspects_of
 from truestep.adapters.sizes import Sizes
 from truestep.adapters.transcript import Scope, Transcript, call_source, literal
 from truestep.core import families
@@ -98,7 +98,7 @@ class CallSite:
         texts = {name: x for name, x in self.tensors.items() if name not in extra}
         texts |= {name: literal(value) for name, value in self.op.mentioned(attributes).items()}
         texts = {name: x for name, x in texts.items() if name not in lacking}
-        last = [each for each in self.op.inputs if not each.is_extra][-1]
+        last = [each for each in self.op.inputs if not (each.is_extra or each.keyword_only)][-1]
         count = self.op.parameters.index(last) + 1
         positional = [texts.pop(each.name) for each in self.op.parameters[:count]]
         return call_source(function, [*leading, *positional], texts)
@@ -254,7 +254,8 @@ def read_rank(rank: Any) -> int | None:
 def omissions(op: OpSignature) -> list[str]:
     """What `--without` can leave out of this op."""
     graded = (x for x in op.inputs if x.role == "real" or x.may_be_soft)
-    own = attention.OMISSIONS if op.family is families.ATTENTION else ()
+    own = [word for each in aspects_of(op).values() for word in each.omissions.values()]
+    own += attention.OMISSIONS if op.family is families.ATTENTION else ()
     return ["vjp", *(f"{each.name}-gradient" for each in graded if not op.takes_list), *own]
 
 
@@ -275,6 +276,9 @@ _PLAIN: dict[str, tuple[tuple[Any, ...], Attributes]] = {
     "pooling": (((2, 3, 6, 8),), {"kernel_size": 2}),
     "norm": ((_ROWS, (8,), (8,)), {}),
     "batch_norm": (((2, 8, 3, 4), *[(8,)] * 4), {}),
+    "group_norm": (((2, 12, 3, 5), (12,), (12,)), {"num_groups": 4}),
+    "rope": (((2, 3, 5, 8), (5, 4), (5, 4)), {}),
+    "linear_cross_entropy": ((_ROWS, (5, 8), _ROWS[:-1], (5,)), {}),
     "attention": ((_ROWS, _ROWS, _ROWS, None, None), {}),
     "cross_entropy": (((2, 8, 3, 4), (2, 3, 4)), {}),
 }

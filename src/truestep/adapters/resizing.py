@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from truestep.adapters.inputs.cases import OpCase
+from truestep.adapters.rotary import tables_of, with_tables
 from truestep.core import families
 from truestep.core.named_axes import BATCH
 from truestep.core.shapes import Shape, broadcast, reduced_axes
@@ -240,6 +241,44 @@ def _batch_norm(draft: _Draft) -> Shapes:
     return [(batch, channels, *kept)] + [(channels,)] * 4
 
 
+def _group_norm(draft: _Draft) -> Shapes:
+    batch, channels, *rest = draft.shapes[0]
+    if fixed := next(iter(draft.frame.sizes.values()), None):
+        channels = fixed[0]
+        draft.adjust("num_groups", math.gcd(channels, draft.new["num_groups"]))
+    elif (groups := draft.new["num_groups"]) != draft.old["num_groups"]:
+        channels = channels // draft.old["num_groups"] * groups
+    kept = with_rank(tuple(rest), draft.rank - 2)
+    batch *= 1 if kept else math.prod(rest)
+    return [(batch, channels, *kept)] + [(channels,)] * 2
+
+
+def _gated(draft: _Draft) -> Shapes:
+    """Two inputs are packed, or one is split, where the target takes only the other."""
+    result = with_rank(draft.op.output_shape(draft.shapes, draft.old), draft.rank)
+    if "up" in draft.frame.required:
+        draft.adjust("gate_half", "first")
+    elif draft.shapes[1] is None or "up" in draft.frame.absent or draft.new["gate_half"] != "first":
+        return [(*result[:-1], 2 * math.prod(result[-1:])), None]
+    return [result, result]
+
+
+def _rope(draft: _Draft) -> Shapes:
+    input, table, _ = draft.shapes
+    old = OpCase(tuple(draft.shapes), attributes=draft.old)
+    if draft.rank != len(input):  # a table for each position fits any rank
+        input = with_rank(input[:-1], draft.rank - 1) + input[-1:]
+        table = input[-2:-1] + table[-1:]
+    moved = replace(old, shapes=(input, table, table))
+    return list(with_tables(moved, draft.new, tables_of(old)).shapes)
+
+
+def _linear_cross_entropy(draft: _Draft) -> Shapes:
+    weight = draft.frame.sizes.get("linear_weight", draft.shapes[1])
+    rows = with_rank(draft.shapes[2], draft.rank - 1)
+    return [rows + weight[-1:], weight, rows, weight[:1]]
+
+
 def _attention(draft: _Draft) -> Shapes:
     query, key, value, mask, _ = draft.shapes
     is_grouped = draft.new["enable_gqa"]
@@ -292,6 +331,10 @@ _RULES: dict[str, Callable[[_Draft], Shapes]] = {
     "pooling": _pooling,
     "norm": _norm,
     "batch_norm": _batch_norm,
+    "group_norm": _group_norm,
+    "gated": _gated,
+    "rope": _rope,
+    "linear_cross_entropy": _linear_cross_entropy,
     "attention": _attention,
     "cross_entropy": _cross_entropy,
     "named_axes": _named_axes,

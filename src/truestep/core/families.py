@@ -196,6 +196,52 @@ def _batch_norm(shapes: Shapes, attributes: Attributes) -> Shape:
     return tuple(input)
 
 
+def _group_norm(shapes: Shapes, attributes: Attributes) -> Shape:
+    (input, *affine), groups = shapes, attributes["num_groups"]
+    _require_rank("input", input, 2)
+    if input[1] % groups:
+        raise UsageError(f"an input of shape {input} has no {groups} equal groups of channels")
+    if math.prod(input) == groups:
+        raise UsageError(f"an input of shape {input} has only one value for each of its groups")
+    for name, shape in zip(("weight", "bias"), affine, strict=True):
+        _require(name, shape, input[1:2], input)
+    return tuple(input)
+
+
+def _gated(shapes: Shapes, attributes: Attributes) -> Shape:
+    gate, up = shapes
+    if up is not None:
+        if up != gate:
+            raise UsageError(f"gate has shape {gate}, but up has {up}")
+        if attributes["gate_half"] != "first":
+            raise UsageError("gate_half is for one packed input, but up was given too")
+        return tuple(gate)
+    if not gate or gate[-1] % 2:
+        raise UsageError(f"with no up, the last axis must have two halves; the shape is {gate}")
+    return (*gate[:-1], gate[-1] // 2)
+
+
+def rotated_width(shapes: Shapes, attributes: Attributes) -> int:
+    """How many features rope turns: two for each column of a table, unless it is repeated."""
+    features, columns = shapes[0][-1], shapes[1][-1]
+    return int(columns if attributes["repeated"] or 2 * columns > features else 2 * columns)
+
+
+def _rope(shapes: Shapes, attributes: Attributes) -> Shape:
+    input, cos, sin = shapes
+    _require_rank("input", input, 1)
+    _require_rank("cos", cos, 1)
+    if sin != cos:
+        raise UsageError(f"cos has shape {cos}, but sin has {sin}")
+    misfit = f"tables of shape {cos} do not fit an input of shape {input}"
+    sizes = zip(cos[-2::-1], input[-2::-1], strict=False)
+    if len(cos) > len(input) or any(own not in (1, size) for own, size in sizes):
+        raise UsageError(f"{misfit}: all their axes but the last must broadcast to the input's")
+    if not 0 < (width := rotated_width(shapes, attributes)) <= input[-1] or width % 2:
+        raise UsageError(f"{misfit}: they need one column, or two, for each pair that is turned")
+    return tuple(input)
+
+
 def _attention(shapes: Shapes, attributes: Attributes) -> Shape:
     query, key, value, mask, kept = shapes
     for name, shape in zip(("query", "key", "value"), shapes, strict=False):
@@ -252,6 +298,20 @@ def _cross_entropy(shapes: Shapes, attributes: Attributes) -> Shape:
     return rows if attributes["reduction"] == "none" else ()
 
 
+def _linear_cross_entropy(shapes: Shapes, attributes: Attributes) -> Shape:
+    input, weight, target, bias = shapes
+    *rows, classes = _linear([input, weight, bias], attributes)
+    if not classes:
+        raise UsageError(f"a weight of shape {weight} has no class")
+    _require("target", target, tuple(rows), input)
+    return tuple(rows) if attributes["reduction"] == "none" else ()
+
+
+def _logit_terms(shapes: Shapes, attributes: Attributes) -> int:
+    rows = 1 if attributes["reduction"] == "none" else math.prod(shapes[2])
+    return int(rows * math.prod(shapes[1]))
+
+
 _pointwise = partial(Family, is_elementwise=lambda *_: True)
 _product = partial(Family, has_products=True)
 
@@ -272,6 +332,10 @@ CONVOLUTION = _product("convolution", _convolution, lambda shapes, _: math.prod(
 POOLING = Family("pooling", _pooling, lambda _, attributes: math.prod(attributes["kernel_size"]))
 NORM = Family("norm", _norm)
 BATCH_NORM = Family("batch_norm", _batch_norm)
+GROUP_NORM = Family("group_norm", _group_norm)
+GATED = _pointwise("gated", _gated)
+ROPE = Family("rope", _rope)
 ATTENTION = _product("attention", _attention, _attention_terms, lambda x, _: (x[0][:-1],))
 LOSS = Family("loss", _loss)
 CROSS_ENTROPY = Family("cross_entropy", _cross_entropy)
+LINEAR_CROSS_ENTROPY = _product("linear_cross_entropy", _linear_cross_entropy, _logit_terms)

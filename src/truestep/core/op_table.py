@@ -14,7 +14,7 @@ from truestep.core.signatures import Attribute, Input, OpSignature
 def _op(
     name: str, torch_name: str, family: Family, *parameters: Input | Attribute, **rest: Any
 ) -> OpSignature:
-    """A `torch_name` that starts with a dot is in torch.nn.functional."""
+    """A `torch_name` that starts with a dot is in torch.nn.functional. An empty one is none."""
     path = f"nn.functional{torch_name}" if torch_name.startswith(".") else torch_name
     return OpSignature(name, path, family, parameters, **rest)
 
@@ -26,6 +26,11 @@ def _keyword(attribute: Attribute) -> Attribute:
 
 def _extra(name: str, reader: read.Reader, default: Any) -> Attribute:
     return Attribute(name, reader, default, keyword_only=True, is_extra=True)
+
+
+def _ignored(name: str, value: Any) -> int:
+    """torch spells the default of `linear_cross_entropy` as None."""
+    return -100 if value is None else read.integer(name, value)
 
 
 _INPUT, _OTHER, _WEIGHT = Input("input"), Input("other"), Input("weight")
@@ -46,6 +51,13 @@ _CEIL_MODE = Attribute("ceil_mode", read.flag, False)
 _NORMALIZED = Attribute("normalized_shape", read.or_none(read.integers), None)
 _EPS = Attribute("eps", read.not_negative, 1e-5, (0.5, 2.0**-20))
 _REDUCTION = Attribute("reduction", read.one_of("mean", "sum", "none"), "mean", ("none", "sum"))
+_SMOOTHING = Attribute("label_smoothing", read.probability, 0.0, (0.25, 0.1), keyword_only=True)
+_SOFTCAP = _extra(
+    "softcap", lambda name, x: None if x in (None, 0) else read.positive(name, x), None
+)
+_APPROXIMATE = Attribute("approximate", read.one_of("none", "tanh"), "none", ("tanh",))
+_GATE, _UP = Input("gate"), Input("up", optional=True)
+_GATE_HALF = _extra("gate_half", read.one_of("first", "second"), "first")
 
 _ELEMENTWISE = (
     ("add", "add", _INPUT, _OTHER),
@@ -70,12 +82,7 @@ _ELEMENTWISE = (
         Attribute("beta", read.positive, 1.0, (0.75,)),
         Attribute("threshold", read.limit, 20.0, (1.0,)),
     ),
-    (
-        "gelu",
-        ".gelu",
-        _INPUT,
-        Attribute("approximate", read.one_of("none", "tanh"), "none", ("tanh",)),
-    ),
+    ("gelu", ".gelu", _INPUT, _APPROXIMATE),
     ("silu", ".silu", _INPUT),
 )
 
@@ -90,6 +97,8 @@ _TABLE = (
         Input("mask", "mask"),
         Attribute("p", read.probability, 0.5, (0.25, 0.1, 0.0, 1.0)),
     ),
+    _op("swiglu", "", families.GATED, _GATE, _UP, _GATE_HALF),
+    _op("geglu", "", families.GATED, _GATE, _UP, _APPROXIMATE, _GATE_HALF),
     _op("sum", "sum", families.REDUCTION, *_REDUCED),
     _op("mean", "mean", families.REDUCTION, *_REDUCED),
     _op(
@@ -195,6 +204,26 @@ _TABLE = (
         _keyword(_EPS),
     ),
     _op(
+        "group_norm",
+        ".group_norm",
+        families.GROUP_NORM,
+        _INPUT,
+        Attribute("num_groups", read.count),
+        _GAIN,
+        _BIAS,
+        _EPS,
+    ),
+    _op(
+        "rope",
+        "",
+        families.ROPE,
+        _INPUT,
+        Input("cos", "statistic", domain="table"),
+        Input("sin", "statistic", domain="table"),
+        Attribute("interleaved", read.flag, False, (True,)),
+        _extra("repeated", read.flag, False),
+    ),
+    _op(
         "scaled_dot_product_attention",
         ".scaled_dot_product_attention",
         families.ATTENTION,
@@ -208,7 +237,7 @@ _TABLE = (
         _extra("enable_gqa", read.flag, False),
         _extra("alignment", read.one_of("top_left", "bottom_right"), "top_left"),
         _extra("window", read.or_none(read.count), None),
-        _extra("softcap", lambda name, x: None if x in (None, 0) else read.positive(name, x), None),
+        _SOFTCAP,
         Input("dropout_mask", "mask", optional=True, keyword_only=True, is_extra=True),
         aliases=("attention", "sdpa"),
     ),
@@ -235,7 +264,36 @@ _TABLE = (
         ),
         _keyword(Attribute("ignore_index", read.integer, -100)),
         _keyword(_REDUCTION),
-        _keyword(Attribute("label_smoothing", read.probability, 0.0, (0.25, 0.1))),
+        _SMOOTHING,
+    ),
+    _op(
+        "linear_cross_entropy",
+        ".linear_cross_entropy",
+        families.LINEAR_CROSS_ENTROPY,
+        _INPUT,
+        Input("linear_weight"),
+        Input("target", "index", limit=lambda shapes, given: shapes[1][0]),
+        Input("linear_bias", optional=True, keyword_only=True),
+        _keyword(_REDUCTION),
+        _keyword(Attribute("ignore_index", _ignored, -100)),
+        _SMOOTHING,
+        _extra("z_loss", read.not_negative, 0.0),
+        _SOFTCAP,
+    ),
+    _op(
+        "kl_div",
+        ".kl_div",
+        families.LOSS,
+        _INPUT,
+        Input("target", domain="share"),
+        Attribute(
+            "reduction",
+            read.one_of("mean", "sum", "none", "batchmean"),
+            "mean",
+            ("none", "sum", "batchmean"),
+            keyword_only=True,
+        ),
+        _keyword(Attribute("log_target", read.flag, False, (True,))),
     ),
     _op(
         "binary_cross_entropy_with_logits",
@@ -252,12 +310,13 @@ OPS = {each.name: each for each in _TABLE}
 ATTENTION = OPS["scaled_dot_product_attention"]
 # What `return_lse=True` makes of it. The second output is the logsumexp of each row of scores.
 ATTENTION_WITH_LSE = replace(ATTENTION, name="attention_with_lse", outputs=("output", "lse"))
-NOT_IN_TORCH = frozenset({"alignment", "window", "softcap", "dropout_mask"})
+NOT_IN_TORCH = frozenset({"alignment", "window", "softcap", "dropout_mask", "z_loss"})
 
 _BY_ANY_NAME = {
     name: op
     for op in _TABLE
     for name in (op.name, op.torch_name.removeprefix("nn.functional."), *op.aliases)
+    if name
 }
 
 

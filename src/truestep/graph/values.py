@@ -312,7 +312,7 @@ def function_of(op: OpSignature) -> Callable[..., Value]:
         return apply(op, *op.split(args, kwargs))
 
     function.__name__ = function.__qualname__ = op.name
-    function.__doc__ = f"`torch.{op.torch_name}`, on traced values."
+    function.__doc__ = f"`{op.name}`, on traced values."
     function.__signature__ = op.signature  # type: ignore[attr-defined]
     return function
 

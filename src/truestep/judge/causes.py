@@ -181,7 +181,8 @@ class Flag(NamedTuple):
 
 def flag_for(op: OpSignature, format: Format) -> Flag | None:
     """The one that bears on this op in this format, whether it is on or not."""
-    owner = {"matmul": "cuda.matmul", "linear": "cuda.matmul", "convolution": "cudnn"}
+    owner = dict.fromkeys(("matmul", "linear", "linear_cross_entropy"), "cuda.matmul")
+    owner["convolution"] = "cudnn"
     if (family := op.family.name) not in owner:
         return None
     if format == FLOAT32:

@@ -149,6 +149,13 @@ def _batch_norm(site: CallSite) -> str:
     return _affine(site, call, trailing)
 
 
+def _group_norm(site: CallSite) -> str:
+    shape, groups = site.shapes[0], site.attributes["num_groups"]
+    grouped = f"input.reshape{shape[0], groups, math.prod(shape[1:]) // groups}"
+    call = f"jax.nn.standardize({grouped}, epsilon={site.attributes['eps']}).reshape(input.shape)"
+    return _affine(site, call, len(shape) - 2)
+
+
 def _attention(site: CallSite) -> str:
     """jax has the heads after the positions. Unless they are grouped, they join its batch."""
     query, key = site.shapes[:2]
@@ -191,6 +198,15 @@ def _cross_entropy(site: CallSite) -> str:
     return _reduced(site, f"optax.softmax_cross_entropy(input, {labels}, {axis})", counted)
 
 
+def _kl_div(site: CallSite) -> str:
+    """optax adds up the last axis, so each element is given one of its own."""
+    name = "kl_divergence" + "_with_log_targets" * site.attributes["log_target"]
+    losses = f"optax.losses.{name}(input[..., None], target[..., None])"
+    if site.attributes["reduction"] == "batchmean":
+        return f"{losses}.sum() / {math.prod(site.shapes[0][:1])}"
+    return _reduced(site, losses)
+
+
 def _loss(function: str) -> _Spelling:
     return _Spelling(
         lambda site: _reduced(site, f"optax.{function}(input, target)"), needs_optax=True
@@ -228,6 +244,7 @@ _TABLE = {
     "layer_norm": _Spelling(_layer_norm),
     "rms_norm": _Spelling(_rms_norm, is_composed=True),
     "batch_norm": _Spelling(_batch_norm),
+    "group_norm": _Spelling(_group_norm),
     "scaled_dot_product_attention": _Spelling(
         _attention,
         forms={"value and key widths": (EQUAL,)},
@@ -237,6 +254,7 @@ _TABLE = {
     "mse_loss": _loss("squared_error"),
     "binary_cross_entropy_with_logits": _loss("sigmoid_binary_cross_entropy"),
     "cross_entropy": _Spelling(_cross_entropy, needs_optax=True),
+    "kl_div": _Spelling(_kl_div, needs_optax=True),
 }
 
 

@@ -29,6 +29,7 @@ from truestep.adapters.limits import Limits
 from truestep.adapters.loading import Origin
 from truestep.adapters.op_calls import CallSite, WrittenCall, WrittenOp, require_shapes, written_out
 from truestep.adapters.probed import Count, StateMap
+from truestep.adapters.torch.compositions import COMPOSED
 from truestep.adapters.torch.optimizers import TorchTarget, with_traits
 from truestep.adapters.transcript import Scope, Transcript, array_source, call_source, dict_source
 from truestep.core import families
@@ -171,10 +172,14 @@ class TorchOp(WrittenOp):
         limits = (limits or Limits()).lacking(op, NOT_IN_TORCH, "torch")
         super().__init__(op, LIBRARY, Scope(), limits)
         self.draws_dropout = op.family is families.ATTENTION
+        if not op.torch_name:
+            self.notes = [*self.notes, "torch has no such function, so this is a composition"]
 
     def _expression(self, site: CallSite) -> str:
         if "attn_mask" in site.present and site.resolved["is_causal"]:
             raise Refusal("torch takes attn_mask or is_causal, and not both")
+        if self.op.name in COMPOSED:
+            return COMPOSED[self.op.name](site)
         function = f"torch.{self.op.torch_name}"
         return site.as_declared(function, _as_torch_takes(site), lacking=NOT_IN_TORCH)
 

@@ -20,6 +20,9 @@ _POSITIONAL = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD)
 _SYNONYMS = {
     "weight": "w gamma g gain scale kernel weights table embeddings",
     "bias": "b beta offset shift",
+    "linear_weight": "weight w lin_weight classifier",
+    "linear_bias": "bias b",
+    "gate": "gates gate_up",
     "running_mean": "mean moving_mean",
     "running_var": "var variance moving_var moving_variance",
     "query": "q",
@@ -42,6 +45,9 @@ _SYNONYMS = {
     "training": "train is_training use_running_average inference",
     "dilation": "kernel_dilation",
     "groups": "feature_group_count",
+    "num_groups": "groups n_groups",
+    "interleaved": "interleave rotary_interleaved",
+    "z_loss": "lse_square_scale z_loss_scale z_loss_weight z_loss_coef",
     "is_causal": "causal",
     "attn_mask": "mask attention_mask attn_bias bias",
     "dropout_p": "dropout dropout_rate",
@@ -50,7 +56,8 @@ _SYNONYMS = {
     "scale": "sm_scale softmax_scale",
     "label_smoothing": "smoothing",
     # What a module's constructor needs to know of the shapes.
-    "features": "hidden_size num_features dim d_model hidden_dim n_embd ndim size channels d",
+    "features": "hidden_size num_features dim d_model hidden_dim n_embd ndim size channels d "
+    "num_channels",
     "out_features": "features units",
     "embedding_dim": "features",
     "in_channels": "in_features",
@@ -95,7 +102,7 @@ class OpArguments(Arguments):
 
 def _as_taken(parameter: Parameter, ours: str, values: Mapping[str, Any]) -> Any:
     value = values[ours]
-    if ours in ("window", "softcap") and "is_causal" in values:
+    if ours in ("window", "softcap") and ("is_causal" in values or "z_loss" in values):
         if value is None and parameter.default in _UNUSED:
             return parameter.default
         is_pair = isinstance(parameter.default, tuple) or parameter.name == "local_window_size"

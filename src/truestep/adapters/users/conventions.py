@@ -91,6 +91,15 @@ _OTHERS = {
     ),
     "pooling": _CHANNELS_LAST,
     "batch_norm": _CHANNELS_LAST,
+    "group_norm": _CHANNELS_LAST,
+    "rope": Convention(
+        "positions-first",
+        "the positions before the heads",
+        dict.fromkeys(("input", RESULT), _positions_first),
+    ),
+    "linear_cross_entropy": Convention(
+        "in-out", "a weight of shape (in, out)", {"linear_weight": _outputs_last}
+    ),
     "cross_entropy": Convention(
         "channels-last", "the classes last", dict.fromkeys(("input", "target"), _channels_last)
     ),

@@ -140,10 +140,12 @@ def _sizes(site: CallSite, convention: Convention) -> dict[str, Any]:
     match site.op.family.name:
         case "norm":
             return {"features": _one_or_more(families.normalized_shape(shapes, site.resolved))}
-        case "batch_norm":
+        case "batch_norm" | "group_norm":
             return {"features": shapes[0][1]}
         case "linear":
             return {"in_features": shapes[1][1], "out_features": shapes[1][0]}
+        case "linear_cross_entropy":
+            return {"in_features": shapes[1][1], "num_classes": shapes[1][0]}
         case "embedding":
             return {"num_embeddings": shapes[1][0], "embedding_dim": shapes[1][1]}
         case "convolution":

@@ -28,12 +28,22 @@ _USUAL: dict[str, Sequence[Any]] = {
     "dim": (-1, 0, 1, -2, 2),
     "eps": (1e-3, 1e-4, 1e-6, 1e-7, 1e-8, 1e-12),
     "is_causal": (True,),
-    "reduction": ("sum",),
+    "reduction": ("sum", "batchmean"),
+    "log_target": (True,),
+    "interleaved": (True,),
+    "repeated": (True,),
+    "gate_half": ("second",),
     "correction": (0,),
     "label_smoothing": (0.05, 0.1, 0.2),
     "approximate": ("tanh",),
 }
-_PAIRS = (("input", "target"), ("weight", "bias"), ("running_mean", "running_var"))
+_PAIRS = (
+    ("input", "target"),
+    ("weight", "bias"),
+    ("running_mean", "running_var"),
+    ("gate", "up"),
+    ("cos", "sin"),
+)
 # With a variance this small, each usual ε gives another result.
 _SCALES = {"input": 2.0**-14, "running_mean": 2.0**-14, "running_var": 2.0**-28}
 

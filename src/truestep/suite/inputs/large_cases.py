@@ -10,6 +10,7 @@ from truestep.core.formats import FLOAT32, Format
 from truestep.core.shapes import Shape
 from truestep.core.signatures import OpSignature
 from truestep.suite.inputs.families import named_axes
+from truestep.suite.inputs.families.transformers import head
 from truestep.suite.inputs.op_cases import for_op
 from truestep.suite.inputs.op_values import LONG_PERIOD
 
@@ -31,6 +32,12 @@ _ramp, _positive, _edges = (partial(_case, values=x) for x in ("ramp", "positive
 
 def _attention(heads: int, queries: int, keys: int, width: int) -> list[Shape]:
     return [(1, heads, each, width) for each in (queries, keys, keys)]
+
+
+def _elementwise(shapes: list[Any]) -> list[OpCase]:
+    """A short pattern fills the tiles, so each element gets its bound. A long one has the noise."""
+    rows = (*[1] * (len(shapes[0]) - 1), 2 * LONG_PERIOD)
+    return [OpCase(tuple(shapes), "normal"), _case(*[rows] * len(shapes))]
 
 
 _ALONG_ROWS = [_case((_A, _B), dim=1), _ramp((_a, _b), dim=1), _ramp((_a, _b), dim=0)]
@@ -58,10 +65,23 @@ _TILED = {
         replace(x, shapes=(x.shapes[0], *x.shapes[1:] * 2), attributes={"training": True})
         for x in _NORMS
     ],
+    "group_norm": [
+        _case((2, 6, _a, _b), (6,), (6,), num_groups=3),
+        _ramp((3, 2 * _a, _FEW), (2 * _a,), (2 * _a,), num_groups=2),
+    ],
+    "gated": [*_elementwise([(_A, _B)] * 2), _case((_a, 2 * _B), gate_half="second")],
+    "rope": [
+        _case((1, 2, _A, 2 * _a), *[(_A, _a)] * 2),
+        _case((2, _FEW, _FEW, 2 * _FEW), *[(2, 1, _FEW, 2 * _FEW)] * 2, interleaved=True),
+    ],
     "loss": [_case((_a, _B), (_a, _B)), _ramp((_a, _b), (_a, _b), reduction="none")],
     "cross_entropy": [
         _case((_A, _B), (_A,), ignore_index=-100),
         _ramp((_a, _b), (_a,), reduction="none", label_smoothing=0.25),
+    ],
+    "linear_cross_entropy": [
+        _case(*head((_A,), _FEW, _B, True), values="logits", ignore_index=-100),
+        _case(*head((_a,), _b, _c), values="logits", reduction="none", z_loss=0.125, softcap=2.0),
     ],
 }
 
@@ -77,6 +97,11 @@ _PROBES = {
     "cross_entropy": [
         _ramp((2, _VOCABULARY), (2,), reduction="none"),
         _edges((9, _LONG // 4), (9,)),
+    ],
+    "group_norm": [_ramp((1, 2, _VOCABULARY), (2,), (2,), num_groups=1)],
+    "linear_cross_entropy": [
+        _case(*head((2,), 2, _VOCABULARY), values="logits", reduction="none"),
+        _case(*head((_LONG,), 2, 3), values="alike", reduction="sum"),
     ],
     "matmul": [_case((128, 1024), (1024, 128))],
     "linear": [_case((128, 1024), (128, 1024), (128,))],
@@ -106,12 +131,6 @@ def tiled_cases(op: OpSignature) -> Iterator[OpCase]:
     else:
         cases = [*own, replace(own[-1], values="ramp")]
     return filter(None, (for_op(each, op) for each in cases))
-
-
-def _elementwise(shapes: list[Any]) -> list[OpCase]:
-    """A short pattern fills the tiles, so each element gets its bound. A long one has the noise."""
-    rows = (*[1] * (len(shapes[0]) - 1), 2 * LONG_PERIOD)
-    return [OpCase(tuple(shapes), "normal"), _case(*[rows] * len(shapes))]
 
 
 def probe_cases(op: OpSignature, format: Format) -> Iterator[OpCase]:

@@ -1,7 +1,7 @@
 """The inputs and the cotangent of an op case."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -10,7 +10,7 @@ from numpy.random import Generator
 from truestep.adapters.attention import band_of
 from truestep.adapters.inputs.cases import OpCase
 from truestep.adapters.inputs.values import draw, random_signs, stored, tile
-from truestep.core.families import ATTENTION, class_axis
+from truestep.core.families import ATTENTION, class_axis, rotated_width
 from truestep.core.formats import Format
 from truestep.core.shapes import Shape
 from truestep.core.signatures import Input, OpSignature
@@ -86,6 +86,8 @@ def op_values(op: OpSignature, case: OpCase, format: Format) -> tuple[list[Array
             values = (
                 rng.uniform(0.5, 1, length) * np.resize((1, -1), length) / (16 if is_first else 1)
             )
+        elif kind == "logits":  # a weight as it is initialised, so that a product is about 1
+            values = rng.standard_normal(length) / math.sqrt(shape[-1] if position == 1 else 1)
         elif kind in MASKS:
             return _masked(kind, shape, rng, format)
         elif kind == "large_factors":  # cotangent·weight overflows float16, and then cancels
@@ -93,7 +95,9 @@ def op_values(op: OpSignature, case: OpCase, format: Format) -> tuple[list[Array
             values = np.resize(signs, length) * (1 if is_first else 256)
         else:
             values = _pattern(kind, case, rng, (length, math.prod(shape)), format)
-        if kind != "ones" and (domain := _DOMAINS.get(declared[position].domain)):
+        if declared[position].domain == "share" and case.attributes.get("log_target"):
+            values = -abs(values)
+        elif kind != "ones" and (domain := _DOMAINS.get(declared[position].domain)):
             values = domain(values, rng)
         if declared[position].domain == "distribution":
             values = _distributions(tile(values, shape, case.shift)).ravel()
@@ -101,6 +105,10 @@ def op_values(op: OpSignature, case: OpCase, format: Format) -> tuple[list[Array
         pattern = stored(values, format)
         if kind == "not_finite" and format.specials == "ieee":
             pattern[rng.integers(0, length, 3)] = (np.nan, np.inf, -np.inf)
+        if declared[position].domain == "table":
+            return _as_table(
+                tile(pattern, shape, case.shift), case.shapes, op.resolve(case.attributes)
+            )
         return tile(pattern, shape, case.shift)
 
     shapes = enumerate(op.complete(case.shapes))
@@ -222,6 +230,14 @@ def _distributions(values: Array) -> Array:
     return np.asarray(sizes / sizes.sum(axis, keepdims=True))
 
 
+def _as_table(values: Array, shapes: Any, given: Mapping[str, Any]) -> Array:
+    """One of full width holds each number twice, and a kernel may read either."""
+    if (width := rotated_width(shapes, given)) != values.shape[-1]:
+        return values
+    columns = np.arange(width)
+    return values.take(columns // 2 if given["interleaved"] else columns % (width // 2), -1)
+
+
 def _mostly_positive(values: Array, rng: Generator) -> Array:
     """A negative base has a real power only at integer exponents, and no root or logarithm."""
     return np.where(rng.random(len(values)) < 0.75, abs(values), values)
@@ -241,4 +257,6 @@ _DOMAINS: dict[str, Callable[[Array, Generator], Array]] = {
     "exponent": _exponents,
     "variance": lambda values, rng: abs(values),
     "probability": _probabilities,
+    "share": lambda values, rng: abs(values) / (1 + abs(values)),
+    "table": lambda values, rng: np.where(abs(values) > 4, np.sin(values), values),
 }

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from truestep.core.signatures import OpSignature
-from truestep.suite.inputs.families import layers, named_axes, tensors
+from truestep.suite.inputs.families import layers, named_axes, tensors, transformers
 from truestep.suite.inputs.families.parts import Cases, Draw, Structure
 
 
@@ -30,8 +30,14 @@ FAMILIES = {
     "pooling": Sources(layers.fixed_pooling, layers.draw_pooling),
     "norm": Sources(layers.fixed_norm, layers.draw_norm),
     "batch_norm": Sources(layers.fixed_batch_norm, layers.draw_batch_norm),
+    "group_norm": Sources(layers.fixed_group_norm, layers.draw_group_norm),
+    "gated": Sources(transformers.fixed_gated, transformers.draw_gated),
+    "rope": Sources(transformers.fixed_rope, transformers.draw_rope),
     "loss": Sources(layers.fixed_loss, layers.draw_loss),
     "cross_entropy": Sources(layers.fixed_cross_entropy, layers.draw_cross_entropy),
+    "linear_cross_entropy": Sources(
+        transformers.fixed_linear_cross_entropy, transformers.draw_linear_cross_entropy
+    ),
     "named_axes": Sources(named_axes.fixed, named_axes.drawn),
 }
 FAMILIES |= {"masked": FAMILIES["elementwise"], "selection": FAMILIES["reduction"]}

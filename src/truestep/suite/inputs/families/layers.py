@@ -279,6 +279,38 @@ def draw_batch_norm(draw: Draw, op: OpSignature) -> Structure:
     return [shape, statistics, statistics, *affine], {"training": training}
 
 
+def fixed_group_norm(op: OpSignature, is_vjp: bool) -> Cases:
+    def of(
+        shape: Shape, groups: int, weight: bool = True, bias: bool = True, **more: Any
+    ) -> OpCase:
+        affine = (shape[1:2] if each else None for each in (weight, bias))
+        return case_of(shape, *affine, num_groups=groups, **more)
+
+    tiny = 2.0**-20
+    others = [
+        of((2, 1), 1),
+        of((0, 2, 2), 2),
+        of((2, 6), 2, False, False),
+        of((1, 6, 2), 3, True, False),
+        of((2, 3, 3), 3, False),
+        of((2, 2, 2, 2), 1),
+        of((1, 2, 17), 2),
+        of((1, 34), 2),
+        replace(of((2, 4, 1), 2, False, False, eps=tiny), values="offset"),
+        replace(of((1, 4, 2), 2, False, False, eps=tiny), values="faint"),
+        *[replace(of((2, 2, 3), 2), values="opposed")] * is_vjp,
+        replace(of((1, 1, LONG), 1, False, False), values="rise_and_fall"),
+    ]
+    long = [of((1, 1, 259), 1), *[of((259, 1, 1), 1)] * is_vjp]
+    return Cases([of((2, 4, 2), 2)], others, long, [of((1, 1, LONG), 1)])
+
+
+def draw_group_norm(draw: Draw, op: OpSignature) -> Structure:
+    groups = draw.size()
+    shape = (draw.size(2), groups * draw.size(2), *draw.sizes(0, 2))
+    return [shape, draw.maybe(shape[1:2]), draw.maybe(shape[1:2])], {"num_groups": groups}
+
+
 def fixed_loss(op: OpSignature, is_vjp: bool) -> Cases:
     others = [
         case_of(shape, shape) for shape in ((), (0, 3), (1,), (2, 1, 3), (17,), (33,), (0, 3))
