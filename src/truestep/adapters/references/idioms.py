@@ -28,6 +28,7 @@ from truestep.adapters.references.graph import (
     positions_in,
     reshape,
     restored,
+    select,
     sizes_of,
     spread,
     unspread,
@@ -360,7 +361,7 @@ def _attention(x: Tensor, masks: Masks) -> Tensor | None:
     key = own[_axes(weights)[0]] if own else None
     if key is None or {y for y in own if y not in x.detail[2]} - {None} != {key}:
         return None
-    scores, hidden, _ = masks.split(weights.arguments[0])
+    scores, hidden, level = masks.split(weights.arguments[0])
     batch = [each for each in own if each in its and each not in (None, key)]
     queries = [each for each in own if each not in (None, *its)]
     features = [each for each in its if each not in (None, *own)]
@@ -387,11 +388,11 @@ def _attention(x: Tensor, masks: Masks) -> Tensor | None:
     else:
         lengths = [math.prod(sizes[each] for each in group) for group in (queries, [key])]
         operands = [spread(lift(0), (*map(sizes.get, batch), each, 1)) for each in lengths]  # type: ignore[arg-type]
-    bias = laid(reduce(operator.add, terms)) if terms else None
-    visible = None if hidden is None else laid(lift(~hidden))
+    bias = reduce(operator.add, terms) if terms else lift(0)
+    bias = bias if hidden is None else select(hidden, level, bias)
     v = arranged(values, its, [*heads, [key], features])
-    result = built_in(ATTENTION.name, *operands, v, bias, **attributes)
-    result = node("attention", [*result.arguments[:4], visible], result.detail, result.shape)
+    result = built_in(ATTENTION.name, *operands, v, laid(bias), **attributes)
+    result = node("attention", [*result.arguments[:4], None], result.detail, result.shape)
     return restored(result, [*batch, *queries, *features], x.detail[2], sizes)
 
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from truestep.adapters.references import functions, graph
 from truestep.adapters.references.graph import Known, Labels, Tensor, number_in, values_of
-from truestep.adapters.references.masks import UNDEFINED, Masks
+from truestep.adapters.references.masks import UNDEFINED, Masks, size_of, unless_near
 from truestep.core.errors import WorkLimitError
 from truestep.core.formats import FLOAT32, Format
 from truestep.core.op_table import ATTENTION, OPS
@@ -179,30 +179,36 @@ class Lowering:
         return apply(x.op, first, *others)
 
     def _through_mask(self, x: Tensor) -> Expression | None:
-        if (
-            x.op not in ("exp", *_SHIFTED)
-            or (own := self._masks.split(x.arguments[0])).hidden is None
-        ):
+        if x.op not in ("exp", *_SHIFTED):
+            return None
+        finite, hidden, level = self._masks.split(x.arguments[0])
+        if hidden is None or (x.op == "exp" and level > -math.inf):
             return None
         if x.op == "exp":
-            shown = functions.exp(graph.select(own.hidden, 0, own.finite))
-            return self(graph.select(own.hidden, 0, shown)) if own.is_infinite else None
+            return self(graph.select(hidden, 0, functions.exp(graph.select(hidden, 0, finite))))
         dim = x.attributes["dim"]
-        values = self._masks.stood_in(own, dim if isinstance(dim, tuple) else (dim,))
+        values = self._masks.stood_in(x.arguments[0], dim if isinstance(dim, tuple) else (dim,))
+        if values is None:
+            return None
         result = graph.node(x.op, [values], x.detail, x.shape)
-        return self(
-            graph.select(own.hidden, UNDEFINED, result) if x.op == "log_softmax" else result
-        )
+        if x.op == "log_softmax":  # a mask stays about where it was
+            result = graph.select(hidden, UNDEFINED, result)
+        return self(result)
 
     def _attention(self, x: Tensor) -> Expression:
         """A row of finite masks alone is no empty row, so those then stay the numbers they are."""
-        *operands, bias, shown = x.arguments
+        query, key, value, bias, shown = x.arguments
         visible = None if shown is None else np.asarray(values_of(shown) != 0)
-        finite, hidden, is_infinite = self._masks.split(bias or graph.lift(0))
-        if hidden is not None and (is_infinite or not np.atleast_1d(hidden).all(-1).any()):
+        finite, hidden, level = self._masks.split(bias or graph.lift(0))
+        if hidden is not None and (level == -math.inf or not np.atleast_1d(hidden).all(-1).any()):
             bias, visible = finite, ~hidden if visible is None else ~hidden & visible
+            if level > -math.inf:
+                scale = (x.attributes["scale"] or 1) * query.shape[-1]
+                size = size_of(query, [-1]) * graph.reshape(size_of(key, ()), ()) * scale
+                size += graph.reshape(size_of(finite, ()), ())
+                query = unless_near(query, size, level)
         added = visible if bias is None or number_in(bias) == 0 else self._tensor(bias)
-        given = [*map(self._tensor, operands), added, None]
+        given = [*map(self._tensor, (query, key, value)), added, None]
         return embedded(defined(ATTENTION), given, x.attributes, visible)[0]
 
     def _slices(self, source: Tensor) -> dict[Tensor, Expression]:

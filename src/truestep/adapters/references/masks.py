@@ -1,12 +1,13 @@
-"""Finds the masks in a graph: −∞, or a number near the lowest of its format.
+"""Finds the masks in a graph: −∞, a number near the lowest of its format, or one such as −10⁹.
 
 No bound holds an infinity. So a mask is followed from where it is written to the exponential that
 turns it into 0, and only the finite part of each value is computed.
 """
 
 import math
+from collections.abc import Sequence
 from fractions import Fraction
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -27,12 +28,13 @@ from truestep.judge.arrays import Array
 from truestep.judge.masks import NEAR_LOWEST
 
 UNDEFINED = lift(math.nan)
+_HIGHEST_WRITTEN = -8192  # of the constants that count as masks. BERT's is −10,000.
 
 
 class Masked(NamedTuple):
     finite: Tensor
     hidden: Array | None = None  # it broadcasts to the shape of `finite`
-    is_infinite: bool = True  # or else a mask may be a finite number
+    level: float = -math.inf  # the highest of the masks
 
 
 class Masks:
@@ -56,15 +58,19 @@ class Masks:
 
     def _split(self, x: Tensor) -> Masked | None:
         if (values := values_of(x)) is not None and x.op != "broadcast":
-            hidden = np.asarray(values <= self._lowest)
+            hidden = np.asarray(values <= max(self._lowest, _HIGHEST_WRITTEN))
             return Masked(
-                lift(np.where(hidden, 0, values)), hidden, bool(np.isinf(values[hidden]).all())
+                lift(np.where(hidden, 0, values)), hidden, values[hidden].max(initial=-math.inf)
             )
         if x.op == "variable" and (where := x.detail[2]):
-            return Masked(select(where[0].array, 0, x), where[0].array, where[1])
+            return Masked(
+                select(where[0].array, 0, x),
+                where[0].array,
+                -math.inf if where[1] else self._lowest,
+            )
         if x.op in ("multiply", "divide"):
             own, scale = self.split(x.arguments[0]), x.arguments[1]
-            is_kept = own.is_infinite and 0 < (number_in(scale) or 0) < math.inf
+            is_kept = own.level == -math.inf and 0 < (number_in(scale) or 0) < math.inf
             return own._replace(finite=elementwise(x.op, own.finite, scale)) if is_kept else None
         if x.op not in ("add", "select", "broadcast", "reshape", "permute", "strided", "take"):
             return None
@@ -72,30 +78,42 @@ class Masks:
         if all(each.hidden is None for each in parts):
             return None
         masks = [np.array(False) if each.hidden is None else each.hidden for each in parts]
-        finite, is_infinite = [x.finite for x in parts], all(x.is_infinite for x in parts)
+        finite, level = [x.finite for x in parts], max(x.level for x in parts)
         if x.op == "add":
-            return Masked(_added(*finite), masks[0] | masks[1], is_infinite)
+            return Masked(_added(*finite), masks[0] | masks[1], level)
         if x.op == "select":
             # Where one side is a mask throughout, the other may as well show through.
             shown = [y for y, mask in zip(finite, masks, strict=True) if not mask.all()]
             own_finite = shown[0] if len(shown) == 1 else select(x.detail.array, *finite)
-            return Masked(own_finite, np.where(x.detail.array, *masks), is_infinite)
+            return Masked(own_finite, np.where(x.detail.array, *masks), level)
         if x.op == "broadcast":
             return parts[0]
         whole = [np.broadcast_to(mask, y.shape) for y, mask in zip(finite, masks, strict=True)]
         hidden = np.concatenate([*map(np.ravel, whole), [False]])[positions_in(x)]
-        return Masked(node(x.op, finite, x.detail, x.shape), hidden, is_infinite)
+        return Masked(node(x.op, finite, x.detail, x.shape), hidden, level)
 
-    def stood_in(self, x: Masked, axes: tuple[int, ...]) -> Tensor:
+    def stood_in(self, x: Tensor, axes: tuple[int, ...]) -> Tensor | None:
         """With a number for each mask that is so far below its row that its exponential is 0.
 
-        A row is undefined if it holds nothing else, and undecided if its values are too large.
+        A row of masks alone is undefined, unless they are plain numbers and so no masks at all.
         """
-        assert x.hidden is not None
-        is_empty = np.asarray(np.broadcast_to(x.hidden, x.finite.shape).all(axes, keepdims=True))
-        values = select(x.hidden, select(is_empty, UNDEFINED, -self._far), x.finite)
-        room = self._far / 4 - functions.greatest(functions.absolute(x.finite), axes, True)
-        return elementwise("undecided_unless", values, functions.log(room))
+        finite, hidden, level = self.split(x)
+        if hidden is None:
+            return None
+        is_empty = np.asarray(np.broadcast_to(hidden, x.shape).all(axes, keepdims=True))
+        if is_empty.any() and level > self._lowest:
+            return None
+        values = select(hidden, select(is_empty, UNDEFINED, -self._far), finite)
+        return unless_near(values, size_of(finite, axes), max(level, -self._far))
+
+
+def size_of(x: Tensor, axes: Sequence[int]) -> Tensor:
+    return functions.greatest(functions.absolute(x), axes, True)
+
+
+def unless_near(x: Tensor, size: Tensor, level: Any) -> Tensor:
+    """`x`, undecided where scores of this `size` could come near a mask."""
+    return elementwise("undecided_unless", x, functions.log(-level / 4 - size))
 
 
 def _added(left: Tensor, right: Tensor) -> Tensor:

@@ -25,9 +25,10 @@ from truestep.core.shapes import Shape
 from truestep.judge.arrays import Array, floats, is_real
 from truestep.judge.noise import truth_and_noise
 from truestep.spec.arithmetic.derivatives import derive
-from truestep.spec.arithmetic.expression import Expression, nodes_of, variable
+from truestep.spec.arithmetic.expression import Expression, nodes_of, ordered, variable
 
 _LIBRARIES = ("torch", "jax", "jaxlib", "numpy", "truestep", "einops", "contextlib", "functools")
+_MOST_SMALL = 2**22  # elements, in all the nodes of a graph
 _EXACT = ("variable", "take", "reshape", "broadcast", "negate", "any_of", "constant")
 
 # From a cotangent or None for each output: a gradient or None for each input.
@@ -142,7 +143,13 @@ class Meaning:
         return found
 
 
-meaning_of = lru_cache(64)(Meaning)
+_small, _large = lru_cache(64)(Meaning), lru_cache(2)(Meaning)
+
+
+def meaning_of(outputs: tuple[Tensor, ...], storage: Format, inputs: _Shapes = ()) -> Meaning:
+    """Few large ones are kept, since each may list a position for every element that it moves."""
+    size = sum(each.size for each in ordered(outputs, lambda x: x.operands))
+    return (_small if size <= _MOST_SMALL else _large)(outputs, storage, inputs)
 
 
 @contextmanager

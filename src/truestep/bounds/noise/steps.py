@@ -99,7 +99,7 @@ class Lowering:
         self._stored, self._formats, self._assumed = set(outputs.values()), formats, assumed
         self._known: dict[Any, Step] = {}
         self._value, self._magnitude = cache(self._lowered), cache(self._magnitude_of)
-        self._unstored = cache(self._before_store)
+        self._unstored, self._grid = cache(self._before_store), cache(self._grid_of)
         self.lean = 0.0  # the most that the roundings of one sum can lean, over its value
         with upward():
             self.values = {k: self._unstored(self._value(x, "own")) for k, x in outputs.items()}
@@ -121,7 +121,7 @@ class Lowering:
     def _like(self, step: Step, arguments: Sequence[Step], held: Format | None = None) -> Step:
         return self._step(step.op, *arguments, shape=step.shape, detail=step.detail, held=held)
 
-    def _grid(self, format: Format, range: Range, bits: int | None = None) -> Grid:
+    def _grid_of(self, format: Format, range: Range, bits: int | None = None) -> Grid:
         model = Stages(self._assumed, range).rounding(format)
         own = min(format.precision, FLOAT64.precision) - _SPARE_BITS * (not is_narrow(format))
         return Grid(min(own, bits or own), 2 * float(model.absolute), float(model.largest))

@@ -86,7 +86,9 @@ class _Planner:
         self._results = [each[0] for each in roots]
         self._steps = steps_of([x for each in roots for x in each])
         self._held = [x for x in self._steps if x.op != "broadcast" or x in self._results]
-        self._usual = _USUAL if any(x.op in ADDITIVE for x in self._steps) else _USUAL_IF_ELEMENTWISE
+        self._usual = (
+            _USUAL if any(x.op in ADDITIVE for x in self._steps) else _USUAL_IF_ELEMENTWISE
+        )
         self._parent: dict[Axis, Axis] = {}
         self._whole: list[Axis] = []
         self._crossed: list[tuple[Axis, Step]] = []
