@@ -13,6 +13,7 @@ import truestep
 from truestep.adapters.inputs import edge_cases
 from truestep.core.formats import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, HARDWARE_FORMATS
 from truestep.core.op_table import OPS, get_op
+from truestep.core.schemes import SCALED_OPS
 from truestep.impl.cuda.ops.fused import FUSED
 from truestep.spec.optim import RULES
 from truestep.spec.optim.option_values import corners
@@ -110,7 +111,8 @@ def test_our_schedules_pass(seed):
 def test_those_are_all_the_rows_of_the_default_check(monkeypatch):
     monkeypatch.setattr(PlannedRow, "run", lambda row, deadline: row.skipped(""))
     planned = truestep.check().results
-    assert {each.name for each in planned} == {*ON_ARRAYS, *SCHEDULES}
+    assert {each.name for each in planned} == {*ON_ARRAYS, *SCHEDULES, *SCALED_OPS}
+    planned = [each for each in planned if each.name not in SCALED_OPS]  # see test_scaled.py
     assert len(planned) == 4 * (len(ON_ARRAYS) + len(OPS) + 1) + len(SCHEDULES)
 
 

@@ -32,6 +32,7 @@ from truestep.spec.ops.op import Mask
 from truestep.spec.ops.own import define_op
 from truestep.spec.ops.products import conv2d, linear
 from truestep.spec.ops.reductions import log_softmax, logsumexp, softmax, var
+from truestep.spec.ops.scaled import quantize, scaled_matmul
 from truestep.spec.ops.shaping import concatenate
 from truestep.spec.optim.define import define_rule
 from truestep.spec.optim.parts import (
@@ -80,6 +81,7 @@ __all__ = [
     "minimum",
     "mse_loss",
     "norm",
+    "quantize",
     "quantized",
     "relu",
     "reshape",
@@ -87,6 +89,7 @@ __all__ = [
     "rsqrt",
     "saved",
     "scalar",
+    "scaled_matmul",
     "sigmoid",
     "sign",
     "silu",

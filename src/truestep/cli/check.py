@@ -20,6 +20,7 @@ from truestep.core.errors import UsageError
 from truestep.core.files import require_replaceable, write_atomically, write_json
 from truestep.core.formats import HARDWARE_FORMATS, get_format
 from truestep.core.op_table import OPS, get_op
+from truestep.core.schemes import SCALED_OPS
 from truestep.judge.results import Report, is_decided
 from truestep.reports.check_terminal import show
 from truestep.reports.terminal import printable, progress_bar
@@ -59,7 +60,7 @@ def check(
     target: Annotated[str | None, typer.Argument(metavar="[TARGET]", help=_TARGETS)] = None,
     rule: Annotated[Several, option("--rule", "R", _RULES)] = None,
     op: Annotated[
-        Several, option("--op", "O", f"Any of {', '.join(OPS)}; or file.py:name.")
+        Several, option("--op", "O", f"Any of {', '.join([*OPS, *SCALED_OPS])}; or file.py:name.")
     ] = None,
     dtype: Annotated[
         Several, option("--dtype", "D", "Default: float64, float32, float16 and bfloat16.")
@@ -181,7 +182,7 @@ def identify(
     in_process: InProcess = False,
     json: JsonPath = None,
 ) -> None:
-    """Say which rule and dialect an optimizer follows, and which options it ignores.
+    """Say which rule and dialect an optimizer follows, or which scale rule a quantiser does.
 
     The exit status is 0 if a rule fits, 1 if none does, and 2 if the call is wrong or the
     target dies.

@@ -8,6 +8,7 @@ from truestep.core import attributes as read
 from truestep.core import families
 from truestep.core.errors import UsageError, unknown
 from truestep.core.families import Family, class_axis
+from truestep.core.schemes import SCALED_OPS, is_scaled
 from truestep.core.signatures import Attribute, Input, OpSignature
 
 
@@ -326,8 +327,12 @@ def get_op(name: object) -> OpSignature:
         return name
     if callable(name):
         raise UsageError("an op of your own must be decorated with define_op")
+    if is_scaled(name):
+        raise UsageError(
+            f"{name} works on codes and scales, which only check, check_op and check_call take"
+        )
     if not isinstance(name, str) or name not in _BY_ANY_NAME:
-        raise unknown("op", name, OPS)
+        raise unknown("op", name, [*OPS, *SCALED_OPS])
     return _BY_ANY_NAME[name]
 
 

@@ -1,7 +1,7 @@
 """Turns a target's name or object, and what `--rule` and `--op` name, into what the suite runs."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -32,6 +32,7 @@ from truestep.core.errors import UsageError, unknown
 from truestep.core.op_table import OPS
 from truestep.core.options import Options
 from truestep.core.profiles import Assumptions
+from truestep.core.schemes import SCALED_OPS, is_scaled
 from truestep.core.signatures import OpSignature
 from truestep.judge.failure import Refusal
 from truestep.spec.optim import get_rule, is_built_in
@@ -42,6 +43,7 @@ from truestep.suite.loop import catalog as loop
 from truestep.suite.programs import Program, program_optimizer, program_targets
 from truestep.suite.request import NotOffered, Request, Target
 from truestep.suite.row import RowTarget, Setup
+from truestep.suite.scaled import catalog as scaled
 
 
 @dataclass(frozen=True)
@@ -91,6 +93,8 @@ def is_library(target: Any) -> bool:
 
 def find_targets(target: Any, request: Request) -> tuple[str, list[Target]]:
     """The target's name, and one adapter for each rule, path and op that is asked for."""
+    if any(map(is_scaled, request.ops)):
+        return _with_scaled(target, request)
     found = list(dict.fromkeys(map(find_op, request.ops)))
     ops = [each for each in found if isinstance(each, OpSignature)]
     if len(ops) < len(found):
@@ -108,7 +112,7 @@ def find_targets(target: Any, request: Request) -> tuple[str, list[Target]]:
     rules = list(dict.fromkeys(map(_find_subject, names)))
     if is_library(target):
         return target, _built_in(target, rules, ops, request)
-    name, origin = _named_origin(target)
+    name, origin = named_origin(target)
     return name, _users(origin, rules, ops, request)
 
 
@@ -119,12 +123,32 @@ def _against_reference(
         raise UsageError(f"a reference needs a function of your own, and not {target}")
     if ops[1:] or request.rules or request.renames or request.rank is not None:
         raise UsageError("a reference takes no other --op, and no --rule, --map or --rank")
-    name, origin = _named_origin(target)
+    name, origin = named_origin(target)
     found = referenced_op(
         origin, ops[0], request.example, request.settings, request.library, request.of
     )
     _check_request(request, [found.op])
     return name, [found]
+
+
+def _with_scaled(target: Any, request: Request) -> tuple[str, list[Target]]:
+    """`quantize` and `scaled_matmul` have rows of their own, one for each scheme."""
+    ops = [each for each in request.ops if is_scaled(each)]
+    rest = replace(request, ops=[each for each in request.ops if not is_scaled(each)])
+    _check_request(request, [])
+    if isinstance(target, Program):
+        raise UsageError(f"a program cannot be checked as {ops[0]}; give its results to check_op")
+    if request.rank is not None or request.sizes or request.example is not None:
+        raise UsageError(f"--rank, --sizes and --example do not apply to {ops[0]}")
+    found = find_targets(target, rest)[1] if rest.ops or rest.rules else []
+    if not is_library(target):
+        name, origin = named_origin(target)
+        return name, [*found, *(scaled.users_target(origin, op, request) for op in ops)]
+    if request.library or request.renames:
+        raise UsageError(f"--map and --library are for your own target, not for {target}")
+    if target not in OURS:
+        return target, [*found, *(NotOffered(f"{target} has no {op}", op) for op in ops)]
+    return target, [*found, *(x for op in ops for x in scaled.our_targets(op, request.settings))]
 
 
 def black_box(target: Any, request: Request) -> BlackBox:
@@ -133,7 +157,7 @@ def black_box(target: Any, request: Request) -> BlackBox:
         return BlackBox(str(target), bound, request.without)
     if is_library(target):
         raise UsageError("name one optimizer, as in torch.optim:AdamW or optax:adam")
-    name, origin = _named_origin(target)
+    name, origin = named_origin(target)
     bound = partial(users_optimizer, origin, settings=request.settings, renames=request.renames)
     return BlackBox(name, bound, request.without, partial(_passed_subjects, origin, request))
 
@@ -180,6 +204,8 @@ def _built_in(
             found.append(library.op(op, limits))
         elif are_named:  # otherwise an op with no case of the rank that was asked for is left out
             raise UsageError(limits.why_nothing_fits(op))
+    if target in OURS and not (are_named or request.settings) and request.rank is None:
+        found += (each for op in SCALED_OPS for each in scaled.our_targets(op, {}))
     return found
 
 
@@ -241,14 +267,14 @@ def _passed_subjects(origin: Origin, request: Request, assumed: Assumptions) -> 
 
 
 def _check_request(request: Request, ops: Sequence[OpSignature]) -> None:
-    if request.rules and not ops and (request.rank is not None or request.library):
+    if request.rules and not request.ops and (request.rank is not None or request.library):
         raise UsageError("--rank and --library apply to ops, and only rules were asked for")
     of_ops = (x for op in ops or OPS.values() for x in omissions(op) if ops or not request.rules)
     known = dict.fromkeys([*FEATURES, *_OMISSIONS, *of_ops])
     require_known("kind of input", sorted(request.without, key=str), known)
 
 
-def _named_origin(target: Any) -> tuple[str, Origin]:
+def named_origin(target: Any) -> tuple[str, Origin]:
     if not isinstance(target, str):
         origin = origin_of(target)
         return origin.name, origin

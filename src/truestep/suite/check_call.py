@@ -13,11 +13,13 @@ from truestep.core.attributes import at_least
 from truestep.core.errors import UsageError
 from truestep.core.op_table import get_op, with_outputs
 from truestep.core.profiles import Profile
+from truestep.core.schemes import is_scaled
 from truestep.core.signatures import OpSignature
 from truestep.judge.arrays import Array, is_real, same_values, to_numpy
 from truestep.judge.results import Report, Result, environment
 from truestep.suite.check_op import judge_call
 from truestep.suite.referenced import Referenced
+from truestep.suite.scaled.recorded import judge_scaled_call
 
 
 def check_call(
@@ -37,6 +39,9 @@ def check_call(
     """
     if not callable(kernel):
         raise UsageError(f"the kernel must be callable, not {type(kernel).__name__}")
+    if is_scaled(op):
+        result = judge_scaled_call(kernel, op, inputs, profile, attributes)
+        return Report(results=[result], seed=seed, environment=environment())
     random = np.random.default_rng(at_least("the seed", seed, 0))
     arguments = Arguments(op if is_reference(op) else kernel, inputs, attributes)
     library = tracer_of(library_of(arguments.tensors))

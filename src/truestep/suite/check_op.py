@@ -12,6 +12,7 @@ from truestep.core.families import ATTENTION
 from truestep.core.formats import get_format
 from truestep.core.op_table import get_op, with_outputs
 from truestep.core.profiles import Profile
+from truestep.core.schemes import is_scaled
 from truestep.core.signatures import OpSignature
 from truestep.core.subnormals import keeping_subnormals
 from truestep.judge.arrays import Array, to_numpy
@@ -21,6 +22,7 @@ from truestep.judge.ops import OpCall
 from truestep.judge.recorded_op import judge_recorded
 from truestep.judge.results import Report, Result, counterexample_of, environment
 from truestep.suite.referenced import Referenced
+from truestep.suite.scaled.recorded import judge_scaled
 
 
 def check_op(
@@ -41,6 +43,8 @@ def check_op(
         got = {path: to_numpy(each, "a result") for path, each in leaves(output)}
         reference = Reference(op, Arguments(op, inputs, attributes), {})
         return _report(Referenced(reference, got, profile).forward())
+    if is_scaled(op):
+        return _report(judge_scaled(op, inputs, lambda: output, profile, attributes))
     signature, attributes = with_outputs(get_op(op), attributes)
     outputs = signature.per_output(output, "result")
     return _report(judge_call(signature, inputs, None, outputs, profile, attributes, inputs))

@@ -18,6 +18,7 @@ from truestep.core.errors import UsageError, escaped, unknown
 from truestep.core.files import PathLike, read_path, read_text, require_writable, write_atomically
 from truestep.core.formats import get_format
 from truestep.core.op_table import OPS, get_op
+from truestep.core.schemes import SCALED_OPS
 from truestep.judge.failure import PUBLIC_KINDS
 from truestep.judge.results import Expectations, Report, Result, row_title
 from truestep.suite.plan import Plan, PlannedRow
@@ -205,7 +206,7 @@ def _paths(rows: Sequence[PlannedRow]) -> set[RowPath]:
 
 def _paths_of(subject: str, plan: Plan) -> set[RowPath]:
     """Settings can pick one path of a library, and a user's target may not bind without them."""
-    rules, ops = ([], [subject]) if subject in OPS else ([subject], [])
+    rules, ops = ([], [subject]) if subject in (*OPS, *SCALED_OPS) else ([subject], [])
     with_settings = replace(plan.request, rules=rules, ops=ops, without=frozenset())
     for request in (Request(rules, ops, {}, {}), with_settings):
         with suppress(UsageError):
@@ -218,7 +219,7 @@ def _no_such_row(entry: ExpectedRow, known: set[RowPath], target: str) -> UsageE
     near = sorted(row_title(*x, entry.dtype) for x in known if x[0].partition("@")[0] == rule)
     if near:
         return UsageError(f"{target} has no row {entry.title}, but it has {', '.join(near)}")
-    if rule in (*RULE_NAMES, *OPS):
+    if rule in (*RULE_NAMES, *OPS, *SCALED_OPS):
         return UsageError(f"{target} has no row {entry.title}, nor any other of {rule}")
     return unknown("rule or op", rule, dict.fromkeys([*RULE_NAMES, *OPS, *(x for x, _ in known)]))
 
