@@ -107,7 +107,8 @@ def _looser_profile(
                 tally.note_bits(each)
         return tally
 
-    error = finding.relative if finding else max(map(relative_error, first.latest.values()))
+    errors = map(relative_error, first.latest.values())  # none, if one element's bound failed it
+    error = finding.relative if finding else max(errors, default=float("inf"))
     usual = replace(assumed, flush_to_zero=None, tensor_cores=False, ulps={})
     return looser_profile(assumed, retry, call.op.has_products)
 
