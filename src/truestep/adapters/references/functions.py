@@ -13,6 +13,7 @@ import numpy as np
 
 from truestep.adapters.references.graph import (
     Tensor,
+    Untraceable,
     built_in,
     contract,
     elementwise,
@@ -28,7 +29,7 @@ from truestep.adapters.references.graph import (
     unspread,
     values_of,
 )
-from truestep.core.formats import Format
+from truestep.core.formats import NAMED_FORMATS, Format
 from truestep.core.shapes import axis_of, broadcast, reduced_axes
 
 Function = Callable[..., Tensor]
@@ -84,12 +85,36 @@ def logaddexp(left: Any, right: Any) -> Tensor:
 
 
 def by_sign(test: Any, negative: Any, zero: Any, positive: Any) -> Tensor:
+    if test is negative is zero is positive:  # as in `where(isfinite(x), x, 0)`
+        return lift(test)
     return elementwise("by_sign", test, negative, zero, positive)
 
 
 def quantized(x: Any, grid: Format | None, direction: str = "nearest") -> Tensor:
     """To a format, or to the integers."""
     return elementwise("quantized", x, detail=(grid, direction))
+
+
+def cast(x: Any, source: np.dtype[Any], target: np.dtype[Any]) -> Any:
+    """One between floating dtypes means nothing, unless it quantises."""
+    if source == target:
+        return x
+    if target.kind == "b":
+        return truth(x)
+    if target.name in NAMED_FORMATS:
+        return quantized(x, NAMED_FORMATS[target.name]) if target.itemsize == 1 else x
+    if "int" not in target.name:
+        raise Untraceable(f"a value of dtype {target}")
+    if source.name not in NAMED_FORMATS:
+        return x
+    values = values_of(lift(x))
+    return quantized(x, None, "zero") if values is None else lift(np.trunc(values))
+
+
+def known_index(index: Any) -> Any:
+    if isinstance(index, Tensor):
+        raise Untraceable("an index or a mask that real values decide")
+    return np.asarray(index)
 
 
 def _compared(truths: tuple[int, int, int], left: Any, right: Any) -> Tensor:

@@ -27,7 +27,10 @@ from truestep.judge.noise import truth_and_noise
 from truestep.spec.arithmetic.derivatives import derive
 from truestep.spec.arithmetic.expression import Expression, nodes_of, ordered, variable
 
-_LIBRARIES = ("torch", "jax", "jaxlib", "numpy", "truestep", "einops", "contextlib", "functools")
+_LIBRARIES = (
+    *("torch", "jax", "jaxlib", "flax", "optax", "numpy", "scipy", "einops"),
+    *("truestep", "contextlib", "functools"),
+)
 _MOST_SMALL = 2**22  # elements, in all the nodes of a graph
 _EXACT = ("variable", "take", "reshape", "broadcast", "negate", "any_of", "constant")
 
