@@ -8,6 +8,7 @@ import operator
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from fractions import Fraction
 from functools import reduce
+from itertools import permutations
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -43,6 +44,14 @@ Factor = tuple[Tensor, Fraction]  # and its exponent
 _ONE, _ROOT = Fraction(1), Fraction(1, 2)
 _REDUCTIONS = ("sum", "mean", "var", "max", "logsumexp")
 _ON_EACH = ("negate", "add", "multiply", "divide", "power", "log", "stop_gradient", "maximum")
+_ON_SCORES = ("add", "multiply", "divide", "tanh")
+_HALVES = ((lift(_ROOT), _ONE), (lift(2), -_ONE))
+# For the function in a gate of GELU: its count of terms, its name, and the polynomial inside.
+_GATES = {
+    "erf": (2, "none", [0, 0.5**0.5]),
+    "erfc": (1, "none", [0, -(0.5**0.5)]),
+    "tanh": (2, "tanh", [each * (2 / math.pi) ** 0.5 for each in (0, 1, 0, 0.044715)]),
+}
 
 
 def recognised(outputs: Sequence[Tensor], masks: Masks) -> list[Tensor]:
@@ -59,6 +68,8 @@ def _rewritten(x: Tensor, masks: Masks) -> Tensor:
     if x.op == "contract":
         return _attention(_with_sinks(x) or x, masks) or x
     found = next(filter(None, (idiom(x) for idiom in _IDIOMS.get(x.op, ()))), None)
+    if found is None and x.op in ("multiply", "divide"):
+        found = _gelu(x, 2 * min(float(masks.storage.roundoff), 2**-24))
     if found is None and x.op in ("multiply", "divide") and (found := _late_division(x)):
         found = _attention(found, masks)
     return _rewritten(spread(found, x.shape), masks) if found else x
@@ -224,6 +235,48 @@ def _silu(x: Tensor) -> Tensor | None:
     return None
 
 
+def _gelu(x: Tensor, tolerance: float) -> Tensor | None:
+    """Its constants have no exact spelling, so each may be off by the relative `tolerance`."""
+    factors = _factors(x)
+    for gate, value in permutations([each for each, exponent in factors if exponent == 1], 2):
+        terms = [each for each in _terms(gate) if not is_number(each, 1)]
+        if len(terms) != 1 or terms[0].op not in _GATES:
+            continue
+        count, approximate, wanted = _GATES[terms[0].op]
+        found = _polynomial(terms[0].arguments[0], value)
+        if len(_terms(gate)) != count or found is None or len(found) != len(wanted):
+            continue
+        if np.allclose(found.coef, wanted, tolerance, 0):
+            factors.remove((gate, _ONE))
+            factors.remove((value, _ONE))
+            halves = [each for each in factors if each in _HALVES][:1]
+            for each in halves:
+                factors.remove(each)
+            result = functions.gelu(value, approximate=approximate)
+            return _times(result if halves else 2 * result, factors)
+    return None
+
+
+def _polynomial(x: Tensor, value: Tensor, depth: int = 6) -> Any:
+    """`x` as a polynomial in `value`, or None."""
+    if x is value or x.op == "number":
+        return np.polynomial.Polynomial([0, 1] if x is value else [float(x.detail)])
+    if x.op not in ("negate", "add", "multiply", "divide", "power") or not depth:
+        return None
+    first, *others = parts = [_polynomial(each, value, depth - 1) for each in x.arguments]
+    if any(each is None for each in parts):
+        return None
+    if x.op in ("negate", "add", "multiply"):
+        return -first if not others else first + others[0] if x.op == "add" else first * others[0]
+    if others[0].degree() or not (number := others[0].coef[0]):
+        return None
+    if x.op == "divide":
+        return first / number
+    if not first.degree() and first.coef[0] > 0 and abs(number) <= 1:
+        return np.polynomial.Polynomial(first.coef**number)
+    return first ** int(number) if number in (2, 3) else None
+
+
 def _softplus(x: Tensor) -> Tensor | None:
     (inner,) = x.arguments
     return functions.softplus(inner.arguments[0], threshold=None) if inner.op == "exp" else None
@@ -313,7 +366,7 @@ def _scaled(x: Tensor) -> _Scaled:
     factors = _factors(x)
     numbers = [(y.detail, power) for y, power in factors if y.op == "number"]
     rest = [each for each in factors if each[0].op != "number"]
-    are_plain = all(0 < y < math.inf and abs(power) == 1 for y, power in numbers)
+    are_plain = all(0 < y < math.inf and abs(power) in (1, _ROOT) for y, power in numbers)
     if len(rest) != 1 or rest[0][1] != 1 or not are_plain:
         return _Scaled(x, _ONE)
     return _Scaled(rest[0][0], Fraction(math.prod(y**power for y, power in numbers)))
@@ -379,7 +432,7 @@ def _attention(x: Tensor, masks: Masks) -> Tensor | None:
         names = tuple(None if n == 1 else name for name, n in zip(own, full, strict=True))
         return arranged(spread(y, full), names, [*heads, queries, [key]])
 
-    terms, attributes = _terms(scores), {"scale": _ONE}
+    terms, attributes = _terms(_unmoved(scores)), {"scale": _ONE}
     for term in terms:
         if found := _scores(term, own, heads, queries, key):
             terms.remove(term)
@@ -394,6 +447,36 @@ def _attention(x: Tensor, masks: Masks) -> Tensor | None:
     result = built_in(ATTENTION.name, *operands, v, laid(bias), **attributes)
     result = node("attention", [*result.arguments[:4], None], result.detail, result.shape)
     return restored(result, [*batch, *queries, *features], x.detail[2], sizes)
+
+
+def _unmoved(x: Tensor, depth: int = 6) -> Tensor:
+    """A product of matrices gives its axes in any order itself, as `vmap` may want them."""
+    if x.op in _ON_SCORES and depth:
+        parts = [_unmoved(each, depth - 1) for each in x.arguments]
+        return node(x.op, parts, x.detail, x.shape)
+    if x.op not in ("permute", "reshape") or not depth:
+        return x
+    inner = _unmoved(x.arguments[0], depth - 1)
+    long = [at for at, length in enumerate(inner.shape) if length != 1]
+    order = [at for at in x.detail if at in long] if x.op == "permute" else long
+    if [inner.shape[at] for at in order] != [length for length in x.shape if length != 1]:
+        return x
+    if inner.op == "contract":
+        labels = iter(inner.detail[2][at] for at in order)
+        result = [None if length == 1 else next(labels) for length in x.shape]
+        return contract(*inner.arguments, (*inner.detail[:2], result))
+    if inner.op not in _ON_SCORES:
+        return x
+
+    def moved(y: Tensor) -> Tensor:
+        padded = reshape(y, (1,) * (inner.ndim - y.ndim) + y.shape)
+        lengths = iter(padded.shape[at] for at in order)
+        shape = [1 if length == 1 else next(lengths) for length in x.shape]
+        y = permute(padded, [*order, *(at for at in range(inner.ndim) if at not in order)])
+        return reshape(y, shape)
+
+    parts = [_unmoved(moved(y), depth - 1) if y.shape else y for y in inner.arguments]
+    return node(inner.op, parts, inner.detail, x.shape)
 
 
 def _scores(

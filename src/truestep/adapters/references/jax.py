@@ -79,24 +79,24 @@ def trace(
     return _Interpreter(recording, written).run(program, [inputs[at] for at in real])
 
 
-def _equations(jaxpr: Jaxpr, skipped: Sequence[str] = ()) -> Iterator[Any]:
-    for equation in (each for each in jaxpr.eqns if each.primitive.name not in skipped):
-        yield equation
-        for each in equation.params.values():
-            for inner in each if isinstance(each, tuple) else [each]:
-                if isinstance(inner, Jaxpr | ClosedJaxpr):
-                    yield from _equations(getattr(inner, "jaxpr", inner), skipped)
+def _bodies(equation: Any) -> Iterator[Jaxpr]:
+    for each in equation.params.values():
+        for inner in each if isinstance(each, tuple) else [each]:
+            if isinstance(inner, Jaxpr | ClosedJaxpr):
+                yield getattr(inner, "jaxpr", inner)
 
 
 def _literals(jaxpr: Jaxpr) -> Iterator[tuple[Hashable, float]]:
-    for equation in _equations(jaxpr):
+    for equation in jaxpr.eqns:
         for at, each in enumerate(equation.invars):
             if isinstance(each, Literal) and _is_floating(each) and not np.shape(each.val):
                 yield (equation.primitive.name, at), float(each.val)
+        for body in _bodies(equation):
+            yield from _literals(body)
 
 
 def _is_floating(variable: Any) -> bool:
-    return bool(jnp.issubdtype(variable.aval.dtype, jnp.floating))
+    return bool(jnp.issubdtype(getattr(variable.aval, "dtype", bool), jnp.floating))
 
 
 class _Interpreter:
@@ -333,27 +333,31 @@ def differentiated(
         return {at: each for at, each in enumerate(results) if is_real(each)}
 
     def pull(cotangents: Sequence[Array | None]) -> list[Any]:
+        back = None
         try:
             results, back = jax.vjp(call, real)
-        except Exception as error:
-            if isinstance(error, _READS) or _has_no_vjp(call, real, error):
-                return []
-            raise
-        try:
             (found,) = back({at: jnp.asarray(cotangents[at], y.dtype) for at, y in results.items()})
         except Exception as error:
-            if _has_no_vjp(call, real, error):
+            if back is None and isinstance(error, _READS):  # the kernel is not written in jax
                 return []
+            with suppress(*_READS):
+                if _lacks_a_vjp(jax.make_jaxpr(call)(real).jaxpr):
+                    return []
             raise
         return [found.get(at) for at in range(len(tensors))]
 
     return outputs, pull if real else None
 
 
-def _has_no_vjp(call: Callable[..., Any], reals: Any, error: Exception) -> bool:
-    """Whether it calls a kernel that has no rule, and no rule that it does have raised."""
-    try:
-        jaxpr = jax.make_jaxpr(call)(reals).jaxpr
-    except _READS:
-        return False
-    return any(each.primitive.name in _OPAQUE for each in _equations(jaxpr, _CUSTOM))
+def _lacks_a_vjp(jaxpr: Jaxpr) -> bool:
+    """Whether a gradient would have to pass through a call that has no rule for it."""
+    varying = {id(each) for each in jaxpr.invars if _is_floating(each)}
+    for equation in jaxpr.eqns:
+        name = equation.primitive.name
+        if name != "stop_gradient" and varying.intersection(map(id, equation.invars)):
+            if name in _OPAQUE or (
+                name not in _CUSTOM and any(map(_lacks_a_vjp, _bodies(equation)))
+            ):
+                return True
+            varying |= {id(each) for each in equation.outvars if _is_floating(each)}
+    return False

@@ -107,6 +107,11 @@ def _equality(name: str, x: Any, y: Any) -> Tensor:
     return f.ELEMENTWISE[name](x, y)
 
 
+def _small(x: Any) -> Tensor:
+    """So that a tensor of zeros, as flax takes from the input of an RMS norm, adds nothing."""
+    return graph.unspread(lift(x))
+
+
 def _absolute(x: Any) -> Tensor:
     """`logsumexp` takes that of its sum, which would hide the idiom."""
     own = x.arguments[0] if x.op == "reshape" else x
@@ -281,6 +286,8 @@ RULES: dict[str, Callable[..., Any]] = {
     **{name: f.ELEMENTWISE[ours] for name, ours in _RENAMED.items()},
     **dict.fromkeys(_SAME, lambda x: x),
     **dict.fromkeys(("optimization_barrier", "device_put"), lambda *operands: operands),
+    "add": lambda x, y: _small(x) + _small(y),
+    "sub": lambda x, y: _small(x) - _small(y),
     "eq": partial(_equality, "eq"),
     "ne": partial(_equality, "ne"),
     "abs": _absolute,

@@ -41,6 +41,7 @@ class Masks:
     """`storage` is the narrowest format of the call."""
 
     def __init__(self, storage: Format) -> None:
+        self.storage = storage
         self._lowest = -float(storage.largest) * NEAR_LOWEST
         self._far = Fraction(2) ** (storage.max_exponent - 1)
         self._found: dict[Tensor, Masked] = {}

@@ -28,7 +28,7 @@ _PLAIN = (
 )
 # Each does what the function of its name does.
 _METHODS = frozenset(
-    """sum mean prod max min any all var std cumsum cumprod clip round dot trace argmax argmin
+    """sum mean prod max min any all var std cumsum cumprod round dot trace argmax argmin
     argsort take repeat squeeze swapaxes ravel diagonal""".split()  # noqa: SIM905
 )
 
@@ -49,7 +49,12 @@ def trace(
         recorder.new(x, y) if isinstance(y, Tensor) else x
         for x, y in zip(tensors, inputs, strict=True)
     ]
-    return list(map(recorder.read, function(*given)))
+    try:
+        return list(map(recorder.read, function(*given)))
+    except ValueError as error:  # NumPy's own, where an element of a plain array is set
+        if isinstance(error.__cause__, Untraceable):
+            raise error.__cause__.with_traceback(error.__traceback__) from None
+        raise
 
 
 def parameters(reference: Any) -> dict[str, Any]:
@@ -126,6 +131,9 @@ class Traced(NDArrayOperatorsMixin):
             return self
         cast = partial(functions.cast, self.read(), self.dtype, zeros.dtype)
         return self.recorder.new(zeros, self.recorder.call("astype", cast))
+
+    def clip(self, min: Any = None, max: Any = None, **options: Any) -> Any:
+        return np.clip(self, min, max, **options)
 
     def fill(self, value: Any) -> None:
         self[...] = value

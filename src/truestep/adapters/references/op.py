@@ -13,7 +13,7 @@ import numpy as np
 
 from truestep.adapters.references.arguments import Arguments, Path, identifier, leaves
 from truestep.adapters.references.graph import Tensor, Untraceable
-from truestep.adapters.references.recording import Meaning, Recording, meaning_of, refusal
+from truestep.adapters.references.recording import Meaning, Recording, is_users, meaning_of, refusal
 from truestep.core.errors import TruestepError, UsageError, summarize
 from truestep.core.families import Family
 from truestep.core.named_axes import NamedAxes
@@ -78,21 +78,23 @@ class Reference:
         self._libraries = [each for each in order if each in sys.modules]
 
     def record(self, inputs: Sequence[Array], made: Mapping[int, Array] | None = None) -> Recorded:
-        errors = []
+        errors, reached = [], []
         for library in self._libraries:
             try:
                 found = self._recorded(library, inputs, Recording(made or {}))
             except TruestepError as error:
+                reached.append(_progress(error))
                 if isinstance(error, Untraceable) and not str(error).startswith("cannot trace"):
                     error = refusal(error, [*traceback.walk_tb(error.__traceback__)][::-1])
                 errors.append(error)
             except Exception as error:
+                reached.append(_progress(error))
                 errors.append(UsageError(f"it raises {summarize(error)}"))
                 errors[-1].__cause__ = error
             else:
                 self._libraries = [library]
                 return found
-        first = next((each for each in errors if isinstance(each, Untraceable)), errors[0])
+        first = errors[reached.index(max(reached))]
         raise type(first)(f"the reference {self.name}: {first}") from first.__cause__
 
     def _recorded(self, library: str, inputs: Sequence[Array], recording: Recording) -> Recorded:
@@ -115,6 +117,15 @@ class Reference:
         if not recorded.outputs:
             raise UsageError("it must return a tensor of a floating dtype")
         return recorded
+
+
+def _progress(error: BaseException) -> list[float]:
+    """How far into the reference it came. Its own library gets the furthest."""
+    places, at = list[float](), error.__traceback__
+    while at:
+        places += [at.tb_lasti] * is_users(at.tb_frame)
+        at = at.tb_next
+    return places or [math.inf if isinstance(error, Untraceable) else -1]
 
 
 class _Trace(Trace):

@@ -1,5 +1,6 @@
 """One call of a reference as a tracer records it, and what it then means as expressions."""
 
+import inspect
 import math
 import sys
 import traceback
@@ -166,13 +167,17 @@ def deep_recursion() -> Iterator[None]:
         sys.setrecursionlimit(usual)
 
 
+def is_users(frame: Any) -> bool:
+    module = frame.f_globals.get("__name__") or ""
+    return module.partition(".")[0] not in _LIBRARIES or (
+        module.startswith("torch.nn.modules.") and frame.f_code.co_name == "forward"
+    )
+
+
 def refusal(what: object, frames: Any = None) -> Untraceable:
     """It names the innermost line that is not a library's. `frames` are as `walk_stack` gives."""
-    for frame, line in frames or traceback.walk_stack(None):
-        module = frame.f_globals.get("__name__") or ""
-        if module.partition(".")[0] not in _LIBRARIES or (
-            module.startswith("torch.nn.modules.") and frame.f_code.co_name == "forward"
-        ):
+    for frame, line in frames or traceback.walk_stack(inspect.currentframe()):
+        if is_users(frame):
             source = traceback.FrameSummary(frame.f_code.co_filename, line, "")
             return Untraceable(f"cannot trace {what}, at {source.filename}:{line}: {source.line}")
     return Untraceable(f"cannot trace {what}")
