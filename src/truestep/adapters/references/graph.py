@@ -33,6 +33,10 @@ class Untraceable(UsageError):
     """A reference does something that has no meaning here. Its tracer adds the source line."""
 
 
+class Escaped(Untraceable):
+    """A value left the library that traces it, so the reference may be written for another."""
+
+
 class Known:
     """An array that compares by its values."""
 

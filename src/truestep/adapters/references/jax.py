@@ -65,7 +65,7 @@ def trace(
         program = staged(own := [tensors[at].dtype for at in real])
     except _READS as error:
         frames = [*traceback.walk_tb(error.__traceback__)][::-1]
-        found = refusal("a real value that Python or NumPy reads", frames)
+        found = refusal("a real value that Python or NumPy reads", frames, graph.Escaped)
         raise found.with_traceback(error.__traceback__) from None
     written = defaultdict[Hashable, set[float]](set)
     for wide in map(np.dtype, (np.float64, np.float32)):

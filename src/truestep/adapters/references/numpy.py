@@ -151,7 +151,7 @@ class Traced(NDArrayOperatorsMixin):
         self.recorder.call("an assignment", self.recorder.assign, self, index, value)
 
     def __array__(self, *args: Any, **kwargs: Any) -> NoReturn:
-        raise refusal(_PLAIN)
+        raise refusal(_PLAIN, kind=graph.Escaped)
 
     __float__ = __int__ = __index__ = __complex__ = __array__
 

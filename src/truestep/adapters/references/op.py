@@ -87,6 +87,8 @@ class Reference:
                 if isinstance(error, Untraceable) and not str(error).startswith("cannot trace"):
                     error = refusal(error, [*traceback.walk_tb(error.__traceback__)][::-1])
                 errors.append(error)
+                if type(error) is Untraceable:  # another library might read it otherwise
+                    break
             except Exception as error:
                 reached.append(_progress(error))
                 errors.append(UsageError(f"it raises {summarize(error)}"))

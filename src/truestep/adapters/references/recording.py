@@ -174,10 +174,10 @@ def is_users(frame: Any) -> bool:
     )
 
 
-def refusal(what: object, frames: Any = None) -> Untraceable:
+def refusal(what: object, frames: Any = None, kind: type[Untraceable] = Untraceable) -> Untraceable:
     """It names the innermost line that is not a library's. `frames` are as `walk_stack` gives."""
     for frame, line in frames or traceback.walk_stack(inspect.currentframe()):
         if is_users(frame):
             source = traceback.FrameSummary(frame.f_code.co_filename, line, "")
-            return Untraceable(f"cannot trace {what}, at {source.filename}:{line}: {source.line}")
-    return Untraceable(f"cannot trace {what}")
+            return kind(f"cannot trace {what}, at {source.filename}:{line}: {source.line}")
+    return kind(f"cannot trace {what}")

@@ -76,7 +76,9 @@ class _Guard(TorchFunctionMode):
         if name in self._READS and not self._recorder.is_running:
             with _disable_current_modes():
                 if self._recorder.content(args[0]) is not None:
-                    raise refusal(f"{name}(), which takes real values out of torch")
+                    raise refusal(
+                        f"{name}(), which takes real values out of torch", kind=graph.Escaped
+                    )
         return function(*args, **kwargs or {})
 
 
