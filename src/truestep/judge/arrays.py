@@ -33,10 +33,10 @@ def _from_torch(tensor: Any, what: str) -> Array:
     tensor = tensor.detach().cpu().resolve_neg()
     name = str(tensor.dtype).removeprefix("torch.")
     if name not in NAMED_FORMATS or tensor.element_size() > 2:
-        return np.asarray(tensor.numpy())
+        return np.asarray(tensor.numpy(force=True))
     # torch hands NumPy no bfloat16 or float8, so the bits go across as integers.
     bits = tensor.view(torch.int16 if tensor.element_size() == 2 else torch.int8)
-    return np.asarray(bits.numpy().view(NAMED_FORMATS[name].dtype))
+    return np.asarray(bits.numpy(force=True).view(NAMED_FORMATS[name].dtype))
 
 
 def common_format(arrays: Mapping[str, Array]) -> Format:

@@ -185,7 +185,7 @@ def _ends(choice: Choice) -> tuple[Array, Array]:
 
 
 def _rivals(choice: Choice) -> Array:
-    """How many values of each row could be chosen in place of the last, or 1 if only the order."""
+    """How many values of each row could be chosen in place of the last, or could change places."""
     (low, high), axis = _ends(choice), choice.axis
     count = choice.indices.shape[axis]
     lows, highs = (np.take_along_axis(each, choice.indices, axis) for each in (low, high))
@@ -194,7 +194,7 @@ def _rivals(choice: Choice) -> Array:
     ) - count
     may_swap = lows.take(range(count - 1), axis) <= highs.take(range(1, count), axis)
     return np.asarray(
-        np.maximum(others, may_swap.any(axis, keepdims=True) | (not choice.is_sorted))
+        np.maximum(others, may_swap.sum(axis, keepdims=True) + (not choice.is_sorted))
     )
 
 

@@ -18,30 +18,31 @@ from truestep.adapters.references.recording import Recording
 from truestep.core.op_table import ATTENTION
 from truestep.core.shapes import axis_of
 from truestep.judge.arrays import Array
+from truestep.spec.arithmetic.expression import listable
 
 
-def _names(text: str) -> frozenset[str]:
+def names(text: str) -> frozenset[str]:
     return frozenset(text.split())
 
 
-FACTORIES = _names(
+FACTORIES = names(
     """arange linspace eye scalar_tensor empty empty_strided empty_permuted zeros ones full
     empty_like zeros_like ones_like full_like new_empty new_empty_strided new_zeros new_ones
     new_full"""
 )
-# They only move elements, and fill in zeros or a `value`.
-MOVES = _names(
-    """cat stack flip roll repeat index index_select gather take scatter index_put _unsafe_index
-    index_copy index_fill masked_select masked_scatter put slice_scatter select_scatter
-    diagonal_scatter as_strided_scatter diag_embed block_diag constant_pad_nd reflection_pad1d
-    reflection_pad2d reflection_pad3d replication_pad1d replication_pad2d replication_pad3d
-    pixel_shuffle pixel_unshuffle channel_shuffle im2col upsample_nearest1d upsample_nearest2d
-    upsample_nearest3d _upsample_nearest_exact1d _upsample_nearest_exact2d
-    _upsample_nearest_exact3d"""
+WRITES = names("put index_put index_copy index_add index_reduce scatter scatter_add scatter_reduce")
+# Unless `written` says otherwise, they only move elements, and fill in zeros or a `value`.
+MOVES = WRITES | names(
+    """cat stack flip roll repeat index index_select gather take _unsafe_index index_fill
+    masked_select masked_scatter slice_scatter select_scatter diagonal_scatter diag_embed block_diag
+    constant_pad_nd reflection_pad1d reflection_pad2d reflection_pad3d replication_pad1d
+    replication_pad2d replication_pad3d pixel_shuffle pixel_unshuffle channel_shuffle im2col
+    upsample_nearest1d upsample_nearest2d upsample_nearest3d _upsample_nearest_exact1d
+    _upsample_nearest_exact2d _upsample_nearest_exact3d"""
 )
-COSTLY = _names("matmul mm bmm linear einsum convolution scaled_dot_product_attention")
-CHOICES = _names("topk sort argmax argmin max min")  # their rules take the recording first
-WITH_STATISTICS = _names("batch_norm native_batch_norm instance_norm")
+COSTLY = names("matmul mm bmm linear einsum convolution scaled_dot_product_attention")
+# Their rules take the recording first. Indices may be a function, to be called if they are read.
+CHOICES = names("topk sort kthvalue median argmax argmin max min cummax cummin")
 
 _REDUCTIONS = ("none", "mean", "sum")
 
@@ -61,6 +62,11 @@ def _divide(x: Any, y: Any, rounding_mode: str | None = None) -> Tensor:
 
 def _triangle(part: Callable[..., Array], x: Tensor, diagonal: int = 0) -> Tensor:
     return graph.select(part(np.ones(x.shape[-2:], bool), diagonal), x, 0)
+
+
+def _on_truths(reduce: f.Function, x: Any, dim: Any = None, keepdim: bool = False) -> Tensor:
+    """Unlike a sum, it takes an empty list of axes to mean none."""
+    return f.truth(x) if dim == [] else reduce(f.truth(x), dim, keepdim)
 
 
 def _variance(x: Any, dim: Any = None, *, correction: Any = None, keepdim: bool = False) -> Any:
@@ -114,59 +120,79 @@ def _place(
 def _extreme(
     largest: bool, recording: Recording, x: Tensor, dim: Any = None, keepdim: bool = False
 ) -> Any:
-    """The indices are worked out only if they are read."""
     if isinstance(dim, Tensor | np.ndarray):
         return (f.maximum if largest else f.minimum)(x, dim)
     value = (f.greatest if largest else f.least)(x, dim, keepdim)
     return value if dim is None else (value, partial(_place, largest, recording, x, dim))
 
 
-# Sums at an index
+def _kth(recording: Recording, x: Tensor, k: int, dim: int = -1, keepdim: bool = False) -> Any:
+    values, indices = _top(recording, x, k, dim, False)
+    if not x.shape:
+        return values, indices
+    last = partial(np.take, indices=[-1] if keepdim else -1, axis=dim)
+    return f.rearranged(last, values), last(indices)
 
 
-def added_at(name: str, given: Mapping[str, Any]) -> Any:
-    """For an operator that would only move elements, but for its `reduce` or `accumulate`."""
-    x = given["self"]
+def _median(recording: Recording, x: Tensor, dim: Any = None, keepdim: bool = False) -> Any:
+    if dim is None:
+        return _median(recording, reshape(x, (x.size,)), 0)[0]
+    return _kth(recording, x, ((x.shape or (1,))[dim] + 1) // 2, dim, keepdim)
+
+
+def _running(combine: f.Function, recording: Recording, x: Tensor, dim: int) -> Any:
+    def indices() -> Array:
+        raise Untraceable("the indices of cummax or cummin")
+
+    return f.scan(combine, x, dim), indices
+
+
+# Writes at an index
+
+
+def written(name: str, given: Mapping[str, Any]) -> Tensor | None:
+    """None if it only moves elements."""
+    x = lift(given["self"])
+    values = lift(next(given[key] for key in ("values", "source", "src", "value") if key in given))
+    positions = np.arange(x.size).reshape(x.shape or (1,))
     if name == "index_put":
-        positions = _positions(x)[
-            tuple(slice(None) if y is None else _index(y) for y in given["indices"])
-        ]
-        return x + graph.scatter(lift(given["values"]), positions, x.shape)
-    if name == "scatter" and given["reduce"] == "add" and "src" in given:
-        return _scatter_add(x, given["dim"], given["index"], given["src"])
-    raise Untraceable(f"aten.{name} with reduce or accumulate")
-
-
-def _index(index: Any) -> Array:
-    if isinstance(index, Tensor):
-        raise Untraceable("an index or a mask that real values decide")
-    return np.asarray(index)
-
-
-def _positions(x: Tensor) -> Array:
-    return np.arange(x.size).reshape(x.shape or (1,))
-
-
-def _index_add(x: Tensor, dim: int, index: Any, source: Any, *, alpha: Any = 1) -> Tensor:
-    positions = _positions(x).take(_index(index).ravel(), dim)
-    return x + graph.scatter(reshape(lift(source) * alpha, positions.shape), positions, x.shape)
-
-
-def _scatter_add(x: Tensor, dim: int, index: Any, source: Any) -> Tensor:
-    if not (index := np.atleast_1d(_index(index))).size:
+        positions = positions[tuple(slice(None) if y is None else y for y in given["indices"])]
+    elif name == "put":
+        positions = positions.take(given["index"])
+    elif name.startswith("index"):
+        positions = positions.take(given["index"].ravel(), given["dim"])
+    elif (index := np.atleast_1d(given["index"])).size:
+        places: list[Any] = list(np.indices(index.shape, sparse=True))
+        if values.shape:
+            values = f.rearranged(lambda each: each[tuple(places)], values)
+        places[given["dim"]] = index
+        positions = positions[tuple(places)]
+    else:
         return x
-    places: list[Any] = list(np.indices(index.shape, sparse=True))
-    values = f.rearranged(lambda each: np.atleast_1d(each)[tuple(places)], source)
-    places[dim] = index
-    return x + graph.scatter(values, _positions(x)[tuple(places)], x.shape)
+    values = (reshape if values.size == positions.size else graph.spread)(values, positions.shape)
+    counts = np.bincount(positions.ravel(), minlength=x.size).reshape(x.shape)
+    how = "sum" if given.get("accumulate") or name.endswith("add") else given.get("reduce")
+    if how is None:
+        if counts.max(initial=0) > 1 and graph.number_in(values) is None:
+            raise Untraceable("two writes to one element, which torch leaves undefined")
+        return None
+    is_kept = np.asarray(given.get("include_self", True) | (counts == 0))
+    if how not in ("sum", "add", "mean"):
+        return _combined(how, x, values, positions, is_kept)
+    sums = graph.scatter(values * given.get("alpha", 1), positions, x.shape)
+    sums = graph.select(is_kept, x, 0) + sums
+    return sums / (counts + is_kept) if how == "mean" else sums
 
 
-def _scatter_reduce(
-    x: Tensor, dim: int, index: Any, source: Any, reduce: str, *, include_self: bool = True
-) -> Any:
-    return (
-        _scatter_add(x, dim, index, source) if reduce == "sum" and include_self else NotImplemented
-    )
+def _combined(how: str, x: Tensor, values: Tensor, positions: Array, is_kept: Array) -> Tensor:
+    """The elements that have equally many terms are reduced together."""
+    own, new = map(np.ravel, graph.numbered([x, values]))
+    places = np.concatenate([np.flatnonzero(is_kept), positions.ravel()])
+    terms = np.concatenate([own[is_kept.ravel()], new])[np.argsort(places, kind="stable")]
+    counts, reduce = np.bincount(places), {"amax": f.greatest, "amin": f.least}.get(how, f.product)
+    tables = [terms[counts.repeat(counts) == each].reshape(-1, each) for each in np.unique(counts)]
+    parts = [reduce(graph.moved([x, values], each), 1) for each in tables]
+    return graph.take(parts, np.argsort(np.argsort(counts, kind="stable")).reshape(x.shape))
 
 
 # Layers
@@ -213,8 +239,12 @@ def _convolution(
     output_padding: Any,
     groups: int,
 ) -> Tensor:
-    if transposed or (rank := weight.ndim - 2) > 2:
-        raise Untraceable("a transposed or three-dimensional convolution")
+    if (rank := weight.ndim - 2) > 2 or transposed:
+        sweeps = [
+            (list(each) * rank)[:rank] for each in (stride, padding, dilation, output_padding)
+        ]
+        result = _by_windows(x, weight, [*zip(*sweeps, strict=True)], transposed, groups)
+        return result if bias is None else result + reshape(bias, (bias.size, *[1] * rank))
     filters = reshape(weight, (*weight.shape[:2], *[1] * (2 - rank), *weight.shape[2:]))
     return _as_images(
         "conv2d",
@@ -227,6 +257,38 @@ def _convolution(
         dilation=dilation,
         groups=groups,
     )
+
+
+def _by_windows(x: Tensor, weight: Tensor, sweeps: Any, transposed: bool, groups: int) -> Tensor:
+    """A convolution reads windows of its input, and a transposed one adds to its result's."""
+    count, channels = x.shape[0], weight.shape[1] * groups
+    starts, taps, lengths = [], [], []
+    for length, size, sweep in zip(x.shape[2:], weight.shape[2:], sweeps, strict=True):
+        stride, padding, dilation, extra = sweep
+        reach = dilation * (size - 1) + 1 - 2 * padding
+        steps = length if transposed else (length - reach) // stride + 1
+        starts.append(np.arange(steps) * stride - padding)
+        taps.append(np.arange(size) * dilation)
+        lengths.append((length - 1) * stride + reach + extra if transposed else length)
+    listable(count * channels * math.prod(map(len, taps + starts)))
+    positions, *axes = np.ix_(np.arange(count * channels), *taps, *starts)
+    is_inside = np.ones(positions.shape, bool)
+    for length, tap, start in zip(lengths, axes, axes[len(taps) :], strict=False):
+        positions = positions * length + tap + start
+        is_inside = is_inside & (tap + start >= 0) & (tap + start < length)
+    filters = reshape(weight, (groups, weight.shape[0] // groups, math.prod(weight.shape[1:])))
+    (_, rows, columns), places = filters.shape, math.prod(map(len, starts))
+    if transposed:
+        terms = f.written_einsum(
+            "ngcp,gck->ngkp", (reshape(x, (count, groups, rows, places)), filters)
+        )
+        kept = np.flatnonzero(is_inside)
+        return graph.scatter(
+            graph.take([terms], kept), positions.take(kept), (count, channels, *lengths)
+        )
+    numbers = ((positions + 1) * is_inside).reshape(count, groups, columns, places)
+    result = f.written_einsum("ngkp,gck->ngcp", (graph.moved([x], numbers), filters))
+    return reshape(result, (count, weight.shape[0], *map(len, starts)))
 
 
 def _max_pool(
@@ -353,7 +415,7 @@ def _embedding(
     if scale_grad_by_freq:
         raise Untraceable("scale_grad_by_freq")
     return built_in(
-        "embedding", _index(index), weight, padding_idx=None if padding_idx < 0 else padding_idx
+        "embedding", index, weight, padding_idx=None if padding_idx < 0 else padding_idx
     )
 
 
@@ -364,8 +426,8 @@ def _entropy_term(logarithm: Callable[..., Tensor], x: Any, y: Any) -> Tensor:
 
 RULES: dict[str, Callable[..., Any]] = {
     **f.ELEMENTWISE,
-    **{f"bitwise_{x}": f.ELEMENTWISE[f"logical_{x}"] for x in ("not", "and", "or")},
-    **dict.fromkeys(("clone", "_to_copy", "detach", "alias_copy", "lift_fresh_copy"), _same),
+    **{f"bitwise_{x}": f.ELEMENTWISE[f"logical_{x}"] for x in ("not", "and", "or", "xor")},
+    **dict.fromkeys(("clone", "_to_copy", "alias_copy", "lift_fresh_copy"), _same),
     "copy": lambda x, source, non_blocking=False: source,
     "fill": lambda x, value: lift(value),
     "zero": lambda x: lift(0),
@@ -400,8 +462,8 @@ RULES: dict[str, Callable[..., Any]] = {
     "prod": f.product,
     "amax": f.greatest,
     "amin": f.least,
-    "any": lambda x, dim=None, keepdim=False: f.greatest(f.truth(x), dim, keepdim),
-    "all": lambda x, dim=None, keepdim=False: f.least(f.truth(x), dim, keepdim),
+    "any": partial(_on_truths, f.greatest),
+    "all": partial(_on_truths, f.least),
     "logsumexp": f.logsumexp,
     "linalg_vector_norm": f.norm,
     "var.correction": _variance,
@@ -409,8 +471,10 @@ RULES: dict[str, Callable[..., Any]] = {
     "var_mean.correction": partial(_with_mean, _variance),
     "std_mean.correction": partial(_with_mean, _deviation),
     "cumsum": f.cumsum,
-    "cumprod": lambda x, dim: f.scan(f.ELEMENTWISE["mul"], x, dim, 1),
+    "logcumsumexp": lambda x, dim: f.scan(f.logaddexp, x, dim),
+    "cumprod": lambda x, dim: f.scan(f.ELEMENTWISE["mul"], x, dim),
     "_softmax": lambda x, dim, half_to_float: f.softmax(x, dim),
+    "_safe_softmax": f.softmax,
     "_log_softmax": lambda x, dim, half_to_float: f.softmax(x, dim, "log_softmax"),
     "topk": _top,
     "sort": _sort,
@@ -418,9 +482,10 @@ RULES: dict[str, Callable[..., Any]] = {
     "argmin": partial(_place, False),
     "max": partial(_extreme, True),
     "min": partial(_extreme, False),
-    "index_add": _index_add,
-    "scatter_add": _scatter_add,
-    "scatter_reduce": _scatter_reduce,
+    "kthvalue": _kth,
+    "median": _median,
+    "cummax": partial(_running, f.maximum),
+    "cummin": partial(_running, f.minimum),
     **dict.fromkeys(("matmul", "mm", "bmm", "mv", "dot", "vdot"), f.matmul),
     **dict.fromkeys(("addmm", "addmv", "baddbmm"), partial(_plus_product, f.matmul)),
     "addbmm": partial(_plus_product, lambda *both: f.written_einsum("bik,bkj->ij", both)),

@@ -119,9 +119,12 @@ def known_index(index: Any) -> Any:
 
 def _compared(truths: tuple[int, int, int], left: Any, right: Any) -> Tensor:
     """`truths` are those for a difference that is negative, zero and positive."""
-    own = [values_of(lift(each)) for each in (left, right)]
-    if own[0] is not None and own[1] is not None:
-        return lift(np.where(own[0] < own[1], truths[0], np.where(own[0] == own[1], *truths[1:])))
+    a, b = (values_of(lift(each)) for each in (left, right))
+    if a is not None and b is not None:
+        return lift(np.select([a < b, a == b, a > b], truths, truths == (1, 0, 1)))
+    if (limit := number_in(right)) in (math.inf, -math.inf):  # which no bound could hold
+        found = by_sign(left, *[truths[0 if limit > 0 else 2]] * 3)
+        return spread(found, broadcast(found.shape, lift(right).shape))
     return by_sign(elementwise("difference", left, right), *truths)
 
 
@@ -137,7 +140,9 @@ def where(condition: Any, chosen: Any, other: Any) -> Tensor:
 
 
 def truth(x: Any) -> Tensor:
-    return _compared((1, 0, 1), x, 0)
+    own = unspread(lift(x))
+    is_one = own.op == "by_sign" and {*map(number_in, own.arguments[1:])} <= {0, 1}
+    return lift(x) if is_one else _compared((1, 0, 1), x, 0)
 
 
 def _on_tensors(function: Function) -> Function:
@@ -192,9 +197,10 @@ _ELEMENTWISE: dict[str, Function] = {
     "ne": partial(_compared, (1, 0, 1)),
     "ge": partial(_compared, (0, 1, 1)),
     "gt": partial(_compared, (0, 0, 1)),
-    "logical_not": lambda x: where(x, 0, 1),
-    "logical_and": lambda x, y: where(x, y, 0),
-    "logical_or": lambda x, y: where(x, 1, y),
+    "logical_not": lambda x: where(truth(x), 0, 1),
+    "logical_and": lambda x, y: where(truth(x), truth(y), 0),
+    "logical_or": lambda x, y: where(truth(x), 1, truth(y)),
+    "logical_xor": lambda x, y: where(truth(x), where(truth(y), 0, 1), truth(y)),
     # Where a value is not finite, nothing that is computed from it is decided.
     "isnan": lambda x: by_sign(x, 0, 0, 0),
     "isinf": lambda x: by_sign(x, 0, 0, 0),
@@ -258,17 +264,16 @@ def cumsum(x: Any, dim: int) -> Tensor:
     return contract(x, triangle, (labels, ("after", labels[dim]), result))
 
 
-def scan(combine: Function, x: Any, dim: int, neutral: Any) -> Tensor:
+def scan(combine: Function, x: Any, dim: int) -> Tensor:
     """For a product or a maximum, whose count of roundings does not depend on the order."""
 
-    def shifted(values: Any, first: Any) -> Any:
-        values = np.roll(values, step, dim)
-        np.moveaxis(values, dim, 0)[:step] = first
-        return values
+    def part(start: int, end: int) -> Tensor:
+        return rearranged(lambda each: each.take(range(start, end), dim), x)
 
-    x = lift(x)
-    for step in (2**at for at in range(max((x.shape or (1,))[dim] - 1, 0).bit_length())):  # noqa: B007
-        x = combine(x, rearranged(shifted, x, neutral))
+    length = ((x := lift(x)).shape or (1,))[dim]
+    for step in (2**at for at in range(max(length - 1, 0).bit_length())):
+        later = combine(part(step, length), part(0, length - step))
+        x = rearranged(lambda *both: np.concatenate(both, dim), part(0, step), later)
     return lift(x)
 
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from truestep.adapters.references import functions, graph
 from truestep.adapters.references.graph import Known, Labels, Tensor, number_in, values_of
-from truestep.adapters.references.masks import UNDEFINED, Masks, size_of, unless_near
+from truestep.adapters.references.masks import Masks, size_of, unless_near
 from truestep.core.errors import WorkLimitError
 from truestep.core.formats import FLOAT32, Format
 from truestep.core.op_table import ATTENTION, OPS
@@ -191,8 +191,9 @@ class Lowering:
         if values is None:
             return None
         result = graph.node(x.op, [values], x.detail, x.shape)
-        if x.op == "log_softmax":  # a mask stays about where it was
-            result = graph.select(hidden, UNDEFINED, result)
+        if x.op == "log_softmax":  # a mask stays about where it was, and has a gradient
+            masked = x.arguments[0] - functions.logsumexp(x.arguments[0], dim, True)
+            result = graph.select(hidden, masked, result)
         return self(result)
 
     def _attention(self, x: Tensor) -> Expression:

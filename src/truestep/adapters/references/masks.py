@@ -73,7 +73,8 @@ class Masks:
             own, scale = self.split(x.arguments[0]), x.arguments[1]
             is_kept = own.level == -math.inf and 0 < (number_in(scale) or 0) < math.inf
             return own._replace(finite=elementwise(x.op, own.finite, scale)) if is_kept else None
-        if x.op not in ("add", "select", "broadcast", "reshape", "permute", "strided", "take"):
+        moves = ("select", "broadcast", "reshape", "permute", "strided", "take", "stop_gradient")
+        if x.op not in ("add", *moves):
             return None
         parts = list(map(self.split, x.arguments))
         if all(each.hidden is None for each in parts):

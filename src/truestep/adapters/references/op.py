@@ -104,7 +104,8 @@ class Reference:
 
         def flat(*tensors: Any) -> list[Any]:
             args, kwargs = self.arguments.filled(tensors[:count])
-            if held := dict(zip(self._parameters, tensors[count:], strict=True)):
+            held = dict(zip(self._parameters, tensors[count:], strict=True))
+            if held or (library == "torch" and hasattr(self.function, "named_modules")):
                 found = [*leaves(tracer.with_parameters(self.function, held, args, kwargs))]
             else:
                 found = [*leaves(self.function(*args, **kwargs))]

@@ -225,7 +225,7 @@ FUNCTIONS: dict[str, Rule] = {
         _var(a, axis, ddof=ddof, keepdims=keepdims)
     ),
     "cumsum": _running(f.cumsum),
-    "cumprod": _running(lambda x, axis: f.scan(f.ELEMENTWISE["mul"], x, axis, 1)),
+    "cumprod": _running(lambda x, axis: f.scan(f.ELEMENTWISE["mul"], x, axis)),
     "norm": _norm,
     "einsum": _einsum,
     "tensordot": _tensordot,
