@@ -213,7 +213,7 @@ REFUSED = [
     (lambda x, y: F.scaled_dot_product_attention(x, y, y, x @ y.T > 0), "a mask that computed"),
     (lambda x, y: F.cross_entropy(x, (y[:, 0] * 2 > 0).long()), "an index or a mask"),
     (lambda x, y: x.scatter(1, INDEX, y), "two writes to one element"),
-    (lambda x, y: x * torch.tensor((x * y).tolist()), r"tolist\(\)"),
+    (lambda x, y: x * torch.tensor((x * y).tolist()), "real value"),
     (lambda x, y: x * torch.tensor([x.sum(), y.sum()])[0], "a list of tensors"),
     (lambda x, y: (x * y).apply_(math.sin), r"apply_\(\)"),
     (lambda x, y: x.untyped_storage().clone(), "untyped_storage"),

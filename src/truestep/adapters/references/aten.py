@@ -7,6 +7,7 @@ them all, or gives NotImplemented, torch's own decomposition is traced instead.
 import math
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -209,6 +210,23 @@ def _plus_product(
     product: Callable[..., Tensor], x: Any, *operands: Any, beta: Any = 1, alpha: Any = 1
 ) -> Tensor:
     return lift(product(*operands) * alpha + (lift(x) * beta if beta else 0))
+
+
+def _grouped_product(x: Tensor, weights: Tensor, offs: Any = None) -> Any:
+    """Each run of rows meets one matrix. Rows past the last run are never written."""
+    if (x.ndim, weights.ndim) != (2, 3):
+        return f.matmul(x, weights) if offs is None else NotImplemented
+    (count, width), (_, _, length), ends = x.shape, weights.shape, [0, *offs.tolist()]
+    parts = [
+        f.matmul(
+            graph.strided(x, (end - start, width), (width, 1), start * width),
+            graph.strided(weights, (width, length), (length, 1), at * width * length),
+        )
+        for at, (start, end) in enumerate(pairwise(ends))
+        if end > start
+    ]
+    rest = graph.spread(lift(math.nan), (count - ends[-1], length))
+    return f.rearranged(lambda *each: np.concatenate(each), *parts, rest)
 
 
 def _as_images(name: str, rank: int, x: Tensor, *others: Any, **attributes: Any) -> Tensor:
@@ -490,6 +508,7 @@ RULES: dict[str, Callable[..., Any]] = {
     **dict.fromkeys(("addmm", "addmv", "baddbmm"), partial(_plus_product, f.matmul)),
     "addbmm": partial(_plus_product, lambda *both: f.written_einsum("bik,bkj->ij", both)),
     "einsum": lambda equation, operands, path=None: f.written_einsum(equation, operands),
+    "_grouped_mm": _grouped_product,
     "linear": _linear,
     "convolution": _convolution,
     "max_pool1d": partial(_max_pool, 1),

@@ -24,7 +24,7 @@ from truestep.judge.arrays import to_numpy
 
 _PLACING = ("dtype", "layout", "device", "pin_memory", "memory_format", "non_blocking", "out_dtype")
 _ALIASES = ("_unsafe_view", "lift_fresh", "_reshape_alias")
-_INDEXING = ("index", "indices", "mask", "repeats", "target", "attn_mask")  # names of arguments
+_INDEXING = ("index", "indices", "mask", "repeats", "target", "attn_mask", "offs")  # as arguments
 _MOST_RUN = 2**18  # elements in an operand of a costly operator; past that, its result holds NaN
 _MASKLIKE = 1e4
 _signature = cache(inspect.signature)
@@ -191,6 +191,8 @@ class Recorder(TorchDispatchMode):
             raise Untraceable("the bits of integers that computed values decide")
         for dtype in (x for x in (*args, *kwargs.values()) if isinstance(x, torch.dtype)):
             if name != "_to_copy" and _quantises(args[0].dtype, dtype):
+                if self.memory.is_settled(args[0]) and not dtype.is_floating_point:
+                    return NotImplemented
                 raise Untraceable(f"dtype={dtype}; cast the input first")
         operands = self._operands(op, args, kwargs)
         if name in ("where", "masked_fill") and self._is_masking(args, operands):
