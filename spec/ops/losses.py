@@ -54,14 +54,13 @@ def cross_entropy(
 @define_op(OPS["kl_div"])
 def kl_div(x: Expression, target: Expression, *, reduction: str, log_target: bool) -> Expression:
     """p·(log p − x), where the target is p or log p. It is 0 at p = 0, if x is finite."""
-    return _reduced(_divergences(x, target, log_target), reduction)
-
-
-def _divergences(x: Expression, target: Expression, log_target: bool) -> Expression:
     if log_target:
-        return exp(target) * (target - x)
-    usual = target * (log(target) - x)
-    return by_sign(target, negative=usual, zero=0 * x, positive=usual)
+        return _reduced(exp(target) * (target - x), reduction)
+    return _reduced(_unless_zero(target, target * (log(target) - x), x), reduction)
+
+
+def _unless_zero(p: Expression, loss: Expression, x: Expression) -> Expression:
+    return by_sign(p, negative=loss, zero=0 * x, positive=loss)
 
 
 def _probabilities(
@@ -129,10 +128,17 @@ def _binary_vjp(
     return in_accumulator_range(by_x), in_accumulator_range(by_t)
 
 
+def _times_gap(factor: Expression, log_p: Expression, x: Expression) -> Expression:
+    return any_of(factor * (log_p - x), factor * log_p - factor * x)
+
+
 @kl_div.define_forms
 def _kl_div_forms(x: Expression, t: Expression, *, reduction: str, log_target: bool) -> Expression:
     """torch composes it of elementwise ops, so a term may overflow in storage. A sum may not."""
-    return in_accumulator_range(_reduced(in_own_range(_divergences(x, t, log_target)), reduction))
+    losses = (
+        _times_gap(exp(t), t, x) if log_target else _unless_zero(t, _times_gap(t, log(t), x), x)
+    )
+    return in_accumulator_range(_reduced(in_own_range(losses), reduction))
 
 
 @kl_div.define_vjp
@@ -144,11 +150,9 @@ def _kl_div_vjp(
     u = _per_loss(cotangent, reduction.removeprefix("batch"), count)
     if log_target:
         p = saved(exp(target))
-        by_target = u * p * (target - x) + u * p
-    else:
-        p, gap = target, u * (log(target) - x)
-        by_target = any_of(gap + u, gap + u * p / p)
-    return -u * p, by_target
+        return -u * p, any_of(u * p * (target - x + 1), u * p * target - u * p * x + u * p)
+    logs = u * log(target) - u * x
+    return -u * target, any_of(u * (log(target) - x + 1), logs + u, logs + u * target / target)
 
 
 class Classes:

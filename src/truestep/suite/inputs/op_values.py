@@ -88,6 +88,10 @@ def op_values(op: OpSignature, case: OpCase, format: Format) -> tuple[list[Array
             )
         elif kind == "logits":  # a weight as it is initialised, so that a product is about 1
             values = rng.standard_normal(length) / math.sqrt(shape[-1] if position == 1 else 1)
+        elif kind == "converged":  # a student near its teacher, where the terms of a KL cancel
+            logs = -np.random.default_rng(case.seed).uniform(4, 9, length)
+            teacher = logs if case.attributes.get("log_target") else np.exp(logs)
+            values = logs + rng.standard_normal(length) / 8 if is_first else teacher
         elif kind in MASKS:
             return _masked(kind, shape, rng, format)
         elif kind == "large_factors":  # cotangent·weight overflows float16, and then cancels

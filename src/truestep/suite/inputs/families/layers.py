@@ -315,6 +315,9 @@ def fixed_loss(op: OpSignature, is_vjp: bool) -> Cases:
     others = [
         case_of(shape, shape) for shape in ((), (0, 3), (1,), (2, 1, 3), (17,), (33,), (0, 3))
     ]
+    for each in (False, True) if "log_target" in op.attributes else ():
+        near = case_of((31,), (31,), reduction="none", log_target=each)
+        others.append(replace(near, values="converged"))
     long = [] if is_vjp else [case_of((515,), (515,))]
     return Cases([case_of((3, 5), (3, 5))], others, long, [case_of(*[(LONG,)] * 2)])
 
