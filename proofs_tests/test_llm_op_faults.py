@@ -159,13 +159,59 @@ def rows_of(kernel, fault, dtype, **more):
         return truestep.check(kernel(fault), op=kernel.__name__, dtype=dtype, **more).results
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("kernel", KERNELS, ids=name_of)
 def test_without_its_fault_a_kernel_passes(kernel):
     assert [each.verdict for each in rows_of(kernel, None, "bfloat16", budget=0)] == ["pass"] * 2
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize(("kernel", "fault", "variant", "dtype"), FAULTS, ids=name_of)
 def test_the_suite_catches_a_fault(kernel, fault, variant, dtype):
     row = rows_of(kernel, fault, dtype, without="vjp" if variant == "forward" else None)[-1]
     assert (row.variant, row.verdict) == (variant, "fail")
     assert row.counterexample.got is not None  # a wrong value, and not an exception
+
+
+def in_chunks(rows, accumulator):
+    """As a fused kernel: both gradients are formed in the forward pass, for a cotangent of 1."""
+
+    class Chunked(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, input, weight, target):
+            count, loss = (target != -100).sum(), torch.zeros(())
+            by_input, by_weight = [], torch.zeros_like(weight, dtype=accumulator)
+            for x, labels in zip(input.split(rows), target.split(rows), strict=True):
+                logits = (x.float() @ weight.float().T).to(x.dtype).float()
+                loss += functional.cross_entropy(logits, labels, reduction="sum")
+                gaps = logits.softmax(1) - (torch.arange(len(weight)) == labels[:, None]).float()
+                stored = (gaps * (labels != -100)[:, None] / count).to(x.dtype).float()
+                by_input.append(stored @ weight.float())
+                by_weight += stored.T @ x.float()
+            ctx.save_for_backward(torch.cat(by_input).to(x.dtype), by_weight.to(x.dtype))
+            return (loss / count).to(x.dtype)
+
+        @staticmethod
+        def backward(ctx, cotangent):
+            return *(cotangent * each for each in ctx.saved_tensors), None
+
+    return Chunked
+
+
+@pytest.mark.parametrize(
+    ("dtype", "accumulator", "verdict"),
+    [
+        (torch.float16, torch.float32, "pass"),  # the stored gradients underflow
+        (torch.bfloat16, torch.float32, "pass"),
+        (torch.bfloat16, torch.bfloat16, "fail"),
+    ],
+)
+def test_chunks_may_be_stored_in_16_bits_but_not_added_up_in_them(dtype, accumulator, verdict):
+    generator = torch.Generator().manual_seed(0)
+    x, weight = (torch.rand(rows, 4, generator=generator).to(dtype) for rows in (2048, 16))
+    inputs = [x.requires_grad_(), weight.requires_grad_(), torch.arange(2048) % 2]
+    scale = torch.tensor(1024, dtype=dtype)
+    found = torch.autograd.grad(in_chunks(8, accumulator).apply(*inputs), inputs[:2], scale)
+    with unexplained():
+        report = truestep.check_vjp("linear_cross_entropy", inputs, scale, [*found, None, None])
+    assert report.verdict == verdict

@@ -13,6 +13,7 @@ from truestep.impl.fused import (
     norms,
     products,
     reductions,
+    rotary,
     softmax,
     windows,
 )
@@ -43,6 +44,7 @@ _PLAIN: Table = {
     "rms_norm": norms.RowNormKernel,
     "batch_norm": norms.BatchNormKernel,
     "group_norm": norms.GroupNormKernel,
+    "rope": rotary.RopeKernel,
     "max_pool2d": windows.PoolKernel.bind,
     "avg_pool2d": windows.PoolKernel.bind,
 }

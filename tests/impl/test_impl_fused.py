@@ -48,6 +48,8 @@ LARGE = [
     ("batch_norm", [ROWS, *[(263,)] * 4], {"training": True}),
     ("batch_norm", [ROWS, *[(263,)] * 4], {}),
     ("group_norm", [IMAGES, (6,), (6,)], {"num_groups": 2}),
+    ("rope", [(9, 301, 70), *[(301, 35)] * 2], {}),
+    ("rope", [(9, 301, 71), *[(9, 1, 38)] * 2], {"interleaved": True}),
     ("swiglu", [ROWS, ROWS], {}),
     ("geglu", [(301, 526)], {"gate_half": "second"}),
     ("cross_entropy", [ROWS, (301,)], {"label_smoothing": 0.1, "ignore_index": 3}),
