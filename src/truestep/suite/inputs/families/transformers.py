@@ -17,7 +17,8 @@ def fixed_gated(op: OpSignature, is_vjp: bool) -> Cases:
         for shape in ((2,), (0, 4), (2, 2, 6), (2, 34))
         for half in ("first", "second")
     ]
-    return Cases([case_of((5, 7), (5, 7)), case_of((2, 8))], others)
+    others += [replace(case_of((2, 8)), values=each) for each in ("tails", "large", "not_finite")]
+    return Cases([case_of((5, 7), (5, 7))], others)
 
 
 def draw_gated(draw: Draw, op: OpSignature) -> Structure:
