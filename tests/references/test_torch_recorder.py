@@ -142,6 +142,8 @@ READ = {
     "index_add": lambda x, y: x.index_add(1, INDEX[0], y, alpha=2),
     "padding": lambda x, y: F.pad(x, (2, 1), "reflect") * F.pad(y, (4, -1), value=2),
     "topk": lambda x, y: (x * y).topk(2),
+    "prod": lambda x, y: x.prod(0) * y.cumprod(1),
+    "asinh at zero": lambda x, y: (x - x.detach()).asinh() + y,
     "nan_to_num": lambda x, y: (x * y).nan_to_num(),
     "interpolate": lambda x, y: F.interpolate((x * y)[None, None], (5, 9), mode="bilinear"),
     "conv_transpose": lambda x, y: F.conv_transpose1d(x, y.view(4, 2, 3), None, 2, 1, 1, 2),
@@ -166,6 +168,13 @@ def test_a_wrong_result_fails(name):
         return (found[0] * 1.001, found[1]) if isinstance(found, tuple) else found * 1.001
 
     assert verdicts(wrong, READ[name], pair()) == ["fail", "fail"]
+
+
+def test_a_cast_inside_a_decomposition_keeps_its_gradient():
+    def function(x):
+        return x.renorm(2, 0, 0.5)
+
+    assert verdicts(function, function, [normal(4, 6, dtype=torch.bfloat16)]) == ["pass", "pass"]
 
 
 def test_a_wrong_custom_backward_fails_against_its_own_forward():
@@ -224,7 +233,7 @@ REFUSED = [
     (lambda x, y: (narrow(x) & 3) * y, "the bits of integers"),
     (lambda x, y: narrow(x) * 64 * y, "overflow torch.int8"),
     (lambda x, y: narrow(x).to(torch.uint8) * y, "overflow torch.uint8"),
-    (lambda x, y: x.cumsum(1, dtype=torch.long) * y, "dtype=torch.int64"),
+    (lambda x, y: (x * y).cumsum(1, dtype=torch.long) * y, "dtype=torch.int64"),
     (lambda x, y: (x * y).cummax(1).indices * x, "the indices of cummax"),
     (lambda x, y: x.to_sparse().to_dense(), "to_sparse"),
     (lambda x, y: torch.complex(x, y).exp().real, "complex numbers"),

@@ -32,6 +32,8 @@ def _from_torch(tensor: Any, what: str) -> Array:
         raise UsageError(f"{what} must be a dense tensor, not {tensor.layout}")
     tensor = tensor.detach().cpu().resolve_neg()
     name = str(tensor.dtype).removeprefix("torch.")
+    if name == "complex32":
+        raise UsageError(f"{what} has dtype complex32, which NumPy lacks")
     if name not in NAMED_FORMATS or tensor.element_size() > 2:
         return np.asarray(tensor.numpy(force=True))
     # torch hands NumPy no bfloat16 or float8, so the bits go across as integers.

@@ -31,8 +31,12 @@ from truestep.adapters.references.graph import (
 )
 from truestep.core.formats import NAMED_FORMATS, Format
 from truestep.core.shapes import axis_of, broadcast, reduced_axes
+from truestep.spec.arithmetic import primitives
+from truestep.spec.arithmetic.expression import Expression
+from truestep.spec.arithmetic.forms import any_of, extra_roundings, saved
 
 Function = Callable[..., Tensor]
+_Vjp = Callable[[Expression, Expression], Expression]
 _HALF = Fraction(1, 2)
 
 exp, log, log1p, erf, erfc, sin, cos, maximum = (
@@ -70,14 +74,47 @@ def clamp(x: Any, low: Any = None, high: Any = None) -> Tensor:
     return x if high is None else minimum(x, high)
 
 
-def expm1(x: Any) -> Tensor:
-    """In a form where nothing cancels, so that its bound is as narrow as a library function's."""
-    return tanh(lift(x) / 2) * (exp(x) + 1)
+def with_vjp(value: Any, source: Any, vjp: _Vjp = lambda u, x: u) -> Tensor:
+    """`value`, whose only gradient is `vjp(cotangent, source)` for each element of `source`."""
+    shape = (source := lift(source)).shape
+    return node("with_vjp", [spread(lift(value), shape), source], vjp, shape)
+
+
+def _library(value: Function, vjp: _Vjp) -> Function:
+    """A library function's `value` in a form where nothing cancels, and its usual derivatives."""
+    return lambda x: spread(with_vjp(value(own := unspread(lift(x))), own, vjp), lift(x).shape)
 
 
 def _asinh(x: Tensor) -> Tensor:
     size = absolute(x)
     return by_sign(x, -1, 0, 1) * log1p(size + size**2 / (1 + sqrt(1 + size**2)))
+
+
+def _expm1_vjp(u: Expression, x: Expression) -> Expression:
+    return any_of(u * primitives.exp(x), u * (saved(primitives.exp(x) - 1) + 1))
+
+
+def _less_one(x: Expression) -> Expression:
+    """x² − 1."""
+    return any_of((x - 1) * (x + 1), x * x - 1)
+
+
+expm1 = _library(lambda x: tanh(x / 2) * (exp(x) + 1), _expm1_vjp)
+asinh = _library(_asinh, lambda u, x: u * primitives.rsqrt(x * x + 1))
+acosh = _library(
+    lambda x: log1p((x - 1) + sqrt((x - 1) * (x + 1))),
+    lambda u, x: u * primitives.rsqrt(_less_one(x)),
+)
+atanh = _library(lambda x: (log1p(x) - log1p(-x)) / 2, lambda u, x: -u / _less_one(x))
+
+
+def _factor_vjp(u: Expression, x: Expression) -> Expression:
+    """The product of the other factors may be taken as that of all, stored, over this one."""
+    return extra_roundings(u, 3)
+
+
+def factors(x: Any) -> Tensor:
+    return with_vjp(x, x, _factor_vjp)
 
 
 def logaddexp(left: Any, right: Any) -> Tensor:
@@ -180,9 +217,9 @@ _ELEMENTWISE: dict[str, Function] = {
     "tanh": tanh,
     "sinh": lambda x: (expm1(x) - expm1(-x)) / 2,
     "cosh": lambda x: (exp(x) + exp(-x)) / 2,
-    "asinh": _asinh,
-    "acosh": lambda x: log1p((x - 1) + sqrt((x - 1) * (x + 1))),
-    "atanh": lambda x: (log1p(x) - log1p(-x)) / 2,
+    "asinh": asinh,
+    "acosh": acosh,
+    "atanh": atanh,
     "hypot": lambda x, y: sqrt(x**2 + y**2),
     "erf": erf,
     "erfc": erfc,
@@ -278,7 +315,7 @@ def scan(combine: Function, x: Any, dim: int) -> Tensor:
 
 
 def product(x: Any, dim: Any = None, keepdim: bool = False) -> Tensor:
-    axes, shape = reduced_axes((x := lift(x)).ndim, dim), x.shape
+    axes, shape = reduced_axes((x := factors(x)).ndim, dim), x.shape
     for axis in axes:
         while (length := x.shape[axis]) != 1:
             halves = [np.arange(at, max(length + length % 2, 2), 2) for at in (0, 1)]

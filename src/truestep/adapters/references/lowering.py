@@ -128,6 +128,10 @@ class Lowering:
                 return self._contracted(x)
             case "attention":
                 return self._attention(x)
+            case "with_vjp":
+                value, source = map(self._tensor, x.arguments)
+                call = Composite((source,), (x.shape,), lambda u, y: [x.detail(*u, *y)], True)
+                return replace(any_of(value), output_of=(call, 0))
             case "add":
                 left, right = x.arguments
                 return self._joining(left, right) + self._joining(right, left)

@@ -12,7 +12,7 @@ from typing import Any, TypeGuard
 import numpy as np
 
 from truestep.adapters.references.arguments import Arguments, Path, identifier, leaves
-from truestep.adapters.references.graph import Tensor, Untraceable
+from truestep.adapters.references.graph import Escaped, Tensor, Untraceable
 from truestep.adapters.references.recording import Meaning, Recording, is_users, meaning_of, refusal
 from truestep.core.errors import TruestepError, UsageError, summarize
 from truestep.core.families import Family
@@ -87,7 +87,7 @@ class Reference:
                 if isinstance(error, Untraceable) and not str(error).startswith("cannot trace"):
                     error = refusal(error, [*traceback.walk_tb(error.__traceback__)][::-1])
                 errors.append(error)
-                if type(error) is Untraceable:  # another library might read it otherwise
+                if not isinstance(error, Escaped):  # another library might read it otherwise
                     break
             except Exception as error:
                 reached.append(_progress(error))

@@ -27,6 +27,11 @@ _ALIASES = ("_unsafe_view", "lift_fresh", "_reshape_alias")
 _INDEXING = ("index", "indices", "mask", "repeats", "target", "attn_mask", "offs")  # as arguments
 _MOST_RUN = 2**18  # elements in an operand of a costly operator; past that, its result holds NaN
 _MASKLIKE = 1e4
+# torch's own versions of these two stop the gradient.
+_PRIMITIVES: dict[str, Any] = {
+    "prims::convert_element_type": partial(torch.Tensor.to, copy=True),
+    "prims::collapse": lambda x, start, end: x.flatten(start, end).clone(),
+}
 _signature = cache(inspect.signature)
 
 
@@ -298,6 +303,8 @@ class Recorder(TorchDispatchMode):
             raise Untraceable(str(self.open[0]) if op.namespace == "prims" else str(op))
         if _is_composite(op):
             parts = op.decompose
+        elif op.name() in _PRIMITIVES:
+            parts = _PRIMITIVES[op.name()]
         elif torch.Tag.data_dependent_output in op.tags:
             raise Untraceable("a computed value that Python reads")
         else:

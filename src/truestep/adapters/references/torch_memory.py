@@ -158,8 +158,7 @@ class Memory:
             if is_stopped or self.is_detached(tensor):
                 value = self.stopped(value)
                 if old and tensor.is_floating_point() and Has.GRADIENT in self.has(old):
-                    before = _viewed(old, tensor)
-                    value += graph.elementwise("difference", before, self.stopped(before))
+                    value = functions.with_vjp(value, _viewed(old, tensor))
             if _fills(tensor):
                 self.bind(tensor, value)
             else:
