@@ -27,12 +27,12 @@ def drawn(dtype=jnp.float32):
 
 
 def heads(x, count=2):
-    return x.reshape(1, 24, -1, 8)[:, :, :count]
+    return x[:6].reshape(1, 6, -1, 8)[:, :, :count]
 
 
 def attention(x, y):
-    scores = jnp.einsum("td,sd->ts", x, y) / jnp.sqrt(x.shape[-1])
-    return jax.nn.softmax(jnp.where(jnp.tril(jnp.ones((24, 24), bool)), scores, -jnp.inf)) @ y
+    scores = jnp.einsum("td,sd->ts", x[:6], y[:6]) / jnp.sqrt(x.shape[-1])
+    return jax.nn.softmax(jnp.where(jnp.tril(jnp.ones((6, 6), bool)), scores, -jnp.inf)) @ y[:6]
 
 
 def grouped_attention(x, y, count=1):
@@ -40,7 +40,7 @@ def grouped_attention(x, y, count=1):
 
 
 def flax_attention(x, y):
-    mask = linen.make_causal_mask(np.ones((1, 24)))
+    mask = linen.make_causal_mask(np.ones((1, 6)))
     return linen.dot_product_attention(heads(x), heads(y), heads(y), mask=mask)
 
 
@@ -132,6 +132,8 @@ FUNCTIONS = {
     "scattered": lambda x, y: x.at[LABELS * 2].add(y).at[np.arange(3), 2].set(y[0, :3]),
     "segments": lambda x, y: jax.ops.segment_sum(x, LABELS, 16) * jax.nn.one_hot(LABELS[:16], 16),
     "running": lambda x, y: jnp.cumsum(x, 1) + lax.cumsum(y, 0, reverse=True),
+    "scans": lambda x, y: lax.cummax(x, 1) + jnp.cumprod(y[:, :4], 1).sum(),
+    "masked_softmax": lambda x, y: jax.nn.softmax(x, where=TABLE > -0.5),
     "sorted": lambda x, y: jnp.sort(x) + jnp.take_along_axis(y, jnp.argsort(x, 0), 0),
     "argmax": lambda x, y: y[jnp.arange(24), x.argmax(-1)] * x.min(1),
     "average_pool": lambda x, y: linen.avg_pool(x.reshape(2, 8, 6, 4), (3, 2), (2, 1), "SAME"),
@@ -165,13 +167,13 @@ def assert_tells_right_from_wrong(function, dtype, error):
             assert report.verdict == verdict, str(report)
 
 
-@pytest.mark.sampled(3)
+@pytest.mark.sampled(7)
 @pytest.mark.parametrize("name", EVERY)
 def test_a_function_and_its_vjp_mean_what_jax_computes(name):
     assert_tells_right_from_wrong(EVERY[name], jnp.float32, 1.001)
 
 
-@pytest.mark.sampled(6)
+@pytest.mark.sampled(9)
 @pytest.mark.parametrize("name", LAYERS)
 def test_a_layer_is_judged_in_bfloat16(name):
     assert_tells_right_from_wrong(EVERY[name], jnp.bfloat16, 1.2)
@@ -250,6 +252,13 @@ def with_backward(backward, forward=jnp.sin):
 def test_a_custom_backward_is_judged():
     report = truestep.check_call(with_backward(lambda x, u: u * jnp.sin(x)), jnp.sin, drawn()[:1])
     assert [each.verdict for each in report.results] == ["pass", "fail"]
+
+
+def test_the_forward_of_a_custom_vjp_is_judged_too():
+    kernel = with_backward(lambda x, u: u * jnp.cos(x), forward=jnp.tanh)
+    forward, vjp = truestep.check_call(kernel, jnp.sin, drawn()[:1]).results
+    assert (forward.verdict, vjp.verdict) == ("fail", "pass")
+    assert "of the forward that jax.vjp runs" in forward.notes
 
 
 def test_an_error_in_a_backward_is_not_swallowed():

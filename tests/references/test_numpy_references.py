@@ -102,7 +102,7 @@ FUNCTIONS = {
     "joined": lambda x, y: np.concatenate([np.flip(x, 0), np.roll(y, 3), TABLE], -1).swapaxes(0, 1),
     "padded": lambda x, y: np.pad(np.pad(x, 1, constant_values=2), ((0, 2), (1, 0)), "reflect"),
     "taken": lambda x, y: np.take_along_axis(x, LABELS[:, None], 1) + y.take(LABELS, 0),
-    "running": lambda x, y: x.cumsum(1) + np.add.accumulate(y) + np.diff(x, axis=0).sum(0),
+    "running": lambda x, y: x.cumsum(1) + np.maximum.accumulate(y) + np.diff(x, axis=0).sum(0),
     "reduced": lambda x, y: x.std(0, ddof=1) + np.maximum.reduce(y) + x.sum(()) + y[:3].prod(0),
     "norms": lambda x, y: x / np.linalg.norm(x, axis=1, keepdims=True) * np.linalg.norm(y[0], 1),
     "sorted": lambda x, y: np.sort(x) + np.take_along_axis(y, np.argsort(-x, 0), 0),
@@ -128,12 +128,13 @@ def assert_tells_right_from_wrong(function, dtype, error):
     assert truestep.check_op(function, inputs, (right * error).astype(dtype)).verdict == "fail"
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("name", LAYERS | FUNCTIONS)
 def test_a_function_means_what_numpy_computes(name):
     assert_tells_right_from_wrong((LAYERS | FUNCTIONS)[name], np.float32, 1.001)
 
 
-@pytest.mark.sampled(3)
+@pytest.mark.sampled(5)
 @pytest.mark.parametrize("name", LAYERS)
 def test_a_layer_is_judged_in_bfloat16(name):
     assert_tells_right_from_wrong(LAYERS[name], ml_dtypes.bfloat16, 1.1)
@@ -163,6 +164,7 @@ def accumulated(x):
         (filled_in, "np.zeros_like", "out[0] = x[0]"),
         (filled_by_element, "np.zeros_like", "out[0, 0] = x[0, 0]"),
         (accumulated, "a = a + b", "out += x"),
+        (lambda x: np.take(x, [0], 0, np.zeros((1, 16), x.dtype)), "np.zeros_like", "np.take"),
         (lambda x: np.asarray(x) * 2, "Leave out np.asarray", "np.asarray(x) * 2"),
         (lambda x: special.softmax(x), "Leave out np.asarray", "special.softmax(x)"),
         (lambda x: x if x.sum() > 0 else -x, "np.where", "x.sum() > 0"),

@@ -72,12 +72,21 @@ def check_call(
         for name, old, new in zip(arguments.names, before, arguments.tensors, strict=False)
         if not same_values(old, to_numpy(new, "an input"))
     ]
-    if reference:
+
+    def judged(outputs: dict[Path, Array], gradients: Sequence[Any] | None) -> list[Result]:
+        if not reference:
+            return _by_name(op, arguments, before, outputs, cotangents, gradients, profile)
         judge = Referenced(reference, outputs, profile)
-        results = [judge.forward()]
-        results += [judge.vjp(cotangents, gradients)] if gradients and judge.has_their_form else []
-    else:
-        results = _by_name(op, arguments, before, outputs, cotangents, gradients, profile)
+        has_vjp = gradients and judge.has_their_form
+        return [judge.forward(), *([judge.vjp(cotangents, gradients or ())] if has_vjp else [])]
+
+    results = judged(outputs, gradients)
+    # In jax a custom VJP has a forward of its own, and that is the one that training runs.
+    again = _copies(getattr(pull, "outputs", ()))
+    if results[0].verdict != "fail" and not all(map(same_values, outputs.values(), again)):
+        (other,) = judged(dict(zip(paths, again, strict=True)), None)
+        if other.verdict != "pass":
+            results[0] = replace(other, notes=[*other.notes, "of the forward that jax.vjp runs"])
     notes = [
         f"not judged: the gradient of {x}, which the kernel lacks" for x in ours if x not in shared
     ]

@@ -464,7 +464,7 @@ def _unmoved(x: Tensor, depth: int = 6) -> Tensor:
     if inner.op == "contract":
         labels = iter(inner.detail[2][at] for at in order)
         result = [None if length == 1 else next(labels) for length in x.shape]
-        return contract(*inner.arguments, (*inner.detail[:2], result))
+        return contract(inner.arguments[0], inner.arguments[1], (*inner.detail[:2], result))
     if inner.op not in _ON_SCORES:
         return x
 

@@ -7,6 +7,7 @@ import warnings
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import cache
 from types import SimpleNamespace
 from typing import Any
@@ -83,7 +84,7 @@ def _bodies(equation: Any) -> Iterator[Jaxpr]:
     for each in equation.params.values():
         for inner in each if isinstance(each, tuple) else [each]:
             if isinstance(inner, Jaxpr | ClosedJaxpr):
-                yield getattr(inner, "jaxpr", inner)
+                yield inner if isinstance(inner, Jaxpr) else inner.jaxpr
 
 
 def _literals(jaxpr: Jaxpr) -> Iterator[tuple[Hashable, float]]:
@@ -126,15 +127,10 @@ class _Interpreter:
                     equation.outvars, map(_fitted, results, equation.outvars), strict=True
                 )
             except Untraceable as error:
-                if str(error).startswith("cannot trace"):
+                # The lines in one of jax's own functions are of the call that it was cached for.
+                if str(error).startswith("cannot trace") or _is_jaxs(jaxpr):
                     raise
-                what = name if str(error) == name else f"{name} ({error})"
-                if name in (*_CALLS, *_CUSTOM, "scan", "cond") or getattr(error, "named", False):
-                    what = str(error)
-                if _is_jaxs(jaxpr):  # its lines are of the call that jax cached it for
-                    error.args, error.named = (what,), True  # type: ignore[attr-defined]
-                    raise
-                raise refusal(what, _frames(equation)) from None
+                raise refusal(error, _frames(equation)) from None
         return list(map(read, jaxpr.outvars))
 
     def _constant(self, value: Any) -> Value:
@@ -157,8 +153,7 @@ class _Interpreter:
         return graph.lift(found[0] if len(found) == 1 else value)
 
     def _applied(self, equation: Any, operands: list[Any]) -> Sequence[Any]:
-        primitive, params = equation.primitive, equation.params
-        name = primitive.name
+        name, params = equation.primitive.name, equation.params
         if name in (*_CALLS, *_CUSTOM):
             body = next(params[key] for key in ("jaxpr", "call_jaxpr", "call") if key in params)
             own = getattr(body, "jaxpr", body)
@@ -167,6 +162,13 @@ class _Interpreter:
             return [rule(*operands)] if rule else self.run(body, operands)
         if name in ("scan", "while", "cond"):
             return getattr(self, f"_{name}")(operands, **params)  # type: ignore[no-any-return]
+        try:
+            return self._plain(equation, operands)
+        except Untraceable as error:
+            raise Untraceable(f"{name} ({error})" if str(error) else name) from None
+
+    def _plain(self, equation: Any, operands: list[Any]) -> Sequence[Any]:
+        primitive, params, name = equation.primitive, equation.params, equation.primitive.name
         variables = [*equation.invars, *equation.outvars]
         if name.startswith(("random_", "threefry", "rng_")):
             raise Untraceable("random numbers")
@@ -174,19 +176,19 @@ class _Interpreter:
             raise Untraceable("complex numbers")
         is_known = not any(isinstance(each, Tensor) for each in operands)
         if name in _OPAQUE or equation.effects:
-            raise Untraceable(name)
+            raise Untraceable("")
         if is_known and not any(map(_is_floating, variables)) and name != "broadcast_in_dim":
             results = _evaluated(primitive, operands, params)
         elif name in lax.MOVES:
             results = _moved(primitive, operands, params)
         else:
             results = self._by_rule(equation, operands)
-        return results if primitive.multiple_results else [results]  # type: ignore[no-any-return]
+        return results if primitive.multiple_results else [results]
 
     def _by_rule(self, equation: Any, operands: list[Any]) -> Any:
         name, dtypes = equation.primitive.name, [each.aval.dtype for each in equation.invars]
         if (rule := lax.RULES.get(name)) is None:
-            raise Untraceable(name)
+            raise Untraceable("")
         if name in lax.NOT_ON_INTEGERS and jnp.issubdtype(dtypes[0], jnp.integer):
             raise Untraceable("on integers that real values decide")
         params = equation.params | {"operand_dtype": dtypes and dtypes[0]}
@@ -205,7 +207,7 @@ class _Interpreter:
         **_: Any,
     ) -> list[Any]:
         end = num_consts + num_carry
-        held, carry, steps = operands[:num_consts], operands[num_consts:end], []
+        held, carry, steps = operands[:num_consts], operands[num_consts:end], list[Any]()
         rows = [
             lax.RULES["unstack"](x, axis=0) if isinstance(x, Tensor) else x for x in operands[end:]
         ]
@@ -320,33 +322,40 @@ def parameters(reference: Any) -> dict[str, Any]:
 def differentiated(
     function: Callable[..., Sequence[Any]], tensors: Sequence[Any], held: Sequence[Any]
 ) -> tuple[Sequence[Any], Pull | None]:
-    """The outputs, and their VJP by each floating tensor. That is empty if jax has none."""
+    """The outputs, and their VJP by each floating tensor."""
     real = {at: x for at, x in enumerate(tensors) if is_real(x)}
     if any(x.dtype != jax.dtypes.canonicalize_dtype(x.dtype) for x in real.values()):
         raise UsageError(
             "jax would narrow a float64 input to float32; set jax_enable_x64, or cast it first"
         )
-    outputs = function(*tensors)
+    return function(*tensors), _Pull(function, tensors, real) if real else None
 
-    def call(reals: dict[int, Any]) -> dict[int, Any]:
-        results = function(*(dict(enumerate(tensors)) | reals).values())
-        return {at: each for at, each in enumerate(results) if is_real(each)}
 
-    def pull(cotangents: Sequence[Array | None]) -> list[Any]:
-        back = None
+@dataclass(eq=False)
+class _Pull:
+    """It gives no gradients if jax has none. `outputs` are those of the forward that it ran."""
+
+    function: Callable[..., Sequence[Any]]
+    tensors: Sequence[Any]
+    real: dict[int, Any]
+    outputs: Sequence[Any] = ()
+
+    def _call(self, real: dict[int, Any]) -> tuple[dict[int, Any], list[Any]]:
+        results = self.function(*(dict(enumerate(self.tensors)) | real).values())
+        return {at: each for at, each in enumerate(results) if is_real(each)}, [*results]
+
+    def __call__(self, cotangents: Sequence[Array | None]) -> list[Any]:
         try:
-            results, back = jax.vjp(call, real)
+            results, back, self.outputs = jax.vjp(self._call, self.real, has_aux=True)
             (found,) = back({at: jnp.asarray(cotangents[at], y.dtype) for at, y in results.items()})
         except Exception as error:
-            if back is None and isinstance(error, _READS):  # the kernel is not written in jax
+            if not self.outputs and isinstance(error, _READS):  # the kernel is not written in jax
                 return []
             with suppress(*_READS):
-                if _lacks_a_vjp(jax.make_jaxpr(call)(real).jaxpr):
+                if _lacks_a_vjp(jax.make_jaxpr(self._call)(self.real).jaxpr):
                     return []
             raise
-        return [found.get(at) for at in range(len(tensors))]
-
-    return outputs, pull if real else None
+        return [found.get(at) for at in range(len(self.tensors))]
 
 
 def _lacks_a_vjp(jaxpr: Jaxpr) -> bool:

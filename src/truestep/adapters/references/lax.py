@@ -28,7 +28,7 @@ MOVES = {
 }
 CHOICES = ("top_k", "sort", "argmax", "argmin")  # their rules take the recording first
 # On integers these mean what no rule here says.
-NOT_ON_INTEGERS = ("div", "and", "or", "xor", "not")
+NOT_ON_INTEGERS = ("div", "and", "or", "xor", "not", "reduce_and", "reduce_or")
 
 
 def part(x: Any, starts: Sequence[int], shape: Shape, steps: Sequence[int] | None = None) -> Tensor:
@@ -98,12 +98,9 @@ def _select(which: Any, *cases: Any) -> Tensor:
 
 
 def _equality(name: str, x: Any, y: Any) -> Tensor:
-    """`isnan` and `isinf` are written so."""
-    if graph.values_of(lift(x)) is None:
-        if x is y:
-            return f.ELEMENTWISE["isfinite" if name == "eq" else "isnan"](x)
-        if graph.number_in(y) in (math.inf, -math.inf):
-            return f.ELEMENTWISE["isinf" if name == "eq" else "isfinite"](x)
+    """`isnan` compares a value with itself, which rounding cannot make unequal."""
+    if x is y and graph.values_of(lift(x)) is None:
+        return f.ELEMENTWISE["isfinite" if name == "eq" else "isnan"](x)
     return f.ELEMENTWISE[name](x, y)
 
 
@@ -277,7 +274,7 @@ _RENAMED = {
     "not": "logical_not",
     "and": "logical_and",
     "or": "logical_or",
-    "xor": "ne",
+    "xor": "logical_xor",
 }
 _SAME = ("copy", "name", "sharding_constraint", "reshard", "layout_constraint")
 
@@ -316,8 +313,10 @@ RULES: dict[str, Callable[..., Any]] = {
     **dict.fromkeys(("reduce_max", "reduce_or"), _reduction(f.greatest)),
     **dict.fromkeys(("reduce_min", "reduce_and"), _reduction(f.least)),
     "cumsum": _running(f.cumsum),
-    "cumprod": _running(lambda x, axis: f.scan(f.ELEMENTWISE["mul"], x, axis)),
-    "cumlogsumexp": _running(lambda x, axis: f.scan(f.logaddexp, x, axis)),
+    "cumprod": _running(partial(f.scan, f.ELEMENTWISE["mul"])),
+    "cummax": _running(partial(f.scan, f.maximum)),
+    "cummin": _running(partial(f.scan, f.minimum)),
+    "cumlogsumexp": _running(partial(f.scan, f.logaddexp)),
     "dot_general": _dot,
     "conv_general_dilated": _convolution,
     "reduce_window_sum": partial(_pooled, f.total),

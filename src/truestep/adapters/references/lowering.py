@@ -183,10 +183,10 @@ class Lowering:
         return apply(x.op, first, *others)
 
     def _through_mask(self, x: Tensor) -> Expression | None:
-        if x.op not in ("exp", *_SHIFTED):
+        if x.op not in ("exp", "max", *_SHIFTED):
             return None
         finite, hidden, level = self._masks.split(x.arguments[0])
-        if hidden is None or (x.op == "exp" and level > -math.inf):
+        if hidden is None or (x.op not in _SHIFTED and level > -math.inf):
             return None
         if x.op == "exp":
             return self(graph.select(hidden, 0, functions.exp(graph.select(hidden, 0, finite))))

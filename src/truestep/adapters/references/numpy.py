@@ -279,6 +279,8 @@ class _Recorder:
         ):
             raise Untraceable("with a dtype, or in the order of memory")
         results, is_listed = _dry(function, args, kwargs), isinstance(args[0], tuple | list)
+        if any(results is each for each in (*args[1:], *kwargs.values())):
+            raise refusal(_PLAIN)
         views = _each(lambda each: self._view(each, _traced_in(args[0])), results)
         if len(_traced_in(views)) == (len(results) if isinstance(results, tuple | list) else 1):
             return views
@@ -334,7 +336,7 @@ class _Recorder:
 
         def on_each(*operands: Any, dtype: Any = None) -> Any:
             assert rule
-            return rule(*(map(functions.truth, operands) if "logical" in name else operands))
+            return rule(*operands)
 
         inputs = [
             np.stack(x) if isinstance(x, tuple | list) and _traced_in(x) else x for x in inputs

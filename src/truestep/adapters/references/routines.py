@@ -24,8 +24,8 @@ MOVES = frozenset(
     """reshape ravel transpose matrix_transpose swapaxes moveaxis rollaxis squeeze expand_dims
     broadcast_to atleast_1d atleast_2d atleast_3d flip fliplr flipud rot90 roll tile repeat copy
     concatenate stack hstack vstack dstack column_stack split array_split hsplit vsplit dsplit
-    unstack take take_along_axis compress delete diagonal diag tril triu sliding_window_view
-    getitem""".split()  # noqa: SIM905
+    unstack take take_along_axis delete diagonal diag tril triu sliding_window_view
+    """.split()  # noqa: SIM905
 )
 COSTLY = ("matmul", "dot", "tensordot", "inner", "einsum")  # no real value is ever read from these
 CHOICES = ("sort", "argsort", "argmax", "argmin")  # their rules take the recording first
@@ -54,7 +54,6 @@ _RENAMED = {
     "not_equal": "ne",
     "greater_equal": "ge",
     "greater": "gt",
-    "logical_xor": "ne",
     "expit": "sigmoid",
 }
 # What these ufuncs are on booleans.
@@ -124,7 +123,8 @@ def _einsum(subscripts: Any, *operands: Any, optimize: Any = False, dtype: Any =
 
 def _tensordot(a: Any, b: Any, axes: Any = 2) -> Tensor:
     a, b = lift(a), lift(b)
-    own, its = map(np.atleast_1d, (range(-axes, 0), range(axes)) if np.isscalar(axes) else axes)  # type: ignore[arg-type, operator]
+    is_count = isinstance(axes, int)
+    own, its = map(np.atleast_1d, (range(-axes, 0), range(axes)) if is_count else axes)
     shared = {int(y) % b.ndim: int(x) % a.ndim for x, y in zip(own, its, strict=True)}
     labels = range(a.ndim), [shared.get(at, a.ndim + at) for at in range(b.ndim)]
     return f.einsum(
@@ -215,6 +215,7 @@ METHODS = {
     "logical_and.reduce": "all",
     "logaddexp.reduce": "logaddexp.reduce",
     "add.accumulate": "cumsum",
+    "maximum.accumulate": "cummax",
     "multiply.accumulate": "cumprod",
 }
 
@@ -225,7 +226,8 @@ FUNCTIONS: dict[str, Rule] = {
         _var(a, axis, ddof=ddof, keepdims=keepdims)
     ),
     "cumsum": _running(f.cumsum),
-    "cumprod": _running(lambda x, axis: f.scan(f.ELEMENTWISE["mul"], x, axis)),
+    "cumprod": _running(partial(f.scan, f.ELEMENTWISE["mul"])),
+    "cummax": _running(partial(f.scan, f.maximum)),
     "norm": _norm,
     "einsum": _einsum,
     "tensordot": _tensordot,
