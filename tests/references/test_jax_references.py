@@ -27,12 +27,12 @@ def drawn(dtype=jnp.float32):
 
 
 def heads(x, count=2):
-    return x[:6].reshape(1, 6, -1, 8)[:, :, :count]
+    return x.reshape(1, 24, -1, 8)[:, :, :count]
 
 
 def attention(x, y):
-    scores = jnp.einsum("td,sd->ts", x[:6], y[:6]) / jnp.sqrt(x.shape[-1])
-    return jax.nn.softmax(jnp.where(jnp.tril(jnp.ones((6, 6), bool)), scores, -jnp.inf)) @ y[:6]
+    scores = jnp.einsum("td,sd->ts", x, y) / jnp.sqrt(x.shape[-1])
+    return jax.nn.softmax(jnp.where(jnp.tril(jnp.ones((24, 24), bool)), scores, -jnp.inf)) @ y
 
 
 def grouped_attention(x, y, count=1):
@@ -40,7 +40,7 @@ def grouped_attention(x, y, count=1):
 
 
 def flax_attention(x, y):
-    mask = linen.make_causal_mask(np.ones((1, 6)))
+    mask = linen.make_causal_mask(np.ones((1, 24)))
     return linen.dot_product_attention(heads(x), heads(y), heads(y), mask=mask)
 
 
@@ -98,16 +98,16 @@ doubled.defvjp(lambda x: (2 * x, None), lambda _, u: (2 * u,))
 # With the built-in op that each must be recognised as.
 LAYERS = {
     "softmax": (lambda x, y: jax.nn.softmax(x, 0), "softmax"),
+    "attention": (attention, "attention"),
+    "grouped_attention": (grouped_attention, "attention"),
+    "jax_attention": (partial(grouped_attention, count=2), "attention"),
+    "flax_attention": (flax_attention, "attention"),
     "log_softmax": (cross_entropy, "log_softmax"),
     "logsumexp": (lambda x, y: jax.nn.logsumexp(x, -1), "logsumexp"),
     "swiglu": (lambda x, y: jax.nn.silu(x) * y, "silu"),
     "softplus": (lambda x, y: jax.nn.softplus(x), "softplus"),
     "gelu": (lambda x, y: jax.nn.gelu(x, approximate=False), "gelu"),
     "gelu_tanh": (lambda x, y: jax.nn.gelu(x), "gelu"),
-    "attention": (attention, "attention"),
-    "grouped_attention": (grouped_attention, "attention"),
-    "jax_attention": (partial(grouped_attention, count=2), "attention"),
-    "flax_attention": (flax_attention, "attention"),
     "rms_norm": (partial(flax_norm, linen.RMSNorm()), "rms_norm"),
     "layer_norm": (partial(flax_norm, linen.LayerNorm(use_fast_variance=False)), "layer_norm"),
     "one_pass_norm": (partial(flax_norm, linen.LayerNorm()), "mean"),
