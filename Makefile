@@ -8,7 +8,7 @@ INSTALL := $(BIN)/python -m pip install --quiet --no-compile \
 unexport PYTHONDONTWRITEBYTECODE
 FOLDERS := $(shell find src/truestep spec impl -type d -not -name __pycache__)
 
-.PHONY: conformance test test-full pytest lint floors power survey dialects benchmark clean
+.PHONY: conformance test test-full pytest lint floors power opinfo survey dialects benchmark clean
 
 conformance: .venv/installed
 	$(BIN)/truestep check
@@ -33,6 +33,9 @@ lint: .venv/installed-test
 
 power: .venv/installed-test
 	PYTHONPATH=proofs_tests $(BIN)/python -m power --jobs $$(getconf _NPROCESSORS_ONLN)
+
+opinfo: .venv/installed-test
+	PYTHONPATH=proofs_tests $(BIN)/python -m opinfo
 
 # Each ">=" of the package and of its extras for a CPU, as "==".
 PINS := import tomllib; project = tomllib.load(open("pyproject.toml", "rb"))["project"]; \

@@ -110,6 +110,8 @@ class Recorder(TorchDispatchMode):
     def _viewed(self, op: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
         if name.startswith("as_strided") and not self._has_layouts and len(self.open) == 1:
             raise Untraceable("the layout of an input that is not contiguous")
+        if name == "set_":  # whose new memory may have been detached
+            raise Untraceable(str(op))
         is_detach = name.startswith("detach") and not is_in_a_function()
         is_stopped = is_detach or (self._is_stopped and not op._schema.is_mutable)
         for each in _tensors(results := op(*args, **kwargs)):
