@@ -140,6 +140,51 @@ def test_a_layer_is_judged_in_bfloat16(name):
     assert_tells_right_from_wrong(LAYERS[name], ml_dtypes.bfloat16, 1.1)
 
 
+@pytest.mark.parametrize(("cubic", "verdict"), [(0.044715, "pass"), (0.0447, "fail")])
+def test_a_near_miss_of_gelu_is_not_taken_for_it(cubic, verdict):
+    def gelu(x, cubic=0.044715):
+        return x / 2 * (1 + np.tanh(np.sqrt(2 / np.pi) * x * (1 + cubic * x * x)))
+
+    x = drawn()[0]
+    report = truestep.check_op(lambda x: gelu(x, cubic), (x,), gelu(x).astype(x.dtype))
+    assert report.verdict == verdict
+
+
+VIEWS = (
+    np.transpose,
+    np.copy,
+    np.ravel,
+    lambda x: x[::-1],
+    lambda x: x[..., 1::2],
+    lambda x: x[len(x) // 2 :],
+    lambda x: x[None],
+    lambda x: x + 1,
+    lambda x: x.reshape(-1, 1, order="F"),
+    lambda x: x.reshape(len(x), -1),
+    lambda x: x.astype(x.dtype, copy=False),
+    lambda x: x[np.arange(len(x))],
+    lambda x: np.array_split(x, 2, -1)[0],
+)
+
+
+@pytest.mark.sampled(4)
+@pytest.mark.parametrize("seed", range(4))
+def test_a_write_goes_through_the_views_that_numpy_makes(seed):
+    def function(x):
+        random, parts = np.random.default_rng(seed), []
+        for _ in range(25):
+            chain = [x.copy()]
+            for at in random.integers(len(VIEWS), size=4):
+                chain.append(VIEWS[at](chain[-1]) if chain[-1].size else chain[-1])
+            chain[random.integers(5)] *= 2
+            chain[random.integers(5)][..., :1] = 3
+            parts += [each.flatten() for each in chain]
+        return np.concatenate(parts)
+
+    x = np.arange(24.0).reshape(2, 3, 4) + 5
+    assert truestep.check_op(function, (x,), function(x)).verdict == "pass"
+
+
 def filled_in(x):
     out = np.zeros(x.shape)
     out[0] = x[0]
