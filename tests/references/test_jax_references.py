@@ -220,6 +220,14 @@ def test_a_reference_may_be_in_another_library_than_the_kernel(xp):
         truestep.check_call(torch.atan, lambda x: xp.arctan(xp.tanh(x)), (x,))
 
 
+def test_a_float32_mask_is_judged_in_float16():
+    def kernel(x, y):
+        return grouped_attention(x.astype(jnp.float32), y.astype(jnp.float32)).astype(x.dtype)
+
+    inputs = drawn(jnp.float16)
+    assert truestep.check_op(grouped_attention, inputs, jax.jit(kernel)(*inputs)).verdict == "pass"
+
+
 def test_a_closure_is_read_anew_at_each_call():
     def reference(x):
         return x * scale

@@ -211,7 +211,8 @@ class Lowering:
                 scale = (x.attributes["scale"] or 1) * query.shape[-1]
                 size = size_of(query, [-1]) * graph.reshape(size_of(key, ()), ()) * scale
                 size += graph.reshape(size_of(finite, ()), ())
-                query = unless_near(query, size, level)
+                lowest = -self._masks.storage.largest  # a mask may be written in a wider format
+                query = unless_near(query, size, max(level, lowest))
         added = visible if bias is None or number_in(bias) == 0 else self._tensor(bias)
         given = [*map(self._tensor, (query, key, value)), added, None]
         return embedded(defined(ATTENTION), given, x.attributes, visible)[0]
