@@ -318,6 +318,9 @@ def fixed_loss(op: OpSignature, is_vjp: bool) -> Cases:
     for each in (False, True) if "log_target" in op.attributes else ():
         near = case_of((31,), (31,), reduction="none", log_target=each)
         others.append(replace(near, values="converged"))
+    if "log_target" in op.attributes and not is_vjp:  # a sum past float16, whose mean is not
+        batch = case_of((259, 1), (259, 1), reduction="batchmean", log_target=False)
+        others.append(replace(batch, values="low"))
     long = [] if is_vjp else [case_of((515,), (515,))]
     return Cases([case_of((3, 5), (3, 5))], others, long, [case_of(*[(LONG,)] * 2)])
 
