@@ -13,6 +13,7 @@ from fused.verdicts import is_fault, verdict_of
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
 Only = Annotated[str, typer.Option(help="Kernels whose names hold one of these words.")]
+_EVERY = ",".join(DTYPES)
 Dtypes = Annotated[str, typer.Option("--dtype", help="Formats, with commas between.")]
 
 
@@ -25,7 +26,7 @@ def _chosen(only, dtypes):
 
 
 @app.command()
-def score(only: Only = "", dtypes: Dtypes = ",".join(DTYPES)):
+def score(only: Only = "", dtypes: Dtypes = _EVERY):
     """One `check_call` of each fault on normal data. Prints those that do not fail."""
     counts = Counter()
     for name, dtype, subject in _chosen(only, dtypes):
@@ -39,7 +40,7 @@ def score(only: Only = "", dtypes: Dtypes = ",".join(DTYPES)):
 
 
 @app.command("false-alarms")
-def false_alarms(only: Only = "", dtypes: Dtypes = ",".join(DTYPES), seed: int = 0):
+def false_alarms(only: Only = "", dtypes: Dtypes = _EVERY, seed: int = 0):
     """Each correct kernel on each kind of data. Exits with 1 if one fails."""
     counts, worst = Counter(), 0.0
     for name, dtype, subject in _chosen(only, dtypes):

@@ -95,7 +95,11 @@ class Trace:
     """
 
     def __init__(
-        self, op: Op, inputs: Sequence[Any], attributes: Mapping[str, Any], visible: Mask | None = None
+        self,
+        op: Op,
+        inputs: Sequence[Any],
+        attributes: Mapping[str, Any],
+        visible: Mask | None = None,
     ) -> None:
         inputs = op.complete(inputs)
         shapes = [None if each is None else each.shape for each in inputs]
@@ -119,7 +123,9 @@ class Trace:
                 self._arguments[at] = variable(name, shapes[at] or ())
         self._given = list(self._arguments)
         for at in (at for at, each in enumerate(op.inputs) if each.may_be_boolean):
-            self._arguments[at] = _bias(self._arguments[at], visible_in(inputs[at] if visible is None else visible))
+            self._arguments[at] = _bias(
+                self._arguments[at], visible_in(inputs[at] if visible is None else visible)
+            )
 
     def forward(self) -> dict[str, Expression]:
         equations = self._op.equations
@@ -194,7 +200,9 @@ def embedded(
 
     def traced(arguments: Sequence[Expression]) -> Trace:
         given = dict(zip(places, arguments, strict=True))
-        return Trace(op, [given.get(at, each) for at, each in enumerate(inputs)], attributes, visible)
+        return Trace(
+            op, [given.get(at, each) for at, each in enumerate(inputs)], attributes, visible
+        )
 
     def vjp(cotangents: Sequence[Expression], kept: Sequence[Expression]) -> list[Optional]:
         gradients = traced(kept).gradients(entering(cotangents))

@@ -40,6 +40,7 @@ _GROSS = 5  # times a limit: if most rows are wrong, that needs no second look
 _FEWEST_GLANCED = 2048  # elements of the largest step
 _MOST_UNHURRIED = 2**16  # and the same, for a hasty examination to choose its forms
 _MOST_IN_A_TILE = 2**26
+_MOST_RERUN = 2**23  # elements of a piece, which 32 runs hold several times in float64
 _MOST_PLANNED = 2**20  # elements of an input, since a plan that is kept may list as many positions
 
 _plans: LruCache[tuple[Lowering, list[tuple[list[str], Tiling]]]] = LruCache(8)
@@ -126,6 +127,13 @@ class Examination:
                 yield from ((_Unit(name, at, None), answer) for name, answer in answers(pieces))
 
     def look(self, units: Sequence[_Unit], runs: int) -> None:
+        for name, group, tile in units if runs > 1 else ():
+            size = math.prod(x.stop - x.start for x in self._simulation.box(name, group, tile or 0))
+            if size > _MOST_RERUN:
+                raise WorkLimitError(
+                    f"one run of the noise does not explain the errors of {name}, and more runs of "
+                    f"{size:,} elements are past the limit of {_MOST_RERUN:,}; check a slice"
+                )
         for unit, look in self.each(units, runs, partial(look_at, assumed=self._question.assumed)):
             self.whole(unit.name, runs).add(look)
             self._looks[unit], self._runs[unit] = replace(look, columns=None), runs

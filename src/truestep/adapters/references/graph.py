@@ -206,7 +206,7 @@ def built_in(name: str, *inputs: Any, **attributes: Any) -> Tensor:
     """An index or a mask is an array."""
     op = OPS[name]
     given = op.complete([x if x is None or isinstance(x, Tensor) else Known(x) for x in inputs])
-    shapes = [x if x is None else np.shape(getattr(x, "array", x)) for x in given]
+    shapes = [None if x is None else tuple(np.shape(x)) for x in op.complete(inputs)]
     resolved = op.resolve(attributes)
     return node(name, given, tuple(resolved.items()), op.output_shape(shapes, resolved))
 

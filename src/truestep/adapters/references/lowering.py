@@ -34,6 +34,7 @@ from truestep.spec.arithmetic.forms import (
     saved,
 )
 from truestep.spec.arithmetic.tensors import NOWHERE, broadcast_to, reshape, select, take
+from truestep.spec.equations import detach
 from truestep.spec.ops import defined
 from truestep.spec.ops.op import embedded
 
@@ -250,8 +251,7 @@ class Lowering:
             case "select":
                 return select(x.detail.array, *map(self, x.arguments))
             case "stop_gradient":
-                stop = Composite((), (x.shape,), lambda *_: (), True)
-                return replace(any_of(self._tensor(first)), output_of=(stop, 0))
+                return detach(any_of(self._tensor(first)))
             case "strided" if x in self._slices_of[first]:
                 self._done |= self._slices(first)
                 return self._done[x]

@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -56,7 +57,7 @@ def referenced_op(
 
     libraries = [library] if library else likely_libraries(kernel)
     try:
-        return first_bound((lambda x=each: guessed(x)) for each in libraries)  # type: ignore[misc]
+        return first_bound(partial(guessed, each) for each in libraries)
     except UsageError as error:
         raise UsageError(f"{error}; unless its inputs all have one shape, give --example") from None
 

@@ -1,0 +1,16 @@
+"""Each fused kernel passes against its plain reference, and a gross fault in it fails."""
+
+import pytest
+
+torch = pytest.importorskip("torch")
+
+from fused import KERNELS  # noqa: E402
+from fused.verdicts import verdict_of  # noqa: E402
+
+
+@pytest.mark.sampled(6)
+@pytest.mark.parametrize("subject", KERNELS, ids=lambda subject: subject.name)
+def test_the_kernel_passes_and_its_first_fault_fails(subject):
+    fault = next(each for each in subject.faults if not each.startswith("narrow-"))
+    assert verdict_of(subject, None, torch.float32, is_small=True).verdict == "pass"
+    assert verdict_of(subject, fault, torch.float32, is_small=True).verdict == "fail"
