@@ -14,7 +14,7 @@ from truestep.bounds.expansion import ALGEBRAIC, Monomial, expand
 from truestep.bounds.interval import OUTWARD, ZERO, Interval, image, once_each, point
 from truestep.bounds.overriding import lazy_kind
 from truestep.bounds.rounding import Rounding, rounding_to
-from truestep.bounds.stages import Range, Stages
+from truestep.bounds.stages import Stages
 from truestep.core.formats import TF32, Format
 from truestep.core.profiles import Assumptions, at_least
 from truestep.spec.arithmetic.arrays import taken
@@ -39,7 +39,8 @@ class Walk:
         self._stored, self._inputs, self._first_forms = stored, inputs, first_forms
         self._stages, self._assumed = stages, stages.assumed
         self._known: dict[Expression, Interval] = {}
-        self._in_range: dict[Range, Walk] = {stages.range: self}
+        # It holds no walk, since a cycle would keep their arrays until Python next collects.
+        self._in_range = {stages.range: self._known}
 
     def value(self, node: Expression) -> Interval:
         if node.is_coefficient:
@@ -265,11 +266,10 @@ class Walk:
         return once_each(rule, [shifted, Interval(counts, counts)])
 
     def _widened_range(self, node: Expression) -> Interval:
-        if node.attribute not in self._in_range:
-            stages = replace(self._stages, range=node.attribute)
-            walk = type(self)(self._stored, self._inputs, stages, self._first_forms)
-            self._in_range[node.attribute], walk._in_range = walk, self._in_range
-        value = self._in_range[node.attribute].value(node.arguments[0])
+        stages = replace(self._stages, range=node.attribute)
+        walk = type(self)(self._stored, self._inputs, stages, self._first_forms)
+        walk._known, walk._in_range = self._in_range.setdefault(stages.range, {}), self._in_range
+        value = walk.value(node.arguments[0])
         largest = self._stages.rounding(self._assumed.compute).largest
         return value.undecided_unless(value.magnitude() <= largest)
 

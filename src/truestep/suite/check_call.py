@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from truestep.adapters.references.arguments import Arguments, Path, leaves
+from truestep.adapters.references.arguments import Arguments, Path, is_array, leaves
 from truestep.adapters.references.op import Reference, is_reference, library_of, tracer_of
 from truestep.core.attributes import at_least
 from truestep.core.errors import UsageError
@@ -90,6 +90,8 @@ def check_call(
     notes = [
         f"not judged: the gradient of {x}, which the kernel lacks" for x in ours if x not in shared
     ]
+    if not ours and "Module" in (each.__name__ for each in type(op).__mro__):
+        notes.append("not judged: the gradient of any tensor that the module holds")
     notes = notes if results[1:] else ["not judged: the gradients"]
     results[-1] = replace(results[-1], notes=[*results[-1].notes, *notes])
     results[0] = replace(results[0], hazards=[*results[0].hazards, *hazards])
@@ -112,7 +114,12 @@ def _by_name(
 ) -> list[Result]:
     args, kwargs = arguments.filled(before)
     signature, kwargs = with_outputs(get_op(op), kwargs)
-    inputs, attributes = signature.split(args, kwargs)
+    # The inputs may come one after another, as `check_op` takes them, or else as torch does.
+    are_inputs = all(x is None or is_array(x) for x in args) and not any(
+        map(is_array, kwargs.values())
+    )
+    inputs, attributes = (args, kwargs) if are_inputs else signature.split(args, kwargs)
+    inputs = signature.complete(inputs)
     judge = partial(
         judge_call,
         signature,

@@ -1,7 +1,6 @@
 """The bound and the true value of expressions, as nodes."""
 
 from collections.abc import Mapping, Sequence
-from functools import cache
 from typing import Any
 
 import numpy as np
@@ -40,7 +39,7 @@ from truestep.bounds.walk import Walk, quantized
 from truestep.core.formats import get_format
 from truestep.core.profiles import Assumptions
 from truestep.spec.arithmetic.arrays import taken
-from truestep.spec.arithmetic.expression import PRIMITIVES, Expression
+from truestep.spec.arithmetic.expression import PRIMITIVES, Expression, ordered
 from truestep.spec.arithmetic.primitives import FUNCTIONS
 from truestep.spec.arithmetic.table import ANNOTATIONS
 
@@ -111,17 +110,20 @@ def _provided(is_defined: Any, value: Any) -> Real:
 
 
 def true_values(outputs: Sequence[Expression], inputs: Mapping[str, Real]) -> list[Real]:
-    @cache
-    def value(node: Expression) -> Real:
+    def needed(node: Expression) -> Sequence[Expression]:
+        return () if node.is_coefficient else node.arguments[: PRIMITIVES[node.primitive].reads]
+
+    values: dict[Expression, Real] = {}
+    for node in ordered(outputs, needed):
         if node.is_coefficient:
             ends = true_value(node)
-            return between(ends.low, ends.high) if ends.is_bounded else real(np.nan)
-        if node.primitive == "variable":
-            return inputs[node.attribute]
-        needed = node.arguments[: PRIMITIVES[node.primitive].reads]
-        return with_shape(real(_true(node, *map(value, needed))), node.shape)  # type: ignore[no-any-return]
-
-    return list(map(value, outputs))
+            values[node] = between(ends.low, ends.high) if ends.is_bounded else real(np.nan)
+        elif node.primitive == "variable":
+            values[node] = inputs[node.attribute]
+        else:
+            found = _true(node, *(values[each] for each in needed(node)))
+            values[node] = with_shape(real(found), node.shape)
+    return [values[each] for each in outputs]
 
 
 def _true(node: Expression, x: Real, *others: Real) -> Any:

@@ -86,6 +86,7 @@ def op_values(op: OpSignature, case: OpCase, format: Format) -> tuple[list[Array
             values = (
                 rng.uniform(0.5, 1, length) * np.resize((1, -1), length) / (16 if is_first else 1)
             )
+            values[0] *= 4  # ties for the greatest score would add to the noise
         elif kind == "logits":  # a weight as it is initialised, so that a product is about 1
             values = rng.standard_normal(length) / math.sqrt(shape[-1] if position == 1 else 1)
         elif kind == "converged":  # a student near its teacher, where the terms of a KL cancel
