@@ -2,10 +2,10 @@
 
 # Their CPU kernels add up in bfloat16. The convolutions do so only without oneDNN.
 _SUMS_IN_16_BITS = {
-    "forward": """addbmm _unsafe_masked_index_put_accumulate conv_transpose1d conv_transpose2d
+    "forward": """addbmm _unsafe_masked_index_put_accumulate conv_transpose2d
         conv_transpose3d""",
     "vjp": """_unsafe_masked_index conv2d conv3d embedding interpolate.area max_pool2d pad.reflect
-        pad.replicate pad.replicate_negative unfold""",
+        pad.replicate pad.replicate_negative tile unfold""",
 }
 
 

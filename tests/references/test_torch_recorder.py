@@ -263,6 +263,15 @@ def test_memory_that_was_never_written_is_undecided():
     assert report.results[0].verdict == "undecided"
 
 
+@pytest.mark.parametrize("value", [math.nan, -math.inf])
+def test_a_value_that_is_replaced_for_not_being_finite_fails_nothing(value):
+    def function(x):
+        return torch.where(x.isfinite(), x, 0).exp() + x.nan_to_num(0, 0, 0)
+
+    x = torch.tensor([value, 1.0, 2.0], requires_grad=True)
+    assert verdicts(function, function, [x]) == ["undecided"] * 2
+
+
 def test_what_a_reference_holds_is_left_as_it_was():
     class Stateful(torch.nn.Module):
         def __init__(self):

@@ -122,9 +122,14 @@ def logaddexp(left: Any, right: Any) -> Tensor:
 
 
 def by_sign(test: Any, negative: Any, zero: Any, positive: Any) -> Tensor:
-    if test is negative is zero is positive:  # as in `where(isfinite(x), x, 0)`
-        return lift(test)
+    if test is negative is zero is positive and _is_greatest(lift(test)):
+        return lift(test)  # `where(isfinite(top), top, 0)`, which guards the shift of a softmax
     return elementwise("by_sign", test, negative, zero, positive)
+
+
+def _is_greatest(x: Tensor) -> bool:
+    is_passed_on = x.op in ("reshape", "broadcast", "stop_gradient")
+    return _is_greatest(x.arguments[0]) if is_passed_on else x.op == "max"
 
 
 def quantized(x: Any, grid: Format | None, direction: str = "nearest") -> Tensor:
