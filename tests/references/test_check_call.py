@@ -136,6 +136,20 @@ def test_a_kernel_that_overwrites_its_input_is_judged_on_the_old_values():
     assert "not judged: the gradients" in report.results[0].notes
 
 
+def test_a_module_that_updates_what_it_reads_is_its_own_reference():
+    class Counting(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("count", torch.zeros(5))
+
+        def forward(self, x):
+            return x * self.count.add_(1)
+
+    module = Counting()
+    assert verdicts(module, module, drawn((4, 5), dtype=torch.float32)) == ["pass", "pass"]
+    assert module.count.tolist() == [1] * 5
+
+
 def test_a_missing_gradient_or_result_fails():
     inputs = drawn((4, 5), (4, 5))
     assert verdicts(lambda x, y: swiglu(x, y.detach()), swiglu, inputs) == ["pass", "fail"]

@@ -1,6 +1,7 @@
 """Kernels in Pallas and Triton, under their interpreters. benchmarks/real_kernels.py has more."""
 
 import importlib.util
+import re
 import subprocess
 import sys
 from functools import partial
@@ -52,3 +53,13 @@ def test_triton_kernels_pass_and_a_narrow_sum_fails():
     verdicts = {line.split()[0]: set(line.split()[3:-2:2]) for line in lines}
     assert verdicts.pop("planted_narrow_sum") == {"fail"}
     assert [*verdicts.values()] == [{"pass"}] * 4
+
+
+@pytest.mark.skipif(not importlib.util.find_spec("liger_kernel"), reason="it needs liger-kernel")
+def test_the_findings_on_triton_hold(tmp_path):
+    """Triton reads a kernel's source from its file."""
+    page = (Path(__file__).parents[2] / "docs" / "findings.md").read_text("utf-8")
+    blocks = re.findall(r"test_the_findings_on_triton_hold -->\n```python\n(.*?)```", page, re.S)
+    assert len(blocks) == 2
+    (script := tmp_path / "findings.py").write_text("\n".join(blocks))
+    subprocess.run([sys.executable, script], check=True)

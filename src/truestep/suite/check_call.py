@@ -48,7 +48,8 @@ def check_call(
     ours, theirs = library.parameters(op), library.parameters(kernel)
     shared = {x: each for x, each in ours.items() if x in theirs and theirs[x].shape == each.shape}
     reference = Reference(op, arguments, shared) if is_reference(op) else None
-    before = reference.example if reference else _copies(arguments.tensors)
+    # It is traced first, since the kernel may change a buffer that both read.
+    before = reference.example if reference and reference.recorded else _copies(arguments.tensors)
     paths = list[Path]()
 
     def call(*tensors: Any) -> list[Any]:

@@ -41,7 +41,7 @@ class Referenced:
     ) -> None:
         self._reference, self._profile = reference, profile
         self._made: dict[int, Array] = {}
-        self._recorded = reference.record(reference.example)
+        self._recorded = reference.recorded
         self._paths = self.matched(outputs or {})
         self._outputs = {self._paths[path]: x for path, x in (outputs or {}).items() if self._paths}
         self._problem = None

@@ -77,6 +77,11 @@ class Reference:
         order = dict.fromkeys([library_of(self._like), *_LIBRARIES])
         self._libraries = [each for each in order if each in sys.modules]
 
+    @cached_property
+    def recorded(self) -> Recorded:
+        """Its call on the example."""
+        return self.record(self.example)
+
     def record(self, inputs: Sequence[Array], made: Mapping[int, Array] | None = None) -> Recorded:
         errors, reached = [], []
         for library in self._libraries:

@@ -38,7 +38,7 @@ class Variations:
     ) -> None:
         self._reference, self._kernel_takes = reference, kernel_takes
         self._example = example = reference.example
-        self.recorded = reference.record(example)
+        self.recorded = reference.recorded
         if self.recorded.recording.choices or len(self.recorded.outputs) < len(
             self.recorded.results
         ):
