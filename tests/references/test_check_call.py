@@ -1,6 +1,7 @@
 """`check_call`, and a reference as the op of `check`, `check_op` and `check_vjp`."""
 
 import math
+from functools import partial
 
 import numpy as np
 import pytest
@@ -109,6 +110,20 @@ def test_a_table_may_be_stored_in_16_bits_but_not_computed_in_them(dtype, verdic
 
     inputs = (*drawn((64, 16)), torch.arange(1000, 1064))
     assert verdicts(lambda *x: rotated(*x, dtype), rotated, inputs) == [verdict] * 2
+
+
+def test_a_kernel_may_compute_a_table_that_the_reference_holds():
+    exponents = torch.arange(16) / 16
+    held = 1 / 10000**exponents
+
+    def turned(x, frequencies):
+        return x * (torch.arange(100, 164)[:, None] * frequencies).cos()
+
+    x = drawn((64, 16), dtype=torch.float32)
+    for own, verdict in ((1e4**-exponents, "pass"), (held.half().float(), "fail")):
+        assert not torch.equal(own, held)
+        found = verdicts(partial(turned, frequencies=own), partial(turned, frequencies=held), x)
+        assert found == [verdict] * 2
 
 
 def test_a_second_call_reuses_its_trace_unless_the_reference_changed():

@@ -91,7 +91,7 @@ def check_call(
     notes = [
         f"not judged: the gradient of {x}, which the kernel lacks" for x in ours if x not in shared
     ]
-    if not ours and "Module" in (each.__name__ for each in type(op).__mro__):
+    if any(x.__module__.startswith("flax") for x in type(op).__mro__):
         notes.append("not judged: the gradient of any tensor that the module holds")
     notes = notes if results[1:] else ["not judged: the gradients"]
     results[-1] = replace(results[-1], notes=[*results[-1].notes, *notes])

@@ -15,6 +15,7 @@ from truestep.adapters.references.masks import Masks, size_of, unless_near
 from truestep.core.errors import WorkLimitError
 from truestep.core.formats import FLOAT32, Format
 from truestep.core.op_table import ATTENTION, OPS
+from truestep.core.profiles import DEFAULT_ULPS
 from truestep.judge.arrays import Array
 from truestep.spec.arithmetic import primitives, tensors
 from truestep.spec.arithmetic.expression import (
@@ -40,6 +41,10 @@ from truestep.spec.ops.op import embedded
 
 _MOVES = ("reshape", "broadcast", "permute", "strided", "take", "select", "stop_gradient")
 _SHIFTED = ("softmax", "log_softmax", "logsumexp")
+HELD = "held "  # starts the name of a tensor that the reference holds
+# One in float32, such as a rotary embedding's frequencies, may be a function's rounded result. A
+# kernel that works it out for itself is then that function's roundoffs away.
+_OF_A_FUNCTION = int(2 * DEFAULT_ULPS["power"])
 _MOST_IN_A_TABLE = 2**22  # elements
 _MOST_LISTED = 2**28  # positions, in all of a trace
 
@@ -118,7 +123,10 @@ class Lowering:
     def _lowered(self, x: Tensor) -> Expression:
         match x.op:
             case "variable":
-                return self._variable(x.detail[0], x)
+                name, format, _ = x.detail
+                is_table = name.startswith(HELD) and format == FLOAT32
+                value = self._variable(name, x)
+                return extra_roundings(value, 0, _OF_A_FUNCTION) if is_table else value
             case "number":
                 return lift(x.detail) if math.isfinite(x.detail) else 1 / lift(0)
             case "known":

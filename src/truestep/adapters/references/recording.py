@@ -16,7 +16,7 @@ from truestep.adapters.references import graph
 from truestep.adapters.references.functions import rearranged
 from truestep.adapters.references.graph import Tensor, Untraceable
 from truestep.adapters.references.idioms import recognised
-from truestep.adapters.references.lowering import Lowering
+from truestep.adapters.references.lowering import HELD, Lowering
 from truestep.adapters.references.masks import Masks
 from truestep.bounds.expected import expect
 from truestep.core.errors import UsageError
@@ -68,7 +68,7 @@ class Recording:
         """A tensor that the reference holds, such as a module's buffer. It has no gradient."""
         if not is_real(values) or not values.shape:
             return graph.lift(values)
-        return graph.lift(self.input(f"constant {len(self.values)}", values))
+        return graph.lift(self.input(f"{HELD}{len(self.values)}", values))
 
     @property
     def storage(self) -> Format:
