@@ -33,17 +33,25 @@ def gelu_as_written(x, approximate="none"):
     return (0.5 * y * (1 + odd)).to(x.dtype)
 
 
+def _in_range(x, dim):
+    """Widened, if its dtype cannot hold the sum of a row of ones."""
+    return _wide(x)[0] if x.ndim and x.shape[dim] > torch.finfo(x.dtype).max else x
+
+
 def softmax_through_the_shift(x, dim=-1):
-    e = (x - x.amax(dim, keepdim=True)).exp()
-    return e / e.sum(dim, keepdim=True)
+    y = _in_range(x, dim)
+    e = (y - y.amax(dim, keepdim=True)).exp()
+    return (e / e.sum(dim, keepdim=True)).to(x.dtype)
 
 
 def softmax_by_logsumexp(x, dim=-1):
-    return (x - x.logsumexp(dim, keepdim=True)).exp()
+    y = _in_range(x, dim)
+    return (y - y.logsumexp(dim, keepdim=True)).exp().to(x.dtype)
 
 
 def log_softmax_by_logsumexp(x, dim=-1):
-    return x - x.logsumexp(dim, keepdim=True)
+    y = _in_range(x, dim)
+    return (y - y.logsumexp(dim, keepdim=True)).to(x.dtype)
 
 
 def online_logsumexp_in_base_two(x):

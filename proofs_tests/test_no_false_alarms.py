@@ -6,6 +6,7 @@ import inspect
 import numpy as np
 import op_rewritings
 import pytest
+import torch
 from extent import IS_QUICK, SEEDS, in_formats
 from rewritings import REWRITINGS
 
@@ -135,6 +136,23 @@ def test_each_rounding_of_a_large_parameter_is_counted(step, rule, seed):
             new, returned = step(param.copy(), grad, copy.deepcopy(state), **options)
             truestep.check_step(rule, param, grad, state, new, returned, **options).assert_passed()
             param, state = new, {**returned, "step": state["step"] + 1}
+
+
+@pytest.mark.parametrize("length", range(62_000, 62_040, 4))
+def test_what_underflows_in_a_long_float16_softmax_may_go_to_its_greatest_values(length):
+    """Few runs take both choices that lead there, so eight runs alone must not decide."""
+    torch.manual_seed(length)
+    x, u = (torch.rand(2, length) / 2 + 0.5).half()
+    (grad,) = torch.autograd.grad(op_rewritings.softmax_through_the_shift(x.requires_grad_()), x, u)
+    assert grad.min() < -0.01
+    assert truestep.check_vjp("softmax", [x.detach()], u, [grad], dim=-1).verdict != "fail"
+
+
+def test_a_float16_sum_of_weights_overflows_in_a_long_row_and_is_no_false_alarm():
+    report = truestep.check(
+        lambda x, dim: x - x.logsumexp(dim, True), op="log_softmax", dtype="float16"
+    )
+    assert report.results[0].verdict == "fail"
 
 
 def test_a_gradient_that_is_stored_before_its_cotangent_is_applied_passes():

@@ -9,6 +9,7 @@ from truestep.impl.cpu.scalar import load, load_int32, subroutine
 _DATA, _RANK, _SHAPE, _STRIDES, _BASE, _DTYPE, _FLAGS = (
     object.__basicsize__ + 8 * field for field in range(7)
 )
+_TYPE = object.__basicsize__ - 8
 _C_OR_FORTRAN, _C_AND_ALIGNED = 0b11, 0x101
 _TUPLE_LENGTH, _TUPLE_ITEMS = object.__basicsize__, tuple.__basicsize__
 
@@ -51,7 +52,10 @@ def contiguity(array: int) -> int:
 
 
 @subroutine
-def is_packed(array: int) -> bool:
+def is_packed(array: int, array_type: int) -> bool:
+    """A NumPy scalar has none of an array's fields, so its type is read first."""
+    if load(array + _TYPE) != array_type:
+        return False
     return load_int32(array + _FLAGS) & _C_AND_ALIGNED == _C_AND_ALIGNED
 
 

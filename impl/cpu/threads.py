@@ -19,6 +19,8 @@ from math import isqrt
 from queue import SimpleQueue
 from typing import Any
 
+import numpy as np
+
 from truestep.core.cores import usable_cores
 from truestep.core.errors import UsageError
 from truestep.impl.cpu import blas, headers
@@ -45,7 +47,7 @@ BOUND = GIVEN + _MAX_GIVEN
 
 # Words of the pool's state. Those that different threads write lie in different cache lines.
 _LINE = 8
-_NONE, _YIELD, _GET_BLAS_THREADS, _SET_BLAS_THREADS, _CLOSING = range(5)
+_NONE, _ARRAY_TYPE, _YIELD, _GET_BLAS_THREADS, _SET_BLAS_THREADS, _CLOSING = range(6)
 _BLAS_USERS, _BLAS_THREADS, _BLAS_LOCK, _TAKEN = range(_LINE, _LINE + 4)
 _JOB, _SERIAL, _INSIDE = 2 * _LINE, 2 * _LINE + 1, 3 * _LINE
 _AWAKE = 4 * _LINE  # a flag for each thread
@@ -126,7 +128,7 @@ def _run_job(pool_state: int, job: int, given: Any) -> bool:
     for at in range(headers.tuple_length(given)):
         array = headers.tuple_item(given, at)
         is_none = array == load(pool_state + 8 * _NONE)
-        if not (is_none or headers.is_packed(array)):
+        if not (is_none or headers.is_packed(array, load(pool_state + 8 * _ARRAY_TYPE))):
             return False
         store(job + 8 * (GIVEN + at), 0 if is_none else headers.data(array))
     if load(job + 8 * GEMM):
@@ -174,7 +176,7 @@ _EXIT_WAITS = 1000  # of a millisecond each
 
 def _blank_state() -> "array[int]":
     words = array("q", bytes(8 * _WORDS))
-    words[_NONE] = id(None)
+    words[_NONE], words[_ARRAY_TYPE] = id(None), id(np.ndarray)
     if os.name == "posix":
         words[_YIELD] = blas.address_of(ctypes.CDLL(None).sched_yield)
     if blas.LIBRARY:

@@ -170,8 +170,10 @@ class Launch:
             self._run(tuple(self._packed(at, each) for at, each in enumerate(given)))
 
     def _packed(self, position: int, given: Array | None) -> Array | None:
-        if given is None or (given.flags.c_contiguous and given.flags.aligned):
-            return given
+        if given is None:
+            return None
+        if given.flags.c_contiguous and given.flags.aligned:
+            return np.asarray(given)
         if position not in self._copies:
             self._copies[position] = buffer(given.shape, given.dtype)
         self._copies[position][...] = given

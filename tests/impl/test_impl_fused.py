@@ -151,6 +151,12 @@ def test_results_depend_on_neither_threads_nor_earlier_runs(name, shapes, attrib
     assert found == found[:1] * 6
 
 
+def test_a_numpy_scalar_is_not_read_as_an_array():
+    kernel, x = compiled(call_of("mse_loss", [(4,), (4,)], {}, SINGLE)), np.ones(4, SINGLE)
+    for u in np.arange(100, dtype=SINGLE):
+        assert results(kernel, [x, 0 * x], u)[1].tolist() == [u / 2] * 4
+
+
 def compiled_cases(name):
     for shapes, attributes in CASES[name]:
         if fused_kernel(call_of(name, shapes, attributes, SINGLE)):

@@ -36,7 +36,7 @@ from truestep.spec.arithmetic.expression import Expression
 Answer = TypeVar("Answer")
 
 _ACCEPTED = 0.75  # of a limit, in a glance
-_GROSS = 5  # times a limit: if most rows are wrong, that needs no second look
+_GROSS = 5  # times a limit: if the errors are everywhere, that needs no second look
 _FEWEST_GLANCED = 2048  # elements of the largest step
 _MOST_UNHURRIED = 2**16  # and the same, for a hasty examination to choose its forms
 _MOST_IN_A_TILE = 2**26
@@ -149,8 +149,8 @@ class Examination:
         for batch in _doubling(suspects):
             self.look(batch, BATCH)
             seen += batch
-            widespread = [each for each in batch if self._looks[each].worst.is_widespread]
-            if gross := self._failure(widespread, BATCH, _GROSS):
+            everywhere = [each for each in batch if self._looks[each].worst.is_everywhere]
+            if gross := self._failure(everywhere, BATCH, _GROSS):
                 return gross
             leaning = [x for x in self.names if self.whole(x, BATCH).ratio() > 1]
             again = [x for x in seen if self._ratio(x) > 1 or x.name in leaning]

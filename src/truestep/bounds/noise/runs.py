@@ -143,7 +143,8 @@ class Simulation:
                 np.broadcast_to(ranked(next(given), len(shape) + 1), (count, *shape))
                 for count in (1, runs, 1)[: 2 + (runs == 1)]
             )
-            steadying = (magnitude[0][0], self.understated[name]) if magnitude else (None, 1.0)
+            unsure = 1 + (2 * runs) ** -0.5  # one deviation of a spread that so many runs measure
+            steadying = (magnitude[0][0], self.understated[name]) if magnitude else (None, unsure)
             pieces.append(Piece(name, box, true[0], noisy, *steadying))
         return pieces
 

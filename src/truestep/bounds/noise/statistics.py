@@ -41,6 +41,7 @@ class Finding(NamedTuple):
     # Of its piece: the errors over the values in root mean square, and whether most rows have them.
     relative: float = 0.0
     is_widespread: bool = False
+    is_everywhere: bool = False  # so many rows and elements have them that no luck explains it
 
 
 def group_limit(count: Any, size: int, squares: Any = ()) -> Any:
@@ -141,7 +142,13 @@ class Errors:
         unit, rows = abs(self.true).max(), np.square(self.excess).mean(1)
         error, size = (float(np.linalg.norm(each / unit)) for each in (self.error, self.true))
         relative = error / size if size > 0 else math.inf
-        return found._replace(relative=relative, is_widespread=bool(np.median(rows) > 1))
+        is_widespread = bool(np.median(rows) > 1)
+        are_many = len(rows) >= PARTS and not self.is_folded and np.mean(self.excess > 1) > 0.25
+        return found._replace(
+            relative=relative,
+            is_widespread=is_widespread,
+            is_everywhere=is_widespread and bool(are_many),
+        )
 
 
 def _root_mean_square(runs: Array) -> Array:
