@@ -267,7 +267,7 @@ def truth_and_noise(
     value: Expression, inputs: Mapping[str, Array], assumed: Assumptions
 ) -> tuple[Array, Array]:
     """Of each element, in float64. The noise is the root mean square of the runs' errors."""
-    true, noise = np.zeros((2, *value.shape))
+    true, noise = np.zeros(value.shape), np.zeros(value.shape)
     with running_tiles():
         for each, _ in examinations(Question({"": value}, inputs, {"": true}, assumed)):
             for _, piece in each.each(each.units, BATCH, lambda errors: errors.piece):

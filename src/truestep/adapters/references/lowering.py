@@ -13,6 +13,7 @@ from truestep.adapters.references import functions, graph
 from truestep.adapters.references.graph import Known, Labels, Tensor, number_in, values_of
 from truestep.adapters.references.masks import Masks, size_of, unless_near
 from truestep.core.errors import WorkLimitError
+from truestep.core.families import class_axis
 from truestep.core.formats import FLOAT32, Format
 from truestep.core.op_table import ATTENTION, OPS
 from truestep.core.profiles import DEFAULT_ULPS
@@ -40,7 +41,7 @@ from truestep.spec.ops import defined
 from truestep.spec.ops.op import embedded
 
 _MOVES = ("reshape", "broadcast", "permute", "strided", "take", "select", "stop_gradient")
-_SHIFTED = ("softmax", "log_softmax", "logsumexp")
+_SHIFTED = ("softmax", "log_softmax", "logsumexp", "cross_entropy")
 HELD = "held "  # starts the name of a tensor that the reference holds
 # One in float32, such as a rotary embedding's frequencies, may be a function's rounded result. A
 # kernel that works it out for itself is then that function's roundoffs away.
@@ -199,11 +200,13 @@ class Lowering:
             return None
         if x.op == "exp":
             return self(graph.select(hidden, 0, functions.exp(graph.select(hidden, 0, finite))))
-        dim = x.attributes["dim"]
+        if x.op == "cross_entropy" and _reads(hidden, x):
+            return None
+        dim = class_axis(finite.shape) if x.op == "cross_entropy" else x.attributes["dim"]
         values = self._masks.stood_in(x.arguments[0], dim if isinstance(dim, tuple) else (dim,))
         if values is None:
             return None
-        result = graph.node(x.op, [values], x.detail, x.shape)
+        result = graph.node(x.op, [values, *x.arguments[1:]], x.detail, x.shape)
         if x.op == "log_softmax":  # a mask stays about where it was, and has a gradient
             masked = x.arguments[0] - functions.logsumexp(x.arguments[0], dim, True)
             result = graph.select(hidden, masked, result)
@@ -306,6 +309,17 @@ class Lowering:
         self._done[laid_out := graph.node("laid out", [x], None, shape)] = product
         self._wide[laid_out] = None
         return self(graph.restored(laid_out, kept, result, sizes))
+
+
+def _reads(hidden: Array, loss: Tensor) -> bool:
+    """Whether a cross-entropy takes the value of a hidden logit, and not only its exponential."""
+    logits, labels = loss.arguments
+    if loss.attributes["label_smoothing"] or not isinstance(labels, Known):
+        return True
+    axis, hidden = class_axis(logits.shape), np.broadcast_to(hidden, logits.shape)
+    own = np.expand_dims(labels.array, axis)
+    counts = own != loss.attributes["ignore_index"]
+    return bool((np.take_along_axis(hidden, own * counts, axis) & counts).any())
 
 
 def _power(base: Expression, exponent: Expression, number: Any) -> Expression:

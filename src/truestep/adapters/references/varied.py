@@ -7,23 +7,28 @@ values may have a structure, such as a rotary table, stay as they are.
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from functools import lru_cache
 from typing import Any
 
 import numpy as np
 
 from truestep.adapters.references.op import Recorded, Reference, op_of, role_of
-from truestep.adapters.references.recording import Meaning
+from truestep.adapters.references.recording import Meaning, deep_recursion
 from truestep.core.errors import TruestepError, UsageError
 from truestep.core.formats import get_format
 from truestep.core.named_axes import BATCH, Axis, NamedAxes, Pattern
+from truestep.core.profiles import resolve_profile
 from truestep.core.shapes import Shape
 from truestep.core.signatures import Input
 from truestep.judge.arrays import Array, floats, is_real
 from truestep.judge.failure import Refusal
+from truestep.judge.noise import truth_and_noise
 
 _MOST_UNIT = 256  # of a length: a kernel's tile
 _MOST_WORK, _MOST_NODES = 2**26, 2**13  # of a call that is larger than the example
+_MOST_PROBED = 2**20
+_FEWEST_REPEATS = 5  # that chance would give, for their absence to be no chance
 _FEWEST_SIGNED = 16  # elements, for their one sign to be no chance
 
 
@@ -51,13 +56,54 @@ class Variations:
         self.format = get_format(next(x.dtype for x in example if is_real(x)))
         fixed = [*self.held, *range(len(reference.arguments.names), len(example))]
         lengths -= {0, 1, *(n for at in fixed for n in example[at].shape)}
+        self._probabilities = [at for at in range(len(example)) if self._must_be_below_one(at)]
         self._axis_of = dict[int, Axis]()
         self._find_axes(sorted(lengths - {int(example[at].max()) for at in offsets}))
         self.axes = self._named(self._axis_of)
         self._meanings = lru_cache(512)(self._meaning_at)
         self._growth = dict(self._growths())
-        inputs = list(map(self._input, reference.names, example))
+        self._distinct = [
+            at
+            for at, x in enumerate(example)
+            if role_of(x) == "index" and at not in self.held and self._must_differ(at)
+        ]
+        inputs = [self._input(*each) for each in enumerate(reference.names)]
+        if self._takes_masks(first := [*map(is_real, example)].index(True)):
+            inputs[first] = replace(inputs[first], domain="logits")
         self.op = op_of(reference, self.recorded, self._recorded, self._outline, self.axes, inputs)
+
+    def _must_be_below_one(self, at: int) -> bool:
+        """Whether it is so in the example, and the kernel raises otherwise."""
+        x = self._example[at]
+        if not is_real(x) or _sign(x) != 1 or floats(x).max() > 1:
+            return False
+        larger = [*self._example[:at], np.full_like(x, 2), *self._example[at + 1 :]]
+        return not self._kernel_takes(larger)
+
+    def _must_differ(self, at: int) -> bool:
+        """Whether those of each row do in the example, by need or by far more than chance."""
+        rows = np.sort(np.atleast_1d(indices := self._example[at]))
+        if rows.shape[-1] < 2 or not np.diff(rows).all() or indices.min() < 0:
+            return False
+        pairs = indices.size * (rows.shape[-1] - 1) / 2
+        is_chance = pairs < _FEWEST_REPEATS * self._limit(at)
+        return not (is_chance and self._takes([each.shape for each in self._example]))
+
+    def _takes_masks(self, at: int) -> bool:
+        """Whether −∞ in that input leaves each output finite, as it does before a softmax."""
+        x, shapes = self._example[at], self.axes.shapes(dict.fromkeys(self.axes.names, 3))
+        if at in self.held or self._distinct or _sign(x) or x.shape[-1:] < (2,):
+            return False
+        with suppress(TruestepError), deep_recursion():
+            if self._outline(shapes).work > _MOST_PROBED:
+                return False
+            inputs = self._blanks(shapes)
+            inputs[at][..., 1] = -np.inf
+            found = self._reference.record(inputs)
+            assumed = resolve_profile(None, found.recording.storage)
+            noises = (truth_and_noise(y, found.reals, assumed)[1] for y in found.meaning.forward)
+            return all(np.isfinite(each).all() for each in noises)
+        return False
 
     def _find_axes(self, lengths: list[int]) -> None:
         """A length varies alone or with its multiples, in the least steps that both take."""
@@ -113,11 +159,13 @@ class Variations:
                 powers = np.ceil(np.log(other / usual) / math.log1p(1 / size) - 0.1)
             yield name, np.maximum(powers, [1, 0])
 
-    def _outline(self, shapes: Sequence[Shape]) -> Meaning:
+    def _outline(self, shapes: Sequence[Any]) -> Meaning:
         """The reference really runs, so a call that would be far too large is refused first."""
         cost = usual = _cost(self.recorded.meaning)
         for name, size in self.axes.sizes(shapes).items():
             cost = cost * (max(size, 1) / self.axes.example[name]) ** self._growth[name]
+        cost = np.maximum(cost, (max(map(math.prod, shapes)), 0))
+        usual = np.maximum(usual, (max(each.size for each in self._example), 0))
         if (cost > np.maximum(usual, (_MOST_WORK, _MOST_NODES))).any():
             raise UsageError("the call is too large")
         return self._meanings(tuple(shapes))
@@ -131,12 +179,23 @@ class Variations:
         except UsageError as error:
             raise Refusal(str(error)) from None
 
-    def _input(self, name: str, example: Array) -> Input:
-        """An index is taken to run along the shortest axis that is longer than its values."""
-        if (role := role_of(example)) != "index":
+    def _limit(self, at: int) -> int:
+        """The length of the axis that an index runs along: the first that it may not reach."""
+        most = int(self._example[at].max(initial=0))
+        lengths = sorted({n for x in self._example for n in x.shape if n > most})
+        for length in lengths if lengths[1:] else ():
+            inputs = [*self._example[:at], self._example[at].copy(), *self._example[at + 1 :]]
+            inputs[at].flat[:1] = min(length, np.iinfo(inputs[at].dtype).max)
+            try:
+                self._reference.record(inputs)
+            except TruestepError:
+                return length
+        return min(lengths, default=most + 1)
+
+    def _input(self, at: int, name: str) -> Input:
+        if (role := role_of(self._example[at])) != "index":
             return Input(name, role)
-        most = int(example.max(initial=0))
-        length = min((n for x in self._example for n in x.shape if n > most), default=most + 1)
+        length = self._limit(at)
         axis = self._axis_of.get(length, Axis(None, length))
 
         def limit(shapes: Sequence[Any], attributes: Any) -> int:
@@ -149,15 +208,17 @@ class Variations:
         shapes, found = [each.shape for each in drawn], []
         for at, (values, example) in enumerate(zip(drawn, self._example, strict=True)):
             if limit := self.op.inputs[at].limit:
-                values = _like_indices(values, example, limit(shapes, {})).astype(example.dtype)
+                if at in self._distinct:
+                    values = _distinct(values, example, limit(shapes, {}))
+                if (marker := example.min(initial=0)) < 0:  # such as −100, which stays in use
+                    values = np.where(np.resize((0, 1, 0), values.shape), marker, values)
+                values = values.astype(example.dtype)
             elif is_real(example):
-                values = (
-                    values
-                    if (sign := _sign(example)) == 0
-                    else abs(values)
-                    if sign > 0
-                    else -abs(values)
-                )
+                if sign := _sign(example):
+                    values = abs(values) if sign > 0 else -abs(values)
+                if at in self._probabilities:
+                    sizes = floats(values)
+                    values = np.minimum(sizes, 1 / np.maximum(sizes, 1)).astype(values.dtype)
                 if example.dtype != self.format.dtype:
                     values = floats(values).astype(example.dtype)
             if at in self.held:
@@ -170,8 +231,10 @@ class Variations:
     def notes(self) -> list[str]:
         names, signs = self._reference.names, {1: "positive", -1: "negative"}
         shapes = (f"{name} ({x.text.replace(' ', ', ')})" for name, x in self.axes.patterns.items())
-        kept = [f"the values of {names[at]}" for at in self.held] + [
-            f"{name} is {signs[sign]}"
+        kept = [f"the values of {names[at]}" for at in self.held]
+        kept += [f"{names[at]} has no repeats" for at in self._distinct]
+        kept += [
+            f"{name} is {'from 0 to 1' if at in self._probabilities else signs[sign]}"
             for at, (name, x) in enumerate(zip(names, self._example, strict=True))
             if at not in self.held and is_real(x) and (sign := _sign(x))
         ]
@@ -198,15 +261,11 @@ def _are_offsets(values: Array, lengths: set[int]) -> bool:
     return is_vector and bool((np.diff(values) >= 0).all()) and int(values[-1]) in lengths
 
 
-def _like_indices(values: Array, example: Array, limit: int) -> Array:
-    """Distinct ones stay distinct, and a negative marker such as −100 stays in use."""
-    rows = np.sort(np.atleast_1d(example))
-    if values.size and rows.shape[-1] > 1 and np.diff(rows).all() and example.min() >= 0:
-        width = values.size if len(np.unique(example)) == example.size else values.shape[-1]
-        if width > limit:
-            raise Refusal("too many indices to be distinct, as those of the example are")
-        steps = np.random.default_rng(0).permutation(limit)[:width]
-        values = ((values.reshape(-1, width)[:, :1] + steps) % limit).reshape(values.shape)
-    if (marker := example.min(initial=0)) < 0:
-        values = np.where(np.arange(values.size).reshape(values.shape) % 3 == 1, marker, values)
-    return values
+def _distinct(values: Array, example: Array, limit: int) -> Array:
+    """Within each row, or throughout if the example's are."""
+    width = values.size if len(np.unique(example)) == example.size else values.shape[-1]
+    if width > limit:
+        raise Refusal("too many indices to be distinct, as those of the example are")
+    steps = np.random.default_rng(0).permutation(limit)[:width]
+    starts = values.reshape(-1, width)[:, :1] if values.size else values.reshape(0, 1)
+    return np.asarray((starts + steps) % limit).reshape(values.shape)

@@ -52,7 +52,9 @@ def fixed(op: OpSignature, is_vjp: bool) -> Cases:
     # Little cancels in these, so that each output has a sharp bound in 16 bits, on any seed.
     sharp = [first, *_cases(op, [short, ones])]
     others += [replace(case, values=kind) for case in sharp for kind in ("positive", "opposed")]
-    return Cases([first], others, along([259]), along([LONG]))
+    has_logits = any(each.domain == "logits" for each in op.inputs)
+    masked = [first, *_cases(op, [{**short, x: 259} for x in axes.names])] * has_logits
+    return Cases([first], others, along([259]), along([LONG]), masked)
 
 
 def drawn(draw: Draw, op: OpSignature) -> Structure:

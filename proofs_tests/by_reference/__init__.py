@@ -1,0 +1,1 @@
+"""Holds the verdicts on each built-in op against those on its plain torch reference."""
