@@ -11,6 +11,7 @@ from torch.nn import functional
 import truestep
 from truestep.adapters.references.arguments import Arguments
 from truestep.adapters.references.op import Reference
+from truestep.judge import noise
 
 
 def drawn(*shapes, dtype=torch.bfloat16):
@@ -110,6 +111,23 @@ def test_a_table_may_be_stored_in_16_bits_but_not_computed_in_them(dtype, verdic
 
     inputs = (*drawn((64, 16)), torch.arange(1000, 1064))
     assert verdicts(lambda *x: rotated(*x, dtype), rotated, inputs) == [verdict] * 2
+
+
+def test_a_wrong_gradient_that_is_too_large_to_run_again_fails_in_a_part(monkeypatch):
+    def loss(x, weight, labels):
+        return functional.cross_entropy(x @ weight.T, labels)
+
+    monkeypatch.setattr(noise, "_MOST_RERUN", 2**12)
+    monkeypatch.setattr(noise, "_MOST_IN_A_PART", 2**10)
+    x, weight = drawn((32, 16), (1000, 16))
+    inputs, u = (x, weight / 4, torch.arange(32)), torch.ones(())
+    wide = inputs[1].float()
+    (right,) = torch.autograd.grad(loss(x.float(), wide, inputs[2]), wide)
+    wrong = right.clone()
+    wrong[700:750] *= 1.5
+    truestep.check_vjp(loss, inputs, u, (None, right.bfloat16(), None)).assert_passed()
+    (row,) = truestep.check_vjp(loss, inputs, u, (None, wrong.bfloat16(), None)).results
+    assert row.verdict == "fail" and 700 <= row.counterexample.index[0] < 750
 
 
 def test_a_kernel_may_compute_a_table_that_the_reference_holds():

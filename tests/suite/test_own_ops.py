@@ -85,8 +85,8 @@ def test_the_command_takes_an_op_from_a_file_into_its_workers(cli):
     )
     status, out, _ = cli("check mine.py:kernel --op mine.py:square --dtype float32 --jobs 2")
     assert status == 1 and "1 fail" in out and "1 pass" in out and "grad_x[0]" in out
-    status, _, error = cli("check mine.py:kernel --op mine.py:kernel")
-    assert status == 2 and "is no op; decorate its definition with define_op" in error
+    status, _, error = cli("check mine.py:kernel --op mine.py:np")
+    assert status == 2 and "must be a function, not module" in error
     status, _, error = cli("check numpy --op mine.py:square")
     assert status == 2 and "an op of your own needs a function of your own" in error
 
@@ -278,7 +278,7 @@ def test_a_call_that_does_not_fit_is_refused():
         UsageError, match=r'weight has shape \(4, 5\), but must be "n k", with k = 3'
     ):
         truestep.check_op(pooled, (x, np.ones((4, 5), np.float32)), x)
-    with pytest.raises(UsageError, match="must be decorated with define_op"):
+    with pytest.raises(UsageError, match="the reference torch_add_norm: .* missing 2 required"):
         truestep.check_op(torch_add_norm, (x,), x)
 
 

@@ -10,16 +10,19 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cache, partial
+from operator import add
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 from threadpoolctl import ThreadpoolController
 
+from truestep.bounds.compiled.narrowing import Narrowing, slices_of
 from truestep.bounds.compiled.programs import in_threads
-from truestep.bounds.noise.runs import BATCH, MOST_RUNS, Piece, Simulation
+from truestep.bounds.noise.runs import BATCH, Piece, Simulation
 from truestep.bounds.noise.statistics import ELEMENT_LIMIT, Errors, Finding, Look, look_at
 from truestep.bounds.noise.steps import Lowering, is_narrow
-from truestep.bounds.noise.tiles import Box, Tiling, tilings
+from truestep.bounds.noise.tasks import MOST_RUNS, Plan
+from truestep.bounds.noise.tiles import Box, tilings
 from truestep.bounds.noise.whole import Whole
 from truestep.bounds.verdict import Evidence
 from truestep.core.errors import WorkLimitError
@@ -41,9 +44,10 @@ _FEWEST_GLANCED = 2048  # elements of the largest step
 _MOST_UNHURRIED = 2**16  # and the same, for a hasty examination to choose its forms
 _MOST_IN_A_TILE = 2**26
 _MOST_RERUN = 2**23  # elements of a piece, which 32 runs hold several times in float64
+_MOST_IN_A_PART = 2**17  # and of the part of a larger piece that is run instead
 _MOST_PLANNED = 2**20  # elements of an input, since a plan that is kept may list as many positions
 
-_plans: LruCache[tuple[Lowering, list[tuple[list[str], Tiling]]]] = LruCache(8)
+_plans: LruCache[list[Plan]] = LruCache(8)
 
 
 @dataclass(frozen=True)
@@ -71,6 +75,15 @@ class Outcome:
     ratio: float = 0.0  # how near any test came to its limit
     failure: Finding | None = None
     is_overstated: bool = False  # the evidence is that of the first forms, and not of the noisiest
+
+
+class _TooLarge(WorkLimitError):
+    def __init__(self, name: str, size: int) -> None:
+        super().__init__(
+            f"one run of the noise does not explain the errors of {name}, and more runs of "
+            f"{size:,} elements are past the limit of {_MOST_RERUN:,}; check a slice"
+        )
+        self.name = name
 
 
 class _Unit(NamedTuple):
@@ -130,10 +143,7 @@ class Examination:
         for name, group, tile in units if runs > 1 else ():
             size = math.prod(x.stop - x.start for x in self._simulation.box(name, group, tile or 0))
             if size > _MOST_RERUN:
-                raise WorkLimitError(
-                    f"one run of the noise does not explain the errors of {name}, and more runs of "
-                    f"{size:,} elements are past the limit of {_MOST_RERUN:,}; check a slice"
-                )
+                raise _TooLarge(name, size)
         for unit, look in self.each(units, runs, partial(look_at, assumed=self._question.assumed)):
             self.whole(unit.name, runs).add(look)
             self._looks[unit], self._runs[unit] = replace(look, columns=None), runs
@@ -230,30 +240,35 @@ def examinations(question: Question, is_hasty: bool = False) -> Iterator[tuple[E
     formats = {name: get_format(each.dtype) for name, each in question.inputs.items()}
     traced = {name: question.traced[name] for name in question.outputs}
 
-    def planned() -> tuple[Lowering, list[tuple[list[str], Tiling]]]:
+    def planned() -> list[Plan]:
         lowering = Lowering(traced, formats, question.assumed, question.first_forms)
-        return lowering, tilings({x: [lowering.values[x], lowering.magnitudes[x]] for x in traced})
+        parts = tilings({x: [lowering.values[x], lowering.magnitudes[x]] for x in traced})
+        return [Plan(lowering, *each, is_narrow(question.assumed.compute)) for each in parts]
 
     key = *traced.items(), *formats.items(), question.assumed, question.first_forms
     is_small = all(each.size <= _MOST_PLANNED for each in question.inputs.values())
-    lowering, parts = _plans.get(key if is_small else None, planned)
-    for names, tiling in parts:
+    for plan in _plans.get(key if is_small else None, planned):
+        tiling = plan.tiling
         if tiling.peak > _MOST_IN_A_TILE:
             raise WorkLimitError(
                 f"{tiling.peak:,} elements that cannot be cut into tiles are past the limit of "
                 f"{_MOST_IN_A_TILE:,}; check a slice"
             )
-        simulation = Simulation(lowering, names, tiling, question.inputs, question.assumed)
+        simulation = Simulation(plan, question.inputs, question.assumed)
         if _FEWEST_GLANCED <= tiling.peak <= (_MOST_UNHURRIED if is_hasty else math.inf):
             simulation.choose_forms()
-        yield Examination(question, simulation, lowering.lean), tiling.peak >= _FEWEST_GLANCED
+        yield Examination(question, simulation, plan.lowering.lean), tiling.peak >= _FEWEST_GLANCED
 
 
 def judge_noise(question: Question, is_hasty: bool = False) -> Outcome:
     outcome = Outcome()
     with running_tiles():
         for each, glances in examinations(question, is_hasty):
-            found = each.failure(glances)
+            try:
+                found = each.failure(glances)
+            except _TooLarge as refusal:
+                if not (found := _failure_around(question, each, refusal.name)):
+                    raise WorkLimitError(str(refusal)) from None
             for name in each.names:
                 if not found and (scaled := each.scaled_rows(name)):
                     found = _unexplained_factor(question, name, scaled)
@@ -261,6 +276,29 @@ def judge_noise(question: Question, is_hasty: bool = False) -> Outcome:
                 return Outcome(ratio=found.ratio, failure=found)
             each.add_to(outcome)
     return outcome
+
+
+def _failure_around(question: Question, glanced: Examination, name: str) -> Finding | None:
+    """In the part of an output where a glance found its worst errors."""
+    index = glanced.worst(name).element.index
+    shape, room, box = question.outputs[name].shape, _MOST_IN_A_PART, list[range]()
+    for at, length in zip(index[::-1], shape[::-1], strict=True):
+        width = min(length, room)
+        start = min(at - at % width, length - width)
+        box, room = [range(start, start + width), *box], room // width
+    part = Narrowing({question.traced[x] for x in question.outputs}, question.inputs, math.inf)
+    part.to_box(question.traced[name], tuple(box))
+    if any(each is not part.outputs[""] for each in part.outputs.values()):
+        return None  # it reads another output, whose store the part would lack
+    got = question.outputs[name][slices_of(tuple(box))]
+    small = replace(question, traced={name: part.outputs[""]}, inputs=part.inputs)
+    if not (found := judge_noise(replace(small, outputs={name: got})).failure):
+        return None
+    starts = [each.start for each in box]
+    element = replace(found.element, index=tuple(map(add, starts, found.element.index)))
+    sides = (slice(x + y.start, x + y.stop) for x, y in zip(starts, found.box, strict=True))
+    leaning = glanced.best_whole(name).leaning_box(found.measured)
+    return found._replace(box=leaning if found.test == "lean" else tuple(sides), element=element)
 
 
 def truth_and_noise(

@@ -182,7 +182,7 @@ class Variations:
     def _limit(self, at: int) -> int:
         """The length of the axis that an index runs along: the first that it may not reach."""
         most = int(self._example[at].max(initial=0))
-        lengths = sorted({n for x in self._example for n in x.shape if n > most})
+        lengths: list[int] = sorted({n for x in self._example for n in x.shape if n > most})
         for length in lengths if lengths[1:] else ():
             inputs = [*self._example[:at], self._example[at].copy(), *self._example[at + 1 :]]
             inputs[at].flat[:1] = min(length, np.iinfo(inputs[at].dtype).max)

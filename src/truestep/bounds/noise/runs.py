@@ -2,22 +2,19 @@
 
 import math
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
-from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from truestep.bounds.noise.arithmetic import OPERATIONS, PILOT_RUNS, Array, Place, ranked
-from truestep.bounds.noise.steps import ONLY_IF_THOROUGH, Lowering, Step, is_narrow
-from truestep.bounds.noise.tiles import Box, Tile, Tiling, steps_of
+from truestep.bounds.noise.steps import is_narrow
+from truestep.bounds.noise.tasks import THOROUGH, TRUE, Mode, Plan, Task
+from truestep.bounds.noise.tiles import Box, Tile
 from truestep.bounds.verdict import MOST_UNDECIDED
 from truestep.core.profiles import Assumptions
 from truestep.core.subnormals import keeping_subnormals
-from truestep.spec.arithmetic.expression import ordered
 
-BATCH, MOST_RUNS = 8, 32
-_ONLY_IN_RUNS = ("round", "drift", "running_squares", "noisiest")
+BATCH = 8
 
 
 class Piece(NamedTuple):
@@ -31,43 +28,22 @@ class Piece(NamedTuple):
     understated: float
 
 
-@dataclass(frozen=True, eq=False, slots=True)
-class _Task:
-    step: Step
-    op: str
-    arguments: tuple["_Task", ...]
-    rank: int  # that its arguments must have
-
-
 class Simulation:
-    """Some outputs of a lowering, in one tiling.
+    """The runs of a plan on some inputs.
 
     One run is a glance: it takes one form of each value, in the cheapest arithmetic, and leaves out
     whatever can only add noise. More runs take the noisiest form for each element, in float64.
     """
 
-    def __init__(
-        self,
-        lowering: Lowering,
-        names: Sequence[str],
-        tiling: Tiling,
-        inputs: Mapping[str, Array],
-        assumed: Assumptions,
-    ) -> None:
-        self.names, self.groups = names, tiling.groups()
-        self._lowering, self._tiling, self._inputs = lowering, tiling, inputs
-        self._is_narrow = is_narrow(assumed.compute)
-        is_short = self._is_narrow or is_narrow(assumed.result_format)
-        self._glancing = np.float32 if is_short else np.float64
-        steps = steps_of([lowering.values[each] for each in names])
-        numbers = np.random.default_rng(0).random((len(steps), MOST_RUNS))
-        self.has_chosen = all(each.op != "noisiest" for each in steps)
-        self.understated = dict.fromkeys(names, 1.0)  # how many times the noise that a glance shows
-        self._batch = cache(lambda runs: dict(zip(steps, numbers[:, runs], strict=True)))
+    def __init__(self, plan: Plan, inputs: Mapping[str, Array], assumed: Assumptions) -> None:
+        self.names, self.groups = plan.names, plan.tiling.groups()
+        self.has_chosen = not plan.has_forms
+        self._plan, self._lowering, self._tiling = plan, plan.lowering, plan.tiling
+        self._inputs, self._choices = inputs, dict[Any, int]()
+        is_short = is_narrow(assumed.compute) or is_narrow(assumed.result_format)
+        self._glancing, self._glance = np.float32 if is_short else np.float64, Mode("glance")
+        self.understated = dict.fromkeys(self.names, 1.0)  # times the noise that a glance shows
         self.first_run = 0  # of those that glances take
-        self._choices: dict[Any, int] = {}
-        self._tasks: dict[Any, _Task] = {}
-        self._task, self._schedule = cache(self._specialised), cache(_scheduled)
 
     def is_summed(self, name: str) -> bool:
         return self._tiling.is_summed(self._lowering.values[name])
@@ -80,13 +56,15 @@ class Simulation:
 
         Without this, a glance takes the first forms.
         """
-        self.has_chosen, tiles = True, self.groups[len(self.groups) // 2]
+        self.has_chosen, tile = True, self._tiling.sample()
 
-        def evaluated(mode: str, runs: int) -> list[Array]:
-            roots = [self._task(self._lowering.values[each], mode) for each in self.names]
-            return self._evaluate(roots, tiles[len(tiles) // 2], range(runs), {})
+        def evaluated(mode: Mode, runs: int) -> list[Array]:
+            roots = [self._plan.task(self._lowering.values[each], mode) for each in self.names]
+            return self._evaluate(roots, tile, range(runs), {})
 
-        found = evaluated("thorough", PILOT_RUNS), evaluated("glance", 1), evaluated("true", 1)
+        pilot = evaluated(THOROUGH, PILOT_RUNS)
+        self._glance = Mode("glance", frozenset(self._choices.items()))
+        found = pilot, evaluated(self._glance, 1), evaluated(TRUE, 1)
         for name, thorough, glance, true in zip(self.names, *found, strict=True):
             logs = np.log(abs(thorough[:1] - true) / abs(glance - true))  # on the same grids
             factor = float(np.exp(logs[np.isfinite(logs)].sum() / (np.isfinite(logs).sum() + 2)))
@@ -119,18 +97,16 @@ class Simulation:
             return [range(first := int(8 * position) + self.first_run, first + 1)]
         return [range(start, start + BATCH) for start in range(0, runs, BATCH)]
 
-    def _roots(self, names: Collection[str], runs: int) -> list[_Task]:
+    def _roots(self, names: Collection[str], runs: int) -> list[Task]:
         values, magnitudes = self._lowering.values, self._lowering.magnitudes
         if runs > 1:
-            return [self._task(values[x], mode) for x in names for mode in ("true", "thorough")]
-        modes = ((values, "true"), (values, "glance"), (magnitudes, "glance"))
-        return [self._task(steps[x], mode) for x in names for steps, mode in modes]
+            return [self._plan.task(values[x], mode) for x in names for mode in (TRUE, THOROUGH)]
+        modes = ((values, TRUE), (values, self._glance), (magnitudes, self._glance))
+        return [self._plan.task(steps[x], mode) for x in names for steps, mode in modes]
 
-    def _sums(self, names: Collection[str], runs: int) -> list[_Task]:
+    def _sums(self, names: Collection[str], runs: int) -> list[Task]:
         roots = self._roots([each for each in names if self.is_summed(each)], runs)
-        crossing = self._tiling.sums
-        tasks = ordered(roots, lambda x: () if x.step in crossing else x.arguments)
-        return [each for each in tasks if each.step in crossing]
+        return self._plan.sums(tuple(roots))
 
     def _pieces(
         self, names: Sequence[str], tile: Tile, values: Sequence[Array], runs: int
@@ -148,36 +124,8 @@ class Simulation:
             pieces.append(Piece(name, box, true[0], noisy, *steadying))
         return pieces
 
-    def _specialised(self, step: Step, mode: str) -> _Task:
-        """What does not depend on a rounding is one task in every mode."""
-        op, given = step.op, step.arguments
-        is_left_out = op in (*ONLY_IF_THOROUGH, "between") and mode != "thorough"
-        if is_left_out or (op in _ONLY_IN_RUNS and mode == "true"):
-            return self._task(given[0], mode)
-        if op in ("noisiest", "chosen") and mode == "glance":
-            return self._task(given[self._choices.get(step.detail, 0) % len(given)], mode)
-        # One run's few other codes would pass for the usual error of their rows.
-        if (op in ("size", "squares") and mode != "true") or (op, mode) == ("quantized", "glance"):
-            return self._task(step, "true")
-        if op == "drift" and mode == "glance":
-            value = self._task(given[0], mode)
-            if self._is_narrow and value is not self._task(given[0], "true"):
-                return value  # the errors of its terms are far larger
-            given = given[:2]
-        arguments = [self._task(each, "true" if op in ("bias", "lag") else mode) for each in given]
-        if op == "noisiest":
-            arguments.insert(0, self._task(given[0], "true"))
-        elif op in ("by_sign", "shares", "doubted", "quantized") and mode == "thorough":
-            arguments.append(self._task(given[0], "true"))
-        elif op == "number" and (mode == "true" or step.detail[1:] == (step.detail.true, 0)):
-            op = "true number"
-        rank = 0 if op in ("reshape", "take") else 1 + max(len(x.shape) for x in (step, *given))
-        rank = 0 if op == "running_squares" else rank
-        task = _Task(step, op, tuple(arguments), rank)
-        return self._tasks.setdefault((step, op, task.arguments), task)
-
     def _in_batches(
-        self, roots: Sequence[_Task], tile: Tile, batches: list[range], given: Mapping[_Task, Array]
+        self, roots: Sequence[Task], tile: Tile, batches: list[range], given: Mapping[Task, Array]
     ) -> list[Array]:
         found = []
         for runs in batches:
@@ -186,32 +134,20 @@ class Simulation:
         return found[0] if len(found) == 1 else list(map(_joined, zip(*found, strict=True)))
 
     def _evaluate(
-        self, roots: Sequence[_Task], tile: Tile, runs: range, given: Mapping[_Task, Array]
+        self, roots: Sequence[Task], tile: Tile, runs: range, given: Mapping[Task, Array]
     ) -> list[Array]:
         is_thorough = len(runs) > 1
-        draws = self._batch(runs)
+        draws = self._plan.draws(runs)
         dtype = np.float64 if len(runs) == BATCH else self._glancing
         place = Place(self._inputs, self._tiling, tile, dtype, is_thorough, draws, self._choices)
         values = dict(given)
         with keeping_subnormals(), np.errstate(all="ignore"):
-            for task, done in self._schedule(tuple(roots), tuple(given)):
+            for task, done in self._plan.schedule(tuple(roots), tuple(given)):
                 arrays = [ranked(values[each], task.rank) for each in task.arguments]
                 values[task] = OPERATIONS[task.op](place, task.step, *arrays)
                 for each in done:
                     del values[each]
         return [values[each] for each in roots]
-
-
-def _scheduled(roots: Sequence[_Task], given: Sequence[_Task]) -> list[tuple[_Task, list[_Task]]]:
-    """Each task, with those that nothing needs after it."""
-    tasks = [
-        x for x in ordered(roots, lambda x: () if x in given else x.arguments) if x not in given
-    ]
-    last_users = {each: task for task in tasks for each in task.arguments if each not in roots}
-    done: dict[_Task, list[_Task]] = {each: [] for each in tasks}
-    for each, user in last_users.items():
-        done[user].append(each)
-    return list(done.items())
 
 
 def _joined(batches: Sequence[Array]) -> Array:

@@ -8,6 +8,7 @@ errors' lean: the weighted mean of error over true value.
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -54,12 +55,6 @@ def group_limit(count: Any, size: int, squares: Any = ()) -> Any:
         shared = np.nan_to_num(squares.std(0, ddof=1) / squares.mean(0)) / math.sqrt(2)
     most = np.interp(np.log10(size / count), (0, 6), (LONE_LIMIT, ELEMENT_LIMIT))
     return _GROUP_LIMIT + (most - _GROUP_LIMIT) * np.clip(shared, count**-0.5, 1)
-
-
-def against_limits(sums: Array, count: Any, size: int) -> tuple[Array, Any]:
-    """`sums` has the result's squares first, and then each run's."""
-    limits = group_limit(count, size, sums[1:])
-    return np.sqrt(sums[0] / count) / limits, limits
 
 
 class Errors:
@@ -249,22 +244,38 @@ def _tests(
         return
     # Tiles are aligned within each matrix of a batch.
     shape = (1, 1) if errors.is_folded else errors.piece.true.shape
-    tops = np.flatnonzero(np.arange(height) % shape[-2] % ALIGNMENT == 0)
-    lefts = np.arange(0, width, ALIGNMENT)
-    bands = np.add.reduceat(squares, tops, 1)
-    tiles, first = np.add.reduceat(bands, lefts, 2), np.zeros(1, int)
-    for test, sums, down, across in (
-        ("part", columns.sum(1)[:, None, None], first, first),
-        ("row", squares.sum(2)[:, :, None], np.arange(height), first),
-        ("column", columns[:, None], first, np.arange(width)),
-        ("tile", tiles, tops, lefts),
-    ):
-        heights, widths = np.diff(down, append=height), np.diff(across, append=width)
-        ratios, limits = against_limits(sums, np.outer(heights, widths), errors.size)
-        at = np.unravel_index(ratios.argmax(), ratios.shape)
-        top, left = int(down[at[0]]), int(across[at[1]])
-        box = slice(top, top + int(heights[at[0]])), slice(left, left + int(widths[at[1]]))
+    groups = _groups(height, width, shape[-2], errors.size)
+    bands = np.add.reduceat(squares, groups["tile"].tops[:-1], 1)
+    tiles = np.add.reduceat(bands, groups["tile"].lefts[:-1], 2)
+    every = columns.sum(1)[:, None, None], squares.sum(2)[:, :, None], columns[:, None], tiles
+    for (test, (tops, lefts, counts, limits)), sums in zip(groups.items(), every, strict=True):
+        limits = limits if errors.is_glance else group_limit(counts, errors.size, sums[1:])
+        ratios = np.sqrt(sums[0] / counts) / limits
+        at = down, across = divmod(int(ratios.argmax()), ratios.shape[1])
+        box = slice(*tops[down : down + 2].tolist()), slice(*lefts[across : across + 2].tolist())
         yield float(ratios[at]), test, float(limits[at]), box
+
+
+class _Groups(NamedTuple):
+    """Their edges, how many elements each has, and the limits of a glance."""
+
+    tops: Array
+    lefts: Array
+    counts: Array
+    limits: Array
+
+
+@lru_cache(16)
+def _groups(height: int, width: int, rows_in_a_matrix: int, size: int) -> dict[str, _Groups]:
+    rows, columns = np.arange(height), np.arange(width)
+    tiles = rows[rows % rows_in_a_matrix % ALIGNMENT == 0], columns[::ALIGNMENT]
+    starts: Any = {"part": (0, 0), "row": (rows, 0), "column": (0, columns), "tile": tiles}
+    found = {}
+    for test, (down, across) in starts.items():
+        tops, lefts = np.append(down, height), np.append(across, width)
+        counts = np.outer(np.diff(tops), np.diff(lefts))
+        found[test] = _Groups(tops, lefts, counts, group_limit(counts, size))
+    return found
 
 
 def _lean_sums(errors: Errors, weights: Any, true: Array, strength: Array) -> Array:

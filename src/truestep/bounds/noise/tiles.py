@@ -41,6 +41,7 @@ class Tiling:
     summed: Axis | None = None
     sums: frozenset[Step] = frozenset()
     peak: int = 0
+    has_sums: bool = True
 
     def groups(self) -> list[list[Tile]]:
         """The tiles, together where they differ only along `summed`."""
@@ -53,6 +54,14 @@ class Tiling:
         tiles: list[Tile] = [dict(zip(order, x, strict=True)) for x in itertools.product(*parts)]
         count = len(parts[-1]) if self.summed else 1
         return [tiles[at : at + count] for at in range(0, len(tiles), count)]
+
+    def sample(self) -> Tile:
+        """The middle tile. With no sums, an eighth of it tells as much."""
+        groups = self.groups()
+        tile = dict((tiles := groups[len(groups) // 2])[len(tiles) // 2])
+        for name in [] if self.has_sums else sorted(tile, key=lambda x: len(tile[x]))[-1:]:
+            tile[name] = tile[name][: -(-len(tile[name]) // 8)]
+        return tile
 
     def box(self, step: Step, tile: Tile) -> Box:
         if not tile:
@@ -86,9 +95,8 @@ class _Planner:
         self._results = [each[0] for each in roots]
         self._steps = steps_of([x for each in roots for x in each])
         self._held = [x for x in self._steps if x.op != "broadcast" or x in self._results]
-        self._usual = (
-            _USUAL if any(x.op in ADDITIVE for x in self._steps) else _USUAL_IF_ELEMENTWISE
-        )
+        self._has_sums = any(each.op in ADDITIVE for each in self._steps)
+        self._usual = _USUAL if self._has_sums else _USUAL_IF_ELEMENTWISE
         self._parent: dict[Axis, Axis] = {}
         self._whole: list[Axis] = []
         self._crossed: list[tuple[Axis, Step]] = []
@@ -149,7 +157,7 @@ class _Planner:
                 self._whole.append((each, at))
 
     def tiling(self) -> Tiling:
-        plan = Tiling(peak=max(each.size for each in self._held))
+        plan = Tiling(peak=max(each.size for each in self._held), has_sums=self._has_sums)
         if plan.peak <= self._usual:
             return plan
         for each in self._steps:

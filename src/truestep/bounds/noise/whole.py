@@ -13,7 +13,7 @@ from truestep.bounds.noise.statistics import (
     SMOOTH,
     Finding,
     Look,
-    against_limits,
+    group_limit,
     parted,
 )
 from truestep.bounds.noise.tiles import Box
@@ -51,7 +51,8 @@ class Whole:
         if self._columns is None:
             return 0.0, 0.0, 0
         lengths, size = np.maximum(self._columns[0], 1), math.prod(self.shape)
-        ratios, limits = against_limits(self._columns[1:], lengths, size)
+        limits = group_limit(lengths, size, self._columns[2:])
+        ratios = np.sqrt(self._columns[1] / lengths) / limits
         at = int(ratios.argmax())
         return float(ratios[at]), float(limits[at]), at
 
