@@ -1,6 +1,6 @@
 """`python -m fused`, with proofs_tests/ on the path: truestep's verdicts on the fused kernels."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from typing import Annotated
 
 import torch
@@ -9,7 +9,7 @@ from tiled.calls import DTYPES
 from tiled.data import KINDS
 
 from fused import KERNELS
-from fused.verdicts import is_fault, verdict_of
+from fused.verdicts import catcher_of, is_fault, verdict_of
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
 Only = Annotated[str, typer.Option(help="Kernels whose names hold one of these words.")]
@@ -27,16 +27,15 @@ def _chosen(only, dtypes):
 
 @app.command()
 def score(only: Only = "", dtypes: Dtypes = _EVERY):
-    """One `check_call` of each fault on normal data. Prints those that do not fail."""
-    counts = Counter()
+    """One `check_call` of each fault on normal data, and then the suite for what that misses."""
+    counts = defaultdict(Counter)
     for name, dtype, subject in _chosen(only, dtypes):
         for fault in (each for each in subject.faults if is_fault(subject, each, dtype)):
-            verdict = verdict_of(subject, fault, dtype).verdict
-            counts[name, verdict == "fail"] += 1
-            if verdict != "fail":
-                print(f"{verdict:10}{name:10}{subject.name}: {fault}", flush=True)
-    for name in dtypes.split(","):
-        print(f"{name}: {counts[name, True]} of {counts[name, True] + counts[name, False]} caught")
+            counts[name][catcher := catcher_of(subject, fault, dtype)] += 1
+            if catcher != "one call":
+                print(f"{catcher:11}{name:10}{subject.name}: {fault}", flush=True)
+    for name, each in counts.items():
+        print(f"{name}: of {each.total()} faults, caught by {dict(each)}")
 
 
 @app.command("false-alarms")

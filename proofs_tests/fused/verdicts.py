@@ -1,9 +1,14 @@
 """truestep's verdict on one call of a fused kernel."""
 
+from functools import cache
+from unittest import mock
+
 import torch
+from power.judging import unexplained
 
 import truestep
 from fused.kernel import as_tuple
+from truestep.judge import recorded_op
 
 
 def _inputs(subject, dtype, kind="normal", seed=0, is_small=False):
@@ -16,6 +21,29 @@ def verdict_of(subject, fault, dtype, kind="normal", seed=0, is_small=False):
     inputs = _inputs(subject, dtype, kind, seed, is_small)
     kernel = subject.kernel(fault)
     return truestep.check_call(kernel, subject.reference, inputs, seed=seed, **subject.attributes)
+
+
+def catcher_of(subject, fault, dtype):
+    """Which first fails it: "one call", "the suite" from that call as its example, or "nothing"."""
+    with (
+        mock.patch.object(recorded_op, "locate", lambda *x: (x[-1], {"causes": []})),
+        mock.patch.object(recorded_op, "_looser_profile", return_value=None),
+    ):
+        if verdict_of(subject, fault, dtype).verdict == "fail":
+            return "one call"
+    if suite_of(subject, fault, dtype).verdict != "fail":
+        return "nothing"
+    assert suite_of(subject, None, dtype).verdict != "fail", f"a false alarm on {subject.name}"
+    return "the suite"
+
+
+@cache
+def suite_of(subject, fault, dtype):
+    example = _inputs(subject, dtype, is_small=True)
+    with unexplained():
+        return truestep.check(
+            subject.kernel(fault), op=subject.reference, example=example, options=subject.attributes
+        )
 
 
 def is_fault(subject, fault, dtype):
