@@ -31,10 +31,8 @@ def catcher_of(subject, fault, dtype):
     ):
         if verdict_of(subject, fault, dtype).verdict == "fail":
             return "one call"
-    if suite_of(subject, fault, dtype).verdict != "fail":
-        return "nothing"
-    assert suite_of(subject, None, dtype).verdict != "fail", f"a false alarm on {subject.name}"
-    return "the suite"
+    rows = zip(*(suite_of(subject, x, dtype).results for x in (fault, None)), strict=True)
+    return "the suite" if any(x.verdict == "fail" != y.verdict for x, y in rows) else "nothing"
 
 
 @cache

@@ -27,6 +27,7 @@ from truestep.judge.arrays import Array, floats, is_real
 from truestep.judge.noise import truth_and_noise
 from truestep.spec.arithmetic.derivatives import derive
 from truestep.spec.arithmetic.expression import Expression, nodes_of, ordered, variable
+from truestep.spec.arithmetic.forms import undecided_unless
 
 _LIBRARIES = (
     *("torch", "jax", "jaxlib", "flax", "optax", "numpy", "scipy", "einops"),
@@ -108,6 +109,8 @@ class Meaning:
             if self._tabled:
                 self._lowerings.append(Lowering(storage, masks, names, self._tabled))
                 self._lowerings[1].outputs(self._outputs)
+        every = ordered(outputs, lambda x: x.operands)
+        self._has_masks = any(each.op == "variable" and each.detail[2] for each in every)
         self.nodes = nodes_of(self.forward)
         self.work = max(math.prod(each.shape) for each in self.nodes)
         self.has_products = any(
@@ -117,6 +120,8 @@ class Meaning:
     def gradients(self, cotangents: tuple[str, ...]) -> dict[str, Expression]:
         if cotangents not in self._gradients:
             seeds = [variable(x, y.shape) for x, y in zip(cotangents, self._outputs, strict=True)]
+            if self._has_masks:  # a gradient that a mask cuts off is undefined where its output is
+                seeds = list(map(undecided_unless, seeds, self.forward))
             found = dict[str, Expression]()
             for is_tabled, lowering in enumerate(self._lowerings):
                 own = {

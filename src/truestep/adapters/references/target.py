@@ -10,6 +10,7 @@ import numpy as np
 
 from truestep.adapters.base import Attributes, Cotangent, Inputs, Results
 from truestep.adapters.inputs.cases import OpCase
+from truestep.adapters.inputs.layouts import place
 from truestep.adapters.libraries import get_library
 from truestep.adapters.loading import Origin, load_value
 from truestep.adapters.op_calls import CallSite, OpRequest, WrittenOp, require_shapes, site_of
@@ -93,6 +94,7 @@ class ReferencedOp(WrittenOp):
         ]
         reference = Reference(function, arguments, shared)
         self._parameters = dict(zip(shared, reference.names[len(arguments.names) :], strict=True))
+        self._example = reference.example
         self._name = kernel.name.replace(".", "_")
         scope.hold(
             self._name,
@@ -142,7 +144,12 @@ class ReferencedOp(WrittenOp):
         return None
 
     def fit(self, case: OpCase) -> OpCase | None:
-        """Any case may be of a real size, since the example may fix the axes."""
+        """Any case may be of a real size, since the example may fix the axes.
+
+        A kernel may multiply by 0 where its reference selects, so a NaN may spread further in it.
+        """
+        if case.values == "not_finite" and not self.op.is_elementwise(case.shapes, {}):
+            return None
         return (fitted := super().fit(case)) and replace(fitted, is_sized=True)
 
     def fit_values(self, inputs: Sequence[Array | None]) -> Sequence[Array | None]:
@@ -177,7 +184,7 @@ class ReferencedOp(WrittenOp):
         return name
 
     def call(self, inputs: Inputs, cotangent: Cotangent, attributes: Attributes) -> Results:
-        """A forward that raises on other inputs than the example does not take them."""
+        """What raises on other sizes or values than the example's does not take them."""
         try:
             results = super().call(inputs, cotangent, attributes)
         except Failure as failure:
@@ -189,11 +196,24 @@ class ReferencedOp(WrittenOp):
                     f"it raises on {'a size or a value' if is_plain else 'a layout'}"
                 ) from None
             self.call(inputs, None, attributes)
+            arrays, seeds = ([x.array for x in y if x] for y in (inputs, self.op.per_output(cotangent, "")))
+            shapes = [each.shape for each in self._varied.recorded.outputs.values()]
+            usual = [np.ones(x, y.dtype) for x, y in zip(shapes, seeds, strict=True)]
+            if self._vjp_raises(arrays, seeds) and not self._vjp_raises(self._example, usual):
+                raise Refusal("its VJP raises on a size or a value") from None
             raise
         if cotangent is None:
             shapes = site_of(self.op, inputs, None, attributes).shapes
             require_shapes(self.op, results, self.op.output_shapes(shapes, attributes))
         return results
+
+    def _vjp_raises(self, inputs: Sequence[Array], cotangents: Sequence[Array]) -> bool:
+        """With contiguous tensors that all need their gradients."""
+        try:
+            super().call([*map(place, inputs)], self.op.packed([*map(place, cotangents)]), {})
+        except Failure:
+            return True
+        return False
 
 
 class _Name(str):

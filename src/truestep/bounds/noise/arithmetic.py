@@ -79,7 +79,13 @@ def _round(place: Place, step: Step, values: Array) -> Array:
         bits += 1 << (dropped - 1)
         bits &= -(1 << dropped)
     result *= 1 / scale
-    return _within(result, grid.largest) if place.is_thorough else result
+    if not place.is_thorough:
+        return result
+    # Wider arithmetic carries what underflows here on to a later rounding. Every second run does.
+    if not result[1::2].all() and (is_lost := (result == 0) & (values != 0))[1::2].any():
+        is_lost[::2] = False
+        result = np.where(is_lost, values * (1 + _jitter(place, step, values) / 2), result)
+    return _within(result, grid.largest)
 
 
 def _within(values: Array, largest: float, sizes: Array | None = None) -> Array:

@@ -140,7 +140,7 @@ def probe_cases(op: OpSignature, format: Format) -> Iterator[OpCase]:
         cases = [replace(x, shapes=tuple(map(_with_larger_vocabulary, x.shapes))) for x in cases]
     if not op.is_built_in:
         longest = named_axes.longest(op, _VOCABULARY)
-        cases = [replace(each, values="normal", is_large=True) for each in longest]
+        cases = [replace(x, values=y, is_large=True) for x in longest for y in ("normal", "alike")]
     return filter(None, (for_op(each, op) for each in cases))
 
 
