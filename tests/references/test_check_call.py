@@ -130,6 +130,46 @@ def test_a_wrong_gradient_that_is_too_large_to_run_again_fails_in_a_part(monkeyp
     assert row.verdict == "fail" and 700 <= row.counterexample.index[0] < 750
 
 
+def test_the_suite_follows_a_long_loop():
+    def scan(x):
+        state = x
+        for _ in range(150):
+            state = 0.5 * state + x
+        return state
+
+    truestep.check(
+        widened(scan), op=scan, example=drawn((3,)), budget=0, without="vjp"
+    ).assert_passed()
+
+
+def test_the_suite_takes_a_raise_on_an_odd_size_for_a_limit_and_one_on_a_layout_for_a_fault():
+    def kernel(view):
+        def hooked(x):
+            y = 2 * x
+            if y.requires_grad:
+                y.register_hook(lambda u: view(u).view(u.shape))
+            return y
+
+        return hooked
+
+    def vjp_row(view):
+        report = truestep.check(kernel(view), op=lambda x: 2 * x, example=drawn((5, 4)), budget=0)
+        return report.results[1]
+
+    row = vjp_row(lambda u: u.contiguous() + 0 * u[2])
+    assert row.verdict == "pass" and any("its VJP raises on a size" in x for x in row.notes)
+    assert vjp_row(lambda u: u.view(-1)).verdict == "fail"
+    assert vjp_row(lambda u: u[999]).verdict == "fail"
+
+
+def test_a_gradient_at_a_mask_is_not_judged_where_the_output_is_undefined():
+    def entropy(x):
+        return (x.softmax(-1) * x.log_softmax(-1)).sum(-1)
+
+    x = torch.tensor([[1.0, 2.0, -math.inf]], requires_grad=True)
+    assert verdicts(entropy, entropy, [x]) == ["undecided"] * 2
+
+
 def test_a_kernel_may_compute_a_table_that_the_reference_holds():
     exponents = torch.arange(16) / 16
     held = 1 / 10000**exponents

@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -10,6 +11,7 @@ import numpy as np
 from truestep.adapters.base import OpTarget, OptimizerTarget
 from truestep.adapters.devices import on_device
 from truestep.adapters.probe_options import starting_options
+from truestep.adapters.references.recording import deep_recursion
 from truestep.bounds.interpreted.stored import keeping_bounds
 from truestep.core.formats import Format
 from truestep.judge.failure import Refusal
@@ -71,7 +73,9 @@ class PlannedRow:
         if isinstance(self.target, OpTarget):
             is_vjp = self.variant == "vjp"
             target = (self.target.backward if is_vjp else None) or self.target
-            return (DropoutRow if target.draws_dropout else SizedOpRow)(target, is_vjp, setup).run()
+            kind = DropoutRow if target.draws_dropout else SizedOpRow
+            with nullcontext() if target.op.is_built_in else deep_recursion():
+                return kind(target, is_vjp, setup).run()
         return StepRow(self.target, setup).run()
 
 

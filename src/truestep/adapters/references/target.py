@@ -196,7 +196,9 @@ class ReferencedOp(WrittenOp):
                     f"it raises on {'a size or a value' if is_plain else 'a layout'}"
                 ) from None
             self.call(inputs, None, attributes)
-            arrays, seeds = ([x.array for x in y if x] for y in (inputs, self.op.per_output(cotangent, "")))
+            arrays, seeds = (
+                [x.array for x in y if x] for y in (inputs, self.op.per_output(cotangent, ""))
+            )
             shapes = [each.shape for each in self._varied.recorded.outputs.values()]
             usual = [np.ones(x, y.dtype) for x, y in zip(shapes, seeds, strict=True)]
             if self._vjp_raises(arrays, seeds) and not self._vjp_raises(self._example, usual):
