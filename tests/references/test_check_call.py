@@ -170,6 +170,17 @@ def test_a_gradient_at_a_mask_is_not_judged_where_the_output_is_undefined():
     assert verdicts(entropy, entropy, [x]) == ["undecided"] * 2
 
 
+def test_the_suite_makes_no_call_that_outgrows_its_estimate():
+    def padded(x, weight):
+        sizes.append(len(weight) * (len(x) + len(weight)))
+        assert sizes[-1] < 2**28
+        return functional.conv1d(x[None], weight[None, None], padding=len(weight) - 1)
+
+    example, sizes = drawn((67,), (4,)), []
+    truestep.check(widened(padded), op=padded, example=example, without="vjp").assert_passed()
+    assert 2**16 < max(sizes) < 2**28
+
+
 def test_a_kernel_may_compute_a_table_that_the_reference_holds():
     exponents = torch.arange(16) / 16
     held = 1 / 10000**exponents

@@ -278,7 +278,7 @@ def test_a_call_that_does_not_fit_is_refused():
         UsageError, match=r'weight has shape \(4, 5\), but must be "n k", with k = 3'
     ):
         truestep.check_op(pooled, (x, np.ones((4, 5), np.float32)), x)
-    with pytest.raises(UsageError, match="the reference torch_add_norm: .* missing 2 required"):
+    with pytest.raises(UsageError, match=r"the reference torch_add_norm: .* missing 2 required"):
         truestep.check_op(torch_add_norm, (x,), x)
 
 

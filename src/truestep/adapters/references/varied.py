@@ -27,6 +27,7 @@ from truestep.judge.noise import truth_and_noise
 
 _MOST_UNIT = 256  # of a length: a kernel's tile
 _MOST_WORK, _MOST_NODES = 2**26, 2**13  # of a call that is larger than the example
+_ALONE = 16  # a length at which the growth is measured while the other axes are short
 _MOST_PROBED = 2**20
 _FEWEST_REPEATS = 5  # that chance would give, for their absence to be no chance
 _FEWEST_SIGNED = 16  # elements, for their one sign to be no chance
@@ -150,14 +151,19 @@ class Variations:
         return False
 
     def _growths(self) -> Iterator[tuple[str, Array]]:
-        """The power of each length by which the work and the count of nodes grow."""
-        usual = _cost(self.recorded.meaning)
+        """The power of each length by which the work and the count of nodes grow.
+
+        It may be higher where that axis is the only long one, as with a convolution's padding.
+        """
+        short = dict.fromkeys(self.axes.names, 2)
         for name in self.axes.names:
-            size, powers = self.axes.example[name], np.array([2, 1])
-            with suppress(TruestepError):
-                other = _cost(self._meanings(self.axes.shapes({name: size + 1})))
-                powers = np.ceil(np.log(other / usual) / math.log1p(1 / size) - 0.1)
-            yield name, np.maximum(powers, [1, 0])
+            found = []
+            for others, size in (({}, self.axes.example[name]), (short, _ALONE)):
+                with suppress(TruestepError):
+                    sizes = ({**others, name: each} for each in (size, size + 1))
+                    less, more = (_cost(self._meanings(self.axes.shapes(x))) for x in sizes)
+                    found.append(np.ceil(np.log(more / less) / math.log1p(1 / size) - 0.1))
+            yield name, np.max([[1, 0], *(found or [[2, 1]])], 0)
 
     def _outline(self, shapes: Sequence[Any]) -> Meaning:
         """The reference really runs, so a call that would be far too large is refused first."""
