@@ -34,7 +34,7 @@ def test_a_correct_kernel_conforms_with_no_glance_to_accept_it(trial, monkeypatc
 
 @pytest.mark.parametrize(("number", "seed"), [(2178, 0), (386, 1), (3006, 1), (3717, 8)])
 def test_errors_that_are_alike_or_unlike_by_chance_conform(number, seed, monkeypatch):
-    """A mean that is absorbed, constant data, equal weights in different tiles, a late underflow."""
+    """A mean that is absorbed, constant data, equal weights in unlike tiles, a late underflow."""
     monkeypatch.setattr(noise, "_FEWEST_GLANCED", 2**60)
     assert check(*plan(number, seed).run()).verdict != "fail"
 
