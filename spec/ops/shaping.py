@@ -11,6 +11,8 @@ from truestep.spec.arithmetic.tensors import NOWHERE, Positions, positions_of, t
 from truestep.spec.ops.op import Gradients, Index
 from truestep.spec.ops.own import define_op
 
+_MOST_SENT_BACK = 2**23  # positions. A larger embedding's VJP is a product with a one-hot matrix.
+
 
 @define_op(OPS["reshape"])
 def reshape(x: Expression, *, shape: Shape) -> Expression:
@@ -87,6 +89,13 @@ def _gather_vjp(cotangent: Expression, x: Expression, index: Index, *, dim: int)
 def _embedding_vjp(
     cotangent: Expression, index: Index, weight: Expression, *, padding_idx: int | None
 ) -> Gradients:
+    rows, width = weight.shape
+    if rows * width * np.bincount(index.ravel()).max(initial=1) > _MOST_SENT_BACK:
+        is_read = np.equal.outer(np.arange(rows), index.ravel())
+        is_read[[] if padding_idx is None else padding_idx] = False
+        terms = tensors.reshape(cotangent, (1, index.size, width))
+        product = tensors.dot(tensors.select(is_read[..., None], 1, 0), terms, (rows, 1, width))
+        return None, tensors.reshape(product, weight.shape)
     (positions,) = positions_of(weight)
     if padding_idx is not None:
         positions[padding_idx] = NOWHERE

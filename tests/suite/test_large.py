@@ -245,3 +245,25 @@ def test_memory_does_not_grow_with_a_step():
             tracemalloc.stop()
 
     assert peak(2**15) < peak(2**12) + 2**24  # which is half a byte for each further element
+
+
+@pytest.mark.parametrize("padding", [None, 3, -1])
+def test_the_gradient_of_an_embedding_of_a_vocabulary_is_judged(padding):
+    rng = np.random.default_rng(0)
+    index, weight = np.minimum(rng.zipf(1.2, (4, 64)), 8191), np.zeros((8192, 48), np.float32)
+    u, gradient = rng.standard_normal((4, 64, 48), np.float32), np.zeros_like(weight)
+    np.add.at(gradient, index, u)
+    gradient[[] if padding is None else padding] = 0
+    assert weight.size * np.bincount(index.ravel()).max() > shaping._MOST_SENT_BACK
+
+    def verdict(got):
+        report = truestep.check_vjp(
+            "embedding", (index, weight), u, (None, got), padding_idx=padding
+        )
+        return report.verdict
+
+    assert verdict(gradient) == "pass"
+    for row in (0, 1, 3, -1):
+        wrong = gradient.copy()
+        wrong[row, 5] += 1e-3
+        assert verdict(wrong) == "fail"

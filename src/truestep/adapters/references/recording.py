@@ -24,6 +24,7 @@ from truestep.core.formats import FLOAT32, Format, get_format
 from truestep.core.profiles import resolve_profile, storage_for
 from truestep.core.shapes import Shape
 from truestep.judge.arrays import Array, floats, is_real
+from truestep.judge.large_tensors import held_by
 from truestep.judge.noise import truth_and_noise
 from truestep.spec.arithmetic.derivatives import derive
 from truestep.spec.arithmetic.expression import Expression, nodes_of, ordered, variable
@@ -112,7 +113,8 @@ class Meaning:
         every = ordered(outputs, lambda x: x.operands)
         self._has_masks = any(each.op == "variable" and each.detail[2] for each in every)
         self.nodes = nodes_of(self.forward)
-        self.work = max(math.prod(each.shape) for each in self.nodes)
+        # A loop has many nodes, each of them small.
+        self.work = max(held_by(self.forward) // 64, *(math.prod(x.shape) for x in self.nodes))
         self.has_products = any(
             len({*x.arguments[:2]}) > 1 for x in self.nodes if x.primitive == "dot"
         )
