@@ -14,6 +14,7 @@ import torch.nn.functional as F
 from truestep import WorkLimitError, check_op, check_step, check_vjp
 from truestep.judge import engines, large_elements, large_tensors
 from truestep.spec.equations import average, define_rule, exp, norm
+from truestep.spec.ops import shaping
 
 DTYPES = [torch.float64, torch.float32, torch.float16, torch.bfloat16]
 KINDS = {
