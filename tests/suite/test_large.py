@@ -258,9 +258,7 @@ def test_the_gradient_of_an_embedding_of_a_vocabulary_is_judged(padding):
     assert weight.size * np.bincount(index.ravel()).max() > shaping._MOST_SENT_BACK
 
     def verdict(got):
-        report = truestep.check_vjp(
-            "embedding", (index, weight), u, (None, got), padding_idx=padding
-        )
+        report = check_vjp("embedding", (index, weight), u, (None, got), padding_idx=padding)
         return report.verdict
 
     assert verdict(gradient) == "pass"
