@@ -198,3 +198,9 @@ def test_a_target_may_refuse_the_longest_sums():
 
     (row,) = truestep.check(product, op="matmul", dtype="float32", without="vjp").results
     assert row.verdict == "pass" and "it raises on an input of shape (128, 1024)" in str(row)
+
+
+@pytest.mark.parametrize("period", [7, 31, 61])
+def test_a_float64_sum_of_repeating_rows_may_be_taken_in_order(period):
+    x = np.tile(np.random.default_rng(period).standard_normal((period, 8)), (50_000 // period, 1))
+    assert truestep.check_op("sum", [x], x.cumsum(0)[-1], dim=0).verdict == "pass"

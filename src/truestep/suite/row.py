@@ -149,8 +149,8 @@ class Row(ABC, Generic[Case]):
         return case not in self._costly_cases()
 
     def _outcome(self, case: Case) -> str:
-        try:
-            self._play(case, self._oracle, Tally())
+        try:  # as at first, since other runs of the noise may name another element
+            self._play(case, self._oracle, Tally(is_hasty=True))
         except Refusal:
             pass
         except Failure as failure:

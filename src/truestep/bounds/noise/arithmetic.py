@@ -221,7 +221,8 @@ def _bias(place: Place, step: Step, *factors: Array) -> Array:
         rows, parts = _in_rows(place, step, abs(each))
         rows = rows / np.maximum(rows.max(-1, keepdims=True), np.finfo(rows.dtype).tiny)
         terms = rows * (1 + place.draw(step, rows.ndim))
-        terms = terms.astype(np.float64 if accumulator.contains(FLOAT64) else np.float32)
+        # In C order NumPy adds in pairs, so that `exact` is far nearer the truth in float64 too.
+        terms = terms.astype(np.float64 if accumulator.contains(FLOAT64) else np.float32, "C")
         terms[..., 0] += terms.sum(-1) * ((parts - 1) / 2)  # it goes on from the tiles before it
         exact = terms.sum(-1, np.float64)
         error = (terms.cumsum(-1)[..., -1] - exact) / np.where(exact > 0, exact, 1)
