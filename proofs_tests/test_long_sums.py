@@ -201,6 +201,7 @@ def test_a_target_may_refuse_the_longest_sums():
 
 
 @pytest.mark.parametrize("period", [7, 31, 61])
-def test_a_float64_sum_of_repeating_rows_may_be_taken_in_order(period):
+def test_a_float64_sum_of_repeating_rows_may_be_taken_in_any_order(period):
     x = np.tile(np.random.default_rng(period).standard_normal((period, 8)), (50_000 // period, 1))
-    assert truestep.check_op("sum", [x], x.cumsum(0)[-1], dim=0).verdict == "pass"
+    for total in (x.cumsum(0)[-1], x.T.copy().sum(1)):
+        assert truestep.check_op("sum", [x], total, dim=0).verdict == "pass"
