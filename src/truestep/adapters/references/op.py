@@ -7,7 +7,7 @@ import traceback
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, TypeGuard
+from typing import Any, NamedTuple, TypeGuard
 
 import numpy as np
 
@@ -58,6 +58,19 @@ class Recorded:
     @cached_property
     def reals(self) -> dict[str, Array]:
         return self.meaning.reals(self.recording.values)
+
+    @property
+    def outline(self) -> "Outline":
+        shapes = tuple(each.shape for each in self.meaning.forward)
+        return Outline(shapes, self.meaning.work, len(self.meaning.nodes))
+
+
+class Outline(NamedTuple):
+    """The size of a call, which is far less to keep than its meaning."""
+
+    shapes: tuple[Shape, ...]  # of the outputs
+    work: int
+    nodes: int
 
 
 class Reference:
@@ -167,15 +180,15 @@ def op_of(
     reference: Reference,
     example: Recorded,
     recorded: Callable[[Sequence[Array]], Recorded] | None = None,
-    outline: Callable[[Sequence[Shape]], Meaning] | None = None,
+    outline: Callable[[Sequence[Shape]], Outline] | None = None,
     axes: NamedAxes | None = None,
     inputs: Sequence[Input] = (),
 ) -> ReferenceOp:
     """Without the other arguments, it takes the `example` alone."""
-    outlined = outline or (lambda shapes: example.meaning)
+    outlined = outline or (lambda shapes: example.outline)
 
     def shapes(given: Sequence[Shape], attributes: Any) -> tuple[Shape, ...]:
-        return tuple(each.shape for each in outlined(given).forward)
+        return outlined(given).shapes
 
     def terms(given: Sequence[Shape], attributes: Any) -> int:
         return -(-outlined(given).work // max(math.prod(shapes(given, attributes)[0]), 1))

@@ -13,8 +13,8 @@ from typing import Any
 
 import numpy as np
 
-from truestep.adapters.references.op import Recorded, Reference, op_of, role_of
-from truestep.adapters.references.recording import Meaning, deep_recursion
+from truestep.adapters.references.op import Outline, Recorded, Reference, op_of, role_of
+from truestep.adapters.references.recording import deep_recursion
 from truestep.core.errors import TruestepError, UsageError
 from truestep.core.formats import get_format
 from truestep.core.named_axes import BATCH, Axis, NamedAxes, Pattern
@@ -61,7 +61,7 @@ class Variations:
         self._axis_of = dict[int, Axis]()
         self._find_axes(sorted(lengths - {int(example[at].max()) for at in offsets}))
         self.axes = self._named(self._axis_of)
-        self._meanings = lru_cache(512)(self._meaning_at)
+        self._outlines = lru_cache(512)(self._outline_at)
         self._growth = dict(self._growths())
         self._distinct = [
             at
@@ -157,27 +157,28 @@ class Variations:
         """
         short = dict.fromkeys(self.axes.names, 2)
         for name in self.axes.names:
-            found = []
+            found = list[Any]()
             for others, size in (({}, self.axes.example[name]), (short, _ALONE)):
                 with suppress(TruestepError):
                     sizes = ({**others, name: each} for each in (size, size + 1))
-                    less, more = (_cost(self._meanings(self.axes.shapes(x))) for x in sizes)
+                    less, more = (_cost(self._outlines(self.axes.shapes(x))) for x in sizes)
                     found.append(np.ceil(np.log(more / less) / math.log1p(1 / size) - 0.1))
             yield name, np.max([[1, 0], *(found or [[2, 1]])], 0)
 
-    def _outline(self, shapes: Sequence[Any]) -> Meaning:
+    def _outline(self, shapes: Sequence[Any]) -> Outline:
         """The reference really runs, so a call that would be far too large is refused first."""
-        cost = usual = _cost(self.recorded.meaning)
+        cost = usual = _cost(self.recorded.outline)
         for name, size in self.axes.sizes(shapes).items():
-            cost = cost * (max(size, 1) / self.axes.example[name]) ** self._growth[name]
+            ratio, power = max(size, 1) / self.axes.example[name], self._growth[name]
+            cost = cost * ratio ** (power if ratio > 1 else np.minimum(power, 1))
         cost = np.maximum(cost, (max(map(math.prod, shapes)), 0))
         usual = np.maximum(usual, (max(each.size for each in self._example), 0))
         if (cost > np.maximum(usual, (_MOST_WORK, _MOST_NODES))).any():
             raise UsageError("the call is too large")
-        return self._meanings(tuple(shapes))
+        return self._outlines(tuple(shapes))
 
-    def _meaning_at(self, shapes: Sequence[Any]) -> Meaning:
-        return self._reference.record(self._blanks(shapes)).meaning
+    def _outline_at(self, shapes: Sequence[Any]) -> Outline:
+        return self._reference.record(self._blanks(shapes)).outline
 
     def _recorded(self, inputs: Sequence[Array]) -> Recorded:
         try:
@@ -250,8 +251,8 @@ class Variations:
         ]
 
 
-def _cost(meaning: Meaning) -> Array:
-    return np.array([max(meaning.work, 1), len(meaning.nodes)], float)
+def _cost(outline: Outline) -> Array:
+    return np.array([max(outline.work, 1), outline.nodes], float)
 
 
 def _sign(example: Array) -> int:

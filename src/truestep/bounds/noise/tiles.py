@@ -24,6 +24,7 @@ Box = tuple[Any, ...]  # of slices
 # In elements. A step of the usual size stays in the cache. Larger ones spare work on products.
 _USUAL, _MOST_IN_A_STEP, _MOST_IN_A_RESULT = 2**18, 2**21, 2**19
 _USUAL_IF_ELEMENTWISE = 2**16
+_MOST_IN_ALL_STEPS = 2**28  # since the VJP of a loop keeps a value of each turn
 ALIGNMENT = 16
 
 
@@ -96,7 +97,8 @@ class _Planner:
         self._steps = steps_of([x for each in roots for x in each])
         self._held = [x for x in self._steps if x.op != "broadcast" or x in self._results]
         self._has_sums = any(each.op in ADDITIVE for each in self._steps)
-        self._usual = _USUAL if self._has_sums else _USUAL_IF_ELEMENTWISE
+        usual = _USUAL if self._has_sums else _USUAL_IF_ELEMENTWISE
+        self._usual = min(usual, _MOST_IN_ALL_STEPS // len(self._steps))
         self._parent: dict[Axis, Axis] = {}
         self._whole: list[Axis] = []
         self._crossed: list[tuple[Axis, Step]] = []
