@@ -11,6 +11,7 @@ from torch.nn import functional
 import truestep
 from truestep.adapters.references.arguments import Arguments
 from truestep.adapters.references.op import Reference
+from truestep.bounds.noise import tiles
 from truestep.judge import noise
 
 
@@ -179,6 +180,21 @@ def test_the_suite_makes_no_call_that_outgrows_its_estimate():
     example, sizes = drawn((67,), (4,)), []
     truestep.check(widened(padded), op=padded, example=example, without="vjp").assert_passed()
     assert 2**16 < max(sizes) < 2**28
+
+
+def test_what_is_stacked_is_judged_in_tiles(monkeypatch):
+    def scan(x, decay, factor=1):
+        state, found = 0, []
+        for each in x.unbind(1):
+            found.append(state := decay * state + each)
+        found[2] = found[2] * factor
+        return torch.stack(found, 1)
+
+    monkeypatch.setattr(tiles, "_MOST_IN_ALL_STEPS", 2**16)
+    monkeypatch.setattr(noise, "_MOST_IN_A_TILE", 2**12)
+    inputs = drawn((50, 4, 60), (60,))
+    assert verdicts(widened(scan), scan, inputs) == ["pass", "pass"]
+    assert verdicts(widened(partial(scan, factor=1.25)), scan, inputs) == ["fail", "fail"]
 
 
 def test_a_kernel_may_compute_a_table_that_the_reference_holds():

@@ -357,12 +357,14 @@ def _shares(place: Place, step: Step, values: Array, *true: Array) -> Array:
 
 def _take(place: Place, step: Step, *sources: Array) -> Array:
     positions, runs = place.cut(step, step.detail)[0, ...], max(map(len, sources), default=1)
-    if len(sources) == 1 and (shape := place.shape(source := step.arguments[0])) != source.shape:
-        indices = np.unravel_index(np.maximum(positions, 0), source.shape)
-        own = [x - side.start for x, side in zip(indices, place.box(source), strict=True)]
-        positions = np.where(
-            positions == NOWHERE, NOWHERE, np.ravel_multi_index(own, shape, "clip")
-        )
+    if any(place.shape(each) != each.shape for each in step.arguments):
+        whole, positions, start, before = positions, np.full(positions.shape, NOWHERE), 0, 0
+        for source, shape in ((each, place.shape(each)) for each in step.arguments):
+            is_own = (start <= whole) & (whole < start + source.size)
+            indices = np.unravel_index(whole[is_own] - start, source.shape) if shape else ()
+            own = [x - side.start for x, side in zip(indices, place.box(source), strict=True)]
+            positions[is_own] = before + (np.ravel_multi_index(own, shape) if shape else 0)
+            start, before = start + source.size, before + math.prod(shape)
     pairs = zip(step.arguments, sources, strict=True)
     flat = [np.broadcast_to(x, (runs, *place.shape(each))).reshape(runs, -1) for each, x in pairs]
     return np.concatenate([*flat, np.zeros((runs, 1), place.dtype)], 1).take(positions, 1)

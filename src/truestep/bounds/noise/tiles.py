@@ -15,7 +15,6 @@ import numpy as np
 
 from truestep.bounds.noise.steps import ADDITIVE, Step
 from truestep.spec.arithmetic.expression import ordered
-from truestep.spec.arithmetic.tensors import NOWHERE
 
 Axis = tuple[Step, int]
 Tile = Mapping[Axis, range]  # for each dimension that is cut
@@ -145,18 +144,19 @@ class _Planner:
 
     def _link_take(self, step: Step) -> None:
         """A source is cut only along the axes that the positions keep as they are."""
-        positions = np.asarray(step.detail)
+        positions, own, start = np.asarray(step.detail), np.indices(step.shape, sparse=True), 0
         for each in step.arguments:
+            is_elsewhere = (positions < start) | (positions >= start + each.size)
             for at in (x for x in range(-len(each.shape), 0) if each.shape[x] > 1):
                 alike = [x for x in range(-positions.ndim, 0) if step.shape[x] == each.shape[at]]
-                if alike and len(step.arguments) == 1:
-                    along = positions // math.prod(each.shape[at:][1:]) % each.shape[at]
-                    own = np.indices(step.shape, sparse=True)
-                    alike = [x for x in alike if ((along == own[x]) | (positions == NOWHERE)).all()]
-                    if alike:
-                        self._join((each, at), (step, alike[0]))
-                        continue
-                self._whole.append((each, at))
+                if alike:
+                    along = (positions - start) // math.prod(each.shape[at:][1:]) % each.shape[at]
+                    alike = [x for x in alike if ((along == own[x]) | is_elsewhere).all()]
+                if alike:
+                    self._join((each, at), (step, alike[0]))
+                else:
+                    self._whole.append((each, at))
+            start += each.size
 
     def tiling(self) -> Tiling:
         plan = Tiling(peak=max(each.size for each in self._held), has_sums=self._has_sums)
