@@ -217,7 +217,7 @@ def sent_back(values: Expression, positions: Positions, *sources: Expression) ->
         own = np.where(
             (start <= positions) & (positions < start + size), positions - start, NOWHERE
         )
-        gradients.append(reshape(scatter(values, own, size), each.shape))
+        gradients.append(scatter(values, own, each.shape))
         start += size
     return tuple(gradients)
 

@@ -68,17 +68,16 @@ def masked(value: Expression, mask: NDArray[np.bool_]) -> Expression:
     return select(mask, value, 0 * value)
 
 
-def scatter(values: Expression, positions: Positions, size: int) -> Expression:
-    """The transpose of `take`: a vector in which each value is added at its position."""
-    flat = np.broadcast_to(positions, values.shape).ravel()
+def scatter(values: Expression, positions: Positions, shape: Shape) -> Expression:
+    """The transpose of `take`: each value is added at its position in a tensor of `shape`."""
+    flat, size = np.broadcast_to(positions, values.shape).ravel(), math.prod(shape)
     order = np.flatnonzero(flat != NOWHERE)
     order = order[np.argsort(flat[order], kind="stable")]
-    counts = np.bincount(flat[order], minlength=size)
-    table = np.full(listable(size * int(counts.max(initial=1))), NOWHERE).reshape(
-        size, counts.max(initial=1)
-    )
-    table[np.arange(table.shape[1]) < counts[:, None]] = order
-    return reshape(total(take([values], table), (size, 1)), (size,))
+    counts = np.bincount(flat[order], minlength=size).reshape(*shape, 1)
+    most = int(counts.max(initial=1))
+    table = np.full(listable(size * most), NOWHERE).reshape(*shape, most)
+    table[np.arange(most) < counts] = order
+    return reshape(total(take([values], table), (*shape, 1)), shape)
 
 
 def total(terms: Expression, shape: Shape) -> Expression:

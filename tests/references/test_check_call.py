@@ -197,6 +197,24 @@ def test_what_is_stacked_is_judged_in_tiles(monkeypatch):
     assert verdicts(widened(partial(scan, factor=1.25)), scan, inputs) == ["fail", "fail"]
 
 
+@pytest.mark.parametrize("profile", ["default", "compute=float32"])
+def test_a_chain_of_products_may_be_regrouped(profile):
+    def chain(q, k, v):
+        return (q @ k.T) @ v
+
+    def linear(q, k, v, factor=1.0):
+        state = (k.float().T @ v.float()).to(v.dtype)
+        return (q.float() @ state.float() * factor).to(q.dtype)
+
+    q, k, v = (x.detach() for x in drawn((1, 64), (1, 64), (67, 48)))
+    k = k - (q @ k.T) / (q @ q.T) * q  # so the scores cancel, and the state does not
+    inputs = [x.expand(67, -1).clone().requires_grad_() for x in (q, k, v)]
+    assert "fail" not in verdicts(linear, chain, inputs, profile=profile)
+    inputs = drawn((67, 64), (67, 64), (67, 48))
+    assert verdicts(linear, chain, inputs, profile=profile) == ["pass", "pass"]
+    assert verdicts(partial(linear, factor=1.03), chain, inputs, profile=profile) == ["fail"] * 2
+
+
 def test_a_kernel_may_compute_a_table_that_the_reference_holds():
     exponents = torch.arange(16) / 16
     held = 1 / 10000**exponents

@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Collection, Hashable, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
 from dataclasses import replace
 from fractions import Fraction
 from typing import Any
@@ -67,6 +67,7 @@ class Lowering:
         self._done: dict[Tensor, Expression] = {}
         self._wide: dict[Tensor, bool | None] = {}
         self._slices_of = defaultdict[Tensor, list[Tensor]](list)
+        self._chained: set[Tensor] = set()
         self.variables: dict[str, Expression] = {}
         self.known: dict[str, Array] = {}
         self.tables: dict[str, Tensor] = {}
@@ -76,6 +77,7 @@ class Lowering:
         for each in ordered(roots, lambda x: x.operands):
             if each.op == "strided" and each not in self._done:
                 self._slices_of[each.arguments[0]].append(each)
+        self._chained |= _chained(roots)
         return [any_of(self._tensor(each)) for each in roots]
 
     def __call__(self, x: Tensor) -> Expression:
@@ -140,8 +142,7 @@ class Lowering:
                 return self._attention(x)
             case "with_vjp":
                 value, source = map(self._tensor, x.arguments)
-                call = Composite((source,), (x.shape,), lambda u, y: [x.detail(*u, *y)], True)
-                return replace(any_of(value), output_of=(call, 0))
+                return _with_vjp(value, source, x.detail)
             case "add":
                 left, right = x.arguments
                 return self._joining(left, right) + self._joining(right, left)
@@ -184,10 +185,7 @@ class Lowering:
             case "quantized":
                 return primitives.quantized(first, *x.detail)
             case "scatter":
-                positions = x.detail.array
-                return reshape(
-                    tensors.scatter(self._tensor(x.arguments[0]), positions, x.size), x.shape
-                )
+                return tensors.scatter(self._tensor(x.arguments[0]), x.detail.array, x.shape)
             case "undecided_unless":
                 return apply(x.op, first, *others, shape=x.shape)
         return apply(x.op, first, *others)
@@ -304,11 +302,41 @@ class Lowering:
         if len(kept := [name for name in order if name in result]) == len(order):
             product = laid[0] * laid[1]
         else:  # a tensor core takes its operands in storage
-            operands = {each: saved(each) for each in laid}
+            is_chained = x in self._chained
+            operands = {y: saved(_regrouped(y) if is_chained else y) for y in laid}
             product = tensors.dot(operands[laid[0]], operands[laid[1]], shape)
+            if is_chained:
+                product = _with_vjp(product, product, lambda u, _: _regrouped(u))
         self._done[laid_out := graph.node("laid out", [x], None, shape)] = product
         self._wide[laid_out] = None
         return self(graph.restored(laid_out, kept, result, sizes))
+
+
+def _with_vjp(value: Expression, source: Expression, vjp: Callable[..., Expression]) -> Expression:
+    call = Composite((source,), (value.shape,), lambda u, y: [vjp(*u, *y)], True)
+    return replace(any_of(value), output_of=(call, 0))
+
+
+def _chained(roots: Sequence[Tensor]) -> set[Tensor]:
+    """The matrix products that are a factor of another, or have one as a factor."""
+    found, factors = set[Tensor](), dict[Tensor, set[Tensor]]()
+    for each in ordered(roots, lambda x: x.operands):
+        below = set[Tensor]().union(*(factors[x] for x in each.operands))
+        if each.op == "contract" and math.prod(_sizes(each).values()) > each.size:
+            found |= {each, *below} if below else below
+            below = {each}
+        is_product = each.op in ("contract", "multiply", "divide", "negate", *_MOVES)
+        factors[each] = below if is_product else set()
+    return found
+
+
+def _regrouped(operand: Expression) -> Expression:
+    """A kernel may take (AB)C as A(BC), as chunked linear attention does.
+
+    To store BC errs as a rounding of A would. Another factor, such as a decay, may join an operand
+    before that is stored, so equal elements need not err alike.
+    """
+    return between(operand, extra_roundings(operand, 2))
 
 
 def _reads(hidden: Array, loss: Tensor) -> bool:
