@@ -80,6 +80,6 @@ def test_a_loader_is_shuffled_anew_for_each_epoch():
 
 
 def test_batches_past_the_limit_are_refused(monkeypatch):
-    monkeypatch.setattr("truestep.comparison.pytorch.batches.MAX_BYTES", 300)
+    monkeypatch.setattr("truestep.adapters.torch.batches.MAX_BYTES", 300)
     with pytest.raises(UsageError, match="first 2 batches hold more"):
         compare(mlp(), pairs())

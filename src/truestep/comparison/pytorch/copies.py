@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.nn.parameter import is_lazy
 
-from truestep.comparison.pytorch.batches import Loss
+from truestep.adapters.torch.batches import Loss
 from truestep.comparison.pytorch.dispatch import tensors
 from truestep.core.errors import UsageError, summarize
 from truestep.core.formats import Format

@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
+from truestep.adapters.torch.batches import Feeder, read_batches
 from truestep.comparison.measuring import compare_trials
-from truestep.comparison.pytorch.batches import Feeder, read_batches
 from truestep.comparison.pytorch.copies import REFERENCE, WITNESS, ModuleSetup, require_runnable
 from truestep.comparison.pytorch.dispatch import FusedDropout, address, seeded, unfused_dropout
 from truestep.comparison.pytorch.trials import ModuleTrial, SharedInputs, can_evaluate, read_metrics

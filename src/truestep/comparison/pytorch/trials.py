@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from truestep.comparison.pytorch.batches import Feeder, map_tensors
+from truestep.adapters.torch.batches import Feeder, map_tensors
 from truestep.comparison.pytorch.copies import DESCRIPTIONS, LOSS, REFERENCE, ModuleSetup, dtype_of
 from truestep.comparison.pytorch.dispatch import KernelCall, address, is_dense, seeded, tensors
 from truestep.comparison.pytorch.events import Location, LocationTracker, WatchingMode, run_watched
