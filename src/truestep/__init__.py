@@ -20,6 +20,7 @@ _MODULE_OF = {
     "Format": "truestep.core.formats",
     "Graph": "truestep.graph.graphs",
     "Identity": "truestep.adapters.identification.search",
+    "ModelReport": "truestep.models.report",
     "Profile": "truestep.core.profiles",
     "Program": "truestep.suite.programs",
     "Recipe": "truestep.core.recipes",
@@ -38,6 +39,7 @@ _MODULE_OF = {
     "audit_optax": "truestep.auditing.attaching",
     "check": "truestep.suite.check",
     "check_call": "truestep.suite.check_call",
+    "check_model": "truestep.models.check_model",
     "check_op": "truestep.suite.check_op",
     "check_step": "truestep.suite.check_step",
     "check_vjp": "truestep.suite.check_op",
@@ -89,6 +91,8 @@ if _typing.TYPE_CHECKING:
     from truestep.judge.results import Counterexample as Counterexample
     from truestep.judge.results import Report as Report
     from truestep.judge.results import Result as Result
+    from truestep.models.check_model import check_model as check_model
+    from truestep.models.report import ModelReport as ModelReport
     from truestep.reports.comparison_report import ComparisonReport as ComparisonReport
     from truestep.suite.check import check as check
     from truestep.suite.check_call import check_call as check_call

@@ -10,7 +10,7 @@ Item = TypeVar("Item")
 _PATIENCE = 2.0  # seconds
 
 
-def with_progress(tiles: Iterator[Item], count: int) -> Iterator[Item]:
+def with_progress(tiles: Iterator[Item], count: int, what: str = "tiles") -> Iterator[Item]:
     began = time.monotonic()
     for done, each in enumerate(tiles, 1):
         yield each
@@ -19,4 +19,4 @@ def with_progress(tiles: Iterator[Item], count: int) -> Iterator[Item]:
             from rich.progress import track
 
             shown = {"console": Console(stderr=True), "transient": True, "completed": done}
-            yield from track(tiles, "truestep is judging tiles", count, **shown)  # type: ignore[arg-type]
+            yield from track(tiles, f"truestep is judging {what}", count, **shown)  # type: ignore[arg-type]

@@ -6,7 +6,7 @@ from typing import Any
 
 from truestep.bounds.verdict import Tally, Violation
 from truestep.core.errors import WorkLimitError
-from truestep.core.formats import FLOAT32, get_format
+from truestep.core.formats import FLOAT32, Format, get_format
 from truestep.core.profiles import Assumptions, Profile, resolve_profile, storage_for
 from truestep.judge.accuracy import (
     FAR,
@@ -27,16 +27,24 @@ _MOST_TERMS = 2**44  # the last layer of a large model, 8,192 × 4,096 × 128,25
 
 
 def judge_recorded(
-    call: OpCall, got: Results, profile: Profile | str | None, given: Sequence[Any]
+    call: OpCall,
+    got: Results,
+    profile: Profile | str | None,
+    given: Sequence[Any],
+    autocast: Format | None = None,
 ) -> Result:
-    """`given` are the inputs as the caller's library holds them, which says where they were."""
+    """`given` are the inputs as the caller's library holds them, which says where they were.
+
+    Intermediates may be as narrow as `autocast`, whatever the formats of the tensors.
+    """
     if call.work > _MOST_TERMS:
         limit = f"the limit of {_MOST_TERMS:,}"
         raise WorkLimitError(f"{call.work:,} terms are past {limit}; check a slice")
     by_name = zip(call.result_names, got, strict=True)
     outputs = {name: x for name, x in by_name if x is not None and name in call.outputs}
     formats = call.formats | {k: get_format(x.dtype) for k, x in outputs.items() if is_real(x)}
-    assumptions = resolve_profile(profile, storage_for(formats.values()), is_on_gpu(*given))
+    storage = storage_for([*formats.values(), *filter(None, [autocast])])
+    assumptions = resolve_profile(profile, storage, is_on_gpu(*given))
     result, flag = _judged(call, got, assumptions), flag_for(call.op, assumptions.storage)
     is_cuda_tensor = any(getattr(each, "is_cuda", False) for each in given)
     if result.verdict != "pass" and is_cuda_tensor and flag and flag.is_on():

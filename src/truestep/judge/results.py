@@ -138,7 +138,7 @@ class Result:
 
     @property
     def resolutions(self) -> str:
-        return ", ".join(f"{name} {_percent(each)}" for name, each in self.resolution.items())
+        return ", ".join(f"{name} {percent(each)}" for name, each in self.resolution.items())
 
     def reworded(self, reword: Callable[[str], str]) -> "Result":
         found = self.counterexample
@@ -241,7 +241,7 @@ def row_title(name: str, variant: str, dtype: str) -> str:
     return " ".join(filter(None, (name, variant, dtype)))
 
 
-def _percent(share: float) -> str:
+def percent(share: float) -> str:
     """Small shares are clearer with an exponent."""
     if share > 1:
         return "over 100%"

@@ -47,7 +47,7 @@ class Arguments:
         self._tree = tuple(args), dict(kwargs)
         found = [each for each in leaves(self._tree) if not isinstance(each[1], np.generic)]
         self.paths, self.tensors = [x for x, _ in found], [x for _, x in found]
-        positional = _positional_names(function, len(args))
+        positional = positional_names(function, len(args))
         self.names = [
             identifier(key if is_named else positional[key], *rest)
             for is_named, key, *rest in self.paths
@@ -72,7 +72,7 @@ def identifier(*parts: Any) -> str:
     return re.sub(r"\W", "_", "_".join(map(str, parts)))
 
 
-def _positional_names(function: Callable[..., Any], count: int) -> list[str]:
+def positional_names(function: Callable[..., Any], count: int) -> list[str]:
     names = []
     with suppress(ValueError, TypeError):  # a built-in function has no signature
         parameters = inspect.signature(getattr(function, "forward", function)).parameters

@@ -76,6 +76,8 @@ class Outline(NamedTuple):
 class Reference:
     """A function or a module, with the arguments of a call. `parameters` of it are inputs too."""
 
+    draws_random_numbers = False  # True only where the kernel's generator states are known
+
     def __init__(
         self, function: Callable[..., Any], arguments: Arguments, parameters: Mapping[str, Any]
     ) -> None:
@@ -98,8 +100,9 @@ class Reference:
     def record(self, inputs: Sequence[Array], made: Mapping[int, Array] | None = None) -> Recorded:
         errors, reached = [], []
         for library in self._libraries:
+            recording = Recording(made or {}, draws=[] if self.draws_random_numbers else None)
             try:
-                found = self._recorded(library, inputs, Recording(made or {}))
+                found = self._recorded(library, inputs, recording)
             except TruestepError as error:
                 reached.append(_progress(error))
                 if isinstance(error, Untraceable) and not str(error).startswith("cannot trace"):

@@ -59,6 +59,9 @@ class Recording:
     made: Mapping[int, Array] = field(default_factory=dict)
     values: dict[str, Array] = field(default_factory=dict)  # of the variables
     choices: list[Choice] = field(default_factory=list)
+    # The random numbers that it drew, which are then constants. With None, it may draw none.
+    draws: list[Array] | None = None
+    dtypes: set[Any] = field(default_factory=set)  # in which the library worked
 
     def input(self, name: str, values: Array) -> Tensor | Array:
         if not is_real(values):

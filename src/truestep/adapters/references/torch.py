@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch._library.custom_ops import OPDEFS
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves
@@ -14,7 +15,7 @@ from torch.utils._pytree import tree_leaves
 from truestep.adapters.references import aten
 from truestep.adapters.references.graph import Escaped, Tensor
 from truestep.adapters.references.recording import Pull, Recording
-from truestep.adapters.references.torch_dispatch import Recorder, is_in_a_function
+from truestep.adapters.references.torch_dispatch import Recorder, as_a_function, is_in_a_function
 from truestep.judge.arrays import Array
 
 # These read or write a tensor's memory with no operator, and so would go unseen.
@@ -73,6 +74,11 @@ class _Guard(TorchFunctionMode):
         recorder, name, kwargs = self._recorder, getattr(function, "__name__", ""), kwargs or {}
         if recorder.open:
             return function(*args, **kwargs)
+        if custom := OPDEFS.get(
+            getattr(function, "_name", getattr(function, "_qualified_op_name", ""))
+        ):
+            with self:
+                return as_a_function(custom._init_fn, args, kwargs)
         attribute = getattr(getattr(function, "__self__", None), "__name__", "")
         if name == "_set_grad_enabled" and not is_in_a_function():
             recorder.is_grad_enabled = args[0]

@@ -85,7 +85,7 @@ class Recorder(TorchDispatchMode):
         elif name in aten.FACTORIES and "out" not in kwargs:
             return self._made(op, name, args, kwargs)
         if torch.Tag.nondeterministic_seeded in op.tags and not _is_composite(op):
-            raise Untraceable("random numbers")
+            return self._drawn(op, name, args, kwargs)
         if op._schema.is_mutable:
             for each in tensors:
                 memory.keep(each)
@@ -106,6 +106,22 @@ class Recorder(TorchDispatchMode):
         if values is NotImplemented:
             return self._decomposed(op, args, kwargs)
         return self._results(op, name, args, kwargs, values, is_settled)
+
+    def _drawn(self, op: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
+        """Where the numbers do not depend on a computed value, they are constants."""
+        is_shaped_by_first = name.endswith(("_", "_like")) or name == "native_dropout"
+        read = _tensors((args[is_shaped_by_first:], kwargs))
+        if self._recording.draws is None or not all(map(self.memory.is_settled, read)):
+            raise Untraceable("random numbers")
+        is_dropout = name == "native_dropout"
+        first = [torch.ones_like(args[0])] if is_shaped_by_first else []
+        drawn = _tensors(op(*first, *args[len(first) :], **kwargs))[-1]
+        self._recording.draws.append(np.array(to_numpy(drawn, "a tensor")))
+        self.memory.bind(drawn, self._recording.draws[-1])
+        with self:
+            if is_dropout:
+                return torch.where(drawn, args[0] / ((1 - args[1]) or 1), 0), drawn
+            return args[0].copy_(drawn) if name.endswith("_") else drawn
 
     def _viewed(self, op: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
         if name.startswith("as_strided") and not self._has_layouts and len(self.open) == 1:
@@ -282,6 +298,7 @@ class Recorder(TorchDispatchMode):
                 elif result.dtype != torch.bool:
                     _require_no_overflow(op, name, args, kwargs, result)
             self.memory.bind(result, value, self._is_stopped)
+            self._recording.dtypes.add(result.dtype)
         return results
 
     def _is_costly(self, operands: list[torch.Tensor], value: Tensor) -> bool:
@@ -320,12 +337,19 @@ class Recorder(TorchDispatchMode):
         raise Untraceable(str(op))
 
 
+def as_a_function(body: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Runs the body of a custom op, which has a gradient as a custom autograd function has."""
+    return body(*args, **kwargs)
+
+
 def is_in_a_function() -> bool:
     apply = torch.autograd.Function.apply.__code__
     for frame, _ in traceback.walk_stack(None):
         if frame.f_code is apply:
             if frame.f_locals["cls"].__name__ == "CheckpointFunction":  # whose stops do count
                 raise Untraceable("a checkpoint with use_reentrant=True")
+            return True
+        if frame.f_code is as_a_function.__code__:
             return True
         if frame.f_globals.get("__name__") == "truestep.adapters.references.op":
             break
