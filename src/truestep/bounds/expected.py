@@ -23,7 +23,7 @@ from truestep.core.shapes import Shape
 from truestep.core.subnormals import keeping_subnormals
 from truestep.spec.arithmetic.arrays import find_repeats
 from truestep.spec.arithmetic.enclosure import Enclosure
-from truestep.spec.arithmetic.expression import Expression
+from truestep.spec.arithmetic.expression import Expression, nodes_of
 
 Answer = TypeVar("Answer")
 Floats = NDArray[np.float64]
@@ -328,9 +328,15 @@ def _deferred(
 
     fast, exact = _Later(quickly), _Later(exactly)
 
+    def alone(name: str) -> Expected:
+        """One output may cost far less than all. Its bound depends only on those that it reads."""
+        if len(outputs) == 1 or len({*outputs.values()} & {*nodes_of([outputs[name]])}) > 1:
+            return exact()[name]
+        return expect_exactly({name: outputs[name]}, inputs, assumptions, first_forms)[name]
+
     def one(at: int, name: str) -> Deferred:
         own = _Later(lambda: every[at] if (every := fast()) else None)
-        return Deferred(own, _Later(lambda: exact()[name]), depth)
+        return Deferred(own, _Later(partial(alone, name)), depth)
 
     return {name: one(at, name) for at, name in enumerate(outputs)}
 

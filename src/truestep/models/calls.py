@@ -78,6 +78,8 @@ class Call:
     autocast: dict[str, torch.dtype]
     has_grad: bool
     is_compiled: bool
+    saving: Any  # the hooks that tensors are saved through, as under a checkpoint
+    checkpointed_by: "Call | None" = None
     given: Crossing = field(init=False)
     returned: Crossing | None = None  # None if it raised
     children: list["Call"] = field(default_factory=list)
@@ -269,10 +271,13 @@ class Recorder:
                 {each: torch.get_autocast_dtype(each) for each in devices},
                 torch.is_grad_enabled(),
                 is_compiled or bool(parent and parent.is_compiled),
+                torch._C._autograd._top_saved_tensors_default_hooks(True),
             )
             call.given = self._crossing(call, (args, kwargs))
             if parent:
                 parent.children.append(call)
+                is_first = (call.saving, call.has_grad) != (parent.saving, parent.has_grad)
+                call.checkpointed_by = parent if is_first else parent.checkpointed_by
             if module is not None and not call.has_grad:
                 self._unseen[module, is_relay].append(call)
         arguments = self._tapped((args, kwargs), call.given, parent, call)

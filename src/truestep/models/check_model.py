@@ -77,19 +77,18 @@ def check_model(
     rows = [(x, row) for x in _in_order_of_ends(root) for row in judged[x].rows]
     rows.sort(key=lambda each: each[1].variant == "backward" and len(calls) - calls.index(each[0]))
     bad = [(call, row) for call, row in rows if row.verdict == "fail"]
-    failures = [
-        BadModule(module=x.name, phase=y.variant, source=_source(x, y, loss), problem=y.reason)
-        for x, y in bad
-    ]
+    failures = [_bad_module(call, row, loss) for call, row in bad]
     notes = _notes(root, ours, reference is not None)
+    if any(type(x.module).__module__.startswith("torch.nn.") for x, _ in bad):
+        notes.append("torch's own layers have known faults, most in 16 bits: see docs/findings.md")
     if failures and cases is not None and (own := judged[bad[0][0]].own):
         try:
             failures[0] = replace(failures[0], case=_save(own, failures[0], Path(cases)))
         except UsageError as error:  # a full disk does not cost the verdict
             notes.append(f"the case was not saved: {error}")
     by_name = defaultdict[str, list[Result]](list)
-    for call, row in rows:
-        by_name[call.name].append(row)
+    for _, row in rows:
+        by_name[row.subject].append(row)
     return ModelReport(
         results=[row for _, row in rows],
         target=type(ours[""][-1]).__name__,
@@ -173,13 +172,15 @@ def _layer(name: str, kind: str, rows: Mapping[str, list[Result]], children: lis
     return Layer(name=name, kind=kind, verdict=worst(own), resolution=resolution, children=children)
 
 
-def _source(call: Call, row: Result, loss: Callable[..., Any]) -> str:
-    """That phase of its custom autograd function, if it has just one. Or else its forward."""
+def _bad_module(call: Call, row: Result, loss: Callable[..., Any]) -> BadModule:
+    """The source is that phase of its custom autograd function, if it has just one."""
+    call = call if row.subject == call.name else call.checkpointed_by or call
     own = {getattr(x, row.variant) for x in call.functions if not x.__module__.startswith("torch")}
     code = own.pop() if len(own) == 1 else loss if call.module is None else call.module
     code = inspect.unwrap(getattr(code, "forward", code))
     place = getattr(getattr(code, "func", code), "__code__", None)
-    return f"{place.co_filename}:{place.co_firstlineno}" if place else type(code).__name__
+    source = f"{place.co_filename}:{place.co_firstlineno}" if place else type(code).__name__
+    return BadModule(module=call.name, phase=row.variant, source=source, problem=row.reason)
 
 
 def _notes(root: Call, modules: Mapping[str, Sequence[Module]], has_reference: bool) -> list[str]:

@@ -9,7 +9,6 @@ import torch
 
 from truestep.adapters.references.torch import differentiated
 from truestep.core.errors import TruestepError, UsageError
-from truestep.core.formats import get_format
 from truestep.core.profiles import Profile
 from truestep.judge.arrays import Array, same_values, to_numpy
 from truestep.judge.results import Result
@@ -19,6 +18,7 @@ from truestep.suite.referenced import Referenced
 
 Modules = Mapping[str, Sequence[Module]]  # by name: a wrapper, if there is one, and what it holds
 
+STOPS = "it stops a gradient, by detach or no_grad, which is taken as intended"
 _NO_REPEAT = (
     "it gave another result when it was run again, so it has state or randomness that the check "
     "cannot restore; pass that as an argument"
@@ -93,20 +93,17 @@ class ModuleJudge:
         if not traced.outputs:
             return []
         call, outputs = traced.own.call, {(x,): _array(y.value) for x, y in traced.outputs.items()}
-        judge = Referenced(traced, outputs, self._profile, self._narrowest(traced))
+        judge = Referenced(traced, outputs, self._profile)
         forward = judge.forward()
         if forward.verdict == "fail" and (doubt := self._doubt(traced, is_of_reference)):
             return [_named(_undecided(forward, doubt), call, "forward")]
+        if traced.stops_a_gradient and not is_of_reference:
+            forward = replace(forward, notes=[*forward.notes, STOPS])
         hazards = [f"it overwrites its input {x[1]}" for x in call.overwritten if _is_hidden(call)]
         rows = [_named(replace(forward, hazards=[*forward.hazards, *hazards]), call, "forward")]
         if judge.has_their_form and (backward := self._backward(judge, traced, is_of_reference)):
-            rows.append(_named(backward, call, "backward"))
+            rows.append(backward)
         return rows
-
-    def _narrowest(self, traced: Traced) -> Any:
-        """Autocast may round inside the code, though no tensor of the call is narrow."""
-        used = traced.recorded.recording.dtypes & set(traced.own.call.autocast.values())
-        return get_format(str(used.pop()).removeprefix("torch.")) if used else None
 
     def _doubt(self, traced: Traced, is_of_reference: bool) -> str:
         """Why a wrong result may be no fault: the trace is of a second run of the code."""
@@ -126,7 +123,7 @@ class ModuleJudge:
         found = _run(own, traced)[0]
         if all(same_values(found[x,], _array(y.value)) for x, y in traced.outputs.items()):
             return ""
-        again = Referenced(traced, found, self._profile, self._narrowest(traced)).forward()
+        again = Referenced(traced, found, self._profile).forward()
         return "" if again.verdict == "fail" else _NO_REPEAT
 
     def _backward(self, judge: Referenced, traced: Traced, is_of_reference: bool) -> Result | None:
@@ -144,17 +141,24 @@ class ModuleJudge:
             (k,): np.zeros_like(_array(x.value)) for k, x in reals.items() if (k,) not in seeds
         }
         gradients = [_gradient(x) if k in wanted else None for k, x in own.inputs.items()]
-        result = judge.vjp(seeds | zeros, gradients)
-        if result.verdict != "undecided" or own.call.is_compiled:
+        result = _named(judge.vjp(seeds | zeros, gradients), own.call, "backward")
+        is_suspect = result.verdict == "fail" and own.call.checkpointed_by is not None
+        if own.call.is_compiled or not (is_suspect or result.verdict == "undecided"):
             return result
         # A gradient can be 0 by cancellation, as that of the keys' bias is. Then any kernel's
         # result is noise, and another cotangent shows whether the kernel is right.
+        seeds = seeds if is_suspect else {path: self._drawn(reals[path[0]]) for path in seeds}
         pull = _run(self._own(own.call, self._model, own.is_whole), traced)[1]
-        seeds = {path: self._drawn(reals[path[0]]) for path in seeds}
         found = zip(own.inputs, pull(seeds), strict=True)
         other = judge.vjp(seeds | zeros, [x if name in wanted else None for name, x in found])
+        if is_suspect:
+            return result if other.verdict == "fail" else _of_checkpoint(result, own.call)
         note = f"judged on a random cotangent too, since with the real one {result.reason}"
-        return result if other.verdict == "undecided" else replace(other, notes=[note])
+        return (
+            result
+            if other.verdict == "undecided"
+            else _named(replace(other, notes=[note]), own.call, "backward")
+        )
 
     def _drawn(self, port: Port) -> Array:
         like = _array(port.value)
@@ -172,6 +176,15 @@ def _run(own: OwnCode, traced: Traced) -> tuple[dict[Any, Array], Callable[..., 
     outputs, pull = differentiated(call, inputs, [])
     found = {(name,): _array(x) for name, x in zip(traced.outputs, outputs, strict=True)}
     return found, lambda seeds: pull([seeds.get(path) for path in found]) if pull else []
+
+
+def _of_checkpoint(result: Result, call: Call) -> Result:
+    """The module is right when it runs alone, so the fault is in how its forward was repeated."""
+    assert call.checkpointed_by and result.counterexample
+    problem = f"its checkpoint recomputes {call.name} with other values, so its {result.reason}"
+    cause = "the checkpoint does not restore the random generators, or the forward has state"
+    found = replace(result.counterexample, problem=problem, causes=[cause], looser_profile=None)
+    return replace(result, subject=call.checkpointed_by.name, reason=problem, counterexample=found)
 
 
 def _cut_off(own: OwnCode, reals: Mapping[str, Port]) -> list[str]:

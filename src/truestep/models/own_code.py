@@ -185,6 +185,12 @@ class Traced(Reference):
             for each in _read(found[name])
         }
 
+    @property
+    def stops_a_gradient(self) -> bool:
+        every = ordered([*self.recorded.outputs.values()], lambda each: each.operands)
+        stopped = (x for each in every if each.op == "stop_gradient" for x in _read(each))
+        return any(self.own.inputs[x].requires_grad for x in stopped if x in self.own.inputs)
+
     def _is_plain(self, name: str, value: graph.Tensor | Array, read: list[str]) -> bool:
         port = self.own.outputs[name]
         got = to_numpy(port.value, name)

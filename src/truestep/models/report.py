@@ -118,6 +118,7 @@ class ModelReport(Report):
         remarks = [f"also fails: {each}" for each in self.failures[1:]]
         remarks += [f"{x.verdict}: {_title(x)}: {x.reason}" for x in self.open_rows()]
         remarks += [f"hazard: {_title(x)}: {each}" for x in self.results for each in x.hazards]
+        remarks += [f"note: {_title(x)}: {each}" for x in self.results for each in x.notes]
         parts.append("\n".join(map(escaped, dict.fromkeys([*remarks, *self.notes]))))
         return "\n\n".join(parts)
 

@@ -16,7 +16,6 @@ from truestep.adapters.references.recording import Choice, deep_recursion
 from truestep.bounds.noise.statistics import ELEMENT_LIMIT
 from truestep.bounds.verdict import Tally
 from truestep.core.errors import UsageError
-from truestep.core.formats import Format
 from truestep.core.profiles import Profile, resolve_profile
 from truestep.core.subnormals import keeping_subnormals
 from truestep.judge.arrays import Array, floats, is_discrete, is_real, to_numpy
@@ -39,9 +38,8 @@ class Referenced:
         reference: Reference,
         outputs: Mapping[Path, Array] | None,
         profile: Profile | str | None,
-        autocast: Format | None = None,
     ) -> None:
-        self._reference, self._profile, self._autocast = reference, profile, autocast
+        self._reference, self._profile = reference, profile
         self._made: dict[int, Array] = {}
         self._recorded = reference.recorded
         self._paths = self.matched(outputs or {})
@@ -133,8 +131,9 @@ class Referenced:
     @keeping_subnormals()
     def _judged(self, seeds: Sequence[Array] | None, got: Sequence[Array | None]) -> Result:
         call, given = self._call(self._recorded, seeds), self._reference.arguments.tensors
+        autocast = self._recorded.recording.autocast
         with deep_recursion():
-            result = judge_recorded(call, got, self._profile, given, self._autocast)
+            result = judge_recorded(call, got, self._profile, given, autocast)
             if result.verdict != "fail" or not (doubts := self._doubts()):
                 return result
             apart = self._affected(call, seeds, doubts)
@@ -145,7 +144,7 @@ class Referenced:
                 for name, x in zip(call.result_names, got, strict=True)
             ]
             result = judge_recorded(
-                replace(call, apart=apart), rest, self._profile, given, self._autocast
+                replace(call, apart=apart), rest, self._profile, given, autocast
             )
         if result.verdict == "fail":
             return result

@@ -14,7 +14,7 @@ from truestep.adapters.references.graph import Known, Labels, Tensor, number_in,
 from truestep.adapters.references.masks import Masks, size_of, unless_near
 from truestep.core.errors import WorkLimitError
 from truestep.core.families import class_axis
-from truestep.core.formats import FLOAT32, Format
+from truestep.core.formats import FLOAT32
 from truestep.core.op_table import ATTENTION, OPS
 from truestep.core.profiles import DEFAULT_ULPS
 from truestep.judge.arrays import Array
@@ -60,9 +60,13 @@ class Lowering:
     """
 
     def __init__(
-        self, storage: Format, masks: Masks, names: dict[Tensor, str], varying: Collection[str] = ()
+        self,
+        has_tables: bool,
+        masks: Masks,
+        names: dict[Tensor, str],
+        varying: Collection[str] = (),
     ) -> None:
-        self._has_tables = not storage.contains(FLOAT32)
+        self._has_tables = has_tables and not masks.storage.contains(FLOAT32)
         self._masks, self._names, self._varying, self._listed = masks, names, varying, 0
         self._done: dict[Tensor, Expression] = {}
         self._wide: dict[Tensor, bool | None] = {}

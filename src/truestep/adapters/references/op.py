@@ -13,7 +13,7 @@ import numpy as np
 
 from truestep.adapters.references.arguments import Arguments, Path, identifier, leaves
 from truestep.adapters.references.graph import Escaped, Tensor, Untraceable
-from truestep.adapters.references.recording import Meaning, Recording, is_users, meaning_of, refusal
+from truestep.adapters.references.recording import Meaning, Recording, is_users, refusal
 from truestep.core.errors import TruestepError, UsageError, summarize
 from truestep.core.families import Family
 from truestep.core.named_axes import NamedAxes
@@ -53,7 +53,7 @@ class Recorded:
 
     @cached_property
     def meaning(self) -> Meaning:
-        return meaning_of(tuple(self.outputs.values()), self.recording.storage, self.inputs)
+        return self.recording.meaning(tuple(self.outputs.values()), self.inputs)
 
     @cached_property
     def reals(self) -> dict[str, Array]:

@@ -61,7 +61,7 @@ class Recording:
     choices: list[Choice] = field(default_factory=list)
     # The random numbers that it drew, which are then constants. With None, it may draw none.
     draws: list[Array] | None = None
-    dtypes: set[Any] = field(default_factory=set)  # in which the library worked
+    autocast: Format | None = None  # to which the library narrowed an operation by itself
 
     def input(self, name: str, values: Array) -> Tensor | Array:
         if not is_real(values):
@@ -79,14 +79,19 @@ class Recording:
     def storage(self) -> Format:
         if not self.values:
             raise UsageError("a reference needs an input of a floating dtype")
-        return storage_for(get_format(each.dtype) for each in self.values.values())
+        formats = [get_format(each.dtype) for each in self.values.values()]
+        return storage_for([*formats, *filter(None, [self.autocast])])
+
+    def meaning(self, outputs: tuple[Tensor, ...], inputs: _Shapes = ()) -> "Meaning":
+        """Autocast narrows what is worked out from wide values alone, so it leaves no tables."""
+        return meaning_of(outputs, self.storage, inputs, self.autocast is None)
 
     def ranked(
         self, x: Tensor, axis: int, count: int, largest: bool = True, is_sorted: bool = True
     ) -> tuple[Tensor, Array]:
         """The first `count` of each sorted row, and their indices. Ties keep their order."""
         finite, hidden, _ = Masks(self.storage).split(x if largest else -x)
-        meaning, assumed = meaning_of((finite,), self.storage), resolve_profile(None, self.storage)
+        meaning, assumed = self.meaning((finite,)), resolve_profile(None, self.storage)
         with deep_recursion():
             scores, noise = truth_and_noise(meaning.forward[0], meaning.reals(self.values), assumed)
         if any(each.primitive not in _EXACT for each in meaning.nodes):
@@ -101,17 +106,19 @@ class Recording:
 class Meaning:
     """The expressions of some outputs, and of their gradients by `inputs`, with their shapes."""
 
-    def __init__(self, outputs: Sequence[Tensor], storage: Format, inputs: _Shapes = ()) -> None:
+    def __init__(
+        self, outputs: Sequence[Tensor], storage: Format, inputs: _Shapes, has_tables: bool
+    ) -> None:
         masks, names = Masks(storage), dict[Tensor, str]()
         self._inputs, self._gradients = inputs, dict[Any, dict[str, Expression]]()
         with deep_recursion():
             self._outputs = recognised(outputs, masks)
-            self._lowerings = [Lowering(storage, masks, names)]
+            self._lowerings = [Lowering(has_tables, masks, names)]
             self.forward = self._lowerings[0].outputs(self._outputs)
             # A table has no derivative, so the gradients of what it depends on do without it.
             self._tabled = self._lowerings[0].tabled() & {name for name, _ in inputs}
             if self._tabled:
-                self._lowerings.append(Lowering(storage, masks, names, self._tabled))
+                self._lowerings.append(Lowering(has_tables, masks, names, self._tabled))
                 self._lowerings[1].outputs(self._outputs)
         every = ordered(outputs, lambda x: x.operands)
         self._has_masks = any(each.op == "variable" and each.detail[2] for each in every)
@@ -160,10 +167,12 @@ class Meaning:
 _small, _large = lru_cache(64)(Meaning), lru_cache(2)(Meaning)
 
 
-def meaning_of(outputs: tuple[Tensor, ...], storage: Format, inputs: _Shapes = ()) -> Meaning:
+def meaning_of(
+    outputs: tuple[Tensor, ...], storage: Format, inputs: _Shapes = (), has_tables: bool = True
+) -> Meaning:
     """Few large ones are kept, since each may list a position for every element that it moves."""
     size = sum(each.size for each in ordered(outputs, lambda x: x.operands))
-    return (_small if size <= _MOST_SMALL else _large)(outputs, storage, inputs)
+    return (_small if size <= _MOST_SMALL else _large)(outputs, storage, inputs, has_tables)
 
 
 @contextmanager

@@ -16,6 +16,7 @@ from truestep.adapters.references import aten
 from truestep.adapters.references.graph import Escaped, Tensor
 from truestep.adapters.references.recording import Pull, Recording
 from truestep.adapters.references.torch_dispatch import Recorder, as_a_function, is_in_a_function
+from truestep.core.formats import get_format
 from truestep.judge.arrays import Array
 
 # These read or write a tensor's memory with no operator, and so would go unseen.
@@ -48,7 +49,13 @@ def trace(
         recorder.memory.bind(tensor, value)
     try:
         # Below autograd, operators such as linear and cross_entropy arrive whole.
-        with _eagerly(), torch.inference_mode(), torch.enable_grad(), _Guard(recorder), recorder:
+        with (
+            _eagerly(),
+            torch.inference_mode(),
+            torch.enable_grad(),
+            _Guard(recorder, recording),
+            recorder,
+        ):
             outputs = function(*tensors)
         if recorder.refused:
             raise recorder.refused
@@ -65,8 +72,8 @@ def _eagerly() -> AbstractContextManager[Any]:
 class _Guard(TorchFunctionMode):
     """Watches for what the dispatcher does not see."""
 
-    def __init__(self, recorder: Recorder) -> None:
-        self._recorder = recorder
+    def __init__(self, recorder: Recorder, recording: Recording) -> None:
+        self._recorder, self._recording = recorder, recording
 
     def __torch_function__(
         self, function: Any, types: Any, args: Any = (), kwargs: Any = None
@@ -92,12 +99,20 @@ class _Guard(TorchFunctionMode):
             lists = [x for x in (*args, *kwargs.values()) if isinstance(x, list | tuple)]
             if self._has_reals(lists):
                 raise recorder.refuse(f"{name}() of a list of tensors; use torch.stack")
-        return function(*args, **kwargs)
+        result = function(*args, **kwargs)
+        if torch.is_tensor(result) and _is_of_autocast(result):
+            self._recording.autocast = get_format(str(result.dtype).removeprefix("torch."))
+        return result
 
     def _has_reals(self, tree: Any) -> bool:
         with _disable_current_modes():
             tensors = filter(torch.is_tensor, tree_leaves(tree))
             return any(map(self._recorder.memory.content, tensors))
+
+
+def _is_of_autocast(tensor: torch.Tensor) -> bool:
+    devices = filter(torch.is_autocast_enabled, ("cpu", "cuda"))
+    return tensor.dtype in map(torch.get_autocast_dtype, devices)
 
 
 def parameters(reference: Any) -> dict[str, torch.Tensor]:

@@ -298,7 +298,6 @@ class Recorder(TorchDispatchMode):
                 elif result.dtype != torch.bool:
                     _require_no_overflow(op, name, args, kwargs, result)
             self.memory.bind(result, value, self._is_stopped)
-            self._recording.dtypes.add(result.dtype)
         return results
 
     def _is_costly(self, operands: list[torch.Tensor], value: Tensor) -> bool:
