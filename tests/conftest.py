@@ -40,7 +40,7 @@ def cli(tmp_path, monkeypatch, capsys):
 
     def run(line):
         if not re.search("--timeout|--jobs [^1]", line):
-            line = re.sub("^(check|identify)", r"\1 --in-process", line)
+            line = re.sub(r"^(check|identify)(?!\S)", r"\1 --in-process", line)
         monkeypatch.setattr(sys, "argv", ["truestep", *shlex.split(line)])
         with pytest.raises(SystemExit) as exit:
             main()

@@ -15,6 +15,7 @@ from truestep.reports.terminal import printable
 # The module of each command, and its line in `truestep --help`.
 _COMMANDS = {
     "check": ("truestep.cli.check", "Judge optimizers and ops against the exact spec."),
+    "check-model": ("truestep.cli.check_model", "Name the module of a model that is wrong."),
     "compare": ("truestep.cli.compare", "Train a ReLU MLP in several precisions."),
     "identify": ("truestep.cli.check", "Say which rule and dialect an optimizer follows."),
     "predict": ("truestep.cli.train", "Print a trained model's prediction for each row."),
@@ -29,7 +30,8 @@ def app_for(words: Sequence[str]) -> typer.Typer:
     app.callback(invoke_without_command=True)(_root)
     named = next((each for each in words if not each.startswith("-")), None)
     for name, (module, summary) in _COMMANDS.items():
-        command = getattr(import_module(module), name) if name == named else lambda: None
+        function = name.replace("-", "_")
+        command = getattr(import_module(module), function) if name == named else lambda: None
         app.command(name, short_help=summary)(command)
     return app
 

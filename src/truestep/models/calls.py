@@ -45,11 +45,14 @@ class Port:
     value: torch.Tensor
     requires_grad: bool
     is_handed_on: bool = False  # unchanged since it last crossed one
+    is_foreign: bool = False  # and it came round the taps, as what a hook has collected does
     cotangent: torch.Tensor | None = None
     slots: list[Slot] = field(default_factory=list)  # of a parameter
 
     def add(self, gradient: torch.Tensor) -> None:
-        self.cotangent = gradient if self.cotangent is None else self.cotangent + gradient
+        """It is copied, since a kernel, an accumulation or a reduction may overwrite it."""
+        own = gradient.detach()
+        self.cotangent = own.clone() if self.cotangent is None else self.cotangent + own
 
 
 @dataclass(eq=False)
@@ -168,6 +171,10 @@ def entry_of(module: Module) -> str:
     return "_compiled_call_impl" if module._compiled_call_impl else "_call_impl"
 
 
+def _as_it_is(function: Any, recursive: bool = True) -> Any:
+    return function
+
+
 class _Tap(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, tensor: torch.Tensor, port: Port, reader: Call | None) -> torch.Tensor:
@@ -178,7 +185,7 @@ class _Tap(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, cotangent: torch.Tensor | None) -> tuple[Any, ...]:
         if cotangent is not None:
-            ctx.port.add(cotangent.detach().clone())  # a kernel may overwrite it
+            ctx.port.add(cotangent)
         return cotangent, None, None
 
 
@@ -209,7 +216,7 @@ class Recorder:
         self._turns = defaultdict[int, list[tuple[int, Call | None]]](list)  # for each thread
         self._claimed: set[Any] = set()
         self._edges = defaultdict[Call, dict[Any, Port]](dict)  # by parameter
-        self._versions = WeakIdKeyDictionary()  # type: ignore[no-untyped-call]
+        self._versions = WeakIdKeyDictionary()
 
     def run(self, step: Callable[[Any], torch.Tensor], batch: Any) -> Call:
         """`step` gives the loss. Its call is returned, with the model's as its child."""
@@ -232,11 +239,9 @@ class Recorder:
 
     def _watching(self, module: Module, run: Callable[..., Any], is_relay: bool) -> Any:
         """Compiled code is cut here, and what lies between the cuts is still compiled."""
-        is_compiling = "torch._dynamo" in sys.modules  # which takes long to import
-        enter, leave = (
-            torch.compiler.disable(each) if is_compiling else each
-            for each in (self._enter, self._leave)
-        )
+        # Without the compiler, which takes long to import, nothing is compiled.
+        uncompiled: Any = torch.compiler.disable if "torch._dynamo" in sys.modules else _as_it_is
+        enter, leave = uncompiled(self._enter), uncompiled(self._leave)
 
         @wraps(run)
         def watched(*args: Any, **kwargs: Any) -> Any:
@@ -250,7 +255,7 @@ class Recorder:
                 raise
             return leave(call, result, arguments, before)
 
-        return torch.compiler.disable(watched, recursive=False) if is_compiling else watched
+        return uncompiled(watched, recursive=False)
 
     def _enter(
         self, module: Module | None, is_relay: bool, args: Any, kwargs: Any
@@ -292,7 +297,7 @@ class Recorder:
             call.returned = self._crossing(call, result)
             call.overwritten = [path for path, (x, old) in before.items() if x._version != old]
         taps = {id(x): x for x in tensors_in(arguments).values() if self._is_tap(x, call)}
-        result = self._tapped(result, call.returned, call, (self._stack[-2:-1] or [None])[0])
+        result = self._tapped(result, call.returned, call, next(iter(self._stack[-2:-1]), None))
         mapped(arguments, lambda path, x: before.get(path, [x])[0] if id(x) in taps else x)
         self._note_parameters(call)
         self._turn_to(self._stack[:-1])
@@ -340,7 +345,7 @@ class Recorder:
             if port not in taps and tensor.requires_grad and torch.is_grad_enabled():
                 port.requires_grad = True
                 taps[port] = _Tap.apply(tensor, port, reader)  # type: ignore[no-untyped-call]
-                self._claim(writer, taps[port].grad_fn, port.is_handed_on)
+                self._claim(writer, taps[port].grad_fn)
             self._versions[taps.setdefault(port, tensor)] = tensor._version
             return taps[port]
 
@@ -349,7 +354,7 @@ class Recorder:
     def _turn_to(self, stack: list[Call]) -> None:
         torch.clear_autocast_cache()  # else two calls would share the cast of a weight
         self._stack = stack
-        turn = torch.autograd._get_sequence_nr(), stack[-1] if stack else None
+        turn = torch._C._autograd._get_sequence_nr(), stack[-1] if stack else None
         self._turns[threading.get_ident()].append(turn)
 
     def _maker_of(self, node: Any) -> Call | None:
@@ -357,7 +362,7 @@ class Recorder:
         at = bisect.bisect_right(turns, node._sequence_nr(), key=lambda each: each[0])
         return turns[at - 1][1] if at else None
 
-    def _claim(self, call: Call | None, last: Any, is_handed_on: bool = False) -> None:
+    def _claim(self, call: Call | None, last: Any) -> None:
         """Walks back from the node `last`, through those that the call made."""
         pending = [last]
         while call and pending:
@@ -372,7 +377,10 @@ class Recorder:
                 elif source is not None:
                     is_tap = hasattr(source, "port")
                     if (owner := source.reader if is_tap else self._maker_of(source)) is not call:
-                        call.has_leak |= not (node is last and is_handed_on)
+                        if hasattr(node, "port") and node.port.is_handed_on:
+                            node.port.is_foreign = True
+                        else:
+                            call.has_leak = True
                         if owner:
                             owner.has_leak = True
                     elif not is_tap and source not in self._claimed:
@@ -394,7 +402,7 @@ class Recorder:
 
         def seen(gradients: Any, _: Any) -> None:
             if gradients[at] is not None:
-                port.add(gradients[at].detach())
+                port.add(gradients[at])
 
         node.register_hook(seen)
 
@@ -416,7 +424,7 @@ class Recorder:
         reached = self._edges[call]
         for module in own:
             for each in filter(torch.is_tensor, module._parameters.values()):
-                self._port_of(call, each)  # type: ignore[arg-type]
+                self._port_of(call, each)
         below = self._model if call.module is None else call.module
         for top in (below, self._model) if reached else ():
             for name, module in named_modules(top, self._names[top]):

@@ -23,16 +23,20 @@ from truestep.judge.results import Result, environment
 from truestep.models.calls import Call, Module, Recorder, named_modules, replaced
 from truestep.models.modules import Judged, ModuleJudge
 from truestep.models.own_code import OwnCode
-from truestep.models.report import PHASES, BadModule, Layer, ModelReport, worst
+from truestep.models.report import PHASES, BadModule, Layer, ModelReport, some_of, worst
 
 _CASE = {"kind": "module case", "version": "1"}
 _MOST_SAVED = 2**26  # bytes; a larger tensor is left out of a case
 
 
+def own_loss(output: Any) -> Any:
+    return getattr(output, "loss", output)
+
+
 def check_model(
     model: Module,
     batch: Any,
-    loss: Callable[..., torch.Tensor] | None = None,
+    loss: Callable[..., torch.Tensor] = own_loss,
     reference: Module | None = None,
     *,
     profile: Profile | str | None = None,
@@ -52,11 +56,10 @@ def check_model(
     }.items():
         if not isinstance(each, Module):
             raise UsageError(f"the {name} must be a torch.nn.Module, not {type(each).__name__}")
-    if not (loss is None or callable(loss)):
+    if not callable(loss):
         raise UsageError(f"the loss must be a function, not {type(loss).__name__}")
     resolve_profile(profile, FLOAT32)
     ours, theirs = _by_name(model), None if reference is None else _by_name(reference)
-    loss = (lambda output: getattr(output, "loss", output)) if loss is None else loss
     feeder = Feeder(ours[""][-1], loss)
 
     def step(batch: Any) -> torch.Tensor:
@@ -76,7 +79,9 @@ def check_model(
             covered.update(call.descendants() if judged[call].covers else ())
     rows = [(x, row) for x in _in_order_of_ends(root) for row in judged[x].rows]
     rows.sort(key=lambda each: each[1].variant == "backward" and len(calls) - calls.index(each[0]))
-    bad = [(call, row) for call, row in rows if row.verdict == "fail"]
+    failing = [(call, row) for call, row in rows if row.verdict == "fail"]
+    firsts = {(row.subject, row.variant): id(row) for _, row in reversed(failing)}
+    bad = [(call, row) for call, row in failing if id(row) in firsts.values()]
     failures = [_bad_module(call, row, loss) for call, row in bad]
     notes = _notes(root, ours, reference is not None)
     if any(type(x.module).__module__.startswith("torch.nn.") for x, _ in bad):
@@ -202,15 +207,14 @@ def _notes(root: Call, modules: Mapping[str, Sequence[Module]], has_reference: b
     spec = "the reference" if has_reference else "its own forward, so a wrong formula would pass"
     notes = [f"judged: each module in one step, against {spec}"]
     if idle:
-        more = f" and {len(idle) - 5} more" * (len(idle) > 5)
-        notes.append(f"not judged, since they got no gradient: {', '.join(idle[:5])}{more}")
+        notes.append(f"not judged, since they got no gradient: {some_of(idle)}")
     if any(getattr(x.module, "track_running_stats", False) for x in calls):
         notes.append("not judged: the update of running statistics")
     return notes
 
 
 def _save(own: OwnCode, bad: BadModule, folder: Path) -> str:
-    tensors = {}
+    tensors: dict[str, torch.Tensor] = {}
     for ports, prefix in ((own.inputs, "grad_"), (own.outputs, "cotangent_")):
         tensors |= {name: each.value for name, each in ports.items()}
         tensors |= {prefix + k: x.cotangent for k, x in ports.items() if x.cotangent is not None}

@@ -91,7 +91,7 @@ class OwnCode:
             # A tensor that enters twice is one input. One that leaves twice may be wrong once.
             is_new = named.setdefault(port, own) == own
             if is_new or ports is self.outputs:
-                ports[own] = port if is_new else Port(port.value, True, port.is_handed_on)
+                ports[own] = port if is_new else Port(port.value, True, is_handed_on=True)
             self._names[at, path] = own
 
     def __call__(self, **given: torch.Tensor) -> dict[str, torch.Tensor]:
@@ -141,12 +141,12 @@ class OwnCode:
                     undo.enter_context(replaced(vars(each), own))
             for port in self._parameters.values():
                 holders = [
-                    (x, key) for name, key in port.slots for x in self._modules.get(name, ())
+                    (module, key)
+                    for name, key in port.slots
+                    for module in self._modules.get(name, ())
+                    if getattr(module._parameters.get(key), "shape", None) == port.value.shape
                 ]
-                holders = [(x, key) for x, key in holders if x._parameters.get(key) is not None]
-                if not holders or any(
-                    x._parameters[y].shape != port.value.shape for x, y in holders
-                ):  # type: ignore[union-attr]
+                if not holders:
                     raise Unlike(f"it has no such parameter as {'.'.join(port.slots[0])}")
                 for each, key in holders:
                     undo.enter_context(replaced(each._parameters, {key: tensors[port]}))
@@ -173,7 +173,8 @@ class Traced(Reference):
         self._whole = super().record(self.example)
         found = {path[0]: x for path, x in self._whole.results.items() if path != (_SPARE,)}
         for name, port in own.outputs.items():
-            if name not in found and not port.is_handed_on:
+            is_idle = port.is_handed_on and port.cotangent is None
+            if name not in found and not (is_idle or port.is_foreign):
                 raise Unlike(f"it has no {name}")
         read = [x for each in found.values() for x in _read(each)]
         self.outputs = {x: own.outputs[x] for x in found if not self._is_plain(x, found[x], read)}

@@ -1,7 +1,8 @@
 """What `check_model` returns: a tree of modules, each with its verdict."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from truestep.bounds.verdict import Verdict
@@ -54,7 +55,7 @@ class ModelReport(Report):
 
     modules: Sequence[Layer] = ()  # the model, and then the loss
     failures: Sequence[BadModule] = ()  # in the order in which the step ran
-    notes: Sequence[str] = field(default=())
+    notes: Sequence[str] = ()
 
     @property
     def failure(self) -> BadModule | None:
@@ -115,12 +116,19 @@ class ModelReport(Report):
             details = [f"  {label:<14}{escaped(str(text))}" for label, text in facts]
             own = str(row.counterexample).splitlines()[1:]
             parts.append("\n".join([f"FAIL {escaped(str(first))}", *details, *own]))
-        remarks = [f"also fails: {each}" for each in self.failures[1:]]
-        remarks += [f"{x.verdict}: {_title(x)}: {x.reason}" for x in self.open_rows()]
-        remarks += [f"hazard: {_title(x)}: {each}" for x in self.results for each in x.hazards]
-        remarks += [f"note: {_title(x)}: {each}" for x in self.results for each in x.notes]
-        parts.append("\n".join(map(escaped, dict.fromkeys([*remarks, *self.notes]))))
-        return "\n\n".join(parts)
+        others = [f"also fails: {each}" for each in self.failures[1:]]
+        return "\n\n".join([*parts, "\n".join(map(escaped, [*others, *self.remarks()]))])
+
+    def remarks(self) -> list[str]:
+        """What was not judged, and the hazards. Modules that share a remark share its line."""
+        places = defaultdict[tuple[str, str], dict[str, None]](dict)
+        found: list[tuple[str, str, Result]] = [(x.verdict, x.reason, x) for x in self.open_rows()]
+        found += [("hazard", each, x) for x in self.results for each in x.hazards]
+        found += [("note", each, x) for x in self.results for each in x.notes]
+        for kind, text, row in found:
+            places[kind, text][f"{row.subject or 'the model'} {row.variant}"] = None
+        lines = [f"{kind}: {some_of([*x])}: {text}" for (kind, text), x in places.items()]
+        return [*lines, *self.notes]
 
     def open_rows(self) -> list[Result]:
         return [each for each in self.results if each.verdict in ("undecided", "skip")]
@@ -133,5 +141,5 @@ def worst(rows: Sequence[Result]) -> Verdict:
     return min((each.verdict for each in rows), key=_WORST_FIRST.index, default="pass")
 
 
-def _title(row: Result) -> str:
-    return f"{row.subject or 'the model'}, {row.variant}"
+def some_of(names: Sequence[str], most: int = 3) -> str:
+    return ", ".join(names[:most]) + f" and {len(names) - most} more" * (len(names) > most)

@@ -4,6 +4,7 @@ from collections import defaultdict
 
 from truestep.auditing.report import AuditReport
 from truestep.judge.results import Report, Result
+from truestep.models.report import ModelReport
 from truestep.reports import check_text, heat_map
 from truestep.reports.pages import page
 
@@ -30,6 +31,7 @@ def render(report: Report) -> str:
         text=check_text,
         # An audit's verdict also rests on what it skipped, which no row shows.
         audit=str(report) if isinstance(report, AuditReport) else "",
+        model=report if isinstance(report, ModelReport) else None,
         rows=rows,
         grid=grid,
         dtypes=list(dict.fromkeys(each.dtype for each in report.results)),

@@ -381,7 +381,7 @@ def _attention(
     enable_gqa: bool = False,
 ) -> Any:
     if dropout_p:  # torch's own steps then draw the mask
-        return NotImplemented  # type: ignore[no-any-return]
+        return NotImplemented
     if not enable_gqa:
         batch = np.broadcast_shapes(*(x.shape[:-2] for x in (query, key, value)))
         query, key, value = (graph.spread(x, (*batch, *x.shape[-2:])) for x in (query, key, value))
