@@ -38,6 +38,7 @@ _MODULE_OF = {
     "audit_optax": "truestep.auditing.attaching",
     "check": "truestep.suite.check",
     "check_call": "truestep.suite.check_call",
+    "check_gradients": "truestep.models.gradients",
     "check_op": "truestep.suite.check_op",
     "check_step": "truestep.suite.check_step",
     "check_vjp": "truestep.suite.check_op",
@@ -89,6 +90,7 @@ if _typing.TYPE_CHECKING:
     from truestep.judge.results import Counterexample as Counterexample
     from truestep.judge.results import Report as Report
     from truestep.judge.results import Result as Result
+    from truestep.models.gradients import check_gradients as check_gradients
     from truestep.reports.comparison_report import ComparisonReport as ComparisonReport
     from truestep.suite.check import check as check
     from truestep.suite.check_call import check_call as check_call
