@@ -60,3 +60,9 @@ def accumulate(model, batch, count=1, autocast=None, weights=None):
         with torch.autocast("cpu", autocast, enabled=autocast is not None):
             loss = model(**part).loss
         (loss / count if weights is None else loss * weights[at]).backward()
+
+
+def small():
+    torch.manual_seed(0)
+    layers = torch.nn.Linear(6, 16), torch.nn.Tanh(), torch.nn.Linear(16, 3)
+    return torch.nn.Sequential(*layers), (torch.randn(8, 6), torch.randint(3, (8,)))

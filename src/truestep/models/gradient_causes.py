@@ -27,11 +27,12 @@ def by_a_factor(step: Step, noise: Noise, limits: Limits, norm: float) -> Explan
         causes = ["backward has not run", "the gradients were cleared before this call"]
         return Explanation(0, "every gradient is zero or missing", causes)
     factor = 1 + float(noise.leans(limits) @ limits.weights)
-    if (misfit := _misfit(noise, limits, factor)) <= 1:
+    if abs(factor - 1) > limits.whole_lean and (misfit := _misfit(noise, limits, factor)) <= 1:
         causes = list(_causes_of(factor, step, noise, max(limits.whole_lean, 1e-4), norm))
         return Explanation(misfit, f"the gradient is {factor:.4g} times the true one", causes)
     whole = step.clip_factor(norm)
-    if (misfit := _misfit(noise, limits, step.clip_factor(noise.norms / whole) / whole)) <= 1:
+    apart = step.clip_factor(noise.norms / whole) / whole
+    if whole < 1 and (misfit := _misfit(noise, limits, apart)) <= 1:
         fact = "each parameter's gradient is off by a factor of its own"
         return Explanation(misfit, fact, ["each tensor was clipped by its own norm"])
     return None
@@ -42,7 +43,8 @@ def _misfit(noise: Noise, limits: Limits, factor: float | Array) -> float:
     left = noise.squares - 2 * excess * noise.along + excess**2 * squares
     left = np.maximum(left - 2.0**-44 * noise.squares, 0)  # less what that subtraction rounds
     ratios = np.where(left == 0, 0, np.sqrt(left) / abs(factor * limits.distance))
-    return float(np.nan_to_num(ratios, nan=np.inf).max())
+    leans = np.where(limits.is_zero, 0, abs((1 + noise.leans(limits)) / factor - 1) / limits.lean)
+    return float(np.nan_to_num(np.maximum(ratios, leans), nan=np.inf).max())
 
 
 def _causes_of(factor: float, step: Step, noise: Noise, slack: float, norm: float) -> Iterator[str]:
@@ -116,7 +118,7 @@ class Shares:
         sampled = np.array([np.linalg.norm(each) for each in self._true])
         counts = np.array([each.size for each in self._true]) / np.maximum(noise.sizes, 1)
         room = limits.distance * np.where(limits.is_zero, np.sqrt(counts), sampled / noise.norms)
-        kept = np.flatnonzero(room > 0)
+        kept = np.flatnonzero(room > 0).tolist()
         columns = [(basis @ self._parts[at]).T / room[at] for at in kept]
         wanted = [target[at] / room[at] for at in kept]
         gram = sum(x.T @ x for x in columns)
@@ -125,14 +127,16 @@ class Shares:
         left = [np.linalg.norm(x @ found - y) for x, y in zip(columns, wanted, strict=True)]
         # The noise grows with the gradient that it is in.
         growth = math.sqrt(sum(y @ y for y in wanted) / np.square(sampled / room)[kept].sum())
-        return found, float(np.sqrt(np.mean(np.square(left)))) / max(growth, 1e-30)
+        misfit = max(np.sqrt(np.mean(np.square(left))), np.max(left) / 2)
+        return found, float(misfit) / max(growth, 1e-30)
 
     def explanation(self) -> Explanation | None:
         if self.misfit > 1:
             return None
         got = self._noise.sketch(self._step.got)
         weights, least = self._fitted(got, np.eye(len(self._pieces)))
-        if least > 1:
+        # Other weights always fit a little better.
+        if least > min(1, self._fitted(got, self._weights[None])[1] / 2):
             return None
         tried = [
             Explanation(self._fitted(got, guess[None])[1], fact, causes)
@@ -175,11 +179,13 @@ class Shares:
                 f"the gradient is a mean of the means of {len(masks)} {plural}",
                 [f"the {plural} hold unequal counts of tokens; divide by the count of all"],
             )
+            names = []
             for at, mask in enumerate(masks):
-                rows = _named(list(itertools.compress(self._pieces, mask)))
                 name = f"rank {at}" if kind == "rank" else f"micro-batch {at + 1} of {len(masks)}"
-                name += f" ({rows})"
+                name += f" ({_named(list(itertools.compress(self._pieces, mask)))})"
                 yield true * mask, f"the gradient is that of {name} alone", _alone(kind, at, masks)
+                names.append(name)
+            for name, mask in zip(names, masks, strict=True):
                 yield true * ~mask, f"the share of {name} is missing", [_MISSING[kind]]
                 yield true * (1 + mask), f"the share of {name} counts twice", [_TWICE]
 

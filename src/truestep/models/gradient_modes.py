@@ -32,7 +32,7 @@ def _choice(call: KernelCall) -> Hashable | None:
     return (call.name, given.shape, call.arguments.get("k")) if is_choice else None
 
 
-class _Mode(TorchDispatchMode):
+class _Mode(TorchDispatchMode):  # type: ignore[no-untyped-call]
     supports_higher_order_operators = True
 
     def __torch_dispatch__(
@@ -96,7 +96,7 @@ class Choosing(_Mode):
         return given.gather(axis, indices.unsqueeze(axis)).squeeze(axis), indices
 
 
-class Widening(Choosing):
+class Widening(Choosing):  # type: ignore[no-untyped-call]
     """Computes in float64 whatever dtypes the model's code names."""
 
     def _run(self, call: KernelCall) -> Any:

@@ -57,7 +57,7 @@ def _sums(values: Array, true: Array) -> tuple[float, float]:
         truth = true[start : start + _CHUNK]
         errors = values[start : start + _CHUNK].astype(np.float64)
         errors -= truth
-        square, along = square + errors @ errors, along + errors @ truth
+        square, along = square + float(errors @ errors), along + float(errors @ truth)
     return square, along
 
 

@@ -93,7 +93,7 @@ class TorchStep(Step):
         self._batch, self.rows = self._read(batch)
         self.is_sharded = any(map(sharding.is_distributed, self._trained))
         self._values = {id(each): sharding.whole(each) for each in held.values()}
-        reduced = options.reduce_dtype and getattr(torch, options.reduce_dtype.name)
+        reduced: Any = options.reduce_dtype and getattr(torch, options.reduce_dtype.name)
         dtypes = {id(each): [each.dtype, reduced] for each in self._trained}
         for key, policy in policies.items():
             if policy.param_dtype and self._values[key].is_floating_point():
@@ -156,9 +156,9 @@ class TorchStep(Step):
                     own[table] = {name: copy(each) for name, each in own[table].items()}
                 own.update({name: copy(x) for name, x in own.items() if _is_constant(x)})
                 sharding.unshard_hooks(module)
-            with _eagerly(), seeded(self._device, self.options.seed):
-                with torch.autocast(self.device, enabled=False):
-                    yield copies
+            no_autocast = torch.autocast(self.device, enabled=False)  # the caller may be in one
+            with _eagerly(), seeded(self._device, self.options.seed), no_autocast:
+                yield copies
         finally:
             for own, kept in before:
                 own.clear()

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -167,7 +168,7 @@ class _Check:
         if self._step.narrowest == FLOAT16 and self._step.options.loss_scale == 1:
             advice += ", or give the step's loss_scale"
         if is_faint.any():
-            faint = _listed([names[at] for at in np.flatnonzero(is_faint)])
+            faint = _listed(list(compress(names, is_faint)))
             return f"rounding swamps the gradient of {faint}, where zeros would pass{advice}"
         distance = self._sharpest(limits)
         if limits.whole_lean > _FACTOR_TO_SEE or distance > _DISTANCE_TO_SEE:
@@ -188,11 +189,11 @@ class _Check:
         self.is_coarse = shortfall is not None
         resolution = {
             names[at]: float(limits.distance[at] / noise.norms[at])
-            for at in np.flatnonzero(~limits.is_zero)
+            for at in np.flatnonzero(~limits.is_zero).tolist()
         }
         notes = [f"one factor on all gradients shows from {_share(limits.whole_lean)}"]
         notes *= bool(resolution)
-        if zeros := [names[at] for at in np.flatnonzero(limits.is_zero & (noise.sizes > 0))]:
+        if zeros := list(compress(names, limits.is_zero & (noise.sizes > 0))):
             notes.append(f"the true gradient is zero, and held to its noise, in {_listed(zeros)}")
         verdict = "undecided" if shortfall else "pass"
         return self._row(verdict, shortfall or "", notes, resolution=resolution)

@@ -37,7 +37,7 @@ def check_gradients(
 
     For torch, `model` is a module whose `.grad`s are judged, and `batch` and `loss` are as in
     `compare`. For JAX and Flax, `model` is the function `loss_fn(params, batch)` that you
-    differentiate, `params` is its first argument (a pytree or an nnx module), and `grads` is judged.
+    differentiate, `params` is a pytree or an nnx module, and `grads` is what is judged.
 
     max_norm: the global norm that the step clipped to.
     autocast: the dtype of torch's autocast in the step. By default, that of the calling context.
