@@ -34,7 +34,12 @@ def loss(output, target):
     return F.cross_entropy(output.float(), target)
 
 
-def replicated(is_synced=True, own=lambda x: x.chunk(2)[rank], change=lambda batch: None):
+def replicated(
+    is_synced=True,
+    own=lambda x: x.chunk(2)[rank],
+    change=lambda batch: None,
+    around=lambda model: model,
+):
     model, batch = network()
     change(batch)
     model = nn.parallel.DistributedDataParallel(model)
@@ -43,7 +48,7 @@ def replicated(is_synced=True, own=lambda x: x.chunk(2)[rank], change=lambda bat
         for at, (x, y) in enumerate(zip(*(own(each).chunk(2) for each in batch), strict=True)):
             with nullcontext() if at and is_synced else model.no_sync():
                 (loss(model(x), y) / 2).backward()
-        report = truestep.check_gradients(model, batch, loss)
+        report = truestep.check_gradients(around(model), batch, loss)
     return report
 
 
@@ -51,17 +56,21 @@ def sharded(max_norm=None, **policy):
     model, batch = network()
     for each in (model[0], model):
         fully_shard(each, mp_policy=MixedPrecisionPolicy(**policy))
+    parameters = list(model.parameters())
     for _ in range(2):
         model.zero_grad()
         loss(model(batch[0].chunk(2)[rank]), batch[1].chunk(2)[rank]).backward()
+        with torch.no_grad():
+            model(batch[0])
         if max_norm:
-            nn.utils.clip_grad_norm_(model.parameters(), max_norm)
+            nn.utils.clip_grad_norm_(parameters, max_norm)
         report = truestep.check_gradients(model, batch, loss, max_norm)
     return report
 
 
 STEPS |= {
     "ddp": replicated,
+    "ddp_inside": lambda: replicated(around=nn.Sequential),
     "unsynced": lambda: replicated(False),
     "unsynced_in_turns": lambda: replicated(False, lambda x: x[rank::2]),
     "mean_of_means": lambda: replicated(change=lambda batch: batch[1][:4:2].fill_(-100)),

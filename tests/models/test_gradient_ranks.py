@@ -26,6 +26,7 @@ def test_two_gloo_ranks(ranks):
     first, second = ranks
     expected = {
         "ddp": ("pass", "gradients rank 1 float32: pass"),
+        "ddp_inside": ("pass", "0.module.0.weight"),
         "fsdp": ("pass", "0.weight"),
         "fsdp_clipped": ("pass", "is clipped"),
         "fsdp_bfloat16": ("pass", "rank 1 bfloat16"),

@@ -69,11 +69,13 @@ def test_nothing_is_changed():
             self.calls += 1
             self.seen += 1
             self.last = x
+            self.log.append(x)
             return super().forward(x.mul_(2))
 
     torch.manual_seed(0)
     model = Counting(nn.Linear(3, 4), nn.BatchNorm1d(4), nn.Linear(4, 2))
     model.seen, x, other = torch.zeros(()), torch.randn(6, 3), nn.Linear(2, 1)
+    model.log = []
     model[0].weight.grad = grad = torch.ones(4, 3)
     model[2].bias.register_post_accumulate_grad_hook(lambda _: pytest.fail("a hook ran"))
 
@@ -81,7 +83,7 @@ def test_nothing_is_changed():
         values = [*model.state_dict().values(), model.seen, x, grad, torch.get_rng_state()]
         held = [id(x) for p in (*model.parameters(), *other.parameters()) for x in (p, p.grad)]
         generators = random.getstate(), np.random.get_state()[1].tolist()
-        return [each.tolist() for each in values], held, list(vars(model)), generators
+        return [each.tolist() for each in values], held, [*vars(model), *model.log], generators
 
     before = state()
     for dropout in (0, 0.5):

@@ -28,7 +28,7 @@ _CALLS = (
     "custom_jvp_call",
     "custom_vjp_call",
 )
-_CHOICES = ("top_k", "approx_top_k", "sort", "argmax", "argmin")
+_CHOICES = ("top_k", "sort", "argmax", "argmin", "select_and_scatter_add", "ge", "gt", "le", "lt")
 _RANDOM = (
     "the loss draws random numbers, as dropout does, and the step's draws cannot be repeated; make "
     "it deterministic for the step and the check, or give micro_batches=1 if its key is the step's"

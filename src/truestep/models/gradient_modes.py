@@ -12,6 +12,7 @@ from truestep.comparison.pytorch.dispatch import KernelCall, reals, tensors
 
 _NARROW = (torch.float32, torch.bfloat16, torch.float16)  # a cast to 8 bits is a quantisation
 _CHOICES = ("topk", "sort", "argmax", "argmin", "max.dim", "min.dim")
+_JUMPS = ("sign", "sgn", "ge", "gt", "le", "lt", "floor", "ceil", "round")
 # The backward of each kink, and its argument that says which side was taken.
 _KINKS = {
     **dict.fromkeys(("threshold_backward", "leaky_relu_backward", "hardtanh_backward"), "self"),
@@ -55,13 +56,14 @@ class Watching(_Mode):
         self.dtypes: set[torch.dtype] = set()
         self.choices: Choices = defaultdict(list)
         self.generators: dict[torch.Generator, torch.Tensor] = {}  # the model's own, as they were
-        self.mixes_rows = False
+        self.mixes_rows = self.has_jumps = False
 
     def _run(self, call: KernelCall) -> Any:
         if (generator := call.arguments.get("generator")) is not None:
             self.generators.setdefault(generator, generator.get_state())
         if "batch_norm" in call.name and call.arguments.get("training", "stats" in call.name):
             self.mixes_rows |= len(call.arguments["input"]) > 1  # instance norm has one row
+        self.has_jumps |= call.name in _JUMPS and bool(reals(call.arguments))
         result = call.run()
         self.dtypes.update(each.dtype for each in reals(result))
         if (key := _choice(call)) and call.name not in _KINKS:

@@ -45,9 +45,11 @@ def nudges(size: int, narrowest: Format, rng: np.random.Generator, is_loud: bool
     In 16 bits no change is smaller than an ulp, so only a few elements get one.
     """
     length = min(size, _PATTERN)
-    share = 1 if is_loud or narrowest.precision > 16 else max(1 / 32, 0.5 / max(length, 1))
+    is_wide = narrowest.precision > 16
+    share = 1 if is_loud or is_wide else max(1 / 32, 0.5 / max(length, 1))
+    step = 1.5 * roundoff_of(narrowest) * (4 if is_loud and is_wide else 1)
     signs = rng.choice((-1.0, 0.0, 1.0), length, p=(share / 2, 1 - share, share / 2))
-    return np.asarray(1.5 * roundoff_of(narrowest) * signs, np.float32)
+    return np.asarray(step * signs, np.float32)
 
 
 def _sums(values: Array, true: Array) -> tuple[float, float]:
@@ -84,12 +86,12 @@ def _concentration(values: Array) -> float:
 class Limits:
     """What correct code stays within. The arrays have a number for each parameter."""
 
-    noise: Array  # the norm of a correct run's error
     distance: Array  # the most that the norm of the error may be
     lean: Array  # the most that Σe·t / Σt² may be
     whole_lean: float
     weights: Array  # of each parameter's lean in the whole one
     is_zero: Array  # the true gradient is zero, perhaps only by cancellation
+    is_faint: Array  # zeros would pass, or a gradient of the usual size where the true one is zero
 
 
 class Noise:
@@ -104,6 +106,7 @@ class Noise:
         stores: Sequence[Format],
         additions: Sequence[int],
         is_clipped: bool,
+        loss_scale: float,
     ) -> None:
         """Each gradient is the result of so many `additions` in its store's format."""
         self.true, self._narrowest = [np.asarray(x, np.float64) for x in true.parts], narrowest
@@ -116,7 +119,7 @@ class Noise:
         counts, self._roundoffs = np.array(additions), np.array(list(map(roundoff_of, stores)))
         # Equal addends are rounded alike, so their errors grow as the count and not as its root.
         self._drift = _TYPICAL * self._roundoffs * np.maximum(np.sqrt(counts + 1), 0.4 * counts)
-        least = [max(_least(each), _least(narrowest)) for each in stores]
+        least = [max(_least(each), _least(narrowest) / loss_scale) for each in stores]
         self._underflow = least * np.sqrt(self.sizes * counts) * _TYPICAL
         # A divisor and a clipping factor are rounded once for all, and a long sum stagnates.
         self._shared = roundoff_of(narrowest) + self._roundoffs * (counts / 16 + 2 * is_clipped)
@@ -157,7 +160,9 @@ class Noise:
         squares, along = np.stack(self._runs, 1)
         measured, count = np.sqrt(squares.mean(0)), len(self.true)
         typical = np.linalg.norm(self.norms) * np.sqrt(self.sizes / self.sizes.sum())
-        is_zero = (8 * self.norms <= measured) | (self.norms <= 2.0**-44 * typical)
+        # An ε in a norm leaves a little of what would cancel.
+        is_next_to_zero = (8 * self.norms <= measured) & (8 * measured <= typical)
+        is_zero = is_next_to_zero | (self.norms <= 2.0**-44 * typical)
         added = np.hypot(
             self._drift * self._partial_sums,
             _TYPICAL * roundoff_of(self._narrowest) * self._addends,
@@ -176,7 +181,8 @@ class Noise:
         weights /= weights.sum() or 1
         lean = _lean_limit(leans, scatter, group_limit(1, count)) + self._shared
         whole = _lean_limit(leans @ weights, scatter @ weights, LONE_LIMIT) + self._shared @ weights
-        return Limits(noise, distance, lean, float(whole), weights, is_zero)
+        is_faint = distance > np.where(is_zero, typical, self.norms)
+        return Limits(distance, lean, float(whole), weights, is_zero, is_faint & (self.sizes > 0))
 
     def leans(self, limits: Limits) -> Array:
         """By how much each gradient is longer than the true one, along it."""
@@ -206,4 +212,4 @@ def _raised(values: Array, at: int, least: float) -> Array:
 
 def _lean_limit(leans: Array, scatter: Any, deviations: Any) -> Any:
     spread = leans.std(0, ddof=1) if len(leans) > 1 else abs(leans[0])
-    return abs(leans.mean(0)) + deviations * np.hypot(spread, scatter)
+    return 2 * abs(leans.mean(0)) + deviations * np.hypot(spread, scatter)

@@ -88,8 +88,16 @@ def fsdp_policy(module: Any) -> Any:
     return module._get_fsdp_state()._mp_policy if hasattr(module, "_get_fsdp_state") else None
 
 
-def unshard_hooks(module: torch.nn.Module) -> None:
-    """Gives the module new tables of hooks, in which FSDP's casts stand for its own hooks."""
+def reshard(module: Any) -> None:
+    """After a forward pass alone, FSDP leaves gathered parameters in view, which have no `.grad`."""
+    if fsdp_policy(module):
+        module.reshard()
+
+
+def make_local(module: torch.nn.Module) -> None:
+    """Sets attributes under which the module talks to no rank. FSDP's casts stay."""
+    if isinstance(module, torch.nn.parallel.DistributedDataParallel):
+        vars(module)["forward"] = module.module
     if (policy := fsdp_policy(module)) is None:
         return
     casts: dict[str, Callable[..., Any]] = {

@@ -53,7 +53,7 @@ class Step(ABC):
     narrowest: Format
     randomness: str | None = None  # why no run can repeat the step's, and what to do
     mixes_rows: bool = False  # by batch norm
-    has_choices: bool = False  # such as routing, which rounding may flip
+    has_choices: bool = False  # such as routing or the side of a kink, which rounding may flip
 
     def __init__(self, options: StepOptions, ranks: Ranks) -> None:
         self.options, self.ranks, self.notes = options, ranks, []

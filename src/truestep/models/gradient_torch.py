@@ -80,6 +80,8 @@ class TorchStep(Step):
             raise UsageError("a torch model needs a loss, such as loss=lambda output: output.loss")
         self._setup = setup = ModuleSetup(_unwrapped(model), loss, None)
         self._feeder, self._modules = Feeder(setup.module, loss), list(setup.modules().values())
+        for each in self._modules:
+            sharding.reshard(each)
         held = setup.tensors()
         trained = {name: x for name, x in held.items() if isinstance(x, torch.nn.Parameter)}
         if frozen := [name for name, x in trained.items() if not x.requires_grad]:
@@ -114,7 +116,7 @@ class TorchStep(Step):
         found: list[torch.Tensor] = []
 
         def keep(tensor: torch.Tensor) -> torch.Tensor:
-            found.append(tensor.detach().to(self._device))
+            found.append(tensor.detach())
             return found[-1]
 
         batch, digest = map_tensors(batch, keep), hashlib.sha256()
@@ -149,20 +151,16 @@ class TorchStep(Step):
                 copies[id(value)] = widened(made) if change is widened else made
             return copies[id(value)]
 
-        before = [(vars(each), dict(vars(each))) for each in self._modules]
-        try:
-            for module, (own, _) in zip(self._modules, before, strict=True):
+        with _restoring(self._modules):
+            for module in self._modules:
+                own = vars(module)
                 for table in ("_parameters", "_buffers"):
                     own[table] = {name: copy(each) for name, each in own[table].items()}
                 own.update({name: copy(x) for name, x in own.items() if _is_constant(x)})
-                sharding.unshard_hooks(module)
+                sharding.make_local(module)
             no_autocast = torch.autocast(self.device, enabled=False)  # the caller may be in one
             with _eagerly(), seeded(self._device, self.options.seed), no_autocast:
                 yield copies
-        finally:
-            for own, kept in before:
-                own.clear()
-                own.update(kept)
 
     def _loss(self, batch: Any, change: Change = torch.clone) -> torch.Tensor:
         setup, dtype = self._setup, None if change is widened else self._autocast
@@ -245,7 +243,8 @@ class TorchStep(Step):
         self.randomness = _RANDOM if watching.generators else self.randomness
         self.narrowest = _format(*watching.dtypes, self._trained[0].dtype)
         self.mixes_rows, self._choices = watching.mixes_rows, watching.choices
-        self.has_choices, self._has_kinks = bool(self._choices), watching.has_kinks
+        self._has_kinks = watching.has_kinks
+        self.has_choices = bool(self._choices) or watching.has_kinks or watching.has_jumps
         return found
 
     def hold_kinks(self) -> bool:
@@ -266,7 +265,7 @@ class TorchStep(Step):
                 part.addcmul_(part, changes[: part.shape[-1]])
             return values if values.is_contiguous() else values.copy_(flat.view(values.shape))
 
-        mode = Choosing(self._choices) if self.has_choices and not is_loud else nullcontext()
+        mode = Choosing(self._choices) if self._choices and not is_loud else nullcontext()
         return self._run(mode, nudge, random_scale(rng))
 
     def of_rows(self, rows: Array) -> Gradient:
@@ -302,15 +301,27 @@ def _require_usable(
         raise UsageError("no parameter of the model requires a gradient")
 
 
+@contextmanager
+def _restoring(modules: Sequence[torch.nn.Module]) -> Iterator[None]:
+    """Puts back the modules' attributes, and what the lists and dicts among them held."""
+    tables = [vars(each) for each in modules]
+    holders = [*tables, *(x for each in tables for x in each.values() if type(x) in (list, dict))]
+    before = [each.copy() for each in holders]
+    try:
+        yield
+    finally:
+        for holder, held in zip(holders, before, strict=True):
+            holder.clear()
+            (holder.extend if isinstance(holder, list) else holder.update)(held)
+
+
 def _is_constant(value: Any) -> bool:
     return isinstance(value, torch.Tensor) and not value.requires_grad
 
 
 def _eagerly() -> AbstractContextManager[Any]:
     """Compiled code would be compiled again for each kind of run."""
-    if "torch._dynamo" not in sys.modules:
-        return nullcontext()
-    if hasattr(torch.compiler, "set_stance"):
+    if "torch._dynamo" in sys.modules and hasattr(torch.compiler, "set_stance"):
         stance: AbstractContextManager[Any] = torch.compiler.set_stance("force_eager")
         return stance
     return nullcontext()

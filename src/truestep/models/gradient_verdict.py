@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from truestep.core.errors import TruestepError, summarize
+from truestep.core.errors import summarize
 from truestep.core.formats import FLOAT16, Format
 from truestep.judge.results import Counterexample, Report, Result, environment
 from truestep.models.gradient_causes import Explanation, Shares, by_a_factor
@@ -34,8 +34,8 @@ _STATEFUL = (
     "layers that keep state in evaluation mode for the step and the check"
 )
 _FLIPPED = (
-    "rounding may have flipped a choice, such as an expert's; try another batch, or a step in "
-    "float32"
+    "rounding may have flipped a choice, such as an expert or the side of a ReLU; try another "
+    "batch, or a step in float32"
 )
 _OVERFLOW = "float16 may have overflowed at this loss scale; check a step that the scaler keeps"
 
@@ -74,8 +74,6 @@ class _Check:
             true = step.true()
             if not true.is_finite:
                 raise FloatingPointError("its gradient is not finite")
-        except TruestepError:
-            raise
         except Exception as error:
             self._notes.append(
                 f"the model does not run in float64 ({summarize(error)}), so the truth is its "
@@ -90,6 +88,7 @@ class _Check:
             stores=step.stores,
             additions=list(map(self._additions, step.stores)),
             is_clipped=bool(is_clipped),
+            loss_scale=step.options.loss_scale,
         )
         noise.add(first)
         del first, true
@@ -122,8 +121,6 @@ class _Check:
             return None
         try:
             shares = Shares(self._step, self._noise)
-        except TruestepError:
-            raise
         except Exception:  # the loss may hold the targets of the whole batch
             return None
         for each in shares.addends() if shares.misfit <= 1 else ():
@@ -163,13 +160,12 @@ class _Check:
             return "the model's gradient is not finite once its parameters move by a rounding"
         if limits.is_zero.all():
             return "the true gradient is zero, so no wrong factor could show"
-        is_faint = ~limits.is_zero & (limits.distance > noise.norms)
         advice = "; try a step in float32" * (self._step.narrowest.precision <= 16)
         if self._step.narrowest == FLOAT16 and self._step.options.loss_scale == 1:
             advice += ", or give the step's loss_scale"
-        if is_faint.any():
-            faint = _listed(list(compress(names, is_faint)))
-            return f"rounding swamps the gradient of {faint}, where zeros would pass{advice}"
+        if limits.is_faint.any():
+            faint = _listed(list(compress(names, limits.is_faint)))
+            return f"rounding swamps the gradient of {faint}{advice}"
         distance = self._sharpest(limits)
         if limits.whole_lean > _FACTOR_TO_SEE or distance > _DISTANCE_TO_SEE:
             return (
