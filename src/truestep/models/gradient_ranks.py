@@ -89,7 +89,7 @@ def fsdp_policy(module: Any) -> Any:
 
 
 def reshard(module: Any) -> None:
-    """After a forward pass alone, FSDP leaves gathered parameters in view, which have no `.grad`."""
+    """After a forward pass alone, FSDP shows gathered parameters, which have no `.grad`."""
     if fsdp_policy(module):
         module.reshard()
 

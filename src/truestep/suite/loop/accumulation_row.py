@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from fractions import Fraction
 from functools import lru_cache, partial
 from typing import ClassVar
 
@@ -34,10 +35,17 @@ class AccumulationCase:
     grads: Gradients
     windows: tuple[Counts, ...]  # the examples in each micro-batch of each window
     spare: int = 0  # by how many micro-batches even the longest window is short
+    ranks: int = 1
+    factor: Fraction = Fraction(1)  # a misreading, in which the result is so many times too large
 
     @property
     def window(self) -> int:
         return max(map(len, self.windows)) + self.spare
+
+    @property
+    def own_window(self) -> int:
+        """Of each rank."""
+        return -(-self.window // self.ranks)
 
 
 _ONE = Gradients(((1,),), "counting")
@@ -57,17 +65,28 @@ class AccumulationRow(LoopRow[AccumulationCase]):
     FAULTS: ClassVar = {
         "the counts are ignored, which gives a mean of means": lambda case: replace(
             case, windows=tuple((1,) * len(each) for each in case.windows)
-        )
+        ),
+        "it is divided by the world size twice": lambda case: replace(
+            case, factor=Fraction(1, case.ranks)
+        ),
+        "it is summed over the ranks, and not averaged": lambda case: replace(
+            case, factor=Fraction(case.ranks)
+        ),
     }
 
     def _fixed_cases(self) -> Iterable[AccumulationCase]:
-        return _FIXED
+        return map(self._dealt, _FIXED)
 
     def _costly_cases(self) -> Iterable[AccumulationCase]:
-        return [AccumulationCase(Gradients(((LARGE,),)), ((1, 2),))]
+        return [self._dealt(AccumulationCase(Gradients(((LARGE,),)), ((1, 2),)))]
 
     def _generated_cases(self) -> Iterable[AccumulationCase]:
-        return _drawn(self._setup.seed)
+        return map(self._dealt, _drawn(self._setup.seed))
+
+    def _dealt(self, case: AccumulationCase) -> AccumulationCase:
+        ranks = self._target.ranks
+        windows = tuple((*each, *[1] * (-len(each) % ranks)) for each in case.windows)
+        return replace(case, windows=windows, ranks=ranks)
 
     def _drive(
         self, case: AccumulationCase, asked: AccumulationCase, oracle: Oracle, tally: Tally
@@ -79,31 +98,39 @@ class AccumulationRow(LoopRow[AccumulationCase]):
             streams, first = range(first, first + len(counts)), first + len(counts)
             batches = [case.grads.arrays(self._format, self._setup.seed, at) for at in streams]
             self._shown = "result"
-            samples = list(_samples(batches, self._window(case, batches, counts)))
-            self._shown = "result[{}]"
-            judge_elements(
-                samples, partial(_expected, meant, oracle.assumptions), tally, PERIOD, {}
-            )
+            expected = partial(_expected, meant, asked.factor, oracle.assumptions)
+            for source in self._window(case, batches, counts):
+                self._shown = source
+                samples = list(_samples(batches, self._arrays(source, len(case.grads.shapes))))
+                self._shown = source + "[{}]"
+                judge_elements(samples, expected, tally, PERIOD, {})
 
     def _window(
         self, case: AccumulationCase, batches: Sequence[Sequence[Array]], counts: Counts
-    ) -> list[Array]:
+    ) -> list[str]:
+        """Source text for each rank's result."""
         is_class = self._binding.origin.is_class
         names, given = [f"grads{at}" for at in range(len(counts))], []
         for name, batch, count in zip(names, batches, counts, strict=True):
             given += self._give(name, batch, case.grads)
             if is_class:
                 self._run(f"accumulator.add({name}, {count})")
+        leading = f"[{', '.join(names)}]", repr(list(counts))
+        if case.ranks > 1:
+            self._call_on_ranks("accumulate_on_ranks", leading, {"window": case.own_window})
+            return [f"result[{rank}]" for rank in range(case.ranks)]
         if is_class:
             self._run("result = accumulator.take()")
         else:
-            leading = f"[{', '.join(names)}]", repr(list(counts))
             self._call("result", leading, {"window": case.window})
         if not all(map(same_values, given, (each for batch in batches for each in batch))):
             self._hazards.add("a micro-batch's gradient is overwritten")
-        return self._arrays("result", len(case.grads.shapes))
+        return ["result"]
 
     def _simpler(self, case: AccumulationCase) -> Iterator[AccumulationCase]:
+        return (each for each in self._smaller(case) if each == self._dealt(each))
+
+    def _smaller(self, case: AccumulationCase) -> Iterator[AccumulationCase]:
         windows = case.windows
         for kept in subsets(len(windows)):
             fewer = tuple(windows[at] for at in kept)
@@ -114,7 +141,7 @@ class AccumulationRow(LoopRow[AccumulationCase]):
             yield from (replace(case, windows=with_item(windows, at, x)) for x in _plainer(counts))
 
     def _described(self, case: AccumulationCase) -> tuple[Sequence[Shape], Options]:
-        window = {"window": case.window} if "window" in self._binding.arguments else {}
+        window = {"window": case.own_window} if "window" in self._binding.arguments else {}
         return case.grads.shapes, {"counts": list(case.windows[-1]), **window}
 
 
@@ -133,10 +160,11 @@ def _samples(batches: Sequence[Sequence[Array]], results: Sequence[Array]) -> It
 
 
 def _expected(
-    counts: Counts, assumptions: Assumptions, inputs: Mapping[str, Floats]
+    counts: Counts, factor: Fraction, assumptions: Assumptions, inputs: Mapping[str, Floats]
 ) -> dict[str, Expected]:
     grads = [variable(name, each.shape) for name, each in inputs.items()]
-    return expect({"result": accumulated(grads, counts)}, inputs, assumptions)
+    mean = accumulated(grads, counts)
+    return expect({"result": mean if factor == 1 else mean * factor}, inputs, assumptions)
 
 
 @lru_cache(maxsize=8)

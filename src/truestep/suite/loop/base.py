@@ -25,6 +25,7 @@ from truestep.judge.failure import Failure, Refusal, require_array
 from truestep.judge.results import Counterexample, Result, counterexample_of, element_source
 from truestep.judge.steps import Oracle
 from truestep.suite.loop.gradients import Gradients
+from truestep.suite.loop.ranks import close_ranks
 from truestep.suite.row import Row, RowTarget, Setup
 
 Case = TypeVar("Case")
@@ -40,9 +41,13 @@ class LoopTarget(RowTarget):
     dialect: str = ""
     reads_grad: bool = False  # it takes torch parameters, and finds the gradients in `.grad`
     formats: tuple[Format, ...] | None = None  # those that it has by default; None is all
+    ranks: int = 1  # among which the gradients or the micro-batches are dealt out
 
     def run(self, setup: Setup) -> Result:
-        return self.row(self, setup).run()
+        try:
+            return self.row(self, setup).run()
+        finally:
+            close_ranks()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -74,7 +79,14 @@ class LoopRow(Row[Case]):
 
     def try_out(self, case: Case) -> None:
         """Raises Failure or Refusal."""
-        self._play(case, self._oracle, Tally())
+        try:
+            self._play(self._dealt(case), self._oracle, Tally())
+        finally:
+            close_ranks()
+
+    def _dealt(self, case: Case) -> Case:
+        """A case like it, of which each rank can take an equal part."""
+        return case
 
     def _begin(self) -> None:
         self._transcript = Transcript(get_library(self._target.library))
@@ -115,6 +127,12 @@ class LoopRow(Row[Case]):
     def _call(self, result: str, leading: Sequence[str], options: Options) -> None:
         """Calls the target itself."""
         line = f"{result} = $target({', '.join([*leading, '**$options'])})"
+        self._run(line, target=self._binding.origin, options=self._binding.all_keywords(options))
+
+    def _call_on_ranks(self, helper: str, leading: Sequence[str], options: Options) -> None:
+        """Through a function of the module `ranks`."""
+        self._transcript.include(f"from truestep.suite.loop.ranks import {helper}")
+        line = f"result = {helper}($target, {self._target.ranks}, {', '.join(leading)}, **$options)"
         self._run(line, target=self._binding.origin, options=self._binding.all_keywords(options))
 
     def _construct(self, result: str, options: Options) -> None:

@@ -1,5 +1,6 @@
 """The targets for each subject of this package: ours, torch's or a user's."""
 
+import os
 import warnings
 from collections.abc import Iterator
 from dataclasses import replace
@@ -9,6 +10,7 @@ from truestep.adapters.devices import current_device, require_cpu
 from truestep.adapters.libraries import PATH_FLAGS, chosen_paths, get_library
 from truestep.adapters.loading import OTHER_SUBJECTS, Origin, is_subclass, require_installed
 from truestep.adapters.users.callee import likely_libraries
+from truestep.core import attributes as read
 from truestep.core.errors import UsageError, unknown
 from truestep.core.formats import FLOAT32, FLOAT64
 from truestep.core.options import Options, as_floats
@@ -60,7 +62,9 @@ def loop_targets(
     """`name` is one of `NAMES`, with or without `@dialect`."""
     subject, dialect = _split(name)
     if isinstance(source, Origin):
-        return [_with_library(_target(source, subject, dialect, settings, renames))]
+        ranks = read.at_least("ranks", settings.get("ranks", 1), 1) if subject in _PLAIN else 1
+        own = {name: x for name, x in settings.items() if name != "ranks" or subject not in _PLAIN}
+        return [_with_library(_on_ranks(_target(source, subject, dialect, own, renames), ranks))]
     if subject not in offered(source):
         raise UsageError(f"the {source} target has no {subject}")
     if source == "torch":
@@ -190,12 +194,27 @@ def _require_methods(origin: Origin, *methods: str) -> None:
             raise UsageError(f"the class {origin.name} has no method {name}")
 
 
+def _on_ranks(target: LoopTarget, ranks: int) -> LoopTarget:
+    if ranks == 1:
+        return target
+    require_cpu("a function on several ranks")
+    torch = require_installed("torch", "a check on several ranks")
+    if target.binding.origin.is_class:
+        raise UsageError("on several ranks, the target must be a function and not a class")
+    if not hasattr(os, "fork") or not torch.distributed.is_available():
+        raise UsageError("a check on several ranks needs fork and torch.distributed")
+    if torch.distributed.is_initialized():
+        raise UsageError("the check starts its own ranks, so run it outside torch.distributed")
+    return replace(target, ranks=ranks, variant=f"{ranks} ranks")
+
+
 def _with_library(target: LoopTarget) -> LoopTarget:
     """The first library on whose arrays a plain call gives a result, right or wrong."""
     if target.subject not in _PLAIN:
         return target
     problems = []
-    for library in (x for x in likely_libraries(target.binding.origin) if x != "jax"):
+    libraries = ["torch"] if target.ranks > 1 else likely_libraries(target.binding.origin)
+    for library in (each for each in libraries if each != "jax"):
         ways = [replace(target, library=library)]
         if (library, target.subject) == ("torch", "clip_grad_norm"):
             ways.append(replace(target, library=library, reads_grad=True))

@@ -34,7 +34,9 @@ class ClipCase:
     grads: Gradients
     max_norm: float = 1.0
     dialect: str = ""
+    ranks: int = 1
     is_apart: bool = False  # a misreading, in which each tensor has its own norm
+    shards: int = 1  # another, in which each rank has
     widened: frozenset[int] = frozenset()  # the tensors that hold their values in a wider dtype
 
 
@@ -64,6 +66,9 @@ class ClippingRow(LoopRow[ClipCase]):
         "nothing is added to the norm, as in clip_grad_norm": lambda case: replace(
             case, dialect=""
         ),
+        "each rank clips by the norm of its own shard": lambda case: replace(
+            case, shards=case.ranks
+        ),
     }
 
     def _fixed_cases(self) -> Iterable[ClipCase]:
@@ -81,7 +86,12 @@ class ClippingRow(LoopRow[ClipCase]):
         """If the limit is held, the gradients are scaled to meet it instead."""
         limit = self._binding.fixed.get("max_norm", case.max_norm)
         grads = replace(case.grads, size=case.grads.size * (limit / case.max_norm))
-        return replace(case, grads=grads, max_norm=limit, dialect=self._target.dialect)
+        return self._dealt(replace(case, grads=grads, max_norm=limit, dialect=self._target.dialect))
+
+    def _dealt(self, case: ClipCase) -> ClipCase:
+        shapes, ranks = case.grads.shapes, self._target.ranks
+        grads = replace(case.grads, shapes=(*shapes, *[(1,)] * (-len(shapes) % ranks)))
+        return replace(case, grads=grads, ranks=ranks)
 
     def _play(self, case: ClipCase, oracle: Oracle, tally: Tally) -> None:
         try:
@@ -105,7 +115,7 @@ class ClippingRow(LoopRow[ClipCase]):
             x.astype(self._wider.dtype) if i in case.widened else x for i, x in enumerate(grads)
         ]
         self._give("grads", grads, case.grads)
-        where, norm_source = self._clip(case.max_norm)
+        where, norm_sources = self._clip(case.max_norm)
         results = self._arrays(where, len(grads))
         for at, (grad, result) in enumerate(zip(grads, results, strict=True)):
             require_form(f"{where}[{at}]", result, grad.shape, grad)
@@ -118,8 +128,10 @@ class ClippingRow(LoopRow[ClipCase]):
         inputs = {f"grad{at}": floats(x.reshape(-1)[kept[at]]) for at, x in enumerate(grads)}
         variables = [variable(name, each.shape) for name, each in inputs.items()]
         clipped, norm = clip(variables, Fraction(case.max_norm), asked.dialect)
-        if asked.is_apart:
-            clipped = [clip([x], Fraction(case.max_norm), asked.dialect)[0][0] for x in variables]
+        if (count := len(variables) if asked.is_apart else asked.shards) > 1:
+            limit = Fraction(case.max_norm)
+            parts = [clip(variables[at::count], limit, asked.dialect)[0] for at in range(count)]
+            clipped = [each for turn in zip(*parts, strict=True) for each in turn]
         outputs = dict(zip(inputs, clipped, strict=True)) | {"norm": norm}
         expected = expect(outputs, inputs, oracle.assumptions)
         self._shown = f"{where}[{{}}]"
@@ -129,11 +141,16 @@ class ClippingRow(LoopRow[ClipCase]):
                 index = tuple(map(int, np.unravel_index(kept[at][found.index], grads[at].shape)))
                 element = {"grad": float(before[found.index])}
                 raise outside_bound(replace(found, index=index), at, element)
-        if norm_source:
-            self._judge_number("norm", norm_source, expected["norm"], tally)
+        for source in norm_sources if asked.shards == 1 else ():
+            self._judge_number("norm", source, expected["norm"], tally)
 
-    def _clip(self, max_norm: float) -> tuple[str, str | None]:
-        """Source text for the clipped gradients, and for the norm if the target gives it."""
+    def _clip(self, max_norm: float) -> tuple[str, list[str]]:
+        """Source text for the clipped gradients, and for each norm that the target gives."""
+        if self._target.ranks > 1:
+            leading = ["grads", str(self._target.reads_grad)]
+            self._call_on_ranks("clip_on_ranks", leading, {"max_norm": max_norm})
+            norms = enumerate(self._transcript.evaluate("result[1]"))
+            return "result[0]", [f"result[1][{rank}]" for rank, x in norms if x is not None]
         argument = "grads"
         if self._target.reads_grad:
             self._run("params = [torch.zeros_like(g, requires_grad=True) for g in grads]")
@@ -142,18 +159,19 @@ class ClippingRow(LoopRow[ClipCase]):
         self._call("result", [argument], {"max_norm": max_norm})
         match self._transcript.evaluate("result"):
             case (list() | tuple(), _):
-                return "result[0]", "result[1]"
+                return "result[0]", ["result[1]"]
             case list() | tuple():
-                return "result", None
+                return "result", []
             case result:
                 if self._target.reads_grad:
                     self._run("grads = [p.grad for p in params]")
                 if result is not None and not hasattr(result, "__float__"):
                     raise Failure("type", "the result is no list of gradients, norm or None")
-                return "grads", None if result is None else "result"
+                return "grads", [] if result is None else ["result"]
 
     def _simpler(self, case: ClipCase) -> Iterator[ClipCase]:
-        yield from (replace(case, grads=each) for each in case.grads.simpler())
+        simpler = (replace(case, grads=each) for each in case.grads.simpler())
+        yield from (each for each in simpler if each == self._dealt(each))
         if "max_norm" not in self._binding.fixed:
             yield replace(case, max_norm=1.0)
 
