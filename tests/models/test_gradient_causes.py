@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from gradient_support import RECIPES, accumulate, built, loss_of, split
+from gradient_support import RECIPES, accumulate, built, loss_of, small, split
 from torch.nn.utils import clip_grad_norm_
 
 from truestep import check_gradients
@@ -84,6 +84,19 @@ def test_a_fault_is_named_in_bfloat16(fault):
 @pytest.mark.parametrize("name", ["LlamaForCausalLM", "MixtralForCausalLM"])
 def test_a_fault_is_named_in_other_recipes(name, recipe, fault):
     said(name, recipe, fault)
+
+
+def test_a_loss_that_cannot_be_accumulated_is_named(tmp_path):
+    def contrastive(output):
+        return (output @ output.T).logsumexp(1).mean()
+
+    model, (x, _) = small()
+    for each in x.chunk(2):
+        (contrastive(model(each)) / 2).backward()
+    report = check_gradients(model, x, contrastive)
+    report.write_html(tmp_path / "report.html")
+    assert report.as_dict()["verdict"] == "fail"
+    assert "do not add up" in (tmp_path / "report.html").read_text("utf-8")
 
 
 def test_a_large_batch_is_split_as_the_step_split_it():

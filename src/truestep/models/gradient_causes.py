@@ -68,6 +68,8 @@ def _causes_of(factor: float, step: Step, noise: Noise, slack: float, norm: floa
         yield "it was too large by some factor, and then clipped"
         return
     count, is_large = max(factor, 1 / factor), factor > 1
+    if limit is None and not is_large and is_near(float(f"{length:.1g}"), length):
+        yield f"it was clipped to a norm of {length:.1g} (give max_norm={length:.1g})"
     power, whole = 2 ** round(math.log2(count)), round(count)
     if power >= _LEAST_LOSS_SCALE and is_near(power, count):
         if is_large:
@@ -86,10 +88,6 @@ def _causes_of(factor: float, step: Step, noise: Noise, slack: float, norm: floa
             yield from ["an earlier backward on this batch was not cleared"] * (whole == 2)
         else:
             yield f"it was divided by the count of {counted} twice"
-    elif not is_large and limit is None and is_near(float(f"{length:.1g}"), length):
-        yield f"it was clipped to a norm of {length:.1g}; give max_norm={length:.1g}"
-    elif step.is_sharded and limit is None and not is_large:
-        yield "it was clipped; give max_norm"
     else:
         yield "the loss was divided by a wrong count of tokens, rows or micro-batches"
 

@@ -74,7 +74,7 @@ def _functional(function: Any, params: Any) -> tuple[Callable[[Any, Any], Any], 
     if not (nnx and isinstance(params, nnx.Module)):
         return function, params
     graph, state = nnx.split(params)
-    return lambda state, batch: function(nnx.merge(graph, state, copy=True), batch), state
+    return lambda state, batch: function(nnx.merge(graph, state), batch), state
 
 
 class JaxStep(Step):
@@ -112,7 +112,9 @@ class JaxStep(Step):
         self._leaves, self._arrays = leaves, [jnp.asarray(x) for x in leaves if _is_array(x)]
         self._others = [x for name, x in self._held.items() if name not in given and _is_array(x)]
         self.rows = rows_of([each.shape for each in self._arrays])
-        self._compiled = jax.jit(jax.grad(self._loss))
+        # XLA may skip roundings, and a step that is compiled in other pieces skips others.
+        every_rounding = {"xla_allow_excess_precision": False}
+        self._compiled = jax.jit(jax.grad(self._loss), compiler_options=every_rounding)
 
     def _loss(self, trained: Any, others: Any, arrays: Any, scale: Any) -> Any:
         own, others, arrays = (
@@ -138,6 +140,8 @@ class JaxStep(Step):
     def _gradient(self, grads: Sequence[Any], scale: float, is_clipped: bool = True) -> Gradient:
         parts = [np.asarray(each, np.float64).reshape(-1) / scale for each in grads]
         norm = float(np.sqrt(sum(np.einsum("i,i", each, each) for each in parts)))
+        if is_clipped and self.options.max_norm is not None:
+            norm = float(_own_norm(grads, scale))
         factor = self.clip_factor(norm) if is_clipped else 1
         return Gradient(parts if factor == 1 else [each * factor for each in parts], norm)
 
@@ -185,6 +189,12 @@ class JaxStep(Step):
         return self._gradient(
             self._compiled(self._trained, self._others, arrays, scale), scale, False
         )
+
+
+@jax.jit
+def _own_norm(grads: Sequence[Any], scale: float) -> Any:
+    """As optax has it: in the gradients' own dtypes, which has errors of its own."""
+    return jnp.sqrt(sum(jnp.sum(jnp.square(each / scale)) for each in grads))
 
 
 def _bodies(equation: Any) -> Iterator[Any]:

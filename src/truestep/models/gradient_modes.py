@@ -61,7 +61,8 @@ class Watching(_Mode):
     def _run(self, call: KernelCall) -> Any:
         if (generator := call.arguments.get("generator")) is not None:
             self.generators.setdefault(generator, generator.get_state())
-        if "batch_norm" in call.name and call.arguments.get("training", "stats" in call.name):
+        is_training = call.arguments.get("training", call.name.endswith(("_stats", "with_update")))
+        if "batch_norm" in call.name and is_training:
             self.mixes_rows |= len(call.arguments["input"]) > 1  # instance norm has one row
         self.has_jumps |= call.name in _JUMPS and bool(reals(call.arguments))
         result = call.run()

@@ -170,7 +170,11 @@ class Noise:
         # What cancels exactly in every run need not do so in another order.
         leftover = is_zero * typical * min(roundoff_of(self._narrowest), 2.0**-24)
         added = np.hypot(added, self._underflow + leftover)
-        noise, sizes = np.hypot(measured, added), np.maximum(self.sizes, 1)
+        # A nudge does not move such a zero, so its noise has not had a wide format's margin.
+        margin = np.where(
+            is_zero, roundoff_of(self._narrowest) / float(self._narrowest.roundoff), 1
+        )
+        noise, sizes = np.hypot(measured * margin, added), np.maximum(self.sizes, 1)
         # A flipped kink is rare and large, so the worst run counts beside the mean.
         distance = self._shared * self.norms + np.maximum(
             noise * group_limit(sizes, sizes * count, squares), 1.5 * np.sqrt(squares.max(0))

@@ -217,7 +217,7 @@ class TorchStep(Step):
             if states != _random_states(self._device):
                 self.randomness = _RANDOM
         for each, parameter in zip(ours, self._trained, strict=True):
-            if each.grad is not None:
+            if each.grad is not None:  # under FSDP it is widened, and its stand-in must follow
                 grad = each.grad.to_dense()
                 each.grad = None
                 each.data = grad.to(torch.promote_types(grad.dtype, parameter.dtype))
@@ -269,7 +269,8 @@ class TorchStep(Step):
         return self._run(mode, nudge, random_scale(rng))
 
     def of_rows(self, rows: Array) -> Gradient:
-        with warnings.catch_warnings(action="ignore"):  # of targets that the loss holds
+        with warnings.catch_warnings(action="ignore"):
+            warnings.filterwarnings("error", "Using a target size")  # the loss holds its targets
             return self._run(nullcontext(), rows=rows)
 
     def is_stateful(self) -> bool:

@@ -37,6 +37,10 @@ _FLIPPED = (
     "rounding may have flipped a choice, such as an expert or the side of a ReLU; try another "
     "batch, or a step in float32"
 )
+_NO_SUM = (
+    "micro-batches or ranks were used, though the gradients of this loss on parts of the batch do "
+    "not add up to that of the whole, as with a contrastive or load-balancing loss"
+)
 _OVERFLOW = "float16 may have overflowed at this loss scale; check a step that the scaler keeps"
 
 
@@ -61,7 +65,8 @@ class _Check:
     def __init__(self, step: Step) -> None:
         self._step, self._notes = step, [_SCOPE]
         self._rng = np.random.default_rng(step.options.seed)
-        self._ratio, self.is_coarse = 0.0, False
+        self._runs, self._ratio = 1, 0.0  # the first run is one of the noise too
+        self.is_coarse = False  # nothing was beyond the noise, but a fault could hide in it
 
     def result(self) -> Result:
         step, agree = self._step, self._step.ranks.any
@@ -99,10 +104,10 @@ class _Check:
             )
         if agree(not step.got.is_finite):
             return self._not_finite()
-        self._run(_FIRST_RUNS)
+        self._run_up_to(_FIRST_RUNS)
         # Few runs can also overstate the noise.
         if agree(self._ratio > 1 or self._shortfall(noise.limits()) is not None):
-            self._run(_MORE_RUNS - _FIRST_RUNS + 1)
+            self._run_up_to(_MORE_RUNS)
         return self._confirmed() if agree(self._ratio > 1) else self._within_limits()
 
     def _additions(self, store: Format) -> int:
@@ -111,10 +116,10 @@ class _Check:
             return given * self._step.ranks.count
         return min(max(self._step.rows, 8), int(1 / (8 * store.roundoff)))
 
-    def _run(self, count: int, is_loud: bool = False) -> None:
-        for _ in range(count - (self._noise.runs == 1)):
+    def _run_up_to(self, total: int, is_loud: bool = False) -> None:
+        for _ in range(self._runs, total):
             self._noise.add(self._step.nudged(self._rng, is_loud))
-        self._ratio = self._noise.worst_ratio()
+        self._runs, self._ratio = total, self._noise.worst_ratio()
 
     def _shares(self) -> Shares | None:
         if self._step.rows < 2:
@@ -133,13 +138,14 @@ class _Check:
         step, noise, agree = self._step, self._noise, self._step.ranks.any
         shares = self._shares()
         if agree(1 < self._ratio < _GROSS):
-            self._run(_ALL_RUNS - _MORE_RUNS)
+            self._run_up_to(_ALL_RUNS)
         is_wrong, limits = self._ratio > 1, noise.limits()
         found = None
         if is_wrong:
             found = by_a_factor(step, noise, limits, self._norm)
             found = found or (shares.explanation() if shares else None)
-        kept = self._failure(limits, found) if is_wrong else self._within_limits()
+        adds_up = shares is None or shares.misfit <= 1
+        kept = self._failure(limits, found, adds_up) if is_wrong else self._within_limits()
         # No other statistics and no flipped choice would fit a known fault so well.
         is_open = is_wrong and not (found and 4 * found.misfit < self._ratio)
         if not agree(is_open):
@@ -148,7 +154,7 @@ class _Check:
         doubt = _MIXED_ROWS if step.mixes_rows and not is_whole else None
         doubt = doubt or (_STATEFUL if step.is_stateful() else None)
         if step.has_choices and not doubt:
-            self._run(_LOUD_RUNS, is_loud=True)
+            self._run_up_to(self._runs + _LOUD_RUNS, is_loud=True)
             doubt = _FLIPPED if self._ratio <= 1 else None
             self._ratio = kept.worst_ratio
         return self._row("undecided", f"{kept.reason}, but {doubt}") if is_open and doubt else kept
@@ -209,7 +215,7 @@ class _Check:
         ]
         return self._failed(problem, bad[0], causes)
 
-    def _failure(self, limits: Limits, found: Explanation | None) -> Result:
+    def _failure(self, limits: Limits, found: Explanation | None, adds_up: bool) -> Result:
         step, noise = self._step, self._noise
         ratios = noise.ratios(limits)[0]
         wrong, at = np.flatnonzero(ratios > 1), int(ratios.argmax())
@@ -232,7 +238,7 @@ class _Check:
         problem = f"the gradient of {step.names[at]} {fact}"
         if len(wrong) > 1:
             problem += f" ({len(wrong)} of {len(ratios)} parameters are wrong)"
-        causes = []
+        causes = [] if adds_up else [_NO_SUM]
         if 2 * len(wrong) > len(ratios):
             relative = math.sqrt(noise.squares.sum()) / np.linalg.norm(noise.norms)
             if relative > 0.05:
