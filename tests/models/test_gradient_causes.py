@@ -73,12 +73,13 @@ def said(name, recipe, fault, seed=0, rows=8):
     assert report.verdict == "fail" and words in str(report), str(report)
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("fault", FAULTS)
 def test_a_fault_is_named_in_bfloat16(fault):
     said("LlamaForCausalLM", "bfloat16", fault)
 
 
-@pytest.mark.sampled(12)
+@pytest.mark.sampled(25)
 @pytest.mark.parametrize("fault", FAULTS)
 @pytest.mark.parametrize("recipe", ["float32", "autocast"])
 @pytest.mark.parametrize("name", ["LlamaForCausalLM", "MixtralForCausalLM"])

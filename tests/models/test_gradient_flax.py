@@ -114,6 +114,7 @@ def test_an_nnx_module_with_batch_norm():
     assert "micro-batch 2 of 2 (rows 4:8) alone" in said(mixed(parts, 0, 0.5))
 
 
+@pytest.mark.full
 def test_dropout_is_undecided():
     model = Classifier(0.1)
     grads = nnx.state(model, nnx.Param)

@@ -35,7 +35,7 @@ def check_a_correct_loop(name, recipe, seed, count):
     assert row(model, batch, loss_of, autocast=autocast).verdict != "pass"
 
 
-@pytest.mark.sampled(3)
+@pytest.mark.sampled(5)
 @pytest.mark.parametrize("recipe", RECIPES)
 @pytest.mark.parametrize("name", MODELS)
 def test_a_correct_loop_passes(name, recipe):
@@ -249,7 +249,7 @@ def test_checkpointing_with_tied_weights(is_reentrant):
     assert not any("float64 (" in each for each in found.notes)
 
 
-@pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.full)])
+@pytest.mark.parametrize("backend", ["eager", pytest.param("inductor", marks=pytest.mark.full)])
 def test_a_compiled_model_is_not_compiled_again(backend):
     model, (x, y) = small()
     compiled = torch.compile(model, backend=backend)

@@ -45,7 +45,7 @@ def row(target, rule, **options):
 @pytest.mark.parametrize(
     ("target", "rule"),
     [
-        (clip, "clip_grad_norm"),
+        pytest.param(clip, "clip_grad_norm", marks=pytest.mark.full),
         pytest.param(clip_parameters, "clip_grad_norm", marks=pytest.mark.full),
         (mean, "accumulation"),
     ],
