@@ -47,8 +47,8 @@ class _Ranks:
 
             torch.set_num_threads(1)  # a fork has none of its parent's threads
             os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
-            store = dist.FileStore(os.path.join(self._folder.name, "store"), self.count)
-            dist.init_process_group("gloo", None, _PATIENCE, self.count, rank, store)
+            store = f"file://{self._folder.name}/store"
+            dist.init_process_group("gloo", store, _PATIENCE, self.count, rank)
             while True:
                 job, arguments = pickle.loads(pipe.recv_bytes())
                 pipe.send_bytes(pickle.dumps((job(self.function, *arguments), None)))
