@@ -40,6 +40,7 @@ _MODULE_OF = {
     "check": "truestep.suite.check",
     "check_call": "truestep.suite.check_call",
     "check_model": "truestep.models.check_model",
+    "check_gradients": "truestep.models.gradients",
     "check_op": "truestep.suite.check_op",
     "check_step": "truestep.suite.check_step",
     "check_vjp": "truestep.suite.check_op",
@@ -92,6 +93,7 @@ if _typing.TYPE_CHECKING:
     from truestep.judge.results import Report as Report
     from truestep.judge.results import Result as Result
     from truestep.models.check_model import check_model as check_model
+    from truestep.models.gradients import check_gradients as check_gradients
     from truestep.models.report import ModelReport as ModelReport
     from truestep.reports.comparison_report import ComparisonReport as ComparisonReport
     from truestep.suite.check import check as check
