@@ -5,6 +5,7 @@ import json
 import os
 import sys
 from contextlib import nullcontext
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -120,6 +121,31 @@ def own_batches():
 def one_rank_raises():
     model, batch = network()
     return truestep.check_gradients(model, batch, (lambda x, y: 1 / 0) if rank else loss)
+
+
+class Steep(nn.Tanh):
+    def forward(self, x):
+        if (y := x.tanh()).requires_grad:
+            y.register_hook(lambda gradient: gradient * (1 + rank / 100))
+        return y
+
+
+def modules(spread):
+    model, batch = network()
+    model[1] = Steep()
+    model = spread(model)
+    report = truestep.check_model(model, [x.chunk(2)[rank] for x in batch], loss, cases=None)
+    loss(model(batch[0]), batch[1]).backward()  # a check must not disturb the next step
+    return report
+
+
+def in_shards(model):
+    fully_shard(model[0])
+    return fully_shard(model)
+
+
+for name, spread in {"ddp": nn.parallel.DistributedDataParallel, "fsdp": in_shards}.items():
+    STEPS[f"modules_{name}"] = partial(modules, spread)
 
 
 def outcome(run):

@@ -194,20 +194,22 @@ def test_a_gradient_that_cancels_is_judged_on_another_cotangent():
     assert named(checked(biased(1.5))) == [("1", "backward")]
 
 
-def test_a_compiled_model_is_judged_against_the_plain_one():
+@pytest.mark.parametrize(
+    ("wrong", "first"), [(None, []), ("alone", [("1", "forward")]), ("fused", [("", "backward")])]
+)
+def test_a_compiled_model_is_judged_by_module_and_as_a_whole(wrong, first):
     def backend(graph, inputs):
-        compiled.append(graph)
+        targets = [node.target for node in graph.graph.nodes]
+        is_wrong = wrong == "alone" or (wrong == "fused" and targets.count("sin") == 2)
         for node in graph.graph.nodes:
             node.target = "cos" if node.target == "sin" and is_wrong else node.target
         graph.recompile()
         return graph.forward
 
-    for is_wrong in (False, True):
-        torch.compiler.reset()
-        compiled, model = [], around(Code(lambda self, x: x.sin() * 2))
-        report = checked(torch.compile(model, backend=backend), reference=model)
-        assert compiled and report.verdict == ("fail" if is_wrong else "pass")
-        assert named(report)[:1] == [("1", "forward")] * is_wrong
+    torch.compiler.reset()
+    model = around(*(Code(lambda self, x: x.sin() * 2) for _ in range(2)))
+    report = checked(torch.compile(model, backend=backend), reference=model)
+    assert report.verdict == ("fail" if wrong else "pass") and named(report)[:1] == first
 
 
 @pytest.mark.parametrize("has_checkpoints", [False, True])

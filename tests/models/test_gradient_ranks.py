@@ -1,4 +1,4 @@
-"""`check_gradients` under DDP and FSDP2, in one pair of processes."""
+"""`check_gradients` and `check_model` under DDP and FSDP2, in one pair of processes."""
 
 import json
 import os
@@ -49,3 +49,10 @@ def test_two_gloo_ranks(ranks):
     assert [(round(float(x["true"]), 5), x["got"]) for x in found] == [(0.6, 1), (0.8, 1)]
     found = first["divided_twice"]["results"][0]["counterexample"]
     assert (found["true"], found["got"]) == ("1", 0.5)
+
+
+@pytest.mark.parametrize("name", ["modules_ddp", "modules_fsdp"])
+def test_each_rank_judges_the_modules_on_its_own_batch(ranks, name):
+    right, wrong = (each[name] for each in ranks)
+    assert right["verdict"] == "pass", right["text"]
+    assert [(x["module"], x["phase"]) for x in wrong["failures"]] == [("1", "backward")]

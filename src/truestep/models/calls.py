@@ -166,6 +166,13 @@ def replaced(table: MutableMapping[str, Any], values: Mapping[str, Any]) -> Iter
         table.update(before)
 
 
+@contextmanager
+def without_autocast() -> Iterator[None]:
+    """For a backward, which a training loop runs outside it."""
+    with torch.autocast("cpu", enabled=False), torch.autocast("cuda", enabled=False):
+        yield
+
+
 def entry_of(module: Module) -> str:
     """The attribute that runs a module with its hooks."""
     return "_compiled_call_impl" if module._compiled_call_impl else "_call_impl"
@@ -233,7 +240,7 @@ class Recorder:
             loss = self._leave(call, step(*arguments[0]), arguments, before)
             self._is_in_backward = True
             if loss.requires_grad:
-                with torch.autocast("cpu", enabled=False), torch.autocast("cuda", enabled=False):
+                with without_autocast():
                     loss.backward()
         return call
 

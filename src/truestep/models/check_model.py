@@ -12,7 +12,7 @@ from typing import Any
 import safetensors.torch
 import torch
 
-from truestep.adapters.torch.batches import Feeder, map_tensors
+from truestep.adapters.torch.batches import Feeder, map_tensors, own_loss
 from truestep.core.attributes import at_least
 from truestep.core.errors import UsageError
 from truestep.core.files import PathLike, write_atomically
@@ -20,17 +20,15 @@ from truestep.core.formats import FLOAT32
 from truestep.core.profiles import Profile, resolve_profile
 from truestep.judge.progress import with_progress
 from truestep.judge.results import Result, environment
-from truestep.models.calls import Call, Module, Recorder, named_modules, replaced
+from truestep.models.calls import Call, Module, Recorder, named_modules, replaced, without_autocast
+from truestep.models.gradient_ranks import reshard
+from truestep.models.gradients import check_gradients
 from truestep.models.modules import Judged, ModuleJudge
 from truestep.models.own_code import OwnCode
 from truestep.models.report import PHASES, BadModule, Layer, ModelReport, some_of, worst
 
 _CASE = {"kind": "module case", "version": "1"}
 _MOST_SAVED = 2**26  # bytes; a larger tensor is left out of a case
-
-
-def own_loss(output: Any) -> Any:
-    return getattr(output, "loss", output)
 
 
 def check_model(
@@ -79,11 +77,17 @@ def check_model(
             covered.update(call.descendants() if judged[call].covers else ())
     rows = [(x, row) for x in _in_order_of_ends(root) for row in judged[x].rows]
     rows.sort(key=lambda each: each[1].variant == "backward" and len(calls) - calls.index(each[0]))
+    is_compiled = any(each.is_compiled for each in calls)
+    if is_compiled and not _is_one_of_many() and all(x.verdict != "fail" for _, x in rows):
+        with _unchanged(model), torch.enable_grad():
+            rows.append((root.children[0], _uncut(model, step, map_tensors(batch, _copy), loss)))
     failing = [(call, row) for call, row in rows if row.verdict == "fail"]
     firsts = {(row.subject, row.variant): id(row) for _, row in reversed(failing)}
     bad = [(call, row) for call, row in failing if id(row) in firsts.values()]
     failures = [_bad_module(call, row, loss) for call, row in bad]
     notes = _notes(root, ours, reference is not None)
+    if is_compiled and _is_one_of_many():
+        notes.append("not judged: what the compiler fuses across modules; use check_gradients")
     if any(type(x.module).__module__.startswith("torch.nn.") for x, _ in bad):
         notes.append("torch's own layers have known faults, most in 16 bits: see docs/findings.md")
     if failures and cases is not None and (own := judged[bad[0][0]].own):
@@ -118,6 +122,8 @@ def _copy(tensor: torch.Tensor) -> torch.Tensor:
 
 @contextmanager
 def _unchanged(model: Module) -> Iterator[None]:
+    for module in model.modules():
+        reshard(module)
     gradients = {each: each.grad for each in model.parameters()}
     buffers = {each: each.detach().clone() for each in model.buffers()}
     with ExitStack() as undo:
@@ -145,6 +151,23 @@ def _in_the_mode_of(
             for each in modules:
                 undo.enter_context(replaced(vars(each), {"training": model[name][-1].training}))
         yield
+
+
+def _uncut(model: Module, step: Callable[[Any], Any], batch: Any, loss: Any) -> Result:
+    """The taps cut compiled code at each module, so its real kernels are judged as one."""
+    value = step(batch)
+    with without_autocast():
+        value.backward()
+    (row,) = check_gradients(model, batch, loss).results
+    reason = row.reason and f"compiled as a whole, {row.reason}"
+    found = row.counterexample and replace(row.counterexample, problem=reason)
+    whole = {"compiled as a whole": max(row.resolution.values())} if row.resolution else {}
+    fields: dict[str, Any] = {"subject": "", "variant": "backward", "notes": []}
+    return replace(row, reason=reason, counterexample=found, resolution=whole, **fields)
+
+
+def _is_one_of_many() -> bool:
+    return torch.distributed.is_available() and torch.distributed.is_initialized()
 
 
 def _in_order_of_ends(call: Call) -> Iterator[Call]:
@@ -220,8 +243,7 @@ def _save(own: OwnCode, bad: BadModule, folder: Path) -> str:
         tensors |= {prefix + k: x.cotangent for k, x in ports.items() if x.cotangent is not None}
     small = {k: x.cpu().contiguous().clone() for k, x in tensors.items() if x.nbytes <= _MOST_SAVED}
     facts = _CASE | {"module": bad.module, "phase": bad.phase, "problem": bad.problem}
-    is_one_of_many = torch.distributed.is_available() and torch.distributed.is_initialized()
-    stem = "truestep-module" + (f"-rank{torch.distributed.get_rank()}" if is_one_of_many else "")
+    stem = "truestep-module" + (f"-rank{torch.distributed.get_rank()}" if _is_one_of_many() else "")
     paths = (folder / f"{stem}{f'-{n}' * (n > 1)}.safetensors" for n in itertools.count(1))
     path = next(each for each in paths if not each.exists())
     write_atomically(path, safetensors.torch.save(small, facts))

@@ -97,6 +97,11 @@ def map_tensors(batch: Any, change: Callable[[torch.Tensor], torch.Tensor]) -> A
     return copy.deepcopy(batch)
 
 
+def own_loss(output: Any) -> Any:
+    """The loss of a model that works it out itself."""
+    return getattr(output, "loss", output)
+
+
 class Feeder:
     """Splits a batch into the module's arguments and the loss's."""
 
