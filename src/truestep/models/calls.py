@@ -242,6 +242,8 @@ class Recorder:
             if loss.requires_grad:
                 with without_autocast():
                     loss.backward()
+        if any(each.is_compiled for each in call.descendants()):
+            torch.compiler.reset()  # else the compiler would go on cutting it at each module
         return call
 
     def _watching(self, module: Module, run: Callable[..., Any], is_relay: bool) -> Any:
