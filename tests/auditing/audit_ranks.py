@@ -1,5 +1,6 @@
 """Two gloo ranks on loopback: `python audit_ranks.py FOLDER`. They fork once all is imported."""
 
+import contextlib
 import datetime
 import json
 import os
@@ -10,17 +11,19 @@ import torch
 import torch._dynamo  # an optimizer loads it
 import torch.distributed as dist
 from audit_support import NAMED, meddling, move
+from torch.distributed.fsdp import fully_shard
 from torch.distributed.optim import ZeroRedundancyOptimizer
-from torch.distributed.tensor import Shard, distribute_tensor, init_device_mesh
+from torch.distributed.tensor import Replicate, Shard, distribute_tensor, init_device_mesh
 
 import truestep
 
 
-def run(optimizer, loss, **options):
+def run(optimizer, loss, clear=None, before=lambda: None, **options):
     with truestep.audit(optimizer, cases=folder, **options) as audit:
         for _ in range(2):
-            optimizer.zero_grad()
+            (clear or optimizer.zero_grad)()
             loss().backward()
+            before()
             optimizer.step()
     merged = audit.gather()
     return {"own": str(audit.report), "text": str(merged), **merged.as_dict()}
@@ -38,6 +41,53 @@ def sharded():
     whole = torch.linspace(1, 2, 10).reshape(5, 2)
     p = torch.nn.Parameter(distribute_tensor(whole, mesh, [Shard(0)]))
     return run(torch.optim.AdamW([p]), lambda: (p * p).sum())
+
+
+def network(seed=0):
+    torch.manual_seed(seed)
+    model = torch.nn.Sequential(torch.nn.Linear(3, 4), torch.nn.Linear(4, 2))
+    return model, torch.optim.SGD(model.parameters(), lr=0.01)
+
+
+def train(model, optimizer, call=None, **options):
+    def loss():
+        inputs = torch.randn(4, 3) + rank
+        (call or model)(inputs).square().sum().backward()  # a first micro-batch
+        return (call or model)(inputs * 2).square().sum()
+
+    return run(optimizer, loss, model=model, **options)
+
+
+def with_ddp(syncs=True, clears=True, **options):
+    model, optimizer = network()
+    parallel = torch.nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True)
+    with contextlib.nullcontext() if syncs else parallel.no_sync():
+        clear = (lambda: optimizer.zero_grad(set_to_none=False)) if clears else int
+        return train(model, optimizer, parallel, clear=clear, **options)
+
+
+def with_fsdp(clears=True):
+    model, _ = network()
+    fully_shard(model, mesh=init_device_mesh("cpu", (2,)))
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+    clear = (lambda: optimizer.zero_grad(set_to_none=False)) if clears else int
+    return train(model, optimizer, clear=clear)
+
+
+def never_broadcast(averages):
+    model, optimizer = network(seed=rank)
+
+    def average():
+        for each in model.parameters() if averages else ():
+            dist.all_reduce(each.grad)
+
+    return train(model, optimizer, before=average)
+
+
+def replicated_dtensor(drift):
+    mesh = init_device_mesh("cpu", (2,))
+    p = torch.nn.Parameter(distribute_tensor(torch.linspace(1, 2, 4), mesh, [Replicate()]))
+    return run(torch.optim.SGD([p], lr=0.1 + drift * rank), lambda: (p * p).sum())
 
 
 def zero(model):
@@ -60,6 +110,16 @@ if __name__ == "__main__":
         "zero": replicated(zero),
         "dtensor": sharded(),
         "faulty": replicated(faulty, rule="adamw", names=NAMED),
+        "bucket views": with_ddp(),
+        "ddp uncleared": with_ddp(clears=False),
+        "unsynchronised": with_ddp(syncs=False),
+        "meant to differ": with_ddp(syncs=False, ignore="replicas"),
+        "fsdp": with_fsdp(),
+        "fsdp uncleared": with_fsdp(clears=False),
+        "never broadcast": never_broadcast(averages=True),
+        "unrelated": never_broadcast(averages=False),
+        "replicated dtensor": replicated_dtensor(0),
+        "drifting dtensor": replicated_dtensor(1e-3),
     }
     (folder / f"{rank}.json").write_text(json.dumps(reports))
     dist.destroy_process_group()

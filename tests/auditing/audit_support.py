@@ -27,7 +27,7 @@ def audited(optimizer, steps=2, before=lambda step: None, **options):
             fill_gradients(optimizer, step)
             before(step)
             optimizer.step()
-    assert not audit.report.errors
+    assert not audit.report.errors and all(each.remedy for each in audit.report.skipped)
     return audit.report
 
 

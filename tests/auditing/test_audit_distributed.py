@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from truestep import AuditReport, Result, UsageError
+from truestep.auditing.replicas import Copy, compared
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="it forks")
@@ -26,6 +27,33 @@ def test_two_gloo_ranks(tmp_path):
     assert (bad["step"], bad["tensor"], bad["index"], bad["rank"]) == (2, "bias", [1], 1)
     assert Path(bad["case"]).name == "truestep-case-step2-rank1.safetensors"
     assert first["faulty"]["verdict"] == "fail" and "only rank 0 of 2" in first["faulty"]["own"]
+    for name in ("bucket views", "meant to differ", "fsdp", "replicated dtensor"):
+        assert (first[name]["verdict"], first[name]["notes"]) == ("pass", []), first[name]["text"]
+    for name, tensor in (
+        ("unsynchronised", "0.weight"),
+        ("never broadcast", "0.weight"),
+        ("drifting dtensor", "param 0"),
+    ):
+        assert first[name]["verdict"] == second[name]["verdict"] == "fail"
+        assert f"{tensor}: its replicas differ between rank 0 and rank 1" in first[name]["text"]
+    assert first["unrelated"]["verdict"] == "undecided"
+    assert "may be a shard" in first["unrelated"]["skipped"][0]["reason"]
+    for name in ("ddp uncleared", "fsdp uncleared"):
+        found = [
+            (x["rank"], x["step"], "not cleared" in x["problem"]) for x in first[name]["failures"]
+        ]
+        assert found == [(0, 2, True), (1, 2, True)], first[name]["text"]
+
+
+def test_replicas_are_compared_within_their_own_groups():
+    def held(*digests):
+        pairs = zip("aabb", digests, strict=True)
+        return [{"w": Copy((), digest, frozenset(tie))} for tie, digest in pairs]
+
+    failures, (doubt,) = compared(held(b"1", b"1", b"2", b"2"), 5)
+    assert not failures and "between ranks 0, 1 and ranks 2, 3" in doubt.reason
+    (bad,), _ = compared(held(b"1", b"1", b"2", b"3"), 5)
+    assert str(bad) == "step 5, w: its replicas differ between rank 2 and rank 3"
 
 
 @pytest.mark.parametrize("ranks", [[], [0, 0]])

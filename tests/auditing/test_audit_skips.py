@@ -23,6 +23,11 @@ def test_an_active_option_that_no_rule_models(caplog):
     assert caplog.text.count("cautious") == 1 and report.skipped[0].steps == 2
     with pytest.raises(AssertionError, match="cautious"):
         report.assert_passed()
+    assert (
+        "list it in ignore="
+        in report.as_dict()["skipped"][0]["remedy"]
+        in " ".join(str(report).split())
+    )
     assert run(ignore="cautious").verdict == "pass"
 
 

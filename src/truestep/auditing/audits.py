@@ -1,6 +1,5 @@
-"""The settings and the course of an audit, whichever library's optimizer it is attached to."""
+"""The settings and the course of an audit, whichever library's optimizers it is attached to."""
 
-import math
 import os
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -11,31 +10,19 @@ from typing import Self
 
 import numpy as np
 
-from truestep.auditing import judging
-from truestep.auditing.hazards import Hazards
-from truestep.auditing.judging import LOG, explain, explain_bias
-from truestep.auditing.recording import (
-    Begun,
-    Coverage,
-    Recorder,
-    Sampler,
-    Seen,
-    Unjudged,
-    View,
-    Views,
-    gather,
-)
-from truestep.auditing.report import AuditReport, BadStep, Skipped
-from truestep.bounds.verdict import Tally
+from truestep.auditing import judging, replicas
+from truestep.auditing.coverage import Coverage, Parameters
+from truestep.auditing.findings import Findings
+from truestep.auditing.judging import LOG
+from truestep.auditing.recording import Begun, Recorder, Sampler, Seen
+from truestep.auditing.report import AuditReport, Skipped
+from truestep.auditing.views import Unjudged, View, Views
 from truestep.core import attributes as read
 from truestep.core.errors import UsageError, summarize
 from truestep.core.files import PathLike, read_path
 from truestep.core.formats import FLOAT32
-from truestep.core.profiles import Assumptions, Profile, resolve_profile
-from truestep.judge.failure import Failure
-from truestep.judge.results import Counterexample, environment
-from truestep.judge.steps import StepQuery
-from truestep.spec.optim.rule import Rule
+from truestep.core.profiles import Profile, resolve_profile
+from truestep.judge.results import environment
 
 
 @dataclass(frozen=True)
@@ -58,62 +45,178 @@ class Settings:
             raise UsageError(f"cases must be a folder that exists, or None, not {self.cases}")
 
 
-_CAPTURED = "its step was captured in a CUDA graph, whose replays no audit can see"
+_CAPTURED = Unjudged(
+    "its step was captured in a CUDA graph, whose replays no audit can see",
+    "audit some steps that are not captured, and close the audit before the capture",
+)
+
+
+class Auditor:
+    """What the optimizers of one audit share."""
+
+    def __init__(self, settings: Settings) -> None:
+        self.settings, (self.rank, self.world_size) = settings, _place()
+        sampler = Sampler(settings.sample, settings.seed)
+        folder = None if settings.cases is None else Path(settings.cases).absolute()
+        self.recorder: Recorder | None = Recorder(sampler, settings.profile)
+        self.findings, self.coverage = Findings(sampler, self.rank, folder), Coverage(sampler)
+        self.courses: list[Course] = []
+
+    @property
+    def steps(self) -> int:
+        return max((each.steps for each in self.courses), default=0)
+
+    def stop(self) -> None:
+        self.recorder = None
+        for each in self.courses:
+            each.abandon()
+
+    @contextmanager
+    def guarded(self) -> Iterator[None]:
+        """A fault of the audit ends the audit, loudly, and not the run. So does a failure."""
+        try:
+            with np.errstate(all="ignore"):
+                yield
+        except Exception as error:
+            where = "" if self.rank is None else f" on rank {self.rank}"
+            self.findings.errors.append(
+                f"it stopped in step {self.steps}{where}: {summarize(error)}"
+            )
+            self.stop()
+            LOG.exception("truestep: the audit stopped on an error; the run goes on unaudited")
+        if self.findings.failures:
+            self.stop()
+
+
+class Course:
+    """The steps of one optimizer, which holds the tensors that `names` gives."""
+
+    def __init__(
+        self,
+        auditor: Auditor,
+        names: Callable[[], Iterable[str]] = tuple,
+        parameters: Parameters | None = None,
+    ) -> None:
+        self._auditor, self._findings = auditor, auditor.findings
+        self.names, self._parameters = names, parameters
+        self.steps = self.audited = self.overflowed = 0
+        self._begun: tuple[Views, list[Begun]] | Exception | None = None
+        auditor.courses.append(self)
+
+    @property
+    def is_due(self) -> bool:
+        """Whether the step that is being taken, or else the next, is to be audited."""
+        return self._auditor.recorder is not None and self.steps % self._auditor.settings.every == 0
+
+    def abandon(self) -> None:
+        self._begun = None
+
+    def skip_captured(self) -> None:
+        """Call it in place of `begin`, whatever `every` is. To read a tensor ends a capture."""
+        self.abandon()
+        for name in self.names() if self._auditor.recorder else ():
+            self._findings.skip(name, _CAPTURED, self.steps + 1)
+
+    def begin(self, views: Callable[[], Views]) -> None:
+        """Call it once the gradients are known. It may be called again for the same step."""
+        auditor, number = self._auditor, self.steps + 1
+        if self._parameters and auditor.recorder:
+            # What no optimizer holds is looked at by the first to reach each step.
+            leads = self.steps == auditor.steps
+            with auditor.guarded():
+                for name, why in auditor.coverage.uncovered(self._parameters, self.is_due, leads):
+                    self._findings.skip(name, why, number)
+        if not (self.is_due and (recorder := auditor.recorder)):
+            return
+        try:
+            with np.errstate(all="ignore"):
+                every = views()
+                judged = {name: x for name, x in every.items() if isinstance(x, View)}
+                self._begun = every, recorder.begin(judged, number)
+        except Exception as error:
+            self._begun = error  # it counts only if the optimizer itself takes these arguments
+
+    def end(self, views: Callable[[], Views], has_overflowed: bool = False) -> None:
+        """Call it after each step that was taken."""
+        auditor, begun, self._begun = self._auditor, self._begun, None
+        self.steps += 1
+        if begun is None or not (recorder := auditor.recorder):
+            return
+        with auditor.guarded():
+            if isinstance(begun, Exception):
+                raise begun
+            self.audited += 1
+            self.overflowed += has_overflowed
+            for batch in judging.batches(self._paired(recorder, *begun, views())):
+                self._findings.judge(batch, self.steps, auditor.settings.every)
+                if self._findings.failures:
+                    return
+            if self._parameters:
+                auditor.coverage.mark(self._parameters)
+
+    def _paired(
+        self, recorder: Recorder, before: Views, begun: Sequence[Begun], after: Views
+    ) -> Iterator[Seen]:
+        for name, view in before.items():
+            if isinstance(view, Unjudged):
+                self._findings.skip(name, view, self.steps)
+        for found in (x for each in begun for x in recorder.end(each, after)):
+            if isinstance(found, Seen):
+                yield found
+            else:
+                self._findings.skip(*found, self.steps)
 
 
 class Audit:
     """A running audit. It ends with `close`, with its `with` block, or at the first failure."""
 
     def __init__(self, target: str, settings: Settings) -> None:
-        self._target, self._settings = target, settings
-        self._folder = None if settings.cases is None else Path(settings.cases).absolute()
-        self._sampler = Sampler(settings.sample, settings.seed)
-        self._recorder: Recorder | None = Recorder(self._sampler, settings.profile)
-        self._begun: dict[str, Begun | str] | Exception | None = None
-        self._rows: dict[tuple[Rule, Assumptions], judging.AuditRow] = {}
-        self._hazards = Hazards()
-        self._coverage: Coverage | None = None
-        self._skipped: dict[tuple[str, str], Skipped] = {}
-        self._failures: list[BadStep] = []
-        self._errors: list[str] = []
-        self._notes: list[str] = []
-        self._steps = self._audited = self._overflowed = 0
-        self._rank, self._world_size = _place()
+        self._target, self._auditor = target, Auditor(settings)
         self._detach: list[Callable[[], None]] = []
 
     @property
     def report(self) -> AuditReport:
         """What has been found so far."""
+        auditor, found, settings = self._auditor, self._auditor.findings, self._auditor.settings
         return AuditReport(
-            results=[each.result(self._rank) for each in self._rows.values()],
+            results=[each.result(auditor.rank) for each in found.rows.values()],
             target=self._target,
-            seed=self._settings.seed,
+            seed=settings.seed,
             environment=environment(),
-            steps=self._steps,
-            audited_steps=self._audited,
-            overflowed_steps=self._overflowed,
-            every=self._settings.every,
-            sample=self._settings.sample,
-            failures=list(self._failures),
-            skipped=list(self._skipped.values()),
-            hazards=self._hazards.found(self._rank),
-            errors=list(self._errors),
-            notes=[*self._notes, *(x for each in self._rows.values() for x in each.notes())],
-            ranks=[] if self._rank is None else [self._rank],
-            world_size=self._world_size,
+            steps=auditor.steps,
+            audited_steps=max(each.audited for each in auditor.courses),
+            overflowed_steps=max(each.overflowed for each in auditor.courses),
+            every=settings.every,
+            sample=settings.sample,
+            failures=list(found.failures),
+            skipped=[*found.skipped.values(), *self._unstepped()],
+            hazards=found.hazards.found(auditor.rank),
+            errors=list(found.errors),
+            notes=[*found.notes, *(x for each in found.rows.values() for x in each.notes())],
+            ranks=[] if auditor.rank is None else [auditor.rank],
+            world_size=auditor.world_size,
         )
 
     def gather(self) -> AuditReport:
-        """The merged report of all ranks. Under `torch.distributed`, every rank must call it."""
-        if self._world_size is None:
+        """The merged report of all ranks, which also fails if their replicas differ.
+
+        Under `torch.distributed`, every rank must call it.
+        """
+        if (count := self._auditor.world_size) is None:
             return self.report
-        reports = [self.report] * self._world_size
-        sys.modules["torch.distributed"].all_gather_object(reports, reports[0])
-        return AuditReport.merge(reports)
+        every = [(self.report, self._replicas())] * count
+        sys.modules["torch.distributed"].all_gather_object(every, every[0])
+        merged = AuditReport.merge(report for report, _ in every)
+        if merged.failures:  # which may itself have parted the replicas
+            return merged
+        failures, skipped = replicas.compared([held for _, held in every], merged.steps)
+        for each in failures:
+            LOG.error("truestep: the audit failed at %r", str(each))
+        return replace(merged, failures=failures, skipped=[*merged.skipped, *skipped])
 
     def close(self) -> None:
         """Detaches it and frees its snapshots. The report stays."""
-        self._stop()
+        self._auditor.stop()
         while self._detach:
             self._detach.pop()()
 
@@ -123,137 +226,28 @@ class Audit:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    @property
-    def _is_due(self) -> bool:
-        """Whether the step that is now being taken is to be audited."""
-        return self._recorder is not None and self._steps % self._settings.every == 0
+    def _replicas(self) -> replicas.Held:
+        """The parameters of which other ranks may hold a copy."""
+        return {}
 
-    def _stop(self) -> None:
-        self._recorder = self._begun = None
-
-    @contextmanager
-    def _guarded(self) -> Iterator[None]:
-        """A fault of the audit ends the audit, loudly, and not the run."""
-        try:
-            with np.errstate(all="ignore"):
-                yield
-        except Exception as error:
-            where = "" if self._rank is None else f" on rank {self._rank}"
-            self._errors.append(f"it stopped in step {self._steps}{where}: {summarize(error)}")
-            self._stop()
-            LOG.exception("truestep: the audit stopped on an error; the run goes on unaudited")
-
-    def _skip_captured(self, names: Iterable[str]) -> None:
-        """Call it in place of `_begin`, whatever `every` is. To read a tensor ends a capture."""
-        self._begun = None
-        for name in names if self._recorder else ():
-            self._skip(name, _CAPTURED, self._steps + 1)
-
-    def _begin(self, views: Callable[[], Views]) -> None:
-        """Call it once the gradients are known. It may be called again for the same step."""
-        if self._coverage and self._recorder:
-            with self._guarded():
-                for name, reason in self._coverage.uncovered(self._is_due):
-                    self._skip(name, reason, self._steps + 1)
-        if not (self._is_due and (recorder := self._recorder)):
-            return
-        try:
-            with np.errstate(all="ignore"):
-                self._begun = {
-                    name: x if isinstance(x, str) else recorder.begin(name, x, self._steps + 1)
-                    for name, x in views().items()
-                    if isinstance(x, str) or math.prod(x.arrays["param"].shape)
-                }
-        except Exception as error:
-            self._begun = error  # it counts only if the optimizer itself takes these arguments
-
-    def _end(self, views: Callable[[], Views], has_overflowed: bool = False) -> None:
-        """Call it after each step that was taken."""
-        begun, self._begun = self._begun, None
-        self._steps += 1
-        if begun is None:
-            return
-        with self._guarded():
-            if isinstance(begun, Exception):
-                raise begun
-            self._audited += 1
-            self._overflowed += has_overflowed
-            old = {name: x.view for name, x in begun.items() if isinstance(x, Begun)}
-            for batch in judging.batches(self._pair(begun, views())):
-                if self._recorder:
-                    self._judge(batch, old)
-            if self._coverage and self._recorder:
-                self._coverage.mark()
-
-    def _pair(self, begun: dict[str, Begun | str], views: Views) -> Iterator[Seen]:
-        for name, each in begun.items():
-            if isinstance(each, str):
-                self._skip(name, each)
-            elif self._recorder:
-                try:
-                    yield self._recorder.end(name, each, views.get(name, "it left the optimizer"))
-                except Unjudged as why:
-                    self._skip(name, str(why))
-
-    def _judge(self, batch: Sequence[Seen], old: dict[str, View]) -> None:
-        first, tally = batch[0].step, Tally()
-        query = first.query()
-        try:
-            judging.judge(batch, query, tally)
-        except Failure as failure:
-            place = (self._steps, self._rank, self._folder)
-            bad, found = explain(batch[failure.tensor or 0], failure, *place)
-            return self._fail(self._row(batch[0], tally), bad, found)
-        if first.is_idle:
-            return
-        row = self._row(batch[0], tally)
-        if first.assumptions.parameter_rounding == "stochastic":
-            try:
-                row.fairness.judge(batch, query)
-            except Failure as failure:
-                seen = batch[failure.tensor or 0]
-                return self._fail(row, *explain_bias(seen, failure, self._steps, self._rank))
-        for each in batch:
-            self._hazards.note_numbers(each, self._steps)
-            if tally.total("undecided"):
-                self._hazards.note_non_finite(each, self._steps)
-                if not judging.is_decided(each, query, tally):
-                    self._skip(each.name, "over 1% of its elements have no finite bound")
-        if not first.couples:
-            self._follow(batch, query, [old[each.name] for each in batch])
-
-    def _fail(self, row: judging.AuditRow, bad: BadStep, found: Counterexample) -> None:
-        row.counterexample = found
-        self._failures.append(bad)
-        self._stop()
-        LOG.error("truestep: the audit failed, and ends, at %r", str(bad))
-
-    def _row(self, seen: Seen, tally: Tally) -> judging.AuditRow:
-        key = (seen.step.rule, seen.step.assumptions)
-        row = self._rows.setdefault(key, judging.AuditRow(*key))
-        row.add(tally, self._steps)
-        return row
-
-    def _follow(self, batch: Sequence[Seen], query: StepQuery, views: Sequence[View]) -> None:
-        steps = {}
-        for each, view in zip(batch, views, strict=True):
-            followed = self._sampler.followed(each.name, math.prod(each.shape))
-            places = followed if each.positions is None else each.positions.searchsorted(followed)
-            step = steps[each.name] = each.step.take(places)
-            if view.grad_scale is None:  # a step that unscales is meant to store the result
-                now = gather(view.arrays["grad"], followed)
-                self._hazards.note_gradient(each.name, step.before.arrays["grad"], now, self._steps)
-        self._hazards.follow(steps, query, all(x.terms.decays_apart for x in views))
-
-    def _skip(self, name: str, reason: str, step: int | None = None) -> None:
-        if old := self._skipped.get((name, reason)):
-            self._skipped[name, reason] = replace(old, steps=old.steps + 1)
-            return
-        if all(each != reason for _, each in self._skipped):
-            LOG.warning("truestep: the audit skips %r, and any like it: %r", name, reason)
-        self._skipped[name, reason] = Skipped(
-            tensor=name, reason=reason, first_step=step or self._steps, steps=1, rank=self._rank
-        )
+    def _unstepped(self) -> list[Skipped]:
+        """One optimizer's pass says nothing of another that never stepped."""
+        auditor = self._auditor
+        if not auditor.steps or auditor.findings.failures:
+            return []
+        return [
+            Skipped(
+                tensor=name,
+                reason="its optimizer took no step",
+                remedy="call that optimizer's step, or leave it out of the audit",
+                first_step=1,
+                steps=auditor.steps,
+                rank=auditor.rank,
+            )
+            for course in auditor.courses
+            if not course.steps
+            for name in course.names()
+        ]
 
 
 def _place() -> tuple[int | None, int | None]:

@@ -1,5 +1,6 @@
 """What no single step shows: follows a fixed sample of each tensor through the run."""
 
+import itertools
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
@@ -107,8 +108,8 @@ class _Loss:
     lost: float = 0.0
     steps: int = 0
 
-    def add(self, amounts: Array, is_lost: Array) -> None:
-        sizes = np.where(np.isfinite(amounts), abs(amounts), 0)
+    def add(self, amounts: Array, is_lost: Array, weight: int) -> None:
+        sizes = np.where(np.isfinite(amounts), abs(amounts), 0) * weight
         self.due += float(sizes.sum())
         self.lost += float(sizes[is_lost].sum())
         self.steps += bool(sizes.any())
@@ -126,22 +127,27 @@ class _Track:
         self._paths = np.zeros(size)
 
     def add(
-        self, step: RecordedStep, changes: Mapping[str, Array], decay: Array, decays_apart: bool
+        self,
+        step: RecordedStep,
+        changes: Mapping[str, Array],
+        decay: Array,
+        decays_apart: bool,
+        weight: int,
     ) -> None:
         """`changes` are the true ones. `decay` is the part of the parameter's that decay makes."""
         format, rounding = step.assumptions.storage, step.assumptions.parameter_rounding
         old, new = (floats(each.arrays["param"]) for each in (step.before, step.after))
         if rounding == "nearest":
-            self._updates.add(changes["param"] - decay, new == old)
+            self._updates.add(changes["param"] - decay, new == old, weight)
             is_too_small = abs(decay) < ulps(old + decay, format) / 2
-            self._decay.add(decay, (new == old) | (is_too_small & decays_apart))
+            self._decay.add(decay, (new == old) | (is_too_small & decays_apart), weight)
         if rounding == "nearest" and step.rule.family.is_elementwise and not step.rule.family.moves:
             self._bias.add(old, new, changes["param"], decay, format)
             self._paths += np.nan_to_num(changes["param"] / ulps(old, format))
         for name in step.rule.squares:
             if name in changes and rounding != "stochastic":
                 has_fallen = step.after.arrays[name] < step.before.arrays[name]
-                self._falls[name].add(np.minimum(changes[name], 0), ~has_fallen)
+                self._falls[name].add(np.minimum(changes[name], 0), ~has_fallen, weight)
 
     def effects(self) -> Iterator[tuple[str, str]]:
         if share := self._updates.share(_LOST_MOVEMENT):
@@ -161,21 +167,28 @@ class Hazards:
         self._events: dict[tuple[str, str], str] = {}
 
     def follow(
-        self, steps: Mapping[str, RecordedStep], query: StepQuery, decays_apart: bool
+        self,
+        steps: Mapping[str, RecordedStep],
+        query: StepQuery,
+        decays_apart: bool,
+        weight: int,
     ) -> None:
-        """`steps` hold the followed elements of tensors that were judged together."""
-        changes = _changes(list(steps.values()), query)
+        """`steps` hold the followed elements of tensors that were judged together.
+
+        This step stands for `weight` of them.
+        """
+        changes = _changes(list(steps.values()), query, ["param", *query.rule.squares])
         decay = np.zeros_like(changes["param"])
         if query.options.get("weight_decay"):
             undecayed = replace(query, options={**query.options, "weight_decay": 0})
-            decay = changes["param"] - _changes(list(steps.values()), undecayed)["param"]
+            decay = changes["param"] - _changes(list(steps.values()), undecayed, ["param"])["param"]
         end = 0
         for name, step in steps.items():
             if name not in self._tracks or self._tracks[name].size != step.size:
                 self._tracks[name] = _Track(step.size)
             part = slice(end, end := end + step.size)
             own = {output: each[part] for output, each in changes.items()}
-            self._tracks[name].add(step, own, decay[part], decays_apart)
+            self._tracks[name].add(step, own, decay[part], decays_apart, weight)
 
     def note_gradient(self, name: str, old: Array, new: Array, number: int) -> None:
         if not same_values(old, new):
@@ -184,10 +197,11 @@ class Hazards:
     def note_numbers(self, seen: Seen, number: int) -> None:
         step = seen.step
         if step.steps_taken == STICKING_COUNT == step.after.numbers.get("step"):
-            self._events.setdefault((seen.name, "step count sticks"), f"at 2²⁴, in step {number}")
-        for name in step.stored_numbers:
+            for tensor in seen.views:
+                self._events.setdefault((tensor, "step count sticks"), f"at 2²⁴, in step {number}")
+        for name, tensor in itertools.product(step.stored_numbers, seen.views):
             effect = f"{name} is in {step.assumptions.storage}, first in step {number}"
-            self._events.setdefault((seen.name, "running number narrowed"), effect)
+            self._events.setdefault((tensor, "running number narrowed"), effect)
 
     def note_non_finite(self, seen: Seen, number: int) -> None:
         """Looks at every element, since one is enough. An infinite moment freezes its weight."""
@@ -213,9 +227,10 @@ class Hazards:
         ]
 
 
-def _changes(steps: Sequence[RecordedStep], query: StepQuery) -> dict[str, Array]:
-    """The true change of each array that was there before the step."""
+def _changes(
+    steps: Sequence[RecordedStep], query: StepQuery, wanted: Sequence[str]
+) -> dict[str, Array]:
+    """The true change of each wanted array that was there before the step."""
     every = [each.before.arrays for each in steps]
     inputs = {name: floats(np.concatenate([each[name] for each in every])) for name in every[0]}
-    changes = true_changes(Oracle(steps[0].assumptions), query, inputs)
-    return {name: each for name, each in changes.items() if name in inputs}
+    return true_changes(Oracle(steps[0].assumptions), query, inputs, wanted)

@@ -1,15 +1,16 @@
 """Audits the optimizers of `truestep.impl.optim`."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 
-from truestep.auditing.audits import Audit, Settings
+from truestep.auditing.audits import Audit, Course, Settings
+from truestep.auditing.coverage import Role
 from truestep.auditing.reading import as_stepped
-from truestep.auditing.recording import (
-    Coverage,
-    Role,
+from truestep.auditing.views import (
+    PLAIN_TENSORS,
     Terms,
     Unjudged,
     View,
@@ -29,61 +30,75 @@ from truestep.spec.optim.rule import Rule
 
 
 class ImplAudit(Audit):
+    """`optimizers` has each with its rule, if that is given."""
+
     def __init__(
-        self, optimizer: Optimizer, settings: Settings, rule: Rule | None, model: Any
+        self, optimizers: Sequence[tuple[Optimizer, Rule | None]], settings: Settings, model: Any
     ) -> None:
-        if not isinstance(optimizer, FirstOrder):
-            raise UsageError(f"{optimizer.rule} is no elementwise rule, and only those are audited")
+        self._optimizers: list[FirstOrder] = []
+        for each, _ in optimizers:
+            if not isinstance(each, FirstOrder):
+                raise UsageError(f"{each.rule} is no elementwise rule, and only those are audited")
+            self._optimizers.append(each)
         if not isinstance(model, Mapping | None):
             raise UsageError("for a truestep optimizer, model must be a dict of its named arrays")
-        super().__init__(type(optimizer).__name__, settings)
-        self._optimizer, self._model = optimizer, model or {}
-        self._rule = as_stepped(optimizer, rule or get_rule(optimizer.rule))
-        self._coverage = Coverage(self._parameters, self._sampler) if model else None
-        self._detach.append(watch(optimizer, self._watch))
+        super().__init__(" and ".join(type(each).__name__ for each in self._optimizers), settings)
+        self._model = model or {}
+        rules = [as_stepped(each, rule or get_rule(each.rule)) for each, rule in optimizers]
+        for each, rule in zip(self._optimizers, rules, strict=True):
+            roles = partial(self._roles, each) if model else None
+            course = Course(self._auditor, partial(self._names, each), roles)
+            self._detach.append(watch(each, partial(self._watch, each, rule, course)))
 
-    def _watch(self, grads: Any) -> Callable[[], None]:
-        params = [each.param for each in slot_views(self._optimizer)]
+    def _watch(
+        self, optimizer: FirstOrder, rule: Rule, course: Course, grads: Any
+    ) -> Callable[[], None]:
+        params, views = _params(optimizer), partial(self._views, optimizer, rule)
         if any(each.is_capturing() for each in set(map(device_of, params)) if each):
-            self._skip_captured(self._names())
+            course.skip_captured()
         else:
-            self._begin(lambda: self._views(list(grads)))
-        return self._after
+            course.begin(lambda: views(list(grads)))
+        return lambda: course.end(lambda: views([None] * len(params)))
 
-    def _after(self) -> None:
-        self._end(lambda: self._views([None for _ in slot_views(self._optimizer)]))
-
-    def _names(self) -> list[str]:
+    def _names(self, optimizer: FirstOrder) -> list[str]:
         given = {id(array): str(name) for name, array in self._model.items()}
-        slots = enumerate(slot_views(self._optimizer))
-        return [given.get(id(slot.param), f"param {at}") for at, slot in slots]
+        earlier = self._optimizers[: self._optimizers.index(optimizer)]
+        params = enumerate(_params(optimizer), sum(len(_params(each)) for each in earlier))
+        return [given.get(id(param), f"param {at}") for at, param in params]
 
-    def _views(self, grads: list[Any]) -> Views:
-        views: dict[str, View | str] = {}
-        for name, slot, grad in zip(self._names(), slot_views(self._optimizer), grads, strict=True):
+    def _views(self, optimizer: FirstOrder, rule: Rule, grads: list[Any]) -> Views:
+        views: dict[str, View | Unjudged] = {}
+        slots = slot_views(optimizer)
+        for name, slot, grad in zip(self._names(optimizer), slots, grads, strict=True):
             if name in views:
-                views[name] = "two tensors have this name"
+                views[name] = Unjudged("two tensors have this name", "rename one in model=")
             else:
-                views[name] = or_reason(self._view, slot, grad)
+                views[name] = or_reason(_view, rule, slot, grad)
         return views
 
-    def _view(self, slot: SlotView, grad: Any) -> View:
-        for what, format in (("it", slot.format), ("its state", slot.state_format)):
-            if format not in HARDWARE_FORMATS:
-                raise Unjudged(f"{what} is in {format}, which is emulated")
-        wide = at_least(slot.format)
-        if grad is not None and not (
-            device_of(grad) and grad.dtype in (slot.param.dtype, wide.dtype)
-        ):
-            grad = converted(np.asarray(to_host(grad)), wide)  # as the step reads it
-        known = {k: x for k, x in slot.options.items() if k in self._rule.options.options}
-        for name in (k for k, x in slot.options.items() if k not in known and x):
-            raise Unjudged(f"its option {name} is active, and {self._rule.name} has no such one")
-        terms = Terms(self._rule, self._rule.options.resolve(known), rounding=slot.rounding)
-        numbers = {k: x for k, x in slot.numbers.items() if k in ("step", *self._rule.running)}
-        return checked_view(terms, slot.param, grad, slot.buffers, numbers)
-
-    def _parameters(self) -> Iterator[tuple[str, Any, Role]]:
-        held = {id(each.param) for each in slot_views(self._optimizer)}
+    def _roles(self, optimizer: FirstOrder) -> Iterator[tuple[str, Any, Role]]:
+        mine = set(map(id, _params(optimizer)))
+        anyones = {id(x) for each in self._optimizers for x in _params(each)}
         for name, array in self._model.items():
-            yield str(name), array, "held" if id(array) in held else "loose"
+            if id(array) in mine or id(array) not in anyones:
+                yield str(name), array, "held" if id(array) in mine else "loose"
+
+
+def _params(optimizer: FirstOrder) -> list[Any]:
+    return [each.param for each in slot_views(optimizer)]
+
+
+def _view(rule: Rule, slot: SlotView, grad: Any) -> View:
+    for what, format in (("it", slot.format), ("its state", slot.state_format)):
+        if format not in HARDWARE_FORMATS:
+            raise Unjudged(f"{what} is in {format}, which is emulated", PLAIN_TENSORS)
+    wide = at_least(slot.format)
+    if grad is not None and not (device_of(grad) and grad.dtype in (slot.param.dtype, wide.dtype)):
+        grad = converted(np.asarray(to_host(grad)), wide)  # as the step reads it
+    known = {k: x for k, x in slot.options.items() if k in rule.options.options}
+    for name in (k for k, x in slot.options.items() if k not in known and x):
+        reason = Unjudged.of_option(name, rule).reason
+        raise Unjudged(reason, "turn it off, or leave out rule=")
+    terms = Terms(rule, rule.options.resolve(known), rounding=slot.rounding)
+    numbers = {k: x for k, x in slot.numbers.items() if k in ("step", *rule.running)}
+    return checked_view(terms, slot.param, grad, slot.buffers, numbers)

@@ -39,7 +39,7 @@ def batches(tensors: Iterable[Seen]) -> list[list[Seen]]:
     return list(alike.values())
 
 
-def judge(batch: Sequence[Seen], query: StepQuery, tally: Tally) -> None:
+def judge(batch: Sequence[Seen], query: StepQuery, tally: Tally, measures: bool = True) -> None:
     """Raises Failure, whose `tensor` is a place in the batch."""
     first = batch[0].step
     for at, each in enumerate(batch):
@@ -53,7 +53,7 @@ def judge(batch: Sequence[Seen], query: StepQuery, tally: Tally) -> None:
     if not first.is_idle:
         observed = [(query, each.step.sample(at)) for at, each in enumerate(batch)]
         oracle = Oracle(first.assumptions)
-        VisibleJudge(oracle, tally, 1).judge(observed)
+        VisibleJudge(oracle, tally, 1, measures).judge(observed)
         first.require_numbers(oracle, query)
 
 
@@ -82,8 +82,16 @@ class AuditRow:
     last_step: int = 0
     counterexample: Counterexample | None = None
 
-    def add(self, tally: Tally, step: int) -> None:
-        self.steps, self.last_step = self.steps + (step != self.last_step), step
+    @property
+    def is_settled(self) -> bool:
+        """Whether it has earned a pass, and each output would have failed unchanged."""
+        return all(x.telling for x in self.tally.outputs.values()) and not self.tally.shortfall()
+
+    def add(self, tally: Tally, step: int, weight: int) -> None:
+        """The resolutions in `tally` stand for `weight` steps."""
+        self.steps, self.last_step = self.steps + (step > self.last_step), max(step, self.last_step)
+        for each in tally.outputs.values():
+            each.rows *= weight
         self.tally.add(tally)
 
     def result(self, rank: int | None) -> Result:
@@ -136,7 +144,6 @@ def explain(
         index=found.index,
         problem=found.problem,
         causes=found.causes,
-        case=None,
         rank=rank,
     )
     if folder:
@@ -155,10 +162,8 @@ def explain_bias(
         step=number,
         tensor=seen.name,
         output="param",
-        index=None,
         problem=failure.problem,
         causes=(),
-        case=None,
         rank=rank,
     )
     size, kind = math.prod(seen.shape), failure.public_kind

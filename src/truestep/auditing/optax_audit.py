@@ -13,7 +13,7 @@ import optax
 from truestep.adapters.libraries import get_library
 from truestep.adapters.optimizers import numbered
 from truestep.adapters.probed import Count, StateMap
-from truestep.auditing.audits import Audit, Settings
+from truestep.auditing.audits import Audit, Course, Settings
 from truestep.auditing.reading import (
     NO_DEFAULT,
     Found,
@@ -23,8 +23,8 @@ from truestep.auditing.reading import (
     find_rule_and_state,
     reading_of,
 )
-from truestep.auditing.recording import Terms, Unjudged, View, Views, checked_view, or_reason
 from truestep.auditing.report import AuditReport
+from truestep.auditing.views import Terms, Unjudged, View, Views, checked_view, or_reason
 from truestep.core.errors import UsageError, summarize
 from truestep.core.options import as_floats
 from truestep.spec.optim import get_rule
@@ -49,28 +49,25 @@ class _OptaxReading:
         ignored: Collection[str],
     ) -> None:
         self._given, self._ignored = dict(arguments), {*ignored, *_INERT}
-        self._found: Reading | str
+        self._found: Reading | Unjudged
         if _is_transformation(optimizer):
             self.title, self.transformation = "a transformation", optimizer
             self._found = self._read_built(rule, names)
             return
         self.title = getattr(optimizer, "__name__", "a transformation")
         self.transformation = _built(optimizer, arguments)
-        try:
-            self._found = self._read_factory(optimizer, rule, names)
-        except Unjudged as why:
-            self._found = str(why)
+        self._found = or_reason(self._read_factory, optimizer, rule, names)
 
     @property
     def reading(self) -> Reading:
-        if isinstance(self._found, str):
-            raise Unjudged(self._found)
+        if isinstance(self._found, Unjudged):
+            raise Unjudged(*self._found.args)
         return self._found
 
     def values(self, counts: Sequence[Any], injected: Mapping[str, Any]) -> dict[str, Any]:
         """A schedule is asked at the last count in the state, which is its own."""
         values = {**self._given, **injected}
-        modelled = () if isinstance(self._found, str) else self._found.places.values()
+        modelled = () if isinstance(self._found, Unjudged) else self._found.places.values()
         for name in (each for names in modelled for each in names):
             if callable(values.get(name)) and counts:
                 values[name] = values[name](counts[-1])
@@ -156,15 +153,15 @@ class OptaxAudit(Audit):
     ) -> None:
         self._optax = _OptaxReading(optimizer, arguments, rule, names, ignored)
         super().__init__(self._optax.title, settings)
-        self._lock = threading.RLock()
+        self._course, self._lock = Course(self._auditor), threading.RLock()
 
     def init(self, params: Any) -> Any:
         return self._optax.transformation.init(params)
 
     def update(self, updates: Any, state: Any, params: Any = None, **extra: Any) -> tuple[Any, Any]:
         changes, new_state = self._optax.transformation.update(updates, state, params, **extra)
-        if self._recorder:
-            with self._guarded():
+        if self._auditor.recorder:
+            with self._auditor.guarded():
                 self._send(updates, state, params, changes, new_state)
         return changes, new_state
 
@@ -183,7 +180,7 @@ class OptaxAudit(Audit):
         if params is None:
             params = jax.tree.map(jax.numpy.zeros_like, grads)
             note = "update was given no parameters, so it was judged as a step from zero"
-            self._notes = [note]
+            self._auditor.findings.notes = [note]
         paths = {path: _name(path) for path, _ in jax.tree_util.tree_leaves_with_path(params)}
         old, new = _leaves(state, paths), _leaves(new_state, paths)
         counts = [x for name, x in old[None].items() if name.partition("#")[0] == "count"]
@@ -201,13 +198,13 @@ class OptaxAudit(Audit):
     def _receive(
         self, structure: Any, owners: Any, fixed: Any, decayed: Mapping[str, bool], *leaves: Any
     ) -> None:
-        with self._lock, self._guarded():
+        with self._lock, self._auditor.guarded():
             on_host = map(np.asarray, leaves)
             arrays, (params, grads, new_params), old, new = structure.unflatten(on_host)
             terms = or_reason(self._optax.terms, {**fixed, **arrays})
 
             def views(tensors: Mapping[str, Any], given: Mapping[str, Any], held: Any) -> Views:
-                if isinstance(terms, str):
+                if isinstance(terms, Unjudged):
                     return dict.fromkeys(decayed, terms)
                 state = dict(zip(owners, held, strict=True))
                 undecayed = replace(terms, options={**terms.options, "weight_decay": 0})
@@ -223,8 +220,8 @@ class OptaxAudit(Audit):
                     for name, has_decay in decayed.items()
                 }
 
-            self._begin(partial(views, params, grads, old))
-            self._end(partial(views, new_params, {}, new))
+            self._course.begin(partial(views, params, grads, old))
+            self._course.end(partial(views, new_params, {}, new))
 
     def _view(self, terms: Terms, param: Any, grad: Any, own: Any, shared: Any) -> View:
         reading = self._optax.reading
@@ -232,7 +229,7 @@ class OptaxAudit(Audit):
         for key, each in (*own.items(), *shared.items()):
             is_known = key in (*keys.values(), *reading.state.running.values(), *reading.ignored)
             if not is_known and (each.size > 1 or key in own):
-                raise Unjudged(f"its state {key!r} is no part of {terms.rule.name}")
+                raise Unjudged.of_state(key, terms.rule)
         buffers = {name: own.get(key) for name, key in keys.items()}
         held = {**shared, **own}
         numbers = {name: held[key] for name, key in reading.state.running.items() if key in held}

@@ -21,7 +21,7 @@ from truestep.adapters.loading import Origin, origin_of
 from truestep.adapters.probe_options import find_space
 from truestep.adapters.probed import Count, ProbedTarget, StateMap
 from truestep.adapters.state_mapping import probe
-from truestep.auditing.recording import Terms, Unjudged, hardware_format
+from truestep.auditing.views import OWN_RULE, Terms, Unjudged, hardware_format
 from truestep.core.errors import UsageError
 from truestep.core.formats import FLOAT32
 from truestep.core.profiles import resolve_profile
@@ -56,21 +56,23 @@ class Reading(Found):
             is_other = name in values and name not in modelled and name not in self.ignored
             default = self.arguments.get(name, NO_DEFAULT)
             if is_other and _is_active(values[name], default, self.defaults_fit):
-                raise Unjudged(f"its option {name} is active, and {self.rule.name} has no such one")
+                raise Unjudged.of_option(name, self.rule)
         given: dict[str, Any] = {}
         for option in self.rule.options.options:
             names = self.places.get(option, (option,))
             if all(each in values for each in names):
                 given[option] = tuple(values[x] for x in names) if names[1:] else values[names[0]]
             elif option in self.places:
-                raise Unjudged(f"the value of its option {names[0]} is not to be found")
+                remedy = "keep it in the group or as an attribute, under its argument's name"
+                raise Unjudged(f"the value of its option {names[0]} is not to be found", remedy)
         given = {name: x for name, x in given.items() if x is not None}
         parts = (x for y in given.values() for x in (y if isinstance(y, tuple | list) else [y]))
         formats = tuple(filter(None, map(hardware_format, parts)))
         try:
             return Terms(self.rule, self.rule.options.resolve(given), formats)
         except UsageError as error:
-            raise Unjudged(f"its options are outside the rule: {error}") from None
+            remedy = f"correct that option, or {OWN_RULE}"
+            raise Unjudged(f"its options are outside the rule: {error}", remedy) from None
 
 
 def _is_active(value: Any, default: Any, defaults_fit: bool) -> bool:
@@ -119,6 +121,7 @@ def state_by_names(rule: Rule, names: Names) -> StateMap:
 
 
 _SHORT_RUNS = frozenset({"late-states"})
+_SAY_RULE = "say what it should be with rule="
 
 
 def find_rule_and_state(
@@ -135,7 +138,7 @@ def find_rule_and_state(
             state, fits = _probed(box, rule, is_identified)
         except (Failure, Refusal, UsageError) as error:
             why = error.problem if isinstance(error, Failure) else error
-            raise Unjudged(f"its state could not be probed ({why}); name it in names=") from None
+            raise Unjudged(f"its state could not be probed ({why})", _name_state(rule)) from None
         return Found(rule, state or by_names(rule, names), fits)
 
 
@@ -143,11 +146,11 @@ def _identified(box: BlackBox) -> Rule:
     try:
         identity = identity_of(box)
     except UsageError as error:
-        raise Unjudged(f"{error}; say what it should be with rule=") from None
+        raise Unjudged(str(error), _SAY_RULE) from None
     if identity.rule is None:
-        raise Unjudged(f"{identity.headline}; say what it should be with rule=")
+        raise Unjudged(identity.headline, _SAY_RULE)
     if "=" in identity.rule:  # more often a slip than a choice, so it gets no pass
-        raise Unjudged(f"{identity.headline}, which is no library's dialect; give rule=")
+        raise Unjudged(f"{identity.headline}, which is no library's dialect", _SAY_RULE)
     return get_rule(identity.rule)
 
 
@@ -167,9 +170,13 @@ def _probed(box: BlackBox, rule: Rule, fits: bool) -> tuple[StateMap | None, boo
         return None, fits
     why = f"it has {found.notes[0].rpartition(': ')[0]}"
     if not fits and rule.buffers:  # a fault in the optimizer may be what hides its state
-        keys = ", ".join(f"{name!r}: KEY" for name in rule.buffers)
-        why += f"; to judge it, give its keys for the rule's state as names={{{keys}}}"
-    raise Unjudged(why)
+        raise Unjudged(why, _name_state(rule))
+    raise Unjudged(why, f"use truestep.check, which needs no view of the state, or {OWN_RULE}")
+
+
+def _name_state(rule: Rule) -> str:
+    keys = ", ".join(f"{name!r}: KEY" for name in rule.buffers or ["step"])
+    return f"give its keys for the rule's state as names={{{keys}}}"
 
 
 @contextmanager

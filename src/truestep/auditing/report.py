@@ -15,15 +15,15 @@ _MOST_NAMED = 8
 
 @dataclass(frozen=True, kw_only=True)
 class BadStep:
-    """The first thing that did not conform. The failed row's counterexample has its figures."""
+    """The first thing that did not conform. If a row failed, its counterexample has more."""
 
     step: int  # counted from 1, since the audit was attached
     tensor: str
-    output: str | None  # "param" or a buffer; None if no one element is at fault
-    index: tuple[int, ...] | None
+    output: str | None = None  # "param" or a buffer; None if no one element is at fault
+    index: tuple[int, ...] | None = None
     problem: str
     causes: Sequence[str]
-    case: str | None  # the file that `truestep check` replays
+    case: str | None = None  # the file that `truestep check` replays
     rank: int | None = None
 
     def __str__(self) -> str:
@@ -34,6 +34,7 @@ class BadStep:
 class Skipped:
     tensor: str
     reason: str
+    remedy: str = ""
     first_step: int
     steps: int
     rank: int | None = None
@@ -72,7 +73,7 @@ class AuditReport(Report):
     @property
     def verdict(self) -> Verdict:
         """A pass only if something was judged and nothing was skipped."""
-        judged = super().verdict
+        judged = "fail" if self.failures else super().verdict
         return "undecided" if judged == "pass" and (self.skipped or self.errors) else judged
 
     def assert_passed(self) -> None:
@@ -135,11 +136,16 @@ def _lines(report: AuditReport) -> Iterator[str]:
     for row in (each for each in report.results if each.counterexample):
         problem, *details = str(row.counterexample).splitlines()
         yield from (f"FAIL {problem}", *details)
+    explained = {x.counterexample.problem for x in report.results if x.counterexample}
+    for bad in (each for each in report.failures if str(each) not in explained):
+        yield f"FAIL {bad}"
+        yield from (line for each in bad.causes for line in _wrapped(each, 2))
     yield from (f"  replay with   truestep check {x.case}" for x in report.failures if x.case)
     skipped = defaultdict(list)
     for each in report.skipped:
         when = f"{each.steps:,} step{'s' * (each.steps > 1)} from step {each.first_step:,}"
-        skipped[f"{each.reason} ({when})"].append(_named(each.tensor, each.rank))
+        remedy = f": {each.remedy}" * bool(each.remedy)
+        skipped[f"{each.reason} ({when}){remedy}"].append(_named(each.tensor, each.rank))
     hazards = defaultdict(list)
     for x in report.hazards:
         hazards[f"{x.kind}: {x.remedy}"].append(f"{_named(x.tensor, x.rank)} ({x.effect})")

@@ -21,8 +21,9 @@ _FEW = 128  # past so many, it takes only the elements that need it
 Expectation = Callable[[Mapping[str, Floats]], Mapping[str, Expected]]
 
 
-# From the inputs and the outputs as named leaves: the program of `bounds.compiled.accepting`.
-FastAccept = Callable[[Mapping[str, Any], Mapping[str, Any]], Any]
+# From the inputs and the outputs as named leaves: the program of `bounds.compiled.accepting`,
+# and the names of the outputs that it tests.
+FastAccept = Callable[[Mapping[str, Any], Mapping[str, Any]], tuple[Any, list[str]]]
 
 
 @dataclass(frozen=True)
@@ -41,6 +42,8 @@ class Claim:
     is_step: bool = False
     initial: Mapping[str, Any] = field(default_factory=dict)
     fast_accept: FastAccept | None = None
+    # Without it, what `fast_accept` accepts is only counted, and adds nothing toward a pass.
+    measures: bool = True
 
 
 @dataclass(frozen=True)

@@ -35,7 +35,7 @@ def judge(claim: Claim, samples: Sequence[Sample], tally: Tally, period: int = 1
     """
     if claim.traced is None:
         size = sum(math.prod(each.shape) for each in samples)
-        if period == 1 and size > most_interpreted(claim.assumptions):
+        if period == 1 and (size > most_interpreted(claim.assumptions) or not claim.measures):
             judge_large(claim, samples, tally)
         else:
             judge_elements(samples, claim.expectation, tally, period, claim.initial)

@@ -91,8 +91,16 @@ class _Judge:
         self._size = sum(self._sizes)
         self._named = {name: Named(name, each.dtype) for name, each in self._arrays[0].items()}
         self._left_open = 0
-        one = claim.expectation({name: floats(x.flat[:1]) for name, x in samples[0].inputs.items()})
-        self._names = [name for name in samples[0].outputs if name in one]
+        self._quick, self._names = self._screen()
+
+    def _screen(self) -> tuple[Program | None, list[str]]:
+        """The narrower bound's program, if there is one, and the outputs that have a bound."""
+        if self._claim.fast_accept:
+            with suppress(Unsupported):
+                return self._claim.fast_accept(*self._leaves(self._named))
+        first = self._samples[0]
+        one = self._claim.expectation({k: floats(x.flat[:1]) for k, x in first.inputs.items()})
+        return None, [name for name in first.outputs if name in one]
 
     @cached_property
     def _fused(self) -> Program | None:
@@ -103,11 +111,7 @@ class _Judge:
 
     def judge(self, tally: Tally) -> None:
         """Raises at the first element outside its bound."""
-        quick, accept = None, self._claim.fast_accept
-        if accept:
-            with suppress(Unsupported):
-                inputs, outputs = self._leaves(self._named)
-                quick = accept(inputs, {name: outputs[name] for name in self._names})
+        quick = self._quick
         counted = {x: tally.outputs.setdefault(x, Evidence()).elements for x in self._names}
         for picked in self._batches(quick):
             if quick and len(picked.positions) <= most_interpreted(self._claim.assumptions):
@@ -117,7 +121,8 @@ class _Judge:
         if quick:
             for name, before in counted.items():
                 tally.outputs[name].elements = before + self._size
-            self._seek_telling(tally)
+            if self._claim.measures:
+                self._seek_telling(tally)
 
     def _seek_telling(self, tally: Tally) -> None:
         """A pass needs one telling element in each output, which the sample may have missed."""
@@ -163,6 +168,8 @@ class _Judge:
         waiting: list[_Picked] = []
         while wave := list(islice(pieces, _WAVE if quick else 1)):
             for picked in in_threads(lambda x: self._pick(x[0], x[1], x[2], quick, stride), wave):
+                if picked is None:
+                    continue
                 waiting.append(picked)
                 if sum(len(each.positions) for each in waiting) >= 2 * PIECE:
                     yield _joined(waiting)
@@ -172,7 +179,7 @@ class _Judge:
 
     def _pick(
         self, owner: int, start: int, stop: int, quick: Program | None, stride: int
-    ) -> _Picked:
+    ) -> _Picked | None:
         vectors = {
             name: flat_slice(each, start, stop) for name, each in self._arrays[owner].items()
         }
@@ -182,9 +189,13 @@ class _Judge:
                 vectors, np.full(count, owner), np.arange(start, stop), np.ones(count, int)
             )
         (passed,) = quick.run(vectors, stop - start)
-        is_picked = ~passed
-        is_picked[-start % stride :: stride] = True
-        chosen = np.flatnonzero(is_picked)
+        chosen = np.arange(-start % stride, stop - start if self._claim.measures else 0, stride)
+        if not passed.all():
+            is_picked = ~passed
+            is_picked[chosen] = True
+            chosen = np.flatnonzero(is_picked)
+        if not len(chosen):
+            return None
         picked = {name: each[chosen] for name, each in vectors.items()}
         weights = np.where(passed[chosen], stride, 1)
         return _Picked(picked, np.full(len(chosen), owner), start + chosen, weights)

@@ -1,6 +1,6 @@
 """How far a step should have moved each element."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -21,10 +21,10 @@ from truestep.spec.optim.compensation import change
 
 @keeping_subnormals()
 def true_changes(
-    oracle: Oracle, query: StepQuery, inputs: Mapping[str, Floats]
+    oracle: Oracle, query: StepQuery, inputs: Mapping[str, Floats], wanted: Collection[str]
 ) -> dict[str, Floats]:
-    """For each output that is an input too: the least that it can be. NaN if it is undefined."""
-    traced = oracle.trace(query, inputs)[1]
+    """For each wanted output that is an input too: the least that it can be, or else NaN."""
+    traced = {x: y for x, y in oracle.trace(query, inputs)[1].items() if x in wanted}
     changes = {x: change(y, variable(x, y.shape)) for x, y in traced.items() if x in inputs}
     is_finite = np.logical_and.reduce([np.isfinite(each) for each in inputs.values()])
     expected = expect(changes, inputs, oracle.assumptions)

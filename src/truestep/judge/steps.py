@@ -250,6 +250,7 @@ class VisibleJudge:
     oracle: Oracle
     tally: Tally
     period: int
+    measures: bool = True  # as in `Claim`
 
     @keeping_subnormals()
     def judge(self, observed: Observed) -> None:
@@ -270,7 +271,8 @@ class VisibleJudge:
                 self._judge_whole(query, claim, sample)
             return
         if assumed.parameter_rounding == "nearest":
-            claim = replace(claim, fast_accept=partial(self._fast_accept, query))
+            accept = partial(self._fast_accept, query)
+            claim = replace(claim, fast_accept=accept, measures=self.measures)
         judge(claim, samples, self.tally, self.period)
 
     def _judge_whole(self, query: StepQuery, claim: Claim, sample: Sample) -> None:
@@ -294,10 +296,11 @@ class VisibleJudge:
 
     def _fast_accept(
         self, query: StepQuery, inputs: Mapping[str, Any], outputs: Mapping[str, Any]
-    ) -> Any:
+    ) -> tuple[Any, list[str]]:
         asked, traced = self.oracle.trace(query, inputs)
         assumed = self.oracle.assumptions
-        return fast_accept(traced, asked.inputs, outputs, assumed, asked.rule.squares)
+        judged = {name: each for name, each in outputs.items() if name in traced}
+        return fast_accept(traced, asked.inputs, judged, assumed, asked.rule.squares), list(judged)
 
     def forget_params(self) -> None:
         """Nothing is carried from step to step."""
