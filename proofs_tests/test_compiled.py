@@ -13,6 +13,7 @@ from extent import IS_QUICK, SEEDS, in_formats
 
 from truestep.adapters.inputs.values import draw, stored
 from truestep.bounds.compiled.accepting import fast_accept
+from truestep.bounds.compiled.boxes import bounded_box
 from truestep.bounds.compiled.leaves import raw
 from truestep.bounds.compiled.narrowing import Narrowing
 from truestep.bounds.compiled.outcomes import Outcomes, outcome_nodes
@@ -140,6 +141,43 @@ def test_wide_state_and_other_roundings(rounding, format, seed):
     rule = compensated(rule) if rounding == "kahan" else rule
     assumed = resolve_profile(f"rounding={rounding}", get_format(format))
     assert check_step(rule, {"lr": 0.01, "eps": 0.001}, assumed, FLOAT32, rng)[0] < 0.02
+
+
+@pytest.mark.sampled(3)
+@pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.parametrize("name", ["adamw", "adam@keras", "sgd", "rmsprop", "adagrad"])
+@pytest.mark.parametrize(("state", "scale"), [("float16", 1), ("float32", 1), ("float16", 16)])
+def test_what_is_accepted_in_a_box_passes(name, state, scale, seed):
+    """Beside ordinary values, at the box's corners and just beyond them."""
+    rule, rng, half = get_rule(name), np.random.default_rng(seed), get_format("float16")
+    oracle = Oracle(assumed := resolve_profile(None, half))
+    query = StepQuery(rule, options := rule.options.resolve({"lr": 0.01}), 2)
+    inputs = {}
+    for key in ("param", "grad", *rule.buffers_in_use(options)):
+        values = rng.standard_normal(100) * scale
+        values = values**2 / 300 if key in rule.squares else values
+        inputs[key] = values.astype(state if key in rule.buffers else "float16")
+    with working_at(half.precision):
+        leaves = {key: raw(Named(key, x.dtype)) for key, x in inputs.items()}
+        traced = oracle.trace(query, leaves)[1]
+        box = bounded_box(traced, inputs, assumed, rule.squares)
+        assert box or scale > 1
+        for key, low, high in box or ():
+            edges = rng.choice([low, high, low, high, 0, low / 2, 8 * high], 100)
+            inputs[key] = np.append(inputs[key], edges.clip(-6e4, 6e4).astype(inputs[key].dtype))
+        exact = oracle.expect(query, {key: floats(x) for key, x in inputs.items()})
+        for key, expected in exact.items() if box else ():
+            own = inputs[key].dtype
+            result = {key: raw(Named("got", own))}
+            quick = fast_accept(traced, leaves, result, assumed, rule.squares, box)
+            allowed = expected.allowed
+            for at, got in enumerate(around_the_ends(expected, get_format(own))):
+                (passed,) = quick.run({**inputs, "got": got}, got.size)
+                inside = np.asarray(
+                    (allowed.low <= floats(got)) & (floats(got) <= allowed.high), bool
+                )
+                assert not np.any(passed & ~(inside & allowed.is_bounded))
+                assert at != 6 or scale > 1 or passed[:100].mean() > 0.7  # beside the truth
 
 
 def op_calls(op, format, seed):

@@ -88,6 +88,13 @@ def test_a_step_that_is_not_measured_still_judges_every_element(dtype):
     assert report.failure.index == (2, 1) and report.results[0].elements >= 6 * 3 * 37
 
 
+def test_one_element_is_found_in_a_large_float16_tensor():
+    (p,) = parameters((600, 500), dtype=torch.float16)
+    optimizer = meddling([p], lambda step: p[400, 7].mul_(1 + 0.03 * (step == 3)), eps=1e-3)
+    bad = audited(optimizer, 3, rule="adamw", names=NAMED).failure
+    assert (bad.step, bad.index) == (3, (400, 7))
+
+
 def test_a_tensor_that_diverges_in_such_a_step_is_no_pass():
     a, b = parameters(500, 2)
     report = audited(optim.SGD([a, b], 0.1), 7, lambda step: step == 6 and b.grad.fill_(torch.nan))

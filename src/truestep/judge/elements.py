@@ -21,9 +21,12 @@ _FEW = 128  # past so many, it takes only the elements that need it
 Expectation = Callable[[Mapping[str, Floats]], Mapping[str, Expected]]
 
 
-# From the inputs and the outputs as named leaves: the program of `bounds.compiled.accepting`,
-# and the names of the outputs that it tests.
-FastAccept = Callable[[Mapping[str, Any], Mapping[str, Any]], tuple[Any, list[str]]]
+# From the inputs and the outputs as named leaves, and what gives a sample of the inputs if they are
+# many: programs of `bounds.compiled.accepting`, the quickest first, and the outputs that they test.
+FastAccept = Callable[
+    [Mapping[str, Any], Mapping[str, Any], Callable[[], Mapping[str, Array] | None]],
+    tuple[list[Any], list[str]],
+]
 
 
 @dataclass(frozen=True)

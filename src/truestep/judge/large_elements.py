@@ -41,6 +41,7 @@ from truestep.judge.failure import Failure
 
 MOST_LEFT_OPEN = 2**20
 _SAMPLED = 2**13  # of those that pass the screen, about so many get the whole bound too
+_SURVEYED = 2**12  # the inputs from which a screen may be chosen
 _FEW = 256  # more open elements than this are tried again in pairs of doubles
 _WAVE = 32  # pieces that are screened at a time
 _NEW = "new "  # before the name of an output
@@ -93,14 +94,24 @@ class _Judge:
         self._left_open = 0
         self._quick, self._names = self._screen()
 
-    def _screen(self) -> tuple[Program | None, list[str]]:
-        """The narrower bound's program, if there is one, and the outputs that have a bound."""
+    def _screen(self) -> tuple[list[Program], list[str]]:
+        """The programs that can only accept, if any, and the outputs that have a bound."""
         if self._claim.fast_accept:
             with suppress(Unsupported):
-                return self._claim.fast_accept(*self._leaves(self._named))
+                return self._claim.fast_accept(*self._leaves(self._named), self._sample)
         first = self._samples[0]
         one = self._claim.expectation({k: floats(x.flat[:1]) for k, x in first.inputs.items()})
-        return None, [name for name in first.outputs if name in one]
+        return [], [name for name in first.outputs if name in one]
+
+    def _sample(self) -> dict[str, Array] | None:
+        """Inputs from all over the tensors, if these are so large that a look at them pays."""
+        if self._size < 2 * PIECE:
+            return None
+        stride = int(gmpy2.next_prime(self._size // _SURVEYED))
+        return {
+            name: np.concatenate([each.inputs[name].flat[::stride] for each in self._samples])
+            for name in self._samples[0].inputs
+        }
 
     @cached_property
     def _fused(self) -> Program | None:
@@ -127,7 +138,7 @@ class _Judge:
     def _seek_telling(self, tally: Tally) -> None:
         """A pass needs one telling element in each output, which the sample may have missed."""
         lacking, found = [x for x in self._names if not tally.outputs[x].telling], Tally()
-        for picked in self._batches(None) if lacking else ():
+        for picked in self._batches([]) if lacking else ():
             self._decide(picked, found, self._fused)
             if all(found.outputs[name].telling for name in lacking):
                 break
@@ -157,7 +168,7 @@ class _Judge:
             roots += outcome_nodes(expected[name], outputs[name], before)
         return Program(roots, brief=True)
 
-    def _batches(self, quick: Program | None) -> Iterator[_Picked]:
+    def _batches(self, quick: Sequence[Program]) -> Iterator[_Picked]:
         """The elements that need the whole bound, in order and a bounded number at a time."""
         stride = int(gmpy2.next_prime(self._size // _SAMPLED))
         pieces = (
@@ -178,17 +189,17 @@ class _Judge:
             yield _joined(waiting)
 
     def _pick(
-        self, owner: int, start: int, stop: int, quick: Program | None, stride: int
+        self, owner: int, start: int, stop: int, quick: Sequence[Program], stride: int
     ) -> _Picked | None:
         vectors = {
             name: flat_slice(each, start, stop) for name, each in self._arrays[owner].items()
         }
-        if quick is None:
+        if not quick:
             count = stop - start
             return _Picked(
                 vectors, np.full(count, owner), np.arange(start, stop), np.ones(count, int)
             )
-        (passed,) = quick.run(vectors, stop - start)
+        passed = _accepted(quick, vectors, stop - start)
         chosen = np.arange(-start % stride, stop - start if self._claim.measures else 0, stride)
         if not passed.all():
             is_picked = ~passed
@@ -251,6 +262,15 @@ class _Judge:
             index = tuple(map(int, np.unravel_index(picked.positions[at], owner.shape)))
             violation = replace(failure.violation, index=index)
             raise outside_bound(violation, owner.tensor, failure.inputs) from None
+
+
+def _accepted(programs: Sequence[Program], vectors: Mapping[str, Array], length: int) -> Array:
+    """Each program takes what those before it have left."""
+    passed: Array = programs[0].run(vectors, length)[0]
+    for program in programs[1:]:
+        if len(left := np.flatnonzero(~passed)):
+            passed[left] = program.run({k: x[left] for k, x in vectors.items()}, len(left))[0]
+    return passed
 
 
 def _joined(parts: Sequence[_Picked]) -> _Picked:

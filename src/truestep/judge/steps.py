@@ -11,7 +11,8 @@ from typing import Any
 import numpy as np
 from gmpy2 import mpq
 
-from truestep.bounds.compiled.accepting import fast_accept
+from truestep.bounds.compiled.accepting import fast_accept, has_short_range
+from truestep.bounds.compiled.boxes import bounded_box
 from truestep.bounds.expected import Expected, Floats, expect
 from truestep.bounds.interval import points
 from truestep.bounds.verdict import Tally
@@ -295,12 +296,20 @@ class VisibleJudge:
             raise outside_bound(flat, sample.tensor, failure.inputs) from None
 
     def _fast_accept(
-        self, query: StepQuery, inputs: Mapping[str, Any], outputs: Mapping[str, Any]
-    ) -> tuple[Any, list[str]]:
+        self,
+        query: StepQuery,
+        inputs: Mapping[str, Any],
+        outputs: Mapping[str, Any],
+        sample: Callable[[], Mapping[str, Any] | None],
+    ) -> tuple[list[Any], list[str]]:
         asked, traced = self.oracle.trace(query, inputs)
-        assumed = self.oracle.assumptions
+        assumed, squares = self.oracle.assumptions, asked.rule.squares
         judged = {name: each for name, each in outputs.items() if name in traced}
-        return fast_accept(traced, asked.inputs, judged, assumed, asked.rule.squares), list(judged)
+        program = partial(fast_accept, traced, asked.inputs, judged, assumed, squares)
+        # A variant may read other inputs than those of the sample.
+        values = sample() if has_short_range(assumed) and asked.inputs is inputs else None
+        box = bounded_box(traced, values, assumed, squares) if values else None
+        return [program(box), program()] if box else [program()], list(judged)
 
     def forget_params(self) -> None:
         """Nothing is carried from step to step."""

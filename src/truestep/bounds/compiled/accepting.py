@@ -9,7 +9,8 @@ from collections.abc import Collection, Mapping
 from functools import reduce
 from typing import Any, NamedTuple
 
-from truestep.bounds.compiled.leaves import restricted
+from truestep.bounds.compiled.boxes import Box
+from truestep.bounds.compiled.leaves import restricted, within
 from truestep.bounds.compiled.nodes import Real, Test, both, condition, parameter
 from truestep.bounds.compiled.outcomes import is_inside
 from truestep.bounds.compiled.programs import Program, is_paired
@@ -18,6 +19,7 @@ from truestep.bounds.expansion import structure_of
 from truestep.bounds.interval import Interval
 from truestep.bounds.stages import Stages
 from truestep.bounds.walk import coefficient_bound
+from truestep.core.formats import Format
 from truestep.core.lru_cache import LruCache
 from truestep.core.profiles import Assumptions
 from truestep.spec.arithmetic.expression import Expression
@@ -44,12 +46,14 @@ def fast_accept(
     outputs: Mapping[str, Real],
     assumptions: Assumptions,
     never_negative: Collection[str],
+    box: Box | None = None,
 ) -> Program:
     """A program whose one flag is set only where every output surely passes. The leaves are named.
 
     It takes the bound of the most accurate forms with no underflow, which lies within the whole
     bound. And it takes only inputs so moderate that the whole bound is mostly known to exist. A
-    format of short range has no such inputs, and underflows often, so it gets the whole bound.
+    format of short range has no such inputs, and underflows often, so it gets the whole bound,
+    unless the program is only for a `box` in which that is known to exist.
     """
     structure, positions = structure_of(list(traced.values()))
     nodes, values = list(positions), dict[_Use, Interval]()
@@ -81,14 +85,14 @@ def fast_accept(
         return Interval(ends[0], ends[-1])
 
     def test() -> Test:
-        return _test(Walk, traced, inputs, outputs, assumptions, never_negative)
+        return _test(Walk, traced, inputs, outputs, assumptions, never_negative, box)
 
     def every_use() -> list[_Use]:
         test()
         return list(values)
 
     leaves = (tuple((name, x.data) for name, x in each.items()) for each in (inputs, outputs))
-    key = (structure, *traced, *leaves, assumptions, frozenset(never_negative), is_paired())
+    key = (structure, *traced, *leaves, assumptions, frozenset(never_negative), is_paired(), box)
     ranges = tuple(_ranges(each, value(each)) for each in _uses.get(key, every_use))
     program = _programs.get((key, ranges), lambda: Program([test()], brief=True))
     return program.given(
@@ -98,6 +102,14 @@ def fast_accept(
             for at, end in enumerate((x.low, x.high))
         }
     )
+
+
+def has_short_range(assumptions: Assumptions) -> bool:
+    return _narrowest(assumptions).max_exponent < 64
+
+
+def _narrowest(assumptions: Assumptions) -> Format:
+    return min(assumptions.storage, assumptions.compute, key=lambda each: each.max_exponent)
 
 
 def _ranges(use: _Use, value: Interval) -> tuple[Any, ...]:
@@ -134,11 +146,10 @@ def _test(
     outputs: Mapping[str, Real],
     assumptions: Assumptions,
     never_negative: Collection[str],
+    box: Box | None,
 ) -> Test:
-    narrowest = min(assumptions.storage, assumptions.compute, key=lambda each: each.max_exponent)
-    exponent = narrowest.max_exponent
-    is_short = exponent < 64
-    most = float(narrowest.largest) if is_short else 2.0 ** min(exponent // 4, 100)
+    narrowest, is_short = _narrowest(assumptions), has_short_range(assumptions)
+    most = float(narrowest.largest) if is_short else 2.0 ** min(narrowest.max_exponent // 4, 100)
     intervals = {
         name: entering(x, restricted(x, 0 if name in never_negative else -most, most), assumptions)
         for name, x in inputs.items()
@@ -146,8 +157,10 @@ def _test(
     stored = set(traced.values())
     whole = walk(stored, intervals, Stages(assumptions))
     quick = Stages(assumptions, underflows=False)
-    inner = whole if is_short else walk(stored, intervals, quick, first_forms=True)
+    inner = whole if is_short and not box else walk(stored, intervals, quick, first_forms=True)
     tests = [each.is_bounded for each in intervals.values()]
     for name, got in outputs.items():
-        tests += [whole.value(traced[name]).is_bounded, is_inside(got, inner.value(traced[name]))]
+        tests += [] if box else [whole.value(traced[name]).is_bounded]
+        tests.append(is_inside(got, inner.value(traced[name])))
+    tests += [within(inputs[name], low, high) for name, low, high in box or ()]
     return condition(reduce(both, tests))
