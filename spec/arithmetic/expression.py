@@ -6,12 +6,12 @@ import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
-from functools import lru_cache
 from typing import Any, Literal, TypeAlias, TypeVar
 
 import numpy as np
 
 from truestep.core.errors import WorkLimitError
+from truestep.core.lru_cache import cached
 from truestep.core.options import rational
 from truestep.core.shapes import Shape, broadcast
 from truestep.spec.arithmetic.enclosure import Enclosure
@@ -296,11 +296,11 @@ def nodes_of(outputs: Iterable[Expression]) -> list[Expression]:
 
 
 # Equal coefficients are mostly one object, so that their bounds can be reused from step to step.
-@lru_cache(maxsize=1 << 14)
+@cached(1 << 14)
 def _coefficient(primitive: str, arguments: tuple[Expression, ...], attribute: Any) -> Expression:
     return Expression(primitive, arguments, attribute, (), True)
 
 
-@lru_cache(maxsize=1 << 14)
+@cached(1 << 14)
 def _constant(numerator: int, denominator: int) -> Expression:
     return Expression("constant", (), Fraction(numerator, denominator), (), True)

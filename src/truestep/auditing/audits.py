@@ -21,6 +21,7 @@ from truestep.core import attributes as read
 from truestep.core.errors import UsageError, summarize
 from truestep.core.files import PathLike, read_path
 from truestep.core.formats import FLOAT32
+from truestep.core.lru_cache import fleeting
 from truestep.core.profiles import Profile, resolve_profile
 from truestep.judge.results import environment
 
@@ -129,7 +130,7 @@ class Course:
         if not (self.is_due and (recorder := auditor.recorder)):
             return
         try:
-            with np.errstate(all="ignore"):
+            with np.errstate(all="ignore"), fleeting():
                 every = views()
                 judged = {name: x for name, x in every.items() if isinstance(x, View)}
                 self._begun = every, recorder.begin(judged, number)
@@ -142,7 +143,7 @@ class Course:
         self.steps += 1
         if begun is None or not (recorder := auditor.recorder):
             return
-        with auditor.guarded():
+        with auditor.guarded(), fleeting():
             if isinstance(begun, Exception):
                 raise begun
             self.audited += 1

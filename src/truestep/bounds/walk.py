@@ -5,7 +5,7 @@ import operator
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from fractions import Fraction
-from functools import lru_cache, reduce
+from functools import reduce
 
 import numpy as np
 
@@ -16,6 +16,7 @@ from truestep.bounds.overriding import lazy_kind
 from truestep.bounds.rounding import Rounding, rounding_to
 from truestep.bounds.stages import Stages
 from truestep.core.formats import TF32, Format
+from truestep.core.lru_cache import cached
 from truestep.core.profiles import Assumptions, at_least
 from truestep.spec.arithmetic.arrays import taken
 from truestep.spec.arithmetic.expression import Expression
@@ -290,6 +291,6 @@ def quantized(attribute: tuple[Format | None, str], value: Interval) -> Interval
     return error_rules.quantized(value, rounding_to(grid, False) if grid else None, direction)
 
 
-@lru_cache(maxsize=1 << 14)
+@cached(1 << 14)
 def coefficient_bound(node: Expression, assumptions: Assumptions) -> Interval:
     return Walk((), {}, Stages(assumptions)).compute(node)
