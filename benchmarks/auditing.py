@@ -15,8 +15,8 @@ from timing import processor
 
 import truestep
 
-# A whole number of the audit's rounds of measurement, after the closer ones at its start.
-FIRST, STEPS = 31, 122
+# The audit measures hazards more often in its first steps, and then once in a round of so many.
+FIRST, STEPS = 84, 127
 LONG_RUN = 10_000
 LARGE, SMALL = [(1000, 1000)] * 10, [(32, 32), (32,)] * 50
 CLOCK = time.process_time if "--cpu" in sys.argv else time.perf_counter
@@ -57,7 +57,11 @@ def time_steps(title: str, shapes: Shapes, **options: object) -> float:
         for each, step in zip(seconds, (plain, audited), strict=True):
             each += [step() for _ in range(9)]
     audit.report.assert_passed()
-    theirs, first, ours = statistics.median(seconds[0]), seconds[1][:FIRST], seconds[1][FIRST:]
+    theirs, first, ours = (
+        statistics.median(seconds[0]),
+        seconds[1][:FIRST],
+        seconds[1][FIRST:][:STEPS],
+    )
     median, mean = statistics.median(ours), statistics.mean(ours)
     print(
         f"{title:28}{theirs * 1e3:7.1f}{median * 1e3:8.1f}{mean * 1e3:7.1f}"

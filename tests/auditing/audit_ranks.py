@@ -74,14 +74,14 @@ def with_fsdp(clears=True):
     return train(model, optimizer, clear=clear)
 
 
-def never_broadcast(averages):
-    model, optimizer = network(seed=rank)
+def by_hand(seed, averages, **options):
+    model, optimizer = network(seed)
 
     def average():
         for each in model.parameters() if averages else ():
             dist.all_reduce(each.grad)
 
-    return train(model, optimizer, before=average)
+    return train(model, optimizer, before=average, **options)
 
 
 def replicated_dtensor(drift):
@@ -116,8 +116,10 @@ if __name__ == "__main__":
         "meant to differ": with_ddp(syncs=False, ignore="replicas"),
         "fsdp": with_fsdp(),
         "fsdp uncleared": with_fsdp(clears=False),
-        "never broadcast": never_broadcast(averages=True),
-        "unrelated": never_broadcast(averages=False),
+        "never broadcast": by_hand(rank, averages=True),
+        "by hand": by_hand(0, averages=True),
+        "by hand, uncleared": by_hand(0, averages=True, clear=int),
+        "unrelated": by_hand(rank, averages=False),
         "replicated dtensor": replicated_dtensor(0),
         "drifting dtensor": replicated_dtensor(1e-3),
     }

@@ -54,6 +54,7 @@ def train_with_transformers(folder, *extra, **options):
 
 
 def test_transformers_trainer(tmp_path):
+    """As in docs/audit.md."""
     report = train_with_transformers(tmp_path, cases=None)
     report.assert_passed()
     assert (report.target, report.audited_steps) == ("AdamW", 3)

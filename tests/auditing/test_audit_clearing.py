@@ -96,6 +96,7 @@ WRONG = {
     "micro-batches": (backward, backward, step),
     "clipped by norm": (backward, lambda x: clip_norm(x.params, 0.01), step),
     "clipped by value": (backward, lambda x: clip_value(x.params, 0.01), step),
+    "divided anew": (backward, lambda x: [setattr(p, "grad", p.grad / 3) for p in x.params], step),
     "closure": (lambda x: x.optimizer.step(x.backward),),
 }
 

@@ -27,7 +27,7 @@ def test_two_gloo_ranks(tmp_path):
     assert (bad["step"], bad["tensor"], bad["index"], bad["rank"]) == (2, "bias", [1], 1)
     assert Path(bad["case"]).name == "truestep-case-step2-rank1.safetensors"
     assert first["faulty"]["verdict"] == "fail" and "only rank 0 of 2" in first["faulty"]["own"]
-    for name in ("bucket views", "meant to differ", "fsdp", "replicated dtensor"):
+    for name in ("bucket views", "by hand", "meant to differ", "fsdp", "replicated dtensor"):
         assert (first[name]["verdict"], first[name]["notes"]) == ("pass", []), first[name]["text"]
     for name, tensor in (
         ("unsynchronised", "0.weight"),
@@ -36,7 +36,7 @@ def test_two_gloo_ranks(tmp_path):
     ):
         assert first[name]["verdict"] == second[name]["verdict"] == "fail"
         assert f"{tensor}: its replicas differ between rank 0 and rank 1" in first[name]["text"]
-    assert first["unrelated"]["verdict"] == "undecided"
+    assert first["unrelated"]["verdict"] == first["by hand, uncleared"]["verdict"] == "undecided"
     assert "may be a shard" in first["unrelated"]["skipped"][0]["reason"]
     for name in ("ddp uncleared", "fsdp uncleared"):
         found = [

@@ -205,12 +205,13 @@ class Audit:
         """
         if (count := self._auditor.world_size) is None:
             return self.report
-        every = [(self.report, self._replicas())] * count
+        held = self._replicas()  # first, since an error in it belongs in the report
+        every = [(self.report, held)] * count
         sys.modules["torch.distributed"].all_gather_object(every, every[0])
         merged = AuditReport.merge(report for report, _ in every)
         if merged.failures:  # which may itself have parted the replicas
             return merged
-        failures, skipped = replicas.compared([held for _, held in every], merged.steps)
+        failures, skipped = replicas.compared([each for _, each in every], merged.steps)
         for each in failures:
             LOG.error("truestep: the audit failed at %r", str(each))
         return replace(merged, failures=failures, skipped=[*merged.skipped, *skipped])

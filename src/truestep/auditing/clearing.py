@@ -48,7 +48,7 @@ class _Residue:
 
     def refresh(self) -> None:
         if (now := self.now()) is not None:
-            self.values, self.identity = now, _identity(self.param.grad)
+            self.values = now
 
 
 class Clearing:
@@ -111,9 +111,7 @@ class Clearing:
                 if each.is_from_backward and _identity(each.param.grad) == each.identity:
                     sure += [key] * each.is_there()
             elif (now := each.now()) is not None and now.any():
-                if id(each.param.grad) != each.identity[0]:
-                    changed[key] = now[:0], now[:0]
-                elif np.array_equal(now, each.values, equal_nan=True):
+                if np.array_equal(now, each.values, equal_nan=True):
                     sure.append(key)
                 else:
                     changed[key] = each.values, now
@@ -126,7 +124,7 @@ class Clearing:
 
     def _merely_scaled(self, changed: Mapping[int, tuple[Array, Array]]) -> list[int]:
         """A tensor of one element says too little, except beside others that were scaled alike."""
-        if not (keys := [key for key, (old, _) in changed.items() if len(old)]):
+        if not (keys := list(changed)):
             return []
         roundoff = max(torch.finfo(self._residues[key].form[2]).eps for key in keys)
         old, new = map(np.concatenate, zip(*changed.values(), strict=True))

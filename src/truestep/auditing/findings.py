@@ -21,7 +21,7 @@ from truestep.spec.optim.rule import Rule
 # Every element is held to its bound in every audited step. Resolutions and hazards are statistics
 # of a sample, and cost far more. So they are measured after these gaps, of which the last repeats.
 # It is prime, lest it keep time with the loop.
-_GAPS = (1, 1, 1, 1, 1, 7, 19, 61)
+_GAPS = (1, 1, 1, 1, 1, 7, 19, 53, 127)
 
 _UNBOUNDED = Unjudged(
     "over 1% of its elements have no finite bound",
@@ -52,12 +52,9 @@ class Findings:
             judging.judge(batch, query, tally, measures=bool(weight))
         except Failure as failure:
             if len(tensors := _apart(batch)) > len(batch):
-                self.judge(tensors, number, every)
-            if not self.failures:
-                place = (number, self._rank, self._folder)
-                found = explain(batch[failure.tensor or 0], failure, *place)
-                self._fail_row(self._row(batch[0], tally, number, 1), *found)
-            return
+                return self.judge(tensors, number, every)  # to find the one at fault
+            found = explain(batch[failure.tensor or 0], failure, number, self._rank, self._folder)
+            return self._fail_row(self._row(batch[0], tally, number, 1), *found)
         if first.is_idle:
             return
         row = self._row(batch[0], tally, number, weight)

@@ -32,6 +32,10 @@ _CALLED_AGAIN = Unjudged(
     "audit the optimizer that it wraps, if there is one; for L-BFGS, use truestep.check",
 )
 _HELD_TWICE = Unjudged("the optimizer holds it twice", "list a tied parameter only once")
+_REWRITTEN = Unjudged(
+    "its gradient was not cleared before a backward pass, and was then rewritten",
+    "call zero_grad() between steps; if the old gradient is discarded, pass ignore='zero_grad'",
+)
 _UNCLEARED_CAUSES = (
     "zero_grad() is not called between steps, or misses this parameter",
     "if gradients are meant to add up over steps, pass ignore='zero_grad'",
@@ -228,6 +232,9 @@ class _Hooks:
                 rank=self._auditor.rank,
             )
             findings.fail(bad)
+        elif (self._auditor.world_size or 1) > 1:  # where the rewriting is most often an average
+            for each in possible:
+                findings.skip(self._names[id(each)], _REWRITTEN, self._course.steps)
         elif possible:
             note = (
                 f"the gradient of {self._names[id(possible[0])]} was not cleared before a backward "

@@ -119,7 +119,7 @@ def checked_view(
     if len(dtypes) < len(arrays):
         arrays = {name: arrays[name] for name, _ in dtypes}
     given = tuple([(name, _plain(each)) for name, each in numbers.items()])
-    device = getattr(param, "device", None)
+    device = str(getattr(param, "device", None))
     return View(
         terms,
         arrays,

@@ -132,7 +132,9 @@ def _range(number: Any) -> tuple[float, float]:
     step = math.floor(math.log2(1 - size if is_near_one else size) / _BINADES) * _BINADES
     # One binade to spare, since the logarithm is rounded.
     low, high = 2.0 ** (step - 1), 2.0 ** (step + _BINADES + 1)
-    if is_near_one:
+    if is_near_one and step < -2 * _BINADES:  # a bias correction, which passes through them all
+        low, high = 1 - 2.0 ** (1 - 2 * _BINADES), 1 - 2.0**-51
+    elif is_near_one:
         low, high = max(1 - high, 2.0**-_BINADES), 1 - low
     else:
         low, high = max(low, 1.0) if size >= 1 else low, min(high, 1.0) if size <= 1 else high
