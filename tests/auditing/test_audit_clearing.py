@@ -109,6 +109,18 @@ def test_a_missing_zero_grad_fails(name):
     assert report.as_dict()["failures"][0]["case"] is None
 
 
+def test_a_few_overwritten_elements_are_not_taken_for_clipped_ones():
+    torch.manual_seed(0)
+    params = [torch.nn.Parameter(torch.ones(size)) for size in (1, 2, 3) * 20]
+    with truestep.audit(optimizer := torch.optim.SGD(params), cases=None) as audit:
+        for _ in range(3):
+            sum((each * torch.rand_like(each)).sum() for each in params).backward()
+            for each in params:
+                each.grad.uniform_()
+            optimizer.step()
+    audit.report.assert_passed()
+
+
 def test_one_parameter_of_one_element_is_missed():
     def zero_most(loop):
         for each in loop.params[:-1]:

@@ -123,14 +123,15 @@ class Clearing:
         )
 
     def _merely_scaled(self, changed: Mapping[int, tuple[Array, Array]]) -> list[int]:
-        """A tensor of one element says too little, except beside others that were scaled alike."""
-        if not (keys := list(changed)):
+        """A tensor of few elements says too little, except beside others that were scaled alike."""
+        if not changed:
             return []
-        roundoff = max(torch.finfo(self._residues[key].form[2]).eps for key in keys)
+        formats = (torch.finfo(self._residues[key].form[2]) for key in changed)
+        coarsest = max(formats, key=lambda each: each.eps)
         old, new = map(np.concatenate, zip(*changed.values(), strict=True))
-        if _is_scaled(old, new, roundoff):
-            return keys
-        return [key for key in keys if _is_scaled(*changed[key], roundoff)]
+        if _is_scaled(old, new, coarsest, 2):
+            return list(changed)
+        return [key for key, pair in changed.items() if _is_scaled(*pair, coarsest, 4)]
 
     def _on_arrival(self, key: int, _: Any) -> None:
         """`torch.autograd.grad` calls it too, and then adds nothing."""
@@ -173,19 +174,20 @@ def _look_for(residue: _Residue) -> None:
     residue.found_in = task if task >= 0 and not is_capturing() and residue.is_there() else None
 
 
-def _is_scaled(old: Array, new: Array, roundoff: float) -> bool:
-    """Whether clipping or unscaling makes `new` of `old`, in a way that chance would not."""
-    if len(np.unique(abs(old[old != 0]))) < 2 or not np.isfinite(old).all():
+def _is_scaled(old: Array, new: Array, format: torch.finfo, least: int) -> bool:
+    """Whether clipping or unscaling makes `new` of `old`, which has at `least` so many sizes."""
+    if len(np.unique(abs(old[old != 0]))) < least or not np.isfinite(old).all():
         return False
     most = abs(new).max()
-    unclamped = (abs(new) < most) & (old != 0)
-    at = np.argmax(abs(old) * unclamped)
-    if not unclamped.any():
+    is_free = abs(new) < most
+    if len(np.unique(abs(old[~is_free]))) < 2:  # no sign of a clamp
+        is_free[:], most = True, np.inf
+    if not old[is_free].any():
         return np.array_equal(np.sign(old), np.sign(new))
-    if not (factor := new[at] / old[at]) > 0:
-        return False
-    scaled = np.clip(old * factor, -most, most)
-    return bool(abs(scaled - new).max() <= 4 * roundoff * most)
+    at = np.argmax(abs(old) * is_free)
+    factor = new[at] / old[at]
+    error = abs(np.clip(old * factor, -most, most) - new)
+    return bool(factor > 0 and (error <= 4 * format.eps * (abs(new) + format.tiny)).all())
 
 
 def _gradient(param: Any) -> Any:
