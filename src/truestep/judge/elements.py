@@ -21,8 +21,12 @@ _FEW = 128  # past so many, it takes only the elements that need it
 Expectation = Callable[[Mapping[str, Floats]], Mapping[str, Expected]]
 
 
-# From the inputs and the outputs as named leaves: the program of `bounds.compiled.accepting`.
-FastAccept = Callable[[Mapping[str, Any], Mapping[str, Any]], Any]
+# From the inputs and the outputs as named leaves, and what gives a sample of the inputs if they are
+# many: programs of `bounds.compiled.accepting`, the quickest first, and the outputs that they test.
+FastAccept = Callable[
+    [Mapping[str, Any], Mapping[str, Any], Callable[[], Mapping[str, Array] | None]],
+    tuple[list[Any], list[str]],
+]
 
 
 @dataclass(frozen=True)
@@ -41,6 +45,8 @@ class Claim:
     is_step: bool = False
     initial: Mapping[str, Any] = field(default_factory=dict)
     fast_accept: FastAccept | None = None
+    # Without it, what `fast_accept` accepts is only counted, and adds nothing toward a pass.
+    measures: bool = True
 
 
 @dataclass(frozen=True)
