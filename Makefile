@@ -66,7 +66,7 @@ dialects:
 	$(DIALECTS)/bin/python benchmarks/survey.py tensorflow-cpu onnx mlx
 
 benchmark: .venv/installed-test
-	for each in optimizer_step training_step ops checking auditing large_calls references loading suite; do \
+	for each in optimizer_step training_step ops checking auditing large_calls references whole_model loading suite; do \
 		env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE $(BIN)/python benchmarks/$$each.py || exit; \
 	done
 
