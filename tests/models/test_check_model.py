@@ -140,6 +140,28 @@ def test_a_reference_shows_a_wrong_formula_and_a_cut_gradient():
         assert named(report)[:1] == [("1", phase)] * bool(phase)
 
 
+def test_a_child_may_be_called_by_position_or_by_name():
+    def block(function):
+        return around(Code(function, inner=nn.Tanh()))
+
+    plain = block(lambda self, x: self.inner(x))
+    report = checked(block(lambda self, x: self.inner(input=x)), reference=plain)
+    assert report.verdict == "pass" and "1" not in {each.subject for each in report.results}
+
+
+def test_a_packed_input_gets_an_axis_for_its_parts():
+    def model(factor):
+        def gated(self, x):
+            gate, up = x.chunk(2, -1)
+            return Sine.apply(gate, factor) * up
+
+        return around(nn.Linear(16, 4096), Code(gated), nn.Linear(2048, 16))
+
+    checked(model(1)).assert_passed()
+    (row,) = (x for x in checked(model(1.01)).results if x.verdict == "fail")
+    assert (row.subject, row.counterexample.region) == ("2", "grad_x[:, :, 0, :]")
+
+
 def test_a_hook_on_a_tensor_is_part_of_the_backward():
     def forward(self, x):
         y = self.inner(x)

@@ -75,8 +75,14 @@ def check_model(
         for call in with_progress(iter(calls), len(calls), "modules"):
             judged[call] = judge(call, call in covered)
             covered.update(call.descendants() if judged[call].covers else ())
-    rows = [(x, row) for x in _in_order_of_ends(root) for row in judged[x].rows]
-    rows.sort(key=lambda each: each[1].variant == "backward" and len(calls) - calls.index(each[0]))
+    ends = list(_in_order_of_ends(root))
+    rows = [
+        (call, row)
+        for phase, order in zip(PHASES, (ends, ends[::-1]), strict=True)
+        for call in order
+        for row in judged[call].rows
+        if row.variant == phase
+    ]
     is_compiled = any(each.is_compiled for each in calls)
     if is_compiled and not _is_one_of_many() and all(x.verdict != "fail" for _, x in rows):
         with _unchanged(model), torch.enable_grad():

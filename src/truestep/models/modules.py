@@ -141,6 +141,8 @@ class ModuleJudge:
             (k,): np.zeros_like(_array(x.value)) for k, x in reals.items() if (k,) not in seeds
         }
         gradients = [_gradient(x) if k in wanted else None for k, x in own.inputs.items()]
+        pairs = zip(gradients, traced.example, strict=True)
+        gradients = [x if x is None else x.reshape(like.shape) for x, like in pairs]
         result = _named(judge.vjp(seeds | zeros, gradients), own.call, "backward")
         is_suspect = result.verdict == "fail" and own.call.checkpointed_by is not None
         if own.call.is_compiled or not (is_suspect or result.verdict == "undecided"):
@@ -167,7 +169,11 @@ class ModuleJudge:
 
 def _run(own: OwnCode, traced: Traced) -> tuple[dict[Any, Array], Callable[..., Sequence[Any]]]:
     """The model's code again, with the outputs of `traced`, and its VJP."""
-    inputs = [x.value.clone().requires_grad_(x.requires_grad) for x in own.inputs.values()]
+    shapes = dict(zip(traced.names, (each.shape for each in traced.example), strict=True))
+    inputs = [
+        x.value.reshape(shapes.get(name, x.value.shape)).clone().requires_grad_(x.requires_grad)
+        for name, x in own.inputs.items()
+    ]
 
     def call(*tensors: torch.Tensor) -> list[torch.Tensor]:
         found = own(**{name: x.clone() for name, x in zip(own.inputs, tensors, strict=True)})

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
+from itertools import pairwise
 from typing import Any
 from unittest import mock
 
@@ -21,6 +22,7 @@ from truestep.adapters.references import graph
 from truestep.adapters.references.arguments import Arguments, Path, identifier, positional_names
 from truestep.adapters.references.op import Recorded, Reference
 from truestep.core.errors import UsageError
+from truestep.core.shapes import Shape
 from truestep.judge.arrays import Array, is_real, same_values, to_numpy
 from truestep.models.calls import (
     Call,
@@ -36,6 +38,7 @@ from truestep.models.calls import (
 from truestep.spec.arithmetic.expression import ordered
 
 _SPARE = "spare"  # an input and an output, for code that has no real tensor among its own
+_FEWEST_UNPACKED = 2**16  # elements
 _FLAGS = (bool, int, float, str)
 
 
@@ -61,7 +64,7 @@ class OwnCode:
         self._children = [] if is_whole else call.children
         self.inputs: dict[str, Port] = {}
         self.outputs: dict[str, Port] = {}
-        self._names: dict[tuple[Crossing, Path], str] = {}
+        self._names: dict[tuple[Crossing, str], str] = {}  # by its name in that call
         self._parameters = _joined(call.descendants() if is_whole else [call])
         self.has_leak = any(x.has_leak for x in (call.descendants() if is_whole else [call]))
         self._add(self.inputs, call.given, partial(_argument_name, call))
@@ -72,8 +75,8 @@ class OwnCode:
                 raise UsageError(child.problem or f"it catches an error of {child.name}")
             name = self._relative(child.name) or "model"
             self._add(self.outputs, child.given, partial(_argument_name, child), name)
-            self._add(self.inputs, child.returned, partial(_result_name, "output"), name)
-        self._add(self.outputs, call.returned, partial(_result_name, "output"))
+            self._add(self.inputs, child.returned, _output_name, name)
+        self._add(self.outputs, call.returned, _output_name)
         if not any(each.value.is_floating_point() for each in self.inputs.values()):
             reals = [x.value for x in self.outputs.values() if x.value.is_floating_point()]
             dtype = min((x.dtype for x in reals), key=lambda x: x.itemsize, default=torch.float32)
@@ -92,7 +95,7 @@ class OwnCode:
             is_new = named.setdefault(port, own) == own
             if is_new or ports is self.outputs:
                 ports[own] = port if is_new else Port(port.value, True, is_handed_on=True)
-            self._names[at, path] = own
+            self._names[at, name(path)] = own
 
     def __call__(self, **given: torch.Tensor) -> dict[str, torch.Tensor]:
         tensors = {port: _laid_like(given[name], port.value) for name, port in self.inputs.items()}
@@ -100,9 +103,9 @@ class OwnCode:
         for each in self._children:
             waiting[each.name].append(each)
 
-        def keep(at: Crossing, tree: Any) -> None:
+        def keep(at: Crossing, tree: Any, name_of: Callable[[Path], str]) -> None:
             for path, each in tensors_in(tree).items():
-                if name := self._names.get((at, path)):
+                if name := self._names.get((at, name_of(path))):
                     found[name] = each.clone()  # as it is now
 
         def stub(name: str, *args: Any, **kwargs: Any) -> Any:
@@ -110,7 +113,7 @@ class OwnCode:
                 raise Unlike(f"it calls {name} more often")
             child = waiting[name].pop(0)
             _require_alike(child, (args, kwargs))
-            keep(child.given, (args, kwargs))
+            keep(child.given, (args, kwargs), partial(_argument_name, child))
             assert child.returned
             _draw_from(child.returned.random)
             return child.returned.filled(tensors)
@@ -118,7 +121,7 @@ class OwnCode:
         with self._staged(tensors, {name: partial(stub, name) for name in waiting}):
             args, kwargs = self.call.given.filled(tensors)
             assert self.call.returned
-            keep(self.call.returned, self._code(*args, **kwargs))
+            keep(self.call.returned, self._code(*args, **kwargs), _output_name)
         if missed := [name for name, calls in waiting.items() if calls]:
             raise Unlike(f"it does not call {missed[0]}")
         return found
@@ -167,10 +170,11 @@ class Traced(Reference):
 
     def __init__(self, own: OwnCode) -> None:
         self.own = own
-        values = {name: each.value for name, each in own.inputs.items()}
-        super().__init__(own, Arguments(own, (), values), {})
-        self.name, self._libraries = own.call.name or "the model", ["torch"]
-        self._whole = super().record(self.example)
+        self._trace({name: each.value for name, each in own.inputs.items()})
+        if shapes := _unpacked(self._whole, own.inputs):
+            self._trace(
+                {k: x.value.reshape(shapes.get(k, x.value.shape)) for k, x in own.inputs.items()}
+            )
         found = {path[0]: x for path, x in self._whole.results.items() if path != (_SPARE,)}
         for name, port in own.outputs.items():
             is_idle = port.is_handed_on and port.cotangent is None
@@ -185,6 +189,11 @@ class Traced(Reference):
             if own.outputs[name].cotangent is not None and name in found
             for each in _read(found[name])
         }
+
+    def _trace(self, values: Mapping[str, torch.Tensor]) -> None:
+        super().__init__(self.own, Arguments(self.own, (), values), {})
+        self.name, self._libraries = self.own.call.name or "the model", ["torch"]
+        self._whole = super().record(self.example)
 
     @property
     def stops_a_gradient(self) -> bool:
@@ -218,6 +227,28 @@ def _read(value: graph.Tensor | Array) -> set[str]:
     return {each.detail[0] for each in every if each.op == "variable"}
 
 
+def _unpacked(recorded: Recorded, inputs: Mapping[str, Port]) -> dict[str, Shape]:
+    """For each large input that packs several tensors, a shape with an axis for each and its heads.
+
+    Its gradient can then be cut into tiles, and no row of that mixes queries with values.
+    """
+    steps = defaultdict[str, set[int]](set)
+    for each in ordered([*recorded.outputs.values()], lambda x: x.operands):
+        if each.op == "strided" and (source := each.arguments[0]).op == "variable":
+            steps[source.detail[0]] |= {*each.detail[0], each.detail[1]}
+    shapes = {}
+    for name in steps.keys() & inputs.keys():
+        if (value := inputs[name].value).numel() >= _FEWEST_UNPACKED and value.is_contiguous():
+            chain = [1]
+            for step in sorted(steps[name] - {0}):
+                chain += [step] * (
+                    step > chain[-1] and step % chain[-1] == value.shape[-1] % step == 0
+                )
+            sizes = [y // x for x, y in pairwise(sorted({*chain, value.shape[-1]}))][::-1]
+            shapes |= {name: (*value.shape[:-1], *sizes)} if sizes[1:] else {}
+    return shapes
+
+
 def _joined(calls: Iterator[Call] | Sequence[Call]) -> dict[str, Port]:
     """The parameters of several calls, each with the sum of their shares of its gradient."""
     found: dict[str, Port] = {}
@@ -232,13 +263,19 @@ def _joined(calls: Iterator[Call] | Sequence[Call]) -> dict[str, Port]:
 
 
 def _require_alike(child: Call, arguments: Any) -> None:
-    shapes = {path: each.shape for path, each in tensors_in(arguments).items()}
-    flags = [
-        {key: x for key, x in [*enumerate(args), *kwargs.items()] if isinstance(x, _FLAGS)}
-        for args, kwargs in (arguments, child.given.tree)
-    ]
-    is_same = all(flags[1].get(key, x) == x for key, x in flags[0].items())
-    if not is_same or shapes != {path: x.value.shape for path, x in child.given.ports.items()}:
+    """An argument may come by position or by name, and a flag may be left at its default."""
+    name, both = partial(_argument_name, child), (arguments, child.given.tree)
+    shapes = [{name(path): x.shape for path, x in tensors_in(each).items()} for each in both]
+    given, recorded = (
+        {
+            name((at, key)): x
+            for at, part in enumerate((enumerate(args), kwargs.items()))
+            for key, x in part
+            if isinstance(x, _FLAGS)
+        }
+        for args, kwargs in both
+    )
+    if shapes[0] != shapes[1] or any(recorded.get(key, x) != x for key, x in given.items()):
         raise Unlike(f"it gives {child.name} other arguments")
 
 
@@ -249,11 +286,11 @@ def _argument_name(call: Call, path: Path) -> str:
             (lambda batch: None) if call.module is None else call.module, key + 1
         )
         key = names[key]
-    return _result_name(key, tuple(rest))
+    return ".".join(map(str, (key, *rest)))
 
 
-def _result_name(first: str, path: Path) -> str:
-    return ".".join(map(str, (first, *path)))
+def _output_name(path: Path) -> str:
+    return ".".join(map(str, ("output", *path)))
 
 
 def _unused(names: Mapping[str, Any], wanted: str) -> str:
@@ -266,7 +303,7 @@ def _unused(names: Mapping[str, Any], wanted: str) -> str:
 def _laid_like(tensor: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
     """A view, and the order of dropout's draws, may depend on the layout."""
     if like.is_contiguous():
-        return tensor
+        return tensor.view(like.shape)
     order = np.argsort(np.negative(like.stride()), kind="stable")
     return tensor.permute(*order.tolist()).contiguous().permute(*np.argsort(order).tolist())
 

@@ -24,6 +24,7 @@ _UNSEEN = aten.names(
     """numpy tolist data_ptr storage untyped_storage apply_ map_ map2_ __array__ __dlpack__
     __cuda_array_interface__ __deepcopy__"""
 )
+_DEVICES = ("cpu", "cuda")
 _FROM_LISTS = ("tensor", "as_tensor", "asarray", "new_tensor", "new")
 
 
@@ -100,19 +101,16 @@ class _Guard(TorchFunctionMode):
             if self._has_reals(lists):
                 raise recorder.refuse(f"{name}() of a list of tensors; use torch.stack")
         result = function(*args, **kwargs)
-        if torch.is_tensor(result) and _is_of_autocast(result):
-            self._recording.autocast = get_format(str(result.dtype).removeprefix("torch."))
+        for dtype in map(torch.get_autocast_dtype, filter(torch.is_autocast_enabled, _DEVICES)):
+            # It leaves a grouped product wide, but would narrow the same one taken in a loop.
+            if getattr(result, "dtype", None) == dtype or "grouped_mm" in name:
+                self._recording.autocast = get_format(str(dtype).removeprefix("torch."))
         return result
 
     def _has_reals(self, tree: Any) -> bool:
         with _disable_current_modes():
             tensors = filter(torch.is_tensor, tree_leaves(tree))
             return any(map(self._recorder.memory.content, tensors))
-
-
-def _is_of_autocast(tensor: torch.Tensor) -> bool:
-    devices = filter(torch.is_autocast_enabled, ("cpu", "cuda"))
-    return tensor.dtype in map(torch.get_autocast_dtype, devices)
 
 
 def parameters(reference: Any) -> dict[str, torch.Tensor]:

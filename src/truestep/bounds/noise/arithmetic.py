@@ -274,12 +274,16 @@ def _noisiest(place: Place, step: Step, true: Array, *forms: Array) -> Array:
     for form, spread in zip(forms[1:], spreads[1:], strict=True):
         result = np.where((spread > most) | np.isnan(spread), form, result)
         most = np.maximum(most, spread)
-    if (
-        len(place.draws[step]) == PILOT_RUNS
-    ):  # a later form costs more, so it must be clearly the noisier
-        shares = [float(np.nan_to_num(each / most).sum()) for each in spreads]
-        place.choices[step.detail] = next(k for k, x in enumerate(shares) if x >= 0.9 * max(shares))
+    if len(place.draws[step]) == PILOT_RUNS:
+        merits = [_merit(each / most) for each in spreads]
+        # A later form costs more, so it must be clearly the better.
+        place.choices[step.detail] = next(k for k, x in enumerate(merits) if x >= 0.9 * max(merits))
     return result
+
+
+def _merit(shares: Array) -> float:
+    """Of a form for the glances, which cannot accept where it is far quieter than another."""
+    return float(np.nan_to_num(shares).sum() / (1 + 64 * np.mean(shares < 1 / 32)))
 
 
 def _doubt(values: Array, true: Array) -> Array:
