@@ -21,7 +21,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
-from truestep.adapters.references.arguments import Path
+from truestep.adapters.references.arguments import Path, positional_names
 
 Module = torch.nn.Module
 Slot = tuple[str, str]  # the name of a module, and of a parameter in it
@@ -77,6 +77,7 @@ class Call:
 
     name: str
     module: Module | None  # None for the loss
+    argument_names: list[str]  # of those that may come by position
     is_relay: bool
     autocast: dict[str, torch.dtype]
     has_grad: bool
@@ -281,6 +282,7 @@ class Recorder:
             call = Call(
                 LOSS if module is None else self._names[module],
                 module,
+                ["batch"] if module is None else positional_names(module, 0),
                 is_relay,
                 {each: torch.get_autocast_dtype(each) for each in devices},
                 torch.is_grad_enabled(),

@@ -19,7 +19,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils.checkpoint import CheckpointFunction
 
 from truestep.adapters.references import graph
-from truestep.adapters.references.arguments import Arguments, Path, identifier, positional_names
+from truestep.adapters.references.arguments import Arguments, Path, identifier
 from truestep.adapters.references.op import Recorded, Reference
 from truestep.core.errors import UsageError
 from truestep.core.shapes import Shape
@@ -236,7 +236,7 @@ def _unpacked(recorded: Recorded, inputs: Mapping[str, Port]) -> dict[str, Shape
     for each in ordered([*recorded.outputs.values()], lambda x: x.operands):
         if each.op == "strided" and (source := each.arguments[0]).op == "variable":
             steps[source.detail[0]] |= {*each.detail[0], each.detail[1]}
-    shapes = {}
+    shapes: dict[str, Shape] = {}
     for name in steps.keys() & inputs.keys():
         if (value := inputs[name].value).numel() >= _FEWEST_UNPACKED and value.is_contiguous():
             chain = [1]
@@ -282,10 +282,7 @@ def _require_alike(child: Call, arguments: Any) -> None:
 def _argument_name(call: Call, path: Path) -> str:
     is_named, key, *rest = path
     if not is_named:
-        names = positional_names(
-            (lambda batch: None) if call.module is None else call.module, key + 1
-        )
-        key = names[key]
+        key = call.argument_names[key] if key < len(call.argument_names) else f"input_{key}"
     return ".".join(map(str, (key, *rest)))
 
 
