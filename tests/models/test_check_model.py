@@ -162,6 +162,22 @@ def test_a_packed_input_gets_an_axis_for_its_parts():
     assert (row.subject, row.counterexample.region) == ("2", "grad_x[:, :, 0, :]")
 
 
+def test_a_parameter_may_be_held_by_a_list_or_by_the_loss():
+    def report(factor):
+        model, scale = around(), nn.Parameter(torch.tensor([0.5]))
+        weights = [model[0].weight, scale]
+
+        def loss(output):
+            return sum(Sine.apply(x, factor).sum() for x in weights) * output.square().mean()
+
+        found = truestep.check_model(model, torch.randn(6, 8), loss, cases=None)
+        assert scale.grad is None
+        return found
+
+    report(1).assert_passed()
+    assert named(report(1.01)) == [("(loss)", "backward")]
+
+
 def test_a_hook_on_a_tensor_is_part_of_the_backward():
     def forward(self, x):
         y = self.inner(x)
@@ -263,6 +279,7 @@ def test_the_case_holds_the_call_and_shows_the_fault_again(tmp_path):
     [
         ({"model": print}, "the model must be a torch.nn.Module"),
         ({"reference": print}, "the reference must be a torch.nn.Module"),
+        ({"model": nn.Sequential(torch.jit.script(nn.Tanh()))}, "holds TorchScript"),
         ({"loss": abs}, r"one real, not shape \(2, 4\); give loss="),
         ({"loss": "mse"}, "the loss must be a function"),
         ({"profile": "sloppy"}, "unknown profile"),

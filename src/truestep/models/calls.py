@@ -47,11 +47,12 @@ class Port:
     is_handed_on: bool = False  # unchanged since it last crossed one
     is_foreign: bool = False  # and it came round the taps, as what a hook has collected does
     cotangent: torch.Tensor | None = None
-    slots: list[Slot] = field(default_factory=list)  # of a parameter
+    parameter: torch.Tensor | None = None
+    slots: list[Slot] = field(default_factory=list)  # where the model holds that parameter
 
     def add(self, gradient: torch.Tensor) -> None:
         """It is copied, since a kernel, an accumulation or a reduction may overwrite it."""
-        own = gradient.detach()
+        own = gradient.detach().to_dense()
         self.cotangent = own.clone() if self.cotangent is None else self.cotangent + own
 
 
@@ -87,7 +88,7 @@ class Call:
     given: Crossing = field(init=False)
     returned: Crossing | None = None  # None if it raised
     children: list["Call"] = field(default_factory=list)
-    parameters: dict[str, Port] = field(default_factory=dict)
+    parameters: list[Port] = field(default_factory=list)
     functions: list[type] = field(default_factory=list)  # its custom autograd functions
     overwritten: list[Path] = field(default_factory=list)
     has_leak: bool = False  # a gradient enters or leaves it by no tap
@@ -241,6 +242,10 @@ class Recorder:
             loss = self._leave(call, step(*arguments[0]), arguments, before)
             self._is_in_backward = True
             if loss.requires_grad:
+                leaves = {x: x.grad for each in self._edges.values() for x in each}
+                for each in leaves:  # some may be no part of the model
+                    each.grad = None
+                    undo.callback(setattr, each, "grad", leaves[each])
                 with without_autocast():
                     loss.backward()
         if any(each.is_compiled for each in call.descendants()):
@@ -421,7 +426,7 @@ class Recorder:
         if parameter not in self._edges[call]:
             is_freed = self._is_sharded and not call.is_relay
             value = parameter.detach().clone() if is_freed else parameter.detach()
-            self._edges[call][parameter] = Port(value, parameter.requires_grad)
+            self._edges[call][parameter] = Port(value, parameter.requires_grad, parameter=parameter)
         return self._edges[call][parameter]
 
     def _note_parameters(self, call: Call) -> None:
@@ -444,4 +449,4 @@ class Recorder:
                         reached[each].slots.append((name, key))
             if all(each.slots for each in reached.values()):
                 break
-        call.parameters = {".".join(x.slots[0]).lstrip("."): x for x in reached.values() if x.slots}
+        call.parameters = [y for x, y in reached.items() if isinstance(x, torch.nn.Parameter)]

@@ -54,6 +54,10 @@ def check_model(
     }.items():
         if not isinstance(each, Module):
             raise UsageError(f"the {name} must be a torch.nn.Module, not {type(each).__name__}")
+        if any(isinstance(x, torch.jit.ScriptModule) for x in each.modules()):
+            raise UsageError(
+                f"the {name} holds TorchScript, whose calls cannot be seen; give the eager one"
+            )
     if not callable(loss):
         raise UsageError(f"the loss must be a function, not {type(loss).__name__}")
     resolve_profile(profile, FLOAT32)
@@ -220,11 +224,7 @@ def _bad_module(call: Call, row: Result, loss: Callable[..., Any]) -> BadModule:
 def _notes(root: Call, modules: Mapping[str, Sequence[Module]], has_reference: bool) -> list[str]:
     calls = list(root.descendants())
     reached = {
-        slot
-        for x in calls
-        for y in x.parameters.values()
-        if y.cotangent is not None
-        for slot in y.slots
+        slot for x in calls for y in x.parameters if y.cotangent is not None for slot in y.slots
     }
     tied = {modules[name][-1]._parameters[key] for name, key in reached}
     idle = [

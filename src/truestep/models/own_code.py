@@ -15,7 +15,9 @@ from unittest import mock
 
 import numpy as np
 import torch
+from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils._pytree import tree_map_only
 from torch.utils.checkpoint import CheckpointFunction
 
 from truestep.adapters.references import graph
@@ -68,7 +70,8 @@ class OwnCode:
         self._parameters = _joined(call.descendants() if is_whole else [call])
         self.has_leak = any(x.has_leak for x in (call.descendants() if is_whole else [call]))
         self._add(self.inputs, call.given, partial(_argument_name, call))
-        for name, port in self._parameters.items():
+        for port in self._parameters:
+            name = ".".join(port.slots[0]).lstrip(".") if port.slots else "parameter"
             self.inputs[_unused(self.inputs, self._relative(name))] = port
         for child in self._children:
             if child.returned is None or child.problem:
@@ -142,17 +145,25 @@ class OwnCode:
                 for each in self._modules[name]:
                     own = dict.fromkeys((entry_of(each), "forward"), stub)
                     undo.enter_context(replaced(vars(each), own))
-            for port in self._parameters.values():
+            for port in self._parameters:
                 holders = [
                     (module, key)
                     for name, key in port.slots
                     for module in self._modules.get(name, ())
                     if getattr(module._parameters.get(key), "shape", None) == port.value.shape
                 ]
-                if not holders:
-                    raise Unlike(f"it has no such parameter as {'.'.join(port.slots[0])}")
+                if not holders and self.call.module not in self._modules.get(
+                    self.call.name, [None]
+                ):
+                    raise Unlike(
+                        "it lacks one of the module's parameters, or has it in another shape"
+                    )
                 for each, key in holders:
                     undo.enter_context(replaced(each._parameters, {key: tensors[port]}))
+            if self._parameters:
+                undo.enter_context(
+                    _Substituting({x.parameter: tensors[x] for x in self._parameters})
+                )
             for device in ("cpu", "cuda"):
                 dtype = self.call.autocast.get(device)
                 undo.enter_context(torch.autocast(device, dtype, dtype is not None, False))
@@ -249,17 +260,25 @@ def _unpacked(recorded: Recorded, inputs: Mapping[str, Port]) -> dict[str, Shape
     return shapes
 
 
-def _joined(calls: Iterator[Call] | Sequence[Call]) -> dict[str, Port]:
+def _joined(calls: Iterator[Call] | Sequence[Call]) -> list[Port]:
     """The parameters of several calls, each with the sum of their shares of its gradient."""
-    found: dict[str, Port] = {}
-    for port in (x for call in calls for x in call.parameters.values()):
-        name = ".".join(port.slots[0]).lstrip(".")
-        same = [x for x in found.values() if x.value.is_set_to(port.value) or x.slots == port.slots]
-        joint = same[0] if same else found.setdefault(name, Port(port.value, port.requires_grad))
+    found: dict[Any, Port] = {}
+    for port in (x for call in calls for x in call.parameters):
+        joint = found.setdefault(port.parameter, replace(port, cotangent=None))
         joint.slots = list(dict.fromkeys([*joint.slots, *port.slots]))
         if port.cotangent is not None:
             joint.add(port.cotangent)
-    return found
+    return list(found.values())
+
+
+class _Substituting(TorchFunctionMode):
+    """A list or a closure may hold a parameter too, where no module's entry can be replaced."""
+
+    def __init__(self, tensors: Mapping[Any, torch.Tensor]) -> None:
+        self._change = partial(tree_map_only, torch.nn.Parameter, lambda x: tensors.get(x, x))
+
+    def __torch_function__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return function(*self._change(args), **self._change(kwargs or {}))
 
 
 def _require_alike(child: Call, arguments: Any) -> None:
