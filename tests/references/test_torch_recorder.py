@@ -192,6 +192,29 @@ def named_as_a_builtin(x: torch.Tensor) -> None:
     x.neg_()
 
 
+def test_a_custom_op_means_its_body_and_not_its_name():
+    def reference(x, y):
+        named_as_a_builtin(product := x * y)
+        return product
+
+    inputs = [each.detach() for each in pair()]
+    assert verdicts(lambda x, y: -x * y, reference, inputs) == ["pass"]
+    assert verdicts(lambda x, y: (x * y).relu(), reference, inputs) == ["fail"]
+
+
+@pytest.mark.parametrize("mask", [-torch.inf, torch.finfo(torch.float32).min])
+def test_log_probabilities_of_masked_logits_have_a_gradient(mask):
+    def reference(x):
+        return x.log_softmax(-1)
+
+    def forgetful(x):  # the masked positions pass no cotangent on
+        return torch.where(x < -1e30, reference(x).detach(), reference(x))
+
+    x = normal(4, 6).detach().index_fill(1, torch.tensor([0, 3]), mask).requires_grad_()
+    assert verdicts(reference, reference, [x])[1] == "pass"
+    assert verdicts(forgetful, reference, [x])[1] == "fail"
+
+
 def caught(x, y):
     try:
         return x.lgamma()
@@ -214,7 +237,6 @@ def written_unseen(x, y):
 REFUSED = [
     (lambda x, y: x.lgamma(), "aten.lgamma"),
     (caught, "aten.lgamma"),
-    (lambda x, y: named_as_a_builtin(x * y) or x, "truestep_tests.relu_"),
     (lambda x, y: F.dropout(x, 0.5), "aten.dropout.default .random numbers"),
     (lambda x, y: x * torch.empty(6, dtype=torch.long).random_(9), "random numbers"),
     (lambda x, y: x * (x * y).sum().item(), "a computed value that Python reads"),

@@ -72,6 +72,7 @@ class Lowering:
         self._wide: dict[Tensor, bool | None] = {}
         self._slices_of = defaultdict[Tensor, list[Tensor]](list)
         self._chained: set[Tensor] = set()
+        self._stand_ins: dict[Tensor, Tensor] = {}
         self.variables: dict[str, Expression] = {}
         self.known: dict[str, Array] = {}
         self.tables: dict[str, Tensor] = {}
@@ -83,6 +84,10 @@ class Lowering:
                 self._slices_of[each.arguments[0]].append(each)
         self._chained |= _chained(roots)
         return [any_of(self._tensor(each)) for each in roots]
+
+    def witness(self, output: Tensor) -> Expression:
+        """It has a bound wherever the output is defined, even if that is a mask there."""
+        return self._tensor(self._stand_ins.get(output, output))
 
     def __call__(self, x: Tensor) -> Expression:
         if x not in self._done:
@@ -211,7 +216,7 @@ class Lowering:
         result = graph.node(x.op, [values, *x.arguments[1:]], x.detail, x.shape)
         if x.op == "log_softmax":  # a mask stays about where it was, and has a gradient
             masked = x.arguments[0] - functions.logsumexp(x.arguments[0], dim, True)
-            result = graph.select(hidden, masked, result)
+            self._stand_ins[x], result = result, graph.select(hidden, masked, result)
         return self(result)
 
     def _attention(self, x: Tensor) -> Expression:

@@ -133,7 +133,9 @@ class Meaning:
         if cotangents not in self._gradients:
             seeds = [variable(x, y.shape) for x, y in zip(cotangents, self._outputs, strict=True)]
             if self._has_masks:  # a gradient that a mask cuts off is undefined where its output is
-                seeds = list(map(undecided_unless, seeds, self.forward))
+                with deep_recursion():
+                    witnesses = list(map(self._lowerings[0].witness, self._outputs))
+                seeds = list(map(undecided_unless, seeds, witnesses))
             found = dict[str, Expression]()
             for is_tabled, lowering in enumerate(self._lowerings):
                 own = {
