@@ -104,7 +104,7 @@ def _long(value: Any) -> Any:
         return {name: _long(each) for name, each in value.items()}
     if isinstance(value, tuple):
         return tuple(map(_long, value))
-    return value if isinstance(value, bool | None) else gmpy2.mpfr(value)
+    return value if isinstance(value, bool | str | None) else gmpy2.mpfr(value)
 
 
 def _exact(value: Any) -> Any:

@@ -121,7 +121,8 @@ def _histories(rule: Rule, case: StepCase) -> Iterator[StepCase]:
             replace(x, evaluate=True, absent=frozenset({at})) for at, x in enumerate(case.steps)
         )
         yield replace(case, groups=(options,), values="normal", steps=tuple(evaluating))
-    slow = {"betas": (0.99, 0.99999), "lr_decay": 1e-3}
+    declared = rule.options.options.items()
+    slow = {k: max(choices(rule, k)) for k, x in declared if x.is_below_one} | {"lr_decay": 1e-3}
     late = replace(case, tensors=(Tensor((5,)),), values="zero_param", steps=(first,))
     for start in LATE_STARTS:
         yield replace(late, start=start, groups=(rule.options.defaults,), steps=_TWO_STEPS)
