@@ -72,7 +72,7 @@ def corners(rule: Rule) -> list[Options]:
     switches = {
         name: (False, True) if isinstance(default, bool) else (base[name], zero(rule, name))
         for name, default in rule.options.defaults.items()
-        if default == 0 or name == "weight_decay"
+        if default is True or default == 0 or name == "weight_decay"
     }
     mixes = (
         dict(zip(switches, each, strict=True)) for each in itertools.product(*switches.values())
