@@ -68,9 +68,8 @@ def gathered(buffer: Any, g: Any, momentum: Any) -> Any:
 
 @equation
 def direction(buffer: Any, g: Any, momentum: Any, nesterov: bool, state: Any) -> Any:
-    return (
-        any_of(gathered(buffer, g, momentum), g + momentum * (buffer - g)) if nesterov else buffer
-    )
+    ahead = any_of(average(buffer, g, momentum), g + momentum * (buffer - g))
+    return ahead if nesterov else buffer
 
 
 @equation

@@ -48,9 +48,8 @@ def with_decay(
     decay, rest = options["weight_decay"], options | {"weight_decay": 0}
     if kind == "coupled":
         g = descent_gradient(p, g, decay, options.get("maximize", False))
-        new, buffers = usual(
-            p, g, state, **rest | {"maximize": False} if "maximize" in rest else rest
-        )
+        ascent = {"maximize": False} if "maximize" in rest else {}
+        new, buffers = usual(p, g, state, **rest | ascent)
         return new, buffers
 
     def shrunk(value: Expression) -> Expression:

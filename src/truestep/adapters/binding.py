@@ -28,6 +28,11 @@ _OPTION_SYNONYMS = {
     "eps": "epsilon",
     "alpha": "rho decay",
     "momentum": "beta",
+    "weight_decay": "weight_decay_rate",
+    "beta2_decay": "beta_2_decay decay_rate",
+    "d": "clip_threshold clipping_threshold",
+    "beta1": "momentum",
+    "scale_parameter": "multiply_by_parameter_scale",
 }
 _TUPLE_SYNONYMS = {
     "betas": "b1,b2,b3 b1,b2 beta1,beta2,beta3 beta1,beta2 beta_1,beta_2",
@@ -155,13 +160,17 @@ class Interface:
     # Which options that the signature does not name go into its `**kwargs`.
     through_kwargs: Collection[str] = ()
     lengths: Mapping[str, int] = field(default_factory=dict)  # of the options that are tuples
+    negative: Collection[str] = ()  # the options whose default is below 0
 
 
 def interface_of(options: RuleOptions, leading: Sequence[str], **fields: Any) -> Interface:
     kinds: dict[str, str | None] = {name: each.kind for name, each in options.options.items()}
     lengths = {name: len(x.default) for name, x in options.options.items() if x.kind == "tuple"}
+    negative = [name for name, x in options.options.items() if x.kind == "real" and x.default < 0]
     read = partial(_read, options)
-    return Interface(options.rule, leading, kinds, read, lengths=lengths, **fields)
+    return Interface(
+        options.rule, leading, kinds, read, lengths=lengths, negative=negative, **fields
+    )
 
 
 def _read(options: RuleOptions, name: str, value: Any) -> Any:
@@ -262,6 +271,13 @@ def bind_options(
                 arguments[name] = theirs
         elif len(found) == len(theirs) == 1 and not _is_kind(interface, name, found[0]):
             held[name] = "the signature gives it another type"
+        elif (
+            name in interface.negative
+            and theirs != (name,)
+            and found
+            and _is_positive(found[0].default)
+        ):
+            held[name] = "the signature gives it the other sign"
         else:
             arguments[name] = theirs
             defaults[name] = found[0].default if len(found) == 1 else [x.default for x in found]
@@ -341,6 +357,10 @@ def _signature_after(
             return [each for each in signature if each.name not in taken]
     wanted = ", ".join([*leading, *options])
     raise UsageError(f"{origin.name} cannot be called as ({wanted})")
+
+
+def _is_positive(default: Any) -> bool:
+    return isinstance(default, float) and default > 0
 
 
 def _is_kind(interface: Interface, name: str, parameter: Parameter) -> bool:

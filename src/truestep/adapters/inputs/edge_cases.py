@@ -110,6 +110,8 @@ def _histories(rule: Rule, case: StepCase) -> Iterator[StepCase]:
     for other in (rule.options.defaults, corners(rule)[-1]):
         grouped = replace(case, groups=(case.groups[0], other), tensors=in_two_groups)
         yield replace(grouped, steps=(first, replace(second, reload=True)))
+    # A rule may change its course after some steps, as RAdam does.
+    yield replace(case, tensors=case.tensors[:1], values="zero_param", rounds=3)
     for index in range(2):  # a whole group is frozen, or holds no elements
         frozen = replace(first, absent=frozenset({index}))
         yield replace(grouped, steps=(frozen, replace(second, reload=True), frozen))
