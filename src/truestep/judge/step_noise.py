@@ -28,6 +28,13 @@ def narrow_parts(output: Expression) -> list[Expression]:
     return [x for x in nodes_of([output]) if x.primitive == "any_of" and x.attribute]
 
 
+@lru_cache(maxsize=64)
+def outgrows_bounds(output: Expression) -> bool:
+    """A worst case multiplies through matrix products, and is wide at once in a narrow format."""
+    dots = (each for each in nodes_of([output]) if each.primitive == "dot")
+    return bool(narrow_parts(output)) or any(len(set(x.arguments[:2])) == 2 for x in dots)
+
+
 def _narrowed(assumed: Assumptions, format: Format) -> Assumptions:
     floors = dict.fromkeys(("storage", "compute"), format)
     floors |= dict.fromkeys(("accumulator", "coefficient"), at_least(format))

@@ -28,7 +28,7 @@ from truestep.judge.elements import Claim, EquivalenceClasses, Sample, judge_in_
 from truestep.judge.engines import MOST_WHOLE, judge
 from truestep.judge.failure import Failure
 from truestep.judge.rounded_stores import Traced, expect_stored
-from truestep.judge.step_noise import judge_change, narrow_parts, with_parts_bounded
+from truestep.judge.step_noise import judge_change, outgrows_bounds, with_parts_bounded
 from truestep.spec.arithmetic.enclosure import UNKNOWN, Enclosure
 from truestep.spec.arithmetic.expression import Expression, constant, variable
 from truestep.spec.arithmetic.forms import between
@@ -329,9 +329,9 @@ def _judge_coupled(
 ) -> None:
     """By the bounds, and then by the noise where those say little. `tally` is this step's alone."""
     asked, traced = oracle.trace(query, sample.inputs)
-    is_large, is_narrow = most_terms(traced) > MOST_WHOLE, bool(narrow_parts(traced["param"]))
-    # A bound through a narrow part is vacuous at such a size, and would cost the most.
-    names = {x for x in traced if not (is_large and is_narrow and x == "param")}
+    is_large, is_wide = most_terms(traced) > MOST_WHOLE, outgrows_bounds(traced["param"])
+    is_vacuous = is_large and is_wide and oracle.assumptions.noise  # and it would cost the most
+    names = {name for name in traced if not (is_vacuous and name == "param")}
 
     def expectation(inputs: Mapping[str, Floats]) -> Mapping[str, Expected]:
         return _where_defined(query, sample, oracle.expect_as_held(query, inputs, names))
@@ -342,7 +342,7 @@ def _judge_coupled(
         judge(claim, [replace(sample, outputs=outputs)], tally, 1 if is_large else period)
     found = tally.outputs.get("param")
     is_sharp = tally.is_hasty and found is not None and 2 * found.telling > found.elements
-    if is_large or (is_narrow and not is_sharp):
+    if is_large or (is_wide and not is_sharp):
         judge_change(traced, replace(sample, inputs=asked.inputs), oracle.assumptions, tally)
 
 
@@ -388,6 +388,16 @@ class CarriedJudge:
         return expected
 
     def _judge_one(self, query: StepQuery, sample: Sample) -> None:
+        """The noise needs a state that is known, as it is in the first step."""
+        if (own := query.about(sample.shape)).couples:
+            traced = own.rule.trace(sample.shape, own.options, 0, {})
+            is_large = most_terms(traced) > MOST_WHOLE
+            is_fresh = sample.tensor not in self.carried and not (own.steps_taken or own.mode)
+            if is_fresh and (is_large or outgrows_bounds(traced["param"])):
+                VisibleJudge(self.oracle, self.tally, self.period).judge([(query, sample)])
+            if is_large:
+                self.carried[sample.tensor] = {}
+                return
         expected = {"param": self.advance(query, sample)["param"]}
         judge_in_place(sample, expected, self.tally, {}, self._alike[sample.tensor])
 

@@ -11,7 +11,6 @@ from truestep.adapters.identification.fitting import ignored_options
 from truestep.adapters.identification.search import identified_cause
 from truestep.adapters.inputs import edge_cases
 from truestep.adapters.inputs.cases import StepCase
-from truestep.adapters.inputs.space import MOST_REDUCED
 from truestep.adapters.numpy.optimizers import FunctionTarget
 from truestep.adapters.probe_options import describe_space, find_space, find_window
 from truestep.adapters.probed import ProbedTarget
@@ -50,7 +49,7 @@ class StepRow(Row[StepCase]):
         self._caveats = list(found.caveats)  # notes on what a pass leaves out
         self._notes += filter(None, [target.binding.advice, *target.notes, *found.notes])
         if not rule.is_elementwise:
-            self._caveats.append(f"no tensor had more than {MOST_REDUCED:,} elements")
+            self._extra_cases += edge_cases.matrix_cases(rule)
         name, may_vary = target.binding.window_argument, "accumulation" not in without
         if name and may_vary and space.window == 1 and "accumulation" not in space.features:
             self._caveats.append(f"no accumulation was seen with {name}, so none was judged")
@@ -105,6 +104,12 @@ class StepRow(Row[StepCase]):
         try:
             self._history(case, oracle, tally)
         except Failure as failure:
+            filled = [replace(x, shape=tuple(n or 1 for n in x.shape)) for x in case.tensors]
+            is_undefined = not self._rule.is_elementwise and filled != [*case.tensors]
+            if failure.kind == "raised" and is_undefined:  # an empty tensor has no mean
+                self._play(replace(case, tensors=tuple(filled)), oracle, tally)
+                self._hazards.add("it raises on an empty tensor")
+                return
             if other := next((each.dtype for each in case.tensors if each.dtype), None):
                 alone = replace(case, tensors=tuple(replace(x, dtype=other) for x in case.tensors))
                 excuse_mix(failure, other, partial(self._history, alone, oracle, Tally()))

@@ -52,6 +52,9 @@ def mixed_cases(rule: Rule, format: Format) -> Iterator[StepCase]:
         # With values that round, an option or a buffer in the other tensor's dtype shows.
         steps = (first, replace(second, reload=True))
         yield StepCase((non_dyadic(rule, full),), (foreign, own), steps, "zero_param")
+        if any(None in x for x in rule.options.defaults.values() if isinstance(x, tuple)):
+            # Each tensor has the ε of its own dtype.
+            yield StepCase((rule.options.defaults,), (foreign, own), _TWO_STEPS, "near_eps")
 
 
 def window_cases(rule: Rule) -> Iterator[StepCase]:
@@ -62,6 +65,13 @@ def window_cases(rule: Rule) -> Iterator[StepCase]:
     yield replace(
         case, groups=(rule.options.defaults,), tensors=tensors, values="zero_param", window=3
     )
+
+
+def matrix_cases(rule: Rule) -> Iterator[StepCase]:
+    """For a rule that couples elements: past a tile on both axes, with values that do not repeat."""
+    options = rule.options.defaults | {"lr": dyadic(rule)["lr"]}
+    for shape in ((131, 259), (197, 130)):
+        yield StepCase((options,), (Tensor(shape),), _TWO_STEPS, "tiny_param", period=2**16)
 
 
 def plain_case(rule: Rule) -> StepCase:
