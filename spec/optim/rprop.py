@@ -64,8 +64,13 @@ def move(step: Any, turn: Any, state: Any) -> Any:
     return step
 
 
+@equation
+def last_step(state: Any) -> Any:
+    return state.step_size * sign(state.prev)
+
+
 def _late(usual: Any, step: Any, turn: Any, state: Any) -> Expression:
-    last = state.step_size * sign(state.prev)
+    last = last_step(state)
     return by_sign(turn, negative=0 * last, zero=last, positive=last)
 
 
@@ -97,7 +102,10 @@ RPROP = define_rule(
             "gradient": "it keeps the last gradient",
             "step": Variant(
                 "it keeps the last signed step",
-                {remembered: lambda usual, gradient, size: size * sign(gradient)},
+                {
+                    remembered: lambda usual, gradient, size: size * sign(gradient),
+                    last_step: lambda usual, state: state.prev,
+                },
                 reading_of="gradient",
             ),
         },

@@ -34,6 +34,7 @@ from truestep.spec.optim.option_values import corners, zeroed
 from truestep.spec.optim.rule import RANKED_SHAPES
 
 _SHAPE = (2, 3)
+_LARGE_SHAPE = (128, 129)  # for state that only a large matrix has
 _RANDOM = "its results do not repeat"
 
 
@@ -115,6 +116,9 @@ def _runs(
             continue
         # A rule may keep other state for another rank. A scalar's cannot be told from a count.
         shapes = RANKED_SHAPES[1:] if rule.may_read_shape and key == next(iter(usual)) else [_SHAPE]
+        of_small = {name for each in shapes for name in rule.buffer_shapes(each)}
+        if shapes[1:] and not rule.buffer_shapes(_LARGE_SHAPE).keys() <= of_small:
+            shapes = [*shapes, _LARGE_SHAPE]
         for shape in dict.fromkeys(fit_shape(rule, each) for each in shapes):
             case = _case(options, shape)
             try:

@@ -393,7 +393,8 @@ class CarriedJudge:
             traced = own.rule.trace(sample.shape, own.options, 0, {})
             is_large = most_terms(traced) > MOST_WHOLE
             is_fresh = sample.tensor not in self.carried and not (own.steps_taken or own.mode)
-            if is_fresh and (is_large or outgrows_bounds(traced["param"])):
+            is_one_call = not any(name.startswith(EARLIER_GRAD) for name in sample.inputs)
+            if is_fresh and is_one_call and (is_large or outgrows_bounds(traced["param"])):
                 VisibleJudge(self.oracle, self.tally, self.period).judge([(query, sample)])
             if is_large:
                 self.carried[sample.tensor] = {}
