@@ -64,6 +64,11 @@ class Kernel:
         if operation == "excess":
             left, right = values
             return np.where(left == np.inf, left, np.where(left < right, self._zero, left - right))
+        if operation == "by_sign":
+            picked = value = values[0]
+            for test, choice in zip((np.less, np.equal, np.greater), values[1:], strict=True):
+                picked = np.where(test(value, self._zero), choice, picked)
+            return picked
         return _OPERATIONS[operation](*values)
 
 

@@ -81,6 +81,19 @@ def maximum(left: Scalar, right: Scalar) -> Scalar:
     return left.apply("maximum", right)
 
 
+def minimum(left: Scalar, right: Scalar) -> Scalar:
+    return -maximum(-left, -right)
+
+
+def absolute(value: Scalar) -> Scalar:
+    return maximum(value, -value)
+
+
+def by_sign(value: Scalar, negative: Scalar, zero: Scalar, positive: Scalar) -> Scalar:
+    """The one of the three that the sign of `value` picks; NaN if `value` is."""
+    return value.apply("by_sign", negative, zero, positive)
+
+
 def excess(left: Scalar, right: Scalar) -> Scalar:
     """left − right, or 0 if that is negative. A `left` that has overflowed stays infinite."""
     return left.apply("excess", right)

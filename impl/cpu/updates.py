@@ -119,6 +119,11 @@ def _compute(operation: str, dtype: str, *values: Value) -> Value:
     if operation == "maximum":
         left, right = values
         return select(_is_nan(left), left, select(op("fcmp ogt", left, right), left, right))
+    if operation == "by_sign":
+        picked = value = values[0]
+        for test, choice in zip(("olt", "oeq", "ogt"), values[1:], strict=True):
+            picked = select(op(f"fcmp {test}", value, 0), choice, picked)
+        return picked
     return op(_ARITHMETIC[operation], *values)
 
 

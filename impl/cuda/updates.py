@@ -33,6 +33,7 @@ _EXPRESSIONS = {
     "negate": "-v{0}",
     "sqrt": "sqrt(v{0})",
     "maximum": "maximum(v{0}, v{1})",
+    "by_sign": "v{0} < 0 ? v{1} : v{0} == 0 ? v{2} : v{0} > 0 ? v{3} : v{0}",
     "excess": "excess(v{0}, v{1})",
     "nearest": "widen(narrow<T0>(v{0}))",
     "random_neighbour": "random_neighbour(T0(), v{0}, random_bits(a.key + t.index, first + lane))",

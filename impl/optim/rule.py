@@ -2,7 +2,7 @@
 
 import inspect
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -36,8 +36,9 @@ class Rule:
     constants: Callable[[Options, int], Constants]  # for the step of this number, from 1
     update: Callable[..., Move]  # as `tracing` describes, but for its result
     # Numbers that each parameter keeps beside its count, as they start, and their values after the
-    # step of this number. `constants` finds the new values among the options.
-    numbers: Mapping[str, float] = field(default_factory=dict)
+    # step of this number. One that starts as None holds nothing until then. `constants` finds the
+    # new values among the options, and the old ones under "before".
+    numbers: Mapping[str, float | None] = field(default_factory=dict)
     advance: Callable[[Options, int], Mapping[str, float]] = lambda options, step: {}
 
 
@@ -66,11 +67,32 @@ def descend(param: Scalar, amount: Scalar) -> Move:
     return Move(param - amount, -amount)
 
 
+def shrink_and_descend(param: Scalar, amount: Scalar, shrink: Scalar, decay: Scalar) -> Move:
+    """`shrink` is 1 − `decay`."""
+    return Move(shrink * param - amount, -(decay * param + amount))
+
+
 def gradient_constants(options: Options) -> dict[str, float | None]:
     """The constants of `descent_gradient`."""
     return {
         "sign": -1.0 if options["maximize"] else 1.0,
         "weight_decay": options["weight_decay"] or None,
+    }
+
+
+def decay_constants(options: Options, is_decoupled: bool = True) -> dict[str, float | None]:
+    """The constants of `descent_gradient` and `shrink_and_descend`. Only one of the two decays."""
+    decay = options["lr"] * options["weight_decay"] if is_decoupled else 0.0
+    coupled = gradient_constants({**options, "weight_decay": 0.0} if is_decoupled else options)
+    return {**coupled, "shrink": 1 - decay, "decay": decay}
+
+
+def average_constants(betas: Sequence[float]) -> dict[str, float]:
+    """`beta1` and `gain1`, which is 1 − β₁, and so on."""
+    return {
+        f"{name}{number}": value
+        for number, beta in enumerate(betas, start=1)
+        for name, value in (("beta", beta), ("gain", 1 - beta))
     }
 
 

@@ -143,7 +143,10 @@ def _read_slot(entry: Any, slot: Slot, saved: Formats, rule: Rule, wanted: Buffe
     what = f"the saved state of parameter {slot.index}"
     step = read_count(field(entry, "step", what), f"'step' in {what}")
     read = read_exact if wide_format([slot]) else read_real
-    numbers = {name: read(field(entry, name, what), f"{name!r} in {what}") for name in rule.numbers}
+    numbers = {name: field(entry, name, what) for name in rule.numbers}
+    for name, initial in rule.numbers.items():
+        if numbers[name] is not None or initial is not None:
+            numbers[name] = read(numbers[name], f"{name!r} in {what}")
     format, allowed = _readable(slot, saved)
     arrays, known = {}, (*rule.buffer_names, COMPENSATION)
     for name, value in entry.items():

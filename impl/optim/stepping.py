@@ -272,7 +272,7 @@ class Step:
             numbers = self._numbers[slot] = self._advance(
                 {**options, **slot.numbers}, slot.step + 1
             )
-            options = {**options, **numbers}
+            options = {**options, **numbers, "before": slot.numbers}
         constants: Constants = self._constants(options, slot.step + 1)
         return constants
 
