@@ -4,13 +4,15 @@ import inspect
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cache
 from typing import Any, NamedTuple
 
 import gmpy2
 
 from truestep.core.formats import Format
-from truestep.core.options import Option, Options, RuleOptions, declare, rational
-from truestep.impl.tracing import Constants, Scalar
+from truestep.core.options import Option, Options, RuleOptions, declare, rational, with_epsilon
+from truestep.core.shapes import Shape
+from truestep.impl.tracing import Axes, Constants, Scalar
 
 # The value that each buffer starts with. None: it holds nothing until the update first writes it.
 Buffers = Mapping[str, float | None]
@@ -40,6 +42,28 @@ class Rule:
     # new values among the options, and the old ones under "before".
     numbers: Mapping[str, float | None] = field(default_factory=dict)
     advance: Callable[[Options, int], Mapping[str, float]] = lambda options, step: {}
+    is_staged: bool = False  # its update has sums or matrix products
+    buffer_axes: Mapping[str, Axes] = field(default_factory=dict)  # if not the parameter's
+
+    def for_tensor(self, options: Options, shape: Shape, format: Format) -> Options:
+        """The options that its functions get. A staged rule also finds the "shape" among them."""
+        if not self.is_staged:
+            return options
+        return with_epsilon(options, _epsilon(format)) | {"shape": shape}
+
+    def buffer_shapes(self, shape: Shape) -> dict[str, Shape]:
+        """Those that are not the parameter's own."""
+        return {
+            name: (*shape[:-2], *(n if x else 1 for n, x in zip(shape[-2:], axes[1:], strict=True)))
+            for name, axes in self.buffer_axes.items()
+            if len(shape) > 1
+        }
+
+
+@cache
+def _epsilon(format: Format) -> Any:
+    gap = 2 * format.roundoff
+    return float(gap) if float(gap) == gap else gap
 
 
 def options_of(

@@ -8,6 +8,11 @@ import pytest
 from truestep.impl import optim
 
 VECTORS = [1, -2], [0.5, 0.25], [-0.25, 1]  # the start, and two gradients that alternate
+MATRICES = (
+    [[1, -2, 0.5], [0.25, 3, -1]],
+    [[0.5, 0.25, -1], [2, 0, 1]],
+    [[-0.25, 1, 0.5], [1, 1, -2]],
+)
 
 # The class, its options, the operands, the steps, and the first row of each result.
 WORKED = [
@@ -37,6 +42,9 @@ WORKED = [
         2,
         {"param": (0.783990612436, -2.10876163766)},
     ),
+    (optim.LAMB, {"weight_decay": 0.25}, VECTORS, 2, {"param": (0.522139112951, -2.27715499949)}),
+    (optim.Adafactor, {}, MATRICES, 2, {"param": (0.98199315044, -2.73726815594, 0.633244446084)}),
+    (optim.Muon, {}, MATRICES, 2, {"param": (0.948972586502, -2.10341992738, 0.575690208123)}),
 ]
 
 
