@@ -20,6 +20,10 @@ from truestep.impl.tracing import Constants, Scalar, State, sqrt
 _BUFFER_NAMES = ("square_avg", "acc_delta")
 
 
+def conflict(options: Options) -> str | None:
+    return "rho must be at most 1" if options["rho"] > 1 else None
+
+
 def buffers(options: Options) -> Buffers:
     return dict.fromkeys(_BUFFER_NAMES, 0.0)
 
@@ -78,4 +82,6 @@ class Adadelta(FirstOrder):
     ) -> None:
         super().__init__(**passed_on(locals()))
 
-    _definition = Rule(options_of(rule, __init__), _BUFFER_NAMES, buffers, constants, update)
+    _definition = Rule(
+        options_of(rule, __init__, conflict), _BUFFER_NAMES, buffers, constants, update
+    )

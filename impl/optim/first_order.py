@@ -126,7 +126,7 @@ class FirstOrder(Optimizer):
 
     def _numbers_of(self, group: int, slot: Slot) -> Mapping[str, Any]:
         """The count and the running numbers that its next step starts from."""
-        return {"step": slot.step} | {k: x for k, x in slot.numbers.items() if x is not None}
+        return slot.counts()
 
     def _repeats(self, step: Step, settings: Sequence[Options]) -> bool:
         return step.repeats(settings)

@@ -23,6 +23,10 @@ from truestep.impl.tracing import (
 _BUFFER_NAMES = ("momentum_buffer",)
 
 
+def conflict(options: Options) -> str | None:
+    return "momentum must be at most 1" if options["momentum"] > 1 else None
+
+
 def buffers(options: Options) -> Buffers:
     return dict.fromkeys(_BUFFER_NAMES, 0.0)
 
@@ -116,6 +120,7 @@ class Muon(FirstOrder):
         options_of(
             rule,
             __init__,
+            conflict,
             ns_steps=Option("count", None),
             adjust_lr_fn=Option("choice", None, choices=(None, "original", "match_rms_adamw")),
         ),

@@ -15,8 +15,8 @@ _BUFFER_NAMES = ("prev", "step_size")
 def conflict(options: Options) -> str | None:
     (down, up), (least, most) = options["etas"], options["step_sizes"]
     if not 0 < down < 1 < up:
-        return "etas must satisfy 0 < etas[0] < 1 < etas[1]"
-    return "step_sizes[0] must be at most step_sizes[1]" if least > most else None
+        return "etas must have a first between 0 and 1, and a second above 1"
+    return "the first of step_sizes must be at most the second" if least > most else None
 
 
 def buffers(options: Options) -> Buffers:

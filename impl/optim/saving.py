@@ -55,7 +55,7 @@ def save_groups(
 
 
 def save_slot(slot: Slot, wanted: Buffers) -> dict[str, Any]:
-    saved: dict[str, Any] = {"step": slot.step, **slot.numbers}
+    saved = slot.counts()
     for name, initial in wanted.items():
         if name not in slot.buffers:
             saved[name] = None if initial is None else slot.new_buffer(name, initial)
@@ -143,10 +143,10 @@ def _read_slot(entry: Any, slot: Slot, saved: Formats, rule: Rule, wanted: Buffe
     what = f"the saved state of parameter {slot.index}"
     step = read_count(field(entry, "step", what), f"'step' in {what}")
     read = read_exact if wide_format([slot]) else read_real
-    numbers = {name: field(entry, name, what) for name in rule.numbers}
+    numbers = dict(rule.numbers)
     for name, initial in rule.numbers.items():
-        if numbers[name] is not None or initial is not None:
-            numbers[name] = read(numbers[name], f"{name!r} in {what}")
+        if step or initial is not None or name in entry:
+            numbers[name] = read(field(entry, name, what), f"{name!r} in {what}")
     format, allowed = _readable(slot, saved)
     arrays, known = {}, (*rule.buffer_names, COMPENSATION)
     for name, value in entry.items():

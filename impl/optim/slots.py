@@ -54,6 +54,10 @@ class Slot:
         self.buffer_shapes: Mapping[str, Shape] = {}  # those that are not the parameter's
         self.numbers: Mapping[str, Any] = {}  # replaced as a whole, so that slots can share one
 
+    def counts(self) -> dict[str, Any]:
+        """The step count, and those running numbers that have a value by now."""
+        return {"step": self.step} | {k: x for k, x in self.numbers.items() if x is not None}
+
     def dtype_for(self, format: Format) -> DType:
         return self.dtype if format == self.format else holder(format)
 
