@@ -35,7 +35,7 @@ _FACTORS = {"row_var": EACH_ROW, "col_var": EACH_COLUMN}
 def conflict(options: Options) -> str | None:
     if options["beta2_decay"] > 0:
         return "beta2_decay must be at most 0"
-    return "d must be at least 1" if options["d"] < 1 else None
+    return "d must be above 0" if options["d"] == 0 else None
 
 
 def buffers(options: Options) -> Buffers:

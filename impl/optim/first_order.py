@@ -3,6 +3,7 @@
 An audit can watch their steps and see their state, with no copy of either.
 """
 
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -11,6 +12,7 @@ from typing import Any, ClassVar
 from truestep.core.errors import UsageError
 from truestep.core.formats import FLOAT32, Format
 from truestep.core.options import Options
+from truestep.core.shapes import Shape
 from truestep.impl.devices import CPU
 from truestep.impl.numbers import Array
 from truestep.impl.optim import saving
@@ -53,10 +55,18 @@ class FirstOrder(Optimizer):
             slot.numbers = self._definition.numbers
 
     @classmethod
-    def buffer_count(cls, options: Options) -> int:
+    def state_size(cls, options: Options, shape: Shape) -> int:
         rule = cls._definition
-        of_matrix = rule.buffers(rule.for_tensor(options, (1, 1), FLOAT32))
-        return len(of_matrix.keys() - rule.buffer_axes.keys())
+        names, shapes = (
+            rule.buffers(rule.for_tensor(options, shape, FLOAT32)),
+            rule.buffer_shapes(shape),
+        )
+        return sum(math.prod(shapes.get(name, shape)) for name in names)
+
+    @classmethod
+    def is_elementwise(cls) -> bool:
+        """Whether the step of an element reads no other element."""
+        return not cls._definition.is_staged
 
     def state_dict(self) -> dict[str, Any]:
         states = map(saving.save_slot, self._slots, self._wanted())

@@ -62,6 +62,15 @@ def save_slot(slot: Slot, wanted: Buffers) -> dict[str, Any]:
     return saved | {name: buffer.copy("K") for name, buffer in slot.buffers.items()}
 
 
+def drop_rounding(saved: dict[str, Any]) -> None:
+    """Makes a state dict one that an optimizer with any rounding loads, and keeps its own."""
+    del saved["rounding"]
+    saved["state"] = {
+        index: {name: each for name, each in entry.items() if name != COMPENSATION}
+        for index, entry in saved["state"].items()
+    }
+
+
 def read_groups(
     saved: object,
     declared: RuleOptions,
