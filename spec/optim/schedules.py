@@ -32,7 +32,10 @@ def linear_warmup(lr: Expression, step: int, warmup_steps: int) -> Expression:
     if not warmup_steps:
         return lr
     ramp = lr * min(step, warmup_steps) / warmup_steps
-    return ramp if step < warmup_steps else any_of(lr, ramp)
+    if step >= warmup_steps:
+        return any_of(lr, ramp)
+    # optax comes down from `lr` by the share that is left.
+    return any_of(ramp, maximum(lr - lr * _rest(step, warmup_steps), 0)) if step else ramp
 
 
 def step_decay(lr: Expression, epoch: int, step_size: int, gamma: Expression) -> Expression:

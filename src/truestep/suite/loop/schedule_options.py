@@ -126,8 +126,13 @@ class ScheduleOptions:
         return list(dict.fromkeys([1, 0, *near, max(ends) // 2, *inside, 2 * max(ends) + 1, 2]))
 
     def end(self, options: Options) -> float:
-        """Of the last phase."""
-        return float(max((end for _, end in self._schedule.phases(options)), default=math.inf))
+        """Of the last phase, or in a chain of the first cosine to end."""
+        last = max((end for _, end in self._schedule.phases(options)), default=math.inf)
+        if self._schedule.parts and not is_sequence(self._schedule):
+            return float(
+                min([last, *(x for k, x in options.items() if plain_name(k) == "t_max" and x)])
+            )
+        return float(last)
 
     def has_empty_phase(self, options: Options) -> bool:
         return any(end <= start for start, end in self._schedule.phases(options))

@@ -134,11 +134,6 @@ class RatesRow(LoopRow[Case]):
         given = {name: x for name, x in case.options.items() if x is not None}
         return [()], {**given, "step": self._point[0], "epoch": self._point[1]}
 
-    def _fields(self, has_failed: bool) -> dict[str, Any]:
-        for kind in (each for each in OMISSIONS if each in self._setup.without):
-            self._notes.append(f"left out: {kind}")
-        return super()._fields(has_failed)
-
 
 @dataclass(frozen=True, kw_only=True)
 class PointsCase(RatesCase):

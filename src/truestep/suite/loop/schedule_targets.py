@@ -45,7 +45,7 @@ _SYNONYMS = {
     "init_lr": "init_value",
     "power": "exponent",
     "milestones": "boundaries milestone",
-    "lr": "learning_rate base_lr peak_lr max_lr peak_value init_value",  # last, so it takes the rest
+    "lr": "learning_rate base_lr peak_lr max_lr peak_value init_value",
 }
 _OPTIMIZER = ("optimizer", "optim", "opt")  # a scheduler's first argument
 _TORCHS = {
@@ -93,6 +93,7 @@ def _bound(
     options = dict.fromkeys(["lr", *schedule.options])
     leading = ("optimizer",) * is_stepped
     interface = Interface(schedule.name, leading, options, schedule.read, optional=counters)
+    # `lr` comes last, so that it takes only a name which is no other option's.
     found = _their_names(origin, [*schedule.options, *counters, "lr"], renames)
     binding = _without_floors(
         bind_options(origin, interface, settings, {**found, **renames}), schedule

@@ -16,7 +16,9 @@ from truestep.core.options import Options
 from truestep.judge.failure import Failure, Refusal
 from truestep.judge.steps import Oracle
 from truestep.spec.optim.schedules import RATES, plain_name
+from truestep.suite.loop.base import LoopTarget
 from truestep.suite.loop.schedule_row import RatesCase, RatesRow, earlier
+from truestep.suite.row import Setup
 
 _ALL_JUDGED = 48  # steps in a run, up to which each is judged
 _LONG = 5000  # steps in a run, from which there are few cases
@@ -24,6 +26,7 @@ _LONGEST = 2**22
 _AT_ONCE = 2**14  # steps in one call of the target, which has a time limit
 _JUMP = 16  # by how many times an error must grow between two steps for a jump to be sought
 
+_ADVANCE = "advance(optimizer, scheduler, rates, {})"
 _HELPERS = (
     "import copy",
     "import torch",
@@ -53,13 +56,23 @@ class RunCase(RatesCase):
 
 class SchedulerRow(RatesRow[RunCase]):
     _IS_STEPPED = True
-    _has_state = True
+
+    def __init__(self, target: LoopTarget, setup: Setup) -> None:
+        super().__init__(target, setup)
+        self._limits: set[str] = set()  # of what the verdict covers
+        self._rates: list[list[float]] = []  # of each step and group, in the case at hand
+        if "last_epoch" not in self._binding.arguments:
+            self._limits.add("it takes no last_epoch, so resuming by that was not judged")
+        if "one_cycle_lr" in target.subject:
+            self._limits.add("only the learning rate was judged, and not the momentum")
 
     def _fixed_cases(self) -> Iterable[RunCase]:
         runs = list(map(self._run_of, self._wanted(self._options.fixed())))
         if runs[0].steps > _LONGEST:
             raise Refusal(f"a run of {runs[0].steps:,} steps is too long; set shorter phases")
-        runs = runs[:2] if runs[0].steps > _LONG else runs
+        if runs[0].steps > _LONG and len(runs) > 2:
+            runs = runs[:2]
+            self._limits.add("the run is long, so only two sets of options were tried")
         odd = [each for each in runs if self._options.oddity(each.options)]
         for some in ([each for each in runs if each not in odd], odd):
             yield from some
@@ -88,7 +101,7 @@ class SchedulerRow(RatesRow[RunCase]):
         self._transcript.include(*_HELPERS)
         self._build(case.options)
         self._run("rates = [rates_of(optimizer)]")
-        self._rates: list[list[float]] = self._transcript.names["rates"]
+        self._rates = self._transcript.names["rates"]
         try:
             for step in (each for each in case.resumes if each <= case.steps):
                 self._advance(step)
@@ -99,17 +112,18 @@ class SchedulerRow(RatesRow[RunCase]):
             if not self._may_end(case.options, len(self._rates), failure):
                 raise
             self._transcript.lines.pop()  # a reproduction must get as far as its last line
-            self._transcript.write(self._advancing(len(self._rates) - 1 - self._reached))
+            self._transcript.write(_ADVANCE.format(len(self._rates) - 1 - self._reached))
         steps = self._judged_steps(case)
-        for group, lr in enumerate(self._base_rates(case.options)):
-            # A rate that is the first group's, but for a power of two, conforms if that one does.
-            scale = self._base_rates(case.options)[group] / (case.options["lr"] or 1)
+        bases = self._base_rates(case.options)
+        for group, lr in enumerate(bases):
+            # Rates that are the first group's, but for a factor of two, conform if those do.
+            scale = 1 if lr == bases[0] else 2
             if not group or any(each[group] != scale * each[0] for each in self._rates):
                 own = replace(asked, options={**asked.options, "lr": lr})
                 self._judge_run(own, group, steps, oracle, tally)
 
     def _base_rates(self, options: Options) -> list[float]:
-        """Libraries differ on whether a floor scales with a group's rate, so then they are equal."""
+        """Equal where there is a floor, since libraries differ on whether that scales."""
         if "groups" in self._setup.without:
             return [options["lr"]]
         has_own = any(x for name, x in options.items() if plain_name(name) in RATES)
@@ -127,19 +141,15 @@ class SchedulerRow(RatesRow[RunCase]):
             self._construct("scheduler", self._options.passed(options), ["optimizer"])
 
     def _advance(self, step: int) -> None:
-        while (reached := len(self._rates) - 1) < step:
-            self._reached = reached
-            self._run(self._advancing(min(step - reached, _AT_ONCE)))
-
-    @staticmethod
-    def _advancing(steps: int) -> str:
-        return f"advance(optimizer, scheduler, rates, {steps})"
+        while len(self._rates) <= step:
+            self._reached = len(self._rates) - 1
+            self._run(_ADVANCE.format(min(step - self._reached, _AT_ONCE)))
 
     def _resume(self, case: RunCase, step: int) -> None:
         """As from a checkpoint that was written after the scheduler's `step`."""
         scheduler = self._transcript.names["scheduler"]
         if not case.by_last_epoch and not hasattr(scheduler, "state_dict"):
-            self._has_state = False
+            self._limits.add("it has no state_dict, so saving and loading were not judged")
             return
         self._run("saved = copy.deepcopy(optimizer.state_dict())")
         if case.by_last_epoch:
@@ -209,8 +219,5 @@ class SchedulerRow(RatesRow[RunCase]):
             yield f"resuming by {way} at step {', '.join(map(str, case.resumes))}"
 
     def _fields(self, has_failed: bool) -> dict[str, Any]:
-        if not self._has_state:
-            self._notes.append("it has no state_dict, so saving and loading were not judged")
-        if "last_epoch" not in self._binding.arguments:
-            self._notes.append("it takes no last_epoch, so resuming by that was not judged")
+        self._notes += sorted(self._limits)
         return super()._fields(has_failed)
