@@ -52,9 +52,10 @@ _EDGES: tuple[Options, ...] = (
     {"warmup_type": "1-sqrt", "decay_type": "cosine", "num_cycles": 1.25},
     {"pct_start": 1.0},
     {"milestones": (0, 3)},
-    *({name: 0.0} for name in ("pct_start", "min_lr", "factor", "start_factor", "end_factor")),
     *({name: 0} for name in ("warmup_steps", "stable_steps", "decay_steps", "total_steps")),
     *({name: 0} for name in ("total_iters", "transition_steps")),
+    *({name: 0.0} for name in ("pct_start", "min_lr", "factor", "start_factor")),
+    {"end_factor": 0.0, "start_factor": 0.1},  # whose rounding may take the rate below 0
 )
 _SHORT = 12  # steps in a phase
 
@@ -94,13 +95,13 @@ class ScheduleOptions:
         self.plain = self._fitted(self._diagonal(0), 0)
 
     def fixed(self) -> list[Options]:
-        """Those with an empty phase come last, so that a fault there hides no other."""
+        """Edges come last, so that a fault there hides no other."""
         chosen = [(self._diagonal(at), at) for at in range(5)]
         for edge in ({}, *_EDGES):
             for names in self._overlays(edge):
                 chosen += [({**self._diagonal(0), **names}, turn) for turn in (0, 1)]
         found = {repr(each): each for x in chosen for each in self._if_valid(*x)}
-        return sorted(found.values(), key=self.has_empty_phase)
+        return sorted(found.values(), key=self.is_edge)
 
     def drawn(self, source: random.Random) -> Iterator[Options]:
         """One set, or none if the choices do not fit together."""
@@ -136,6 +137,10 @@ class ScheduleOptions:
 
     def has_empty_phase(self, options: Options) -> bool:
         return any(end <= start for start, end in self._schedule.phases(options))
+
+    def is_edge(self, options: Options) -> bool:
+        zeros = (plain_name(name) for name in self._free if options[name] == 0)
+        return self.oddity(options) is not None or "end_factor" in zeros
 
     def oddity(self, options: Options) -> str | None:
         """What we chose that a target need not take: an empty phase, or a factor of 0."""

@@ -73,7 +73,7 @@ class SchedulerRow(RatesRow[RunCase]):
         if runs[0].steps > _LONG and len(runs) > 2:
             runs = runs[:2]
             self._limits.add("the run is long, so only two sets of options were tried")
-        odd = [each for each in runs if self._options.oddity(each.options)]
+        odd = [each for each in runs if self._options.is_edge(each.options)]
         for some in ([each for each in runs if each not in odd], odd):
             yield from some
             if "reloads" not in self._setup.without:
