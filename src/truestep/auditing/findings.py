@@ -13,6 +13,7 @@ from truestep.auditing.report import BadStep, Skipped
 from truestep.auditing.views import Unjudged
 from truestep.bounds.verdict import Tally
 from truestep.core.profiles import Assumptions
+from truestep.judge.encoded import UNJUDGED_CODES
 from truestep.judge.failure import Failure
 from truestep.judge.results import Counterexample
 from truestep.judge.steps import StepQuery
@@ -60,6 +61,8 @@ class Findings:
         row = self._row(batch[0], tally, number, weight)
         for each in batch:
             self.hazards.note_numbers(each, number)
+        if not batch[0].view.terms.judges_codes and UNJUDGED_CODES not in self.notes:
+            self.notes.append(UNJUDGED_CODES)
         if not (weight or tally.total("undecided")):
             return
         tensors = _apart(batch)

@@ -56,6 +56,16 @@ class Sampler:
         others = drawn[~np.isin(drawn, followed)][: self._sample - len(followed)]
         return np.sort(np.concatenate([followed, others]))
 
+    def with_blocks(self, name: str, positions: Array, size: int, block: int, step: int) -> Array:
+        """With as many more elements in whole blocks, and at least one, since a scale needs all."""
+        count = -(-size // block)
+        wanted = min(max(len(positions) // block, 1), count)
+        starts = (
+            self._generator(f"{name} blocks", step).choice(count, wanted, replace=False) * block
+        )
+        whole = np.add.outer(starts, np.arange(min(block, size))).reshape(-1)
+        return np.union1d(positions, whole[whole < size])
+
     def _generator(self, name: str, step: int) -> np.random.Generator:
         digest = hashlib.sha256(ascii(name).encode()).digest()
         return np.random.default_rng([self._seed, step, *digest[:8]])
@@ -175,6 +185,13 @@ class Seen:
         return tuple(map(int, np.unravel_index(position, shape)))
 
 
+def _moment(
+    view: View, arrays: Mapping[str, Array], numbers: Mapping[str, Any], positions: Array | None
+) -> Moment:
+    encoded = {name: each.read(positions) for name, each in view.quantised.items()}
+    return Moment(arrays, numbers, encoded).with_decoded() if encoded else Moment(arrays, numbers)
+
+
 _LEFT = Unjudged("it left the optimizer", "change the optimizer's groups between steps")
 
 
@@ -188,15 +205,18 @@ class Recorder:
         for name, view in views.items():
             if size := math.prod(view.shape):
                 is_small = size <= _MOST_JOINED and self._sampler.takes_all(size)
-                joins = is_small and not view.terms.rule.may_read_shape
+                joins = is_small and not (view.terms.rule.may_read_shape or view.quantised)
                 kinds[view.kind if joins else name][name] = view
         return [self._begin(each, number) for each in kinds.values()]
 
     def _begin(self, views: Mapping[str, View], number: int) -> Begun:
         name, view = next(iter(views.items()))
-        positions = self._sampler.positions(name, math.prod(view.shape), number)
+        positions = self._sampler.positions(name, size := math.prod(view.shape), number)
         if positions is not None and view.couples:
             positions = None
+        if positions is not None and view.quantised:
+            block = math.lcm(*(each.block for each in view.quantised.values()))
+            positions = self._sampler.with_blocks(name, positions, size, block, number)
         arrays = {
             key: _joined([x.arrays[key] for x in views.values()])
             if len(views) > 1
@@ -207,7 +227,7 @@ class Recorder:
             wide = at_least(get_format(arrays["grad"].dtype)).dtype
             arrays["grad"] = arrays["grad"].astype(wide, copy=False)
             arrays["grad"] /= np.array(view.grad_scale, wide)
-        return Begun(views, positions, Moment(arrays, view.numbers))
+        return Begun(views, positions, _moment(view, arrays, view.numbers, positions))
 
     def end(self, begun: Begun, views: Views) -> Iterator[Seen | tuple[str, Unjudged]]:
         """`views` are from after the step. Tensors that it treated unalike are taken apart."""
@@ -225,6 +245,8 @@ class Recorder:
             if isinstance(each, Unjudged):
                 raise Unjudged(*each.args)
             views.append(each)
+            if each.quantised and len(found) > 1:  # it was joined before it had any state
+                raise Unjudged("it is quantised", "judge it alone")
             if each.shape != before.shape or each.kind != views[0].kind:
                 raise Unjudged("the step changes its shape", "resize it between steps")
         terms, view = old.terms, views[0]
@@ -247,10 +269,12 @@ class Recorder:
         counts = ["step"] * rule.uses_step(terms.options)
         in_use = rule.buffer_shapes(old.param_shape, terms.options)
         for key in () if is_idle else (*in_use, *counts, *rule.running):
-            if key not in arrays and key not in view.numbers:
+            if not any(key in each for each in (arrays, view.numbers, view.quantised)):
                 remedy = f"give your key for it, as in names={{{key!r}: KEY}}"
                 raise Unjudged(f"its state has no {key}", remedy)
-        after = Moment(arrays, {} if is_idle and view.shares_count else view.numbers)
+        numbers = {} if is_idle and view.shares_count else view.numbers
+        shown = view if terms.judges_codes else view._replace(quantised={})
+        after = _moment(shown, arrays, numbers, begun.positions)
         whole = arrays["param"].shape if len(views) > 1 else old.param_shape
         step = RecordedStep(
             rule, assumed, terms.options, begun.before, after, whole, old.stored_numbers

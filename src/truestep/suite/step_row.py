@@ -1,5 +1,6 @@
 """A row for an update rule."""
 
+import math
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -14,18 +15,19 @@ from truestep.adapters.inputs.cases import StepCase
 from truestep.adapters.inputs.space import MOST_REDUCED
 from truestep.adapters.numpy.optimizers import FunctionTarget
 from truestep.adapters.probe_options import describe_space, find_space, find_window
-from truestep.adapters.probed import ProbedTarget
-from truestep.adapters.state_mapping import probe, refuse_quantised
+from truestep.adapters.state_mapping import probe
 from truestep.bounds.verdict import Tally
 from truestep.core.formats import FLOAT32, HARDWARE_FORMATS, Format
 from truestep.judge.causes import fitting_variants
+from truestep.judge.encoded import CODES, UNJUDGED_CODES
 from truestep.judge.failure import Failure, Refusal, excuse_mix
-from truestep.judge.results import LATE_STATE, Counterexample, counterexample_of
+from truestep.judge.results import LATE_STATE, Counterexample, Result, counterexample_of
 from truestep.judge.steps import Oracle
 from truestep.spec.optim.compensation import compensated
 from truestep.spec.optim.rule import RANKED_SHAPES, Rule
 from truestep.suite.hazards import Hazards
 from truestep.suite.history import History
+from truestep.suite.inputs.quantised_cases import quantised_cases, shorter_periods
 from truestep.suite.inputs.shrinking import simpler_step_cases
 from truestep.suite.inputs.strategies import generated_step_cases
 from truestep.suite.row import Row, Setup
@@ -43,8 +45,9 @@ class StepRow(Row[StepCase]):
             without |= {"mixed-dtypes"}
         space = find_window(target, find_space(target, self._format, without), self._format)
         found = probe(target, space, self._oracle, without)
-        if isinstance(found.target, ProbedTarget) and not target.shows_state:
-            refuse_quantised(found.target, space, self._format)
+        self._codes = found.quantisation
+        if self._codes and self._codes.problem and not self._codes.most_plain:
+            raise Refusal(self._codes.reason)
         self._target, self._space, self._mapping = found.target, found.space, found.mapping
         self._rule, self._extra_cases = target.binding.rule, list(found.extra_cases)
         self._caveats = list(found.caveats)  # notes on what a pass leaves out
@@ -65,6 +68,19 @@ class StepRow(Row[StepCase]):
         elif isinstance(target, FunctionTarget):
             self._choose_reading()
 
+    def run(self) -> Result:
+        """A pass on the small tensors says nothing of the large ones, which are quantised."""
+        result = super().run()
+        if not self._codes or result.verdict == "fail":
+            return result
+        if self._codes.problem:
+            raise Refusal(self._codes.reason)
+        if "encodings" not in self._space.features:
+            return replace(result, notes=[*result.notes, UNJUDGED_CODES])
+        if result.verdict == "pass" and not any(x.endswith(CODES) for x in result.resolution):
+            return replace(result, verdict="undecided", reason="no case had quantised state")
+        return result
+
     def _choose_reading(self) -> None:
         """One algorithm may keep a buffer with either sign, or be handed x or y."""
         own, trial = self._rule, self._space.fit(edge_cases.plain_case(self._rule))
@@ -82,6 +98,8 @@ class StepRow(Row[StepCase]):
 
     def _fixed_cases(self) -> Iterable[StepCase]:
         cases = list(edge_cases.step_cases(self._rule))
+        if self._codes and not self._codes.problem:
+            cases += quantised_cases(self._rule, cases, self._codes)
         if "mixed-dtypes" in self._space.features:
             cases += edge_cases.mixed_cases(self._rule, self._format)
         if "accumulation" in self._space.features:
@@ -102,6 +120,9 @@ class StepRow(Row[StepCase]):
         return (replace(self._space.fit(each), seed=self._setup.seed) for each in cases)
 
     def _play(self, case: StepCase, oracle: Oracle, tally: Tally) -> None:
+        codes, largest = self._codes, max(math.prod(each.shape) for each in case.tensors)
+        if codes and codes.problem and largest > codes.most_plain:
+            raise Refusal(codes.reason)
         try:
             self._history(case, oracle, tally)
         except Failure as failure:
@@ -118,7 +139,9 @@ class StepRow(Row[StepCase]):
         return self._target if is_own else self._target.accumulating(case.window) or self._target
 
     def _simpler(self, case: StepCase) -> Iterable[StepCase]:
-        return () if case in self._costly_cases() else simpler_step_cases(case, self._space)
+        if case not in self._costly_cases():
+            yield from shorter_periods(case) if self._codes else ()
+            yield from simpler_step_cases(case, self._space)
 
     def _counterexample(self, case: StepCase, failure: Failure, first: StepCase) -> Counterexample:
         fields: dict[str, Any] = {}

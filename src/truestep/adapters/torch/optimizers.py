@@ -2,11 +2,10 @@
 
 import inspect
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
-from numbers import Real
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,9 +18,11 @@ from truestep.adapters.libraries import get_library
 from truestep.adapters.optimizers import ClassRun, class_features
 from truestep.adapters.probe_options import starting_options
 from truestep.adapters.probed import ProbedRun, ProbedTarget
+from truestep.adapters.torch.quantised import Quantised, parts_of, quantised_state
 from truestep.adapters.transcript import Transcript
 from truestep.core.formats import BFLOAT16, FLOAT32, Format
 from truestep.judge.arrays import Array, to_numpy
+from truestep.judge.encoded import SCALE, Encoded
 from truestep.judge.failure import Failure, Refusal
 
 _EAGER = (
@@ -53,7 +54,7 @@ class Traits(NamedTuple):
 class TorchTarget(ProbedTarget):
     traits: Traits = field(default_factory=Traits)
 
-    sharer = "group"
+    sharer, reads_codes = "group", True
 
     @property
     def notes(self) -> Sequence[str]:
@@ -118,7 +119,20 @@ class TorchRun(ClassRun, ProbedRun):
         return state if isinstance(state, dict) else None
 
     def held(self, tensor: int, shared: bool = False) -> dict[Any, Array]:
-        return dict(_arrays(self._holder(tensor, shared) or {}))
+        parts = parts_of(self._holder(tensor, shared) or {}, nested=not shared)
+        return {key: to_numpy(each, "state") for key, _, each in parts}
+
+    def _quantised(self, tensor: int) -> dict[str, Quantised]:
+        param, rule = self._params[tensor], self._binding.rule
+        return quantised_state(self._optimizer, param, param.numel(), rule, self._map.layouts)
+
+    def encoded(self, tensor: int) -> dict[str, Encoded]:
+        return {name: each.read() for name, each in self._quantised(tensor).items()}
+
+    def set_encoded(self, tensor: int, saved: Mapping[str, Encoded]) -> None:
+        for name, each in self._quantised(tensor).items():
+            if name in saved and saved[name].block == each.block:
+                each.write(saved[name])
 
     def set_rate(self, rate: float) -> None:
         """A rate that is a tensor is filled, as torch's schedulers do."""
@@ -139,8 +153,10 @@ class TorchRun(ClassRun, ProbedRun):
         self._apply("  # builds the state, which is then replaced")
         transcript.prepare("for p, value in zip(params, values): p.detach().copy_(value)")
         for tensor, buffers in enumerate(late.buffers):
-            for name, placed in buffers.items():
-                self._assign(tensor, False, self._map.buffers[name], placed)
+            # Codes are left as that step made them. The next is judged from what they hold.
+            quantised = self._quantised(tensor)
+            for name in (each for each in buffers if each not in quantised):
+                self._assign(tensor, False, self._map.buffers[name], buffers[name])
             for count in self._map.counts:
                 self._assign(tensor, count.shared, count.key, late.steps_taken + count.offset)
             for key, number in ((self._map.running[k], x) for k, x in late.running.items()):
@@ -166,6 +182,14 @@ class TorchRun(ClassRun, ProbedRun):
     def zero_params(self) -> None:
         self.transcript.prepare("for p in params: p.detach().zero_()")
 
+    def _shown_source(self, failure: Failure) -> str:
+        tensor, found = failure.tensor or 0, failure.violation
+        name = found.output.removesuffix(SCALE) if found else "param"
+        if not found or name == "param" or not (own := self._quantised(tensor).get(name)):
+            return super()._shown_source(failure)
+        at = np.arange(own.size).reshape(self._params[tensor].shape)[found.index]
+        return own.source(self._param_source(tensor), int(at), name != found.output)
+
     def _state_source(self, tensor: int, name: str | None) -> str:
         key = "" if name is None else f"[{self._map.buffers[name]!r}]"
         return f"optimizer.state[params[{tensor}]]{key}"
@@ -178,17 +202,6 @@ def _step_line(kind: Any, compiles: bool) -> str:
     needs_closure = closure is not None and closure.default is closure.empty
     stance = 'with torch.compiler.set_stance("force_eager"): ' * compiles
     return f"{stance}optimizer.step({'lambda: torch.zeros(())' * needs_closure})"
-
-
-def _arrays(holder: Mapping[Any, Any]) -> Iterator[tuple[Any, Array]]:
-    for key, each in holder.items():
-        if hasattr(each, "__tensor_flatten__"):  # a subclass that wraps other tensors
-            inner = each.__tensor_flatten__()[0]
-            yield from _arrays({f"{key}.{name}": getattr(each, name) for name in inner})
-        elif torch.is_tensor(each) and each.layout == torch.strided:
-            yield key, to_numpy(each, "state")
-        elif isinstance(each, Real):
-            yield key, np.array(float(each))
 
 
 def with_traits(target: TorchTarget) -> TorchTarget:
