@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from types import MappingProxyType
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 from truestep.adapters.binding import Binding
 from truestep.adapters.inputs.actions import Inject, Start
@@ -101,6 +101,8 @@ class Run(ABC):
 class OptimizerTarget(ABC):
     binding: Binding
     variant: str = ""
+
+    takes_sparse: ClassVar[bool] = False  # its runs can be given a `SparseGradient`
 
     @property
     @abstractmethod

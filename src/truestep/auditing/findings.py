@@ -16,6 +16,7 @@ from truestep.core.profiles import Assumptions
 from truestep.judge.encoded import UNJUDGED_CODES
 from truestep.judge.failure import Failure
 from truestep.judge.results import Counterexample
+from truestep.judge.sparse import is_sparse
 from truestep.judge.steps import StepQuery
 from truestep.spec.optim.rule import Rule
 
@@ -76,7 +77,7 @@ class Findings:
             self.hazards.note_non_finite(each, number)
             if not judging.is_decided(each, query, tally):
                 self.skip(each.name, _UNBOUNDED, number)
-        if weight and not first.couples:
+        if weight and not (first.couples or is_sparse(first.rule)):
             self._follow(tensors, query, number, weight)
 
     def fail(self, bad: BadStep) -> None:
@@ -125,7 +126,8 @@ class Findings:
             followed = self._sampler.followed(each.name, math.prod(each.shape))
             places = followed if each.positions is None else each.positions.searchsorted(followed)
             step = steps[each.name] = each.step.take(places)
-            if each.view.grad_scale is None:  # a step that unscales is meant to store the result
+            # A step that unscales is meant to store the result.
+            if each.view.grad_scale is None and "grad" in each.view.arrays:
                 now = gather(each.view.arrays["grad"], followed)
                 self.hazards.note_gradient(each.name, step.before.arrays["grad"], now, number)
         self.hazards.follow(steps, query, all(x.view.terms.decays_apart for x in tensors), weight)

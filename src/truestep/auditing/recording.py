@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from truestep.auditing.views import OWN_RULE, Unjudged, View, Views
+from truestep.auditing.views import OWN_RULE, PLAIN_TENSORS, Unjudged, View, Views
 from truestep.core.formats import FLOAT32, get_format
 from truestep.core.profiles import Assumptions, Profile, at_least, resolve_profile
 from truestep.core.shapes import Shape
@@ -65,6 +65,12 @@ class Sampler:
         )
         whole = np.add.outer(starts, np.arange(min(block, size))).reshape(-1)
         return np.union1d(positions, whole[whole < size])
+
+    def with_stored(self, name: str, positions: Array, stored: Array, step: int) -> Array:
+        """With as many more of those that a sparse gradient has, which chance would miss."""
+        wanted = min(len(positions), len(stored))
+        drawn = self._generator(f"{name} stored", step).choice(stored, wanted, replace=False)
+        return np.union1d(positions, drawn)
 
     def _generator(self, name: str, step: int) -> np.random.Generator:
         digest = hashlib.sha256(ascii(name).encode()).digest()
@@ -205,7 +211,7 @@ class Recorder:
         for name, view in views.items():
             if size := math.prod(view.shape):
                 is_small = size <= _MOST_JOINED and self._sampler.takes_all(size)
-                joins = is_small and not (view.terms.rule.may_read_shape or view.quantised)
+                joins = is_small and view.is_plain and not view.terms.rule.may_read_shape
                 kinds[view.kind if joins else name][name] = view
         return [self._begin(each, number) for each in kinds.values()]
 
@@ -214,6 +220,8 @@ class Recorder:
         positions = self._sampler.positions(name, size := math.prod(view.shape), number)
         if positions is not None and view.couples:
             positions = None
+        if positions is not None and (grad := view.sparse.get("grad")):
+            positions = self._sampler.with_stored(name, positions, grad.stored(), number)
         if positions is not None and view.quantised:
             block = math.lcm(*(each.block for each in view.quantised.values()))
             positions = self._sampler.with_blocks(name, positions, size, block, number)
@@ -223,6 +231,8 @@ class Recorder:
             else self._snapshots.copy((name, key), each, positions)
             for key, each in view.arrays.items()
         }
+        for key, terms in view.sparse.items():
+            arrays |= terms.dense(key, positions)
         if "grad" in arrays and view.grad_scale is not None:
             wide = at_least(get_format(arrays["grad"].dtype)).dtype
             arrays["grad"] = arrays["grad"].astype(wide, copy=False)
@@ -245,8 +255,8 @@ class Recorder:
             if isinstance(each, Unjudged):
                 raise Unjudged(*each.args)
             views.append(each)
-            if each.quantised and len(found) > 1:  # it was joined before it had any state
-                raise Unjudged("it is quantised", "judge it alone")
+            if len(found) > 1 and not each.is_plain:
+                raise Unjudged("", "")  # joined before it had any state, and now to be taken apart
             if each.shape != before.shape or each.kind != views[0].kind:
                 raise Unjudged("the step changes its shape", "resize it between steps")
         terms, view = old.terms, views[0]
@@ -264,6 +274,10 @@ class Recorder:
             for key, each in view.arrays.items()
             if key != "grad"
         }
+        arrays |= {key: x.dense(key, begun.positions)[key] for key, x in view.sparse.items()}
+        if old.sparse and assumed.parameter_rounding != "nearest":
+            reason = f"{assumed.rounding} rounding is not modelled for a sparse gradient"
+            raise Unjudged(reason, PLAIN_TENSORS)
         if COMPENSATION in rule.buffers and terms.rounding == "nearest" and not is_idle:
             arrays[COMPENSATION] = np.zeros_like(arrays["param"])  # it is known to keep none
         counts = ["step"] * rule.uses_step(terms.options)

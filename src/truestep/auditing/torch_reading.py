@@ -22,7 +22,7 @@ from truestep.auditing.reading import (
     reading_of,
     state_by_names,
 )
-from truestep.auditing.torch_tensors import is_dtensor, local
+from truestep.auditing.torch_tensors import is_dtensor, local, sparse_terms
 from truestep.auditing.views import (
     OWN_RULE,
     Terms,
@@ -157,7 +157,10 @@ class TorchReading:
             for peer in () if key in known else peers:
                 if isinstance(peer, _MAPPINGS) and _holds_elements(peer.get(key)):
                     raise Unjudged.of_state(key, terms.rule)
-        buffers = {name: local(state[key], what, param) for name, key, what in keys if key in state}
+        held = {name: (state[key], what) for name, key, what in keys if key in state}
+        held |= {} if grad is None else {"grad": (grad, "its gradient")}
+        sparse = {name: found for name, (x, _) in held.items() if (found := sparse_terms(x))}
+        buffers = {name: local(*each, param) for name, each in held.items() if name not in sparse}
         places, count = self.reading.state.running, self.reading.state.count
         numbers, stored, is_shared = {}, list[str](), False
         for name, key in places.items():
@@ -172,7 +175,7 @@ class TorchReading:
         view = checked_view(
             terms,
             own,
-            None if grad is None else local(grad, "its gradient", param),
+            buffers.pop("grad", None),
             buffers,
             numbers,
             grad_scale=scale,
@@ -180,6 +183,7 @@ class TorchReading:
             unsharded=None if own is param else tuple(param.shape),
             stored_numbers=tuple(stored),
             quantised=quantised,
+            sparse=sparse,
         )
         # A view with no gradient is of an idle step, or holds the count of the next one.
         if own is not param and is_dtensor(param) and grad is not None and view.couples:

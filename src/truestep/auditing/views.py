@@ -13,6 +13,7 @@ from truestep.core.errors import UsageError
 from truestep.core.formats import HARDWARE_FORMATS, Format, get_format
 from truestep.core.options import Options, rational
 from truestep.core.shapes import Shape
+from truestep.judge.sparse import Sparse
 from truestep.spec.optim.rule import RANKED_SHAPES, Rule
 
 if TYPE_CHECKING:
@@ -86,6 +87,11 @@ class View(NamedTuple):
     shares_count: bool  # with other tensors, so that it rises without a gradient too
     stored_numbers: tuple[str, ...]  # running numbers that are held in the parameter's format
     quantised: Mapping[str, "Quantised"]  # the buffers that `arrays` lacks
+    sparse: Mapping[str, Sparse]  # and so it does these, of which one may be the gradient
+
+    @property
+    def is_plain(self) -> bool:
+        return not (self.quantised or self.sparse)
 
     @property
     def couples(self) -> bool:
@@ -110,6 +116,7 @@ def checked_view(
     unsharded: Shape | None = None,
     stored_numbers: tuple[str, ...] = (),
     quantised: Mapping[str, "Quantised"] | None = None,
+    sparse: Mapping[str, Sparse] | None = None,
 ) -> View:
     """Raises Unjudged unless the bounds hold for such arrays. Buffers not in use are dropped.
 
@@ -137,6 +144,7 @@ def checked_view(
         shares_count or rule.shares_count,
         stored_numbers,
         {name: x for name, x in quantised.items() if name not in unused} if quantised else {},
+        {name: x for name, x in sparse.items() if name not in unused} if sparse else {},
     )
 
 

@@ -17,6 +17,7 @@ from truestep.core.profiles import Profile, resolve_profile
 from truestep.judge.encoded import BOOK_SIZE, Encoded
 from truestep.judge.recorded_step import Moment, RecordedStep
 from truestep.judge.rounded_stores import rule_under
+from truestep.judge.sparse import SIZE, TERMS
 from truestep.spec.optim import get_rule, is_built_in
 from truestep.spec.optim.rule import Rule
 
@@ -127,7 +128,8 @@ def _moment(tree: Mapping[str, Any]) -> Moment:
 
 def _require_fit(step: RecordedStep, offset: int) -> None:
     for moment in (step.before, step.after):
-        buffers = {name: x for name, x in moment.arrays.items() if name not in ("param", "grad")}
+        names = (name.removesuffix(TERMS).removesuffix(SIZE) for name in moment.arrays)
+        buffers = dict.fromkeys(name for name in names if name not in ("param", "grad"))
         step.rule.known_state({**buffers, **moment.numbers})
     if "param" not in step.after.arrays or step.steps_taken < 0:
         raise TypeError(step.steps_taken)

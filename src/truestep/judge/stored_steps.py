@@ -9,7 +9,7 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from functools import cached_property, lru_cache
+from functools import cached_property, lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -25,6 +25,7 @@ from truestep.judge.elements import Sample
 from truestep.judge.encoded import Enclosure, Encoded, EncodingJudge
 from truestep.judge.large_elements import most_interpreted
 from truestep.judge.rounded_stores import Traced
+from truestep.judge.sparse import SIZE, TERMS, judge_stored, radii
 from truestep.judge.steps import Observed, Oracle, StepQuery, VisibleJudge
 from truestep.spec.arithmetic.expression import Expression, nodes_of, substituted, variable
 from truestep.spec.arithmetic.forms import between
@@ -48,9 +49,21 @@ class StoredJudge(VisibleJudge):
 
     @keeping_subnormals()
     def judge(self, observed: Observed) -> None:
+        whole = []
+        for query, sample in observed:
+            if query.rule.switches.get("unstored") == "kept" and "grad" + TERMS in sample.inputs:
+                judge_stored(query, sample, partial(self._judge_one, query))
+            else:
+                whole.append((query, sample))
+        self._judge_all(whole)
+
+    def _judge_one(self, query: StepQuery, sample: Sample) -> None:
+        self._judge_all([(query, sample)])
+
+    def _judge_all(self, observed: Observed) -> None:
         alike = defaultdict[Any, list[Any]](list)
         for query, sample in observed:
-            sample = self._with_radii(sample)
+            sample = self._with_radii(query, sample)
             written = sample.written if isinstance(sample, StoredSample) else {}
             forms = [(name, each.dtype) for name, each in sample.inputs.items() if written]
             shape = sample.shape if written and query.rule.may_read_shape else None
@@ -64,11 +77,14 @@ class StoredJudge(VisibleJudge):
                 with np.errstate(all="ignore"):
                     self._judge_encodings(oracle, query.about(samples[0].shape), samples)
 
-    def _with_radii(self, sample: Sample) -> Sample:
-        read = sample.read if isinstance(sample, StoredSample) else {}
-        radii = {name: each.radius(self.oracle.assumptions) for name, each in read.items()}
-        more = {k + RADIUS: x.reshape(sample.shape) for k, x in radii.items() if x is not None}
-        return replace(sample, inputs={**sample.inputs, **more}) if more else sample
+    def _with_radii(self, query: StepQuery, sample: Sample) -> Sample:
+        """In place of what a sparse input has beside its sum."""
+        found = radii(query, sample.inputs, assumed := self.oracle.assumptions)
+        for name, each in sample.read.items() if isinstance(sample, StoredSample) else ():
+            if (radius := each.radius(assumed)) is not None:
+                found[name] = radius.reshape(sample.shape)
+        inputs = {k: x for k, x in sample.inputs.items() if not k.endswith((TERMS, SIZE))}
+        return replace(sample, inputs=inputs | {k + RADIUS: x for k, x in found.items()})
 
     def _judge_encodings(
         self, oracle: Oracle, query: StepQuery, samples: Sequence[StoredSample]

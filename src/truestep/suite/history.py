@@ -11,6 +11,7 @@ from truestep.adapters.inputs import actions
 from truestep.adapters.inputs.cases import StepCase
 from truestep.adapters.inputs.layouts import GuardedArray
 from truestep.adapters.inputs.space import Space
+from truestep.adapters.inputs.sparse import thinned
 from truestep.bounds.verdict import Tally, Violation
 from truestep.core.formats import Format
 from truestep.judge.arrays import Array, floats, same_values
@@ -18,6 +19,7 @@ from truestep.judge.elements import Sample
 from truestep.judge.encoded import Encoded
 from truestep.judge.failure import Failure, require_form, require_real
 from truestep.judge.rounded_stores import LEAST_FOR_BIAS, NEW_PARAM, judge_bias
+from truestep.judge.sparse import is_sparse
 from truestep.judge.steps import (
     EARLIER_GRAD,
     CarriedJudge,
@@ -193,6 +195,11 @@ class History:
                 )
 
     def _step(self, grads: list[GuardedArray | None]) -> None:
+        terms = {}
+        if is_sparse(self._rule) and self._shows_state:
+            sparse = [each and thinned(each, self._calls) for each in grads]
+            terms = {i: each.terms().dense("grad") for i, each in enumerate(sparse) if each}
+            grads = [*sparse]
         given, before = self._call(grads), self._known
         earlier, self._earlier = self._earlier, []
         queries = self._queries(range(len(grads)) if self._rule.shares_count else given)
@@ -204,6 +211,7 @@ class History:
         for index, (old, new) in enumerate(zip(before, self._known, strict=True)):
             if index in given and old.param.size:
                 inputs = {"param": old.param, "grad": given[index], **old.buffers}
+                inputs |= {k: x.reshape(old.param.shape) for k, x in terms.get(index, {}).items()}
                 inputs |= {f"{EARLIER_GRAD}{n}": x[index] for n, x in enumerate(earlier, 1)}
                 inputs |= {NEW_PARAM: new.param} if self._rounding == "kahan" else {}
                 written = new.encoded if "encodings" in self._space.features else {}

@@ -11,6 +11,7 @@ import numpy as np
 from truestep.adapters.base import OptimizerTarget, Run
 from truestep.adapters.inputs.actions import Group, Inject, Start
 from truestep.adapters.inputs.layouts import place
+from truestep.adapters.inputs.sparse import with_terms
 from truestep.adapters.inputs.values import tile
 from truestep.adapters.loading import find_rule
 from truestep.adapters.probe_options import find_space
@@ -25,6 +26,7 @@ from truestep.judge.case_files import load_case
 from truestep.judge.failure import Failure, Refusal, require_form
 from truestep.judge.recorded_step import Moment, RecordedStep
 from truestep.judge.results import Report, environment
+from truestep.judge.sparse import TERMS
 from truestep.judge.steps import Oracle
 from truestep.suite.catalog import black_box
 from truestep.suite.programs import connected
@@ -92,7 +94,10 @@ def _taken(
         running = step.rule.numbers_after(options, 0) | saved
         run.inject(Inject(step.steps_taken, [buffers], running))
         _set_codes(run, step.before)
-    run.step([None if step.is_idle else place(arrays["grad"].astype(arrays["param"].dtype))])
+    grad = None if step.is_idle else place(arrays["grad"].astype(arrays["param"].dtype))
+    if grad and "grad" + TERMS in arrays and target.takes_sparse:
+        grad = with_terms(grad.array, arrays["grad" + TERMS])
+    run.step([grad])
     after = {"param": run.params()[0]}
     if not target.shows_state:
         return Moment(after, {})

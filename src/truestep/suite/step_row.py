@@ -22,6 +22,7 @@ from truestep.judge.causes import fitting_variants
 from truestep.judge.encoded import CODES, UNJUDGED_CODES
 from truestep.judge.failure import Failure, Refusal, excuse_mix
 from truestep.judge.results import LATE_STATE, Counterexample, Result, counterexample_of
+from truestep.judge.sparse import is_sparse
 from truestep.judge.steps import Oracle
 from truestep.spec.optim.compensation import compensated
 from truestep.spec.optim.rule import RANKED_SHAPES, Rule
@@ -69,8 +70,11 @@ class StepRow(Row[StepCase]):
             self._choose_reading()
 
     def run(self) -> Result:
-        """A pass on the small tensors says nothing of the large ones, which are quantised."""
+        """A pass on small or dense tensors says nothing of quantised state or a sparse gradient."""
         result = super().run()
+        if result.verdict == "pass" and is_sparse(self._rule) and not self._target.shows_state:
+            reason = "its state was not found, so every gradient stored all of its elements"
+            return replace(result, verdict="undecided", reason=reason)
         if not self._codes or result.verdict == "fail":
             return result
         if self._codes.problem:

@@ -14,6 +14,7 @@ import torch
 from truestep.adapters.devices import current_device
 from truestep.adapters.inputs.actions import Group, Inject, Start
 from truestep.adapters.inputs.layouts import GuardedArray, place
+from truestep.adapters.inputs.sparse import SparseGradient, as_sparse
 from truestep.adapters.libraries import get_library
 from truestep.adapters.optimizers import ClassRun, class_features
 from truestep.adapters.probe_options import starting_options
@@ -24,6 +25,7 @@ from truestep.core.formats import BFLOAT16, FLOAT32, Format
 from truestep.judge.arrays import Array, to_numpy
 from truestep.judge.encoded import SCALE, Encoded
 from truestep.judge.failure import Failure, Refusal
+from truestep.judge.sparse import is_sparse
 
 _EAGER = (
     "torch.compile was switched off, since each of hundreds of cases would compile; "
@@ -54,7 +56,7 @@ class Traits(NamedTuple):
 class TorchTarget(ProbedTarget):
     traits: Traits = field(default_factory=Traits)
 
-    sharer, reads_codes = "group", True
+    sharer, reads_codes, takes_sparse = "group", True, True
 
     @property
     def notes(self) -> Sequence[str]:
@@ -75,11 +77,20 @@ class TorchTarget(ProbedTarget):
 class TorchRun(ClassRun, ProbedRun):
     def __init__(self, target: TorchTarget, start: Start) -> None:
         self._traits, transcript = target.traits, Transcript(get_library("torch"))
-        transcript.prepare("params = list(map(torch.nn.Parameter, $params))", params=start.params)
+        self._binding = target.binding
+        params = list(map(self._handed, start.params))
+        transcript.prepare("params = list(map(torch.nn.Parameter, $params))", params=params)
         ProbedRun.__init__(self, target.state_map)
         ClassRun.__init__(self, transcript, target.binding, start.groups)
         self._step_line = _step_line(target.binding.origin.unwrapped, target.traits.compiles)
         self._count_seeds_from(1)
+
+    def _handed(self, placed: GuardedArray) -> GuardedArray:
+        """With no storage offset, as in a reproduction, since that matters to a sparse kernel."""
+        is_plain = placed.layout == "contiguous" and current_device() == "cpu"
+        if is_plain and is_sparse(self._binding.rule):
+            return replace(placed, buffer=placed.buffer[placed.offset :], offset=0)
+        return placed
 
     def _count_seeds_from(self, number: int) -> None:
         """With its number as the seed, a step is the same in a run that took over a state."""
@@ -90,8 +101,15 @@ class TorchRun(ClassRun, ProbedRun):
     def _step(self, grads: Sequence[GuardedArray | None]) -> None:
         self._before_step()
         for index, grad in enumerate(grads):
-            self.transcript.prepare(f"params[{index}].grad = $grad", grad=grad)
+            self._set_gradient(f"params[{index}].grad", grad)
         self._apply()
+
+    def _set_gradient(self, name: str, grad: GuardedArray | None) -> None:
+        if grad is None or not (isinstance(grad, SparseGradient) or is_sparse(self._binding.rule)):
+            return self.transcript.prepare(f"{name} = $grad", grad=grad)
+        sparse = as_sparse(grad)
+        made = f"torch.sparse_coo_tensor($indices, $values, {sparse.shape}, check_invariants=True)"
+        self.transcript.prepare(f"{name} = {made}", indices=place(sparse.indices), values=sparse)
 
     def _apply(self, comment: str = "") -> None:
         try:
@@ -149,14 +167,15 @@ class TorchRun(ClassRun, ProbedRun):
         transcript = self.transcript
         # One step makes the optimizer build its state, in the types that it wants.
         transcript.prepare("values = [p.detach().clone() for p in params]")
-        transcript.prepare("for p in params: p.grad = torch.ones_like(p)")
+        layout = ".to_sparse()" * is_sparse(self._binding.rule)
+        transcript.prepare(f"for p in params: p.grad = torch.ones_like(p){layout}")
         self._apply("  # builds the state, which is then replaced")
         transcript.prepare("for p, value in zip(params, values): p.detach().copy_(value)")
         for tensor, buffers in enumerate(late.buffers):
             # Codes are left as that step made them. The next is judged from what they hold.
             quantised = self._quantised(tensor)
             for name in (each for each in buffers if each not in quantised):
-                self._assign(tensor, False, self._map.buffers[name], buffers[name])
+                self._assign(tensor, False, self._map.buffers[name], self._handed(buffers[name]))
             for count in self._map.counts:
                 self._assign(tensor, count.shared, count.key, late.steps_taken + count.offset)
             for key, number in ((self._map.running[k], x) for k, x in late.running.items()):
