@@ -196,7 +196,7 @@ class EncodingJudge:
         for side, (peak, got, room) in enumerate(ends):
             slack = room + self._slack[seen] + self._error * abs(peak.high)
             slack = np.nan_to_num(slack, posinf=0)
-            least, most = peak.low - slack, peak.high + slack + new.floor
+            least, most = peak.low - slack, peak.high + slack + new.floor * (1 + self._error)
             # The peak of a block may lie outside a sample, and so may a NaN.
             is_bounded = np.isfinite(peak.high) & (is_whole | np.isfinite(got))
             is_wrong = is_bounded & ~((got >= least) & ((got <= most) | ~is_whole))
