@@ -68,7 +68,7 @@ def window_cases(rule: Rule) -> Iterator[StepCase]:
 
 
 def matrix_cases(rule: Rule) -> Iterator[StepCase]:
-    """For a rule that couples elements: past a tile on both axes, with values that do not repeat."""
+    """For a rule that couples elements: past a tile on both axes, with no repeated value."""
     options = rule.options.defaults | {"lr": dyadic(rule)["lr"]}
     for shape in ((131, 259), (197, 130)):
         yield StepCase((options,), (Tensor(shape),), _TWO_STEPS, "tiny_param", period=2**16)
