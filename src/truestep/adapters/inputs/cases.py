@@ -19,7 +19,6 @@ FEATURES = (
     "modes",
     "mixed-dtypes",
     "accumulation",
-    "encodings",
     "frozen-inputs",
 )
 
