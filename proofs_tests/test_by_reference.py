@@ -3,8 +3,6 @@
 import pytest
 from by_reference import calls, suite
 
-from truestep.judge.masks import masks_in
-
 pytestmark = pytest.mark.filterwarnings("ignore")
 # No element's bound can tell these from zeros, and only by its name does an op list its ties.
 _WITH_TIES = ("max", "max_pool2d", "maximum")
@@ -33,8 +31,6 @@ def test_right_code_gets_the_same_verdict_on_each_call(target):
         assert "fail" not in (named, plain)
         # A plain softmax of a row that sees no key is NaN.
         has_no_bound = call.arrays.get("attn_mask") is not None or target.op in _WITH_TIES
-        # A reference has no bound for an output that is itself a mask.
-        has_no_bound |= call.cotangent is None and masks_in(results[0]) is not None
         assert named == plain or (has_no_bound and plain == "undecided")
 
 

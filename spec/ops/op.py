@@ -132,6 +132,10 @@ class Trace:
         result = self._call(equations.forms or equations.definition)
         return dict(zip(self._op.outputs, several(result), strict=True))
 
+    def infinite(self) -> dict[str, Mask]:
+        """Where an output is −∞, and `forward` gives 0 in its place."""
+        return {}
+
     def vjp(self, *cotangents: Shape) -> dict[str, Expression]:
         """The "grad_<input>" of each input that has one. Each cotangent is a variable too."""
         self._op.check_cotangents(cotangents, self._shapes)

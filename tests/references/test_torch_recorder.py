@@ -215,6 +215,61 @@ def test_log_probabilities_of_masked_logits_have_a_gradient(mask):
     assert verdicts(forgetful, reference, [x])[1] == "fail"
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
+@pytest.mark.parametrize(
+    "reference",
+    [lambda x: x.log_softmax(-1), lambda x: x.log_softmax(-1).T, lambda x: 2 * x + 1],
+)
+def test_an_output_that_is_a_mask_must_be_one(reference, dtype):
+    def verdict(change):
+        return verdicts(lambda x: change(reference(x)), reference, [x])
+
+    x = normal(8, 300).detach().index_fill(1, torch.tensor([0, 3]), -torch.inf).to(dtype)
+    assert verdict(lambda y: y) == ["pass"]
+    assert verdict(lambda y: y * 1.1) == ["fail"]
+    assert verdict(lambda y: y.nan_to_num(neginf=0)) == ["fail"]
+    assert verdict(lambda y: y.nan_to_num()) == ["fail"]
+    assert verdict(lambda y: y.masked_fill(y == y.max(), -torch.inf)) == ["fail"]
+    assert verdict(lambda y: y.nan_to_num(neginf=torch.nan)) == ["fail"]
+
+
+@pytest.mark.parametrize("shape", [(2, 4), (300, 1000)])
+def test_a_mask_beside_an_overflow_may_be_nan(shape):
+    def reference(x, mask):
+        return x * x / x + mask
+
+    x, mask = torch.full(shape, 3.0).half(), torch.zeros(shape[1]).half()
+    x[:, 0], mask[:2] = 1000, -torch.inf
+    assert reference(x, mask)[:, 0].isnan().all()
+    assert verdicts(reference, reference, [x, mask]) != ["fail"]
+    report = check_call(lambda *x: reference(*x) * (x[1] == 0), reference, [x, mask])
+    found = report.results[0].counterexample
+    assert (found.index[1], found.true) == (1, "-inf")
+
+
+@pytest.mark.parametrize("row", [[-torch.inf] * 3, [-torch.inf, torch.nan, 0]])
+def test_a_masked_row_with_no_log_probabilities_is_undecided(row):
+    def reference(x):
+        return x.log_softmax(-1)
+
+    x = torch.tensor([[-torch.inf, 1, 2], row])
+    assert verdicts(reference, reference, [x]) == ["undecided"]
+    assert verdicts(
+        lambda x: reference(x).nan_to_num(-torch.inf, neginf=-torch.inf), reference, [x]
+    ) == ["undecided"]
+
+
+def test_a_mask_in_a_wide_table_is_not_taken_for_zero():
+    def reference(x, bias):
+        return torch.sigmoid(x + (2 * bias + 1)).to(x.dtype)
+
+    inputs = [normal(4, 3).detach().bfloat16(), torch.tensor([0.5, -torch.inf, 1])]
+    assert verdicts(reference, reference, inputs) != ["fail"]
+    assert verdicts(lambda x, y: reference(x, y.nan_to_num(neginf=-0.5)), reference, inputs) != [
+        "pass"
+    ]
+
+
 def caught(x, y):
     try:
         return x.lgamma()

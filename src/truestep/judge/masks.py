@@ -7,6 +7,7 @@ is judged apart.
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -20,6 +21,7 @@ from truestep.core.shapes import Shape, reduced_axes
 from truestep.core.signatures import OpSignature
 from truestep.judge.arrays import Array, bits, floats, is_discrete
 from truestep.judge.elements import outside_bound
+from truestep.judge.failure import Failure
 from truestep.spec.ops.attention import visible_keys
 from truestep.spec.ops.op import visible_in
 
@@ -49,6 +51,9 @@ class _Sum:
             return np.asarray(left + self.sign * right)
 
 
+_INFINITE = _Sum(np.array(-np.inf), np.zeros(()))
+
+
 @dataclass(frozen=True)
 class Masks:
     """`apart` says which elements of an output depend on a mask's own value.
@@ -60,16 +65,33 @@ class Masks:
     apart: Mapping[str, Array] = field(default_factory=dict)
     true: _Sum | None = None
     lowest: float | None = None  # what stands in for −∞ in the results too
+    is_traced: bool = False  # the trace holds the stand-ins, and says if a row is undefined
 
     def results(self, outputs: Mapping[str, Array]) -> dict[str, Array]:
         """As they would be for the stand-ins, with 0 for what is judged apart."""
         found = dict(outputs)
         for name, got in outputs.items():
             if name in self.apart:
-                found[name] = _replaced(got, self.apart[name], 0)
+                found[name] = _replaced(got, self.apart[name] & ~self._is_left(got), 0)
             elif self.lowest is not None:
                 found[name] = _replaced(got, got == -np.inf, self.lowest)
         return found
+
+    def _is_left(self, got: Array) -> Any:
+        """A NaN may be the mask plus an overflow, which the bound of its stand-in knows."""
+        return np.isnan(got) if self.is_traced else np.False_
+
+    @contextmanager
+    def restating(self) -> Iterator[None]:
+        """A failure at the stand-in for −∞ gives the true value, and not the stand-in's."""
+        try:
+            yield
+        except Failure as failure:
+            found = failure.violation
+            if not (found and found.output in self.apart and self.apart[found.output][found.index]):
+                raise
+            own = Violation(found.output, found.index, -np.inf, -np.inf, -np.inf, np.nan)
+            raise outside_bound(own, None, {}) from None
 
     def judge(self, outputs: Mapping[str, Array], assumed: Assumptions, tally: Tally) -> None:
         """A mask must stay about as low as it is. It may overflow to −∞."""
@@ -84,8 +106,11 @@ class Masks:
                 true, got = self.true.at(piece, where.shape), floats(outputs[name][piece])
                 high = true * (1 - roundoff) ** _ROUNDINGS
                 # FlashAttention marks a row with no visible key by +∞.
-                is_right = (got <= high) | ((got == np.inf) & (name == "lse"))
-                for at in map(tuple, np.argwhere(where[piece] & ~is_right)[:1].tolist()):
+                is_right = (got <= high) | (
+                    (got == np.inf) & (name == "lse" and not self.is_traced)
+                )
+                is_wrong = where[piece] & ~is_right & ~self._is_left(got)
+                for at in map(tuple, np.argwhere(is_wrong)[:1].tolist()):
                     index = tuple(x + each.start for x, each in zip(at, piece, strict=True))
                     tally.worst_ratio = np.inf
                     found = Violation(name, index, true[at], -np.inf, high[at], float(got[at]))
@@ -95,8 +120,7 @@ class Masks:
 def find_masks(
     op: OpSignature, inputs: Inputs, attributes: Mapping[str, Any], is_vjp: bool
 ) -> Masks | None:
-    if not op.is_built_in:
-        return None
+    """For a built-in op."""
     reals = [each for each in inputs if each is not None and not is_discrete(each)]
     with np.errstate(all="ignore"):
         if op.family is ATTENTION:
@@ -112,6 +136,10 @@ def find_masks(
     lowest = -min(map(_largest, reals))
     given = [x if x is None else _replaced(x, x == -np.inf, lowest) for x in inputs]
     return Masks(given, lowest=None if is_vjp else lowest)
+
+
+def traced_masks(inputs: Inputs, infinite: Mapping[str, Array]) -> Masks | None:
+    return Masks(inputs, infinite, _INFINITE, is_traced=True) if infinite else None
 
 
 def _in_rows(op: OpSignature, inputs: Inputs, given: Mapping[str, Any], is_vjp: bool) -> Masks:
@@ -164,7 +192,7 @@ def _in_attention(inputs: Inputs, given: Mapping[str, Any], has_lse: bool) -> Ma
         apart = {"lse": is_empty} if is_empty.any() else {}
     if plain is mask and not apart:
         return None
-    return Masks([query, key, value, plain, kept], apart, _Sum(np.array(-np.inf), np.zeros(())))
+    return Masks([query, key, value, plain, kept], apart, _INFINITE)
 
 
 def _infinite(query: Array, key: Array, mask: Array, given: Mapping[str, Any]) -> Array:

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import Any
@@ -26,7 +26,7 @@ from truestep.judge.error_maps import located
 from truestep.judge.failure import Failure, require_real
 from truestep.judge.large_tensors import held_by, judge_element
 from truestep.judge.lost_bits import lost_bits
-from truestep.judge.masks import Masks, find_masks
+from truestep.judge.masks import Masks, find_masks, traced_masks
 from truestep.judge.noise import Question, judge_noise, noise_failure
 from truestep.judge.splits import Split, find_splits, judge_split
 from truestep.judge.ties import judge_ties
@@ -65,7 +65,11 @@ class OpCall:
 
     @cached_property
     def masks(self) -> Masks | None:
-        return find_masks(self.op, self.inputs, self.attributes, self.cotangent is not None)
+        if self.op.is_built_in:
+            return find_masks(self.op, self.inputs, self.attributes, self.cotangent is not None)
+        if not self.op.reads_values or self.cotangent is not None:
+            return None
+        return traced_masks(self.inputs, self.traced.infinite())
 
     @property
     def unmasked(self) -> "OpCall":
@@ -74,7 +78,7 @@ class OpCall:
 
     @cached_property
     def _with_stand_ins(self) -> "OpCall | None":
-        if (masks := self.masks) is None:
+        if (masks := self.masks) is None or masks.is_traced:
             return None
         return OpCall(self.op, masks.inputs, self.attributes, self.cotangent, masks.apart)
 
@@ -192,11 +196,12 @@ def judge_op(
     groups = by_format(call, results, assumptions)
     for assumed, outputs in groups:
         question = call.question(outputs, assumed)
-        if period > 1 or not question.suits_noise:
-            _judge_bounds(plain, question.outputs, assumed, tally, period)
-        else:
-            is_cheap = call.work <= (_MOST_BOUNDED if plain.is_elementwise else MOST_WHOLE)
-            _judge_by_both(plain, question, tally, is_cheap and not by_noise)
+        with masks.restating() if masks and masks.is_traced else nullcontext():
+            if period > 1 or not question.suits_noise:
+                _judge_bounds(plain, question.outputs, assumed, tally, period)
+            else:
+                is_cheap = call.work <= (_MOST_BOUNDED if plain.is_elementwise else MOST_WHOLE)
+                _judge_by_both(plain, question, tally, is_cheap and not by_noise)
         if masks:
             masks.judge(outputs, assumed, tally)
         judged |= outputs

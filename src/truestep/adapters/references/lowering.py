@@ -72,7 +72,6 @@ class Lowering:
         self._wide: dict[Tensor, bool | None] = {}
         self._slices_of = defaultdict[Tensor, list[Tensor]](list)
         self._chained: set[Tensor] = set()
-        self._stand_ins: dict[Tensor, Tensor] = {}
         self.variables: dict[str, Expression] = {}
         self.known: dict[str, Array] = {}
         self.tables: dict[str, Tensor] = {}
@@ -84,10 +83,6 @@ class Lowering:
                 self._slices_of[each.arguments[0]].append(each)
         self._chained |= _chained(roots)
         return [any_of(self._tensor(each)) for each in roots]
-
-    def witness(self, output: Tensor) -> Expression:
-        """It has a bound wherever the output is defined, even if that is a mask there."""
-        return self._tensor(self._stand_ins.get(output, output))
 
     def __call__(self, x: Tensor) -> Expression:
         if x not in self._done:
@@ -196,7 +191,7 @@ class Lowering:
             case "scatter":
                 return tensors.scatter(self._tensor(x.arguments[0]), x.detail.array, x.shape)
             case "undecided_unless":
-                return apply(x.op, first, *others, shape=x.shape)
+                return apply(x.op, broadcast_to(first, x.shape), *others, shape=x.shape)
         return apply(x.op, first, *others)
 
     def _through_mask(self, x: Tensor) -> Expression | None:
@@ -216,7 +211,7 @@ class Lowering:
         result = graph.node(x.op, [values, *x.arguments[1:]], x.detail, x.shape)
         if x.op == "log_softmax":  # a mask stays about where it was, and has a gradient
             masked = x.arguments[0] - functions.logsumexp(x.arguments[0], dim, True)
-            self._stand_ins[x], result = result, graph.select(hidden, masked, result)
+            result = graph.select(hidden, masked, result)
         return self(result)
 
     def _attention(self, x: Tensor) -> Expression:

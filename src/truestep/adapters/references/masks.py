@@ -73,6 +73,8 @@ class Masks:
             own, scale = self.split(x.arguments[0]), x.arguments[1]
             is_kept = own.level == -math.inf and 0 < (number_in(scale) or 0) < math.inf
             return own._replace(finite=elementwise(x.op, own.finite, scale)) if is_kept else None
+        if x.op == "log_softmax":
+            return self._in_log_softmax(x)
         moves = ("select", "broadcast", "reshape", "permute", "strided", "take", "stop_gradient")
         if x.op not in ("add", *moves):
             return None
@@ -93,6 +95,16 @@ class Masks:
         whole = [np.broadcast_to(mask, y.shape) for y, mask in zip(finite, masks, strict=True)]
         hidden = np.concatenate([*map(np.ravel, whole), [False]])[positions_in(x)]
         return Masked(node(x.op, finite, x.detail, x.shape), hidden, level)
+
+    def _in_log_softmax(self, x: Tensor) -> Masked | None:
+        """A mask rises by a quarter at most, or `stood_in` leaves its row undecided."""
+        source, dim = x.arguments[0], x.attributes["dim"]
+        axes, (_, hidden, level) = dim if isinstance(dim, tuple) else (dim,), self.split(source)
+        if hidden is None or (values := self.stood_in(source, axes)) is None:
+            return None
+        hidden = hidden & ~np.broadcast_to(hidden, x.shape).all(axes, keepdims=True)
+        result = node(x.op, [values], x.detail, x.shape)
+        return Masked(zeroed(result, hidden), hidden, level * 3 / 4)
 
     def stood_in(self, x: Tensor, axes: tuple[int, ...]) -> Tensor | None:
         """With a number for each mask that is so far below its row that its exponential is 0.
@@ -116,6 +128,11 @@ def size_of(x: Tensor, axes: Sequence[int]) -> Tensor:
 def unless_near(x: Tensor, size: Tensor, level: Any) -> Tensor:
     """`x`, undecided where scores of this `size` could come near a mask."""
     return elementwise("undecided_unless", x, functions.log(-level / 4 - size))
+
+
+def zeroed(x: Tensor, hidden: Array) -> Tensor:
+    """With 0 where it is hidden, though undecided wherever `x` is."""
+    return select(hidden, elementwise("undecided_unless", lift(0), x), x)
 
 
 def _added(left: Tensor, right: Tensor) -> Tensor:

@@ -158,7 +158,14 @@ class _Trace(Trace):
         self.names, self.reals = [each.name for each in op.inputs], recorded.reals
 
     def forward(self) -> dict[str, Expression]:
-        return dict(zip(self._op.outputs, self._meaning.forward, strict=True))
+        own = self._meaning
+        return {
+            name: (own.finite if at in own.infinite else own.forward)[at]
+            for at, name in enumerate(self._op.outputs)
+        }
+
+    def infinite(self) -> dict[str, Array]:
+        return {self._op.outputs[at]: x for at, x in self._meaning.infinite.items()}
 
     def vjp(self, *cotangents: Shape) -> dict[str, Expression]:
         self._op.check_cotangents(cotangents, [each.shape for each in self._meaning.forward])

@@ -17,7 +17,7 @@ from truestep.adapters.references.functions import rearranged
 from truestep.adapters.references.graph import Tensor, Untraceable
 from truestep.adapters.references.idioms import recognised
 from truestep.adapters.references.lowering import HELD, Lowering
-from truestep.adapters.references.masks import Masks
+from truestep.adapters.references.masks import Masks, zeroed
 from truestep.bounds.expected import expect
 from truestep.core.errors import UsageError
 from truestep.core.formats import FLOAT32, Format, get_format
@@ -115,6 +115,13 @@ class Meaning:
             self._outputs = recognised(outputs, masks)
             self._lowerings = [Lowering(has_tables, masks, names)]
             self.forward = self._lowerings[0].outputs(self._outputs)
+            # `finite` has 0 for each mask in an output, and `infinite` says where one is −∞.
+            self.finite, self.infinite = [*self.forward], dict[int, Array]()
+            for at, (rest, hidden, level) in enumerate(map(masks.split, self._outputs)):
+                if hidden is not None:
+                    (self.finite[at],) = self._lowerings[0].outputs([zeroed(rest, hidden)])
+                    if level == -math.inf:
+                        self.infinite[at] = np.broadcast_to(hidden, rest.shape)
             # A table has no derivative, so the gradients of what it depends on do without it.
             self._tabled = self._lowerings[0].tabled() & {name for name, _ in inputs}
             if self._tabled:
@@ -133,9 +140,7 @@ class Meaning:
         if cotangents not in self._gradients:
             seeds = [variable(x, y.shape) for x, y in zip(cotangents, self._outputs, strict=True)]
             if self._has_masks:  # a gradient that a mask cuts off is undefined where its output is
-                with deep_recursion():
-                    witnesses = list(map(self._lowerings[0].witness, self._outputs))
-                seeds = list(map(undecided_unless, seeds, witnesses))
+                seeds = list(map(undecided_unless, seeds, self.finite))
             found = dict[str, Expression]()
             for is_tabled, lowering in enumerate(self._lowerings):
                 own = {
