@@ -14,9 +14,8 @@ import numpy as np
 from truestep.core.formats import FLOAT16, Format
 from truestep.impl.holding import OBJECT, computing_in, converted, each, unlocked
 from truestep.impl.numbers import Array
-from truestep.impl.tracing import INCREMENT, RANDOM_BITS, ROUNDS, Program
+from truestep.impl.tracing import INCREMENT, LEAVES, RANDOM_BITS, ROUNDS, Program
 
-_LEAVES = ("load", "coefficient")
 _OPERATIONS: dict[str, Callable[..., Any]] = {
     "add": np.add,
     "subtract": np.subtract,
@@ -64,6 +63,11 @@ class Kernel:
         if operation == "excess":
             left, right = values
             return np.where(left == np.inf, left, np.where(left < right, self._zero, left - right))
+        if operation == "by_sign":
+            picked = value = values[0]
+            for test, choice in zip((np.less, np.equal, np.greater), values[1:], strict=True):
+                picked = np.where(test(value, self._zero), choice, picked)
+            return picked
         return _OPERATIONS[operation](*values)
 
 
@@ -71,7 +75,7 @@ def _needed(program: Program) -> list[int]:
     """The instructions that a store depends on, in order."""
     needed = {position for _, position in program.stores}
     for position, (operation, arguments) in reversed(list(enumerate(program.instructions))):
-        if position in needed and operation not in _LEAVES:
+        if position in needed and operation not in LEAVES:
             needed.update(arguments)
     return sorted(needed)
 
@@ -84,7 +88,7 @@ class _Update:
 
 
 class Batch:
-    """As `optim.stepping` describes. It writes nothing until it has read everything."""
+    """As `optim.engines` describes. It writes nothing until it has read everything."""
 
     def __init__(self) -> None:
         self._calls: list[_Update] = []

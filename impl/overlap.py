@@ -30,6 +30,12 @@ def byte_bounds(view: Array) -> tuple[int, int]:
     return low, low + sum(map(abs, reaches)) + view.itemsize
 
 
+def reaches_into(edges: Sequence[int], low: int, high: int) -> bool:
+    """Whether some bytes meet a range. `edges` has the start and the end of each range, rising."""
+    passed = bisect_right(edges, low)
+    return bool(passed % 2 or (passed < len(edges) and edges[passed] < high))
+
+
 def _shadow(view: Array) -> Any:
     """A NumPy array at the same addresses. They may be a GPU's, so it must never be read."""
     layout = {"data": (_address(view), True), "shape": view.shape, "strides": view.strides}

@@ -3,15 +3,29 @@
 An update function is plain Python: `update(param, grad, state, **constants)` returns the new
 parameter and puts the new buffers into `state`. It may branch on constants that are flags or None.
 It cannot branch on a value, which is only a name here.
+
+It may also take sums and matrix products, which `stages` turns into several passes. For those, a
+tensor is a stack of matrices, and a vector is one row.
 """
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-# A number reaches the kernel at run time, as a coefficient. A flag or None shapes the kernel.
+
+class Count(int):
+    """A constant that an update may loop over."""
+
+
+# A number reaches the kernel at run time, as a coefficient. The kinds in FLAGS shape the kernel.
 Constants = Mapping[str, float | bool | None]
-FLAGS = frozenset((bool, type(None)))
+FLAGS = frozenset((bool, type(None), Count))
+LEAVES = ("load", "coefficient")
+
+# For each of a value's three axes, which length it has: 0 for a length of 1, then that of the
+# parameter's stack, its rows, or its columns.
+Axes = tuple[int, ...]
+SCALAR, EACH_ROW, EACH_COLUMN, EACH_ELEMENT = (0, 0, 0), (1, 2, 0), (1, 0, 3), (1, 2, 3)
 
 # The SplitMix64 generator, from which `random_neighbour` takes its bits on every device.
 INCREMENT = 0x9E37_79B9_7F4A_7C15
@@ -81,6 +95,19 @@ def maximum(left: Scalar, right: Scalar) -> Scalar:
     return left.apply("maximum", right)
 
 
+def minimum(left: Scalar, right: Scalar) -> Scalar:
+    return -maximum(-left, -right)
+
+
+def absolute(value: Scalar) -> Scalar:
+    return maximum(value, -value)
+
+
+def by_sign(value: Scalar, negative: Scalar, zero: Scalar, positive: Scalar) -> Scalar:
+    """The one of the three that the sign of `value` picks; NaN if `value` is."""
+    return value.apply("by_sign", negative, zero, positive)
+
+
 def excess(left: Scalar, right: Scalar) -> Scalar:
     """left − right, or 0 if that is negative. A `left` that has overflowed stays infinite."""
     return left.apply("excess", right)
@@ -94,6 +121,29 @@ def nearest(value: Scalar) -> Scalar:
 def random_neighbour(value: Scalar) -> Scalar:
     """One of the two neighbours in the parameter's format; the nearer is the likelier."""
     return value.apply("random_neighbour")
+
+
+def total(value: Scalar) -> Scalar:
+    """The sum over the whole tensor. Sums are taken in at least float64, and rounded once."""
+    return value.apply("total")
+
+
+def row_totals(value: Scalar) -> Scalar:
+    return value.apply("row_totals")
+
+
+def column_totals(value: Scalar) -> Scalar:
+    return value.apply("column_totals")
+
+
+def product(left: Scalar, right: Scalar) -> Scalar:
+    """Of matrices. Factors in float32 may be rounded to bfloat16 first, here and in `gram`."""
+    return left.apply("product", right)
+
+
+def gram(matrix: Scalar, of_columns: bool = False) -> Scalar:
+    """XXᵀ, or XᵀX."""
+    return matrix.apply("column_gram" if of_columns else "row_gram")
 
 
 def trace(

@@ -8,7 +8,13 @@ import numpy as np
 from truestep.core.shapes import Shape, kept_shape, reduced_axes
 from truestep.spec.arithmetic import primitives, tensors
 from truestep.spec.arithmetic.expression import Comparison, Composite, Expression, Operand, lift
-from truestep.spec.arithmetic.forms import any_of, in_accumulator_range, in_own_range, saved
+from truestep.spec.arithmetic.forms import (
+    any_of,
+    computed_in,
+    in_accumulator_range,
+    in_own_range,
+    saved,
+)
 from truestep.spec.arithmetic.primitives import (
     by_sign,
     cos,
@@ -58,6 +64,7 @@ __all__ = [
     "attention",
     "average",
     "binary_cross_entropy_with_logits",
+    "computed_in",
     "concatenate",
     "conv2d",
     "cos",

@@ -13,7 +13,7 @@ from truestep.spec.compute import evaluate_named
 from truestep.spec.optim import gradients
 from truestep.spec.optim.gradients import accumulated
 from truestep.spec.optim.rule import COUNT, checked_state
-from truestep.spec.optim.schedules import get_schedule
+from truestep.spec.optim.sequences import get_schedule
 
 
 def learning_rate(

@@ -262,7 +262,7 @@ def _address(words: "array[Any]") -> int:
 
 
 class Batch:
-    """As `optim.stepping` describes. It keeps alive all that its threads read but the gradients."""
+    """As `optim.engines` describes. It keeps alive all that its threads read but the gradients."""
 
     def __init__(self) -> None:
         self._calls: list[array[float]] = []

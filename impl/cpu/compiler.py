@@ -40,6 +40,10 @@ def has_float16_conversion() -> bool:
     return triple.startswith(("aarch64", "arm64")) or {"+f16c", "+avx"} <= set(features.split(","))
 
 
+def has_bfloat16_products() -> bool:
+    return "+avx512bf16" in target()[2].split(",")
+
+
 def compiled(text: str, optimize: bool = False) -> int:
     """The address of the function of `ir.function_text`, valid until the process ends.
 

@@ -10,6 +10,7 @@ passes from one element to the next, so threads may take them in any order.
 """
 
 import math
+from collections.abc import Iterator
 from functools import cache
 
 from truestep.impl.cpu import ir
@@ -44,51 +45,61 @@ _DROPPED_BITS = {"bfloat16": 16, "float16": 13}
 @cache
 def kernel_address(program: Program, dtypes: tuple[str, ...]) -> int:
     """The kernel of `program` for operands of the named dtypes, compiled or read from disk."""
-    is_double = dtypes[0] == "float64"
-    lanes = _VECTOR_BYTES // (8 if is_double else 4)
 
     def body(operands: Value, count: Value, coefficients: Value) -> None:
         *bases, key, first = (_item(operands, "i64", at) for at in range(len(dtypes) + 2))
-        used = [each for each in program.instructions if each.operation == "coefficient"]
-        numbers = [_item(coefficients, "double", at) for at in range(len(used))]
-        numbers = numbers if is_double else [cast("fptrunc", each, "float") for each in numbers]
-        whole = op("and", count, -lanes)  # full vectors, then the rest one by one
-        for start, stop, width in ((ir.word(0), whole, lanes), (whole, count, 0)):
-            for index in ir.loop(start, stop, width or 1):
-                elements = _Elements(bases, dtypes, index, width)
-                _update(program, elements, numbers, key, op("add", first, index))
+        numbers = read_coefficients(program, coefficients, dtypes[0])
+        for index, lanes in runs(count, dtypes[0]):
+            elements = Elements(bases, dtypes, index, lanes)
+            write_update(program, elements, numbers, key, op("add", first, index))
 
     return compiled(ir.function_text(body, 3))
+
+
+def read_coefficients(program: Program, address: Value, dtype: str) -> list[Value]:
+    """From doubles, in the type that `dtype` is computed in."""
+    used = [each for each in program.instructions if each.operation == "coefficient"]
+    numbers = [_item(address, "double", at) for at in range(len(used))]
+    return numbers if dtype == "float64" else [cast("fptrunc", each, "float") for each in numbers]
+
+
+def runs(count: Value, dtype: str) -> Iterator[tuple[Value, int]]:
+    """Yields an index and its lanes twice: for the full vectors, then for the rest one by one."""
+    lanes = _VECTOR_BYTES // (8 if dtype == "float64" else 4)
+    whole = op("and", count, -lanes)
+    for start, stop, width in ((ir.word(0), whole, lanes), (whole, count, 0)):
+        for index in ir.loop(start, stop, width or 1):
+            yield index, width
 
 
 def _item(address: Value, element: str, index: int) -> Value:
     return ir.load(ir.pointer(address, element, index), element)
 
 
-class _Elements:
+class Elements:
     """The `lanes` elements of each operand from `index` on; with 0 lanes, the one at `index`."""
 
     def __init__(
         self, bases: list[Value], dtypes: tuple[str, ...], index: Value, lanes: int
     ) -> None:
-        self.dtypes, self.lanes, self._bases, self._index = dtypes, lanes, bases, index
+        self.dtypes, self.lanes, self._bases, self.index = dtypes, lanes, bases, index
 
     def load(self, operand: int) -> Value:
         dtype = self.dtypes[operand]
         if self.lanes:
             ahead = op("add", self._bases[operand], _PREFETCH_BYTES)
-            ir.prefetch(ir.pointer(ahead, _STORED[dtype], self._index))
+            ir.prefetch(ir.pointer(ahead, _STORED[dtype], self.index))
         return _widen(ir.load(self._place(operand), _STORED[dtype], self.lanes), dtype)
 
     def store(self, operand: int, value: Value) -> None:
-        ir.store(self._place(operand), ir.splat(_narrow(value, self.dtypes[operand]), self.lanes))
+        ir.store(self._place(operand), ir.splat(narrow(value, self.dtypes[operand]), self.lanes))
 
     def _place(self, operand: int) -> Value:
-        return ir.pointer(self._bases[operand], _STORED[self.dtypes[operand]], self._index)
+        return ir.pointer(self._bases[operand], _STORED[self.dtypes[operand]], self.index)
 
 
-def _update(
-    program: Program, elements: _Elements, coefficients: list[Value], key: Value, first: Value
+def write_update(
+    program: Program, elements: Elements, coefficients: list[Value], key: Value, first: Value
 ) -> None:
     """`first` is the index in the whole tensor of the first of `elements`."""
     values: list[Value] = []
@@ -111,7 +122,7 @@ def _compute(operation: str, dtype: str, *values: Value) -> Value:
     if operation == "sqrt":
         return ir.intrinsic("sqrt", *values)
     if operation == "nearest":
-        return _widen(_narrow(values[0], dtype), dtype)
+        return _widen(narrow(values[0], dtype), dtype)
     if operation == "excess":
         left, right = values
         rest = select(op("fcmp olt", left, right), 0, op("fsub", left, right))
@@ -119,6 +130,11 @@ def _compute(operation: str, dtype: str, *values: Value) -> Value:
     if operation == "maximum":
         left, right = values
         return select(_is_nan(left), left, select(op("fcmp ogt", left, right), left, right))
+    if operation == "by_sign":
+        picked = value = values[0]
+        for test, choice in zip(("olt", "oeq", "ogt"), values[1:], strict=True):
+            picked = select(op(f"fcmp {test}", value, 0), choice, picked)
+        return picked
     return op(_ARITHMETIC[operation], *values)
 
 
@@ -139,7 +155,7 @@ def _below(words: Value, limit: int) -> Value:
 
 
 def _widen(stored: Value, dtype: str) -> Value:
-    """A 16-bit pattern as float32. Subnormals, infinities and NaN survive, as in `_narrow`."""
+    """A 16-bit pattern as float32. Subnormals, infinities and NaN survive, as in `narrow`."""
     if stored.element != "i16":
         return stored
     if dtype == "float16" and has_float16_conversion():
@@ -148,7 +164,7 @@ def _widen(stored: Value, dtype: str) -> Value:
     return _single(_from_float16(words) if dtype == "float16" else op("shl", words, 16))
 
 
-def _narrow(value: Value, dtype: str) -> Value:
+def narrow(value: Value, dtype: str) -> Value:
     """What is stored for `value`, rounded to nearest even."""
     if _STORED[dtype] != "i16":
         return value

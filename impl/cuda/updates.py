@@ -5,7 +5,6 @@ An operand that is not dense in its parameter's order passes through a copy that
 """
 
 from array import array
-from bisect import bisect_right
 from collections.abc import Sequence
 from functools import cache
 from itertools import accumulate
@@ -15,7 +14,7 @@ import numpy as np
 
 from truestep.impl.cuda.device import TYPES, CudaDevice, header
 from truestep.impl.numbers import COMPUTE_DTYPE, Array, DType
-from truestep.impl.overlap import byte_bounds
+from truestep.impl.overlap import byte_bounds, reaches_into
 from truestep.impl.tracing import Instruction, Program
 
 THREADS = 256
@@ -33,6 +32,7 @@ _EXPRESSIONS = {
     "negate": "-v{0}",
     "sqrt": "sqrt(v{0})",
     "maximum": "maximum(v{0}, v{1})",
+    "by_sign": "v{0} < 0 ? v{1} : v{0} == 0 ? v{2} : v{0} > 0 ? v{3} : v{0}",
     "excess": "excess(v{0}, v{1})",
     "nearest": "widen(narrow<T0>(v{0}))",
     "random_neighbour": "random_neighbour(T0(), v{0}, random_bits(a.key + t.index, first + lane))",
@@ -182,7 +182,7 @@ class _Group:
 
 
 class Batch:
-    """As `optim.stepping` describes."""
+    """As `optim.engines` describes."""
 
     def __init__(self, device: CudaDevice) -> None:
         self._device = device
@@ -236,8 +236,7 @@ class Batch:
                 high = (low := grad.data.ptr) + grad.nbytes
             else:
                 low, high = byte_bounds(grad)
-            passed = bisect_right(edges, low)
-            if passed % 2 or (passed < len(edges) and edges[passed] < high):
+            if reaches_into(edges, low, high):
                 found.append(tensor.place)
         return found
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
@@ -43,6 +44,7 @@ def _multiply_tiles(
     right_step: Int,
     left_flipped: bool,
     right_flipped: bool,
+    is_symmetric: bool,
 ) -> None:
     down, across = (rows + height - 1) // height, (columns + width - 1) // width
     for tile in part.items(batch * down * across):
@@ -55,7 +57,18 @@ def _multiply_tiles(
         with when(bias.address):
             for row in loop(sizes[0]):
                 c.below(row).start.copy_from(bias + side, sizes[1])
-        part.multiply(c, a.below(top), b.beside(side), *sizes, add=bias.address)
+        with when(top >= side) if is_symmetric else nullcontext():
+            part.multiply(c, a.below(top), b.beside(side), *sizes, add=bias.address)
+            if is_symmetric:
+                mirror(Matrix(out + item * rows * columns, columns), top, side, *sizes[:2])
+
+
+def mirror(matrix: Matrix, top: Int, side: Int, height: Int, width: Int) -> None:
+    """Copies a tile that is below the diagonal to its place above. One that is on it stays."""
+    with when(side < top):
+        for column in loop(side + width, side):
+            for row in loop(top + height, top):
+                matrix.below(column).start[row] = matrix.below(row).start[column]
 
 
 def _tile_shape(batch: int, rows: int, columns: int, terms: int) -> tuple[int, int]:
@@ -69,18 +82,20 @@ def _tile_shape(batch: int, rows: int, columns: int, terms: int) -> tuple[int, i
     return sides[0], sides[1]
 
 
-class _TiledProduct:
+class TiledProduct:
     """Writes left·right + bias to `out`. An operand is one matrix, or a batch as `out` is."""
 
-    def __init__(self, out: Array, terms: int) -> None:
+    def __init__(self, out: Array, terms: int, is_symmetric: bool = False) -> None:
         *leading, rows, columns = out.shape
         batch = math.prod(leading)
         height, width = _tile_shape(batch, rows, columns, terms)
+        if is_symmetric:  # square tiles, of which those above the diagonal are copies
+            height = width = min(height, width)
         tiles = batch * math.ceil(rows / height) * math.ceil(columns / width)
         self._split = Split.of(tiles, height * width * terms // TERMS_PER_WORK)
         self._out, self._launches = out, dict[tuple[bool, bool], Launch]()
         self._sizes = {"batch": batch, "rows": rows, "columns": columns, "terms": terms}
-        self._sizes.update(height=height, width=width)
+        self._sizes.update(height=height, width=width, is_symmetric=is_symmetric)
 
     def __call__(self, left: Array, right: Array, bias: Array | None = None) -> None:
         flips = _is_flipped(left), _is_flipped(right)
@@ -100,8 +115,8 @@ def _is_flipped(matrices: Array) -> bool:
     return not matrices.flags.c_contiguous and matrices.mT.flags.c_contiguous
 
 
-def _product(out: Array | None, shape: Shape, terms: int) -> _TiledProduct | None:
-    return None if out is None else _TiledProduct(out.reshape(shape), terms)
+def _product(out: Array | None, shape: Shape, terms: int) -> TiledProduct | None:
+    return None if out is None else TiledProduct(out.reshape(shape), terms)
 
 
 class LinearKernel:
@@ -110,7 +125,7 @@ class LinearKernel:
         self._out, self._gradients = buffer(call.output_shape, call.dtype), gradient_buffers(call)
         by_input, by_weight, by_bias = self._gradients
         self._rows = rows
-        self._forward = _TiledProduct(self._out.reshape(rows, outputs), features)
+        self._forward = TiledProduct(self._out.reshape(rows, outputs), features)
         self._by_input = _product(by_input, (rows, features), outputs)
         self._by_weight = _product(by_weight, (outputs, features), rows)
         self._by_bias = None if by_bias is None else column_sums(by_bias, rows, call.dtype)
@@ -141,7 +156,7 @@ class MatmulKernel:
         self._batch = batch = broadcast(left[:-2], right[:-2])
         rows, terms, columns = *self._shapes[0][-2:], right[-1]
         self._out, self._shape = buffer(call.output_shape, call.dtype), (*batch, rows, columns)
-        self._forward = _TiledProduct(self._out.reshape(self._shape), terms)
+        self._forward = TiledProduct(self._out.reshape(self._shape), terms)
         self._gradients = [
             buffer((*batch, *shape[-2:]), call.dtype) if is_wanted else None
             for shape, is_wanted in zip(self._shapes, call.wanted, strict=True)

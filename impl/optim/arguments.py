@@ -31,7 +31,7 @@ def changed_options(
     for name, value in changes.items():
         option = declared.option(name)
         result.update(as_floats({name: (exact := option.read(name, value))}))
-        if option.kind == "pair":
+        if option.is_below_one:
             option.read(name, result[name])  # a ratio just below 1 may have rounded to 1
         if is_exact and exact != result[name]:
             result[name] = exact

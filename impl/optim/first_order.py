@@ -1,8 +1,9 @@
-"""The optimizers whose step is one fused pass over each parameter, its gradient and its buffers.
+"""The optimizers that step each parameter from its own gradient and buffers, in fused passes.
 
 An audit can watch their steps and see their state, with no copy of either.
 """
 
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -11,22 +12,16 @@ from typing import Any, ClassVar
 from truestep.core.errors import UsageError
 from truestep.core.formats import FLOAT32, Format
 from truestep.core.options import Options
+from truestep.core.shapes import Shape
 from truestep.impl.devices import CPU
 from truestep.impl.numbers import Array
 from truestep.impl.optim import saving
 from truestep.impl.optim.arguments import Params, Unscaled, read_format
+from truestep.impl.optim.engines import INTERPRETER, Engine, engine_for, is_compiled
 from truestep.impl.optim.optimizer import Gradients, Optimizer
 from truestep.impl.optim.rule import Buffers, Rule, precisely
 from truestep.impl.optim.slots import Slot, check_unaliased
-from truestep.impl.optim.stepping import (
-    INTERPRETER,
-    Engine,
-    Rounding,
-    Step,
-    engine_for,
-    is_compiled,
-    read_rounding,
-)
+from truestep.impl.optim.stepping import Rounding, Step, read_rounding
 
 
 class FirstOrder(Optimizer):
@@ -55,12 +50,23 @@ class FirstOrder(Optimizer):
                 slot.state_format = state_format
         self._is_compiled = self._can_compile(self._rounding, [x.state_format for x in self._slots])
         for slot, wanted in zip(self._slots, self._wanted(), strict=True):
+            slot.buffer_shapes = self._definition.buffer_shapes(slot.shape)
             slot.add_buffers(wanted)
             slot.numbers = self._definition.numbers
 
     @classmethod
-    def buffer_count(cls, options: Options) -> int:
-        return len(cls._definition.buffers(options))
+    def state_size(cls, options: Options, shape: Shape) -> int:
+        rule = cls._definition
+        names, shapes = (
+            rule.buffers(rule.for_tensor(options, shape, FLOAT32)),
+            rule.buffer_shapes(shape),
+        )
+        return sum(math.prod(shapes.get(name, shape)) for name in names)
+
+    @classmethod
+    def is_elementwise(cls) -> bool:
+        """Whether the step of an element reads no other element."""
+        return not cls._definition.is_staged
 
     def state_dict(self) -> dict[str, Any]:
         states = map(saving.save_slot, self._slots, self._wanted())
@@ -110,20 +116,27 @@ class FirstOrder(Optimizer):
                 present = [slot for slot in members if given[slot.index] is not None]
                 step.add_group(number, settings[number], present)
             step.batch.seal()
-        if self._device.is_capturing() and not self._repeats(step, settings):
-            raise UsageError(
-                "this step cannot be captured in a CUDA graph: its coefficients are worked out on "
-                "the host, and a replay would need those of the next step"
-            )
+        if self._device.is_capturing():
+            self._check_capture(step, settings)
         step.batch.set_gradients(checked)
         for at in step.batch.gradients_inside(self._footprint.edges):
             check_unaliased(self._slots, self._footprint, slots[at].param, checked[at])
         step.gradients, self._last = checked, step
         return step
 
+    def _check_capture(self, step: Step, settings: Sequence[Options]) -> None:
+        refusal = "this step cannot be captured in a CUDA graph"
+        if self._definition.is_staged:
+            raise UsageError(f"{refusal}: a replay would use temporary arrays that are freed")
+        if not self._repeats(step, settings):
+            raise UsageError(
+                f"{refusal}: its coefficients are worked out on the host, and a replay would need "
+                "those of the next step"
+            )
+
     def _numbers_of(self, group: int, slot: Slot) -> Mapping[str, Any]:
         """The count and the running numbers that its next step starts from."""
-        return {"step": slot.step, **slot.numbers}
+        return slot.counts()
 
     def _repeats(self, step: Step, settings: Sequence[Options]) -> bool:
         return step.repeats(settings)
@@ -151,8 +164,9 @@ class FirstOrder(Optimizer):
 
     def _wanted_by(self, all_options: Sequence[Options], rounding: Rounding) -> list[Buffers]:
         """The buffers of each slot."""
+        rule = self._definition
         return [
-            rounding.buffers(self._definition.buffers(options), slot)
+            rounding.buffers(rule.buffers(rule.for_tensor(options, slot.shape, slot.format)), slot)
             for options, slots in zip(all_options, self._members, strict=True)
             for slot in slots
         ]

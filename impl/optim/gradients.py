@@ -39,6 +39,7 @@ from truestep.impl.optim.arguments import (
     read_gradients,
     read_positive,
 )
+from truestep.impl.optim.combined import Combined
 from truestep.impl.optim.first_order import FirstOrder
 from truestep.impl.optim.optimizer import Gradients, Optimizer
 from truestep.impl.overlap import Footprint, overlaps_itself
@@ -279,9 +280,9 @@ class LossScaler:
         with np.errstate(all="ignore"), gradients_device(given).current():
             return Unscaled(x if x is None else _divided(x, self._scale) for x in given)
 
-    def step(self, optimizer: Optimizer, scaled_grads: Gradients) -> bool:
+    def step(self, optimizer: Optimizer | Combined, scaled_grads: Gradients) -> bool:
         """Whether it stepped. If a gradient is not finite, the optimizer is left as it was."""
-        if not isinstance(optimizer, FirstOrder):
+        if not isinstance(optimizer, FirstOrder | Combined):
             name = type(optimizer).__name__
             raise UsageError(f"loss scaling needs a first-order optimizer of truestep, not {name}")
         grads = scaled_grads if type(scaled_grads) is Unscaled else self.unscale(scaled_grads)

@@ -1,5 +1,6 @@
 """L-BFGS as libtorch has it, with a strong Wolfe search that steps back from what is not finite."""
 
+import math
 from collections.abc import Callable, Mapping
 from fractions import Fraction
 from functools import partial
@@ -9,6 +10,7 @@ import numpy as np
 
 from truestep.core.errors import UsageError
 from truestep.core.options import Option, Options
+from truestep.core.shapes import Shape
 from truestep.impl.devices import device_of
 from truestep.impl.numbers import QUAD, Array
 from truestep.impl.optim.arguments import Params, field
@@ -310,9 +312,9 @@ class LBFGS(Optimizer):
     )
 
     @classmethod
-    def buffer_count(cls, options: Options) -> int:
+    def state_size(cls, options: Options, shape: Shape) -> int:
         """The point, the direction and two gradients, and a pair for each entry of the history."""
-        return 4 + 2 * int(options["history_size"])
+        return (4 + 2 * int(options["history_size"])) * math.prod(shape)
 
     def state_dict(self) -> dict[str, Any]:
         return super().state_dict() | {"state": save_history(self._history)}

@@ -10,10 +10,12 @@ from truestep.impl.optim.rule import (
     Buffers,
     Move,
     Rule,
+    average_constants,
+    decay_constants,
     descent_gradient,
-    gradient_constants,
     options_of,
     root,
+    shrink_and_descend,
 )
 from truestep.impl.tracing import Constants, Scalar, State, sqrt
 
@@ -35,18 +37,11 @@ def advance(options: Options, step: int) -> dict[str, float]:
 
 
 def constants(options: Options, step: int) -> Constants:
-    (beta1, beta2), product = options["betas"], options["mu_product"]
+    beta2, product = options["betas"][1], options["mu_product"]
     now, ahead = momentum(options, step), momentum(options, step + 1)
-    is_decoupled = options["decoupled_weight_decay"]
-    decay = options["lr"] * options["weight_decay"] if is_decoupled else 0.0
     return {
-        **gradient_constants({**options, "weight_decay": 0.0} if is_decoupled else options),
-        "shrink": 1 - decay,
-        "decay": decay,
-        "beta1": beta1,
-        "gain1": 1 - beta1,
-        "beta2": beta2,
-        "gain2": 1 - beta2,
+        **decay_constants(options, options["decoupled_weight_decay"]),
+        **average_constants(options["betas"]),
         "lr": options["lr"],
         "grad_share": (1 - now) / (1 - product),
         "mean_share": ahead / (1 - product * ahead),
@@ -78,7 +73,7 @@ def update(
     mean = state["exp_avg"] = beta1 * state["exp_avg"] + gain1 * grad
     square = state["exp_avg_sq"] = beta2 * state["exp_avg_sq"] + gain2 * grad * grad
     amount = lr * ((grad_share * grad + mean_share * mean) / (sqrt(square) * root_scale + eps))
-    return Move(shrink * param - amount, -(decay * param + amount))
+    return shrink_and_descend(param, amount, shrink, decay)
 
 
 class NAdam(FirstOrder):

@@ -11,6 +11,7 @@ import numpy as np
 from truestep.core.errors import UsageError
 from truestep.core.files import PathLike
 from truestep.core.options import Options, RuleOptions
+from truestep.core.shapes import Shape
 from truestep.impl import files
 from truestep.impl.devices import common_device
 from truestep.impl.numbers import Array
@@ -86,8 +87,8 @@ class Optimizer:
 
     @classmethod
     @abstractmethod
-    def buffer_count(cls, options: Options) -> int:
-        """How many arrays of the parameters' size it keeps under these options."""
+    def state_size(cls, options: Options, shape: Shape) -> int:
+        """How many numbers it keeps for a parameter of this shape, under these options."""
 
     @property
     def defaults(self) -> dict[str, Any]:

@@ -2,15 +2,17 @@
 
 import inspect
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cache
 from typing import Any, NamedTuple
 
 import gmpy2
 
 from truestep.core.formats import Format
-from truestep.core.options import Option, Options, RuleOptions, declare, rational
-from truestep.impl.tracing import Constants, Scalar
+from truestep.core.options import Option, Options, RuleOptions, declare, rational, with_epsilon
+from truestep.core.shapes import Shape
+from truestep.impl.tracing import Axes, Constants, Scalar
 
 # The value that each buffer starts with. None: it holds nothing until the update first writes it.
 Buffers = Mapping[str, float | None]
@@ -36,9 +38,32 @@ class Rule:
     constants: Callable[[Options, int], Constants]  # for the step of this number, from 1
     update: Callable[..., Move]  # as `tracing` describes, but for its result
     # Numbers that each parameter keeps beside its count, as they start, and their values after the
-    # step of this number. `constants` finds the new values among the options.
-    numbers: Mapping[str, float] = field(default_factory=dict)
+    # step of this number. One that starts as None holds nothing until then. `constants` finds the
+    # new values among the options, and the old ones under "before".
+    numbers: Mapping[str, float | None] = field(default_factory=dict)
     advance: Callable[[Options, int], Mapping[str, float]] = lambda options, step: {}
+    is_staged: bool = False  # its update has sums or matrix products
+    buffer_axes: Mapping[str, Axes] = field(default_factory=dict)  # if not the parameter's
+
+    def for_tensor(self, options: Options, shape: Shape, format: Format) -> Options:
+        """The options that its functions get. A staged rule also finds the "shape" among them."""
+        if not self.is_staged:
+            return options
+        return with_epsilon(options, _epsilon(format)) | {"shape": shape}
+
+    def buffer_shapes(self, shape: Shape) -> dict[str, Shape]:
+        """Those that are not the parameter's own."""
+        return {
+            name: (*shape[:-2], *(n if x else 1 for n, x in zip(shape[-2:], axes[1:], strict=True)))
+            for name, axes in self.buffer_axes.items()
+            if len(shape) > 1
+        }
+
+
+@cache
+def _epsilon(format: Format) -> Any:
+    gap = 2 * format.roundoff
+    return float(gap) if float(gap) == gap else gap
 
 
 def options_of(
@@ -66,11 +91,32 @@ def descend(param: Scalar, amount: Scalar) -> Move:
     return Move(param - amount, -amount)
 
 
+def shrink_and_descend(param: Scalar, amount: Scalar, shrink: Scalar, decay: Scalar) -> Move:
+    """`shrink` is 1 − `decay`."""
+    return Move(shrink * param - amount, -(decay * param + amount))
+
+
 def gradient_constants(options: Options) -> dict[str, float | None]:
     """The constants of `descent_gradient`."""
     return {
         "sign": -1.0 if options["maximize"] else 1.0,
         "weight_decay": options["weight_decay"] or None,
+    }
+
+
+def decay_constants(options: Options, is_decoupled: bool = True) -> dict[str, float | None]:
+    """The constants of `descent_gradient` and `shrink_and_descend`. Only one of the two decays."""
+    decay = options["lr"] * options["weight_decay"] if is_decoupled else 0.0
+    coupled = gradient_constants({**options, "weight_decay": 0.0} if is_decoupled else options)
+    return {**coupled, "shrink": 1 - decay, "decay": decay}
+
+
+def average_constants(betas: Sequence[float]) -> dict[str, float]:
+    """`beta1` and `gain1`, which is 1 − β₁, and so on."""
+    return {
+        f"{name}{number}": value
+        for number, beta in enumerate(betas, start=1)
+        for name, value in (("beta", beta), ("gain", 1 - beta))
     }
 
 
@@ -104,7 +150,7 @@ def _long(value: Any) -> Any:
         return {name: _long(each) for name, each in value.items()}
     if isinstance(value, tuple):
         return tuple(map(_long, value))
-    return value if isinstance(value, bool | None) else gmpy2.mpfr(value)
+    return value if isinstance(value, bool | str | None) else gmpy2.mpfr(value)
 
 
 def _exact(value: Any) -> Any:

@@ -55,11 +55,20 @@ def save_groups(
 
 
 def save_slot(slot: Slot, wanted: Buffers) -> dict[str, Any]:
-    saved: dict[str, Any] = {"step": slot.step, **slot.numbers}
+    saved = slot.counts()
     for name, initial in wanted.items():
         if name not in slot.buffers:
-            saved[name] = None if initial is None else slot.new_buffer(initial)
+            saved[name] = None if initial is None else slot.new_buffer(name, initial)
     return saved | {name: buffer.copy("K") for name, buffer in slot.buffers.items()}
+
+
+def drop_rounding(saved: dict[str, Any]) -> None:
+    """Makes a state dict one that an optimizer with any rounding loads, and keeps its own."""
+    del saved["rounding"]
+    saved["state"] = {
+        index: {name: each for name, each in entry.items() if name != COMPENSATION}
+        for index, entry in saved["state"].items()
+    }
 
 
 def read_groups(
@@ -143,7 +152,10 @@ def _read_slot(entry: Any, slot: Slot, saved: Formats, rule: Rule, wanted: Buffe
     what = f"the saved state of parameter {slot.index}"
     step = read_count(field(entry, "step", what), f"'step' in {what}")
     read = read_exact if wide_format([slot]) else read_real
-    numbers = {name: read(field(entry, name, what), f"{name!r} in {what}") for name in rule.numbers}
+    numbers = dict(rule.numbers)
+    for name, initial in rule.numbers.items():
+        if step or initial is not None or name in entry:
+            numbers[name] = read(field(entry, name, what), f"{name!r} in {what}")
     format, allowed = _readable(slot, saved)
     arrays, known = {}, (*rule.buffer_names, COMPENSATION)
     for name, value in entry.items():
@@ -152,21 +164,24 @@ def _read_slot(entry: Any, slot: Slot, saved: Formats, rule: Rule, wanted: Buffe
         if name not in known:
             raise unknown(f"{rule.options.rule} buffer", name, known)
         if value is not None:
-            arrays[name] = _read_buffer(value, f"{name!r} in {what}", slot, allowed)
+            arrays[name] = _read_buffer(value, name, f"{name!r} in {what}", slot, allowed)
     for name, initial in wanted.items():
         if initial is not None and name not in arrays:
             raise UsageError(f"{what} is missing the buffer {name!r}")
     asked = [] if slot.state_format == slot.format else [slot.state_format]
     for other in (*asked, *(allowed[each.dtype] for each in arrays.values())):
         format = other if other.contains(format) else format
-    copies = {name: slot.new_buffer(each, format) for name, each in arrays.items()}
+    copies = {name: slot.new_buffer(name, each, format) for name, each in arrays.items()}
     return SlotState(slot, step, format, copies, numbers)
 
 
-def _read_buffer(value: object, what: str, slot: Slot, allowed: Mapping[DType, Format]) -> Array:
+def _read_buffer(
+    value: object, name: str, what: str, slot: Slot, allowed: Mapping[DType, Format]
+) -> Array:
     array = real_array(value, what)
-    if array.shape != slot.shape:
-        raise UsageError(f"{what} has shape {array.shape}, but the parameter has {slot.shape}")
+    if array.shape != (shape := slot.buffer_shapes.get(name, slot.shape)):
+        owner = "the parameter has" if shape == slot.shape else "it must have"
+        raise UsageError(f"{what} has shape {array.shape}, but {owner} {shape}")
     if array.dtype not in allowed:
         names = " or ".join(map(str, allowed))
         raise UsageError(f"{what} has dtype {array.dtype}; it must be {names}")

@@ -17,11 +17,12 @@ from truestep.core.options import Option, Options
 from truestep.impl.holding import arithmetic_for
 from truestep.impl.numbers import Array
 from truestep.impl.optim.arguments import Params, field, read_count, read_exact, read_real
+from truestep.impl.optim.engines import Batch, Engine
 from truestep.impl.optim.first_order import FirstOrder
 from truestep.impl.optim.optimizer import Evaluate, Gradients, passed_on
 from truestep.impl.optim.rule import Buffers, Move, Rule, options_of, with_decay
 from truestep.impl.optim.slots import Slot
-from truestep.impl.optim.stepping import Batch, Engine, Step
+from truestep.impl.optim.stepping import Step
 from truestep.impl.tracing import Constants, Scalar, State, sqrt, trace
 
 Running = dict[str, Any]

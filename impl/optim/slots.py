@@ -8,6 +8,7 @@ import numpy as np
 from truestep.core.errors import UsageError
 from truestep.core.formats import Format
 from truestep.core.recipes import is_emulated
+from truestep.core.shapes import Shape
 from truestep.impl.cuda.ops import launching
 from truestep.impl.cuda.updates import bits
 from truestep.impl.devices import CPU, common_device, device_of, to_host
@@ -50,12 +51,17 @@ class Slot:
         self.step = 0
         self.version = 0  # rises with each step and load, so that a plan can tell if it is stale
         self.buffers: dict[str, Array] = {}
+        self.buffer_shapes: Mapping[str, Shape] = {}  # those that are not the parameter's
         self.numbers: Mapping[str, Any] = {}  # replaced as a whole, so that slots can share one
+
+    def counts(self) -> dict[str, Any]:
+        """The step count, and those running numbers that have a value by now."""
+        return {"step": self.step} | {k: x for k, x in self.numbers.items() if x is not None}
 
     def dtype_for(self, format: Format) -> DType:
         return self.dtype if format == self.format else holder(format)
 
-    def new_buffer(self, values: Any, format: Format | None = None) -> Array:
+    def new_buffer(self, name: str, values: Any, format: Format | None = None) -> Array:
         """A buffer in the parameter's memory order, so that a step reads both in sequence.
 
         `values` is a number, or an array on any device. `format` defaults to the state's.
@@ -63,7 +69,9 @@ class Slot:
         device, format = self.device, format or self.state_format
         dtype = self.dtype_for(format)
         with np.errstate(all="ignore"), device.current():
-            if device is CPU:
+            if name in self.buffer_shapes:
+                buffer: Array = device.xp.empty(self.buffer_shapes[name], dtype)
+            elif device is CPU:
                 buffer = np.empty_like(self.param, dtype, subok=False, shape=self.shape)
             else:
                 buffer = device.xp.empty_like(self.param, dtype)
@@ -80,7 +88,7 @@ class Slot:
         """Creates those of the wanted buffers that are missing and have a starting value."""
         for name, initial in wanted.items():
             if name not in self.buffers and initial is not None:
-                self.buffers[name] = self.new_buffer(initial)
+                self.buffers[name] = self.new_buffer(name, initial)
 
     def check_param(self) -> None:
         param = self.param

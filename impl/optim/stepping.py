@@ -1,30 +1,23 @@
 """Plans one step: for each parameter with a gradient, a kernel, its coefficients and its store."""
 
-from array import array
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from functools import cache, partial
 from hashlib import blake2b
 from struct import pack
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 from truestep.core.attributes import is_integer
 from truestep.core.errors import UsageError, unknown
-from truestep.core.formats import HARDWARE_FORMATS, Format
 from truestep.core.options import Options
-from truestep.core.recipes import working_format
-from truestep.impl import interpreter
-from truestep.impl.cpu import batch as cpu
-from truestep.impl.cuda import updates
-from truestep.impl.cuda.device import CudaDevice
-from truestep.impl.devices import Device
 from truestep.impl.holding import arithmetic_for
 from truestep.impl.numbers import Array
+from truestep.impl.optim.engines import Batch, Engine
 from truestep.impl.optim.rule import Buffers, Move, Rule
 from truestep.impl.optim.slots import Slot
+from truestep.impl.optim.whole_tensors import StagedBatch, StagedKernel
 from truestep.impl.tracing import (
+    EACH_ELEMENT,
     FLAGS,
     Constants,
-    Program,
     Scalar,
     State,
     Update,
@@ -32,63 +25,6 @@ from truestep.impl.tracing import (
     random_neighbour,
     trace,
 )
-
-
-class Batch(Protocol):
-    """The tensors of a step. They are added and sealed once, and then run any number of times."""
-
-    def add_call(self, kernel: Any, coefficients: list[float], /) -> int:
-        """The number of a kernel with its coefficients, for `add`."""
-
-    def add(self, call: int, param: Array, buffers: Sequence[Array], index: int) -> None:
-        """Adds parameter number `index` and its buffers: one shape, and the kernel's dtypes."""
-
-    def seal(self) -> None:
-        """Ends the adding."""
-
-    def set_coefficients(self, call: int, coefficients: list[float]) -> None: ...
-
-    def set_key(self, call: int, key: int) -> None:
-        """For stochastic rounding; above 0. A tensor's own key is this plus its number."""
-
-    def set_gradients(self, gradients: Sequence[Array]) -> None:
-        """One for each added tensor, before each run. The caller keeps them alive until then."""
-
-    def gradients_inside(self, edges: "array[int]") -> list[int]:
-        """The position of each gradient that reaches into a range of addresses.
-
-        `edges` has the start and the end of each range, rising.
-        """
-
-    def run(self) -> None: ...
-
-
-class Engine(NamedTuple):
-    # For operands in these formats, and arithmetic in that one.
-    kernel: Callable[[Program, Sequence[Format], Format], Any]
-    batch: Callable[[], Batch]
-
-
-INTERPRETER = Engine(interpreter.Kernel, interpreter.Batch)  # for any format, on the CPU
-
-
-@cache
-def engine_for(device: Device) -> Engine:
-    """The compiled one. It takes only what `is_compiled` allows."""
-    if isinstance(device, CudaDevice):
-        return Engine(partial(_by_dtypes, updates.Update), partial(updates.Batch, device))
-    return Engine(partial(_by_dtypes, cpu.kernel_header), cpu.Batch)
-
-
-def is_compiled(format: Format, state_format: Format, rounding: str) -> bool:
-    usual = working_format(format)
-    is_roundable = rounding != "stochastic" or format != usual
-    return format in HARDWARE_FORMATS and state_format in (format, usual) and is_roundable
-
-
-def _by_dtypes(build: Any, program: Program, formats: Sequence[Format], arithmetic: Format) -> Any:
-    return build(program, [each.dtype for each in formats])
-
 
 COMPENSATION = "compensation"
 
@@ -149,7 +85,10 @@ _kernels: dict[Hashable, Any] = {}
 
 
 class _Call(NamedTuple):
-    """What the slots of a group share if they have the same count, running numbers and formats."""
+    """What the slots of a group share if they have the same count, running numbers and formats.
+
+    Under a staged rule, they have the same shape too.
+    """
 
     group: int
     slot: Slot  # the first of them
@@ -172,7 +111,7 @@ class Step:
 
         `wide`: the gradients have the compute dtype.
         """
-        self.batch = engine.batch()
+        self.batch: Batch = StagedBatch(engine.device) if rule.is_staged else engine.batch()
         self.slots: list[Slot] = []
         self.gradients: Sequence[Array] = ()  # kept alive until the step is taken
         self._engine = engine
@@ -185,12 +124,13 @@ class Step:
         self._created: list[tuple[Slot, dict[str, Array]]] = []
         self._versions: list[int] = []
 
-    def add_group(self, group: int, options: Options, slots: Sequence[Slot]) -> None:
+    def add_group(self, group: int, settings: Options, slots: Sequence[Slot]) -> None:
         """Plans those slots of one group that have a gradient."""
-        own = self._rule.buffers(options)
+        rule = self._rule
         calls: dict[Hashable, int] = {}
         for slot in slots:
-            wanted = self._rounding.buffers(own, slot)
+            options = rule.for_tensor(settings, slot.shape, slot.format)
+            wanted = self._rounding.buffers(rule.buffers(options), slot)
             unset: tuple[str, ...] = ()
             try:
                 buffers = list(map(slot.buffers.__getitem__, wanted))
@@ -201,6 +141,7 @@ class Step:
                 slot.format.name,
                 slot.state_format.name,
                 unset,
+                rule.is_staged and slot.shape,
                 *slot.numbers.values(),
             )
             if (call := calls.get(kind)) is None:
@@ -218,9 +159,10 @@ class Step:
             return False
         if [x.version for x in slots] != self._versions:
             return False
-        for number, call in enumerate(self._calls):
-            form, coefficients = self._next_step(settings[call.group], call.slot)
-            if form != call.form:
+        for number, (group, slot, planned, _) in enumerate(self._calls):
+            options = self._rule.for_tensor(settings[group], slot.shape, slot.format)
+            form, coefficients = self._next_step(options, slot)
+            if form != planned:
                 return False
             self.batch.set_coefficients(number, coefficients)
         return True
@@ -258,7 +200,7 @@ class Step:
     def _complete(self, slot: Slot, wanted: Buffers) -> tuple[list[Array], tuple[str, ...]]:
         """The wanted buffers, new where the slot lacks them, and the names of those still unset."""
         created = {
-            name: slot.new_buffer(initial or 0.0)
+            name: slot.new_buffer(name, initial or 0.0)
             for name, initial in wanted.items()
             if name not in slot.buffers
         }
@@ -272,7 +214,7 @@ class Step:
             numbers = self._numbers[slot] = self._advance(
                 {**options, **slot.numbers}, slot.step + 1
             )
-            options = {**options, **numbers}
+            options = {**options, **numbers, "before": slot.numbers}
         constants: Constants = self._constants(options, slot.step + 1)
         return constants
 
@@ -298,5 +240,10 @@ class Step:
             update = _with_store(rule.update, mode, arithmetic != slot.format)
             program = trace(update, self._next_constants(options, slot), buffers, unset)
             formats = [slot.format, grad_format] + [slot.state_format] * len(buffers)
-            kernel = _kernels[key] = build(program, formats, arithmetic)
+            if rule.is_staged:
+                axes = [rule.buffer_axes.get(x, EACH_ELEMENT) for x in ("param", "grad", *buffers)]
+                kernel = StagedKernel(self._engine, program, formats, arithmetic, axes)
+            else:
+                kernel = build(program, formats, arithmetic)
+            _kernels[key] = kernel
         return kernel

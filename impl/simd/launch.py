@@ -138,7 +138,7 @@ def buffer(shape: Shape, dtype: DType) -> Array:
     """An array in C order that starts on a cache line, so that no vector straddles two."""
     size = math.prod(shape) * dtype.itemsize
     memory = np.empty(size + _LINE, np.uint8)
-    return np.ndarray(shape, dtype, memory, -_address()(memory) % _LINE)
+    return np.ndarray(shape, dtype, memory, -data_address()(memory) % _LINE)
 
 
 class Launch:
@@ -181,7 +181,7 @@ class Launch:
 
 
 @entry_point
-def _address(array: Any) -> int:
+def data_address(array: Any) -> int:
     """`array.ctypes.data`, which is slow."""
     return headers.data(array)
 
@@ -196,7 +196,7 @@ def _kind(value: Any) -> Any:
 
 def _word(value: Any) -> int:
     if isinstance(value, np.ndarray):
-        return _address()(value)
+        return data_address()(value)
     if isinstance(value, float):
         return int(struct.unpack("q", struct.pack("d", value))[0])
     return value if isinstance(value, int) else 0

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from fractions import Fraction
 from typing import Any, Literal, TypeAlias, TypeVar
 
@@ -293,6 +293,17 @@ def ordered(roots: Iterable[Item], below: Callable[[Item], Iterable[Item]]) -> l
 def nodes_of(outputs: Iterable[Expression]) -> list[Expression]:
     """Every node of these expressions, each after its arguments."""
     return ordered(outputs, lambda node: node.arguments)
+
+
+def substituted(
+    outputs: Mapping[str, Expression], others: Mapping[Expression, Expression]
+) -> dict[str, Expression]:
+    """With the `others` in the place of some nodes."""
+    new = dict(others)
+    for node in nodes_of(outputs.values()):
+        if node not in new and any(each in new for each in node.arguments):
+            new[node] = replace(node, arguments=tuple(new.get(x, x) for x in node.arguments))
+    return {name: new.get(each, each) for name, each in outputs.items()}
 
 
 # Equal coefficients are mostly one object, so that their bounds can be reused from step to step.

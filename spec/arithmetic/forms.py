@@ -1,5 +1,6 @@
 """Annotations, which leave the exact value alone and say how else it may be evaluated."""
 
+from truestep.core.formats import Format, get_format
 from truestep.spec.arithmetic.expression import Expression, Operand, apply
 
 
@@ -11,6 +12,11 @@ def any_of(*forms: Operand) -> Expression:
 def no_reassociation(value: Expression) -> Expression:
     """`value`, worked out before it is used: its terms do not join a larger sum or product."""
     return any_of(value)
+
+
+def computed_in(value: Expression, format: Format | str) -> Expression:
+    """In a rule: all that leads to `value` may be worked out in this format, whatever the dtype."""
+    return apply("any_of", value, attribute=get_format(format), shape=value.shape)
 
 
 def between(usual: Operand, *others: Operand) -> Expression:

@@ -83,13 +83,19 @@ def _options(definition: Equations, values: Mapping[str, Values]) -> RuleOptions
         raise unknown(f"{rule} option", name, defaults)
     options = {}
     for name, default in defaults.items():
+        given = values.get(name, Values())
+        if isinstance(default, str | None) and given.tries:
+            options[name] = Option("choice", default, False, (default, *given.tries), given.tries)
+            continue
         if not isinstance(default, Real | tuple):
-            raise UsageError(f"{rule}: {name} needs a default that is a number, a flag or a pair")
-        given, option = values.get(name, Values()), declare(it=default)["it"]
+            raise UsageError(f"{rule}: {name} needs a default that is a number, a flag or a tuple")
+        option = declare(it=default)["it"]
         if given.whole:
             option = Option("count", default)
         elif option.kind == "real":
             option = Option("real", float(option.default), given.signed or option.default < 0)
+        elif given.signed:
+            option = replace(option, signed=True, is_below_one=False)
         for each in given.tries:
             option.read(name, each)
         tries = (float(x) if option.kind == "real" else x for x in given.tries)

@@ -59,6 +59,7 @@ class Values:
     """The values that an option may have, and those that the suite tries beside 0 and its default.
 
     The first should round in no format, so that bounds stay tight, and be large enough to matter.
+    An option whose default is text or None is a choice between that and these.
     """
 
     tries: tuple[Any, ...] = ()

@@ -11,8 +11,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from truestep.core.errors import UsageError, summarize, unknown
+from truestep.core.formats import FLOAT32
 from truestep.core.lru_cache import LruCache
-from truestep.core.options import Option, Options, RuleOptions
+from truestep.core.options import Option, Options, RuleOptions, with_epsilon
 from truestep.core.shapes import Shape
 from truestep.spec.arithmetic.exact import Exact, ends
 from truestep.spec.arithmetic.expression import (
@@ -410,7 +411,9 @@ class Rule:
             setattr(state, name, variable(name, own) if name in present else fresh)
         for name, number in self.running.items():
             setattr(state, name, running[name] if name in running else lift(number.start(options)))
-        param, keywords = variable("param", shape), {k: _lifted(x) for k, x in options.items()}
+        # Whoever knows the parameter's format has put its ε in already.
+        keywords = {k: _lifted(x) for k, x in with_epsilon(options, 2 * FLOAT32.roundoff).items()}
+        param = variable("param", shape)
         if mode:
             move = self.idle if self.idle and mode == "idle" else self.modes[mode]
             tensors, numbers = {"param": move(param, state, **keywords)}, dict[str, Expression]()
@@ -485,10 +488,10 @@ def _spreads(small: Shape, large: Shape) -> bool:
 
 
 def _lifted(option: Any) -> Any:
-    """Flags and counts stay as they are."""
+    """Flags, counts and choices stay as they are."""
     if isinstance(option, tuple):
         return tuple(map(lift, option))
-    return option if isinstance(option, int) else lift(option)
+    return option if isinstance(option, int | str | None) else lift(option)
 
 
 def _first_values(traced: Traced, inputs: Mapping[str, Any]) -> dict[str, float]:

@@ -1,8 +1,10 @@
 """The equations and the switches that several rules have in common."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+from truestep.core.options import Options
 from truestep.spec.equations import Expression, Update, Variant, equation, rsqrt, sqrt
 
 
@@ -15,6 +17,11 @@ def descent_gradient(p: Expression, g: Expression, decay: float, maximize: bool)
 def decayed(p: Expression, lr: float, decay: float) -> Expression:
     """p(1 − ηλ): the decay that is decoupled from the gradient."""
     return p - lr * decay * p if decay else p
+
+
+def at_most_one(name: str) -> Callable[[Options], str | None]:
+    """The conflict of a rule in which this option is the share that an average keeps."""
+    return lambda options: f"{name} must be at most 1" if options[name] > 1 else None
 
 
 @equation
@@ -34,14 +41,15 @@ def out_of_momentum(buffer: Expression, lr: float) -> Expression:
     return lr * buffer
 
 
-def _with_decay(
+def with_decay(
     kind: str, usual: Any, p: Expression, g: Expression, state: Any, **options: Any
 ) -> Update:
     """The rule with no decay of its own, and this kind of decay around it."""
     decay, rest = options["weight_decay"], options | {"weight_decay": 0}
     if kind == "coupled":
-        g = descent_gradient(p, g, decay, options["maximize"])
-        new, buffers = usual(p, g, state, **rest | {"maximize": False})
+        g = descent_gradient(p, g, decay, options.get("maximize", False))
+        ascent = {"maximize": False} if "maximize" in rest else {}
+        new, buffers = usual(p, g, state, **rest | ascent)
         return new, buffers
 
     def shrunk(value: Expression) -> Expression:
@@ -64,7 +72,7 @@ def decay_switch(plain: str) -> dict[str, Variant | str]:
         "after_unscaled": "the decay is applied after the step, without the rate",
     }
     first: dict[str, Variant | str] = {plain: meanings.pop(plain)}
-    return first | {k: Variant(x, step=partial(_with_decay, k)) for k, x in meanings.items()}
+    return first | {k: Variant(x, step=partial(with_decay, k)) for k, x in meanings.items()}
 
 
 COUNT = {

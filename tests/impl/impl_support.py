@@ -14,7 +14,7 @@ compiler.target = lambda: (triple, "generic", "")
 """
 DTYPES = [np.dtype("float64"), np.dtype("float32"), np.dtype("float16"), BFLOAT16]
 
-# Each rule with all of its terms and buffers in use.
+# Each elementwise rule with all of its terms and buffers in use.
 FULL_RULES = {
     "sgd": (optim.SGD, {"momentum": 0.5, "nesterov": True, "weight_decay": 0.25}),
     "adagrad": (
@@ -28,7 +28,24 @@ FULL_RULES = {
         optim.RMSprop,
         {"centered": True, "momentum": 0.5, "weight_decay": 0.25, "alpha": 0.75},
     ),
+    "adadelta": (optim.Adadelta, {"rho": 0.75, "eps": 0.125, "weight_decay": 0.25}),
+    "adamax": (optim.Adamax, {"betas": (0.5, 0.75), "eps": 0.125, "weight_decay": 0.25}),
+    "radam": (
+        optim.RAdam,
+        {"betas": (0.5, 0.875), "weight_decay": 0.25, "decoupled_weight_decay": True},
+    ),
+    "asgd": (optim.ASGD, {"lambd": 0.25, "alpha": 0.5, "t0": 0, "weight_decay": 0.25}),
+    "rprop": (optim.Rprop, {"etas": (0.25, 1.5), "step_sizes": (0.005, 0.25)}),
+    "lion": (optim.Lion, {"betas": (0.5, 0.75), "weight_decay": 0.25}),
+    "ademamix": (optim.AdEMAMix, {"betas": (0.5, 0.75, 0.875), "alpha": 2, "weight_decay": 0.25}),
 }
+# And each that takes sums over a tensor.
+STAGED_RULES = {
+    "lamb": (optim.LAMB, {"betas": (0.5, 0.75), "weight_decay": 0.25}),
+    "adafactor": (optim.Adafactor, {"beta2_decay": -0.5, "d": 1.25, "weight_decay": 0.25}),
+    "muon": (optim.Muon, {"momentum": 0.75, "ns_steps": 2, "adjust_lr_fn": "match_rms_adamw"}),
+}
+PLAIN_RULES = FULL_RULES | STAGED_RULES
 
 
 def build(rule, params, **options):
@@ -56,7 +73,7 @@ def snapshot(opt):
     return frozen([[group["params"] for group in opt.param_groups], opt.state_dict()])
 
 
-FIRST_ORDER = FULL_RULES | {
+FIRST_ORDER = PLAIN_RULES | {
     kind.rule: (kind, {"weight_decay": 0.25, "warmup_steps": 2})
     for kind in (optim.ScheduleFreeSGD, optim.ScheduleFreeAdamW, optim.CortexScheduleFreeSGD)
 }

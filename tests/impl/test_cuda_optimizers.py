@@ -7,7 +7,7 @@ from contextlib import nullcontext
 import ml_dtypes
 import numpy as np
 import pytest
-from impl_support import BFLOAT16, DTYPES, step
+from impl_support import BFLOAT16, DTYPES, FULL_RULES, step
 
 from truestep import UsageError
 from truestep.impl import optim
@@ -76,6 +76,13 @@ def run_both(device, kind, options, dtype, shapes, view=lambda x: x, grad_view=N
 @pytest.mark.parametrize(("kind", "options"), FULLEST)
 def test_each_rule_gives_the_bits_of_the_cpu(device, kind, options, dtype):
     run_both(device, kind, options, dtype, SHAPES)
+
+
+@pytest.mark.parametrize(
+    "rule", ["adadelta", "adamax", "nadam", "radam", "asgd", "rprop", "lion", "ademamix"]
+)
+def test_further_rules_give_the_bits_of_the_cpu(device, rule):
+    run_both(device, *FULL_RULES[rule], BFLOAT16, [(1030,)], steps=7)
 
 
 @pytest.mark.parametrize("dtype", [np.float16, BFLOAT16])

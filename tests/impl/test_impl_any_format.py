@@ -24,6 +24,16 @@ THIRDS = {  # no double holds these
     "adamw": {"betas": ("1/3", "999/1000"), "weight_decay": "1/7"},
     "nadam": {"betas": ("1/3", "999/1000"), "eps": "1/9", "momentum_decay": "1/7"},
     "rmsprop": {"alpha": "1/3", "momentum": "1/7", "eps": "1/9"},
+    "adadelta": {"rho": "1/3", "eps": "1/9"},
+    "adamax": {"betas": ("1/3", "6/7"), "eps": "1/9"},
+    "radam": {"betas": ("1/3", "999/1000"), "eps": "1/9"},
+    "asgd": {"lambd": "1/7", "alpha": "1/3", "t0": "1/3"},
+    "rprop": {"etas": ("1/3", "8/7"), "step_sizes": ("1/90", "1/9")},
+    "lion": {"betas": ("1/3", "6/7"), "weight_decay": "1/7"},
+    "ademamix": {"betas": ("1/3", "6/7", "8/9"), "alpha": "1/3", "eps": "1/9"},
+    "lamb": {"betas": ("1/3", "6/7"), "eps": "1/9", "weight_decay": "1/7"},
+    "adafactor": {"beta2_decay": "-1/3", "eps": ("1/90", "1/9"), "d": "8/7"},
+    "muon": {"momentum": "1/3", "ns_steps": 2, "adjust_lr_fn": "match_rms_adamw"},
     "schedule_free_sgd": {"momentum": "1/3", "warmup_steps": 7, "r": "1/3"},
     "schedule_free_adamw": {"betas": ("1/3", "6/7"), "weight_lr_power": "1/3", "warmup_steps": 3},
     "schedule_free_sgd@cortex": {"momentum": "1/3", "warmup_steps": 7},
@@ -60,7 +70,10 @@ def test_conversion_rounds_once(source):
 def test_the_interpreter_gives_the_compiled_kernels_bits(rule, dtype, rounding, state_dtype):
     def run(is_compiled):
         scales = 2.0 ** np.arange(-20, 15)
-        params = [(normal(0, (3, 35)) * scales).astype(dtype).T, normal(1, (), dtype)]
+        params = [
+            (normal(0, (3, 35)) * scales).astype(dtype).T,
+            normal(1, (1, 1) if rule == "muon" else (), dtype),
+        ]
         opt = build(rule, params, lr=2**-18, rounding=rounding, state_dtype=state_dtype, seed=3)
         opt._is_compiled = is_compiled
         for seed in range(3):
@@ -73,14 +86,14 @@ def test_the_interpreter_gives_the_compiled_kernels_bits(rule, dtype, rounding, 
 @pytest.mark.parametrize("rule", FIRST_ORDER)
 @pytest.mark.parametrize("format", ["binary128", "e16m200"])
 def test_a_wide_run_has_all_its_bits(rule, format):
-    param, options = held(format, ["1/3", "-5/7", 2]), LR | THIRDS[rule]
+    param, options = held(format, [["1/3", "-5/7", 2], [1, 0, "1/9"]]), LR | THIRDS[rule]
     opt = FIRST_ORDER[rule][0]([param], format=format, **options)
     true, state, finer = exact(param), None, spec.Rounded("e20m400")
-    for seed in range(4):
-        grad = held(format, normal(seed, 3))
+    for seed in range(7 if rule == "radam" else 4):  # it rectifies from the sixth
+        grad = held(format, normal(seed, (2, 3)))
         step(opt, [grad])
         true, state = spec.step(rule, true, exact(grad), state, arithmetic=finer, **options)
-    assert max(abs(exact(param) - fractions(true))) < 64 * get_format(format).roundoff
+    assert abs(exact(param) - fractions(true)).max() < 64 * get_format(format).roundoff
 
 
 @pytest.mark.parametrize("rule", ["sgd", "adagrad", "adam", "adamw", "rmsprop"])

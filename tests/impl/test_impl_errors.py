@@ -5,7 +5,7 @@ from fractions import Fraction
 
 import numpy as np
 import pytest
-from impl_support import FULL_RULES, build, normal, snapshot
+from impl_support import PLAIN_RULES, build, normal, snapshot
 from numpy.lib.stride_tricks import as_strided
 
 from truestep.core.errors import UsageError
@@ -65,7 +65,7 @@ def test_overlap_is_judged_exactly():
                 assert len(optim.SGD(params).param_groups[0]["params"]) == 2
 
 
-@pytest.mark.parametrize("rule", FULL_RULES)
+@pytest.mark.parametrize("rule", PLAIN_RULES)
 @pytest.mark.parametrize(
     ("options", "message"),
     [

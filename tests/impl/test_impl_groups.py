@@ -6,7 +6,7 @@ from fractions import Fraction
 
 import numpy as np
 import pytest
-from impl_support import FULL_RULES, build, frozen, normal, snapshot
+from impl_support import PLAIN_RULES, build, frozen, normal, snapshot
 
 from truestep.core.errors import UsageError
 from truestep.impl import optim
@@ -63,7 +63,7 @@ def test_each_tensor_counts_its_own_steps():
     assert [each["step"] for each in opt.state_dict()["state"].values()] == [2, 1]
 
 
-@pytest.mark.parametrize("rule", FULL_RULES)
+@pytest.mark.parametrize("rule", PLAIN_RULES)
 def test_an_absent_gradient_changes_nothing(rule):
     opt = build(rule, [normal(0, 3)])
     for _ in range(2):

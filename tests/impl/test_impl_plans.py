@@ -5,7 +5,7 @@ import weakref
 
 import numpy as np
 import pytest
-from impl_support import FULL_RULES, build, normal, snapshot
+from impl_support import PLAIN_RULES, build, normal, snapshot
 
 from truestep.core.errors import UsageError
 
@@ -33,7 +33,7 @@ CHANGES = [
 ]
 
 
-@pytest.mark.parametrize("rule", FULL_RULES)
+@pytest.mark.parametrize("rule", PLAIN_RULES)
 def test_a_reused_plan_steps_as_a_new_one_does(rule):
     opt = build(rule, gradients(100))
     for change in CHANGES:

@@ -7,8 +7,9 @@ from functools import partial
 import numpy as np
 import pytest
 import torch
-from impl_support import BFLOAT16, DTYPES, FULL_RULES, build, normal
+from impl_support import BFLOAT16, DTYPES, FULL_RULES, PLAIN_RULES, build, normal
 
+from truestep import UsageError
 from truestep.backends import get_backend
 from truestep.impl import optim
 from truestep.impl.tracing import trace
@@ -141,7 +142,10 @@ def test_float32_state_lets_the_second_moment_decay():
     assert state["exp_avg_sq"][0] == pytest.approx(0.001 * 0.999**100, rel=1e-5)
 
 
-@pytest.mark.parametrize("rule", FULL_RULES)
+IN_TORCH = [name for name, (kind, _) in PLAIN_RULES.items() if hasattr(torch.optim, kind.__name__)]
+
+
+@pytest.mark.parametrize("rule", [each for each in IN_TORCH if each in FULL_RULES])
 @pytest.mark.parametrize("options", ["default", "full", "maximize"])
 def test_agrees_with_torch(rule, options, request):
     # torch keeps its scalars of state, such as NAdam's product, in the default dtype.
@@ -152,7 +156,7 @@ def test_agrees_with_torch(rule, options, request):
     param = normal(0, 37, "float64")
     tensor = torch.tensor(param)
     ours, theirs = kind([param], **chosen), getattr(torch.optim, kind.__name__)([tensor], **chosen)
-    for seed in range(1, 6):
+    for seed in range(1, 9):
         grad = normal(seed, 37, "float64") / seed**2
         tensor.grad = torch.tensor(grad)
         ours.step([grad])
@@ -164,14 +168,49 @@ def test_agrees_with_torch(rule, options, request):
         np.testing.assert_allclose(state[name], expected.numpy(), rtol=1e-12)
 
 
-@pytest.mark.parametrize("rule", FULL_RULES)
+@pytest.mark.parametrize("rule", IN_TORCH)
 def test_constructor_names_every_option_with_torchs_default(rule):
-    kind, _ = FULL_RULES[rule]
+    kind, _ = PLAIN_RULES[rule]
     ours = inspect.signature(kind).parameters
     theirs = inspect.signature(getattr(torch.optim, kind.__name__)).parameters
     assert kind.rule == rule
-    for name, value in kind([np.ones(1)]).defaults.items():
+    for name, value in kind([np.ones((1, 1))]).defaults.items():
         assert value == ours[name].default == theirs[name].default
+
+
+@pytest.mark.parametrize("kind", [optim.Rprop, optim.ASGD])
+def test_a_rate_that_is_kept_starts_as_that_of_the_first_step(kind):
+    saved = kind([param := np.zeros(1)], lr=1.0).state_dict()
+    opt = kind([param])
+    opt.load_state_dict(saved)
+    opt.lr = 0.25
+    opt.step([np.ones(1)])
+    assert param[0] == -0.25
+
+
+def test_rprop_sees_a_change_of_sign_whose_product_underflows():
+    _, state = run(optim.Rprop, [1e-30, -1e-30], dtype="float32")
+    assert (state["step_size"][0], state["prev"][0]) == (0.5, 0)
+
+
+@pytest.mark.parametrize(
+    ("kind", "options", "message"),
+    [
+        (optim.Adadelta, {"rho": 1.5}, "rho must be at most 1"),
+        (optim.Rprop, {"etas": (0.5, 1)}, "etas must have"),
+        (optim.Rprop, {"etas": (0, 2)}, "etas must have"),
+        (optim.Rprop, {"step_sizes": (2, 1)}, "step_sizes must be at most"),
+        (optim.AdEMAMix, {"betas": (0.5, 0.5)}, "betas must be 3 numbers"),
+        (optim.Adafactor, {"beta2_decay": 0.5}, "beta2_decay must be at most 0"),
+        (optim.Adafactor, {"d": 0}, "d must be above 0"),
+        (optim.Muon, {"momentum": 2}, "momentum must be at most 1"),
+        (optim.Muon, {"ns_steps": 1.5}, "ns_steps must be a whole number"),
+        (optim.Muon, {"adjust_lr_fn": "rms"}, "adjust_lr_fn must be None or"),
+    ],
+)
+def test_options_outside_a_rules_range_are_refused(kind, options, message):
+    with pytest.raises(UsageError, match=message):
+        kind([np.ones((1, 1))], **options)
 
 
 def test_an_update_cannot_branch_on_a_value():

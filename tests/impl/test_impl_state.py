@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from impl_support import BFLOAT16, DTYPES, FULL_RULES, build, frozen, normal, snapshot
+from impl_support import BFLOAT16, DTYPES, PLAIN_RULES, build, frozen, normal, snapshot
 
 from truestep.core.errors import UsageError
 from truestep.impl import optim
@@ -24,7 +24,7 @@ def test_the_format():
     }
 
 
-@pytest.mark.parametrize("rule", FULL_RULES)
+@pytest.mark.parametrize("rule", PLAIN_RULES)
 @pytest.mark.parametrize("steps", [0, 2])
 def test_a_resumed_run_continues_exactly(rule, steps):
     params = [normal(0, (3, 7), dtype) for dtype in DTYPES]
@@ -32,7 +32,7 @@ def test_a_resumed_run_continues_exactly(rule, steps):
     first = build(rule, params)
     for _ in range(steps):
         first.step(grads)
-    second = FULL_RULES[rule][0]([each.copy("F") for each in params])
+    second = PLAIN_RULES[rule][0]([each.copy("F") for each in params])
     second.load_state_dict(first.state_dict())
     first.step(grads)
     second.step(grads)

@@ -262,3 +262,13 @@ def test_mixed_precision_keeps_a_float32_copy():
     for dtype in ("float64", "bf16+kahan"):
         with pytest.raises(UsageError, match="set mixed_precision=false"):
             mixed.recipe(dtype)
+
+
+@pytest.mark.parametrize("suffix", ["toml", "json"])
+def test_an_option_of_several_numbers_is_exact_and_can_be_saved(suffix, tmp_path):
+    optimizer = {"kind": "adafactor", "options": {"eps": "none, 1/3", "beta2_decay": -0.1}}
+    config = TrainingConfig().with_optimizer(optimizer)
+    assert config.optimizer.arguments()["eps"] == (None, F(1, 3))
+    assert OptimizerConfig("rprop").arguments()["etas"] == (F(1, 2), F(6, 5))
+    config.save(path := tmp_path / f"config.{suffix}")
+    assert TrainingConfig.load(path) == config

@@ -10,6 +10,7 @@ import pytest
 
 import truestep
 from truestep import UsageError, nn, rationals
+from truestep.impl import optim
 from truestep.training import MLP, MemoryBudgetError, RegularizationConfig, TrainingConfig
 from truestep.training.batches import BatchLoader
 from truestep.training.data import load_digits
@@ -72,6 +73,7 @@ def test_batch_size():
 @pytest.mark.parametrize("kind", KINDS)
 def test_optimizer_of_each_kind_learns(kind):
     rate = 1 if kind == "lbfgs" or ("sgd" in kind and kind != "sgd_momentum") else 0.1
+    rate = {"adadelta": 100, "lamb": 0.2}.get(kind, rate)
     options = {"line_search_fn": "strong_wolfe"} if kind == "lbfgs" else {}
     optimizer = {"kind": kind, "learning_rate": rate, "options": options}
     result = run(optimizer=optimizer, epochs=12, batch_size=32 if kind == "lbfgs" else 8)
@@ -82,31 +84,54 @@ def test_optimizer_of_each_kind_learns(kind):
     ("kind", "change"),
     [
         *((kind, {"learning_rate": 0.25}) for kind in KINDS),
-        *((kind, {"weight_decay": 0.5}) for kind in KINDS),
-        *((kind, {"momentum": 0.5}) for kind in KINDS if "sgd" in kind and kind != "sgd"),
+        *((kind, {"weight_decay": 0.5}) for kind in KINDS if kind != "rprop"),
+        *((kind, {"momentum": 0.5}) for kind in KINDS if "sgd_" in kind or "_sgd" in kind),
         *((x, {y: 0.5}) for x in KINDS if "adam" in x for y in ("beta1", "beta2", "epsilon")),
         *((kind, {"epsilon": 0.5}) for kind in ("adagrad", "rmsprop")),
         ("sgd_momentum", {"options": {"nesterov": True}}),
         ("rmsprop", {"options": {"momentum": 0.5}}),
         ("adagrad", {"options": {"lr_decay": 1}}),
         ("lbfgs", {"options": {"history_size": 1}}),
+        ("rprop", {"options": {"etas": "[0.25, 2]"}}),
+        ("ademamix", {"options": {"betas": (0.9, 0.999, 0.5)}}),
+        ("adafactor", {"options": {"eps": ["none", 2]}}),
+        ("muon", {"options": {"adjust_lr_fn": "match_rms_adamw"}}),
         ("schedule_free_adamw", {"options": {"warmup_steps": 3}}),
     ],
     ids=str,
 )
 def test_optimizer_settings(kind, change):
-    base, other = (run(epochs=1, optimizer={"kind": kind, **x}) for x in ({}, change))
+    base, other = (run(optimizer={"kind": kind, **x}) for x in ({}, change))
     assert np.abs(weights(base) - weights(other)).max() > 1e-6
 
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_setting_of_the_optimizer_acts_or_is_noted(kind):
-    plain = run(epochs=1, optimizer={"kind": kind})
+    plain = run(epochs=3, optimizer={"kind": kind})
     assert plain.notes == ()
-    for name in ("momentum", "beta1", "beta2", "epsilon"):
-        changed = run(epochs=1, optimizer={"kind": kind, name: 0.5})
+    for name in ("momentum", "beta1", "beta2", "epsilon", "weight_decay"):
+        changed = run(epochs=3, optimizer={"kind": kind, name: 0.5})
         note = f"the setting optimizer.{name} has no effect, since {kind} does not read it"
         assert changed.notes == (note,) * (changed.model.state == plain.model.state)
+
+
+@pytest.mark.parametrize("dtype", ["float64", "float16+mixed"])
+def test_muon_leaves_all_but_matrices_to_adamw(dtype):
+    def after_a_step(kind):
+        loader, learner = parts(dtype, optimizer={"kind": kind, "beta2": 0.5, "weight_decay": 0.5})
+        if learner.scaler:
+            learner.scaler = optim.LossScaler(4.0)
+        before, gradients = learner.state.copy(), learner.gradients(loader.batches(0))
+        assert learner.apply(gradients, 0).stepped
+        return before, gradients.arrays, learner.state
+
+    (before, grads, muon), (_, _, adamw) = map(after_a_step, ("muon", "adamw"))
+    assert {each.ndim for each in grads.values()} == {1, 2}
+    for name, grad in grads.items():
+        expected = np.array((before if grad.ndim == 2 else adamw)[name])
+        if grad.ndim == 2:
+            optim.Muon([expected], 0.125, momentum=0.9, weight_decay=0.5).step([grad])
+        assert np.array_equal(muon[name], expected)
 
 
 def test_regularisation_that_has_no_effect_is_noted():

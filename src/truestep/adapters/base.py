@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from types import MappingProxyType
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 from truestep.adapters.binding import Binding
 from truestep.adapters.inputs.actions import Inject, Start
@@ -16,6 +16,7 @@ from truestep.adapters.transcript import Transcript
 from truestep.core.formats import HARDWARE_FORMATS, Format, get_format
 from truestep.core.signatures import OpSignature
 from truestep.judge.arrays import Array, is_discrete
+from truestep.judge.encoded import Encoded
 from truestep.judge.failure import Failure, Refusal, require_array
 from truestep.judge.results import element_source
 from truestep.spec.optim.rule import Rule
@@ -34,6 +35,7 @@ class State:
     count: float | None
     buffers: Mapping[str, Array]
     numbers: Mapping[str, Array] = field(default_factory=dict)  # the running ones that it shows
+    encoded: Mapping[str, Encoded] = field(default_factory=dict)  # what `buffers` has decoded
 
 
 class Run(ABC):
@@ -76,13 +78,16 @@ class Run(ABC):
 
     def reproduction(self, failure: Failure, format: Format) -> str:
         """The lines that were run, and one that prints what is at fault."""
+        return self.transcript.reproduction(failure, self._shown_source(failure), format)
+
+    def _shown_source(self, failure: Failure) -> str:
         tensor = failure.tensor or 0
         shown = param = self._param_source(tensor)
         if failure.violation is None:
             shown = f"repr({param}), {self._state_source(tensor, None)}"
         elif (name := failure.violation.output) != "param":
             shown = self._state_source(tensor, name)
-        return self.transcript.reproduction(failure, element_source(shown, failure), format)
+        return element_source(shown, failure)
 
     def _param_source(self, tensor: int) -> str:
         return f"params[{tensor}]"
@@ -96,6 +101,8 @@ class Run(ABC):
 class OptimizerTarget(ABC):
     binding: Binding
     variant: str = ""
+
+    takes_sparse: ClassVar[bool] = False  # its runs can be given a `SparseGradient`
 
     @property
     @abstractmethod

@@ -8,7 +8,7 @@ import inspect
 import re
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from inspect import Parameter
 from numbers import Real
@@ -19,7 +19,7 @@ from truestep.core.errors import UsageError, unknown
 from truestep.core.options import Options, RuleOptions, as_floats
 from truestep.spec.optim.rule import Rule
 
-# Their name for each of ours. A pair may go to two arguments, as "b1,b2".
+# Their name for each of ours. A tuple may go to several arguments, as "b1,b2".
 Names = Mapping[str, str]
 
 # Other libraries' names, tried in this order where the signature lacks the option's own.
@@ -28,8 +28,19 @@ _OPTION_SYNONYMS = {
     "eps": "epsilon",
     "alpha": "rho decay",
     "momentum": "beta",
+    "weight_decay": "weight_decay_rate",
+    "beta2_decay": "beta_2_decay decay_rate",
+    "d": "clip_threshold clipping_threshold",
+    "beta1": "momentum",
+    "scale_parameter": "multiply_by_parameter_scale",
 }
-_PAIR_SYNONYMS = {"betas": "b1,b2 beta1,beta2 beta_1,beta_2"}
+_TUPLE_SYNONYMS = {
+    "betas": "b1,b2,b3 b1,b2 beta1,beta2,beta3 beta1,beta2 beta_1,beta_2",
+    "etas": "eta_minus,eta_plus",
+    "step_sizes": "min_step_size,max_step_size",
+    "eps": "epsilon_1,epsilon_2",
+    "ns_coefficients": "ns_coeffs muon_a,muon_b,muon_c",
+}
 _WINDOW = re.compile(r"\w*accum\w*(steps?|batches|iters?)|every_k(_schedule)?|window")
 
 
@@ -148,11 +159,18 @@ class Interface:
     state: Collection[str] = ()  # what else `--map` may name
     # Which options that the signature does not name go into its `**kwargs`.
     through_kwargs: Collection[str] = ()
+    lengths: Mapping[str, int] = field(default_factory=dict)  # of the options that are tuples
+    negative: Collection[str] = ()  # the options whose default is below 0
 
 
 def interface_of(options: RuleOptions, leading: Sequence[str], **fields: Any) -> Interface:
     kinds: dict[str, str | None] = {name: each.kind for name, each in options.options.items()}
-    return Interface(options.rule, leading, kinds, partial(_read, options), **fields)
+    lengths = {name: len(x.default) for name, x in options.options.items() if x.kind == "tuple"}
+    negative = [name for name, x in options.options.items() if x.kind == "real" and x.default < 0]
+    read = partial(_read, options)
+    return Interface(
+        options.rule, leading, kinds, read, lengths=lengths, negative=negative, **fields
+    )
 
 
 def _read(options: RuleOptions, name: str, value: Any) -> Any:
@@ -162,7 +180,7 @@ def _read(options: RuleOptions, name: str, value: Any) -> Any:
 @dataclass(frozen=True)
 class OptionBinding:
     origin: Origin
-    # The target's argument for each option that is passed; a pair may go to two arguments.
+    # The target's argument for each option that is passed; a tuple may go to several.
     arguments: Mapping[str, tuple[str, ...]]
     held: Mapping[str, str]  # the reason for each option that is not varied
     own_defaults: Options
@@ -251,8 +269,15 @@ def bind_options(
             held[name] = "the signature does not name it"
             if _takes_any(signature) and name in interface.through_kwargs and not found:
                 arguments[name] = theirs
-        elif len(found) == len(theirs) == 1 and not _is_kind(kinds.get(name), found[0]):
+        elif len(found) == len(theirs) == 1 and not _is_kind(interface, name, found[0]):
             held[name] = "the signature gives it another type"
+        elif (
+            name in interface.negative
+            and theirs != (name,)
+            and found
+            and _is_positive(found[0].default)
+        ):
+            held[name] = "the signature gives it the other sign"
         else:
             arguments[name] = theirs
             defaults[name] = found[0].default if len(found) == 1 else [x.default for x in found]
@@ -260,8 +285,8 @@ def bind_options(
     others = (name for name in settings if name not in fixed and name not in bound.extra)
     require_known(f"option of {origin.name}", others, dict.fromkeys([*ours, *bound.parameters]))
     for name, theirs in arguments.items():
-        for half in set(theirs) & set(bound.extra):
-            raise UsageError(f"{half} is one half of {name}; give --set {name}=FIRST,SECOND")
+        for part in set(theirs) & set(bound.extra):
+            raise UsageError(f"{part} is one part of {name}; give --set {name}=FIRST,SECOND")
     bound = replace(bound, names={name: ",".join(each) for name, each in arguments.items()})
     require_complete(origin.name, bound, interface.subject, "OPTION")
     return OptionBinding(
@@ -288,17 +313,17 @@ def _matched(
     candidates = dict.fromkeys([*kinds, *interface.optional], parameters)
     renames = {name: x.replace(" ", "") for name, x in renames.items() if name in candidates}
     for name, theirs in renames.items():
-        if len(parts := theirs.split(",")) > (2 if kinds.get(name) == "pair" else 1):
+        if len(parts := theirs.split(",")) not in (1, interface.lengths.get(name)):
             raise UsageError(f"{name} cannot be mapped to {len(parts)} arguments")
         if not _takes_any(signature) and not set(parts) <= set(parameters):
             raise unknown(f"argument of {origin.name}", theirs, parameters)
         # The optional ones may share an argument, as a schedule's step and epoch do.
         if name in kinds and list(renames.values()).count(theirs) > 1:
             raise UsageError(f"more than one option is mapped to {theirs}")
-    synonyms = {
-        name: (_PAIR_SYNONYMS if kind == "pair" else _OPTION_SYNONYMS).get(name, "")
-        for name, kind in kinds.items()
-    }
+    synonyms = {name: _OPTION_SYNONYMS.get(name, "") for name in kinds}
+    for name, length in interface.lengths.items():
+        known = _TUPLE_SYNONYMS.get(name, "").split()
+        synonyms[name] = " ".join(x for x in known if x.count(",") in (0, length - 1))
     others = {name: value for name, value in settings.items() if name not in candidates}
     bound = bind_arguments(signature, candidates, others, renames, synonyms)
     return replace(bound, names={**bound.names, **renames})
@@ -334,9 +359,13 @@ def _signature_after(
     raise UsageError(f"{origin.name} cannot be called as ({wanted})")
 
 
-def _is_kind(kind: str | None, parameter: Parameter) -> bool:
+def _is_positive(default: Any) -> bool:
+    return isinstance(default, float) and default > 0
+
+
+def _is_kind(interface: Interface, name: str, parameter: Parameter) -> bool:
     """Judged by the default, or else by the annotation. With neither, the name is enough."""
-    default = parameter.default
+    kind, default = interface.options.get(name), parameter.default
     if kind is None:
         return True
     if isinstance(default, bool):
@@ -344,11 +373,11 @@ def _is_kind(kind: str | None, parameter: Parameter) -> bool:
     if isinstance(default, Real):
         return kind in ("real", "count")
     if isinstance(default, tuple | list):
-        return kind == "pair" and len(default) == 2
+        return len(default) == interface.lengths.get(name)
     if isinstance(default, str):
         return kind == "choice"
     annotation = annotation_of(parameter).lower()
-    kinds = {"bool": "flag", "float": "real", "tuple": "pair", "str": "choice"}
+    kinds = {"bool": "flag", "float": "real", "tuple": "tuple", "str": "choice"}
     return annotation not in kinds or kinds[annotation] == kind.replace("count", "real")
 
 

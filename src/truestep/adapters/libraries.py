@@ -112,6 +112,7 @@ class Library(ABC):
     has_ops = False
     # The module of its optimizers: its name, the name in a reproduction, and the line for that.
     optimizer_module: tuple[str, str, str] | None = None
+    submodules: tuple[str, ...] = ()  # of that, with more of them
 
     def __str__(self) -> str:
         return f"{self.name} arrays"
@@ -179,7 +180,12 @@ class Library(ABC):
         if self.optimizer_module is None:
             return {}
         module, found = importlib.import_module(self.optimizer_module[0]), {}
-        spelled = {_plain(x): x for x in dir(module) if callable(getattr(module, x))}
+        spelled = {
+            _plain(name): f"{inner}.{name}".lstrip(".")
+            for inner in (*self.submodules, "")
+            for name, each in vars(getattr(module, inner, module)).items()
+            if callable(each)
+        }
         for rule in RULES:
             if (own := in_own_dialect(self.name, rule)) == rule and self.name != "numpy":
                 continue
@@ -222,7 +228,11 @@ class FactoryLibrary(Library):
     count_name: str
 
     def state_map(self, rule: Rule) -> StateMap | None:
-        if rule.running or any(each not in self.state_names for each in rule.buffers):
+        if (
+            rule.running
+            or rule.may_read_shape
+            or not rule.buffers.keys() <= self.state_names.keys()
+        ):
             return None
         buffers = {each: self.state_names[each] for each in rule.buffers}
         return StateMap(buffers, Count(self.count_name, shared=True))

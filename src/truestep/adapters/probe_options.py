@@ -19,6 +19,7 @@ from truestep.core.formats import Format
 from truestep.core.options import Options
 from truestep.judge.arrays import floats
 from truestep.judge.failure import Failure, Refusal
+from truestep.judge.sparse import is_sparse
 from truestep.spec.optim import is_built_in
 from truestep.spec.optim.option_values import choices, dyadic
 
@@ -28,6 +29,8 @@ _LONGEST_WINDOW = 128  # that is found where no argument gives it
 def find_space(target: OptimizerTarget, format: Format, without: frozenset[str]) -> Space:
     """Raises Refusal if the target takes no options at all in this format."""
     binding, rule = target.binding, target.binding.rule
+    if is_sparse(rule) and not target.takes_sparse:
+        raise Refusal(f"{rule.name} needs sparse gradients, which only a torch optimizer is given")
     refusals: list[Refusal] = []
     runs: list[Run] = []
 

@@ -6,9 +6,13 @@ from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
 from truestep.adapters.base import OptimizerTarget, Run, State
+from truestep.adapters.encodings import Layout
 from truestep.adapters.inputs.actions import Start
 from truestep.adapters.inputs.layouts import GuardedArray
+from truestep.core.errors import UsageError
 from truestep.judge.arrays import Array
+from truestep.judge.encoded import Encoded
+from truestep.judge.failure import Failure
 
 
 @dataclass(frozen=True)
@@ -30,6 +34,7 @@ class StateMap:
     can_be_set: bool = True
     # Its key for each running number, in a tensor's own state or else in what that shares.
     running: Mapping[str, Any] = field(default_factory=dict)
+    layouts: Mapping[str, Layout] = field(default_factory=dict)  # where a tensor is quantised
 
     @property
     def counts(self) -> tuple[Count, ...]:
@@ -37,6 +42,8 @@ class StateMap:
 
     def describe(self, sharer: str) -> dict[str, str]:
         names = {ours: f"state[{theirs!r}]" for ours, theirs in self.buffers.items()}
+        for ours, layout in self.layouts.items():
+            names[ours] = f"{names[ours]} or {layout}" if ours in names else str(layout)
         if count := self.count:
             place = f"{sharer if count.shared else 'state'}[{count.key!r}]"
             names["step"] = f"{place} {-count.offset:+}" if count.offset else place
@@ -52,6 +59,13 @@ class ProbedRun(Run):
     def held(self, tensor: int, shared: bool = False) -> Mapping[Any, Array]:
         """The arrays and numbers that the target keeps for this tensor alone, or that it shares."""
 
+    def encoded(self, tensor: int) -> dict[str, Encoded]:
+        """Copies of its quantised buffers. Raises UsageError if their parts do not fit."""
+        return {}
+
+    def set_encoded(self, tensor: int, saved: Mapping[str, Encoded]) -> None:
+        """Writes what it can. The caller must read the state to know that it did."""
+
     @abstractmethod
     def _step(self, grads: Sequence[GuardedArray | None]) -> None: ...
 
@@ -65,6 +79,12 @@ class ProbedRun(Run):
     def _state(self, tensor: int) -> State:
         held, count = self.held(tensor), self._map.count
         buffers = {name: held[key] for name, key in self._map.buffers.items() if key in held}
+        try:
+            encoded = self.encoded(tensor)
+        except UsageError as error:
+            raise Failure("form", str(error), tensor) from None
+        for name, each in encoded.items():
+            buffers[name] = each.values().reshape(self.params()[tensor].shape)
         # What is shared belongs to no tensor once one has missed a step. The values will tell.
         is_needed = self._map.running or (count and count.shared)
         shared = self.held(tensor, True) if is_needed and not self._has_skipped else {}
@@ -72,8 +92,8 @@ class ProbedRun(Run):
         numbers = {name: both[key] for name, key in self._map.running.items() if key in both}
         value = (shared if count.shared else held).get(count.key) if count else None
         if count is None or value is None:
-            return State(None, buffers, numbers)
-        return State(float(value.item()) - count.offset, buffers, numbers)
+            return State(None, buffers, numbers, encoded)
+        return State(float(value.item()) - count.offset, buffers, numbers, encoded)
 
 
 @dataclass(frozen=True)
@@ -81,6 +101,7 @@ class ProbedTarget(OptimizerTarget):
     state_map: StateMap | None = None
 
     sharer: ClassVar[str] = "state"  # what it calls its shared state
+    reads_codes: ClassVar[bool] = False  # its runs have `encoded`
 
     @property
     @abstractmethod

@@ -13,12 +13,13 @@ from typing import Any
 import numpy as np
 
 from truestep.adapters.base import OptimizerTarget, Run
-from truestep.adapters.inputs.actions import Group, Inject, Start, TakeStep, actions_of, start_of
+from truestep.adapters.inputs.actions import Inject, Start, TakeStep, actions_of, start_of
 from truestep.adapters.inputs.cases import StepCase, Tensor
 from truestep.adapters.inputs.edge_cases import FALL_AND_RISE, fullest, long_run
 from truestep.adapters.inputs.layouts import GuardedArray, place
 from truestep.adapters.inputs.space import Space, fit_shape
 from truestep.adapters.probed import Count, ProbedRun, ProbedTarget, StateMap
+from truestep.adapters.quantisation import LARGEST, Quantisation, find_quantisation
 from truestep.bounds.expected import Expected
 from truestep.bounds.verdict import Tally
 from truestep.core.errors import UsageError, unknown
@@ -34,6 +35,7 @@ from truestep.spec.optim.option_values import corners, zeroed
 from truestep.spec.optim.rule import RANKED_SHAPES
 
 _SHAPE = (2, 3)
+_LARGE_SHAPE = (128, 129)  # for state that only a large matrix has
 _RANDOM = "its results do not repeat"
 
 
@@ -51,6 +53,7 @@ class _Snapshot:
     tensors: dict[Any, Array]
     shared_tensors: dict[Any, Array]
     numbers: dict[tuple[bool, Any], float]
+    is_quantised: bool  # and then `expected` has only the plain buffers
 
 
 def _find_state(target: ProbedTarget, space: Space, oracle: Oracle) -> StateMap:
@@ -91,7 +94,10 @@ def _mapping(
     counts = _find_counts(target, histories, running.values())
     can_be_set = len(running) == len(space.rule.running)
     found = StateMap(buffers, next(iter(counts), None), tuple(counts[1:]), can_be_set, running)
+    found = replace(found, layouts=target.state_map.layouts if target.state_map else {})
     for case, history in runs:
+        if any(each.is_quantised for each in history):
+            continue  # the search for its codes has ruled out other state, and codes are not set
         _require_no_other_state(found, history)
         if not can_be_set:
             continue
@@ -115,6 +121,9 @@ def _runs(
             continue
         # A rule may keep other state for another rank. A scalar's cannot be told from a count.
         shapes = RANKED_SHAPES[1:] if rule.may_read_shape and key == next(iter(usual)) else [_SHAPE]
+        of_small = {name for each in shapes for name in rule.buffer_shapes(each)}
+        if shapes[1:] and not rule.buffer_shapes(_LARGE_SHAPE).keys() <= of_small:
+            shapes = [*shapes, _LARGE_SHAPE]
         for shape in dict.fromkeys(fit_shape(rule, each) for each in shapes):
             case = _case(options, shape)
             try:
@@ -149,10 +158,13 @@ def _watch(
         inputs = {"param": run.params()[0], "grad": grad.array}
         expected = judge.advance(query, Sample(0, shape, inputs, {}))
         run.step([grad])
-        del expected["param"]
+        encoded = run.encoded(0)
+        expected = {k: x for k, x in expected.items() if k != "param" and k not in encoded}
         shapes, tensors = space.rule.buffer_shapes(shape), (_tensors(run, x) for x in (False, True))
         running = judge.running_numbers(0)
-        yield _Snapshot(shapes, expected, running, next(tensors), next(tensors), _numbers(run))
+        yield _Snapshot(
+            shapes, expected, running, next(tensors), next(tensors), _numbers(run), bool(encoded)
+        )
 
 
 def _tensors(run: ProbedRun, shared: bool) -> dict[Any, Array]:
@@ -300,6 +312,7 @@ class Probed:
     notes: list[str] = field(default_factory=list)
     caveats: list[str] = field(default_factory=list)  # notes on what a pass leaves out
     extra_cases: list[StepCase] = field(default_factory=list)
+    quantisation: Quantisation | None = None
 
 
 def probe(target: OptimizerTarget, space: Space, oracle: Oracle, without: frozenset[str]) -> Probed:
@@ -309,11 +322,42 @@ def probe(target: OptimizerTarget, space: Space, oracle: Oracle, without: frozen
         return Probed(target, space, notes=[note], caveats=["late steps were not exercised"])
     if target.shows_state or not isinstance(target, ProbedTarget):
         return Probed(target, space)
-    format = oracle.assumptions.storage
+    found = _state_or_reason(target, space, oracle)
+    plain = found if isinstance(found, StateMap) else None
     try:
-        found = _find_state(target, space, oracle)
+        codes = find_quantisation(replace(target, state_map=plain), space, oracle)
+    except (Failure, Refusal):  # which the row is to show
+        probed = _probed(target, space, oracle, without, found)
+        probed.extra_cases.append(_case(space.base, LARGEST))
+        return probed
+    if codes and not codes.problem:
+        if plain:
+            found = replace(plain, layouts=codes.layouts)
+        else:  # small tensors may be quantised too
+            only_codes = replace(target, state_map=StateMap({}, None, layouts=codes.layouts))
+            found = _state_or_reason(only_codes, space, oracle)
+        if isinstance(found, str):
+            codes = replace(codes, problem=f"it has no state mapping ({found})")
+    return replace(_probed(target, space, oracle, without, found), quantisation=codes)
+
+
+def _state_or_reason(target: ProbedTarget, space: Space, oracle: Oracle) -> StateMap | str:
+    try:
+        return _find_state(target, space, oracle)
     except _Unconfirmed as why:
-        note = f"no state mapping ({why}): judged from fresh, on parameters alone"
+        return str(why)
+
+
+def _probed(
+    target: ProbedTarget,
+    space: Space,
+    oracle: Oracle,
+    without: frozenset[str],
+    found: StateMap | str,
+) -> Probed:
+    format = oracle.assumptions.storage
+    if isinstance(found, str):
+        note = f"no state mapping ({found}): judged from fresh, on parameters alone"
         hidden = Probed(target, space, notes=[note])
         if not format.contains(FLOAT32):
             if oracle.assumptions.parameter_rounding == "nearest":
@@ -332,31 +376,3 @@ def probe(target: OptimizerTarget, space: Space, oracle: Oracle, without: frozen
         mapped.notes.append("its running sums were not found, so a long run reached late steps")
         mapped.extra_cases.append(long_run(space.rule, rezero=False))
     return mapped
-
-
-# Optimizers quantise only tensors of some thousands of elements, and in whole blocks.
-_QUANTISED_SHAPE = (256, 256)
-
-
-def refuse_quantised(target: ProbedTarget, space: Space, format: Format) -> None:
-    """State in 8 bits or fewer is no rounding of the rule's, so no bound applies to it.
-
-    Raises Refusal, since a pass on the small tensors would say nothing of the large ones.
-    """
-    ones = np.ones(_QUANTISED_SHAPE, format.dtype)
-    try:
-        run = target.start(Start([place(ones)], [Group(space.base, [0])]))
-        run.step([place(ones)])
-    except (Failure, Refusal):
-        return  # the row's own cases will show it
-    held = run.held(0)
-    mapped = list(target.state_map.buffers.values()) if target.state_map else []
-    if mapped and all(key in held for key in mapped):
-        held = {key: held[key] for key in mapped}
-    for key, each in held.items():
-        # A byte may pack several codes. A mask, a seed or a flag is no moment.
-        if each.itemsize == 1 < ones.itemsize and each.dtype != bool and each.size >= ones.size / 8:
-            raise Refusal(
-                f"its state is quantised: {key!r} is {each.dtype} for a tensor of {ones.size:,} "
-                "elements, and no bound covers that"
-            )

@@ -48,7 +48,8 @@ def audit(
     names: its own names for options and state, such as {"exp_avg": "m"}. This and `rule` may be
         lists, with an entry for each optimizer.
     ignore: options and state of its own that have no bearing on the result. "zero_grad" allows
-        gradients that are not cleared, and "replicas" allows ranks that differ.
+        gradients that are not cleared, "replicas" allows ranks that differ, and "encodings" leaves
+        out the new codes and scales of quantised state.
     every: audit the first step, and then one in so many.
     sample: judge so many elements of each tensor, which `seed` picks. The default is all.
     cases: the folder in which the case of a failure is saved, or None.

@@ -13,8 +13,10 @@ from truestep.auditing.report import BadStep, Skipped
 from truestep.auditing.views import Unjudged
 from truestep.bounds.verdict import Tally
 from truestep.core.profiles import Assumptions
+from truestep.judge.encoded import UNJUDGED_CODES
 from truestep.judge.failure import Failure
 from truestep.judge.results import Counterexample
+from truestep.judge.sparse import is_sparse
 from truestep.judge.steps import StepQuery
 from truestep.spec.optim.rule import Rule
 
@@ -60,6 +62,8 @@ class Findings:
         row = self._row(batch[0], tally, number, weight)
         for each in batch:
             self.hazards.note_numbers(each, number)
+        if not batch[0].view.terms.judges_codes and UNJUDGED_CODES not in self.notes:
+            self.notes.append(UNJUDGED_CODES)
         if not (weight or tally.total("undecided")):
             return
         tensors = _apart(batch)
@@ -73,7 +77,7 @@ class Findings:
             self.hazards.note_non_finite(each, number)
             if not judging.is_decided(each, query, tally):
                 self.skip(each.name, _UNBOUNDED, number)
-        if weight and not first.couples:
+        if weight and not (first.couples or is_sparse(first.rule)):
             self._follow(tensors, query, number, weight)
 
     def fail(self, bad: BadStep) -> None:
@@ -122,7 +126,8 @@ class Findings:
             followed = self._sampler.followed(each.name, math.prod(each.shape))
             places = followed if each.positions is None else each.positions.searchsorted(followed)
             step = steps[each.name] = each.step.take(places)
-            if each.view.grad_scale is None:  # a step that unscales is meant to store the result
+            # A step that unscales is meant to store the result.
+            if each.view.grad_scale is None and "grad" in each.view.arrays:
                 now = gather(each.view.arrays["grad"], followed)
                 self.hazards.note_gradient(each.name, step.before.arrays["grad"], now, number)
         self.hazards.follow(steps, query, all(x.view.terms.decays_apart for x in tensors), weight)

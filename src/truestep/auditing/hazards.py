@@ -145,7 +145,7 @@ class _Track:
             self._bias.add(old, new, changes["param"], decay, format)
             self._paths += np.nan_to_num(changes["param"] / ulps(old, format))
         for name in step.rule.squares:
-            if name in changes and rounding != "stochastic":
+            if name in changes and name in step.after.arrays and rounding != "stochastic":
                 has_fallen = step.after.arrays[name] < step.before.arrays[name]
                 self._falls[name].add(np.minimum(changes[name], 0), ~has_fallen, weight)
 

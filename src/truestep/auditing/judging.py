@@ -17,7 +17,8 @@ from truestep.core.profiles import Assumptions
 from truestep.judge.case_files import SUFFIX, SavedCase, save_case
 from truestep.judge.failure import Failure
 from truestep.judge.results import Counterexample, Result, result_of
-from truestep.judge.steps import Oracle, StepQuery, VisibleJudge
+from truestep.judge.steps import Oracle, StepQuery
+from truestep.judge.stored_steps import StoredJudge
 from truestep.spec.optim.rule import Rule
 
 _MOST_NAMED = 8
@@ -53,7 +54,7 @@ def judge(batch: Sequence[Seen], query: StepQuery, tally: Tally, measures: bool 
     if not first.is_idle:
         observed = [(query, each.step.sample(at)) for at, each in enumerate(batch)]
         oracle = Oracle(first.assumptions)
-        VisibleJudge(oracle, tally, 1, measures).judge(observed)
+        StoredJudge(oracle, tally, 1, measures).judge(observed)
         first.require_numbers(oracle, query)
 
 
@@ -119,17 +120,14 @@ class AuditRow:
 
 
 LOG = logging.getLogger("truestep")
-# A case is an aligned run of this many elements, so that each keeps its lane of a vector.
-_WINDOW = 64
 
 
 def explain(
     seen: Seen, failure: Failure, number: int, rank: int | None, folder: Path | None
 ) -> tuple[BadStep, Counterexample]:
     """`number` is the step's. The case is saved in `folder`."""
-    start = failure.violation.index[0] // _WINDOW * _WINDOW if failure.violation else 0
-    start, end = (0, None) if seen.step.couples else (start, start + _WINDOW)
-    small = seen.step.take(slice(start, end))
+    window = seen.step.window(failure.violation.index[0] if failure.violation else 0)
+    small, start = seen.step.take(window), window.start
     if (found := small.result().counterexample) is None:
         raise TruestepError(f"{failure.problem} in {seen.name}, but conforms when judged alone")
     found = seen.step.confirmed(found)

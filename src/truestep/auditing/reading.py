@@ -5,7 +5,7 @@ import random
 import sys
 import warnings
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from numbers import Real
@@ -13,7 +13,9 @@ from typing import Any
 
 import numpy as np
 
-from truestep.adapters.binding import bind
+from truestep.adapters.base import OptimizerTarget
+from truestep.adapters.binding import argument_names, bind
+from truestep.adapters.encodings import Layout
 from truestep.adapters.identification.fitting import Fitting
 from truestep.adapters.identification.search import BlackBox, identity_of
 from truestep.adapters.libraries import users_optimizer
@@ -21,7 +23,7 @@ from truestep.adapters.loading import Origin, origin_of
 from truestep.adapters.probe_options import find_space
 from truestep.adapters.probed import Count, ProbedTarget, StateMap
 from truestep.adapters.state_mapping import probe
-from truestep.auditing.views import OWN_RULE, Terms, Unjudged, hardware_format
+from truestep.auditing.views import OWN_RULE, PLAIN_TENSORS, Terms, Unjudged, hardware_format
 from truestep.core.errors import UsageError
 from truestep.core.formats import FLOAT32
 from truestep.core.profiles import resolve_profile
@@ -165,13 +167,28 @@ def _probed(box: BlackBox, rule: Rule, fits: bool) -> tuple[StateMap | None, boo
     if isinstance(found.target, ProbedTarget) and found.target.state_map:
         # A running number that was not found is asked for by its name, so that a skip says so.
         state = found.target.state_map
+        if not found.quantisation:
+            state = replace(state, layouts=_layouts_in_8_bits(target, Oracle(assumed)))
         return replace(state, running={**{x: x for x in rule.running}, **state.running}), fits
+    if found.quantisation and found.quantisation.problem:
+        raise Unjudged(found.quantisation.reason, PLAIN_TENSORS)
     if not fits and is_built_in(rule):
         return None, fits
     why = f"it has {found.notes[0].rpartition(': ')[0]}"
     if not fits and rule.buffers:  # a fault in the optimizer may be what hides its state
         raise Unjudged(why, _name_state(rule))
     raise Unjudged(why, f"use truestep.check, which needs no view of the state, or {OWN_RULE}")
+
+
+def _layouts_in_8_bits(target: OptimizerTarget, oracle: Oracle) -> Mapping[str, Layout]:
+    """A class may quantise only when it is told to, as by bitsandbytes' `optim_bits=8`."""
+    binding = target.binding
+    if told := {name: 8 for name in argument_names(binding.origin) if name.endswith("bits")}:
+        target = replace(target, binding=replace(binding, extra={**binding.extra, **told}))
+        with suppress(Failure, Refusal):
+            found = probe(target, find_space(target, FLOAT32, _SHORT_RUNS), oracle, _SHORT_RUNS)
+            return found.quantisation.layouts if found.quantisation else {}
+    return {}
 
 
 def _name_state(rule: Rule) -> str:

@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from truestep.auditing.views import OWN_RULE, Unjudged, View, Views
+from truestep.auditing.views import OWN_RULE, PLAIN_TENSORS, Unjudged, View, Views
 from truestep.core.formats import FLOAT32, get_format
 from truestep.core.profiles import Assumptions, Profile, at_least, resolve_profile
 from truestep.core.shapes import Shape
@@ -55,6 +55,22 @@ class Sampler:
         drawn = self._generator(name, step).choice(size, self._sample, replace=False)
         others = drawn[~np.isin(drawn, followed)][: self._sample - len(followed)]
         return np.sort(np.concatenate([followed, others]))
+
+    def with_blocks(self, name: str, positions: Array, size: int, block: int, step: int) -> Array:
+        """With as many more elements in whole blocks, and at least one, since a scale needs all."""
+        count = -(-size // block)
+        wanted = min(max(len(positions) // block, 1), count)
+        starts = (
+            self._generator(f"{name} blocks", step).choice(count, wanted, replace=False) * block
+        )
+        whole = np.add.outer(starts, np.arange(min(block, size))).reshape(-1)
+        return np.union1d(positions, whole[whole < size])
+
+    def with_stored(self, name: str, positions: Array, stored: Array, step: int) -> Array:
+        """With as many more of those that a sparse gradient has, which chance would miss."""
+        wanted = min(len(positions), len(stored))
+        drawn = self._generator(f"{name} stored", step).choice(stored, wanted, replace=False)
+        return np.union1d(positions, drawn)
 
     def _generator(self, name: str, step: int) -> np.random.Generator:
         digest = hashlib.sha256(ascii(name).encode()).digest()
@@ -175,6 +191,13 @@ class Seen:
         return tuple(map(int, np.unravel_index(position, shape)))
 
 
+def _moment(
+    view: View, arrays: Mapping[str, Array], numbers: Mapping[str, Any], positions: Array | None
+) -> Moment:
+    encoded = {name: each.read(positions) for name, each in view.quantised.items()}
+    return Moment(arrays, numbers, encoded).with_decoded() if encoded else Moment(arrays, numbers)
+
+
 _LEFT = Unjudged("it left the optimizer", "change the optimizer's groups between steps")
 
 
@@ -188,26 +211,33 @@ class Recorder:
         for name, view in views.items():
             if size := math.prod(view.shape):
                 is_small = size <= _MOST_JOINED and self._sampler.takes_all(size)
-                joins = is_small and not view.terms.rule.may_read_shape
+                joins = is_small and view.is_plain and not view.terms.rule.may_read_shape
                 kinds[view.kind if joins else name][name] = view
         return [self._begin(each, number) for each in kinds.values()]
 
     def _begin(self, views: Mapping[str, View], number: int) -> Begun:
         name, view = next(iter(views.items()))
-        positions = self._sampler.positions(name, math.prod(view.shape), number)
+        positions = self._sampler.positions(name, size := math.prod(view.shape), number)
         if positions is not None and view.couples:
             positions = None
+        if positions is not None and (grad := view.sparse.get("grad")):
+            positions = self._sampler.with_stored(name, positions, grad.stored(), number)
+        if positions is not None and view.quantised:
+            block = math.lcm(*(each.block for each in view.quantised.values()))
+            positions = self._sampler.with_blocks(name, positions, size, block, number)
         arrays = {
             key: _joined([x.arrays[key] for x in views.values()])
             if len(views) > 1
             else self._snapshots.copy((name, key), each, positions)
             for key, each in view.arrays.items()
         }
+        for key, terms in view.sparse.items():
+            arrays |= terms.dense(key, positions)
         if "grad" in arrays and view.grad_scale is not None:
             wide = at_least(get_format(arrays["grad"].dtype)).dtype
             arrays["grad"] = arrays["grad"].astype(wide, copy=False)
             arrays["grad"] /= np.array(view.grad_scale, wide)
-        return Begun(views, positions, Moment(arrays, view.numbers))
+        return Begun(views, positions, _moment(view, arrays, view.numbers, positions))
 
     def end(self, begun: Begun, views: Views) -> Iterator[Seen | tuple[str, Unjudged]]:
         """`views` are from after the step. Tensors that it treated unalike are taken apart."""
@@ -225,6 +255,8 @@ class Recorder:
             if isinstance(each, Unjudged):
                 raise Unjudged(*each.args)
             views.append(each)
+            if len(found) > 1 and not each.is_plain:
+                raise Unjudged("", "")  # joined before it had any state, and now to be taken apart
             if each.shape != before.shape or each.kind != views[0].kind:
                 raise Unjudged("the step changes its shape", "resize it between steps")
         terms, view = old.terms, views[0]
@@ -242,15 +274,21 @@ class Recorder:
             for key, each in view.arrays.items()
             if key != "grad"
         }
+        arrays |= {key: x.dense(key, begun.positions)[key] for key, x in view.sparse.items()}
+        if old.sparse and assumed.parameter_rounding != "nearest":
+            reason = f"{assumed.rounding} rounding is not modelled for a sparse gradient"
+            raise Unjudged(reason, PLAIN_TENSORS)
         if COMPENSATION in rule.buffers and terms.rounding == "nearest" and not is_idle:
             arrays[COMPENSATION] = np.zeros_like(arrays["param"])  # it is known to keep none
         counts = ["step"] * rule.uses_step(terms.options)
         in_use = rule.buffer_shapes(old.param_shape, terms.options)
         for key in () if is_idle else (*in_use, *counts, *rule.running):
-            if key not in arrays and key not in view.numbers:
+            if not any(key in each for each in (arrays, view.numbers, view.quantised)):
                 remedy = f"give your key for it, as in names={{{key!r}: KEY}}"
                 raise Unjudged(f"its state has no {key}", remedy)
-        after = Moment(arrays, {} if is_idle and view.shares_count else view.numbers)
+        numbers = {} if is_idle and view.shares_count else view.numbers
+        shown = view if terms.judges_codes else view._replace(quantised={})
+        after = _moment(shown, arrays, numbers, begun.positions)
         whole = arrays["param"].shape if len(views) > 1 else old.param_shape
         step = RecordedStep(
             rule, assumed, terms.options, begun.before, after, whole, old.stored_numbers

@@ -1,5 +1,6 @@
 """Reads a torch optimizer: its rule, the options of each group, and the state of each tensor."""
 
+import re
 from collections import ChainMap
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
@@ -8,7 +9,9 @@ from typing import Any
 
 import torch
 
+from truestep.adapters.encodings import DECLARE, HOOK
 from truestep.adapters.libraries import get_library
+from truestep.adapters.torch.quantised import Quantised, parts_of, quantised_state
 from truestep.auditing.reading import (
     Found,
     Names,
@@ -19,7 +22,7 @@ from truestep.auditing.reading import (
     reading_of,
     state_by_names,
 )
-from truestep.auditing.torch_tensors import is_dtensor, local
+from truestep.auditing.torch_tensors import is_dtensor, local, sparse_terms
 from truestep.auditing.views import (
     OWN_RULE,
     Terms,
@@ -29,6 +32,7 @@ from truestep.auditing.views import (
     hardware_format,
     or_reason,
 )
+from truestep.core.errors import UsageError
 from truestep.core.formats import FLOAT32, Format
 from truestep.core.profiles import Profile, resolve_profile
 from truestep.spec.optim import DECOUPLED, RULES, by_decay_flag, get_rule
@@ -38,6 +42,8 @@ from truestep.spec.optim.rule import Rule
 _OWN = {x.value: get_rule(title) for title, x in get_library("torch").optimizers.items()}
 _MAPPINGS = (dict, Mapping)  # the first is much the quicker to test for
 _PATHS = ("foreach", "fused", "capturable", "differentiable")
+# Arguments that say only how state is stored. bitsandbytes keeps its own in `args`.
+_STORAGE = re.compile(r"bits?$|8bit|quant|(block|group)_?size|^args$|^is_paged$")
 
 
 class TorchReading:
@@ -69,6 +75,10 @@ class TorchReading:
             found = find_rule_and_state(kind, rule, {**options, **names}, state_by_names)
         has_two_decays = by_decay_flag(found.rule, True) is not None
         ignored = {*ignored, *_PATHS, *[DECOUPLED] * has_two_decays}
+        self._is_declared = hasattr(optimizer, HOOK)
+        self._may_quantise = self._is_declared or bool(found.state.layouts)
+        if self._may_quantise:
+            ignored |= set(filter(_STORAGE.search, arguments))
         found = replace(found, rule=as_stepped(optimizer, found.rule))
         self.reading: Reading = reading_of(kind.__name__, arguments, found, names, ignored)
 
@@ -88,7 +98,7 @@ class TorchReading:
             terms = replace(terms, option_formats=(*terms.option_formats, FLOAT32))
         is_decoupled = terms.options.get(DECOUPLED, terms.rule.switches.get("decay") == "decoupled")
         if not self._is_own:
-            return terms
+            return replace(terms, judges_codes="encodings" not in self.reading.ignored)
         return replace(
             terms, rounding="nearest", decays_apart=is_decoupled and not group.get("fused")
         )
@@ -112,6 +122,24 @@ class TorchReading:
         is_narrow = format is not None and not format.contains(FLOAT32)
         return buffers, {*keys.values(), *self.reading.ignored}, is_narrow
 
+    def _quantised(self, param: Any, size: int, rule: Rule) -> dict[str, Quantised]:
+        if not self._may_quantise:
+            return {}
+        try:
+            return quantised_state(self._optimizer, param, size, rule, self.reading.state.layouts)
+        except UsageError as error:
+            remedy = f"correct {HOOK}" if self._is_declared else DECLARE
+            raise Unjudged(str(error), remedy) from None
+
+    def _keys_of(self, state: Mapping[Any, Any], quantised: Mapping[str, Quantised]) -> set[Any]:
+        """Those that hold the parts. A method that declares them may work them out from any."""
+        used = {key for each in quantised.values() for key in each.layout.keys}
+        return {
+            key
+            for key, each in state.items()
+            if self._is_declared or any(part[0] in used for part in parts_of({key: each}))
+        }
+
     def _view(
         self, terms: Terms, group: Mapping[str, Any], param: Any, grad: Any, scale: float | None
     ) -> View:
@@ -119,13 +147,20 @@ class TorchReading:
         if not isinstance(state, _MAPPINGS):
             raise Unjudged("its state is no dict", "keep each parameter's state in a dict")
         keys, known, is_narrow = self._layouts(format)
+        own = local(param, "it", param)
+        if quantised := self._quantised(param, own.numel(), terms.rule):
+            keys = [each for each in keys if each[0] not in quantised]
+            known = known | self._keys_of(state, quantised)
         # Beside a parameter of one element, a buffer looks like a count. Larger ones tell.
         peers = self._optimizer.state.values() if param.numel() == 1 else [state]
         for key in state:
             for peer in () if key in known else peers:
                 if isinstance(peer, _MAPPINGS) and _holds_elements(peer.get(key)):
                     raise Unjudged.of_state(key, terms.rule)
-        buffers = {name: local(state[key], what, param) for name, key, what in keys if key in state}
+        held = {name: (state[key], what) for name, key, what in keys if key in state}
+        held |= {} if grad is None else {"grad": (grad, "its gradient")}
+        sparse = {name: found for name, (x, _) in held.items() if (found := sparse_terms(x))}
+        buffers = {name: local(*each, param) for name, each in held.items() if name not in sparse}
         places, count = self.reading.state.running, self.reading.state.count
         numbers, stored, is_shared = {}, list[str](), False
         for name, key in places.items():
@@ -137,17 +172,18 @@ class TorchReading:
             is_shared = count.key in group and (count.shared or count.key not in state)
             taken = (group if is_shared else state)[count.key]
             numbers["step"] = taken - count.offset if count.offset else taken
-        own = local(param, "it", param)
         view = checked_view(
             terms,
             own,
-            None if grad is None else local(grad, "its gradient", param),
+            buffers.pop("grad", None),
             buffers,
             numbers,
             grad_scale=scale,
             shares_count=is_shared,
             unsharded=None if own is param else tuple(param.shape),
             stored_numbers=tuple(stored),
+            quantised=quantised,
+            sparse=sparse,
         )
         # A view with no gradient is of an idle step, or holds the count of the next one.
         if own is not param and is_dtensor(param) and grad is not None and view.couples:

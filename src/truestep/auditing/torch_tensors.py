@@ -8,7 +8,9 @@ from typing import Any
 import torch
 
 from truestep.auditing.replicas import Copy, Held, digest
-from truestep.auditing.views import PLAIN_TENSORS, Unjudged
+from truestep.auditing.views import PLAIN_TENSORS, Unjudged, hardware_format
+from truestep.judge.arrays import to_numpy
+from truestep.judge.sparse import Sparse
 
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
 # FSDP1, Megatron and DeepSpeed set these on plain tensors that are shards.
@@ -27,6 +29,14 @@ def local(value: Any, what: str, param: Any) -> Any:
         state = "has no data" if value.is_meta else "is quantised"
         raise Unjudged(f"{what} {state}", PLAIN_TENSORS)
     return value
+
+
+def sparse_terms(value: Any) -> Sparse | None:
+    """Those of a plain COO tensor, as they are stored. They may share its memory."""
+    if type(value) is not torch.Tensor or not value.is_sparse or not hardware_format(value):
+        return None
+    indices, values = (to_numpy(x, "a tensor") for x in (value._indices(), value._values()))
+    return Sparse(indices, values, tuple(value.shape))
 
 
 def _unwrapped(tensor: Any, what: str, param: Any) -> Any:

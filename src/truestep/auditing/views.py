@@ -5,7 +5,7 @@ from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass
 from fractions import Fraction
 from functools import cached_property, lru_cache
-from typing import Any, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -13,7 +13,11 @@ from truestep.core.errors import UsageError
 from truestep.core.formats import HARDWARE_FORMATS, Format, get_format
 from truestep.core.options import Options, rational
 from truestep.core.shapes import Shape
+from truestep.judge.sparse import Sparse
 from truestep.spec.optim.rule import RANKED_SHAPES, Rule
+
+if TYPE_CHECKING:
+    from truestep.adapters.torch.quantised import Quantised
 
 T = TypeVar("T")
 
@@ -62,6 +66,7 @@ class Terms:
     option_formats: tuple[Format, ...] = ()
     rounding: str | None = None  # how the parameter is stored, where that is known
     decays_apart: bool = False  # the parameter is known to be rounded once for the decay alone
+    judges_codes: bool = True  # or else quantised state is only read
 
     @cached_property
     def unused(self) -> frozenset[str]:
@@ -81,6 +86,12 @@ class View(NamedTuple):
     grad_scale: float | None  # what the step is to divide the gradient by
     shares_count: bool  # with other tensors, so that it rises without a gradient too
     stored_numbers: tuple[str, ...]  # running numbers that are held in the parameter's format
+    quantised: Mapping[str, "Quantised"]  # the buffers that `arrays` lacks
+    sparse: Mapping[str, Sparse]  # and so it does these, of which one may be the gradient
+
+    @property
+    def is_plain(self) -> bool:
+        return not (self.quantised or self.sparse)
 
     @property
     def couples(self) -> bool:
@@ -104,6 +115,8 @@ def checked_view(
     shares_count: bool = False,
     unsharded: Shape | None = None,
     stored_numbers: tuple[str, ...] = (),
+    quantised: Mapping[str, "Quantised"] | None = None,
+    sparse: Mapping[str, Sparse] | None = None,
 ) -> View:
     """Raises Unjudged unless the bounds hold for such arrays. Buffers not in use are dropped.
 
@@ -130,6 +143,8 @@ def checked_view(
         grad_scale,
         shares_count or rule.shares_count,
         stored_numbers,
+        {name: x for name, x in quantised.items() if name not in unused} if quantised else {},
+        {name: x for name, x in sparse.items() if name not in unused} if sparse else {},
     )
 
 

@@ -79,6 +79,8 @@ class Walk:
                 return rounding.apply_to_exact(point(node.attribute))
             case "pi":
                 return rounding.apply(Interval(OUTWARD.pi().low, OUTWARD.pi().high))
+            case "any_of" if node.attribute:  # its own format needs a walk of its own
+                return arguments[0].undecided_unless(arguments[0].magnitude() < 0)
             case "any_of" | "between":
                 return reduce(Interval.hull, arguments)
             case "undecided_unless":

@@ -11,7 +11,7 @@ import numpy as np
 
 from truestep.core.errors import UsageError, unknown
 
-# A real option is a Fraction, `betas` a pair of them, a count an int and a flag a bool.
+# A real option is a Fraction, `betas` a tuple of them, a count an int and a flag a bool.
 Options = Mapping[str, Any]
 
 
@@ -47,16 +47,19 @@ def not_negative(name: str, value: Any) -> Fraction:
 
 @dataclass(frozen=True)
 class Option:
-    """A flag, a number that is at least 0, a pair of decay factors in [0, 1), or a choice."""
+    """A flag, a number that is at least 0, a tuple of as many as its default has, or a choice."""
 
-    kind: Literal["flag", "real", "count", "pair", "choice"]
+    kind: Literal["flag", "real", "count", "tuple", "choice"]
     default: Any
     signed: bool = False  # a real that may be negative too
     choices: tuple[Any, ...] = ()  # for another kind, what it takes beside numbers
     tries: tuple[Any, ...] = ()  # the values that the suite gives it, beside 0 and the default
+    is_below_one: bool = False  # a tuple of decay factors
 
     def read(self, name: str, value: Any) -> Any:
         """`value` in exact form, if it is valid."""
+        if self.kind == "tuple":
+            return self._read_tuple(name, value)
         if isinstance(value, str | None) and value in self.choices:
             return value
         if self.kind == "choice":
@@ -65,17 +68,22 @@ class Option:
             )
         if self.kind == "flag":
             return flag(name, value)
-        if self.kind in ("real", "count"):
-            number = rational(value, name) if self.signed else not_negative(name, value)
-            if self.kind == "count" and number.denominator != 1:
-                raise UsageError(f"{name} must be a whole number, not {value!r}")
-            return int(number) if self.kind == "count" else number
-        if not isinstance(value, tuple | list) or len(value) != 2:
-            raise UsageError(f"{name} must be a pair of numbers, not {value!r}")
-        pair = tuple(rational(each, name) for each in value)
-        if not all(0 <= each < 1 for each in pair):
-            raise UsageError(f"{name} must both be at least 0 and below 1, not {value!r}")
-        return pair
+        number = rational(value, name) if self.signed else not_negative(name, value)
+        if self.kind == "count" and number.denominator != 1:
+            raise UsageError(f"{name} must be a whole number, not {value!r}")
+        return int(number) if self.kind == "count" else number
+
+    def _read_tuple(self, name: str, value: Any) -> tuple[Any, ...]:
+        count = len(self.default)
+        if not isinstance(value, tuple | list) or len(value) != count:
+            wanted = "a pair of" if count == 2 else count
+            raise UsageError(f"{name} must be {wanted} numbers, not {value!r}")
+        part = Option("real", None, self.signed or self.is_below_one, self.choices)
+        numbers = tuple(part.read(name, each) for each in value)
+        if self.is_below_one and not all(0 <= each < 1 for each in numbers):
+            each = "both" if count == 2 else "all"
+            raise UsageError(f"{name} must {each} be at least 0 and below 1, not {value!r}")
+        return numbers
 
 
 @dataclass(frozen=True, eq=False)
@@ -122,14 +130,29 @@ def as_floats(options: Options) -> dict[str, Any]:
     return {name: plain(name, value) for name, value in options.items()}
 
 
+def with_epsilon(options: Options, epsilon: Any) -> dict[str, Any]:
+    """None in a tuple stands for the gap above 1 in the parameter's format, as in Adafactor's ε."""
+    return {
+        name: tuple(epsilon if x is None else x for x in value)
+        if isinstance(value, tuple)
+        else value
+        for name, value in options.items()
+    }
+
+
 def declare(**defaults: Any) -> dict[str, Option]:
-    """Each option's kind follows from its default."""
+    """Each option's kind follows from its default. A tuple that starts in [0, 1) stays there."""
 
     def option(default: Any) -> Option:
         if isinstance(default, Option):
             return default
         if isinstance(default, bool):
             return Option("flag", default)
-        return Option("pair" if isinstance(default, tuple) else "real", default)
+        if not isinstance(default, tuple):
+            return Option("real", default)
+        if None in default:
+            return Option("tuple", default, choices=(None,))
+        is_below_one = all(0 <= each < 1 for each in default)
+        return Option("tuple", default, min(default, default=0) < 0, is_below_one=is_below_one)
 
     return {name: option(default) for name, default in defaults.items()}

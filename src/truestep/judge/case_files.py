@@ -3,7 +3,7 @@
 import math
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, fields, replace
 from typing import Any
 
 import numpy as np
@@ -14,13 +14,15 @@ from truestep.core.files import PathLike
 from truestep.core.formats import format_of
 from truestep.core.options import rational
 from truestep.core.profiles import Profile, resolve_profile
+from truestep.judge.encoded import BOOK_SIZE, Encoded
 from truestep.judge.recorded_step import Moment, RecordedStep
 from truestep.judge.rounded_stores import rule_under
+from truestep.judge.sparse import SIZE, TERMS
 from truestep.spec.optim import get_rule, is_built_in
 from truestep.spec.optim.rule import Rule
 
 SUFFIX = ".safetensors"
-_KIND, _VERSION = "case", 2  # version 1 has no shape and no offset
+_KIND, _VERSION = "case", 3  # 1 has no shape and no offset; 2 nothing quantised or sparse
 
 
 @dataclass(frozen=True)
@@ -53,8 +55,8 @@ def save_case(path: PathLike, case: SavedCase) -> None:
             "flush_to_zero": assumed.flush_to_zero,
             "ulps": assumed.ulps,
         },
-        "before": vars(step.before),
-        "after": vars(step.after),
+        "before": _tree(step.before),
+        "after": _tree(step.after),
     }
     files.save(path, tree, _KIND, _VERSION)
 
@@ -84,17 +86,50 @@ def load_case(path: PathLike, rule: Rule | None, profile: Profile | str | None) 
         raise UsageError(f"cannot load {path}: it is damaged: its contents do not fit") from None
 
 
+def _tree(moment: Moment) -> dict[str, Any]:
+    """Decoded values are left out, so that the file cannot contradict itself."""
+    arrays = {name: each for name, each in moment.arrays.items() if name not in moment.encoded}
+    encoded = {
+        name: {x.name: getattr(each, x.name) for x in fields(each)}
+        for name, each in moment.encoded.items()
+    }
+    return {"arrays": arrays, "numbers": moment.numbers, "encoded": encoded}
+
+
+def _encoded(tree: Mapping[str, Any]) -> Encoded:
+    found = Encoded(**tree)
+    blocks = -(-at_least("a size", found.size, 1) // at_least("a block", found.block, 1))
+    for each in (found.scales, *([] if found.offsets is None else [found.offsets])):
+        format_of(each, "a scale")
+        if each.shape != (blocks,):
+            raise TypeError(blocks)
+    places = np.arange(found.codes.size) if found.positions is None else found.positions
+    if not (
+        (found.codes.dtype, found.book.dtype, places.dtype) == (np.uint8, np.float64, np.int64)
+        and found.codes.shape == places.shape == (places.size,)
+        and found.book.shape == (BOOK_SIZE,)
+        and found.entries.size > 1
+        and found.floor >= 0
+        and (np.diff(places, prepend=-1, append=found.size) > 0).all()
+    ):
+        raise TypeError(found.size)
+    return replace(found, positions=places)
+
+
 def _moment(tree: Mapping[str, Any]) -> Moment:
     for name, each in tree["arrays"].items():
         if not isinstance(each, np.ndarray) or each.ndim != 1:
             raise TypeError(name)
         format_of(each, name)
-    return Moment(tree["arrays"], {name: rational(x, name) for name, x in tree["numbers"].items()})
+    numbers = {name: rational(each, name) for name, each in tree["numbers"].items()}
+    encoded = {name: _encoded(each) for name, each in tree.get("encoded", {}).items()}
+    return Moment(tree["arrays"], numbers, encoded).with_decoded()
 
 
 def _require_fit(step: RecordedStep, offset: int) -> None:
     for moment in (step.before, step.after):
-        buffers = {name: x for name, x in moment.arrays.items() if name not in ("param", "grad")}
+        names = (name.removesuffix(TERMS).removesuffix(SIZE) for name in moment.arrays)
+        buffers = dict.fromkeys(name for name in names if name not in ("param", "grad"))
         step.rule.known_state({**buffers, **moment.numbers})
     if "param" not in step.after.arrays or step.steps_taken < 0:
         raise TypeError(step.steps_taken)

@@ -124,7 +124,7 @@ def without_refuted(
 def _variants(rule: Rule) -> Iterator[_Variant]:
     for name in rule.options.options:
         option = rule.options.options[name]
-        if name not in ("lr", "alpha") and option.kind != "pair":
+        if name not in ("lr", "alpha") and option.kind not in ("tuple", "choice"):
             text = f"it steps as if {name} were {'off' if option.kind == 'flag' else 0}"
             yield _Variant(text, _setting(name, option.read(name, zero(rule, name))), name)
     if "maximize" in rule.options.options and "weight_decay" in rule.options.options:

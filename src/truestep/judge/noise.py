@@ -19,7 +19,7 @@ from threadpoolctl import ThreadpoolController
 from truestep.bounds.compiled.narrowing import Narrowing, slices_of
 from truestep.bounds.compiled.programs import in_threads
 from truestep.bounds.noise.runs import BATCH, Piece, Simulation
-from truestep.bounds.noise.statistics import ELEMENT_LIMIT, Errors, Finding, Look, look_at
+from truestep.bounds.noise.statistics import ELEMENT_LIMIT, Errors, Finding, Look, Origin, look_at
 from truestep.bounds.noise.steps import Lowering, is_narrow
 from truestep.bounds.noise.tasks import MOST_RUNS, Plan
 from truestep.bounds.noise.tiles import Box, tilings
@@ -59,6 +59,7 @@ class Question:
     outputs: Mapping[str, Array]
     assumed: Assumptions
     first_forms: bool = False
+    origin: Origin | None = None  # of a step's one output, of which `traced` has the change
 
     @property
     def suits_noise(self) -> bool:
@@ -123,7 +124,10 @@ class Examination:
 
         def answers(pieces: Sequence[Piece]) -> list[tuple[str, Answer]]:
             with keeping_subnormals(), np.errstate(all="ignore"):
-                errors = (Errors(x, question.outputs[x.output], question.assumed) for x in pieces)
+                errors = (
+                    Errors(x, question.outputs[x.output], question.assumed, question.origin)
+                    for x in pieces
+                )
                 return [(each.piece.output, read(each)) for each in errors]
 
         def work(job: tuple[int, int]) -> tuple[list[tuple[str, Answer]], list[Array]]:
@@ -290,8 +294,9 @@ def _failure_around(question: Question, glanced: Examination, name: str) -> Find
     part.to_box(question.traced[name], tuple(box))
     if any(each is not part.outputs[""] for each in part.outputs.values()):
         return None  # it reads another output, whose store the part would lack
-    got = question.outputs[name][slices_of(tuple(box))]
-    small = replace(question, traced={name: part.outputs[""]}, inputs=part.inputs)
+    got, origin = question.outputs[name][slices_of(tuple(box))], question.origin
+    origin = origin and origin._replace(values=origin.values[slices_of(tuple(box))])
+    small = replace(question, traced={name: part.outputs[""]}, inputs=part.inputs, origin=origin)
     if not (found := judge_noise(replace(small, outputs={name: got})).failure):
         return None
     starts = [each.start for each in box]

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from fractions import Fraction
 from functools import partial
 from typing import Any
@@ -24,6 +24,7 @@ from truestep.judge.causes import (
     without_refuted,
 )
 from truestep.judge.elements import Sample
+from truestep.judge.encoded import Encoded
 from truestep.judge.engines import FAR_OUTSIDE
 from truestep.judge.failure import Failure, require_form, require_real
 from truestep.judge.results import (
@@ -35,11 +36,13 @@ from truestep.judge.results import (
     result_of,
 )
 from truestep.judge.rounded_stores import NEW_PARAM
-from truestep.judge.steps import Oracle, StepQuery, VisibleJudge
+from truestep.judge.steps import Oracle, StepQuery
+from truestep.judge.stored_steps import StoredJudge, StoredSample
 from truestep.spec.optim.rule import Rule
 
 # A float32 count sticks here, which is a hazard and no fault.
 STICKING_COUNT = 2**24
+_WINDOW = 64  # elements
 _LEAST_NEIGHBOURS = 7
 _NEIGHBOURS = 256  # of a failing element, on which the known faults are tried
 
@@ -50,9 +53,16 @@ class Moment:
 
     arrays: Mapping[str, Array]
     numbers: Mapping[str, Fraction]
+    encoded: Mapping[str, Encoded] = field(default_factory=dict)  # what `arrays` has decoded
 
     def take(self, indices: Any) -> "Moment":
-        return Moment({name: x[indices] for name, x in self.arrays.items()}, self.numbers)
+        arrays = {name: each[indices] for name, each in self.arrays.items()}
+        return Moment(arrays, self.numbers, {k: x.take(indices) for k, x in self.encoded.items()})
+
+    def with_decoded(self) -> "Moment":
+        with np.errstate(all="ignore"):
+            decoded = {name: each.values() for name, each in self.encoded.items()}
+        return replace(self, arrays={**self.arrays, **decoded})
 
 
 @dataclass(frozen=True)
@@ -105,6 +115,20 @@ class RecordedStep:
         before, after = self.before.take(indices), self.after.take(indices)
         return replace(self, before=before, after=after, whole=self.param_shape)
 
+    def window(self, at: int) -> slice:
+        """The least part of flat arrays that shows a fault at this element.
+
+        It is aligned, so that each element keeps its lane of a vector, and holds whole blocks.
+        """
+        if self.couples:
+            return slice(0, self.size)
+        encoded = list(self.after.encoded.values())
+        length = math.lcm(_WINDOW, *(each.block for each in encoded))
+        if not encoded or (positions := encoded[0].positions) is None:
+            return slice(start := at // length * length, start + length)
+        first = positions[at] // length * length
+        return slice(*positions.searchsorted([first, first + length]).tolist())
+
     def query(self) -> StepQuery:
         running = self.rule.running_numbers(self.before.numbers)
         query = StepQuery(self.rule, self.options, self.steps_taken, previous=running)
@@ -114,7 +138,8 @@ class RecordedStep:
         inputs = dict(self.before.arrays)
         if self.assumptions.parameter_rounding == "kahan":
             inputs[NEW_PARAM] = self.after.arrays["param"]
-        return Sample(tensor, self.shape, inputs, self.after.arrays)
+        read, written = self.before.encoded, self.after.encoded
+        return StoredSample(tensor, self.shape, inputs, self.after.arrays, 1, read, written)
 
     def judge(self, oracle: Oracle, tally: Tally) -> None:
         """Raises Failure."""
@@ -124,7 +149,7 @@ class RecordedStep:
             tally.outputs.setdefault("param", Evidence()).elements += self.size
             return
         query = self.query()
-        VisibleJudge(oracle, tally, 1).judge([(query, self.sample(0))])
+        StoredJudge(oracle, tally, 1).judge([(query, self.sample(0))])
         self.require_numbers(oracle, query)
 
     def require_forms(self) -> None:
@@ -188,7 +213,7 @@ class RecordedStep:
 
     def _near(self, index: Shape) -> Judge:
         """Of one element, and of others from all over the tensor."""
-        if self.size <= _NEIGHBOURS or self.couples:
+        if self.size <= _NEIGHBOURS or self.couples or self.after.encoded:
             return self.judge
         spread = np.unravel_index(
             np.linspace(0, self.size - 1, _NEIGHBOURS).astype(int), self.shape
@@ -221,7 +246,7 @@ class RecordedStep:
         return old is not None and np.mean(old == self.after.arrays[name]) > 0.9
 
     def _is_alone(self, position: int) -> bool:
-        if self.size <= _LEAST_NEIGHBOURS or self.couples:
+        if self.size <= _LEAST_NEIGHBOURS or self.couples or self.after.encoded:
             return False
         others = self.take(np.arange(self.size) != position)
         tally, is_clean = tally_under(others.judge, Oracle(self.assumptions))

@@ -15,18 +15,20 @@ from truestep.bounds.compiled.accepting import fast_accept, has_short_range
 from truestep.bounds.compiled.boxes import bounded_box
 from truestep.bounds.expected import Expected, Floats, expect
 from truestep.bounds.interval import points
+from truestep.bounds.overriding import lazy_kind
 from truestep.bounds.verdict import Tally
 from truestep.core.formats import Format
 from truestep.core.lru_cache import LruCache
-from truestep.core.options import Options
+from truestep.core.options import Options, with_epsilon
 from truestep.core.profiles import Assumptions, resolve_profile
 from truestep.core.shapes import Shape
 from truestep.core.subnormals import keeping_subnormals
 from truestep.judge.arrays import floats
 from truestep.judge.elements import Claim, EquivalenceClasses, Sample, judge_in_place, outside_bound
-from truestep.judge.engines import judge
+from truestep.judge.engines import MOST_WHOLE, judge
 from truestep.judge.failure import Failure
 from truestep.judge.rounded_stores import Traced, expect_stored
+from truestep.judge.step_noise import judge_change, outgrows_bounds, with_parts_bounded
 from truestep.spec.arithmetic.enclosure import UNKNOWN, Enclosure
 from truestep.spec.arithmetic.expression import Expression, constant, variable
 from truestep.spec.arithmetic.forms import between
@@ -143,7 +145,8 @@ class Oracle:
         """
         asked, held = self.vary(replace(query, inputs=inputs)), _shape_of(inputs["grad"])
         running = self._running(asked.previous) if asked.rule.running else None
-        arguments = (asked.options, asked.steps_taken, asked.inputs, running, asked.mode)
+        options = with_epsilon(asked.options, 2 * self.assumptions.storage.roundoff)
+        arguments = (options, asked.steps_taken, asked.inputs, running, asked.mode)
         if not asked.rule.may_read_shape or query.couples:
             return asked, asked.rule.trace(held, *arguments)
         if asked.couples:
@@ -174,7 +177,9 @@ class Oracle:
         expected = self.expect_as_held(query, query.in_own_shapes(inputs))
         return {name: x.take(np.ones(query.shape_of(name), bool)) for name, x in expected.items()}
 
-    def expect_as_held(self, query: StepQuery, inputs: Mapping[str, Any]) -> dict[str, Expected]:
+    def expect_as_held(
+        self, query: StepQuery, inputs: Mapping[str, Any], names: Collection[str] | None = None
+    ) -> dict[str, Expected]:
         """For inputs as `trace` takes them. The bounds are in the same shapes."""
         inputs = self._accumulated(query, inputs)
         asked, traced = self.trace(query, inputs)
@@ -183,10 +188,14 @@ class Oracle:
         is_finite = reduce(
             operator.and_, (_is_known(x) for x in inputs.values() if _shape_of(x) == held)
         )
-        if self.assumptions.parameter_rounding == "nearest" or asked.mode:
-            expected = expect(traced, asked.inputs, self.assumptions)
+        given = asked.inputs
+        traced = {name: x for name, x in traced.items() if names is None or name in names}
+        if "param" in traced and not lazy_kind(given):
+            traced, given = with_parts_bounded(traced, given, self.assumptions)
+        if self.assumptions.parameter_rounding == "nearest" or asked.mode or "param" not in traced:
+            expected = expect(traced, given, self.assumptions)
         else:
-            expected = expect_stored(traced, asked.inputs, self.assumptions)
+            expected = expect_stored(traced, given, self.assumptions)
         return {
             name: each.undecided_unless(is_finite) if traced[name].shape == held else each
             for name, each in expected.items()
@@ -277,15 +286,11 @@ class VisibleJudge:
         judge(claim, samples, self.tally, self.period)
 
     def _judge_whole(self, query: StepQuery, claim: Claim, sample: Sample) -> None:
-        def expectation(inputs: Mapping[str, Floats]) -> Mapping[str, Expected]:
-            return _where_defined(query, sample, self.oracle.expect_as_held(query, inputs))
-
         inputs, outputs = map(query.in_own_shapes, (sample.inputs, sample.outputs))
-        traced = self.oracle.trace(query, inputs)[1]
-        claim = replace(claim, expectation=expectation, traced=traced, terms=most_terms(traced))
         whole = Sample(sample.tensor, query.shape_of("param"), inputs, outputs)
+        own = Tally(is_hasty=self.tally.is_hasty, latest=self.tally.latest)
         try:
-            judge(claim, [whole], self.tally, self.period)
+            _judge_coupled(self.oracle, query, claim, whole, own, self.period)
         except Failure as failure:
             found = failure.violation
             if not found or sample.outputs[found.output].shape == outputs[found.output].shape:
@@ -293,7 +298,11 @@ class VisibleJudge:
             # The caller holds the array flat, and the index is into that.
             got = outputs[found.output]
             flat = replace(found, index=(int(np.arange(got.size).reshape(got.shape)[found.index]),))
+            if failure.finding:
+                raise replace(failure, violation=flat) from None
             raise outside_bound(flat, sample.tensor, failure.inputs) from None
+        finally:
+            self.tally.add(own)
 
     def _fast_accept(
         self,
@@ -313,6 +322,28 @@ class VisibleJudge:
 
     def forget_params(self) -> None:
         """Nothing is carried from step to step."""
+
+
+def _judge_coupled(
+    oracle: Oracle, query: StepQuery, claim: Claim, sample: Sample, tally: Tally, period: int
+) -> None:
+    """By the bounds, and then by the noise where those say little. `tally` is this step's alone."""
+    asked, traced = oracle.trace(query, sample.inputs)
+    is_large, is_wide = most_terms(traced) > MOST_WHOLE, outgrows_bounds(traced["param"])
+    is_vacuous = is_large and is_wide and oracle.assumptions.noise  # and it would cost the most
+    names = {name for name in traced if not (is_vacuous and name == "param")}
+
+    def expectation(inputs: Mapping[str, Floats]) -> Mapping[str, Expected]:
+        return _where_defined(query, sample, oracle.expect_as_held(query, inputs, names))
+
+    bounded = {name: each for name, each in traced.items() if name in names}
+    if outputs := {name: each for name, each in sample.outputs.items() if name in names}:
+        claim = replace(claim, expectation=expectation, traced=bounded, terms=most_terms(bounded))
+        judge(claim, [replace(sample, outputs=outputs)], tally, 1 if is_large else period)
+    found = tally.outputs.get("param")
+    is_sharp = tally.is_hasty and found is not None and 2 * found.telling > found.elements
+    if is_large or (is_wide and not is_sharp):
+        judge_change(traced, replace(sample, inputs=asked.inputs), oracle.assumptions, tally)
 
 
 def _where_defined(
@@ -357,6 +388,17 @@ class CarriedJudge:
         return expected
 
     def _judge_one(self, query: StepQuery, sample: Sample) -> None:
+        """The noise needs a state that is known, as it is in the first step."""
+        if (own := query.about(sample.shape)).couples:
+            traced = own.rule.trace(sample.shape, own.options, 0, {})
+            is_large = most_terms(traced) > MOST_WHOLE
+            is_fresh = sample.tensor not in self.carried and not (own.steps_taken or own.mode)
+            is_one_call = not any(name.startswith(EARLIER_GRAD) for name in sample.inputs)
+            if is_fresh and is_one_call and (is_large or outgrows_bounds(traced["param"])):
+                VisibleJudge(self.oracle, self.tally, self.period).judge([(query, sample)])
+            if is_large:
+                self.carried[sample.tensor] = {}
+                return
         expected = {"param": self.advance(query, sample)["param"]}
         judge_in_place(sample, expected, self.tally, {}, self._alike[sample.tensor])
 

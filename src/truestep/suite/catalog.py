@@ -38,6 +38,7 @@ from truestep.judge.failure import Refusal
 from truestep.spec.optim import get_rule, is_built_in
 from truestep.spec.optim.lbfgs import NAMES as LBFGS_NAMES
 from truestep.spec.optim.rule import Rule
+from truestep.spec.optim.sequences import is_joined
 from truestep.suite.lbfgs import row as lbfgs
 from truestep.suite.loop import catalog as loop
 from truestep.suite.programs import Program, program_optimizer, program_targets
@@ -65,7 +66,9 @@ _PACKAGES = (
         lbfgs.candidates,
         lbfgs.OMISSIONS,
     ),
-    _Package(loop.NAMES, loop.offered, loop.option_names, loop.loop_targets),
+    _Package(
+        loop.NAMES, loop.offered, loop.option_names, loop.loop_targets, omissions=loop.OMISSIONS
+    ),
 )
 
 
@@ -163,6 +166,8 @@ def black_box(target: Any, request: Request) -> BlackBox:
 
 
 def _find_subject(name: Any) -> Rule | _RowSubject:
+    if isinstance(name, str) and is_joined(name):  # it is in the package of the schedules
+        return _RowSubject(name, _SUBJECTS["constant"])
     if isinstance(name, str) and (package := _SUBJECTS.get(name.partition("@")[0])):
         return _RowSubject(name, package)
     return find_rule(name)
@@ -193,7 +198,7 @@ def _built_in(
             raise UsageError(
                 f"a rule of your own needs a target of your own, and not {library.name}"
             )
-        if are_named and rule.name not in offered:
+        if are_named and rule.name not in offered and not is_joined(rule.name):
             found.append(NotOffered(f"{target} has no {rule.name}", rule.name))
             continue
         only_ops = set(taken) - set(_arguments(library, rule))

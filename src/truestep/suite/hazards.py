@@ -12,7 +12,7 @@ from truestep.adapters.inputs.actions import Group, Inject, Start
 from truestep.adapters.inputs.layouts import place
 from truestep.adapters.inputs.space import Space, fit_shape
 from truestep.core.formats import Format
-from truestep.core.options import Options
+from truestep.core.options import Options, with_epsilon
 from truestep.judge.arrays import Array, floats
 from truestep.judge.failure import Failure, Refusal
 from truestep.spec.arithmetic.exact import ends
@@ -102,7 +102,7 @@ class Hazards:
             values = self._space.varied.get(str(name), ())
             if len(values) > 1 and "groups" in self._space.features:
                 groups = [
-                    Group(self._options(**{str(name): x}, lr=0.5), [i])
+                    Group(self._options(**{"lr": 0.5, str(name): x}), [i])
                     for i, x in enumerate(values[:2])
                 ]
                 run = self._target.start(Start([place(self._full(0.0)) for _ in groups], groups))
@@ -127,6 +127,7 @@ class Hazards:
 
     def _truth(self, options: Options, grad: float, state: Any) -> tuple[Any, dict[str, Any]]:
         """The ends of the true parameter and buffers, one step on from p = 1."""
+        options = with_epsilon(options, 2 * self._format.roundoff)
         param, new = spec.step(self._rule, self._full(1.0), self._full(grad), state, **options)
         buffers = {name: ends(x.flat[0]) for name, x in new.items() if name in self._rule.buffers}
         return ends(param.item()), buffers

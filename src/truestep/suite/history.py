@@ -11,12 +11,15 @@ from truestep.adapters.inputs import actions
 from truestep.adapters.inputs.cases import StepCase
 from truestep.adapters.inputs.layouts import GuardedArray
 from truestep.adapters.inputs.space import Space
+from truestep.adapters.inputs.sparse import thinned
 from truestep.bounds.verdict import Tally, Violation
 from truestep.core.formats import Format
 from truestep.judge.arrays import Array, floats, same_values
 from truestep.judge.elements import Sample
+from truestep.judge.encoded import Encoded
 from truestep.judge.failure import Failure, require_form, require_real
 from truestep.judge.rounded_stores import LEAST_FOR_BIAS, NEW_PARAM, judge_bias
+from truestep.judge.sparse import is_sparse
 from truestep.judge.steps import (
     EARLIER_GRAD,
     CarriedJudge,
@@ -24,8 +27,8 @@ from truestep.judge.steps import (
     Oracle,
     Running,
     StepQuery,
-    VisibleJudge,
 )
+from truestep.judge.stored_steps import StoredJudge, StoredSample
 from truestep.spec.arithmetic.expression import constant
 
 
@@ -38,6 +41,7 @@ class _Known:
     buffers: dict[str, Array] = field(default_factory=dict)
     has_stepped: bool = False  # where the count is shared, it may rise before the first gradient
     numbers: Mapping[str, Array] = field(default_factory=dict)  # the running ones that show
+    encoded: Mapping[str, Encoded] = field(default_factory=dict)  # what `buffers` has decoded
 
 
 class History:
@@ -83,9 +87,9 @@ class History:
         self._source: tuple[Run, list[_Known]] | None = None
         self._run = self._target.start(start)
 
-    def _judge_for(self, format: Format) -> VisibleJudge | CarriedJudge:
+    def _judge_for(self, format: Format) -> StoredJudge | CarriedJudge:
         """A tensor of another dtype can fail the row, but is no evidence for its pass."""
-        kind = VisibleJudge if self._shows_state else CarriedJudge
+        kind = StoredJudge if self._shows_state else CarriedJudge
         if format == self._format:
             return kind(self._oracle, self._tally, self._period)
         return kind(self._oracle.in_format(format), Tally(), self._period)
@@ -191,6 +195,11 @@ class History:
                 )
 
     def _step(self, grads: list[GuardedArray | None]) -> None:
+        terms = {}
+        if is_sparse(self._rule) and self._shows_state:
+            sparse = [each and thinned(each, self._calls) for each in grads]
+            terms = {i: each.terms().dense("grad") for i, each in enumerate(sparse) if each}
+            grads = [*sparse]
         given, before = self._call(grads), self._known
         earlier, self._earlier = self._earlier, []
         queries = self._queries(range(len(grads)) if self._rule.shares_count else given)
@@ -202,10 +211,17 @@ class History:
         for index, (old, new) in enumerate(zip(before, self._known, strict=True)):
             if index in given and old.param.size:
                 inputs = {"param": old.param, "grad": given[index], **old.buffers}
+                inputs |= {k: x.reshape(old.param.shape) for k, x in terms.get(index, {}).items()}
                 inputs |= {f"{EARLIER_GRAD}{n}": x[index] for n, x in enumerate(earlier, 1)}
                 inputs |= {NEW_PARAM: new.param} if self._rounding == "kahan" else {}
-                outputs = {"param": new.param, **new.buffers}
-                observed.append((queries[index], Sample(index, old.param.shape, inputs, outputs)))
+                written = new.encoded if "encodings" in self._space.features else {}
+                left_out = new.encoded.keys() - written.keys()
+                outputs = {"param": new.param}
+                outputs |= {name: x for name, x in new.buffers.items() if name not in left_out}
+                sample = StoredSample(
+                    index, old.param.shape, inputs, outputs, read=old.encoded, written=written
+                )
+                observed.append((queries[index], sample))
             elif changed := (
                 self._judge_move(index, old, "idle") if self._rule.idle else _difference(old, new)
             ):
@@ -266,7 +282,10 @@ class History:
             has_stepped = self._known[index].has_stepped
             shown = state.numbers if state and has_stepped and param.size else {}
             numbers = {name: each.copy() for name, each in shown.items()}
-            observed.append(_Known(param.copy(), counts[index], buffers, has_stepped, numbers))
+            encoded = {k: x for k, x in state.encoded.items() if k in buffers} if state else {}
+            observed.append(
+                _Known(param.copy(), counts[index], buffers, has_stepped, numbers, encoded)
+            )
         return observed
 
     def _buffers(self, state: State | None, index: int, count: int) -> dict[str, Array]:

@@ -8,22 +8,25 @@ from typing import Any
 
 import numpy as np
 
-from truestep.adapters.base import OptimizerTarget
+from truestep.adapters.base import OptimizerTarget, Run
 from truestep.adapters.inputs.actions import Group, Inject, Start
 from truestep.adapters.inputs.layouts import place
+from truestep.adapters.inputs.sparse import with_terms
 from truestep.adapters.inputs.values import tile
 from truestep.adapters.loading import find_rule
 from truestep.adapters.probe_options import find_space
+from truestep.adapters.probed import ProbedRun
 from truestep.adapters.state_mapping import probe
 from truestep.core.errors import UsageError
 from truestep.core.files import PathLike
 from truestep.core.options import Options, as_floats, rational
 from truestep.core.profiles import Profile
-from truestep.judge.arrays import Array
+from truestep.judge.arrays import Array, same_values
 from truestep.judge.case_files import load_case
 from truestep.judge.failure import Failure, Refusal, require_form
 from truestep.judge.recorded_step import Moment, RecordedStep
 from truestep.judge.results import Report, environment
+from truestep.judge.sparse import TERMS
 from truestep.judge.steps import Oracle
 from truestep.suite.catalog import black_box
 from truestep.suite.programs import connected
@@ -58,13 +61,20 @@ def _stepped(target: OptimizerTarget, step: RecordedStep, offset: int) -> Moment
     """What the target makes of the step's inputs, in their place in a parameter of its shape."""
     if (elements := math.prod(step.param_shape)) > _MOST_ELEMENTS:
         raise Refusal(f"its parameter has {elements:,} elements, past the limit of 2³¹")
+    coded = [*step.before.encoded.values(), *step.after.encoded.values()]
+    # Codes lie at their own places, which in a sample are not side by side.
+    places = coded[0].positions if coded else None
     shift, options = -offset % max(step.size, 1), as_floats(step.options)
     arrays = {name: tile(x, step.shape_of(name), shift) for name, x in step.before.arrays.items()}
+    for name, each in arrays.items() if places is not None and not step.couples else ():
+        each.reshape(-1)[places] = step.before.arrays[name]
     whole = _taken(target, step, options, arrays)
     for name, each in whole.arrays.items():
         require_form(name, each, step.shape_of(name), None)
-    window = slice(None) if step.couples else slice(offset, offset + step.size)
-    return replace(whole, arrays={x: y.reshape(-1)[window] for x, y in whole.arrays.items()})
+    flat = replace(whole, arrays={name: each.reshape(-1) for name, each in whole.arrays.items()})
+    if step.couples:
+        return flat
+    return flat.take(slice(offset, offset + step.size) if places is None else places)
 
 
 def _taken(
@@ -83,7 +93,11 @@ def _taken(
         saved = {k: float(x) for k, x in step.before.numbers.items() if k in step.rule.running}
         running = step.rule.numbers_after(options, 0) | saved
         run.inject(Inject(step.steps_taken, [buffers], running))
-    run.step([None if step.is_idle else place(arrays["grad"].astype(arrays["param"].dtype))])
+        _set_codes(run, step.before)
+    grad = None if step.is_idle else place(arrays["grad"].astype(arrays["param"].dtype))
+    if grad and "grad" + TERMS in arrays and target.takes_sparse:
+        grad = with_terms(grad.array, arrays["grad" + TERMS])
+    run.step([grad])
     after = {"param": run.params()[0]}
     if not target.shows_state:
         return Moment(after, {})
@@ -93,7 +107,18 @@ def _taken(
             raise Refusal(f"its state has no {name}")
     after |= {name: x for name, x in state.buffers.items() if name in step.after.arrays}
     numbers = {} if step.is_idle else {k: rational(x, k) for k, x in state.numbers.items()}
-    return Moment(after, numbers | ({} if state.count is None else {"step": Fraction(state.count)}))
+    numbers |= {} if state.count is None else {"step": Fraction(state.count)}
+    return Moment(after, numbers, {name: x for name, x in state.encoded.items() if name in after})
+
+
+def _set_codes(run: Run, saved: Moment) -> None:
+    if not isinstance(run, ProbedRun):
+        return
+    run.set_encoded(0, saved.encoded)
+    for name, now in run.states()[0].encoded.items():
+        old = saved.encoded.get(name)
+        if old is None or not same_values(now.take(old.positions).values(), saved.arrays[name]):
+            raise Refusal(f"its quantised {name} cannot be set to that of the case")
 
 
 def _is_fresh(step: RecordedStep) -> bool:

@@ -1,5 +1,6 @@
 """A row for an update rule."""
 
+import math
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -11,21 +12,22 @@ from truestep.adapters.identification.fitting import ignored_options
 from truestep.adapters.identification.search import identified_cause
 from truestep.adapters.inputs import edge_cases
 from truestep.adapters.inputs.cases import StepCase
-from truestep.adapters.inputs.space import MOST_REDUCED
 from truestep.adapters.numpy.optimizers import FunctionTarget
 from truestep.adapters.probe_options import describe_space, find_space, find_window
-from truestep.adapters.probed import ProbedTarget
-from truestep.adapters.state_mapping import probe, refuse_quantised
+from truestep.adapters.state_mapping import probe
 from truestep.bounds.verdict import Tally
 from truestep.core.formats import FLOAT32, HARDWARE_FORMATS, Format
 from truestep.judge.causes import fitting_variants
+from truestep.judge.encoded import CODES, UNJUDGED_CODES
 from truestep.judge.failure import Failure, Refusal, excuse_mix
-from truestep.judge.results import LATE_STATE, Counterexample, counterexample_of
+from truestep.judge.results import LATE_STATE, Counterexample, Result, counterexample_of
+from truestep.judge.sparse import is_sparse
 from truestep.judge.steps import Oracle
 from truestep.spec.optim.compensation import compensated
 from truestep.spec.optim.rule import RANKED_SHAPES, Rule
 from truestep.suite.hazards import Hazards
 from truestep.suite.history import History
+from truestep.suite.inputs.quantised_cases import quantised_cases, shorter_periods
 from truestep.suite.inputs.shrinking import simpler_step_cases
 from truestep.suite.inputs.strategies import generated_step_cases
 from truestep.suite.row import Row, Setup
@@ -43,14 +45,15 @@ class StepRow(Row[StepCase]):
             without |= {"mixed-dtypes"}
         space = find_window(target, find_space(target, self._format, without), self._format)
         found = probe(target, space, self._oracle, without)
-        if isinstance(found.target, ProbedTarget) and not target.shows_state:
-            refuse_quantised(found.target, space, self._format)
+        self._codes = found.quantisation
+        if self._codes and self._codes.problem and not self._codes.most_plain:
+            raise Refusal(self._codes.reason)
         self._target, self._space, self._mapping = found.target, found.space, found.mapping
         self._rule, self._extra_cases = target.binding.rule, list(found.extra_cases)
         self._caveats = list(found.caveats)  # notes on what a pass leaves out
         self._notes += filter(None, [target.binding.advice, *target.notes, *found.notes])
         if not rule.is_elementwise:
-            self._caveats.append(f"no tensor had more than {MOST_REDUCED:,} elements")
+            self._extra_cases += edge_cases.matrix_cases(rule)
         name, may_vary = target.binding.window_argument, "accumulation" not in without
         if name and may_vary and space.window == 1 and "accumulation" not in space.features:
             self._caveats.append(f"no accumulation was seen with {name}, so none was judged")
@@ -64,6 +67,22 @@ class StepRow(Row[StepCase]):
             self._extra_cases += map(steps, (0.0, 1.0))
         elif isinstance(target, FunctionTarget):
             self._choose_reading()
+
+    def run(self) -> Result:
+        """A pass on small or dense tensors says nothing of quantised state or a sparse gradient."""
+        result = super().run()
+        if result.verdict == "pass" and is_sparse(self._rule) and not self._target.shows_state:
+            reason = "its state was not found, so every gradient stored all of its elements"
+            return replace(result, verdict="undecided", reason=reason)
+        if not self._codes or result.verdict == "fail":
+            return result
+        if self._codes.problem:
+            raise Refusal(self._codes.reason)
+        if "encodings" not in self._space.features:
+            return replace(result, notes=[*result.notes, UNJUDGED_CODES])
+        if result.verdict == "pass" and not any(x.endswith(CODES) for x in result.resolution):
+            return replace(result, verdict="undecided", reason="no case had quantised state")
+        return result
 
     def _choose_reading(self) -> None:
         """One algorithm may keep a buffer with either sign, or be handed x or y."""
@@ -82,6 +101,8 @@ class StepRow(Row[StepCase]):
 
     def _fixed_cases(self) -> Iterable[StepCase]:
         cases = list(edge_cases.step_cases(self._rule))
+        if self._codes and not self._codes.problem:
+            cases += quantised_cases(self._rule, cases, self._codes)
         if "mixed-dtypes" in self._space.features:
             cases += edge_cases.mixed_cases(self._rule, self._format)
         if "accumulation" in self._space.features:
@@ -102,9 +123,18 @@ class StepRow(Row[StepCase]):
         return (replace(self._space.fit(each), seed=self._setup.seed) for each in cases)
 
     def _play(self, case: StepCase, oracle: Oracle, tally: Tally) -> None:
+        codes, largest = self._codes, max(math.prod(each.shape) for each in case.tensors)
+        if codes and codes.problem and largest > codes.most_plain:
+            raise Refusal(codes.reason)
         try:
             self._history(case, oracle, tally)
         except Failure as failure:
+            filled = [replace(x, shape=tuple(n or 1 for n in x.shape)) for x in case.tensors]
+            is_undefined = not self._rule.is_elementwise and filled != [*case.tensors]
+            if failure.kind == "raised" and is_undefined:  # an empty tensor has no mean
+                self._play(replace(case, tensors=tuple(filled)), oracle, tally)
+                self._hazards.add("it raises on an empty tensor")
+                return
             if other := next((each.dtype for each in case.tensors if each.dtype), None):
                 alone = replace(case, tensors=tuple(replace(x, dtype=other) for x in case.tensors))
                 excuse_mix(failure, other, partial(self._history, alone, oracle, Tally()))
@@ -118,7 +148,9 @@ class StepRow(Row[StepCase]):
         return self._target if is_own else self._target.accumulating(case.window) or self._target
 
     def _simpler(self, case: StepCase) -> Iterable[StepCase]:
-        return () if case in self._costly_cases() else simpler_step_cases(case, self._space)
+        if case not in self._costly_cases():
+            yield from shorter_periods(case) if self._codes else ()
+            yield from simpler_step_cases(case, self._space)
 
     def _counterexample(self, case: StepCase, failure: Failure, first: StepCase) -> Counterexample:
         fields: dict[str, Any] = {}

@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 from typing import Any, ClassVar, Self
@@ -12,6 +12,7 @@ from truestep.core.errors import UsageError
 from truestep.core.files import PathLike
 from truestep.core.formats import BINARY128, FLOAT16, FLOAT32, HARDWARE_FORMATS, Format
 from truestep.core.recipes import Recipe, get_recipe, is_emulated
+from truestep.core.shapes import Shape
 from truestep.training.optimizer_config import KINDS, OptimizerConfig
 from truestep.training.schedule_config import LRSchedule, read_schedule
 from truestep.training.settings import (
@@ -213,7 +214,7 @@ class TrainingConfig(Settings):
     def estimate_memory_mb(self, num_params: int, dim: int, dtype: object = "float32") -> int:
         """For a model whose widest tensor has `dim` numbers for each example."""
         count = whole(least=0, most=2**256)
-        sizes = count("num_params", num_params), self.batch_size * count("dim", dim)
+        sizes = [(count("num_params", num_params),)], self.batch_size * count("dim", dim)
         return _megabytes(sum(memory_parts(self.optimizer, self.recipe(dtype), *sizes).values()))
 
     def check_memory_budget(self, num_params: int, dim: int, dtype: object = "float32") -> int:
@@ -258,19 +259,22 @@ def _held_bytes(format: Format) -> int:
 def memory_parts(
     optimizer: OptimizerConfig,
     recipe: Recipe,
-    parameters: int,
+    shapes: Sequence[Shape],
     batch_elements: int,
     size: Callable[[Format], Fraction | int] = _held_bytes,
 ) -> dict[str, Fraction | int]:
-    """The bytes of each part, if a number of a format takes `size(format)`."""
+    """The bytes of each part, for parameters of `shapes`, if a number takes `size(format)`."""
     copy = size(recipe.compute) if recipe.compute != recipe.storage else 0
-    buffers = KINDS[optimizer.kind].buffer_count(optimizer.arguments())
-    buffers += recipe.rounding == "kahan"
+    parameters = sum(map(math.prod, shapes))
+    kept = parameters * (recipe.rounding == "kahan")
+    for shape in shapes:
+        own = optimizer.for_shape(shape)
+        kept += KINDS[own.kind].state_size(own.arguments(), shape)
     is_widened = optimizer.kind == "lbfgs" and FLOAT32.contains(recipe.state)
     return {
         "parameters": parameters * (size(recipe.storage) + copy),
         "gradients": parameters * size(recipe.compute),
-        "optimizer": parameters * buffers * size(FLOAT32 if is_widened else recipe.state),
+        "optimizer": kept * size(FLOAT32 if is_widened else recipe.state),
         "activations": _ACTIVATIONS * batch_elements * size(recipe.compute),
     }
 

@@ -17,12 +17,13 @@ from truestep.graph.state import State
 from truestep.impl import optim
 from truestep.impl.numbers import double
 from truestep.impl.optim.arguments import Unscaled
+from truestep.impl.optim.combined import Combined, saved_parts
+from truestep.impl.optim.saving import drop_rounding
 from truestep.impl.optim.schedule_free import Averaging
-from truestep.impl.optim.stepping import COMPENSATION
 from truestep.training.arrays import converted, in_compute_format
 from truestep.training.batches import MicroBatch
 from truestep.training.config import TrainingConfig
-from truestep.training.optimizer_config import KINDS
+from truestep.training.optimizer_config import KINDS, OptimizerConfig
 
 _FIRST_SCALE_EXPONENT = 16
 
@@ -140,9 +141,8 @@ class Learner:
         other = Learner(self.state, self.config, recipe, self._seed)
         saved = self.optimizer.state_dict()
         if recipe.rounding != self.recipe.rounding:
-            del saved["rounding"]
-            for buffers in saved["state"].values():
-                buffers.pop(COMPENSATION, None)
+            for part in saved_parts(saved):
+                drop_rounding(part)
         other.optimizer.load_state_dict(saved)
         other.steps = self.steps
         if other.scaler and self.scaler:
@@ -214,14 +214,28 @@ def _gradient_format(recipe: Recipe) -> Format:
     return next((each for each in roomy if each.contains(wider)), wider)
 
 
-def _optimizer(state: State, config: TrainingConfig, recipe: Recipe, seed: int) -> optim.Optimizer:
-    arguments = config.optimizer.arguments()
-    if config.optimizer.kind == "lbfgs":
+def _optimizer(
+    state: State, config: TrainingConfig, recipe: Recipe, seed: int
+) -> optim.Optimizer | Combined:
+    params, shares = list(state.trainable.values()), dict[OptimizerConfig, list[int]]()
+    for at, param in enumerate(params):
+        shares.setdefault(config.optimizer.for_shape(param.shape), []).append(at)
+    parts = [  # each numbers its parameters from 0, so it needs random bits of its own
+        (_built(own, [params[at] for at in positions], recipe, seed ^ number), positions)
+        for number, (own, positions) in enumerate(shares.items())
+    ]
+    return Combined(parts) if len(parts) > 1 else parts[0][0]
+
+
+def _built(
+    config: OptimizerConfig, params: list[Tensor], recipe: Recipe, seed: int
+) -> optim.Optimizer:
+    arguments = config.arguments()
+    if config.kind == "lbfgs":
         if recipe.loss_scaling or recipe.rounding != "nearest" or recipe.state != recipe.storage:
             raise UsageError(
                 f"lbfgs takes no loss scaling, rounding or state format, so it cannot run {recipe}"
             )
     else:
         arguments |= {"state_dtype": recipe.state, "rounding": recipe.rounding, "seed": seed}
-    kind = KINDS[config.optimizer.kind]
-    return kind(list(state.trainable.values()), format=recipe.storage, **arguments)
+    return KINDS[config.kind](params, format=recipe.storage, **arguments)

@@ -5,11 +5,23 @@ from dataclasses import dataclass
 from fractions import Fraction
 from typing import Any, ClassVar, Self
 
+import numpy as np
+
 from truestep.core import attributes as read
 from truestep.core import options as rules
 from truestep.core.errors import UsageError, unknown
+from truestep.core.shapes import Shape
 from truestep.impl.optim import OPTIMIZERS
-from truestep.training.settings import Settings, choice, decimal, flag, is_none, real, setting
+from truestep.training.settings import (
+    DecimalText,
+    Settings,
+    choice,
+    decimal,
+    flag,
+    is_none,
+    real,
+    setting,
+)
 
 # Each of our optimizers is a kind, by its rule's name. Only SGD is two, without and with momentum.
 KINDS = dict(sorted({**OPTIMIZERS, "sgd_momentum": OPTIMIZERS["sgd"]}.items()))
@@ -42,6 +54,12 @@ def _decay_factor(name: str, value: Any) -> Fraction:
     if not 0 <= (number := read.real(name, value)) < 1:
         raise UsageError(f"{name} must be at least 0 and below 1, not {value!r}")
     return number
+
+
+def _as_written(value: Any) -> Any:
+    if isinstance(value, tuple | list):
+        return type(value)(map(_as_written, value))
+    return None if is_none(value) else decimal(value)
 
 
 def _table(name: str, value: Any) -> Mapping[str, Any]:
@@ -89,13 +107,20 @@ class OptimizerConfig(Settings):
     def arguments(self) -> dict[str, Any]:
         """Every option of the rule, exactly, under the name that its constructor takes."""
         rule = KINDS[self.kind].declared_options()
-        defaults = {name: decimal(value) for name, value in rule.defaults.items()}
+        defaults = {name: _as_written(value) for name, value in rule.defaults.items()}
         return rule.resolve({**defaults, **self._from_fields(), **self.options})
 
+    def for_shape(self, shape: Shape) -> Self:
+        """What steps a parameter of this shape. Muon leaves all but matrices to AdamW."""
+        return self.updated({"kind": "adamw"}) if self.kind == "muon" and len(shape) != 2 else self
+
     def _unread(self) -> list[str]:
-        """The fields that this kind's rule has no use for."""
+        """The fields that this kind has no use for."""
+        taken = self._from_fields() | self.for_shape(())._from_fields()
         option_of = {"momentum": "momentum", "beta1": "betas", "beta2": "betas", "epsilon": "eps"}
-        return [name for name, option in option_of.items() if option not in self._from_fields()]
+        if self.kind != "lbfgs":  # whose decay the trainer adds to the loss
+            option_of["weight_decay"] = "weight_decay"
+        return [name for name, option in option_of.items() if option not in taken]
 
     def _from_fields(self) -> dict[str, Any]:
         offered = {
@@ -107,7 +132,9 @@ class OptimizerConfig(Settings):
         rule = KINDS[self.kind].declared_options()
         if self.kind == "sgd_momentum" or rule.defaults.get("momentum"):
             offered["momentum"] = self.momentum
-        return {x: y for x, y in offered.items() if x in rule.options}
+        # A field cannot stand for more numbers than it has, such as AdEMAMix's three betas.
+        lengths = {name: np.size(default) for name, default in rule.defaults.items()}
+        return {x: y for x, y in offered.items() if np.size(y) == lengths.get(x)}
 
     def _option(self, name: str, value: Any) -> Any:
         rule, taken = KINDS[self.kind].declared_options(), self._from_fields()
@@ -119,4 +146,6 @@ class OptimizerConfig(Settings):
             raise unknown(f"{self.kind} option", name, (x for x in rule.options if x not in taken))
         if rule.options[name].kind == "flag":
             return flag(name, value)
-        return rule.options[name].read(name, None if is_none(value) else decimal(value))
+        if rule.options[name].kind == "tuple" and isinstance(value, str):  # as --set gives it
+            value = [DecimalText(each.strip()) for each in value.strip("[]() ").split(",")]
+        return rule.options[name].read(name, _as_written(value))

@@ -160,6 +160,8 @@ def plain(value: Any) -> Any:
         return value.as_dict()
     if isinstance(value, Mapping):
         return {name: plain(each) for name, each in value.items()}
+    if isinstance(value, tuple):
+        return list(map(plain, value))
     if not isinstance(value, Fraction):
         return value
     is_float = abs(value) < 10**308 and Fraction(repr(float(value))) == value
@@ -211,4 +213,6 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 def _no_null(value: Any) -> Any:
     if isinstance(value, Mapping):
         return {name: _no_null(each) for name, each in value.items()}
+    if isinstance(value, list):
+        return list(map(_no_null, value))
     return "none" if value is None else value

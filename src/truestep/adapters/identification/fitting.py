@@ -97,7 +97,9 @@ def _probes(space: Space) -> Iterator[StepCase]:
     yield _case({**defaults, "lr": first["lr"]}, "normal")
     late = (replace(_STEPS[0], absent=frozenset({1})), *_STEPS[1:3])
     yield replace(_case(first), tensors=(Tensor((1,)), Tensor((PERIOD,), seed=1)), steps=late)
-    # Some optimizers treat matrices or kernels apart, and no rule here does.
+    if space.rule.uses_step(first):  # it may change its course after some steps, as RAdam does
+        yield replace(_case(first), steps=_STEPS[:2], rounds=5)
+    # Some optimizers treat matrices or kernels apart.
     yield replace(_case(first), tensors=(Tensor((2, 2)), Tensor((2, 1, 2, 1))), steps=_STEPS[:2])
 
 
@@ -129,9 +131,9 @@ def ignored_options(
                         yield _same_results(first, second)
 
     def is_ignored(name: str) -> bool:
-        # An option may act on some ranks only, or only now and then, as inside a sign.
+        # An option may act on some ranks only, or only late, or now and then inside a sign.
         tensors = tuple(Tensor(x, seed=len(x)) for x in (*RANKED_SHAPES, (67,)))
-        varied = replace(_case({}, "normal"), tensors=tensors, period=67)
+        varied = replace(_case({}, "normal"), tensors=tensors, period=67, rounds=3)
         alike = (each for case in (_case({}), varied) for each in comparisons(name, case))
         return next(alike, False) and all(alike)
 

@@ -19,6 +19,7 @@ FEATURES = (
     "modes",
     "mixed-dtypes",
     "accumulation",
+    "encodings",
     "frozen-inputs",
 )
 

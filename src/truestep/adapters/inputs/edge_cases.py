@@ -52,6 +52,9 @@ def mixed_cases(rule: Rule, format: Format) -> Iterator[StepCase]:
         # With values that round, an option or a buffer in the other tensor's dtype shows.
         steps = (first, replace(second, reload=True))
         yield StepCase((non_dyadic(rule, full),), (foreign, own), steps, "zero_param")
+        if any(None in x for x in rule.options.defaults.values() if isinstance(x, tuple)):
+            # Each tensor has the ε of its own dtype.
+            yield StepCase((rule.options.defaults,), (foreign, own), _TWO_STEPS, "near_eps")
 
 
 def window_cases(rule: Rule) -> Iterator[StepCase]:
@@ -62,6 +65,13 @@ def window_cases(rule: Rule) -> Iterator[StepCase]:
     yield replace(
         case, groups=(rule.options.defaults,), tensors=tensors, values="zero_param", window=3
     )
+
+
+def matrix_cases(rule: Rule) -> Iterator[StepCase]:
+    """For a rule that couples elements: past a tile on both axes, with no repeated value."""
+    options = rule.options.defaults | {"lr": dyadic(rule)["lr"]}
+    for shape in ((131, 259), (197, 130)):
+        yield StepCase((options,), (Tensor(shape),), _TWO_STEPS, "tiny_param", period=2**16)
 
 
 def plain_case(rule: Rule) -> StepCase:
@@ -110,6 +120,8 @@ def _histories(rule: Rule, case: StepCase) -> Iterator[StepCase]:
     for other in (rule.options.defaults, corners(rule)[-1]):
         grouped = replace(case, groups=(case.groups[0], other), tensors=in_two_groups)
         yield replace(grouped, steps=(first, replace(second, reload=True)))
+    # A rule may change its course after some steps, as RAdam does.
+    yield replace(case, tensors=case.tensors[:1], values="zero_param", rounds=3)
     for index in range(2):  # a whole group is frozen, or holds no elements
         frozen = replace(first, absent=frozenset({index}))
         yield replace(grouped, steps=(frozen, replace(second, reload=True), frozen))
@@ -121,7 +133,8 @@ def _histories(rule: Rule, case: StepCase) -> Iterator[StepCase]:
             replace(x, evaluate=True, absent=frozenset({at})) for at, x in enumerate(case.steps)
         )
         yield replace(case, groups=(options,), values="normal", steps=tuple(evaluating))
-    slow = {"betas": (0.99, 0.99999), "lr_decay": 1e-3}
+    declared = rule.options.options.items()
+    slow = {k: max(choices(rule, k)) for k, x in declared if x.is_below_one} | {"lr_decay": 1e-3}
     late = replace(case, tensors=(Tensor((5,)),), values="zero_param", steps=(first,))
     for start in LATE_STARTS:
         yield replace(late, start=start, groups=(rule.options.defaults,), steps=_TWO_STEPS)

@@ -79,7 +79,7 @@ class Space:
             tensors=tuple(
                 replace(
                     each,
-                    shape=self._shape(each.shape),
+                    shape=self._shape(each.shape, case.period),
                     group=min(used.index(each.group), len(groups) - 1),
                     layouts=fit_layouts(each.layouts, features),
                     dtype=each.dtype if "mixed-dtypes" in features else None,
@@ -90,8 +90,9 @@ class Space:
             start=case.start if "late-states" in features else 0,
         )
 
-    def _shape(self, shape: Shape) -> Shape:
-        if self.rule.is_elementwise:
+    def _shape(self, shape: Shape, period: int) -> Shape:
+        """A large tensor that repeats no pattern is made for the compiled bounds and the noise."""
+        if self.rule.is_elementwise or period >= math.prod(shape) > MOST_REDUCED:
             return fit_shape(self.rule, shape)
         if math.prod(shape) > MOST_REDUCED:
             shape = (MOST_REDUCED,) if len(shape) == 1 else (65, 63)

@@ -9,6 +9,7 @@ from numpy.random import Generator
 
 from truestep.adapters.inputs.cases import Step, StepCase, Tensor
 from truestep.core.formats import Format
+from truestep.core.options import with_epsilon
 from truestep.core.shapes import Shape
 from truestep.judge.arrays import Array
 from truestep.spec.optim.rule import Rule
@@ -143,7 +144,8 @@ class StepValues:
         if kind in ("zero_param", "tiny_param"):
             return noise
         if kind == "near_eps":
-            return np.asarray(noise * (options.get("eps") or 1e-8))
+            eps = with_epsilon(options, 2 * float(self._own(tensor).roundoff)).get("eps")
+            return np.asarray(noise * ((eps[0] if isinstance(eps, tuple) else eps) or 1e-8))
         if kind == "cancelling":
             decay = (options.get("weight_decay") or 1.0) * (1 if options.get("maximize") else -1)
             return np.asarray(

@@ -40,6 +40,7 @@ _HELPERS = (
 class OptaxLibrary(FactoryLibrary, JaxLibrary):
     name, has_ops = "optax", False
     optimizer_module = ("optax", "optax", "import optax")
+    submodules = ("contrib",)
     count_name = "count"
     state_names: ClassVar[Names] = {
         "momentum_buffer": "trace",

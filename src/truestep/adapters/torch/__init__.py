@@ -147,11 +147,13 @@ class TorchLibrary(Library):
         origin, found = self.optimizer(rule), dict[str, OptimizerTarget | str]()
         others = {name: x for name, x in settings.items() if name not in PATH_FLAGS}
         for path, flags in chosen_paths(settings).items():
-            if flags["fused"] and "fused" not in self.argument_names(rule):
+            taken = self.argument_names(rule)
+            if path in flags and path not in taken:
                 bind(origin, rule, others, renames)  # a bad setting is still an error
-                found[path] = f"{origin.name} has no fused path"
+                found[path] = f"{origin.name} has no {path} path"
             else:
-                chosen = {"fused": True} if flags["fused"] else {"foreach": flags["foreach"]}
+                flag = "fused" if flags["fused"] else "foreach"
+                chosen = {flag: flags[flag]} if flag in taken else {}
                 binding = bind(origin, rule, others | chosen, renames)
                 found[path] = TorchTarget(binding, path, self.state_map(rule))
         return found

@@ -2,11 +2,10 @@
 
 import inspect
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
-from numbers import Real
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,14 +14,18 @@ import torch
 from truestep.adapters.devices import current_device
 from truestep.adapters.inputs.actions import Group, Inject, Start
 from truestep.adapters.inputs.layouts import GuardedArray, place
+from truestep.adapters.inputs.sparse import SparseGradient, as_sparse
 from truestep.adapters.libraries import get_library
 from truestep.adapters.optimizers import ClassRun, class_features
 from truestep.adapters.probe_options import starting_options
 from truestep.adapters.probed import ProbedRun, ProbedTarget
+from truestep.adapters.torch.quantised import Quantised, parts_of, quantised_state
 from truestep.adapters.transcript import Transcript
 from truestep.core.formats import BFLOAT16, FLOAT32, Format
 from truestep.judge.arrays import Array, to_numpy
+from truestep.judge.encoded import SCALE, Encoded
 from truestep.judge.failure import Failure, Refusal
+from truestep.judge.sparse import is_sparse
 
 _EAGER = (
     "torch.compile was switched off, since each of hundreds of cases would compile; "
@@ -53,7 +56,7 @@ class Traits(NamedTuple):
 class TorchTarget(ProbedTarget):
     traits: Traits = field(default_factory=Traits)
 
-    sharer = "group"
+    sharer, reads_codes, takes_sparse = "group", True, True
 
     @property
     def notes(self) -> Sequence[str]:
@@ -74,11 +77,20 @@ class TorchTarget(ProbedTarget):
 class TorchRun(ClassRun, ProbedRun):
     def __init__(self, target: TorchTarget, start: Start) -> None:
         self._traits, transcript = target.traits, Transcript(get_library("torch"))
-        transcript.prepare("params = list(map(torch.nn.Parameter, $params))", params=start.params)
+        self._binding = target.binding
+        params = list(map(self._handed, start.params))
+        transcript.prepare("params = list(map(torch.nn.Parameter, $params))", params=params)
         ProbedRun.__init__(self, target.state_map)
         ClassRun.__init__(self, transcript, target.binding, start.groups)
         self._step_line = _step_line(target.binding.origin.unwrapped, target.traits.compiles)
         self._count_seeds_from(1)
+
+    def _handed(self, placed: GuardedArray) -> GuardedArray:
+        """With no storage offset, as in a reproduction, since that matters to a sparse kernel."""
+        is_plain = placed.layout == "contiguous" and current_device() == "cpu"
+        if is_plain and is_sparse(self._binding.rule):
+            return replace(placed, buffer=placed.buffer[placed.offset :], offset=0)
+        return placed
 
     def _count_seeds_from(self, number: int) -> None:
         """With its number as the seed, a step is the same in a run that took over a state."""
@@ -89,8 +101,15 @@ class TorchRun(ClassRun, ProbedRun):
     def _step(self, grads: Sequence[GuardedArray | None]) -> None:
         self._before_step()
         for index, grad in enumerate(grads):
-            self.transcript.prepare(f"params[{index}].grad = $grad", grad=grad)
+            self._set_gradient(f"params[{index}].grad", grad)
         self._apply()
+
+    def _set_gradient(self, name: str, grad: GuardedArray | None) -> None:
+        if grad is None or not (isinstance(grad, SparseGradient) or is_sparse(self._binding.rule)):
+            return self.transcript.prepare(f"{name} = $grad", grad=grad)
+        sparse = as_sparse(grad)
+        made = f"torch.sparse_coo_tensor($indices, $values, {sparse.shape}, check_invariants=True)"
+        self.transcript.prepare(f"{name} = {made}", indices=place(sparse.indices), values=sparse)
 
     def _apply(self, comment: str = "") -> None:
         try:
@@ -118,7 +137,20 @@ class TorchRun(ClassRun, ProbedRun):
         return state if isinstance(state, dict) else None
 
     def held(self, tensor: int, shared: bool = False) -> dict[Any, Array]:
-        return dict(_arrays(self._holder(tensor, shared) or {}))
+        parts = parts_of(self._holder(tensor, shared) or {}, nested=not shared)
+        return {key: to_numpy(each, "state") for key, _, each in parts}
+
+    def _quantised(self, tensor: int) -> dict[str, Quantised]:
+        param, rule = self._params[tensor], self._binding.rule
+        return quantised_state(self._optimizer, param, param.numel(), rule, self._map.layouts)
+
+    def encoded(self, tensor: int) -> dict[str, Encoded]:
+        return {name: each.read() for name, each in self._quantised(tensor).items()}
+
+    def set_encoded(self, tensor: int, saved: Mapping[str, Encoded]) -> None:
+        for name, each in self._quantised(tensor).items():
+            if name in saved and saved[name].block == each.block:
+                each.write(saved[name])
 
     def set_rate(self, rate: float) -> None:
         """A rate that is a tensor is filled, as torch's schedulers do."""
@@ -135,12 +167,15 @@ class TorchRun(ClassRun, ProbedRun):
         transcript = self.transcript
         # One step makes the optimizer build its state, in the types that it wants.
         transcript.prepare("values = [p.detach().clone() for p in params]")
-        transcript.prepare("for p in params: p.grad = torch.ones_like(p)")
+        layout = ".to_sparse()" * is_sparse(self._binding.rule)
+        transcript.prepare(f"for p in params: p.grad = torch.ones_like(p){layout}")
         self._apply("  # builds the state, which is then replaced")
         transcript.prepare("for p, value in zip(params, values): p.detach().copy_(value)")
         for tensor, buffers in enumerate(late.buffers):
-            for name, placed in buffers.items():
-                self._assign(tensor, False, self._map.buffers[name], placed)
+            # Codes are left as that step made them. The next is judged from what they hold.
+            quantised = self._quantised(tensor)
+            for name in (each for each in buffers if each not in quantised):
+                self._assign(tensor, False, self._map.buffers[name], self._handed(buffers[name]))
             for count in self._map.counts:
                 self._assign(tensor, count.shared, count.key, late.steps_taken + count.offset)
             for key, number in ((self._map.running[k], x) for k, x in late.running.items()):
@@ -166,6 +201,14 @@ class TorchRun(ClassRun, ProbedRun):
     def zero_params(self) -> None:
         self.transcript.prepare("for p in params: p.detach().zero_()")
 
+    def _shown_source(self, failure: Failure) -> str:
+        tensor, found = failure.tensor or 0, failure.violation
+        name = found.output.removesuffix(SCALE) if found else "param"
+        if not found or name == "param" or not (own := self._quantised(tensor).get(name)):
+            return super()._shown_source(failure)
+        at = np.arange(own.size).reshape(self._params[tensor].shape)[found.index]
+        return own.source(self._param_source(tensor), int(at), name != found.output)
+
     def _state_source(self, tensor: int, name: str | None) -> str:
         key = "" if name is None else f"[{self._map.buffers[name]!r}]"
         return f"optimizer.state[params[{tensor}]]{key}"
@@ -178,17 +221,6 @@ def _step_line(kind: Any, compiles: bool) -> str:
     needs_closure = closure is not None and closure.default is closure.empty
     stance = 'with torch.compiler.set_stance("force_eager"): ' * compiles
     return f"{stance}optimizer.step({'lambda: torch.zeros(())' * needs_closure})"
-
-
-def _arrays(holder: Mapping[Any, Any]) -> Iterator[tuple[Any, Array]]:
-    for key, each in holder.items():
-        if hasattr(each, "__tensor_flatten__"):  # a subclass that wraps other tensors
-            inner = each.__tensor_flatten__()[0]
-            yield from _arrays({f"{key}.{name}": getattr(each, name) for name in inner})
-        elif torch.is_tensor(each) and each.layout == torch.strided:
-            yield key, to_numpy(each, "state")
-        elif isinstance(each, Real):
-            yield key, np.array(float(each))
 
 
 def with_traits(target: TorchTarget) -> TorchTarget:

@@ -103,7 +103,7 @@ class Plan:
                 (x.negative, tuple(map(numbers, x.factors)), tuple(map(numbers, x.divisors)))
                 for x in terms
             )
-        elif primitive in (*_WITH_NUMBERS, "extra_roundings", "shared", "widened_range"):
+        elif primitive in (*_WITH_NUMBERS, "extra_roundings", "shared", "widened_range", "any_of"):
             detail = node.attribute
         names: list[Any] = [*arguments]
         if primitive == "variable":

@@ -57,15 +57,29 @@ def group_limit(count: Any, size: int, squares: Any = ()) -> Any:
     return _GROUP_LIMIT + (most - _GROUP_LIMIT) * np.clip(shared, count**-0.5, 1)
 
 
+class Origin(NamedTuple):
+    """A result that is these values plus the truth. Adding them errs by `share` of the larger."""
+
+    values: Array
+    share: float
+
+
 class Errors:
     """One piece, as a matrix. A vector is folded into several rows."""
 
-    def __init__(self, piece: Piece, result: Array, assumed: Assumptions) -> None:
+    def __init__(
+        self, piece: Piece, result: Array, assumed: Assumptions, origin: Origin | None = None
+    ) -> None:
         self.piece, self._whole, self.size = piece, result.shape, result.size
         self.is_folded = math.prod(result.shape[:-1]) == 1
         self.width = row_length(piece.true.shape) if self.is_folded else piece.true.shape[-1]
-        given = result[(*piece.box, ...)].astype(piece.true.dtype)
-        self.true, self.got = self._matrix(piece.true), self._matrix(given)
+        given, self.true = result[(*piece.box, ...)], self._matrix(piece.true)
+        self.sizes = None  # what a resolution is relative to, if not to the truth
+        if origin:
+            old, new = origin.values[(*piece.box, ...)].astype(float), given.astype(float)
+            given, old = new - old, self._matrix(old).astype(piece.true.dtype)
+            self.sizes = np.maximum(abs(old + self.true), abs(self.true))
+        self.got = self._matrix(given.astype(piece.true.dtype))
         self.is_glance, self.is_decided = piece.magnitude is not None, np.True_
         self.runs = self._matrix(piece.runs) - self.true
         if piece.magnitude is not None:
@@ -73,7 +87,8 @@ class Errors:
         else:
             self.spread = _root_mean_square(self.runs)
             largest = float(min(assumed.result_format.largest, FLOAT64.largest))
-            self.is_decided = abs(self.true) + ELEMENT_LIMIT * self.spread <= largest
+            reach = abs(self.true) if self.sizes is None else self.sizes
+            self.is_decided = reach + ELEMENT_LIMIT * self.spread <= largest
             if not self.is_decided.all():
                 self.true, self.got, self.runs, self.spread = (
                     np.where(self.is_decided, each, 0)
@@ -88,6 +103,12 @@ class Errors:
             self.stored = np.where(abs(self.true) < least, 0, kept) - self.true
         self.spread += np.finfo(self.true.dtype).smallest_normal
         self.store = _half_ulps(self.got, assumed)
+        if origin and self.sizes is not None:
+            # A step below half an ulp is lost, so these errors may all lean one way.
+            self.sizes = np.where(self.is_decided, self.sizes, 0)
+            added = origin.share * np.where(self.is_decided, np.maximum(abs(old), self.sizes), 0)
+            self.store = 3 * self.store + added
+            self.stored = np.copysign(self.store, self.true)
         self.error = self.got - self.true
         self.excess = abs(self.error)
         self.excess -= self.store
@@ -225,10 +246,13 @@ def _evidence(errors: Errors, true: Array, strength: Array, limits: Any) -> tupl
     if not (is_moving := strength > 0).all():
         # A zero that no run gives may only have cancelled in the truth's own arithmetic.
         is_moving = np.asarray(errors.true.any(1) | np.any(errors.runs.all(0), 1))
+    is_faint = is_moving & ~(strength > errors.width * (LONE_LIMIT * errors.piece.understated) ** 2)
+    if errors.sizes is not None:
+        sizes = errors.sizes / (errors.spread + errors.store)
+        strength = _dot(sizes, sizes)
     strength = strength / errors.piece.understated**2
     resolutions = limits * np.sqrt(errors.width / strength)
     evidence.count_rows(Measures(resolutions, resolutions, is_moving.astype(float)))
-    is_faint = is_moving & ~(strength > errors.width * LONE_LIMIT**2)
     return evidence, int(np.count_nonzero(is_faint))
 
 

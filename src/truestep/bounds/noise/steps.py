@@ -17,6 +17,7 @@ from truestep.bounds.interval import upward
 from truestep.bounds.stages import Range, Stages
 from truestep.bounds.truth import true_value
 from truestep.bounds.walk import SHORTEST_PART, coefficient_bound
+from truestep.core.errors import UsageError
 from truestep.core.formats import FLOAT32, FLOAT64, TF32, Format
 from truestep.core.profiles import Assumptions, at_least
 from truestep.core.shapes import Shape
@@ -156,6 +157,8 @@ class Lowering:
             return self._step("flush", value, detail=limit, held=value.held)
         if primitive in ("total", "dot"):
             return self._round(self._sum(node, range), compute, range)
+        if primitive == "any_of" and node.attribute and not node.attribute.contains(compute):
+            raise UsageError("computed_in is for rules; give an op's arithmetic as its profile")
         if primitive == "any_of" and self._first_forms:
             return self._operand(node.arguments[0], range)
         if primitive == "running_mean":  # it errs as a sum in index order does, and may stall

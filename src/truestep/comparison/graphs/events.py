@@ -17,7 +17,7 @@ import numpy as np
 
 from truestep.backends import get_backend
 from truestep.comparison.errors import Array, doubles, is_finite, magnitude
-from truestep.comparison.graphs.exact_steps import exact_step, rule_state
+from truestep.comparison.graphs.exact_steps import RuleState, exact_step, rule_state
 from truestep.comparison.results import EVENT_KINDS, EventKind, Occurrence
 from truestep.comparison.trials import NamedArrays, layer_of
 from truestep.core.backend import Backend, Kernel
@@ -30,10 +30,14 @@ from truestep.core.formats import (
     get_format,
     wider_than_a_double,
 )
+from truestep.core.options import with_epsilon
 from truestep.core.recipes import Recipe
 from truestep.graph.nodes import Node
 from truestep.graph.runs import KeptNodes
-from truestep.impl.holding import converted
+from truestep.impl.holding import arithmetic_for, converted
+from truestep.impl.optim import OPTIMIZERS
+from truestep.impl.optim.combined import saved_alone
+from truestep.impl.optim.first_order import FirstOrder
 from truestep.training.learner import StepGradients
 
 # Each result of these is an input or zero, though a gradient may be a sum of them.
@@ -319,27 +323,48 @@ def optimizer_events(
     before: Snapshot, gradients: NamedArrays, after: Snapshot, recipe: Recipe, watch: Set[EventKind]
 ) -> Iterator[Occurrence]:
     """The op is the rule and the buffer, as in "adamw.exp_avg_sq", or the rule for the weight."""
-    rule = after.optimizer["rule"]
-    for at, name in enumerate(before.weights):
+    for at, (name, weight) in enumerate(before.weights.items()):
         old, new = (rule_state(each.optimizer, at) for each in (before, after))
         stored = {x: (y, recipe.state) for x, y in new.items() if isinstance(y, np.ndarray)}
         stored[""] = after.weights[name], recipe.storage
         results = {key: _RoundedResults(*each) for key, each in stored.items()}
-        buffers = [each for each in old.values() if isinstance(each, np.ndarray)]
-        chosen = _suspects(results, [before.weights[name], gradients[name], *buffers], watch)
-        if not chosen.size:
-            continue
-
-        def pick(values: Any, chosen: Array = chosen) -> Any:
-            return values.ravel()[chosen] if isinstance(values, np.ndarray) else values
-
-        operands = pick(before.weights[name]), pick(gradients[name])
-        state = {key: pick(each) for key, each in old.items()}
-        true = cache(partial(exact_step, after.optimizer, *operands, state))
-        for key, (values, format) in stored.items():
-            kinds = _RoundedResults(pick(values), format).events(watch, partial(_part, true, key))
+        saved = saved_alone(after.optimizer, at)
+        kind = OPTIMIZERS[rule := saved["rule"]]
+        if issubclass(kind, FirstOrder) and not kind.is_elementwise():
+            saved["state"] = {0: old}
+            true = cache(partial(_wider_step, saved, weight, gradients[name], recipe))
+        else:  # only a few elements need the exact step
+            buffers = [each for each in old.values() if isinstance(each, np.ndarray)]
+            chosen = _suspects(results, [weight, gradients[name], *buffers], watch)
+            if not chosen.size:
+                continue
+            operands = _picked(weight, chosen), _picked(gradients[name], chosen)
+            state = {key: _picked(each, chosen) for key, each in old.items()}
+            true = cache(partial(exact_step, saved, *operands, state))
+            results = {k: _RoundedResults(_picked(x, chosen), y) for k, (x, y) in stored.items()}
+        for key, each in results.items():
+            kinds = each.events(watch, partial(_part, true, key))
             op = f"{rule}.{key}" if key else rule
             yield from (Occurrence(kind, "update", op, layer_of(name)) for kind in kinds)
+
+
+def _picked(values: Any, chosen: Array) -> Any:
+    return values.ravel()[chosen] if isinstance(values, np.ndarray) else values
+
+
+def _wider_step(
+    saved: dict[str, Any], weight: Array, gradient: Array, recipe: Recipe
+) -> tuple[Array, RuleState]:
+    """The step of one whole tensor, from its own state dict, in a format with more range."""
+    own = arithmetic_for(recipe.storage, recipe.state)
+    is_narrow = FLOAT32.contains(recipe.storage) and FLOAT32.contains(recipe.state)
+    format = FLOAT64 if is_narrow else _wider_format(own)
+    param = np.array(converted(weight, format))
+    optimizer = OPTIMIZERS[saved["rule"]]([param], format=format)
+    group = with_epsilon(saved["param_groups"][0], 2 * recipe.storage.roundoff)
+    optimizer.load_state_dict(saved | {"param_groups": [group], "rounding": "nearest"})
+    optimizer.step([gradient])
+    return param, optimizer.state_dict()["state"][0]
 
 
 def _suspects(

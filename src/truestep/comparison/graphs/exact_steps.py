@@ -14,6 +14,7 @@ from truestep.comparison.trials import NamedArrays, TrialStep
 from truestep.core.errors import WorkLimitError
 from truestep.core.formats import Format
 from truestep.graph.state import State
+from truestep.impl.optim.combined import saved_alone
 from truestep.impl.optim.stepping import COMPENSATION
 from truestep.training.learner import loss_of
 from truestep.training.optimizer_config import KINDS
@@ -25,8 +26,9 @@ RuleState = dict[str, Any]
 
 def rule_state(saved: Mapping[str, Any], at: int) -> RuleState:
     """One parameter's part of an optimizer's `state_dict`, as the spec takes it."""
-    own = {key: each for key, each in saved["state"][at].items() if key != COMPENSATION}
-    return {**own, **saved["param_groups"][0].get("running", {})}
+    alone = saved_alone(saved, at)
+    own = {key: each for key, each in alone["state"][0].items() if key != COMPENSATION}
+    return {**own, **alone["param_groups"][0].get("running", {})}
 
 
 def exact_step(
@@ -66,15 +68,13 @@ class ExactShadow:
         config, arrays = self.workload.config, list(gradients.values())
         if (limit := config.regularization.gradient_clip) is not None:
             arrays, _ = spec.clip_grad_norm(arrays, limit, arithmetic=_EXACT)
-        options = config.optimizer.arguments()
-        options["lr"] = config.lr_schedule.get_lr(
-            options["lr"], step - 1, self.workload.epoch(step)
-        )
-        saved = {"rule": KINDS[config.optimizer.kind].rule, "param_groups": [options]}
-        return {
-            name: exact_step(saved, self.state[name], each, self.states.get(name, {}))
-            for name, each in zip(gradients, arrays, strict=True)
-        }
+        base, epoch = config.optimizer.learning_rate, self.workload.epoch(step)
+        rate, new = config.lr_schedule.get_lr(base, step - 1, epoch), {}
+        for name, each in zip(gradients, arrays, strict=True):
+            own = config.optimizer.for_shape(self.state[name].shape)
+            saved = {"rule": KINDS[own.kind].rule, "param_groups": [own.arguments() | {"lr": rate}]}
+            new[name] = exact_step(saved, self.state[name], each, self.states.get(name, {}))
+        return new
 
 
 class ExactTrial:

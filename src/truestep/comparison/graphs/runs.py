@@ -63,8 +63,9 @@ class _CostModel:
         self._options, self._formats = options, _formats(options)
         work, nodes, weights = _sizes(workload.graph)
         runs = len(workload.batches(1, None))
-        self._work = runs * work + weights
-        self.on_the_spec = runs * (work + _NODE_TERMS * nodes) + _WEIGHT_TERMS * weights
+        products = _iteration_terms(workload)
+        self._work = runs * work + weights + products
+        self.on_the_spec = runs * (work + _NODE_TERMS * nodes) + _WEIGHT_TERMS * weights + products
         self._is_narrow = all(FLOAT64.contains(x) and x != FLOAT64 for x in self._formats)
         fits_binary128 = has_binary128() and all(map(BINARY128.contains, self._formats))
         self._needs_the_spec = not (self._is_narrow or fits_binary128)
@@ -114,6 +115,13 @@ def _sizes(graph: Graph) -> tuple[int, int, int]:
     program = graph._program
     chosen = order_nodes(program, True, program.reads.values(), program.outputs[:1])
     return chosen.work, len(chosen.order), weight_count(program)
+
+
+def _iteration_terms(workload: Workload) -> int:
+    """Those of the matrix products in a step of Muon."""
+    iterations = workload.config.optimizer.arguments().get("ns_steps", 0)
+    shapes = (sorted(x.shape) for x in workload.graph._program.initializers if len(x.shape) == 2)
+    return int(iterations * sum(short * short * (short + 2 * long) for short, long in shapes))
 
 
 def _data_format(options: CompareOptions) -> Format:

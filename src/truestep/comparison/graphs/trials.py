@@ -27,6 +27,7 @@ from truestep.graph.nodes import REARRANGING_OPS
 from truestep.graph.plan import order_nodes
 from truestep.graph.state import State
 from truestep.impl.holding import computing_in, converted
+from truestep.impl.optim.combined import saved_alone
 from truestep.impl.optim.stepping import COMPENSATION
 from truestep.training.arrays import in_compute_format
 from truestep.training.config import memory_parts
@@ -49,7 +50,9 @@ class GraphTrial:
 
     def weights(self) -> NamedArrays:
         weights, saved = self._now
-        remainders = (saved["state"][at].get(COMPENSATION) for at in range(len(weights)))
+        remainders = (
+            saved_alone(saved, at)["state"][0].get(COMPENSATION) for at in range(len(weights))
+        )
         pairs = zip(weights.items(), remainders, strict=True)
         return {name: x if c is None else _sum(x, c, self._truth) for (name, x), c in pairs}
 
@@ -139,9 +142,9 @@ def _sum(weight: Array, remainder: Array, format: Format | None) -> Array:
 
 def _memory(workload: Workload, state: State, recipe: Recipe) -> Memory:
     """Counts each number at its format's own width, and not that of the array that emulates it."""
-    trainable = sum(each.size for each in state.trainable.values())
-    parts = memory_parts(workload.config.optimizer, recipe, trainable, 0, _bytes)
-    entries = Fraction(sum(each.size for each in state.values()), trainable)
+    shapes = [each.shape for each in state.trainable.values()]
+    parts = memory_parts(workload.config.optimizer, recipe, shapes, 0, _bytes)
+    entries = Fraction(sum(each.size for each in state.values()), sum(map(math.prod, shapes)))
     activations = _activations(workload.graph) * _bytes(recipe.compute)
     sizes = parts["parameters"] * entries, parts["gradients"], parts["optimizer"], activations
     return Memory(*map(math.ceil, sizes))

@@ -16,8 +16,9 @@ from truestep.adapters.transcript import Transcript
 from truestep.adapters.watching import target_code
 from truestep.bounds.expected import Expected
 from truestep.bounds.verdict import Tally
+from truestep.core.errors import UsageError
 from truestep.core.formats import HARDWARE_FORMATS, Format
-from truestep.core.options import Options
+from truestep.core.options import Options, as_floats
 from truestep.core.shapes import Shape
 from truestep.judge.arrays import Array
 from truestep.judge.elements import outside_bound
@@ -48,6 +49,17 @@ class LoopTarget(RowTarget):
             return self.row(self, setup).run()
         finally:
             close_ranks()
+
+
+def with_defaults(binding: OptionBinding, defaults: Options) -> OptionBinding:
+    """An option that the target does not name must be set, unless it has one of the `defaults`."""
+    unnamed = [each for each in binding.held if each not in binding.fixed]
+    for name in (each for each in unnamed if each not in defaults):
+        raise UsageError(
+            f"{binding.origin.name} has no argument {name!r}; give --map {name}=NAME, "
+            f"or --set {name}=VALUE if the value is built in"
+        )
+    return replace(binding, fixed={**as_floats({x: defaults[x] for x in unnamed}), **binding.fixed})
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -135,10 +147,10 @@ class LoopRow(Row[Case]):
         line = f"result = {helper}($target, {self._target.ranks}, {', '.join(leading)}, **$options)"
         self._run(line, target=self._binding.origin, options=self._binding.all_keywords(options))
 
-    def _construct(self, result: str, options: Options) -> None:
+    def _construct(self, result: str, options: Options, leading: Sequence[str] = ()) -> None:
         """A constructor may turn a value down."""
         try:
-            self._call(result, (), options)
+            self._call(result, leading, options)
         except Failure as failure:
             if isinstance(failure.__cause__, ValueError | AssertionError):
                 raise Refusal(failure.problem) from None

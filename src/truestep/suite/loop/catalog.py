@@ -5,24 +5,24 @@ import warnings
 from collections.abc import Iterator
 from dataclasses import replace
 
-from truestep.adapters.binding import Interface, Names, OptionBinding, bind_options
+from truestep.adapters.binding import Interface, Names, bind_options
 from truestep.adapters.devices import current_device, require_cpu
 from truestep.adapters.libraries import PATH_FLAGS, chosen_paths, get_library
 from truestep.adapters.loading import OTHER_SUBJECTS, Origin, is_subclass, require_installed
 from truestep.adapters.users.callee import likely_libraries
 from truestep.core import attributes as read
 from truestep.core.errors import UsageError, unknown
-from truestep.core.formats import FLOAT32, FLOAT64
-from truestep.core.options import Options, as_floats
+from truestep.core.formats import FLOAT32
+from truestep.core.options import Options
 from truestep.core.profiles import resolve_profile
 from truestep.judge.failure import Failure, Refusal
-from truestep.judge.results import with_dialect
 from truestep.spec.optim import gradients
-from truestep.spec.optim.schedules import DIALECTS, SCHEDULES, get_schedule, read_argument
-from truestep.suite.loop import accumulation_row, clipping_row
-from truestep.suite.loop.base import LoopTarget
+from truestep.spec.optim.schedules import DIALECTS, SCHEDULES
+from truestep.spec.optim.sequences import get_schedule, is_joined
+from truestep.suite.loop import accumulation_row, clipping_row, schedule_targets
+from truestep.suite.loop.base import LoopTarget, with_defaults
 from truestep.suite.loop.scaling_row import ScalingRow
-from truestep.suite.loop.schedule_row import ScheduleRow
+from truestep.suite.loop.schedule_row import OMISSIONS as OMISSIONS
 from truestep.suite.request import NotOffered
 from truestep.suite.row import RowTarget, Setup
 
@@ -39,16 +39,15 @@ _NO_RESULT = 3
 
 
 def offered(library: str) -> tuple[str, ...]:
-    # A schedule is arithmetic on the host, whatever the device.
-    ours = NAMES if current_device() == "cpu" else tuple(_OURS)
-    return {"numpy": ours, "torch": tuple(_TORCH_PATHS)}.get(library, ())
+    others = {"numpy": tuple(_OURS), "torch": tuple(_TORCH_PATHS)}.get(library, ())
+    return (*schedule_targets.offered(library), *others)
 
 
 def option_names(name: str) -> tuple[str, ...]:
     """What `--set` can hold."""
     subject, _ = _split(name)
-    if subject in SCHEDULES:
-        return ("lr", *SCHEDULES[subject].options)
+    if _is_schedule(subject):
+        return ("lr", *get_schedule(subject).options)
     others = {
         "clip_grad_norm": ("max_norm",),
         "loss_scaling": tuple(gradients.SCALING_OPTIONS.options),
@@ -59,8 +58,10 @@ def option_names(name: str) -> tuple[str, ...]:
 def loop_targets(
     source: str | Origin, name: str, settings: Options, renames: Names
 ) -> list[RowTarget]:
-    """`name` is one of `NAMES`, with or without `@dialect`."""
+    """`name` is one of `NAMES`, with or without `@dialect`, or a sequence of schedules."""
     subject, dialect = _split(name)
+    if _is_schedule(subject):
+        return [schedule_targets.schedule_target(source, name, settings, renames)]
     if isinstance(source, Origin):
         ranks = read.at_least("ranks", settings.get("ranks", 1), 1) if subject in _PLAIN else 1
         own = {name: x for name, x in settings.items() if name != "ranks" or subject not in _PLAIN}
@@ -69,24 +70,25 @@ def loop_targets(
         raise UsageError(f"the {source} target has no {subject}")
     if source == "torch":
         return list(_torchs(subject, settings, renames))
-    return [_target(_ours(subject), subject, dialect, settings, renames)]
+    return [
+        _target(get_library("numpy").member(_OURS[subject]), subject, dialect, settings, renames)
+    ]
+
+
+def _is_schedule(subject: str) -> bool:
+    return subject in SCHEDULES or is_joined(subject)
 
 
 def _split(name: str) -> tuple[str, str]:
     subject, at, dialect = name.partition("@")
-    if subject not in NAMES:
+    if subject not in NAMES and not is_joined(subject):
         raise unknown("rule", subject, NAMES)
-    if any(each.startswith(f"{subject}@") for each in DIALECTS):
+    if is_joined(subject) or any(each.startswith(f"{subject}@") for each in DIALECTS):
         get_schedule(name)
         return subject, dialect
     if at and subject != "clip_grad_norm":
         raise UsageError(f"{subject} has no dialects")
     return subject, gradients.read_clipping_dialect(dialect if at else None)
-
-
-def _ours(subject: str) -> Origin:
-    path = _OURS.get(subject) or f"schedules.{subject.title().replace('_', '')}"
-    return get_library("numpy").member(path)
 
 
 def _torchs(subject: str, settings: Options, renames: Names) -> Iterator[RowTarget]:
@@ -109,46 +111,19 @@ def _torchs(subject: str, settings: Options, renames: Names) -> Iterator[RowTarg
 def _target(
     origin: Origin, subject: str, dialect: str, settings: Options, renames: Names
 ) -> LoopTarget:
-    if subject in SCHEDULES:
-        return _schedule(origin, subject, dialect, settings, renames)
     if subject == "loss_scaling":
         return _scaler(origin, settings, renames)
     if subject == "accumulation":
         _require_methods(origin, "add", "take")
         leading = () if origin.is_class else ("batches", "counts")
         interface = Interface(subject, leading, {}, optional=("window",))
-        binding = _bind(origin, interface, settings, renames)
+        binding = with_defaults(bind_options(origin, interface, settings, renames), {})
         return LoopTarget(subject, accumulation_row.AccumulationRow, binding)
     interface = Interface(
         subject, ("grads",), {"max_norm": None}, lambda _, x: gradients.read_max_norm(x)
     )
-    binding = _bind(origin, interface, settings, renames)
+    binding = with_defaults(bind_options(origin, interface, settings, renames), {})
     return LoopTarget(subject, clipping_row.ClippingRow, binding, dialect=dialect)
-
-
-def _schedule(
-    origin: Origin, subject: str, dialect: str, settings: Options, renames: Names
-) -> LoopTarget:
-    require_cpu("a schedule")
-    _require_methods(origin, "rate")
-    schedule = get_schedule(with_dialect(subject, dialect))
-    if origin.is_class:  # `lr` goes to its method, not to its constructor
-        own = {name: x for name, x in settings.items() if name != "lr"}
-        interface = Interface(subject, (), dict.fromkeys(schedule.options), read_argument)
-        binding = _bind(origin, interface, own, renames)
-        if "lr" in settings:
-            binding = replace(
-                binding,
-                held={**binding.held, "lr": "it was set"},
-                fixed={**binding.fixed, **as_floats({"lr": read_argument("lr", settings["lr"])})},
-            )
-    else:
-        options, counters = dict.fromkeys(option_names(subject)), ("step", "epoch")
-        interface = Interface(subject, (), options, read_argument, optional=counters)
-        binding = _bind(origin, interface, settings, renames)
-        for name in (each for each in schedule.follows if each not in binding.arguments):
-            raise UsageError(f"{origin.name} has no argument {name!r}; give --map {name}=NAME")
-    return LoopTarget(subject, ScheduleRow, binding, dialect=dialect, formats=(FLOAT64,))
 
 
 def _scaler(origin: Origin, settings: Options, renames: Names) -> LoopTarget:
@@ -164,27 +139,8 @@ def _scaler(origin: Origin, settings: Options, renames: Names) -> LoopTarget:
         lambda name, value: declared.resolve({name: value})[name],
     )
     settings = {"device": current_device(), **settings} if is_torch else settings
-    binding = _bind(origin, interface, settings, renames, declared.defaults)
+    binding = with_defaults(bind_options(origin, interface, settings, renames), declared.defaults)
     return LoopTarget("loss_scaling", ScalingRow, binding, "torch" if is_torch else "numpy")
-
-
-def _bind(
-    origin: Origin,
-    interface: Interface,
-    settings: Options,
-    renames: Names,
-    defaults: Options | None = None,
-) -> OptionBinding:
-    """An option that the target does not name must be set, unless it has one of the `defaults`."""
-    binding, assumed = bind_options(origin, interface, settings, renames), {}
-    for name in (each for each in binding.held if each not in binding.fixed):
-        if not defaults or name not in defaults:
-            raise UsageError(
-                f"{origin.name} has no argument {name!r}; give --map {name}=NAME, "
-                f"or --set {name}=VALUE if the value is built in"
-            )
-        assumed[name] = defaults[name]
-    return replace(binding, fixed={**as_floats(assumed), **binding.fixed})
 
 
 def _require_methods(origin: Origin, *methods: str) -> None:

@@ -1,65 +1,53 @@
-"""The row of a schedule."""
+"""The row of a schedule that gives the rate of any step that it is asked for."""
 
+import random
+import sys
+from abc import abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
-from functools import lru_cache
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeVar
 
-from hypothesis import strategies as st
-
-from truestep.bounds.expected import expect
+from truestep.bounds.expected import Expected, expect
 from truestep.bounds.verdict import Tally
+from truestep.core.formats import FLOAT64
 from truestep.core.options import Options
 from truestep.core.shapes import Shape
 from truestep.judge.failure import Failure, Refusal
-from truestep.judge.results import with_dialect
+from truestep.judge.results import Counterexample, with_dialect
 from truestep.judge.steps import Oracle
-from truestep.spec.optim.schedules import DIALECTS, SCHEDULES
+from truestep.spec.optim.schedules import DIALECTS
+from truestep.spec.optim.sequences import get_schedule
 from truestep.suite.inputs.smaller import smaller_numbers
-from truestep.suite.inputs.strategies import examples
-from truestep.suite.loop.base import LoopRow
+from truestep.suite.loop.base import LoopRow, LoopTarget
+from truestep.suite.loop.schedule_options import ScheduleOptions
+from truestep.suite.row import Setup
 
-# The first of each rounds nowhere, and the second is usual.
-_CHOICES: dict[str, tuple[Any, ...]] = {
-    "lr": (1.0, 1e-3, 0.3, 3e-7, 10.0),
-    "warmup_steps": (4, 100, 1, 7, 2000),
-    "step_size": (2, 30, 1, 7, 1000),
-    "gamma": (0.5, 0.95, 1.0, 0.1, 1.01),
-    "min_lr": (0.25, 1e-6, 0.0, 1e-2, 0.0),
-    "t_max": (4, 100, 1, 7, 90000),
-    "max_lr": (4.0, 1e-2, 0.1, 1.0, 25.0),
-    "pct_start": (0.25, 0.3, 0.5, 0.999, 0.01),
-    "total_steps": (8, 1000, 1, 7, 100000),
-}
-# Laid over the first choices: phases of length zero, and a warm-up shorter than the cosine.
-_PHASES: tuple[Options, ...] = (
-    {"warmup_steps": 0},
-    {"pct_start": 0.0},
-    {"pct_start": 1.0},
-    {"warmup_steps": 2, "t_max": 10},
-)
+# What `--without` can leave out, beside "groups" and "reloads".
+OMISSIONS = ("empty-phases", "past-the-end", "last-epoch")
 _LATE = 2**24 + 1  # float32 cannot count this far
-_GENERATED = 30
+_GENERATED = 10
 
 
-@dataclass(frozen=True)
-class ScheduleCase:
+@dataclass(frozen=True, kw_only=True)
+class RatesCase:
     options: Options  # and `lr`
-    points: tuple[tuple[int, int], ...]  # (step, epoch), asked in this order
-    dialect: str | None = None  # a misreading, in which another dialect answers
+    # Misreadings: another dialect answers, or the counts are off or exchanged.
+    dialect: str | None = None
+    shift: int = 0
+    is_exchanged: bool = False
 
 
-def _moved(case: ScheduleCase, by: int) -> ScheduleCase:
-    return replace(case, points=tuple((max(s + by, 0), max(e + by, 0)) for s, e in case.points))
+Case = TypeVar("Case", bound=RatesCase)
 
 
-class ScheduleRow(LoopRow[ScheduleCase]):
+class RatesRow(LoopRow[Case]):
+    """What the rows of schedules share, however their targets are called."""
+
     FAULTS: ClassVar = {
-        "the count is one too high": lambda case: _moved(case, 1),
-        "the count is one too low": lambda case: _moved(case, -1),
-        "the step and the epoch are exchanged": lambda case: replace(
-            case, points=tuple(each[::-1] for each in case.points)
-        ),
+        "the count is one too high": lambda case: replace(case, shift=1),
+        "the count is one too low": lambda case: replace(case, shift=-1),
+        "the step and the epoch are exchanged": lambda case: replace(case, is_exchanged=True),
         "the cosine starts as the warm-up ends, as in cosine_annealing_warmup@transformers": (
             lambda case: replace(case, dialect="transformers")
         ),
@@ -67,106 +55,158 @@ class ScheduleRow(LoopRow[ScheduleCase]):
             lambda case: replace(case, dialect="")
         ),
     }
+    _IS_STEPPED = False
 
-    def _fixed_cases(self) -> Iterable[ScheduleCase]:
-        every = [{name: each[index] for name, each in _CHOICES.items()} for index in range(5)]
-        every += [{**every[0], **each} for each in _PHASES]
-        for options in map(self._options, every):
-            counts = _turning_points(options)
-            # Neither counter tells the other, and neither rises from call to call.
-            yield ScheduleCase(options, tuple(zip(counts, counts[::-1], strict=True)))
-            if "warmup_steps" in options and "t_max" in options:
-                yield ScheduleCase(options, tuple((_LATE, each) for each in counts))
+    def __init__(self, target: LoopTarget, setup: Setup) -> None:
+        super().__init__(target, setup)
+        self._schedule = get_schedule(with_dialect(target.subject, target.dialect))
+        self._options = ScheduleOptions(self._schedule, self._binding, self._IS_STEPPED)
+        self._known: dict[Any, Expected] = {}
+        self._point = (0, 0)  # the step and the epoch that were judged last
 
-    def _generated_cases(self) -> Iterable[ScheduleCase]:
-        for choices, places in _drawn(self._setup.seed):
-            options = self._options(choices)
-            span = 2 * max(_lengths(options))
-            yield ScheduleCase(options, tuple((s * span // 97, e * span // 97) for s, e in places))
+    @abstractmethod
+    def _ask(self, case: Case, asked: Case, oracle: Oracle, tally: Tally) -> None: ...
 
-    def _options(self, choices: Options) -> Options:
-        names = ("lr", *SCHEDULES[self._target.subject].options)
-        return {name: self._binding.fixed.get(name, choices[name]) for name in names}
+    def _wanted(self, every: Iterable[Options]) -> list[Options]:
+        if "empty-phases" not in self._setup.without:
+            return list(every)
+        is_set = self._options.has_empty_phase(self._options.plain)
+        return [each for each in every if is_set or not self._options.has_empty_phase(each)]
 
-    def _drive(self, case: ScheduleCase, asked: ScheduleCase, oracle: Oracle, tally: Tally) -> None:
+    def _drawn(self) -> Iterator[tuple[Options, random.Random]]:
+        source = random.Random(self._setup.seed)
+        for _ in range(_GENERATED):
+            yield from ((each, source) for each in self._wanted(self._options.drawn(source)))
+
+    def _last_step(self, options: Options) -> float:
+        return self._options.end(options) if "past-the-end" in self._setup.without else _LATE**2
+
+    def _drive(self, case: Case, asked: Case, oracle: Oracle, tally: Tally) -> None:
+        # Left alone, jax would work out a schedule in float32.
+        jax = sys.modules.get("jax") if self._format == FLOAT64 else None
         try:
-            self._ask(case, asked, oracle, tally)
+            with jax.enable_x64(True) if jax else nullcontext():
+                self._ask(case, asked, oracle, tally)
         except Failure as failure:
-            # No run is misled by an exception, so it turns a phase of length zero down.
-            if failure.kind == "raised" and (phase := self._empty_phase(case.options)):
-                raise Refusal(f"with {phase}, {failure.problem}") from None
+            # No run is misled by an exception, so it turns an odd choice of ours down.
+            if failure.kind == "raised" and (oddity := self._options.oddity(case.options)):
+                raise Refusal(f"with {oddity}, {failure.problem}") from None
+            if jax and isinstance(self._transcript.names.get("rate"), jax.Array):
+                self._transcript.header += [
+                    "import jax",
+                    'jax.config.update("jax_enable_x64", True)',
+                ]
             raise
 
-    def _empty_phase(self, options: Options) -> str | None:
-        ends = (("warmup_steps", 0), ("pct_start", 0), ("pct_start", 1))
-        varied = (each for each in ends if each[0] not in self._binding.fixed)
-        return next((f"{name}={x}" for name, x in varied if options.get(name) == x), None)
+    def _expected(
+        self, asked: Case, point: tuple[int, int], oracle: Oracle, last: float | None = None
+    ) -> Expected:
+        """`last` is the rate of the step before, if the target may have gone on from that."""
+        title = with_dialect(self._target.subject, asked.dialect or "")
+        schedule = self._schedule
+        if asked.dialect is not None:
+            schedule = DIALECTS.get(title) or get_schedule(self._target.subject)
+        step, epoch = (max(x + asked.shift, 0) for x in point[:: -1 if asked.is_exchanged else 1])
+        arguments = {**asked.options, "step": step, "epoch": epoch}
+        key = schedule, oracle.assumptions, last, *arguments.values()
+        if key not in self._known:
+            rate = schedule.trace(arguments, last if step else None)
+            self._known[key] = expect({"rate": rate}, {}, oracle.assumptions)["rate"]
+        return self._known[key]
 
-    def _ask(self, case: ScheduleCase, asked: ScheduleCase, oracle: Oracle, tally: Tally) -> None:
-        subject, is_class = self._target.subject, self._binding.origin.is_class
-        dialect = self._target.dialect if asked.dialect is None else asked.dialect
-        schedule = DIALECTS.get(with_dialect(subject, dialect), SCHEDULES[subject])
-        if is_class:
-            self._construct("schedule", case.options)
-        for point, meant in zip(case.points, asked.points, strict=True):
-            given = {**case.options, **self._counters(*point)}
-            rate = schedule.trace({**case.options, **self._counters(*meant)})
-            expected = expect({"rate": rate}, {}, oracle.assumptions)["rate"]
+    def _may_end(self, options: Options, step: int, failure: Failure) -> bool:
+        """Whether it raised on a step that is later than any in a run of its length."""
+        is_over = self._schedule.may_end and step > self._options.end(options) + 1
+        return is_over and isinstance(failure.__cause__, ValueError)
+
+    def _conditions(self, case: Case) -> Iterator[str]:
+        if self._options.has_empty_phase(case.options):
+            yield "a phase of length zero"
+        if self._point[0] > self._options.end(case.options) and self._schedule.follows == ("step",):
+            yield "a step after the last phase"
+
+    def _counterexample(self, case: Case, failure: Failure, first: Case) -> Counterexample:
+        found = super()._counterexample(case, failure, first)
+        self._passes([case])  # the search for a cause has played others since
+        return replace(found, conditions=list(self._conditions(case)))
+
+    def _described(self, case: Case) -> tuple[Sequence[Shape], Options]:
+        given = {name: x for name, x in case.options.items() if x is not None}
+        return [()], {**given, "step": self._point[0], "epoch": self._point[1]}
+
+
+@dataclass(frozen=True, kw_only=True)
+class PointsCase(RatesCase):
+    points: tuple[tuple[int, int], ...]  # (step, epoch), asked in this order
+
+
+class FunctionRow(RatesRow[PointsCase]):
+    """The target is `f(lr, step, epoch, **options)`."""
+
+    _CALL = ""  # for a target that builds a `schedule` from the options, how that is called
+
+    def _fixed_cases(self) -> Iterable[PointsCase]:
+        for options in self._wanted(self._options.fixed()):
+            counts = [*self._options.turning_points(options), _LATE]
+            counts = [each for each in counts if each <= self._last_step(options)]
+            # Neither counter tells the other, and neither rises from call to call.
+            yield PointsCase(options=options, points=tuple(zip(counts, counts[::-1], strict=True)))
+            if {"warmup_steps", "min_lr", "t_max"} == set(self._schedule.options):
+                yield PointsCase(options=options, points=tuple((max(counts), x) for x in counts))
+
+    def _generated_cases(self) -> Iterable[PointsCase]:
+        for options, source in self._drawn():
+            span = int(min(1.5 * max(self._options.ends(options)) + 1, self._last_step(options)))
+            points = tuple((source.randint(0, span), source.randint(0, span)) for _ in range(6))
+            yield PointsCase(options=options, points=points)
+
+    def _ask(self, case: PointsCase, asked: PointsCase, oracle: Oracle, tally: Tally) -> None:
+        options, names = self._options.passed(case.options), self._binding.arguments
+        if self._CALL:
+            self._construct("schedule", options)
+        # A target that has one argument for both counts its epochs in steps.
+        has_one = names.get("step", 0) == names.get("epoch") or "{step})" in self._CALL
+        for step, epoch in case.points:
+            self._point = step, epoch = step, step if has_one else epoch
+            expected = self._expected(asked, self._point, oracle)
             if not expected.allowed.is_bounded:  # Python raises where an array would hold infinity
                 continue
-            if given.get("pct_start") == 1 and given["step"] == given["total_steps"]:
-                continue  # both the peak and the floor belong to this step
-            if is_class:
-                self._run("rate = schedule.rate({lr!r}, {step}, {epoch})".format(**given))
-            else:
-                self._call("rate", (), given)
+            try:
+                if self._CALL:
+                    self._run(self._CALL.format(lr=options["lr"], step=step, epoch=epoch))
+                else:
+                    self._call("rate", (), {**options, "step": step, "epoch": epoch})
+            except Failure as failure:
+                if self._may_end(case.options, step, failure):
+                    continue
+                raise
             self._judge_number("rate", "rate", expected, tally)
 
-    def _counters(self, step: int, epoch: int) -> Options:
-        """A target that has one argument for both counts its epochs in steps."""
-        names = self._binding.arguments
-        return {
-            "step": step,
-            "epoch": step if names.get("step", 0) == names.get("epoch") else epoch,
-        }
-
-    def _simpler(self, case: ScheduleCase) -> Iterator[ScheduleCase]:
+    def _simpler(self, case: PointsCase) -> Iterator[PointsCase]:
         if len(case.points) > 1:
             yield from (replace(case, points=(each,)) for each in case.points)
             yield from (replace(case, points=x) for x in (case.points[1:], case.points[:-1]))
             return
         ((step, epoch),) = case.points
-        yield from (replace(case, points=((each, epoch),)) for each in _earlier(step))
-        yield from (replace(case, points=((step, each),)) for each in _earlier(epoch))
-        for name in case.options:
-            yield replace(case, options=self._options({**case.options, name: _CHOICES[name][0]}))
-
-    def _described(self, case: ScheduleCase) -> tuple[Sequence[Shape], Options]:
-        return [()], {**case.options, **self._counters(*case.points[-1])}
+        yield from (replace(case, points=((each, epoch),)) for each in earlier(step))
+        yield from (replace(case, points=((step, each),)) for each in earlier(epoch))
+        for options in self._wanted(self._options.simpler(case.options)):
+            if step <= self._last_step(options):
+                yield replace(case, options=options)
 
 
-def _earlier(count: int) -> list[int]:
+class ObjectRow(FunctionRow):
+    """The target builds an object with a method `rate`."""
+
+    _CALL = "rate = schedule.rate({lr!r}, {step}, {epoch})"
+
+
+class FactoryRow(FunctionRow):
+    """The target builds a function of the step, as optax's do."""
+
+    _CALL = "rate = schedule({step})"
+
+
+def earlier(count: int) -> list[int]:
     """A fault in a cycle comes and goes, so each of the first few counts is tried."""
     return [*range(min(count, 10)), *smaller_numbers(count)]
-
-
-def _lengths(options: Options) -> list[int]:
-    """The counts at which the formula changes, or a few for a schedule that has none."""
-    lengths = [each for each in options.values() if isinstance(each, int)]
-    if "pct_start" in options:
-        lengths.append(int(options["pct_start"] * options["total_steps"]))
-    return lengths if any(lengths) else [*lengths, 50]
-
-
-def _turning_points(options: Options) -> list[int]:
-    lengths = _lengths(options)
-    near = [max(length + side, 0) for length in lengths for side in (-1, 0, 1)]
-    last = max(lengths)
-    return list(dict.fromkeys([1, 0, *near, last // 2, 2 * last + 1, _LATE, 2]))
-
-
-@lru_cache(maxsize=8)
-def _drawn(seed: int) -> list[tuple[Options, list[tuple[int, int]]]]:
-    options = st.fixed_dictionaries({name: st.sampled_from(x) for name, x in _CHOICES.items()})
-    places = st.lists(st.tuples(st.integers(0, 97), st.integers(0, 97)), min_size=3, max_size=3)
-    return examples(st.tuples(options, places), _GENERATED, seed)
