@@ -121,8 +121,8 @@ class StagedKernel:
 
     def run(self, operands: list[Array], coefficients: list[Any], key: int, index: int) -> None:
         device, dtype = self._device, holder(self._arithmetic)
-        *leading, rows, columns = (1, 1, *operands[0].shape)
-        lengths = 1, math.prod(leading), rows, columns
+        shape: Shape = (1, 1, *operands[0].shape)
+        lengths = 1, math.prod(shape[:-2]), *shape[-2:]
         shapes = {axes: tuple(lengths[x] for x in axes) for axes in set(self._axes)}
         dense = [x if x.flags.c_contiguous else self._dense(x) for x in operands]
         arrays = {at: x.reshape(shapes[self._axes[at]]) for at, x in enumerate(dense)}

@@ -116,9 +116,9 @@ def sequence(name: str, schedules: Sequence[Schedule]) -> Schedule:
         begins = starts(options)
         if len(begins) != len(parts) or begins != sorted(begins):
             return f"{name} needs {len(parts) - 1} milestone(s), in rising order"
-        if stretched and (length := filled(options)[stretched]) is None:
+        if stretched and (steps := filled(options)[stretched]) is None:
             return f"{name} needs {stretched} or total_steps"
-        if stretched and (length or 0) < (plain_name(stretched) == "t_max"):
+        if stretched and (steps or 0) < (plain_name(stretched) == "t_max"):
             return f"total_steps leaves no steps for {schedules[-1].name}"
         return _conflict(parts, filled(options))
 

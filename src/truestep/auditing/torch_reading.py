@@ -68,7 +68,7 @@ class TorchReading:
             rule = rule or _OWN[kind]
             found = Found(rule, state_by_names(rule, names))
         elif rule is None and kind.__module__.startswith("torch.optim."):
-            raise Unjudged(f"{kind.__name__} follows none of the elementwise rules", OWN_RULE)
+            raise Unjudged(f"{kind.__name__} takes no step of a rule that is audited", OWN_RULE)
         else:
             rules = [rule] if rule else RULES.values()
             options = {x: x for x in passed_on if any(x in y.options.options for y in rules)}
@@ -84,8 +84,8 @@ class TorchReading:
 
     def terms(self, group: Mapping[str, Any]) -> Terms:
         values: Any = ChainMap(dict(group), vars(self._optimizer))
-        if self._is_own:  # which ignores a group's own starting value
-            starts = (x.initial for x in self.reading.rule.buffers.values())
+        if self._is_own:  # which ignores a group's own starting value, unless that is the rate
+            starts = {x.initial for x in self.reading.rule.buffers.values()} - {"lr"}
             values.update({x: self._optimizer.defaults[x] for x in starts if x in values})
         terms = self.reading.terms(values, self.reading.arguments)
         # Another class was identified at the flag's default, and may give the flag no meaning.

@@ -105,7 +105,7 @@ def _encoded(tree: Mapping[str, Any]) -> Encoded:
             raise TypeError(blocks)
     places = np.arange(found.codes.size) if found.positions is None else found.positions
     if not (
-        (found.codes.dtype, found.book.dtype, places.dtype) == (np.uint8, np.float64, np.int64)
+        [x.dtype.name for x in (found.codes, found.book, places)] == ["uint8", "float64", "int64"]
         and found.codes.shape == places.shape == (places.size,)
         and found.book.shape == (BOOK_SIZE,)
         and found.entries.size > 1

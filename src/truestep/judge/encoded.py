@@ -267,8 +267,10 @@ class EncodingJudge:
             problem = f"the block from {{}} spans [{span[0]:.7g}, {span[1]:.7g}]"
             problem += f", though one end of its values is {true:.7g}"
             width = self._peaks[:, 0, block].sum() / (new.top - new.entries[0])
-            return self._failure(problem, Violation(name, self._index(at), *[width] * 3, got), {})
-        found = Violation(name, self._index(at), *(x / new.top for x in (true, *ends)), float(got))
+            found = Violation(name, self._index(at), width, width, width, float(got))
+            return self._failure(problem, found, {})
+        low, high = (each / new.top for each in ends)
+        found = Violation(name, self._index(at), true / new.top, low, high, float(got))
         fault = "too large for" if got > found.high else "not large enough for"
         return self._failure(f"the scale of the block from {{}} is {fault} its values", found, {})
 

@@ -52,7 +52,7 @@ class Sparse:
     def stored(self) -> Array:
         """The positions in the flattened tensor that have a term."""
         starts = np.unique(self._rows) * self._width
-        return np.add.outer(starts, np.arange(self._width)).reshape(-1)
+        return np.ravel(np.add.outer(starts, np.arange(self._width)))
 
     def dense(self, name: str, positions: Array | None = None) -> dict[str, Array]:
         """Flat arrays, of all elements or of those at `positions`. Only a sum needs its size."""
@@ -86,7 +86,7 @@ def radii(query: StepQuery, inputs: Mapping[str, Array], assumed: Assumptions) -
     is_linear = not query.rule.squares
     if not any(name + SIZE in inputs for name in names) and not (is_linear and names):
         return {}
-    terms = floats(sum(inputs[name + TERMS] for name in names))
+    terms = floats(np.sum([inputs[name + TERMS] for name in names], 0))
     terms *= 2 if query.options.get("nesterov") else 1
     if not (is_sum := terms > 1).any():
         return {}

@@ -71,7 +71,7 @@ class StoredJudge(VisibleJudge):
         for (query, _, inputs, written, *_), samples in alike.items():
             has_radii = any(name.endswith(RADIUS) for name in inputs)
             oracle = _Widening(**vars(self.oracle)) if has_radii else self.oracle
-            plain = VisibleJudge(**vars(self) | {"oracle": oracle})
+            plain = VisibleJudge(oracle, self.tally, self.period, self.measures)
             plain.judge([(query, _without(each, written)) for each in samples])
             if written:
                 with np.errstate(all="ignore"):

@@ -197,7 +197,7 @@ class History:
     def _step(self, grads: list[GuardedArray | None]) -> None:
         terms = {}
         if is_sparse(self._rule) and self._shows_state:
-            sparse = [each and thinned(each, self._calls) for each in grads]
+            sparse = [None if x is None else thinned(x, self._calls) for x in grads]
             terms = {i: each.terms().dense("grad") for i, each in enumerate(sparse) if each}
             grads = [*sparse]
         given, before = self._call(grads), self._known

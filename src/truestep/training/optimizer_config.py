@@ -123,7 +123,7 @@ class OptimizerConfig(Settings):
         return [name for name, option in option_of.items() if option not in taken]
 
     def _from_fields(self) -> dict[str, Any]:
-        offered = {
+        offered: dict[str, Any] = {
             "lr": self.learning_rate,
             "betas": (self.beta1, self.beta2),
             "eps": self.epsilon,

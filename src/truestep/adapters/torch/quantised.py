@@ -130,7 +130,10 @@ def _declared(optimizer: Any, param: Any, size: int, rule: Rule) -> Iterator[tup
         if problem := _problem(held, given):
             raise UsageError(f"for {name}, {HOOK} must give {problem}")
         layout = Layout(
-            *(key if key in held else None for key in _ARRAYS),
+            "codes",
+            "scales",
+            "book" if "book" in held else None,
+            "offsets" if "offsets" in held else None,
             block=given.get("block"),
             floor=float(given.get("floor", FLOOR)),
             nearest=bool(given.get("nearest", True)),
