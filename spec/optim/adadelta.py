@@ -40,7 +40,7 @@ def adadelta(
     g = descent_gradient(p, g, weight_decay, maximize)
     v = average(state.square_avg, g * g, rho)
     above, below = state.acc_delta + eps, v + eps
-    d = g * any_of(sqrt(above) * rsqrt(below), sqrt(above / below))
+    d = any_of(g * sqrt(above) * rsqrt(below), g * sqrt(above / below))
     return p - lr * d, {"square_avg": v, "acc_delta": average(state.acc_delta, d * d, rho)}
 
 

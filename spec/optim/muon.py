@@ -149,6 +149,7 @@ MUON = define_rule(
     },
     dialects={
         "jordan": Dialect({"eps": "added"}, {"lr": 0.02, "weight_decay": 0.0}),
+        "moonshot": Dialect({"eps": "added", "buffer": "sum"}, {"adjust_lr_fn": "match_rms_adamw"}),
         "optax": Dialect(
             {**_OTHERS, "buffer": "corrected", "scale": "wide"}, {"eps": 1e-8, "weight_decay": 0.0}
         ),

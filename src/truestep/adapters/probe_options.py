@@ -35,6 +35,11 @@ def find_space(target: OptimizerTarget, format: Format, without: frozenset[str])
     runs: list[Run] = []
 
     def accepts(options: Options) -> bool:
+        # None inside a tuple is a way of writing a default, which another library need not know.
+        for name in (x for x in binding.free if isinstance(options[x], tuple)):
+            if None in options[name] and None not in binding.own_defaults.get(name, ()):
+                refusals.append(Refusal(f"it takes no None in {name}"))
+                return False
         start = Start([place(np.ones(fit_shape(rule, (2,)), format.dtype))], [Group(options, [0])])
         try:
             runs.append(target.start(start))

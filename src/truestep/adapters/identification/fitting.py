@@ -1,7 +1,10 @@
 """Runs a target on a few short cases, and holds a family's dialects against its parameters."""
 
+import math
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
+from itertools import filterfalse
 from typing import Any
 
 import numpy as np
@@ -10,22 +13,25 @@ from truestep.adapters.base import OptimizerTarget
 from truestep.adapters.inputs import actions
 from truestep.adapters.inputs.cases import Step, StepCase, Tensor
 from truestep.adapters.inputs.edge_cases import FALL_AND_RISE
-from truestep.adapters.inputs.space import Space
+from truestep.adapters.inputs.layouts import place
+from truestep.adapters.inputs.space import Space, fit_shape
 from truestep.adapters.probe_options import find_space
 from truestep.bounds.expected import Expected, Floats
 from truestep.bounds.verdict import Tally
 from truestep.core.errors import UsageError
 from truestep.core.formats import Format
-from truestep.core.options import Options
+from truestep.core.options import Options, with_epsilon
 from truestep.core.profiles import Assumptions
 from truestep.judge.arrays import Array, floats, same_values
 from truestep.judge.elements import Sample
 from truestep.judge.failure import Failure, Refusal, require_form
+from truestep.judge.step_noise import judge_change, narrow_parts
 from truestep.judge.steps import CarriedJudge, Oracle, StepQuery
 from truestep.spec.optim.option_values import dyadic, zero
 from truestep.spec.optim.rule import RANKED_SHAPES, Rule
 
 PERIOD = 5
+_NOISY_SHAPE = (48, 80)
 _STEPS = (*FALL_AND_RISE[:2], replace(FALL_AND_RISE[2], rate=1.0), Step(seed=3, rate=0.1))
 
 
@@ -101,6 +107,9 @@ def _probes(space: Space) -> Iterator[StepCase]:
         yield replace(_case(first), steps=_STEPS[:2], rounds=5)
     # Some optimizers treat matrices or kernels apart.
     yield replace(_case(first), tensors=(Tensor((2, 2)), Tensor((2, 1, 2, 1))), steps=_STEPS[:2])
+    if _has_narrow_parts(space.rule.family.rule()):  # whose noise only many elements average out
+        noisy = replace(_case({**defaults, "lr": first["lr"]}, "tiny_param"), steps=_STEPS[:1])
+        yield replace(noisy, tensors=(Tensor(_NOISY_SHAPE),), period=math.prod(_NOISY_SHAPE))
 
 
 def _same_results(first: Recording, second: Recording) -> bool:
@@ -162,7 +171,36 @@ class Fitting:
         self.assumed = [name for name in defaults if name not in self._known]
         firsts = [each[0].after[0] for each in self._recorded(target.binding.rule)]
         self._is_finite = any(np.isfinite(each).any() for each in firsts)  # or no search can help
-        self.ignored = ignored_options(self._target, self._space, self.format, self._space.varied)
+        ignored = ignored_options(self._target, self._space, self.format, self._space.varied)
+        self.ignored = list(filter(self._moves_parameters, ignored))
+
+    def _moves_parameters(self, name: str) -> bool:
+        """Whether the rule's own parameters depend on it. ASGD's t0 acts on a buffer alone."""
+        rule, values = self.binding.rule, self._space.varied[name]
+
+        def truth(value: Any, recording: Recording) -> list[bytes]:
+            try:
+                judged = self._judged(rule, {name: value}, recording)
+                return [expected.least_true().tobytes() for expected, _ in judged]
+            except UsageError:  # the value conflicts with another option
+                return []
+
+        recordings = filterfalse(_is_noisy, self._recorded(rule))
+        return any(len({(*truth(x, each),) for x in values}) > 1 for each in recordings)
+
+    def couples(self) -> bool:
+        """Whether the gradient of one element moves another."""
+        shape, ends = fit_shape(self.binding.rule, (2, 3)), []
+        for first in (1.0, -8.0):
+            grad = np.reshape([first, 2, -3, 0.5, 1, 4], shape).astype(self.format.dtype)
+            group = actions.Group(_settings(self._space)[0], [0])
+            try:
+                run = self._target.start(actions.Start([place(np.ones_like(grad))], [group]))
+                run.step([place(grad)])
+            except (Failure, Refusal):
+                return not self.binding.rule.is_elementwise
+            ends.append(run.params()[0].reshape(-1)[1:].copy())
+        return not same_values(*ends)
 
     def repeats(self) -> bool:
         """Whether the target gives the same results when it is run on the probes again."""
@@ -214,6 +252,9 @@ class Fitting:
         tally = Tally()
         try:
             for recording in self._recorded(rule):
+                if _has_narrow_parts(rule) or _is_noisy(recording):
+                    self._judge_noise(rule, ignored, recording, tally)
+                    continue
                 for expected, sample in self._judged(rule, ignored, recording):
                     if tally.judge("param", expected, *_new_and_old(sample)):
                         return False
@@ -223,7 +264,7 @@ class Fitting:
 
     def _distance(self, rule: Rule, ignored: Options) -> float:
         try:
-            recordings = self._recorded(rule)
+            recordings = filterfalse(_is_noisy, self._recorded(rule))
             errors = [max(map(_error, self._judged(rule, ignored, each))) for each in recordings]
         except (Failure, Refusal, UsageError):
             return 1.0
@@ -231,6 +272,27 @@ class Fitting:
 
     def _judged(self, rule: Rule, ignored: Options, recording: Recording) -> Iterator[Judged]:
         judge = CarriedJudge(self._oracle, Tally(), PERIOD)
+        for query, sample in self._asked(rule, ignored, recording):
+            # A fit is no verdict, so the many that miss need no exact confirmation.
+            yield judge.advance(query, sample)["param"].outer(), sample
+
+    def _judge_noise(
+        self, rule: Rule, ignored: Options, recording: Recording, tally: Tally
+    ) -> None:
+        """Raises Failure. The true state stands in for the target's, which errs far less."""
+        states = defaultdict[int, dict[str, Array]](dict)
+        for asked, sample in self._asked(rule, ignored, recording):
+            query, inputs = asked.about(sample.shape), {**sample.inputs, **states[sample.tensor]}
+            traced, own = self._oracle.trace(query, inputs)[1], Tally()
+            judge_change(traced, replace(sample, inputs=inputs), self._oracle.assumptions, own)
+            tally.add(own)
+            wide = {name: floats(each) for name, each in inputs.items()}
+            for name, each in self._oracle.expect_as_held(query, wide, rule.buffers).items():
+                states[sample.tensor][name] = each.least_true().astype(self.format.dtype)
+
+    def _asked(
+        self, rule: Rule, ignored: Options, recording: Recording
+    ) -> Iterator[tuple[StepQuery, Sample]]:
         previous: dict[int, StepQuery] = {}
         for taken in recording:
             options = rule.options.resolve(
@@ -242,11 +304,20 @@ class Fitting:
                 query = previous[index] = StepQuery(rule, options, count, previous=last)
                 if index in taken.grads:
                     inputs = {"param": taken.before[index], "grad": taken.grads[index]}
-                    sample = Sample(
-                        index, inputs["param"].shape, inputs, {"param": taken.after[index]}
-                    )
-                    # A fit is no verdict, so the many that miss need no exact confirmation.
-                    yield judge.advance(query, sample)["param"].outer(), sample
+                    outputs = {"param": taken.after[index]}
+                    yield query, Sample(index, inputs["param"].shape, inputs, outputs)
+
+
+def _is_noisy(recording: Recording) -> bool:
+    return recording[0].before[0].shape == _NOISY_SHAPE
+
+
+def _has_narrow_parts(rule: Rule) -> bool:
+    """A bound through those tells no dialect from another."""
+    if rule.is_elementwise:
+        return False
+    options = with_epsilon(rule.options.resolve({}), 0)
+    return bool(narrow_parts(rule.trace(fit_shape(rule, (2, 3)), options, 0, {})["param"]))
 
 
 def _new_and_old(sample: Sample) -> tuple[Floats, Floats]:

@@ -81,7 +81,11 @@ def search(fitting: Fitting) -> Found | None:
     named = _named(fitting)
     if fitting_rows := list(filter(fitting.fits, named)):
         return Found(fitting_rows, fitting)
-    for count in range(1, len(fitting.binding.rule.switches) + 1):
+    rule = fitting.binding.rule
+    if fitting.couples() == rule.is_elementwise:
+        return None  # no switch changes that
+    # With sums and products, each dialect costs some twenty times as much to try.
+    for count in range(1, len(rule.switches) + 1 if rule.is_elementwise else 2):
         changed = (x for row in named for x in row.neighbours(count) if not _is_misnamed(x))
         if found := next(filter(fitting.fits, changed), None):
             return Found([found], fitting)
