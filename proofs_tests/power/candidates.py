@@ -19,7 +19,7 @@ _SPELLED_OUT = "spelled out"
 # Their late steps take a run of 4,200, which test_no_false_alarms.py makes.
 _HIDDEN_STATE = ("DebiasedMoments", "MasterCopy")
 _MUTANTS = {"rule": 4, "op": 2}  # of each kind, in each subject
-_REWRITINGS = {"rule": 1, "op": 2}  # with each transform
+_REWRITINGS = 2  # of each rule, and of ops with each transform
 
 
 @dataclass(frozen=True)
@@ -45,14 +45,16 @@ def mutants(subject: Subject, sample: int) -> Iterator[Candidate]:
 
 
 def mechanical_rewritings(sample: int) -> Iterator[Candidate]:
-    for group, transforms in (("rule", OF_RULES), ("op", OF_OPS)):
-        names = [name for name, each in SUBJECTS.items() if each.group == group]
-        for kind, transform in transforms.items():
-            patches = (
-                (x, transformed(SUBJECTS[x].readings, transform)) for x in _shuffled(names, kind)
-            )
-            for name, patch in _drawn((x for x in patches if x[1]), _REWRITINGS[group], sample):
-                yield Candidate(name, kind, ", ".join(each.name for each, _ in patch), patch)
+    ops = [name for name, each in SUBJECTS.items() if each.group == "op"]
+    pools = [[(x, kind) for kind in _shuffled(OF_RULES, x)] for x in SUBJECTS if x not in ops]
+    pools += [[(x, kind) for x in _shuffled(ops, kind)] for kind in OF_OPS]
+    for pool in pools:
+        patches = (
+            (name, kind, transformed(SUBJECTS[name].readings, (OF_OPS | OF_RULES)[kind]))
+            for name, kind in pool
+        )
+        for name, kind, patch in _drawn((x for x in patches if x[2]), _REWRITINGS, sample):
+            yield Candidate(name, kind, ", ".join(each.name for each, _ in patch), patch)
 
 
 def spelled_out_rewritings() -> Iterator[Candidate]:

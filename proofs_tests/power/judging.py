@@ -86,7 +86,7 @@ def unexplained() -> Iterator[None]:
 
 def _checked(candidate: Candidate, format: Format, **more: Any) -> truestep.Report:
     subject = SUBJECTS[candidate.subject]
-    arguments = {subject.group: subject.name, **candidate.arguments, **more}
+    arguments = {subject.group: subject.title, **candidate.arguments, **more}
     return truestep.check(candidate.target or subject.target, dtype=format, **arguments)
 
 

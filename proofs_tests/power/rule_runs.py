@@ -1,9 +1,11 @@
 """Runs a trial of a rule: on our update as plain array code, or on a torch optimizer class."""
 
 import inspect
+import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import lion_pytorch
 import numpy as np
 import schedulefree
 import torch
@@ -11,6 +13,7 @@ import torch
 from power.trials import Outputs, Trial
 from truestep.adapters.inputs.layouts import place
 from truestep.adapters.torch import LIBRARY as TORCH
+from truestep.core.formats import get_format
 from truestep.core.options import Options, RuleOptions
 from truestep.impl import optim
 from truestep.impl.numbers import COMPUTE_DTYPE
@@ -23,28 +26,40 @@ from truestep.judge.arrays import Array, to_numpy
 StepFunction = Callable[..., tuple[Array, dict[str, Any]]]
 
 PEERS: dict[type[FirstOrder], Any] = {
-    optim.SGD: torch.optim.SGD,
-    optim.Adagrad: torch.optim.Adagrad,
-    optim.Adam: torch.optim.Adam,
-    optim.AdamW: torch.optim.AdamW,
-    optim.RMSprop: torch.optim.RMSprop,
+    **{
+        getattr(optim, name): each
+        for name, each in vars(torch.optim).items()
+        if isinstance(each, type) and issubclass(getattr(optim, name, type), FirstOrder)
+    },
+    optim.Lion: lion_pytorch.Lion,
+    optim.LAMB: None,  # no torch class has these two in the same dialect
+    optim.AdEMAMix: None,
     optim.ScheduleFreeSGD: schedulefree.SGDScheduleFree,
     optim.ScheduleFreeAdamW: schedulefree.AdamWScheduleFree,
 }
 _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "sqrt": np.sqrt,
     "maximum": np.maximum,
-    "excess": lambda left, right: np.where(left == np.inf, left, np.maximum(left - right, 0)).view(
-        type(left)
-    ),
+    "excess": lambda left, right: np.where(left == np.inf, left, np.maximum(left - right, 0)),
+    "by_sign": lambda x, *choices: np.select([x < 0, x == 0, x > 0], choices, x),
+    "total": lambda x: _sum(x, (0, 1, 2)),
+    "row_totals": lambda x: _sum(x, 2),
+    "column_totals": lambda x: _sum(x, 1),
+    "product": np.matmul,
+    "row_gram": lambda x: x @ x.mT,
+    "column_gram": lambda x: x.mT @ x,
 }
+
+
+def _sum(values: Array, axes: Any) -> Array:
+    return values.sum(axes, np.float64, keepdims=True).astype(values.dtype)
 
 
 class _Elements(np.ndarray[Any, Any]):
     """Stands in for a traced scalar, so that an update runs without being compiled."""
 
     def apply(self, operation: str, *others: Any) -> Any:
-        return _FUNCTIONS[operation](self, *others)
+        return _FUNCTIONS[operation](self, *others).view(_Elements)
 
 
 def our_step(ours: Any) -> StepFunction:
@@ -52,19 +67,32 @@ def our_step(ours: Any) -> StepFunction:
     rule = ours._definition
 
     def step(param: Array, grad: Array, state: dict[str, Any], **options: Any) -> Any:
-        def load(values: Any) -> _Elements:
-            return np.full(param.shape, values, COMPUTE_DTYPE[param.dtype]).ravel().view(_Elements)
+        shapes = dict.fromkeys(("param", *rule.buffer_names), param.shape)
+        shapes |= rule.buffer_shapes(param.shape)
 
-        def store(values: Array) -> Array:
-            return np.array(values, param.dtype).reshape(param.shape)
+        def load(values: Any, shape: Any = ()) -> _Elements:
+            """As a stack of matrices."""
+            lengths = 1, 1, *shape
+            stack = math.prod(lengths[:-2]), *lengths[-2:]
+            held = np.full(shape, values, COMPUTE_DTYPE[param.dtype])
+            return held.reshape(stack).view(_Elements)
 
+        def store(values: Array, name: str) -> Array:
+            return np.array(values, param.dtype).reshape(shapes[name])
+
+        options, count = _for_tensor(rule, options, param), state["step"] + 1
         running = ours._advance(None, options, state) if issubclass(ours, Averaging) else {}
-        constants = rule.constants(options | running, state["step"] + 1)
-        loaded = {name: x if type(x) in FLAGS else load(x) for name, x in constants.items()}
-        buffers = {x: load(state[x]) for x in rule.buffers(options) if state[x] is not None}
-        new = rule.update(load(param), load(grad), buffers, **loaded).result
-        counts = {"step": state["step"] + 1} | {x: running[x] for x in running if x in state}
-        return store(new), {name: store(x) for name, x in buffers.items()} | counts
+        if before := {name: state[name] for name in rule.numbers}:
+            running = {**rule.advance(options | before, count), "before": before}
+        constants = rule.constants(options | running, count)
+        each = () if rule.is_staged else param.shape
+        loaded = {name: x if type(x) in FLAGS else load(x, each) for name, x in constants.items()}
+        held = (name for name in rule.buffers(options) if state[name] is not None)
+        buffers = {name: load(state[name], shapes[name]) for name in held}
+        arrays = load(param, param.shape), load(grad, param.shape)
+        new = rule.update(*arrays, buffers, **loaded).result
+        counts = {"step": count} | {x: running[x] for x in running if x in state}
+        return store(new, "param"), {name: store(x, name) for name, x in buffers.items()} | counts
 
     named = inspect.Parameter.POSITIONAL_OR_KEYWORD
     arrays = [inspect.Parameter(name, named) for name in ("param", "grad", "state")]
@@ -73,13 +101,21 @@ def our_step(ours: Any) -> StepFunction:
     return step
 
 
+def _for_tensor(rule: Any, options: Options, param: Array) -> Options:
+    return rule.for_tensor(options, param.shape, get_format(param.dtype))
+
+
 def run_step(ours: Any, step: StepFunction, trial: Trial) -> Outputs:
     """`step` follows the rule of the class `ours`."""
     rule, (param, *grads) = ours._definition, trial.arrays
     assert param is not None
-    options, used = _named(step, rule.options, trial.options), rule.buffers(trial.options)
-    starts = dict.fromkeys(rule.buffer_names, 0.0) | used
-    buffers = {name: None if x is None else np.full_like(param, x) for name, x in starts.items()}
+    options = _named(step, rule.options, trial.options)
+    used = rule.buffers(_for_tensor(rule, trial.options, param))
+    starts, shapes = dict.fromkeys(rule.buffer_names, 0.0) | used, rule.buffer_shapes(param.shape)
+    buffers = {
+        name: None if x is None else np.full_like(param, x, shape=shapes.get(name))
+        for name, x in starts.items()
+    }
     state = {**buffers, **_running(ours), "step": trial.start}
     outputs, param = Outputs(), param.copy()
     for count, grad in enumerate(grads):
@@ -97,7 +133,8 @@ def run_class(ours: Any, optimizer_class: Any, trial: Trial) -> Outputs:
     if hasattr(optimizer, "train"):
         optimizer.train()
     is_peer = optimizer_class is PEERS[ours]
-    names = [*rule.buffers(trial.options), *_running(ours)] if is_peer else []
+    used = rule.buffers(_for_tensor(rule, trial.options, trial.arrays[0]))
+    names = [*used, *_running(ours)] if is_peer else []
     for count, param.grad in enumerate(grads):
         optimizer.step()
         state = optimizer.param_groups[0] | optimizer.state[param]
@@ -106,8 +143,9 @@ def run_class(ours: Any, optimizer_class: Any, trial: Trial) -> Outputs:
 
 
 def _running(ours: Any) -> dict[str, float]:
-    """What a group keeps beside its count, at the start."""
-    return {name: x for name, x in getattr(ours, "_start", {}).items() if name != "step"}
+    """What a group or a tensor keeps beside its count, at the start."""
+    start = {**getattr(ours, "_start", {}), **ours._definition.numbers}
+    return {name: x for name, x in start.items() if name != "step"}
 
 
 def _named(target: Any, rule: RuleOptions, options: Options) -> Options:

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
+from contextlib import suppress
 from functools import cached_property, partial
 from typing import Any
 
@@ -25,8 +26,13 @@ class Subject(ABC):
     group: str  # "rule" or "op"
     target: Any  # our code, for `truestep.check`
     ours: Run
-    peer: Run
+    peer: Run | None
     grid: list[Trial]
+
+    @property
+    def title(self) -> str:
+        """Muon's code runs here with no product in bfloat16, and is held to that."""
+        return "muon@iteration=storage" if self.name == "muon" else self.name
 
     def __init__(self) -> None:
         self._expected: dict[Format, list[tuple[Trial, Outputs]]] = {}
@@ -52,8 +58,10 @@ class Subject(ABC):
     def expected(self, format: Format) -> list[tuple[Trial, Outputs]]:
         """The grid in this format, with the peer's results."""
         if format not in self._expected:
-            trials = (each.stored_as(format.dtype) for each in self.grid)
-            self._expected[format] = [(each, self.peer(each)) for each in trials]
+            found = self._expected[format] = []
+            for each in (x.stored_as(format.dtype) for x in self.grid if self.peer):
+                with suppress(NotImplementedError):
+                    found.append((each, self.peer(each)))
         return self._expected[format]
 
 
@@ -64,7 +72,8 @@ class RuleSubject(Subject):
         super().__init__()
         self._class, self._options = ours, ours._definition.options
         self.name, self.target = ours.rule, our_step(ours)
-        self.ours, self.peer = self.written(self.target, {}), self.written(PEERS[ours], {})
+        self.ours = self.written(self.target, {})
+        self.peer = PEERS[ours] and self.written(PEERS[ours], {})
         self.grid = rule_trials.grid(self._options)
 
     def written(self, target: Any, arguments: Mapping[str, Any]) -> Run:

@@ -80,7 +80,11 @@ def new_pair(
     step: Expression, grad: Expression, previous_grad: Expression
 ) -> tuple[Pair[Expression], Expression, Comparison]:
     """The pair, the scale H = y·s/(y·y) that comes with it, and the test for storing both."""
-    change = grad - previous_grad
+    return curved(step, grad - previous_grad)
+
+
+def curved(step: Expression, change: Expression) -> tuple[Pair[Expression], Expression, Comparison]:
+    """As `new_pair`, from the change of the gradient."""
     curvature = inner(change, step)
     is_curved = _at_most(LEAST_CURVATURE, curvature, is_strict=True)
     return Pair(step, change, 1 / curvature), curvature / inner(change, change), is_curved

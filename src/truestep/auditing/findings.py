@@ -8,14 +8,16 @@ from pathlib import Path
 from truestep.auditing import judging
 from truestep.auditing.hazards import Hazards
 from truestep.auditing.judging import LOG, AuditRow, explain, explain_bias
+from truestep.auditing.lbfgs import NOTE, LbfgsCall
 from truestep.auditing.recording import Sampler, Seen, gather
 from truestep.auditing.report import BadStep, Skipped
 from truestep.auditing.views import Unjudged
 from truestep.bounds.verdict import Tally
+from truestep.core.options import Options
 from truestep.core.profiles import Assumptions
 from truestep.judge.encoded import UNJUDGED_CODES
 from truestep.judge.failure import Failure
-from truestep.judge.results import Counterexample
+from truestep.judge.results import Counterexample, counterexample_of
 from truestep.judge.sparse import is_sparse
 from truestep.judge.steps import StepQuery
 from truestep.spec.optim.rule import Rule
@@ -37,7 +39,7 @@ class Findings:
 
     def __init__(self, sampler: Sampler, rank: int | None, folder: Path | None) -> None:
         self._sampler, self._rank, self._folder = sampler, rank, folder
-        self.rows: dict[tuple[Rule, Assumptions], AuditRow] = {}
+        self.rows: dict[tuple[Rule | None, Assumptions], AuditRow] = {}
         self.hazards = Hazards()
         self.skipped: dict[tuple[str, str], Skipped] = {}
         self.failures: list[BadStep] = []
@@ -80,6 +82,30 @@ class Findings:
         if weight and not (first.couples or is_sparse(first.rule)):
             self._follow(tensors, query, number, weight)
 
+    def judge_call(
+        self, call: LbfgsCall | Unjudged, options: Options, names: Sequence[str], number: int
+    ) -> None:
+        """Of L-BFGS, which holds the tensors of these names."""
+        try:
+            if isinstance(call, Unjudged):
+                raise call
+            call.judge(options)
+        except Unjudged as why:
+            for name in names:
+                self.skip(name, why, number)
+            return
+        except Failure as failure:
+            tensor = names[0] + " and the other parameters" * (len(names) > 1)
+            bad = BadStep(
+                step=number, tensor=tensor, problem=failure.problem, causes=(), rank=self._rank
+            )
+            self.fail(bad)
+            assert isinstance(call, LbfgsCall)
+            found = counterexample_of(failure, call.assumed.storage, [], step=number)
+            self._row_of(None, call.assumed).counterexample = replace(found, problem=str(bad))
+        self._row_of(None, call.assumed).add(call.tally, number, 1)
+        self.notes += [NOTE] * (NOTE not in self.notes)
+
     def fail(self, bad: BadStep) -> None:
         self.failures.append(bad)
         LOG.error("truestep: the audit failed, and ends, at %r", str(bad))
@@ -115,10 +141,13 @@ class Findings:
         self.fail(bad)
 
     def _row(self, seen: Seen, tally: Tally, number: int, weight: int) -> AuditRow:
-        key = (seen.step.rule, seen.step.assumptions)
-        row = self.rows.get(key) or self.rows.setdefault(key, AuditRow(*key))
+        row = self._row_of(seen.step.rule, seen.step.assumptions)
         row.add(tally, number, weight)
         return row
+
+    def _row_of(self, rule: Rule | None, assumed: Assumptions) -> AuditRow:
+        key = (rule, assumed)
+        return self.rows.get(key) or self.rows.setdefault(key, AuditRow(*key))
 
     def _follow(self, tensors: Sequence[Seen], query: StepQuery, number: int, weight: int) -> None:
         steps = {}

@@ -75,7 +75,7 @@ def is_decided(seen: Seen, query: StepQuery, batch: Tally) -> bool:
 class AuditRow:
     """The evidence for one rule in one format."""
 
-    rule: Rule
+    rule: Rule | None  # None for L-BFGS, which is no update of each tensor
     assumptions: Assumptions
     tally: Tally = field(default_factory=Tally)
     fairness: Fairness = field(default_factory=Fairness)
@@ -100,8 +100,8 @@ class AuditRow:
             self.tally,
             self.assumptions,
             self.counterexample,
-            subject=self.rule.name,
-            dialect=self.rule.dialect,
+            subject=self.rule.name if self.rule else "lbfgs",
+            dialect=self.rule.dialect if self.rule else "",
             variant="" if rank is None else f"rank {rank}",
             cases=self.steps,
         )
@@ -128,9 +128,10 @@ def explain(
     """`number` is the step's. The case is saved in `folder`."""
     window = seen.step.window(failure.violation.index[0] if failure.violation else 0)
     small, start = seen.step.take(window), window.start
-    if (found := small.result().counterexample) is None:
+    is_whole = small.couples
+    if (found := small.result(failure if is_whole else None).counterexample) is None:
         raise TruestepError(f"{failure.problem} in {seen.name}, but conforms when judged alone")
-    found = seen.step.confirmed(found)
+    found = found if is_whole else seen.step.confirmed(found)
     if found.index:
         index = seen.index(start + found.index[0], str(found.output))
         problem = found.problem.replace(str(list(found.index)), str(list(index) or ""), 1)

@@ -5,20 +5,23 @@ import sys
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import torch
 
 from truestep.auditing.audits import Audit, Auditor, Course, Settings
 from truestep.auditing.clearing import Clearing
 from truestep.auditing.coverage import Role
+from truestep.auditing.lbfgs import LbfgsCall
 from truestep.auditing.reading import Names
 from truestep.auditing.replicas import Held
 from truestep.auditing.report import BadStep
 from truestep.auditing.torch_reading import TorchReading
 from truestep.auditing.torch_tensors import Replicas, is_capturing, local
-from truestep.auditing.views import Terms, Unjudged, View, Views, or_reason
+from truestep.auditing.views import Terms, Unjudged, View, Views, hardware_format, or_reason
 from truestep.core.errors import UsageError
+from truestep.core.profiles import resolve_profile
+from truestep.spec.optim.lbfgs import LBFGS
 from truestep.spec.optim.rule import Rule
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
@@ -29,7 +32,7 @@ _OTHER_ARGUMENTS = Unjudged("its step was given arguments that no rule models", 
 _UNCALLED = Unjudged("its step did not call the closure", _NO_CLOSURE)
 _CALLED_AGAIN = Unjudged(
     "its step calls the closure more than once",
-    "audit the optimizer that it wraps, if there is one; for L-BFGS, use truestep.check",
+    "audit the optimizer that it wraps, if there is one",
 )
 _HELD_TWICE = Unjudged("the optimizer holds it twice", "list a tied parameter only once")
 _REWRITTEN = Unjudged(
@@ -60,14 +63,20 @@ class TorchAudit(Audit):
         stepping = self._held.stepping
         super().__init__(" and ".join(type(each).__name__ for each in stepping), settings)
         readings = [
-            or_reason(TorchReading, each, rule, names, ignored, settings.profile)
+            None
+            if rule is None and isinstance(each, torch.optim.LBFGS)
+            else or_reason(TorchReading, each, rule, names, ignored, settings.profile)
             for each, (_, rule, names) in zip(stepping, optimizers, strict=True)
         ]
         compares = (self._auditor.world_size or 1) > 1 and "replicas" not in ignored
         self._copies = Replicas(self._held.by_name()) if compares else None
         self._last_held: Held = {}
         for each, reading in zip(stepping, readings, strict=True):
-            hooks = _Hooks(self._auditor, each, reading, self._held, self._copies, ignored)
+            hooks = (
+                _Hooks(self._auditor, each, reading, self._held, self._copies, ignored)
+                if reading
+                else _LbfgsHooks(self._auditor, each, self._held)
+            )
             self._detach.append(hooks.remove)
 
     def close(self) -> None:
@@ -290,6 +299,61 @@ class _Hooks:
     def _own_names(self) -> list[str]:
         names = self._held.names()
         return [names[id(each)] for each in _params(self._optimizer)]
+
+
+class _LbfgsHooks:
+    """Follows the calls of an L-BFGS, whose parameters are one vector."""
+
+    def __init__(self, auditor: Auditor, optimizer: Any, held: _Parameters) -> None:
+        self._auditor, self._optimizer, self._held = auditor, optimizer, held
+        roles = None if held.model is None else partial(held.roles, optimizer)
+        self._course, self._call = Course(auditor, self._names, roles), cast(Any, None)
+        self._handles = (
+            optimizer.register_step_pre_hook(self._pre_hook),
+            optimizer.register_step_post_hook(self._post_hook),
+        )
+
+    def remove(self) -> None:
+        for each in self._handles:
+            each.remove()
+
+    def _names(self) -> list[str]:
+        names = self._held.names()
+        return [names[id(each)] for each in _params(self._optimizer)]
+
+    def _pre_hook(self, optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        closure, self._call = args[1] if args[1:] else kwargs.get("closure"), None
+        self._course.begin(dict)
+        if not (self._course.is_due and callable(closure)):
+            return None
+        with self._auditor.guarded():
+            self._call = or_reason(self._new_call)
+
+        def watched() -> Any:
+            loss = closure()
+            with self._auditor.guarded():
+                if isinstance(self._call, LbfgsCall):
+                    self._call.note(loss)
+            return loss
+
+        return (args[0], watched), {}
+
+    def _new_call(self) -> LbfgsCall:
+        params = _params(self._optimizer)
+        formats = {hardware_format(local(each, "it", each)) for each in params}
+        if len(formats) > 1 or not (format := formats.pop()):
+            raise Unjudged("its parameters are not real numbers of one dtype", "use one dtype")
+        assumed = resolve_profile(self._auditor.settings.profile, format)
+        return LbfgsCall(params, self._optimizer.state[params[0]], assumed)
+
+    def _post_hook(self, *_: Any) -> None:
+        self._course.end(dict)
+        call, self._call = self._call, None
+        with self._auditor.guarded():
+            if call and self._auditor.recorder:
+                group = self._optimizer.param_groups[0]
+                options = LBFGS.resolve({name: group[name] for name in LBFGS.options})
+                self._auditor.findings.judge_call(call, options, self._names(), self._course.steps)
 
 
 def _params(optimizer: Any) -> list[Any]:

@@ -24,7 +24,6 @@ from truestep.auditing.reading import (
 )
 from truestep.auditing.torch_tensors import is_dtensor, local, sparse_terms
 from truestep.auditing.views import (
-    OWN_RULE,
     Terms,
     Unjudged,
     View,
@@ -67,8 +66,6 @@ class TorchReading:
         if self._is_own:
             rule = rule or _OWN[kind]
             found = Found(rule, state_by_names(rule, names))
-        elif rule is None and kind.__module__.startswith("torch.optim."):
-            raise Unjudged(f"{kind.__name__} takes no step of a rule that is audited", OWN_RULE)
         else:
             rules = [rule] if rule else RULES.values()
             options = {x: x for x in passed_on if any(x in y.options.options for y in rules)}

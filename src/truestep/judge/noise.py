@@ -306,6 +306,16 @@ def _failure_around(question: Question, glanced: Examination, name: str) -> Find
     return found._replace(box=leaning if found.test == "lean" else tuple(sides), element=element)
 
 
+def truth(value: Expression, inputs: Mapping[str, Array], assumed: Assumptions) -> Array:
+    """To the precision of a glance."""
+    true = np.zeros(value.shape)
+    with running_tiles():
+        for each, _ in examinations(Question({"": value}, inputs, {"": true}, assumed), True):
+            for _, piece in each.each(each.units, 1, lambda errors: errors.piece):
+                true[piece.box] = piece.true
+    return true
+
+
 def truth_and_noise(
     value: Expression, inputs: Mapping[str, Array], assumed: Assumptions
 ) -> tuple[Array, Array]:
@@ -324,9 +334,10 @@ def _unexplained_factor(
 ) -> Finding | None:
     """Some forms can put a whole row far off in narrow arithmetic, but they then scatter it too.
 
-    Rows that do not scatter must conform to the first forms, or to any form in float32.
+    Rows that do not scatter must conform to the first forms, or to any form in float32. That does
+    not hold of a step, whose store alone may scale a row.
     """
-    if not is_narrow(question.assumed.compute):
+    if question.origin or not is_narrow(question.assumed.compute):
         return None
     alone, rows = (
         replace(question, outputs={name: question.outputs[name]}),

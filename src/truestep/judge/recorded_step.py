@@ -36,6 +36,7 @@ from truestep.judge.results import (
     result_of,
 )
 from truestep.judge.rounded_stores import NEW_PARAM
+from truestep.judge.step_noise import distance, has_narrow_parts
 from truestep.judge.steps import Oracle, StepQuery
 from truestep.judge.stored_steps import StoredJudge, StoredSample
 from truestep.spec.optim.rule import Rule
@@ -195,11 +196,12 @@ class RecordedStep:
             return param
         return np.full_like(new, float(start or 0))
 
-    def report(self) -> Report:
+    def report(self, known: Failure | None = None) -> Report:
+        """`known` is how it has just failed, which spares judging it again."""
         names = (self.rule.name, "", [self.shape], as_floats(self.options))
-        report = report_on(self.judge, self.assumptions, *names, self.rule, self._near)
+        report = report_on(self.judge, self.assumptions, *names, self.rule, self._near, known)
         (result,) = report.results
-        if not result.counterexample or self.size <= _NEIGHBOURS:
+        if not result.counterexample or self.size <= _NEIGHBOURS or self.couples:
             return report
         found = self.confirmed(result.counterexample)
         return replace(report, results=[replace(result, counterexample=found)])
@@ -211,18 +213,40 @@ class RecordedStep:
             found, causes=without_refuted(found.causes, self.rule, self.assumptions, fits)
         )
 
-    def _near(self, index: Shape) -> Judge:
+    def _near(self, found: Violation) -> Judge:
         """Of one element, and of others from all over the tensor."""
+        if self.couples and self.size > _NEIGHBOURS and found.output == "param":
+            return partial(self._judge_if_nearer, self._distance(Oracle(self.assumptions)))
         if self.size <= _NEIGHBOURS or self.couples or self.after.encoded:
             return self.judge
         spread = np.unravel_index(
             np.linspace(0, self.size - 1, _NEIGHBOURS).astype(int), self.shape
         )
-        return self.take(tuple(np.append(*each) for each in zip(index, spread, strict=True))).judge
+        return self.take(tuple(map(np.append, found.index, spread))).judge
 
-    def result(self) -> Result:
+    def _distance(self, oracle: Oracle) -> float:
+        query, sample = self.query(), self.sample(0)
+        inputs, outputs = map(query.in_own_shapes, (sample.inputs, sample.outputs))
+        asked, traced = oracle.trace(query, inputs)
+        whole = replace(sample, inputs=asked.inputs, outputs=outputs)
+        return distance(traced, whole, oracle.assumptions)
+
+    def _judge_if_nearer(self, usual: float, oracle: Oracle, tally: Tally) -> None:
+        """A whole tensor is slow to judge, so a variant must first come nearer than the rule.
+
+        No profile is looser than a part that is in a narrow format already.
+        """
+        if oracle.assumptions == self.assumptions:
+            is_likely = self._distance(oracle) < 0.99 * usual
+        else:
+            is_likely = not has_narrow_parts(self.rule)
+        if not is_likely:
+            raise Failure("value", "it explains no more of the step")
+        self.judge(oracle, tally)
+
+    def result(self, known: Failure | None = None) -> Result:
         """For flat arrays: the verdict, with the causes that a real run makes likely."""
-        (result,) = self.report().results
+        (result,) = self.report(known).results
         found = result.counterexample
         if found is None or found.index is None:
             return result
@@ -261,15 +285,18 @@ def report_on(
     shapes: Sequence[Shape],
     options: Options,
     rule: Rule | None,
-    near: Callable[[Shape], Judge] | None = None,
+    near: Callable[[Violation], Judge] | None = None,
+    known: Failure | None = None,
 ) -> Report:
-    """`near` gives a quicker judge of the element at an index, to look for the cause with."""
+    """`near` gives a quicker judge of an element, to look for the cause with."""
     tally, counterexample = Tally(), None
     try:
+        if known:
+            raise known
         judge(Oracle(assumptions), tally)
     except Failure as failure:
         failure.tensor = None
-        part = near(failure.violation.index) if near and failure.violation else judge
+        part = near(failure.violation) if near and failure.violation else judge
         usual = tally if part == judge else tally_under(part, Oracle(assumptions))[0]
         fits = partial(conforms, part, undecided=usual.undecided_share())
         causes = fitting_variants(rule, assumptions, fits) if rule and failure.violation else []

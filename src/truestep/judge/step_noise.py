@@ -5,27 +5,40 @@ The noise engine judges the parameter's change, since the parameter itself would
 
 from collections.abc import Mapping
 from dataclasses import replace
-from functools import lru_cache
+from functools import lru_cache, reduce
 from typing import Any
+
+import numpy as np
 
 from truestep.bounds.expansion import expand
 from truestep.bounds.expected import expect
 from truestep.bounds.noise.statistics import Origin
 from truestep.bounds.verdict import Evidence, Tally
 from truestep.core.formats import Format
+from truestep.core.options import with_epsilon
 from truestep.core.profiles import Assumptions, at_least, narrowest
+from truestep.judge.arrays import floats
 from truestep.judge.elements import Sample
-from truestep.judge.noise import Question, judge_noise, noise_failure
+from truestep.judge.noise import Question, judge_noise, noise_failure, truth
 from truestep.judge.rounded_stores import Traced
 from truestep.spec.arithmetic.expression import Expression, nodes_of, substituted, variable
 from truestep.spec.arithmetic.forms import saved
 from truestep.spec.optim.compensation import change
+from truestep.spec.optim.rule import RANKED_SHAPES, Rule
 
 
 @lru_cache(maxsize=64)
 def narrow_parts(output: Expression) -> list[Expression]:
     """What is `computed_in` a format of its own, on the way to this output."""
     return [x for x in nodes_of([output]) if x.primitive == "any_of" and x.attribute]
+
+
+def has_narrow_parts(rule: Rule) -> bool:
+    """At its defaults. A bound through those says next to nothing."""
+    if rule.is_elementwise:
+        return False
+    options = with_epsilon(rule.options.resolve({}), 0)
+    return bool(narrow_parts(rule.trace(RANKED_SHAPES[rule.ranks[-1]], options, 0, {})["param"]))
 
 
 @lru_cache(maxsize=64)
@@ -73,17 +86,25 @@ def _change(traced: tuple[tuple[str, Expression], ...]) -> tuple[Expression, int
     return substituted({"": change(new, variable("param", new.shape))}, stored)[""], terms
 
 
+def distance(traced: Traced, sample: Sample, assumed: Assumptions) -> float:
+    """Of the new parameter from the truth. It costs far less than a verdict."""
+    true = truth(_change(tuple(traced.items()))[0], sample.inputs, _of_parts(traced, assumed))
+    moved = floats(sample.outputs["param"]) - floats(sample.inputs["param"])
+    return float(np.linalg.norm(np.nan_to_num(moved - true)))
+
+
+def _of_parts(traced: Traced, assumed: Assumptions) -> Assumptions:
+    return reduce(_narrowed, (x.attribute for x in narrow_parts(traced["param"])), assumed)
+
+
 def judge_change(traced: Traced, sample: Sample, assumed: Assumptions, tally: Tally) -> None:
     """Raises Failure. `tally` has what the bounds said of this step alone, and keeps the better."""
     moved, terms = _change(tuple(traced.items()))
-    narrow = assumed
-    for each in narrow_parts(traced["param"]):
-        narrow = _narrowed(narrow, each.attribute)
     # Each term may be added apart, and a factor such as 1 − ηλ is rounded too.
     coarsest = narrowest([assumed.storage, assumed.compute, assumed.coefficient])
     origin = Origin(sample.inputs["param"], terms * float(coarsest.roundoff))
     got = sample.outputs["param"]
-    narrow = replace(narrow, result=assumed.storage)
+    narrow = replace(_of_parts(traced, assumed), result=assumed.storage)
     question = Question({"param": moved}, sample.inputs, {"param": got}, narrow, origin=origin)
     evidence = Evidence(got.size, undecided=got.size)
     if question.suits_noise and assumed.parameter_rounding == "nearest":

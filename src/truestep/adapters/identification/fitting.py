@@ -20,12 +20,12 @@ from truestep.bounds.expected import Expected, Floats
 from truestep.bounds.verdict import Tally
 from truestep.core.errors import UsageError
 from truestep.core.formats import Format
-from truestep.core.options import Options, with_epsilon
+from truestep.core.options import Options
 from truestep.core.profiles import Assumptions
 from truestep.judge.arrays import Array, floats, same_values
 from truestep.judge.elements import Sample
 from truestep.judge.failure import Failure, Refusal, require_form
-from truestep.judge.step_noise import judge_change, narrow_parts
+from truestep.judge.step_noise import has_narrow_parts, judge_change
 from truestep.judge.steps import CarriedJudge, Oracle, StepQuery
 from truestep.spec.optim.option_values import dyadic, zero
 from truestep.spec.optim.rule import RANKED_SHAPES, Rule
@@ -107,7 +107,7 @@ def _probes(space: Space) -> Iterator[StepCase]:
         yield replace(_case(first), steps=_STEPS[:2], rounds=5)
     # Some optimizers treat matrices or kernels apart.
     yield replace(_case(first), tensors=(Tensor((2, 2)), Tensor((2, 1, 2, 1))), steps=_STEPS[:2])
-    if _has_narrow_parts(space.rule.family.rule()):  # whose noise only many elements average out
+    if has_narrow_parts(space.rule.family.rule()):  # whose noise only many elements average out
         noisy = replace(_case({**defaults, "lr": first["lr"]}, "tiny_param"), steps=_STEPS[:1])
         yield replace(noisy, tensors=(Tensor(_NOISY_SHAPE),), period=math.prod(_NOISY_SHAPE))
 
@@ -252,7 +252,7 @@ class Fitting:
         tally = Tally()
         try:
             for recording in self._recorded(rule):
-                if _has_narrow_parts(rule) or _is_noisy(recording):
+                if has_narrow_parts(rule) or _is_noisy(recording):
                     self._judge_noise(rule, ignored, recording, tally)
                     continue
                 for expected, sample in self._judged(rule, ignored, recording):
@@ -309,15 +309,7 @@ class Fitting:
 
 
 def _is_noisy(recording: Recording) -> bool:
-    return recording[0].before[0].shape == _NOISY_SHAPE
-
-
-def _has_narrow_parts(rule: Rule) -> bool:
-    """A bound through those tells no dialect from another."""
-    if rule.is_elementwise:
-        return False
-    options = with_epsilon(rule.options.resolve({}), 0)
-    return bool(narrow_parts(rule.trace(fit_shape(rule, (2, 3)), options, 0, {})["param"]))
+    return bool(recording[0].before[0].shape == _NOISY_SHAPE)
 
 
 def _new_and_old(sample: Sample) -> tuple[Floats, Floats]:

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from truestep.bounds.expected import Measures, underflow_of
-from truestep.bounds.noise.arithmetic import Array
+from truestep.bounds.noise.arithmetic import Array, jitter
 from truestep.bounds.noise.runs import Piece
 from truestep.bounds.noise.steps import is_narrow
 from truestep.bounds.noise.tiles import ALIGNMENT, Box
@@ -28,6 +28,7 @@ from truestep.core.shapes import Shape
 _GROUP_LIMIT, LONE_LIMIT, ELEMENT_LIMIT = 2, 5.5, 10
 PARTS = 8  # of the rows, each with a lean of its own
 SMOOTH = 16  # squares that are so many times smaller than others are next to none
+_GOLDEN = (5**0.5 - 1) / 2  # its multiples spread evenly, however many are taken
 _SHORTEST_STEADIED, _STEADYING = 32, 256  # elements of a row
 
 
@@ -103,12 +104,10 @@ class Errors:
             self.stored = np.where(abs(self.true) < least, 0, kept) - self.true
         self.spread += np.finfo(self.true.dtype).smallest_normal
         self.store = _half_ulps(self.got, assumed)
+        self.leaning = self.runs  # as the test of the lean takes them
         if origin and self.sizes is not None:
-            # A step below half an ulp is lost, so these errors may all lean one way.
             self.sizes = np.where(self.is_decided, self.sizes, 0)
-            added = origin.share * np.where(self.is_decided, np.maximum(abs(old), self.sizes), 0)
-            self.store = 3 * self.store + added
-            self.stored = np.copysign(self.store, self.true)
+            self._add_stores(np.where(self.is_decided, old, 0), origin.share, result.dtype, assumed)
         self.error = self.got - self.true
         self.excess = abs(self.error)
         self.excess -= self.store
@@ -116,6 +115,26 @@ class Errors:
         self.excess /= self.spread
         if not np.isfinite(self.excess.max()):
             self.excess[~np.isfinite(self.excess)] = np.inf
+
+    def _add_stores(self, old: Array, share: float, dtype: Any, assumed: Assumptions) -> None:
+        """A step may store its parameter once for each term, and rounds a factor such as 1 − ηλ.
+
+        An element is allowed the worst of that. The lean is allowed the factor, and takes the rest
+        from the runs. Each stores on the real grid, shifted by some part of an ulp, since a step
+        that is taken term by term meets the grid elsewhere. Steps of one size so lean together.
+        """
+        assert self.sizes is not None
+        larger = np.maximum(abs(old), self.sizes)
+        self.store, half = 3 * self.store + share * larger, _half_ulps(larger, assumed)
+        is_tiny = self.sizes * float(assumed.result_format.roundoff) < underflow_of(assumed)
+        self.stored = np.where(is_tiny, np.copysign(self.store, self.true), share * old)
+        new = old.astype(float) + self.true
+        draws = np.random.default_rng(0).random((2, len(self.runs)))
+        earlier = jitter(draws[0], old[None]) + jitter(draws[1], new[None])
+        shifts = (2 * np.arange(len(self.runs)) * _GOLDEN % 2 - 1)[:, None, None]
+        new = new + np.copysign(half, self.true) * shifts
+        last = (new + self.runs).astype(dtype).astype(float) - new
+        self.leaning = np.where(is_tiny, self.runs, last + half * earlier).astype(self.runs.dtype)
 
     def _matrix(self, values: Array) -> Array:
         leading = values.shape[: values.ndim - self.piece.true.ndim]
@@ -246,10 +265,10 @@ def _evidence(errors: Errors, true: Array, strength: Array, limits: Any) -> tupl
     if not (is_moving := strength > 0).all():
         # A zero that no run gives may only have cancelled in the truth's own arithmetic.
         is_moving = np.asarray(errors.true.any(1) | np.any(errors.runs.all(0), 1))
-    is_faint = is_moving & ~(strength > errors.width * (LONE_LIMIT * errors.piece.understated) ** 2)
     if errors.sizes is not None:
         sizes = errors.sizes / (errors.spread + errors.store)
         strength = _dot(sizes, sizes)
+    is_faint = is_moving & ~(strength > errors.width * (LONE_LIMIT * errors.piece.understated) ** 2)
     strength = strength / errors.piece.understated**2
     resolutions = limits * np.sqrt(errors.width / strength)
     evidence.count_rows(Measures(resolutions, resolutions, is_moving.astype(float)))
@@ -308,7 +327,7 @@ def _lean_sums(errors: Errors, weights: Any, true: Array, strength: Array) -> Ar
         strength,
         0 * strength if errors.stored is None else _dot(true, errors.stored * weights),
     ]
-    for each in (errors.error, *errors.runs):
+    for each in (errors.error, *errors.leaning):
         own = each * weights
         sums += [_dot(true, own), _dot(own, own)]
     return np.array(sums, float)

@@ -45,7 +45,7 @@ _SPARE_BITS = 2
 _WITH_POLES = ("sqrt", "log", "power")  # at 0
 
 
-@dataclass(frozen=True, eq=False, slots=True)
+@dataclass(frozen=True, eq=False, repr=False, slots=True)  # a shared step would print many times
 class Step:
     """`axes` are those of its arguments along which it works. `held` has all of its values."""
 

@@ -26,7 +26,7 @@ class Mode(NamedTuple):
 TRUE, THOROUGH = Mode("true"), Mode("thorough")
 
 
-@dataclass(frozen=True, eq=False, slots=True)
+@dataclass(frozen=True, eq=False, repr=False, slots=True)  # a shared step would print many times
 class Task:
     step: Step
     op: str

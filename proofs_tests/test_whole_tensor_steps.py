@@ -1,0 +1,66 @@
+"""Steps that the noise judges, on data whose roundings lean: no false alarm, and real power."""
+
+import itertools
+
+import pytest
+import torch
+from extent import SEEDS
+
+import truestep
+
+SHAPE = (136, 144)
+DATA = {
+    "normal": lambda: torch.randn(SHAPE),
+    "constant": lambda: torch.randn(()).expand(SHAPE),
+    "signs": lambda: torch.randn(SHAPE).sign() * torch.rand(()),
+    "two values": lambda: torch.rand(2)[torch.arange(SHAPE[1]) % 2].expand(SHAPE),
+    "rank 1": lambda: torch.randn(SHAPE[0], 1).sign() * torch.randn(SHAPE[1]).sign(),
+    "diagonal": lambda: torch.eye(*SHAPE),
+    "decaying": lambda: torch.randn(SHAPE) * torch.logspace(0, -3, SHAPE[1]),
+}
+KINDS = {"muon": torch.optim.Muon, "adafactor": torch.optim.Adafactor}
+
+
+def verdict(rule, param, grad, longer=1, **options):
+    new = param.clone()
+    new.grad = grad.clone()
+    faulty = {"lr": options["lr"] * longer, "weight_decay": options["weight_decay"] / longer}
+    (optimizer := KINDS[rule]([new], **faulty)).step()
+    state = optimizer.state[new]
+    return truestep.check_step(rule, param, grad, None, new, state, **options)
+
+
+@pytest.mark.sampled(8)
+@pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.parametrize(("weights", "gradient"), list(itertools.product([*DATA, "along"], DATA)))
+@pytest.mark.parametrize("rule", KINDS)
+def test_torch_raises_no_alarm(rule, weights, gradient, seed):
+    torch.manual_seed(hash((seed, len(weights), len(gradient))))
+    dtype = (torch.bfloat16, torch.bfloat16, torch.float16, torch.float32)[torch.randint(4, ())]
+    grad = DATA[gradient]()
+    param = (-grad if weights == "along" else DATA[weights]()) * 0.02
+    lr, decay = 10 ** (-1 - 2 * torch.rand(()).item()), (0, 0.1, 1)[torch.randint(3, ())]
+    report = verdict(rule, param.to(dtype), grad.to(dtype), lr=lr, weight_decay=decay)
+    assert report.verdict != "fail", report
+
+
+def test_a_step_and_a_decay_may_both_be_lost_where_their_sum_would_not_be():
+    torch.manual_seed(0)
+    param, grad = (DATA["rank 1"]() * 0.02).bfloat16(), torch.randn(SHAPE).sign().bfloat16()
+    assert verdict("adafactor", param, grad, lr=0.00299, weight_decay=0.1).verdict != "fail"
+
+
+@pytest.mark.parametrize(
+    ("rule", "dtype", "lr", "longer"),
+    [
+        ("muon", torch.float32, 1e-3, 1.05),
+        ("muon", torch.bfloat16, 0.02, 1.1),
+        ("adafactor", torch.float32, 0.01, 1.001),
+        ("adafactor", torch.bfloat16, 0.05, 1.1),
+    ],
+)
+def test_a_step_that_is_too_long_fails(rule, dtype, lr, longer):
+    torch.manual_seed(0)
+    param, grad = (torch.randn(SHAPE) * 0.02).to(dtype), torch.randn(SHAPE).to(dtype)
+    assert verdict(rule, param, grad, lr=lr, weight_decay=0.1).verdict == "pass"
+    assert verdict(rule, param, grad, longer, lr=lr, weight_decay=0.1).verdict == "fail"
