@@ -51,6 +51,13 @@ def test_a_file_of_another_kind_is_left_alone(tmp_path):
     assert file.read_text() == "[1]"
 
 
+@pytest.mark.sampled(4)
+@pytest.mark.parametrize("name", SUBJECTS)
+def test_each_subject_has_mutants(name):
+    with np.errstate(all="ignore"):
+        assert SUBJECTS[name].probes and next(mutants(SUBJECTS[name], 0))
+
+
 def test_samples_are_disjoint():
     first, second = ({each.name for each in mutants(SUBJECTS["adagrad"], x)} for x in (0, 1))
     assert first and second and not first & second

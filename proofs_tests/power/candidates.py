@@ -1,7 +1,7 @@
 """What is judged: seeded samples of mutants and of rewritings, and the spelled-out rewritings."""
 
 import hashlib
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from importlib import import_module
 from itertools import islice
@@ -44,11 +44,11 @@ def mutants(subject: Subject, sample: int) -> Iterator[Candidate]:
             yield Candidate(subject.name, kind, title, named[title].patch())
 
 
-def mechanical_rewritings(sample: int) -> Iterator[Candidate]:
+def mechanical_rewritings(subjects: Sequence[str], sample: int) -> Iterator[Candidate]:
     ops = [name for name, each in SUBJECTS.items() if each.group == "op"]
     pools = [[(x, kind) for kind in _shuffled(OF_RULES, x)] for x in SUBJECTS if x not in ops]
     pools += [[(x, kind) for x in _shuffled(ops, kind)] for kind in OF_OPS]
-    for pool in pools:
+    for pool in (x for x in pools if any(name in subjects for name, _ in x)):
         patches = (
             (name, kind, transformed(SUBJECTS[name].readings, (OF_OPS | OF_RULES)[kind]))
             for name, kind in pool

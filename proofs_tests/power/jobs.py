@@ -43,7 +43,7 @@ def plan(subjects: Sequence[str], sample: int, seeds: int, format: Format) -> li
         for name in subjects
         for each in mutants(SUBJECTS[name], sample)
     ]
-    correct = [*spelled_out_rewritings(), *mechanical_rewritings(sample)]
+    correct = [*spelled_out_rewritings(), *mechanical_rewritings(subjects, sample)]
     jobs += [
         Job("rewriting", each, f"seed {seed}", partial(judge_rewriting, each, seed))
         for seed in range(seeds)

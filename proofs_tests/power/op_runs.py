@@ -33,7 +33,7 @@ def array_forms() -> Iterator[None]:
 def run_call(call: Call, trial: Trial) -> Outputs:
     *inputs, cotangent = trial.arrays
     results = [*call(inputs, None, trial.options), *call(inputs, cotangent, trial.options)]
-    names = ["output", *(f"gradient {at}" for at in range(len(inputs)))]
+    names = ["output", *(f"gradient {at}" for at in range(len(results) - 1))]
     return {name: x for name, x in zip(names, results, strict=True) if x is not None}
 
 

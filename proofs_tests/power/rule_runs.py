@@ -87,7 +87,9 @@ def our_step(ours: Any) -> StepFunction:
         constants = rule.constants(options | running, count)
         each = () if rule.is_staged else param.shape
         loaded = {name: x if type(x) in FLAGS else load(x, each) for name, x in constants.items()}
-        held = (name for name in rule.buffers(options) if state[name] is not None)
+        # A buffer that the update starts by itself is not taken from the caller in the first step.
+        given = (k for k, x in rule.buffers(options).items() if state["step"] or x is not None)
+        held = (name for name in given if state[name] is not None)
         buffers = {name: load(state[name], shapes[name]) for name in held}
         arrays = load(param, param.shape), load(grad, param.shape)
         new = rule.update(*arrays, buffers, **loaded).result

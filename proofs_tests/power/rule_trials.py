@@ -67,6 +67,8 @@ def probes(rule: RuleOptions) -> list[Trial]:
             continue
         # One scale for all too, since a sum shows only its largest terms.
         alike = rng.standard_normal((5, 48)) * np.exp2(rng.uniform(-30, 10))
+        alike[rng.integers(5)] *= rng.integers(2)  # the parameter or a gradient may be all zeros
+        alike[1:, 0] *= rng.integers(2)
         single = with_epsilon(options, 2.0**-23)  # so that float64 follows the same rule
         for arrays in ([param, *grads], alike):
             shape = _SHAPES[rule.rule][rng.integers(len(_SHAPES[rule.rule]))]

@@ -57,6 +57,7 @@ class FunctionRun(Run):
         transcript.prepare("states = $states", states=states)
         self._params, self._states = transcript.names["params"], transcript.names["states"]
         self._returned: list[Mapping[str, Any]] = [{} for _ in start.params]
+        self._options = options
 
     def _fresh_state(self, param: Array, options: Options) -> dict[str, Any]:
         """With each of the rule's buffers, whether the options use it or not."""
@@ -144,6 +145,12 @@ class FunctionRun(Run):
             self._returned[index] = {name: self._states[index][name] for name in arrays}
 
     def set_rate(self, rate: float) -> None:
+        rule = self._binding.rule
+        if any(each.initial == "lr" for each in (*rule.buffers.values(), *rule.running.values())):
+            # Such state starts at the rate of the tensor's first step.
+            for index in (at for at, x in enumerate(self._states) if not x[self._count]):
+                state = self._fresh_state(self._params[index], {**self._options, "lr": rate})
+                self.transcript.prepare(f"states[{index}] = $state", state=state)
         self.transcript.prepare("options |= $rate", rate=self._binding.keywords({"lr": rate}))
 
     def zero_params(self) -> None:
