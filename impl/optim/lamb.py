@@ -17,7 +17,7 @@ from truestep.impl.optim.rule import (
     root,
     with_decay,
 )
-from truestep.impl.tracing import Constants, Scalar, State, by_sign, minimum, sqrt, total
+from truestep.impl.tracing import Constants, Scalar, State, by_sign, sqrt, total
 
 _BUFFER_NAMES = ("exp_avg", "exp_avg_sq")
 
@@ -60,7 +60,7 @@ def update(
     adam = mean_scale * mean / (sqrt(square) * root_scale + eps)
     direction = with_decay(param, adam, weight_decay)
     size, length = sqrt(total(param * param)), sqrt(total(direction * direction))
-    rate = by_sign(minimum(size, length), lr, lr, lr * (size / length))
+    rate = by_sign(size, lr, lr, by_sign(length, lr, lr, lr * (size / length)))
     return descend(param, rate * direction)
 
 
