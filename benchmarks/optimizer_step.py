@@ -1,4 +1,4 @@
-"""Times each first-order step of truestep beside the fastest correct path of torch or schedulefree.
+"""Times each first-order step of truestep beside torch's fastest eager path and its compiled one.
 
 Run it with `make benchmark`. Names of rules as arguments choose among the cases.
 """
@@ -9,9 +9,11 @@ import sys
 import tracemalloc
 from typing import Any, NamedTuple
 
+import lion_pytorch
 import llvmlite
 import ml_dtypes
 import numpy as np
+import pytorch_optimizer
 import schedulefree
 import torch
 from timing import Step, processor, time_round
@@ -19,14 +21,35 @@ from timing import Step, processor, time_round
 from truestep.impl import optim
 from truestep.impl.cpu.threads import thread_limit
 
-ROUNDS = 7
+ROUNDS = 5
+REST = 0.05  # seconds, for the last contender's threads to stop spinning
+WARM_STEPS = 12  # past RAdam's first steps, and past each time that torch compiles again
 UNFUSED = {"loop": {"foreach": False}, "foreach": {"foreach": True}}
 PATHS = {**UNFUSED, "fused": {"fused": True}}
+ONLY: dict[str, dict[str, bool]] = {"loop": {}}
+COMPILED = "compiled"
+
+
+class Lamb(torch.optim.Optimizer):
+    """No library has optax's LAMB as a torch class. This is it in torch's in-place calls."""
+
+    def __init__(self, params: list[Any], lr: float = 1e-3) -> None:
+        super().__init__(params, {"lr": lr})
+
+    @torch.no_grad()
+    def step(self) -> None:
+        for p in self.param_groups[0]["params"]:
+            if not (state := self.state[p]):
+                state |= {"t": torch.zeros(()), "m": torch.zeros_like(p), "v": torch.zeros_like(p)}
+            t, m = state["t"].add_(1), state["m"].lerp_(p.grad, 0.1)
+            v = state["v"].mul_(0.999).addcmul_(p.grad, p.grad, value=0.001)
+            u = m / v.div(1 - 0.999**t).sqrt_().add_(1e-6)  # the ratio of norms cancels 1 − β₁ᵗ
+            p.addcmul_(u, p.norm() / u.norm(), value=-self.param_groups[0]["lr"])
 
 
 class Rivals(NamedTuple):
     ours: type
-    theirs: type
+    theirs: Any
     paths: dict[str, dict[str, bool]]
     options: dict[str, Any]
 
@@ -37,6 +60,14 @@ RULES = {
     "adam": Rivals(optim.Adam, torch.optim.Adam, PATHS, {}),
     "adamw": Rivals(optim.AdamW, torch.optim.AdamW, PATHS, {}),
     "rmsprop": Rivals(optim.RMSprop, torch.optim.RMSprop, UNFUSED, {}),
+    **{
+        name.lower(): Rivals(getattr(optim, name), getattr(torch.optim, name), UNFUSED, {})
+        for name in ("NAdam", "Adadelta", "Adamax", "RAdam", "ASGD", "Rprop", "Adafactor")
+    },
+    "lion": Rivals(optim.Lion, lion_pytorch.Lion, ONLY, {}),
+    "lamb": Rivals(optim.LAMB, Lamb, ONLY, {}),
+    "ademamix": Rivals(optim.AdEMAMix, pytorch_optimizer.AdEMAMix, ONLY, {}),
+    "muon": Rivals(optim.Muon, torch.optim.Muon, ONLY, {}),
     "schedule_free_sgd": Rivals(optim.ScheduleFreeSGD, schedulefree.SGDScheduleFree, UNFUSED, {}),
     "schedule_free_adamw": Rivals(
         optim.ScheduleFreeAdamW, schedulefree.AdamWScheduleFree, UNFUSED, {}
@@ -55,7 +86,7 @@ class Case(NamedTuple):
 
 
 CASES = [
-    *(Case(rule, dtype, 1, 10**6, 60) for rule in RULES for dtype in FORMATS),
+    *(Case(x, dtype, 1, 10**6, 3 if x == "muon" else 40) for x in RULES for dtype in FORMATS),
     Case("adamw", "float32", 1, 10**3, 400),
     Case("adamw", "float32", 1, 16 * 10**6, 5),
     Case("adamw", "float32", 200, 10**3, 30),
@@ -70,7 +101,8 @@ def draw(case: Case, seed: int) -> list[np.ndarray]:
         (generator.random(case.size, "float32") + 0.5) * generator.choice(signs, case.size)
         for _ in range(case.tensors)
     )
-    return [each.astype(FORMATS[case.dtype][0]) for each in values]
+    shape = (-1, 1000) if case.rule in ("adafactor", "muon") else (-1,)
+    return [each.astype(FORMATS[case.dtype][0]).reshape(shape) for each in values]
 
 
 def build(kind: type, params: list[Any], **options: Any) -> Any:
@@ -99,10 +131,14 @@ class Ours:
 
 
 class Theirs:
-    def __init__(self, case: Case, dtype: str, **options: Any) -> None:
+    def __init__(self, case: Case, dtype: str, path: str, **options: Any) -> None:
         self.params, self.grads = (as_tensors(draw(case, seed), dtype) for seed in range(2))
         rivals = RULES[case.rule]
+        options |= rivals.paths.get(path, rivals.paths["loop"])
         self.step = build(rivals.theirs, self.params, **rivals.options, **options).step
+        if path == COMPILED:
+            torch.compiler.reset()
+            self.step = torch.compile(self.step)
         self.renew_gradients()
 
     def renew_gradients(self) -> None:
@@ -119,16 +155,15 @@ class Theirs:
 
 def correct_paths(case: Case) -> list[str]:
     """Those that agree with the rival's float64 loop, at a rate at which the steps show."""
-    expected = Theirs(case, "float64", lr=0.5, **PATHS["loop"]).two_steps()
-    allowed = FORMATS[case.dtype][1] * np.abs(expected).max()
+    expected = Theirs(case, "float64", "loop", lr=0.5).two_steps()
+    allowed = FORMATS["bfloat16" if case.rule == "muon" else case.dtype][1] * np.abs(expected).max()
 
     def agrees(contender: Ours | Theirs) -> bool:
         return bool(np.abs(contender.two_steps() - expected).max() <= allowed)
 
     if not agrees(Ours(case, lr=0.5)):
         raise SystemExit(f"truestep's result is wrong: {case}")
-    paths = RULES[case.rule].paths.items()
-    return [name for name, path in paths if agrees(Theirs(case, case.dtype, lr=0.5, **path))]
+    return [x for x in RULES[case.rule].paths if agrees(Theirs(case, case.dtype, x, lr=0.5))]
 
 
 def allocated_bytes(step: Step) -> int:
@@ -142,13 +177,16 @@ def allocated_bytes(step: Step) -> int:
 
 def measure(case: Case) -> str:
     ours, names = Ours(case), correct_paths(case)
-    rivals = {name: Theirs(case, case.dtype, **PATHS[name]) for name in names}
-    own, others = [], {name: [] for name in names}
+    rivals = {name: Theirs(case, case.dtype, name) for name in (*names, COMPILED)}
+    own, others = [], {name: [] for name in rivals}
+    for _ in range(WARM_STEPS):
+        for each in (ours, *rivals.values()):
+            each.step()
     for _ in range(ROUNDS):
-        own.append(time_round(ours.step, case.repeats))
+        own.append(time_round(ours.step, case.repeats, REST))
         for name, rival in rivals.items():
             rival.renew_gradients()
-            others[name].append(time_round(rival.step, case.repeats))
+            others[name].append(time_round(rival.step, case.repeats, REST))
     best = min(names, key=lambda name: statistics.median(others[name]))
     mine, theirs = statistics.median(own), statistics.median(others[best])
     ratios = [other / each for each, other in zip(own, others[best], strict=True)]
@@ -157,7 +195,7 @@ def measure(case: Case) -> str:
     return (
         f"{case.rule:19} {case.dtype:8} {elements:>11} {mine * 1e6:7.1f} us {theirs * 1e6:7.1f} us "
         f"{best:7} {theirs / mine:5.2f} ({min(ratios):5.2f}-{max(ratios):5.2f}) "
-        f"{allocated_bytes(ours.step):7,} B{wrong}"
+        f"{statistics.median(others[COMPILED]) / mine:8.2f} {allocated_bytes(ours.step):7,} B{wrong}"
     )
 
 
@@ -170,7 +208,7 @@ def main(rules: list[str]) -> None:
     print(f"Python {platform.python_version()}, llvmlite {llvmlite.__version__}, ", end="")
     print(f"NumPy {np.__version__}, torch {torch.__version__}")
     print(f"Medians of {ROUNDS} alternating rounds\n")
-    print(f"{'elements':>40}   truestep  fastest rival      ratio (range)       allocates")
+    print(f"{'elements':>40}   truestep  fastest rival      ratio (range)     compiled allocates")
     for case in CASES:
         if case.rule in (rules or RULES):
             print(measure(case), flush=True)

@@ -15,7 +15,7 @@ from truestep.core import families
 from truestep.core.errors import UsageError, unknown
 from truestep.core.formats import FLOAT64, Format, format_of, get_format
 from truestep.core.op_table import get_op
-from truestep.core.options import Options
+from truestep.core.options import Options, with_epsilon
 from truestep.core.shapes import Shape
 from truestep.judge.arrays import Array, bits, is_discrete
 from truestep.judge.failure import Refusal
@@ -158,7 +158,7 @@ def step_message(
         "format": format.name,
         **{
             f"option.{key}": np.array(x, np.float64) if isinstance(x, tuple) else x
-            for key, x in resolved.items()
+            for key, x in with_epsilon(resolved, 2 * format.roundoff).items()
         },
         "shape": param.shape,
         "grad": grad,
