@@ -52,7 +52,7 @@ def update(
 ) -> Move:
     grad = descent_gradient(param, grad, sign, weight_decay)
     square = state["square_avg"] = rho * state["square_avg"] + gain * grad * grad
-    delta = grad * (sqrt(state["acc_delta"] + eps) / sqrt(square + eps))
+    delta = grad * sqrt((state["acc_delta"] + eps) / (square + eps))
     state["acc_delta"] = rho * state["acc_delta"] + gain * delta * delta
     return descend(param, lr * delta)
 
