@@ -9,17 +9,20 @@ import numpy as np
 
 from truestep.core.backend import Backend, Kernel, Tensor
 from truestep.core.errors import UsageError
-from truestep.core.formats import BINARY128, FLOAT64, HARDWARE_FORMATS, Format
-from truestep.core.recipes import is_emulated, working_format
+from truestep.core.formats import BINARY128, FLOAT32, FLOAT64, HARDWARE_FORMATS, Format
+from truestep.core.op_table import OPS
+from truestep.core.recipes import Recipe, is_emulated, working_format
 from truestep.core.signatures import OpSignature, Shapes
 from truestep.impl import holding
 from truestep.impl.cuda.ops.launching import converted
 from truestep.impl.devices import CPU, Device, device_of, to_host
 from truestep.impl.numbers import COMPUTE_DTYPE, QUAD, DType, from_exact, rounded, to_exact
+from truestep.impl.ops.arrays import asarray, product, rows
 from truestep.impl.ops.kernels import ArrayKernel, KernelCall, RoundingKernel, kernel
+from truestep.impl.scaled_linear import ScaledLinear
 from truestep.impl.sums import ACCUMULATOR
 
-__all__ = ["AccumulatingBackend", "backend_for", "gpu_backend"]
+__all__ = ["AccumulatingBackend", "ScaledBackend", "backend_for", "gpu_backend"]
 
 
 @dataclass(frozen=True)
@@ -154,6 +157,43 @@ class AccumulatingBackend:
         return RoundingKernel(
             call, lambda x: rounded(x, self.format).astype(dtype, copy=False), inner
         )
+
+
+@dataclass(frozen=True)
+class ScaledBackend:
+    """As `usual`, but its linear layers quantise their operands as the recipe says."""
+
+    usual: Backend
+    recipe: Recipe
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.usual, name)
+
+    def linear_kernel(self, layer: str, shapes: Shapes, wanted: Sequence[bool]) -> Kernel | None:
+        """None for a layer that the recipe keeps."""
+        if not (scheme := self.recipe.products_in(layer)):
+            return None
+        call = KernelCall(OPS["linear"], shapes, {}, wanted, FLOAT32.dtype)
+        narrow = partial(asarray, dtype=self.recipe.compute.dtype)
+        return RoundingKernel(call, narrow, _ScaledKernel(scheme, layer, wanted))
+
+
+@dataclass
+class _ScaledKernel:
+    scheme: str
+    layer: str
+    wanted: Sequence[bool]
+
+    def forward(self, *inputs: Any) -> Any:
+        input, weight, bias = inputs
+        self._call = ScaledLinear(self.scheme, self.layer, product)
+        output = self._call.forward(rows(input), weight).reshape(*input.shape[:-1], len(weight))
+        return output if bias is None else output + bias
+
+    def backward(self, cotangent: Tensor, *inputs: Any) -> Any:
+        by_input, by_weight = self._call.backward(rows(cotangent), self.wanted)
+        by_bias = rows(cotangent).sum(0) if self.wanted[2] else None
+        return None if by_input is None else by_input.reshape(inputs[0].shape), by_weight, by_bias
 
 
 class _Accumulating:

@@ -44,19 +44,16 @@ def quantize(input: Array, scheme: str, *, tensor_scale: Any = None, **options: 
         raise UsageError('quantize: only "nvfp4" has a tensor_scale')
     input = float_array(input, "quantize: input")
     with common_device([("input", input)]).current():
-        blocks = _in_blocks(asarray(input, _SINGLE), chosen)
+        blocks = in_blocks(asarray(input, _SINGLE), chosen)
         inner = tuple(range(1, blocks.ndim, 2))
-        amax = asarray(asarray(np.max(np.abs(blocks), inner, keepdims=True)), _DOUBLE)
-        amax, outer = np.maximum(amax, float(chosen.min_amax)), None
-        if chosen.scale_rule == "nvfp4":
-            outer = _tensor_scale(amax, chosen, tensor_scale)
-            amax, blocks = amax / asarray(outer, _DOUBLE), blocks / outer
-        scale = asarray(np.where(np.isfinite(amax), _scale(amax, chosen), np.nan))
+        amax = asarray(np.max(np.abs(blocks), inner, keepdims=True))
+        scale, outer = scales_of(amax, chosen, tensor_scale)
+        blocks = blocks if outer is None else blocks / outer
         if chosen.scale_rule in POWER_RULES:  # 2⁻¹²⁷ is subnormal, and its reciprocal is not
             quotients = blocks * asarray(1 / scale, _SINGLE)
         else:
             quotients = blocks / asarray(scale, _SINGLE)
-        codes = _from_blocks(_nearest(asarray(quotients), chosen.format), input.shape)
+        codes = from_blocks(asarray(nearest_code(quotients, chosen.format)), input.shape)
         scales = asarray(scale, _SINGLE).reshape(chosen.scale_shape(input.shape))
         return Quantized(codes, scales, outer)
 
@@ -110,17 +107,17 @@ def _values(scheme: Scheme, given: dict[str, Any]) -> Array:
     (first, codes), (second, scale), (third, outer) = given.items()
     codes, scale = float_array(codes, first), float_array(scale, second)
     scheme.require_scales(second, scale.shape, codes.shape)
-    blocks = _in_blocks(asarray(codes, _DOUBLE), scheme)
+    blocks = in_blocks(asarray(codes, _DOUBLE), scheme)
     laid = [1 if at % 2 else count for at, count in enumerate(blocks.shape)]
     factors = asarray(scale, _DOUBLE).reshape(laid)
     if outer is not None:
         if (outer := float_array(outer, third)).size != 1:
             raise UsageError(f"{third} must be one number, and has shape {outer.shape}")
         factors = factors * asarray(outer, _DOUBLE).reshape(())
-    return _from_blocks(asarray(asarray(blocks * factors), _SINGLE), codes.shape)
+    return from_blocks(asarray(asarray(blocks * factors), _SINGLE), codes.shape)
 
 
-def _in_blocks(values: Array, scheme: Scheme) -> Array:
+def in_blocks(values: Array, scheme: Scheme) -> Array:
     """With two axes for each: the block, and the place in it. Zeros fill a short block."""
     counts, lengths = scheme.scale_shape(values.shape), scheme.lengths(values.shape)
     pairs = list(zip(counts, map(min, lengths, values.shape), strict=True))
@@ -131,10 +128,19 @@ def _in_blocks(values: Array, scheme: Scheme) -> Array:
     return values.reshape([each for count, length in pairs for each in (count, max(length, 1))])
 
 
-def _from_blocks(blocks: Array, shape: tuple[int, ...]) -> Array:
+def from_blocks(blocks: Array, shape: tuple[int, ...]) -> Array:
     full = [n * length for n, length in zip(blocks.shape[::2], blocks.shape[1::2], strict=True)]
     inside: Any = *map(slice, shape), ...
     return asarray(blocks.reshape(full)[inside])
+
+
+def scales_of(amax: Array, scheme: Scheme, tensor_scale: Any = None) -> tuple[Array, Array | None]:
+    """Of each block in float64, from its largest size; and under "nvfp4" that of the tensor."""
+    amax, outer = np.maximum(asarray(amax, _DOUBLE), float(scheme.min_amax)), None
+    if scheme.scale_rule == "nvfp4":
+        outer = _tensor_scale(asarray(amax), scheme, tensor_scale)
+        amax = amax / asarray(outer, _DOUBLE)
+    return asarray(np.where(np.isfinite(amax), _scale(asarray(amax), scheme), np.nan)), outer
 
 
 def _tensor_scale(amax: Array, scheme: Scheme, given: Any) -> Array:
@@ -150,7 +156,7 @@ def _scale(amax: Array, scheme: Scheme) -> Array:
     largest, top = float(format.largest), 2.0**format.max_exponent
     if rule == "nvfp4":
         least_block = 2.0**-6 if least is None else max(float(least), 2.0**-9)
-        return _nearest(asarray(np.maximum(amax / largest, least_block)), E4M3)
+        return asarray(nearest_code(np.maximum(amax / largest, least_block), E4M3))
     if rule == "amax":  # a smaller scale would have a reciprocal that float32 cannot hold
         return asarray(np.maximum(amax / largest, max(float(least or 0), _LEAST_NORMAL)))
     # Each rule starts from the floor, and doubles it for a significand past some threshold.
@@ -163,17 +169,19 @@ def _scale(amax: Array, scheme: Scheme) -> Array:
     return asarray(np.minimum(np.maximum(scale, max(float(least or 0), 2.0**-127)), 2.0**127))
 
 
-def _binade(values: Array) -> Array:
+def _binade(values: Any) -> Any:
     """The power of two at or below each magnitude, and 0 for a subnormal."""
+    if (traced := getattr(values, "binade", None)) is not None:
+        return traced
     info, word = np.finfo(values.dtype), np.dtype(f"i{values.itemsize}")
     exponents = asarray(values).view(word) & word.type((1 << info.nexp) - 1 << info.nmant)
     return asarray(exponents).view(values.dtype)
 
 
-def _nearest(values: Array, format: Format) -> Array:
-    """With ties to even, and saturated."""
+def nearest_code(values: Any, format: Format) -> Any:
+    """With ties to even, and saturated. It takes a kernel's vectors too."""
     largest = float(format.largest)
     values = np.minimum(np.maximum(values, -largest), largest)
     spacing = np.maximum(_binade(values), float(format.smallest_normal))
     spacing *= 2.0**-format.fraction_bits
-    return asarray(np.rint(values / spacing) * spacing)
+    return np.rint(values / spacing) * spacing

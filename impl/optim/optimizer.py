@@ -59,6 +59,7 @@ class Optimizer:
     rule: ClassVar[str]
     _declared: ClassVar[RuleOptions]
     _keeps_options_exact: ClassVar[bool] = False  # even where doubles hold the parameters
+    _slot_kind: ClassVar[type[Slot]] = Slot
 
     def __init__(self, params: Params, *, format: object = None, **options: Any) -> None:
         if not hasattr(self, "_declared"):
@@ -66,7 +67,8 @@ class Optimizer:
         self._format = read_format(format)
         groups, indices = read_groups(params), count()
         self._members = [
-            [Slot(next(indices), param, self._format) for param in arrays] for arrays, _ in groups
+            [self._slot_kind(next(indices), param, self._format) for param in arrays]
+            for arrays, _ in groups
         ]
         self._slots = [slot for slots in self._members for slot in slots]
         self._wide_format = wide_format(self._slots)

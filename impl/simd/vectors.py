@@ -93,6 +93,14 @@ class Vector(NDArrayOperatorsMixin):
         return self.astype(DOUBLE)
 
     @property
+    def binade(self) -> "Vector":
+        """The power of two at or below its size, and 0 for a subnormal."""
+        info = np.finfo(self.dtype)
+        bits = ir.cast("bitcast", self.value, f"i{info.bits}")
+        exponent = ir.op("and", bits, (1 << info.nexp) - 1 << info.nmant)
+        return Vector(ir.cast("bitcast", exponent, self.value.element))
+
+    @property
     def first(self) -> ir.Value:
         return ir.extract(self.value, 0)
 
@@ -178,6 +186,7 @@ FUNCTIONS.update(
         np.sqrt: sqrt,
         np.sign: lambda x: where(x > 0, 1, where(x < 0, -1, x)),
         np.floor: floor,
+        np.rint: _intrinsic("rint"),
         np.where: where,
         # A NaN on the left fails the comparison, and so stays.
         np.maximum: lambda left, right: where(_or_nan(left <= right, right), right, left),

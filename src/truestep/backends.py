@@ -1,11 +1,13 @@
 """Picks the backend that runs a format."""
 
+from dataclasses import dataclass
 from functools import cache
+from typing import Any
 
 from truestep.core.backend import Backend
 from truestep.core.errors import UsageError
 from truestep.core.formats import Format, get_format
-from truestep.core.recipes import accumulator_for
+from truestep.core.recipes import Recipe, accumulator_for
 from truestep.impl.devices import CPU, get_device
 from truestep.spec.backend import SpecBackend
 
@@ -28,6 +30,18 @@ def get_backend(format: object, accumulator: object = None, device: object = CPU
     from truestep.impl.backend import AccumulatingBackend
 
     return AccumulatingBackend(usual, chosen, get_format(own))
+
+
+@dataclass(frozen=True)
+class ScaledBackends:
+    """As `get_backend`, with the quantised products of a recipe."""
+
+    recipe: Recipe
+
+    def __call__(self, format: object, accumulator: object = None, device: object = CPU) -> Any:
+        from truestep.impl.backend import ScaledBackend
+
+        return ScaledBackend(get_backend(format, accumulator, device), self.recipe)
 
 
 @cache

@@ -34,13 +34,18 @@ def compare(
     state: State | None = None,
     optimizer: Any = None,
     metric: Any = None,
+    scheduler: Any = None,
+    accumulation: int | None = None,
+    max_norm: float | None = None,
+    reference: Any = None,
     progress: Callable[[int, int, str], None] | None = None,
 ) -> ComparisonReport:
     """Trains copies of a model under each recipe, on the same data, order and random draws.
 
     A model takes `inputs`, `targets`, `config`, `loss`, `task`, `standardize` and `state` as
     `train` does. A `Graph` gives its own loss, and takes its batches as `inputs`. So does a torch
-    module, with `loss`, `optimizer` and `metric`. Nothing that is given is changed.
+    module, with `loss`, `optimizer`, `metric`, `scheduler`, `accumulation`, `max_norm` and a plain
+    `reference` model. Nothing that is given is changed.
 
     formats    recipes or their names, as in ["bfloat16", "bfloat16+kahan"]
     tolerance  how far, relatively, a recipe's loss may be from the reference's
@@ -54,17 +59,19 @@ def compare(
         return CompareOptions(recipes, steps and int(steps), tolerance, report)
 
     batches = inputs if targets is None else [(inputs, targets)]
+    of_torch = {"optimizer": optimizer, "metric": metric, "scheduler": scheduler}
+    of_torch |= {"accumulation": accumulation, "max_norm": max_norm, "reference": reference}
     if is_torch_module(model):
         from truestep.comparison.pytorch.copies import DEFAULT_RECIPES
         from truestep.comparison.pytorch.runs import compare_module
 
         _refuse("a torch module", config=config, task=task, standardize=standardize, state=state)
-        own = {"loss": loss, "optimizer": optimizer, "metric": metric, "seed": seed}
+        own = {"loss": loss, "seed": seed, **of_torch}
         found = compare_module(model, batches, request(DEFAULT_RECIPES), **own)
         return ComparisonReport(**vars(found))
     from truestep.comparison.graphs import runs  # it loads LLVM
 
-    _refuse("a truestep model or graph", optimizer=optimizer, metric=metric)
+    _refuse("a truestep model or graph", **of_torch)
     asked, start = request(runs.DEFAULT_RECIPES), read_state(state)
     settings, notes = runs.read_settings(config, seed)
     if isinstance(model, Graph):

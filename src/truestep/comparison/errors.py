@@ -19,13 +19,16 @@ Array = NDArray[Any]
 # Sizes need few digits, but the range of every format.
 _SIZES = gmpy2.context(precision=53)
 _SUMS = Outward(8192)
+_MOST_COUNTED = 2**14  # about so many of a tensor's updates stand for all
 
 
 def _widened(values: Any) -> Array:
     """The same numbers as float64, unless they are wider."""
     array = np.asarray(values)
+    if array.dtype in (object, np.float64) or array.itemsize > 8:
+        return array
     with np.errstate(all="ignore"):
-        return array if array.dtype == object or array.itemsize > 8 else array.astype(np.float64)
+        return array.astype(np.float64)
 
 
 def difference(left: Any, right: Any) -> Array:
@@ -61,6 +64,11 @@ def _norm(values: Any) -> Any:
     An enclosure counts as its larger end, so the norm of an error is never too small.
     """
     array = _widened(values)
+    if array.dtype == np.float64:
+        # Not by BLAS, whose threads would contend with those of the model's library.
+        flat = array.ravel()
+        if 1e-200 < (squares := float(np.einsum("i,i", flat, flat))) < math.inf:
+            return _SIZES.sqrt(squares)
     if not is_finite(array):
         return gmpy2.inf()
     if array.dtype == object:
@@ -143,7 +151,10 @@ class UpdateCounts(NamedTuple):
 
 def count_updates(before: Array, due: Array, arrived: Array, storage: Format) -> UpdateCounts:
     """`due` is the change that the optimizer should have made to the weights `before`."""
-    before, due, arrived = (doubles(each).ravel() for each in (before, due, arrived))
+    stride = np.size(before) // _MOST_COUNTED | 1
+    while math.gcd(stride, np.size(before)) > 1:  # lest it keep to a few columns
+        stride += 2
+    before, due, arrived = (doubles(np.ravel(each)[::stride]) for each in (before, due, arrived))
     is_due = (due != 0) & np.isfinite(due) & np.isfinite(arrived)
     before, due, arrived = before[is_due], due[is_due], arrived[is_due]
     places = _last_places(before, due, storage)
@@ -151,7 +162,9 @@ def count_updates(before: Array, due: Array, arrived: Array, storage: Format) ->
         wanted, got = np.ldexp(np.abs(due), -places), np.ldexp(arrived * np.sign(due), -places)
     is_small = wanted <= 0.5
     w, a = wanted[is_small], got[is_small]
-    return UpdateCounts(due.size, w.size, np.array([x.sum() for x in (w, a, w * w, w * a, a * a)]))
+    w, a = w * stride, a * stride  # each stands for so many
+    sums = np.array([each.sum() for each in (w, a, w * w, w * a, a * a)])
+    return UpdateCounts(due.size * stride, w.size * stride, sums)
 
 
 def lost_updates(counts: Iterable[UpdateCounts]) -> LostUpdates | None:

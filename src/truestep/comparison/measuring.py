@@ -4,8 +4,9 @@ No figure claims more correct bits than the reference is known to have.
 """
 
 import math
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -22,12 +23,15 @@ from truestep.comparison.errors import (
     lost_updates,
     pooled,
 )
+from truestep.comparison.products import by_harm, find_remedy, product_errors
 from truestep.comparison.recommending import (
     final_distance,
+    has_missed,
     loss_gap,
     mean_fall,
     recommend,
     relative_progress,
+    verdict,
 )
 from truestep.comparison.results import (
     EVENT_KINDS,
@@ -42,16 +46,30 @@ from truestep.comparison.results import (
     Reference,
     StepError,
 )
-from truestep.comparison.trials import NamedArrays, RecipeTrial, Shadow, TrialError, layer_of
+from truestep.comparison.trials import (
+    CompareOptions,
+    NamedArrays,
+    RecipeTrial,
+    Shadow,
+    TrialError,
+    layer_of,
+)
 from truestep.core.errors import UsageError, WorkLimitError
+from truestep.core.formats import Format
+from truestep.core.recipes import Recipe
 
 MEASURED_STEPS = 10
 # Progress is measured on the batches of so many steps, or of one in `_ONE_IN` if that is more.
 _PROGRESS_STEPS, _ONE_IN = 32, 10
+_MISSING = ("misses", "too close", "diverged")
 
 _SHARED_CODE = (
     "The reference shares the model's code, so correct bits count rounding only: a wrong formula "
     "or custom backward is as wrong in the reference, and does not show."
+)
+_OWN_CODE = (
+    "The reference is a separate model, so correct bits count all that differs from it, "
+    "quantised layers included."
 )
 
 
@@ -82,36 +100,50 @@ class _RunRecord:
     events: dict[EventKind, Event] = field(default_factory=dict)
     metrics: dict[str, float] = field(default_factory=dict)
     falls: Array | None = None
+    products: list[Mapping[str, Any]] = field(default_factory=list)  # of each measured step
+    # The reference keeps the losses of the first weights, as each format rounds those.
+    initial: dict[Format | None, list[Any]] = field(default_factory=dict)
     memory: Memory = field(init=False)
     skipped: int = 0
     diverged_at: int | None = None
     failure: str | None = None
 
 
-def _run_trial(trial: RecipeTrial, steps: int, reference: _RunRecord | None) -> _RunRecord:
-    """With no `reference`, the trial is the reference, and only its last step is measured."""
+def _run_trial(
+    trial: RecipeTrial,
+    steps: int,
+    reference: _RunRecord | None,
+    is_hopeless: Callable[[list[Any]], bool] | None = None,
+) -> _RunRecord:
+    """With no `reference`, the trial is the reference, and only its last step is measured.
+
+    With `is_hopeless`, of the losses so far, only the verdict is wanted, and the run may end early.
+    """
     record = _RunRecord(trial.name, trial.description)
     record.measured = [] if reference is None else reference.measured or _spread(1, steps)
-    measured, start = record.measured or [steps], trial.weights()
-    sampled = _sampled(steps)
+    measured, start = record.measured or [steps], trial.weights() if reference is None else {}
+    sampled, initial = _sampled(steps), (reference or record).initial
     try:
-        initial = trial.losses(sampled)
+        if trial.storage not in initial:
+            initial[trial.storage] = trial.losses(sampled)
         for step in range(1, steps + 1):
-            weights = _take_step(trial, record, step, step in measured)
-            if not all(map(is_finite, weights.values())):
+            weights = _take_step(trial, record, step, step in measured, bool(is_hopeless))
+            if not trial.is_finite():
                 record.diverged_at = step
                 break
+            if is_hopeless and is_hopeless(record.losses):
+                break
             # A warm-up starts at a rate of zero, and such a step says nothing about updates.
-            if not record.measured and (step == steps or _drift_bits(weights, start) < math.inf):
+            if not record.measured and (step == steps or _drift_bits(weights(), start) < math.inf):
                 record.measured = _spread(step, steps)
             if step in record.measured and reference is None:
-                record.weights[step] = weights
-            elif step in record.measured and reference is not None:
-                record.drifts[step] = _drift_bits(weights, reference.weights.get(step))
+                record.weights[step] = weights()
+            elif step in record.measured and reference is not None and not is_hopeless:
+                record.drifts[step] = _drift_bits(weights(), reference.weights.get(step))
         else:
-            pairs = zip(initial, trial.losses(sampled), strict=True)
+            pairs = zip(initial[trial.storage], trial.losses(sampled), strict=True)
             record.falls = np.array([doubles(difference(*each)) for each in pairs])
-            record.metrics = trial.metrics()
+            record.metrics = {} if is_hopeless else trial.metrics()
     except TrialError as error:
         record.failure = str(error)
     record.memory = trial.memory()
@@ -132,18 +164,22 @@ def _sampled(steps: int) -> list[int]:
     return sorted(1 + int(x) for x in np.random.default_rng(0).choice(steps, count, replace=False))
 
 
-def _take_step(trial: RecipeTrial, record: _RunRecord, step: int, is_measured: bool) -> NamedArrays:
-    """Takes and records one step, and returns the weights after it."""
-    shadow = trial.shadow() if is_measured else None
+def _take_step(
+    trial: RecipeTrial, record: _RunRecord, step: int, is_measured: bool, is_plain: bool
+) -> Callable[[], NamedArrays]:
+    """Takes and records one step. It returns what gives the weights after it."""
+    shadow = trial.shadow() if is_measured and not is_plain else None
     before = {} if shadow is None else trial.weights()
-    outcome = trial.step(step, set(EVENT_KINDS) - set(record.events), shadow is not None)
-    after = trial.weights()
+    watch = set() if is_plain else set(EVENT_KINDS) - set(record.events)
+    outcome, after = trial.step(step, watch, shadow is not None), cache(trial.weights)
     record.losses.append(outcome.loss)
     record.skipped += outcome.is_skipped
+    record.products += [outcome.products] * bool(outcome.products)
     for event in outcome.events:
         record.events.setdefault(event.kind, event)
     if shadow is not None and outcome.gradients is not None and not outcome.is_skipped:
-        record.measurements += _measure_step(trial, shadow, step, before, outcome.gradients, after)
+        gradients = outcome.gradients
+        record.measurements += _measure_step(trial, shadow, step, before, gradients, after())
     return after
 
 
@@ -187,27 +223,49 @@ def _drift_bits(weights: NamedArrays, true: NamedArrays | None) -> float:
 def compare_trials(
     reference: RecipeTrial,
     witness: RecipeTrial | None,
-    trials: Iterable[RecipeTrial],
+    trial_for: Callable[[Recipe], RecipeTrial],
+    options: CompareOptions,
     *,
     steps: int,
-    tolerance: float,
     subject: str,
     notes: Sequence[str] = (),
+    shares_code: bool = True,
 ) -> Comparison:
     """`witness` is a run of another width that checks the reference, or None if that is exact.
 
     Trials run in turn. One with the name of the reference or the witness is not run again.
     """
+    recipes, tolerance = options.begin(), float(options.tolerance)
     true = _run_trial(reference, steps, None)
     if true.failure is not None:
         raise UsageError(f"the {true.name} reference could not run: {true.failure}")
     check = None if witness is None else _run_trial(witness, steps, true)
     known = _Scorer(true, check, steps)
     done = {each.name: each for each in (true, check) if each is not None}
-    results = tuple(known.result(done.get(x.name) or _run_trial(x, steps, true)) for x in trials)
-    summary = known.reference()
-    recommendation = recommend(results, summary, true.diverged_at is not None, float(tolerance))
-    return Comparison(subject, steps, summary, results, recommendation, tuple(notes))
+    results, summary = dict[str, RecipeResult](), known.reference(shares_code)
+
+    def run(recipe: Recipe) -> _RunRecord:
+        if (name := str(recipe)) not in done:
+            done[name] = _run_trial(trial_for(recipe), steps, true)
+        results[name] = known.result(done[name])
+        return done[name]
+
+    def meets(recipe: Recipe) -> bool:
+        is_hopeless = partial(has_missed, true=true.losses, tolerance=tolerance)
+        record = done.get(str(recipe)) or _run_trial(trial_for(recipe), steps, true, is_hopeless)
+        return verdict(known.result(record), tolerance) == "meets"
+
+    for recipe in recipes:
+        record = run(recipe)
+        can_tell = summary.progress and summary.progress.noise < abs(summary.progress.value)
+        if can_tell and record.products and verdict(results[record.name], tolerance) in _MISSING:
+            remedy, kept = find_remedy(recipe, by_harm(record.products), meets)
+            results[record.name] = replace(results[record.name], remedy=remedy)
+            if kept:
+                run(kept)
+    found = tuple(results.values())
+    recommendation = recommend(found, summary, true.diverged_at is not None, tolerance)
+    return Comparison(subject, steps, summary, found, recommendation, tuple(notes))
 
 
 class _Scorer:
@@ -232,15 +290,16 @@ class _Scorer:
             tuple(self._point(record, *each) for each in drifts.items()),
             self._error(record) if record.measurements else None,
             {layer: self._error(record, layer=layer) for layer in layers},
-            tuple(record.events.values()),
+            tuple(sorted(record.events.values(), key=lambda each: each.step)),
             record.memory,
             record.skipped,
             record.diverged_at,
             record.failure,
             relative_progress(record.falls, self._true.falls),
+            product_errors(record.products),
         )
 
-    def reference(self) -> Reference:
+    def reference(self, shares_code: bool) -> Reference:
         true, witness = self._true, self._witness.name if self._witness else None
         drift, (gradient, update) = self._drift(self._steps), self._step_bits(None, None)
         step_witness = witness and ("exact" if true.measurements else witness)
@@ -261,8 +320,9 @@ class _Scorer:
             )
         known = witness, drift, step_witness, gradient, update
         fall = None if true.falls is None else mean_fall(true.falls)
-        statement = f"{statement} {_SHARED_CODE}"
-        return Reference(true.name, _floats(true.losses), true.metrics, *known, statement, fall)
+        statement = f"{statement} {_SHARED_CODE if shares_code else _OWN_CODE}"
+        losses = _floats(true.losses)
+        return Reference(true.name, losses, true.metrics, *known, statement, fall, shares_code)
 
     def _point(self, record: _RunRecord, step: int, drift: float) -> Point:
         is_measured = any(each.step == step for each in record.measurements)

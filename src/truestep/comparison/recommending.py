@@ -42,6 +42,14 @@ def loss_gap(losses: Sequence[Any], true: Sequence[Any], steps: int) -> LossGap:
     return max(gaps, key=lambda gap: gap.value)
 
 
+def has_missed(losses: list[Any], true: Sequence[Any], tolerance: float) -> bool:
+    """Whether a run that has just ended a quarter cannot meet the tolerance, however it goes on."""
+    ends = np.cumsum([len(each) for each in _quarters(np.empty(len(true)))])
+    if len(losses) not in ends[:-1]:
+        return False
+    return loss_gap([*losses, *true[len(losses) :]], true, len(true)).value > tolerance
+
+
 @np.errstate(all="ignore")  # a loss may be near the end of the range
 def mean_fall(falls: Array) -> Progress:
     return Progress(float(falls.mean()), _two_standard_errors(falls))

@@ -1,7 +1,7 @@
 """What a comparison found, as plain data. Steps count from 1."""
 
 from collections.abc import Iterable, Set
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 EventKind = Literal["overflow", "underflow", "nan"]
@@ -51,6 +51,37 @@ class StepError:
     gradient: Bits
     update: Bits
     lost: LostUpdates | None
+
+
+@dataclass(frozen=True)
+class ProductError:
+    """Of one linear layer that quantises its operands, over the measured steps.
+
+    saturated    The share of its operands' elements that were clipped to the largest code.
+    underflowed  The share that were not zero, and got the code zero.
+
+    The rest are the correct bits of each product, against that of the same operands as they were.
+    They are None for a product that was not needed.
+    """
+
+    saturated: float
+    underflowed: float
+    forward: Bits | None
+    input_gradient: Bits | None
+    weight_gradient: Bits | None
+
+
+@dataclass(frozen=True)
+class Remedy:
+    """For a recipe with quantised products that does not meet the tolerance.
+
+    `keep` has the fewest layers, most harmful first, with which a run was seen to meet it, and
+    `recipe` names that run. They are empty and None if no choice does. `statement` says it all.
+    """
+
+    keep: tuple[str, ...]
+    recipe: str | None
+    statement: str
 
 
 @dataclass(frozen=True)
@@ -124,6 +155,7 @@ class RecipeResult:
     failure      Why the run ended, if its library could not go on.
     progress     As a share of the reference's. None if the run ended early, or if the reference's
                  own is within its noise.
+    products     For each linear layer that quantises its operands, in the model's order.
     """
 
     name: str
@@ -140,6 +172,8 @@ class RecipeResult:
     diverged_at: int | None = None
     failure: str | None = None
     progress: Progress | None = None
+    products: dict[str, ProductError] = field(default_factory=dict)
+    remedy: Remedy | None = None
 
     @property
     def drift(self) -> Bits | None:
@@ -156,6 +190,7 @@ class Reference:
     drift_bits    How far the two agree on the last weights.
     step_witness  What one of its steps was checked against: "exact", or the witness.
     progress      In units of the loss. None if it diverged.
+    shares_code   Whether it runs the model's own code, and not that of a separate reference.
     """
 
     name: str
@@ -168,6 +203,7 @@ class Reference:
     update_bits: float
     statement: str
     progress: Progress | None = None
+    shares_code: bool = True
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,8 @@ Graphs and torch modules each implement these protocols.
 import math
 import numbers
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
-from typing import Any, NamedTuple, Protocol
+from types import MappingProxyType
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from numpy.typing import NDArray
 
@@ -15,6 +16,9 @@ from truestep.core import attributes as read
 from truestep.core.errors import TruestepError, UsageError
 from truestep.core.formats import Format
 from truestep.core.recipes import Recipe, get_recipe
+
+if TYPE_CHECKING:
+    from truestep.impl.scaled_linear import ProductTally
 
 DEFAULT_STEPS = 300
 DEFAULT_TOLERANCE = 0.01
@@ -70,6 +74,11 @@ def layer_of(name: str) -> str:
     return name.rpartition(".")[0] or name
 
 
+def products_described(recipe: Recipe) -> list[str]:
+    kept = f", but for {', '.join(recipe.keep)}" * bool(recipe.keep)
+    return [f"{recipe.products} operands in the linear layers{kept}"] * bool(recipe.products)
+
+
 class TrialError(TruestepError):
     """A run cannot go on in its recipe. The comparison reports that, and goes on with the rest."""
 
@@ -81,12 +90,14 @@ class TrialStep(NamedTuple):
     gradients   Unscaled, and before clipping. They are needed only if `keep` was set.
     events      In the order in which they happened. Later ones of a kind are ignored.
     is_skipped  Whether loss scaling left the weights alone.
+    products    Of each layer that quantises its operands. They too are needed only with `keep`.
     """
 
     loss: Any
     gradients: NamedArrays | None
     events: Sequence[Event] = ()
     is_skipped: bool = False
+    products: Mapping[str, "ProductTally"] = MappingProxyType({})
 
 
 class Shadow(Protocol):
@@ -118,8 +129,14 @@ class RecipeTrial(Protocol):
     def weights(self) -> NamedArrays:
         """The stored weights, plus any remainder that the optimizer carries for them."""
 
+    def is_finite(self) -> bool:
+        """Whether all of its weights are."""
+
     def step(self, step: int, watch: Set[EventKind], keep: bool) -> TrialStep:
-        """Takes the next step, from 1, and looks for the events in `watch`."""
+        """Takes the next step, from 1, and looks for the events in `watch`.
+
+        It may give one of an earlier step, which has only now come to light.
+        """
 
     def losses(self, steps: Sequence[int]) -> list[Any]:
         """The loss of its `weights` on the batch and draws of each step, in at least float64.

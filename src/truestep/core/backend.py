@@ -42,7 +42,10 @@ class Gpu(Protocol):
 
 
 class Backend(Protocol):
-    """One whose tensors are on a GPU also has `gpu`, which the caller of its kernels enters."""
+    """One whose tensors are on a GPU also has `gpu`, which the caller of its kernels enters.
+
+    One that quantises linear layers has `linear_kernel(layer, shapes, wanted)`, which may be None.
+    """
 
     @property
     def format(self) -> Format | None:

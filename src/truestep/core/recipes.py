@@ -1,10 +1,20 @@
 """Recipes: which format each part of a training step is held in."""
 
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from typing import Any, Literal, get_args
 
 from truestep.core.errors import UsageError, unknown
-from truestep.core.formats import BINARY128, FLOAT32, FLOAT64, HARDWARE_FORMATS, Format, get_format
+from truestep.core.formats import (
+    BFLOAT16,
+    BINARY128,
+    FLOAT32,
+    FLOAT64,
+    HARDWARE_FORMATS,
+    Format,
+    get_format,
+)
+from truestep.core.schemes import SCHEMES
 
 Rounding = Literal["nearest", "kahan", "stochastic"]
 ROUNDINGS: tuple[Rounding, ...] = get_args(Rounding)
@@ -31,6 +41,9 @@ class Recipe:
     rounding      How a step stores a parameter: "nearest", "kahan" or "stochastic".
     loss_scaling  Whether the loss is scaled dynamically. By default it is where `compute` has less
                   range than both `storage` and float32, and does not saturate.
+    products      The scheme, such as "mxfp8", in which each linear layer quantises the operands of
+                  its three products. `compute` is then bfloat16 by default.
+    keep          The linear layers that are not quantised. A name stands for all that is below it.
     """
 
     storage: Format
@@ -39,6 +52,8 @@ class Recipe:
     state: Format
     rounding: Rounding
     loss_scaling: bool
+    products: str | None = None
+    keep: tuple[str, ...] = ()
 
     def __init__(
         self,
@@ -48,9 +63,17 @@ class Recipe:
         state: object = None,
         rounding: Rounding = "nearest",
         loss_scaling: bool | None = None,
+        products: str | None = None,
+        keep: Iterable[str] = (),
     ) -> None:
-        stored = get_format(storage)
-        computed = stored if compute is None else get_format(compute)
+        stored, keep = get_format(storage), (keep,) if isinstance(keep, str) else tuple(keep)
+        computed = (BFLOAT16 if products else stored) if compute is None else get_format(compute)
+        if products is not None and products not in SCHEMES:
+            raise unknown("scheme", products, SCHEMES)
+        if products and (computed not in (BFLOAT16, FLOAT32) or accumulator is not None):
+            raise UsageError(f"{products} computes in bfloat16 or float32, and adds in float32")
+        if keep and not products:
+            raise UsageError("only a recipe with quantised products, such as mxfp8, keeps layers")
         if rounding not in ROUNDINGS:
             raise unknown("rounding", rounding, ROUNDINGS)
         if loss_scaling is None:
@@ -66,12 +89,33 @@ class Recipe:
             state=stored if state is None else get_format(state),
             rounding=rounding,
             loss_scaling=loss_scaling,
+            products=products,
+            keep=keep,
         )
+
+    def products_in(self, layer: str) -> str | None:
+        is_kept = any(f"{layer}.".startswith(f"{each}.") for each in self.keep)
+        return None if is_kept else self.products
+
+    def keeping(self, layers: Iterable[str]) -> "Recipe":
+        """With these layers left out of the quantisation too."""
+        return Recipe(**vars(self) | {"accumulator": None, "keep": (*self.keep, *layers)})
+
+    def require_layers(self, layers: Collection[str]) -> None:
+        """`layers` are the linear ones that a run met."""
+        if self.products and not layers:
+            raise UsageError(f"{self} quantises linear layers, and the model called none")
+        for name in self.keep:
+            if not any(f"{each}.".startswith(f"{name}.") for each in layers):
+                raise unknown("linear layer", name, layers)
 
     def __str__(self) -> str:
         """The shortest text that `get_recipe` reads as this recipe."""
-        words = [self.compute.name]
-        if self.storage != self.compute:
+        words = [self.products or self.compute.name]
+        if self.products:
+            words += [f"compute={self.compute}"] * (self.compute != BFLOAT16)
+            words += [f"storage={self.storage}"] * (self.storage != FLOAT32)
+        elif self.storage != self.compute:
             is_mixed = self.storage == FLOAT32 and FLOAT32.contains(self.compute)
             words.append("mixed" if is_mixed else f"storage={self.storage}")
         if self.rounding != "nearest":
@@ -82,6 +126,8 @@ class Recipe:
             words.append(f"accumulator={self.accumulator}")
         if self.state != self.storage:
             words.append(f"state={self.state}")
+        if self.keep:
+            words.append(f"keep={':'.join(self.keep)}")
         return "+".join(words)
 
     def __repr__(self) -> str:
@@ -94,11 +140,17 @@ def get_recipe(text: object) -> Recipe:
         return text
     if not isinstance(text, str):
         return Recipe(text)
-    name, *words = (each.strip() for each in text.lower().split("+"))
-    compute = get_format(name)
+    name, *typed = (each.strip() for each in text.split("+"))
+    words = [each.lower() for each in typed]
+    for at in (at for at, x in enumerate(words) if f"{name.lower()}+{x}" in SCHEMES):
+        name = f"{name}+{words.pop(at)}"
+        del typed[at]
+        break
+    products = name.lower() if name.lower() in SCHEMES else None
+    compute = BFLOAT16 if products else get_format(name.lower())
     given: dict[str, Any] = {}
-    for word in words:
-        key, value = _modifier(word)
+    for word in typed:
+        key, value = _modifier(word, products is not None)
         if key in given:
             raise UsageError(f"the recipe {text!r} sets its {key.replace('_', ' ')} twice")
         given[key] = value
@@ -107,7 +159,8 @@ def get_recipe(text: object) -> Recipe:
             f"mixed keeps a float32 copy of a narrower format, which {compute} is not; "
             f"name a wider one, as in {compute}+storage=binary128"
         )
-    return Recipe(**{"storage": compute, "compute": compute, **given})
+    usual = {"storage": FLOAT32 if products else compute, "compute": compute, "products": products}
+    return Recipe(**usual | given)
 
 
 def working_format(format: Format) -> Format | None:
@@ -153,11 +206,14 @@ def _needs_scaling(storage: Format, compute: Format) -> bool:
     return is_short and compute.specials != "finite"
 
 
-def _modifier(word: str) -> tuple[str, Any]:
-    """The field that `word` sets, and its value."""
+def _modifier(word: str, has_products: bool) -> tuple[str, Any]:
+    """The field that `word` sets, and its value. Only the names of layers keep their case."""
     role, equals, name = (each.strip() for each in word.partition("="))
-    if equals and role in _ROLES:
-        return role, get_format(name)
+    role, word = role.lower(), word.lower()
+    if equals and role == "keep":
+        return role, name.split(":")
+    if equals and (role in _ROLES or (has_products and role == "compute")):
+        return role, get_format(name.lower())
     if word not in _WORDS:
         raise unknown("recipe modifier", word, [*_WORDS, *(f"{x}=FORMAT" for x in _ROLES)])
     return _WORDS[word]

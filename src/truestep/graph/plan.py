@@ -56,6 +56,13 @@ def order_nodes(
     return NodeOrder(order, wanted, work + 2 * sum(_call_work(nodes[index]) for index in wanted))
 
 
+def linear_layer(nodes: Sequence[Node], node: Node) -> str:
+    """The name of the layer that a `linear` node is: by its weight, or else by its module."""
+    weight = nodes[node.inputs[1] or 0]
+    label = weight.label if weight.name == "state" else None
+    return (label or node.scope or "linear").removesuffix(".weight")
+
+
 def _call_work(node: Node) -> int:
     return max(node.work, _CALL_WORK) if node.op else 0
 
@@ -130,9 +137,10 @@ class _Sweeps:
         if node.op is None or node.type.kind != "real":
             return RearrangingKernel(node)
         shapes = [None if each is None else self._nodes[each].type.shape for each in node.inputs]
-        return self._backend.kernel(
-            node.op, shapes, node.attributes, wanted or [False] * len(shapes)
-        )
+        wanted, special = wanted or [False] * len(shapes), None
+        if node.name == "linear" and (own := getattr(self._backend, "linear_kernel", None)):
+            special = own(linear_layer(self._nodes, node), shapes, wanted)
+        return special or self._backend.kernel(node.op, shapes, node.attributes, wanted)
 
     def _routes(self, pairs: Iterable[tuple[int, int]]) -> list[Route]:
         routes: list[Route] = []

@@ -7,7 +7,7 @@ them as markup. Lines differ in dashes and markers as well as in colour.
 import io
 import math
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -19,7 +19,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from truestep.comparison.recommending import percent
-from truestep.comparison.results import Bits, Comparison, RecipeResult, StepError
+from truestep.comparison.results import Bits, Comparison, ProductError, RecipeResult, StepError
 from truestep.reports import comparison_text as text
 from truestep.reports.pages import page
 
@@ -44,6 +44,7 @@ _RECOVERED = "#cfe8f7"
 _MOST_LAYERS = 12  # the rest are folded away
 _BREAKS = re.compile(r"(?=\+)|(?<=[.=])")  # where a long name may go on to the next line
 _ENOUGH_BITS = 16  # a cell with as many is not shaded
+_ENOUGH_PRODUCT_BITS = 6
 
 
 class _LineStyle(NamedTuple):
@@ -233,7 +234,7 @@ def render(comparison: Comparison) -> str:
         comparison=comparison,
         advice=comparison.recommendation,
         text=text,
-        parts_of=_BREAKS.split,
+        parts_of=lambda name: _BREAKS.split(text.short_name(name)),
         lines=_LINES,
         recovered=_RECOVERED,
         plots=Plots(comparison),
@@ -241,9 +242,10 @@ def render(comparison: Comparison) -> str:
         lossy=lossy,
         troubled=[each for each in recipes if any(text.event_lines(each))],
         place=lambda gap: _place(gap / tolerance),
-        lost_grid=_layer_table(lossy, _lost_cell),
-        gradient_grid=_layer_table(recipes, lambda error: _bits_cell(error.gradient)),
-        update_grid=_layer_table(recipes, lambda error: _bits_cell(error.update)),
+        lost_grid=_layer_table(_steps_of(lossy), _lost_cell),
+        gradient_grid=_layer_table(_steps_of(recipes), lambda error: _bits_cell(error.gradient)),
+        product_grids=_product_tables(recipes),
+        update_grid=_layer_table(_steps_of(recipes), lambda error: _bits_cell(error.update)),
     )
 
 
@@ -264,17 +266,38 @@ def _bits_cell(figure: Bits) -> _ShadedCell:
     return _ShadedCell(text.bits(figure), shade**2)
 
 
+def _steps_of(recipes: Sequence[RecipeResult]) -> dict[str, Mapping[str, StepError]]:
+    return {each.name: each.layers for each in recipes}
+
+
+def _product_tables(recipes: Sequence[RecipeResult]) -> dict[str, _LayerTable]:
+    products = {each.name: each.products for each in recipes}
+
+    def table(at: int, shade: Callable[[ProductError], float]) -> _LayerTable:
+        return _layer_table(products, lambda x: _ShadedCell(text.product_figures(x)[at], shade(x)))
+
+    def lacking(figure: Bits | None) -> float:
+        return max(1 - figure.value / _ENOUGH_PRODUCT_BITS, 0) ** 2 if figure else 0.0
+
+    return {
+        "Correct bits in the forward product": table(2, lambda x: lacking(x.forward)),
+        "Correct bits in the input's gradient": table(3, lambda x: lacking(x.input_gradient)),
+        "Correct bits in the weight's gradient": table(4, lambda x: lacking(x.weight_gradient)),
+        "Operands that saturate": table(0, lambda x: min(4 * x.saturated, 1)),
+        "Operands that underflow to zero": table(1, lambda x: x.underflowed),
+    }
+
+
 def _layer_table(
-    recipes: Sequence[RecipeResult], cell: Callable[[StepError], _ShadedCell]
+    recipes: Mapping[str, Mapping[str, Any]], cell: Callable[[Any], _ShadedCell]
 ) -> _LayerTable:
-    measured = [each for each in recipes if each.layers]
+    measured = {name: each for name, each in recipes.items() if each}
     layers = {
         layer: [
-            cell(x.layers[layer]) if layer in x.layers else _ShadedCell(text.ABSENT, 0)
-            for x in measured
+            cell(x[layer]) if layer in x else _ShadedCell(text.ABSENT, 0) for x in measured.values()
         ]
-        for layer in dict.fromkeys(layer for each in measured for layer in each.layers)
+        for layer in dict.fromkeys(layer for each in measured.values() for layer in each)
     }
     worst = sorted(layers, key=lambda layer: -sum(each.shade for each in layers[layer]))
     is_long = len(layers) > _MOST_LAYERS * 1.5
-    return _LayerTable([each.name for each in measured], layers, worst[: _MOST_LAYERS * is_long])
+    return _LayerTable(list(measured), layers, worst[: _MOST_LAYERS * is_long])

@@ -27,7 +27,8 @@ class ComparisonReport(Comparison):
         """Prints the tables in colour, at the terminal's width."""
         console = console or Console()
         sections = _Sections(self, console)
-        for section in (sections.summary, sections.steps, sections.events, sections.advice):
+        figures = sections.summary, sections.steps, sections.products
+        for section in (*figures, sections.events, sections.advice):
             for each in section():
                 console.print(each)
 
@@ -67,7 +68,11 @@ _MOST_LAYERS = 3  # of one recipe
 _WIDEST_NAME = 24  # beside sentences
 _KEY = (
     "Drift is the correct bits in the last weights; gradient and update are those in one step from "
-    "the run's own state. They count rounding only. Rounding to nearest drops a small update."
+    "the run's own state. Rounding to nearest drops a small update."
+)
+_PRODUCT_KEY = (
+    "The layers with the fewest correct bits in their forward product, and in those for the "
+    "gradients of the input and the weight. The page and the JSON have all."
 )
 _IN_ASCII = str.maketrans({text.ABSENT: "-", "≥": ">=", "±": "+/-"})
 
@@ -106,7 +111,11 @@ class _Sections:
         table = self._table(["recipe"], ["drift", "gradient", "update", *shares])
         is_abridged = False
         for each in self._recipes:
-            cells = each.name, text.bits(each.drift), *text.step_figures(each.error)
+            cells = (
+                text.short_name(each.name),
+                text.bits(each.drift),
+                *text.step_figures(each.error),
+            )
             table.add_row(*map(self._plain, cells))
             if text.has_small_updates(each) and len(each.layers) > 1:
                 worst = sorted(each.layers, key=lambda x: text.harm(each.layers[x]))[-_MOST_LAYERS:]
@@ -121,6 +130,23 @@ class _Sections:
         if is_abridged:
             more = f"The {_MOST_LAYERS} worst layers are shown. The page and the JSON have all."
             yield self._plain(more, "dim")
+
+    def products(self) -> Iterator[RenderableType]:
+        if not (quantised := [each for each in self._recipes if each.products]):
+            return
+        table = self._table(["recipe"], ["saturated", "underflowed", "fwd", "dx", "dw"])
+        for each in quantised:
+            table.add_row(self._plain(text.short_name(each.name)))
+            worst = sorted(each.products, key=lambda x: text.least_bits(each.products[x]))
+            for layer in worst[:_MOST_LAYERS]:
+                figures = map(self._plain, text.product_figures(each.products[layer]))
+                table.add_row(_indented(self._plain(layer)), *figures, style="dim")
+        yield from self._heading("Quantised products")
+        yield table
+        yield self._plain(_PRODUCT_KEY, "dim")
+        if remedies := [(x.name, [x.remedy.statement]) for x in quantised if x.remedy]:
+            yield from self._heading("Layers to keep")
+            yield self._listing(remedies)
 
     def events(self) -> Iterator[RenderableType]:
         found = [(x.name, lines) for x in self._recipes if (lines := list(text.event_lines(x)))]
@@ -147,7 +173,9 @@ class _Sections:
         table = self._table(["recipe", *["verdict"] * has_verdicts], figures)
         for row in self._rows:
             style = _STYLES.get(row.verdict, "red")
-            name = self._plain(row.result.name, style if row.verdict == "use" else "")
+            name = self._plain(
+                text.short_name(row.result.name), style if row.verdict == "use" else ""
+            )
             cells = [row.gap, row.progress, row.memory] * has_verdicts
             verdict = [self._plain(row.verdict, style)] * has_verdicts
             table.add_row(name, *verdict, *map(self._plain, cells + row.metrics[start:end]))
@@ -172,7 +200,9 @@ class _Sections:
         grid.add_column(overflow="fold", max_width=_WIDEST_NAME)
         grid.add_column(overflow="fold")
         for name, lines in entries:
-            grid.add_row(self._plain(name), Text("\n").join(map(self._plain, lines)))
+            grid.add_row(
+                self._plain(text.short_name(name)), Text("\n").join(map(self._plain, lines))
+            )
         return _indented(grid)
 
     def _heading(self, line: str) -> tuple[str, Text]:

@@ -10,6 +10,7 @@ from truestep.comparison.results import (
     Comparison,
     Event,
     LostUpdates,
+    ProductError,
     RecipeResult,
     Recommendation,
     StepError,
@@ -59,7 +60,9 @@ def verdict_under(advice: Recommendation, result: RecipeResult) -> str:
 
 
 def headline(advice: Recommendation) -> str:
-    return "No recipe is recommended" if advice.recipe is None else f"Use {advice.recipe}"
+    return (
+        "No recipe is recommended" if advice.recipe is None else f"Use {short_name(advice.recipe)}"
+    )
 
 
 def objections_heading(advice: Recommendation) -> str:
@@ -128,6 +131,23 @@ def step_figures(error: StepError | None) -> list[str]:
     recovered = found.recovered if found and found.small >= _FEW else None
     shares = _part(found.small if found else None), _part(recovered), lost(found)
     return [bits(error.gradient), bits(error.update), *shares]
+
+
+def product_figures(error: ProductError) -> list[str]:
+    products = error.forward, error.input_gradient, error.weight_gradient
+    return [_part(error.saturated), _part(error.underflowed), *map(bits, products)]
+
+
+def least_bits(error: ProductError) -> float:
+    products = error.forward, error.input_gradient, error.weight_gradient
+    return min((each.value for each in products if each), default=math.inf)
+
+
+def short_name(name: str) -> str:
+    """A recipe that keeps several layers goes by their number. Its description lists them."""
+    start, _, layers = name.partition("+keep=")
+    count = layers.count(":") + 1
+    return f"{start}, {count} layers kept" if count > 1 else name
 
 
 def _part(value: float | None) -> str:

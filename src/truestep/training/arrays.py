@@ -9,12 +9,14 @@ from typing import Any, Self
 import gmpy2
 import numpy as np
 
-from truestep.backends import get_backend
+from truestep.backends import ScaledBackends, get_backend
 from truestep.core.backend import Tensor
 from truestep.core.errors import UsageError
 from truestep.core.formats import FLOAT64, Format, get_format, wider_than_a_double
 from truestep.core.recipes import Recipe
-from truestep.graph.layouts import on_host
+from truestep.graph.graphs import Graph
+from truestep.graph.layouts import Layout, on_host
+from truestep.graph.plan import linear_layer
 from truestep.graph.reading import read_tensor, shape_of
 from truestep.graph.state import State
 
@@ -42,9 +44,17 @@ def read_state(state: Any) -> State | None:
 
 def in_compute_format(state: State, recipe: Recipe) -> State:
     """`state` as the recipe's graphs take it. It may be `state` itself."""
-    if (state.format, state.accumulator) == (recipe.compute, recipe.accumulator):
+    if (state.format, state.accumulator) != (recipe.compute, recipe.accumulator):
+        state = state.to(recipe.compute, accumulator=recipe.accumulator)
+    if not recipe.products:
         return state
-    return state.to(recipe.compute, accumulator=recipe.accumulator)
+    entries, backends = state._layout.entries, ScaledBackends(recipe)
+    return State(Layout(backends, recipe.compute, entries, None, state.device), state._arrays)
+
+
+def linear_layers(graph: Graph) -> list[str]:
+    nodes = graph._program.nodes
+    return list(dict.fromkeys(linear_layer(nodes, x) for x in nodes if x.name == "linear"))
 
 
 def restored(like: State, arrays: Mapping[str, Any]) -> State:

@@ -20,7 +20,7 @@ from truestep.impl.optim.arguments import Unscaled
 from truestep.impl.optim.combined import Combined, saved_parts
 from truestep.impl.optim.saving import drop_rounding
 from truestep.impl.optim.schedule_free import Averaging
-from truestep.training.arrays import converted, in_compute_format
+from truestep.training.arrays import converted, in_compute_format, linear_layers
 from truestep.training.batches import MicroBatch
 from truestep.training.config import TrainingConfig
 from truestep.training.optimizer_config import KINDS, OptimizerConfig
@@ -108,6 +108,8 @@ class Learner:
     def gradients(self, batches: Sequence[MicroBatch], keep: Keep = False) -> StepGradients:
         """Computes gradients and takes no step. `keep` picks the intermediates to keep."""
         self._enter_training()
+        if self.recipe.products and not self.steps:
+            self.recipe.require_layers(linear_layers(batches[0].graph))
         state, runs = in_compute_format(self.state, self.recipe), []
         accumulator = optim.Accumulator(format=self.gradient_format)
         for batch in batches:

@@ -7,7 +7,7 @@ import numpy as np
 
 from truestep import spec
 from truestep.autodiff import rationals
-from truestep.comparison.errors import Array, error_of, pooled
+from truestep.comparison.errors import Array, error_of, is_finite, pooled
 from truestep.comparison.graphs.workloads import Workload, loss_at
 from truestep.comparison.results import EventKind, Memory
 from truestep.comparison.trials import NamedArrays, TrialStep
@@ -88,6 +88,9 @@ class ExactTrial:
 
     def weights(self) -> NamedArrays:
         return self._now.state.trainable
+
+    def is_finite(self) -> bool:
+        return all(map(is_finite, self.weights().values()))
 
     def step(self, step: int, watch: Set[EventKind], keep: bool) -> TrialStep:
         loss, gradients, state = self._now.evaluated(step)

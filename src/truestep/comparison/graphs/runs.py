@@ -166,13 +166,12 @@ def _compare_workload(
         notes.append(f"The run has only {steps} steps, because a format runs one number at a time.")
 
     def against(reference: RecipeTrial, witness: Format | None, truth: Format | None) -> Comparison:
-        trials = (GraphTrial(workload, each, truth) for each in options.begin())
         return compare_trials(
             reference,
             GraphTrial(workload, Recipe(witness), truth) if witness else None,
-            trials,
+            lambda recipe: GraphTrial(workload, recipe, truth),
+            options,
             steps=steps,
-            tolerance=options.tolerance,
             subject=subject,
             notes=notes,
         )

@@ -19,16 +19,17 @@ from truestep.comparison.graphs.events import (
 from truestep.comparison.graphs.exact_steps import ExactShadow, rule_state
 from truestep.comparison.graphs.workloads import Workload, loss_at
 from truestep.comparison.results import EventKind, EventLog, Memory
-from truestep.comparison.trials import NamedArrays, Shadow, TrialStep
+from truestep.comparison.trials import NamedArrays, Shadow, TrialStep, products_described
 from truestep.core.formats import FLOAT32, FLOAT64, Format
 from truestep.core.recipes import Recipe
 from truestep.graph.graphs import Graph
 from truestep.graph.nodes import REARRANGING_OPS
-from truestep.graph.plan import order_nodes
+from truestep.graph.plan import linear_layer, order_nodes
 from truestep.graph.state import State
 from truestep.impl.holding import computing_in, converted
 from truestep.impl.optim.combined import saved_alone
 from truestep.impl.optim.stepping import COMPENSATION
+from truestep.impl.scaled_linear import Tallies, saved_bytes, tallying
 from truestep.training.arrays import in_compute_format
 from truestep.training.config import memory_parts
 from truestep.training.learner import Learner, StepGradients
@@ -41,7 +42,7 @@ class GraphTrial:
         self, workload: Workload, recipe: Recipe, truth: Format | None, has_shadow: bool = True
     ) -> None:
         self.name, self.description, self.storage = str(recipe), _described(recipe), recipe.storage
-        self._workload, self._recipe = workload, recipe
+        self._workload, self.recipe = workload, recipe
         self._truth, self._has_shadow = truth, has_shadow
         state = workload.init(recipe.storage)
         self._learner = Learner(state, workload.config, recipe, workload.seed)
@@ -56,10 +57,15 @@ class GraphTrial:
         pairs = zip(weights.items(), remainders, strict=True)
         return {name: x if c is None else _sum(x, c, self._truth) for (name, x), c in pairs}
 
+    def is_finite(self) -> bool:
+        return all(map(is_finite, self.weights().values()))
+
     def step(self, step: int, watch: Set[EventKind], keep: bool) -> TrialStep:
-        learner, recipe, log = self._learner, self._recipe, EventLog(step, watch)
+        learner, recipe, log = self._learner, self.recipe, EventLog(step, watch)
         scale = learner.scaler.scale if learner.scaler else 1.0
-        gradients = learner.gradients(self._workload.batches(step, recipe.compute), keep=True)
+        products: Tallies = {}
+        with tallying(products if keep else None):
+            gradients = learner.gradients(self._workload.batches(step, recipe.compute), keep=True)
         is_first = step == 1 and self._has_shadow  # the initial numbers were rounded too
         state = self._workload.init(self._truth) if is_first else learner.state
         for run, batch in zip(gradients.runs, self._workload.batches(step, None), strict=True):
@@ -76,11 +82,11 @@ class GraphTrial:
             log.add(clipping_events(unclipped, gradients.arrays))
         if has_stepped:
             log.add(optimizer_events(before, gradients.arrays, self._now, recipe, log.watch))
-        return TrialStep(loss, unclipped, log.events, not has_stepped)
+        return TrialStep(loss, unclipped, log.events, not has_stepped, products)
 
     def losses(self, steps: Sequence[int]) -> list[Any]:
         state = self._learner.state.to(FLOAT64 if FLOAT64.contains(self.storage) else self.storage)
-        if self._recipe.rounding == "kahan":
+        if self.recipe.rounding == "kahan":
             state = state.replace(self.weights())
         return [loss_at(self._workload, state, each) for each in steps]
 
@@ -94,15 +100,15 @@ class GraphTrial:
         return ExactShadow(self._workload, self._learner.state.to("exact").replace(weights), states)
 
     def metrics(self) -> dict[str, float]:
-        return self._workload.metrics(in_compute_format(self._learner.result(), self._recipe))
+        return self._workload.metrics(in_compute_format(self._learner.result(), self.recipe))
 
     def memory(self) -> Memory:
-        return _memory(self._workload, self._learner.state, self._recipe)
+        return _memory(self._workload, self._learner.state, self.recipe)
 
     def _loss(self, step: int, gradients: StepGradients) -> Any:
         """A narrow format's rounding of the loss would hide how well its weights are doing."""
         own = gradients.exact_loss
-        if self._recipe.compute.precision >= FLOAT32.precision or not is_finite(own):
+        if self.recipe.compute.precision >= FLOAT32.precision or not is_finite(own):
             return own
         return loss_at(self._workload, self._learner.state.to(FLOAT64), step)
 
@@ -146,8 +152,23 @@ def _memory(workload: Workload, state: State, recipe: Recipe) -> Memory:
     parts = memory_parts(workload.config.optimizer, recipe, shapes, 0, _bytes)
     entries = Fraction(sum(each.size for each in state.values()), sum(map(math.prod, shapes)))
     activations = _activations(workload.graph) * _bytes(recipe.compute)
-    sizes = parts["parameters"] * entries, parts["gradients"], parts["optimizer"], activations
+    less_input, less_weight = _spared(workload.graph, recipe)
+    weights = parts["parameters"] * entries - less_weight * (recipe.compute != recipe.storage)
+    sizes = weights, parts["gradients"], parts["optimizer"], activations - less_input
     return Memory(*map(math.ceil, sizes))
+
+
+def _spared(graph: Graph, recipe: Recipe) -> list[Fraction]:
+    """The bytes that codes save on the linear layers' inputs, and on their weights."""
+    nodes, spared = graph._program.nodes, [dict[Any, Fraction](), dict[Any, Fraction]()]
+    for node in (each for each in nodes if each.name == "linear"):
+        if scheme := recipe.products_in(linear_layer(nodes, node)):
+            for found, at, operand in zip(spared, node.inputs, ("input", "weight"), strict=False):
+                *leading, width = nodes[at or 0].type.shape
+                shape = math.prod(leading), width
+                plain = math.prod(shape) * _bytes(recipe.compute)
+                found[at] = plain - saved_bytes(scheme, operand, shape)
+    return [sum(each.values(), Fraction(0)) for each in spared]
 
 
 def _bytes(format: Format) -> Fraction:
@@ -170,6 +191,7 @@ def _described(recipe: Recipe) -> str:
     parts = [
         f"{recipe.storage} weights",
         f"{recipe.compute} ops",
+        *products_described(recipe),
         f"{sums} sums",
         f"{recipe.state} buffers",
         *([f"{recipe.rounding} rounding"] if recipe.rounding != "nearest" else []),

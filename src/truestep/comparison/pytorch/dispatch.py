@@ -3,7 +3,9 @@
 Every copy of a module gets the same random numbers, and the user's generators are left alone.
 """
 
+import itertools
 import random
+import zlib
 from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -77,6 +79,8 @@ class KernelCall:
 
     def run(self) -> Any:
         given = dict(self.arguments)
+        if self.name == "_grouped_mm" and given["self"].dtype == torch.float64:
+            return grouped_product(torch.mm, given["self"], given["mat2"], given["offs"])
         positional = []
         for each in self.kernel._schema.arguments:
             if each.kwarg_only or each.name not in given:
@@ -142,25 +146,49 @@ class FusedDropout(BaseException):
     """
 
 
+class LateDraw(BaseException):
+    """A model that had drawn no random number did so in a step where no mode shared them."""
+
+
+def seed_all(device: torch.device, *keys: int) -> None:
+    """torch's, NumPy's and Python's global generators."""
+    seed = zlib.crc32(repr(keys).encode())
+    random.seed(seed)
+    np.random.seed(seed)
+    # torch.manual_seed would also reseed the devices that are not ours.
+    generator_of(device).manual_seed(seed)
+    torch.default_generator.manual_seed(seed)
+
+
+def generator_of(device: torch.device) -> Any:
+    if device.type == "cpu":
+        return torch.default_generator
+    module = getattr(torch, device.type)
+    return module.default_generators[device.index or 0]
+
+
 @contextmanager
 def seeded(device: torch.device, *keys: int) -> Iterator[None]:
-    """Seeds torch's, NumPy's and Python's global generators, and puts them back afterwards."""
-    seed = int(np.random.SeedSequence(keys).generate_state(1)[0])
+    """As `seed_all`, and it puts the generators back afterwards."""
     python_state, numpy_state = random.getstate(), np.random.get_state()
-    accelerators = [] if device.type == "cpu" else [device]
-    with torch.random.fork_rng(accelerators, device_type=device.type):
+    with torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type):
         try:
-            random.seed(seed)
-            np.random.seed(seed)
-            # torch.manual_seed would also reseed the devices that are not ours.
-            torch.default_generator.manual_seed(seed)
-            for each in accelerators:
-                state = torch.Generator(each).manual_seed(seed).get_state()
-                getattr(torch, each.type).set_rng_state(state, each)
+            seed_all(device, *keys)
             yield
         finally:
             random.setstate(python_state)
             np.random.set_state(numpy_state)
+
+
+def grouped_product(
+    product: Callable[[Any, Any], Any], left: Any, right: Any, offs: Any, **rest: Any
+) -> torch.Tensor:
+    """torch's `grouped_mm`, which takes no float64, as a `product` for each group."""
+    spans = [slice(*each) for each in itertools.pairwise([0, *offs.tolist()])]
+    if right.ndim == 2:  # a weight's gradient, whose sums are cut into groups
+        return torch.stack([product(left[:, each], right[each]) for each in spans])
+    parts = [product(left[x], matrix) for x, matrix in zip(spans, right, strict=True)]
+    return torch.cat([*parts, parts[0].new_zeros(len(left) - spans[-1].stop, right.shape[-1])])
 
 
 @contextmanager

@@ -10,7 +10,7 @@ import sys
 import threading
 from collections.abc import Iterator, Mapping, Set
 from contextlib import contextmanager
-from functools import partial
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import torch
@@ -224,6 +224,7 @@ class WatchingMode(TorchDispatchMode):
     kernel that would touch the `originals`, which are the addresses of the user's own tensors.
 
     With `is_float64`, what a model asks to have in float32, as by `x.float()`, stays in float64.
+    With no `originals`, a kernel that needs none of this is run at once.
     """
 
     def __init__(
@@ -239,10 +240,15 @@ class WatchingMode(TorchDispatchMode):
         self.narrowed_by: Location | None = (
             None  # the first kernel to take a float64 run below that
         )
-        self._originals, self._is_float64 = originals, is_float64
+        self._originals, self._is_float64, self.has_drawn = originals, is_float64, False
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if not self._originals and not _is_special(func):
+            given = (*args, *kwargs.values()) if kwargs else args
+            if not (self._is_float64 and _has_float32(given)):
+                return func(*args, **(kwargs or {}))
         call = KernelCall.of(func, args, kwargs)
+        self.has_drawn |= call.is_random and draws(call)
         if any(address(each) in self._originals for each in tensors(call.arguments)):
             raise UsageError(
                 "the loss, a hook or a closure uses the module that you passed, and not its copy; "
@@ -258,6 +264,21 @@ class WatchingMode(TorchDispatchMode):
         if self._is_float64 and self.narrowed_by is None and _narrows(call, result):
             self.narrowed_by = self.locations.of(call, 0)
         return result
+
+
+@cache
+def _is_special(kernel: Any) -> bool:
+    call = KernelCall(kernel, {})
+    return call.is_random or call.name == "_grouped_mm"
+
+
+def _has_float32(values: Any) -> bool:
+    for each in values:
+        if each is torch.float32 or getattr(each, "dtype", None) is torch.float32:
+            return True
+        if type(each) is list and _has_float32(each):
+            return True
+    return False
 
 
 def _promoted(value: Any) -> Any:

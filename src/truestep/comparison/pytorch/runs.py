@@ -1,7 +1,7 @@
 """Compares precisions on copies of a torch module."""
 
 import dataclasses
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -9,13 +9,21 @@ import torch
 from truestep.adapters.torch.batches import Feeder, read_batches
 from truestep.comparison.measuring import compare_trials
 from truestep.comparison.pytorch.copies import REFERENCE, WITNESS, ModuleSetup, require_runnable
-from truestep.comparison.pytorch.dispatch import FusedDropout, address, seeded, unfused_dropout
+from truestep.comparison.pytorch.dispatch import (
+    FusedDropout,
+    LateDraw,
+    address,
+    seeded,
+    unfused_dropout,
+)
 from truestep.comparison.pytorch.trials import ModuleTrial, SharedInputs, can_evaluate, read_metrics
 from truestep.comparison.results import Comparison
-from truestep.comparison.trials import DEFAULT_STEPS, CompareOptions
+from truestep.comparison.trials import DEFAULT_STEPS, MAX_STEPS, CompareOptions
 from truestep.core import attributes as read
 from truestep.core.errors import UsageError
+from truestep.core.recipes import Recipe
 
+_MOST_NAMED = 5
 _FLOOR = (
     "Torch has no wider dtype to check float64 with. Those bits are limited by float32's own "
     "errors, so they are a floor for the reference."
@@ -36,33 +44,47 @@ def compare_module(
     optimizer: Any,
     metric: Any,
     seed: Any,
+    scheduler: Any,
+    accumulation: Any,
+    max_norm: Any,
+    reference: Any,
 ) -> Comparison:
     require_runnable(options.recipes)
     steps, metrics = options.steps or DEFAULT_STEPS, read_metrics(metric)
     seed = read.at_least("seed", 0 if seed is None else seed, 0)
-    setup = ModuleSetup(getattr(module, "_orig_mod", module), loss, optimizer)  # from torch.compile
+    count = read.at_least("accumulation", 1 if accumulation is None else accumulation, 1)
+    if steps * count > MAX_STEPS:
+        raise UsageError(f"steps times accumulation must be at most {MAX_STEPS:,}")
+    max_norm = None if max_norm is None else float(read.positive("max_norm", max_norm))
+    module, reference = (getattr(x, "_orig_mod", x) for x in (module, reference))  # torch.compile's
+    setup = ModuleSetup(module, loss, optimizer, scheduler, reference)
     setup.check()
     device, originals = setup.device(), set(map(address, setup.tensors().values()))
 
     def run(job: SharedInputs) -> Comparison:
-        recipes = options.begin()
-        job = dataclasses.replace(job, has_evaluation_mode=can_evaluate(job, setup))
+        job.has_evaluation_mode, trials = can_evaluate(job, setup), list[ModuleTrial]()
         true, witness = (
-            ModuleTrial(job, setup, x, x in options.recipes) for x in (REFERENCE, WITNESS)
+            ModuleTrial(job, setup, x, x in options.recipes, True) for x in (REFERENCE, WITNESS)
         )
-        trials, subject = (ModuleTrial(job, setup, x) for x in recipes), _subject(job, setup)
-        found = compare_trials(
-            true, witness, trials, steps=steps, tolerance=options.tolerance, subject=subject
-        )
-        return _with_notes(
-            found, _FLOOR, *_narrowing(true), *[_TRAINING] * (not job.has_evaluation_mode)
-        )
+
+        def trial_for(recipe: Recipe) -> ModuleTrial:
+            trials.append(ModuleTrial(job, setup, recipe))
+            return trials[-1]
+
+        about: Any = {"subject": _subject(job, setup), "shares_code": reference is None}
+        found = compare_trials(true, witness, trial_for, options, steps=steps, **about)
+        notes = _FLOOR, *_narrowing(true), *[_TRAINING] * (not job.has_evaluation_mode)
+        return _with_notes(found, *notes, *_unquantised(trials))
 
     no_autocast = torch.autocast(device.type, enabled=False)  # the caller may be inside one
     with seeded(device, seed), torch.inference_mode(False), torch.enable_grad(), no_autocast:
         feeder = Feeder(setup.module, loss)
-        job = SharedInputs(read_batches(batches, steps), feeder, metrics, device, seed, originals)
-        return _with_shared_masks(lambda: run(job))
+        read_in = read_batches(batches, steps * count)
+        job = SharedInputs(read_in, feeder, metrics, device, seed, originals, count, max_norm)
+        try:
+            return _with_shared_masks(lambda: run(job))
+        except LateDraw:
+            return _with_shared_masks(lambda: run(job))
 
 
 def _with_shared_masks(run: Callable[[], Comparison]) -> Comparison:
@@ -85,12 +107,22 @@ def _narrowing(reference: ModuleTrial) -> Iterator[str]:
         where = f" in {place.layer!r}" if place.layer else ""
         yield (
             f"Even the float64 run is narrowed, first by {place.op}{where}. Every copy shares that "
-            "rounding, so no figure counts it as an error."
+            "rounding, so no figure counts it as an error. To count it, pass a plain model as the "
+            "reference."
+        )
+
+
+def _unquantised(trials: Sequence[ModuleTrial]) -> Iterator[str]:
+    if names := list(dict.fromkeys(name for each in trials for name in each.unquantised)):
+        more = f" and {len(names) - _MOST_NAMED} more" * (len(names) > _MOST_NAMED)
+        yield (
+            f"The first step used {', '.join(names[:_MOST_NAMED])}{more} in no linear layer, and "
+            "only linear layers are quantised."
         )
 
 
 def _subject(job: SharedInputs, setup: ModuleSetup) -> str:
-    count = sum(each.numel() for each in setup.parameters())
+    count = sum(each.numel() for each in setup.parameters)
     batches = len(set(map(id, job.batches)))
     return (
         f"{type(setup.module).__name__} with {count:,} parameters, on {batches:,} "
