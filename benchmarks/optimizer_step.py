@@ -196,7 +196,8 @@ def measure(case: Case) -> str:
     return (
         f"{case.rule:19} {case.dtype:8} {elements:>11} {mine * 1e6:7.1f} us {theirs * 1e6:7.1f} us "
         f"{best:7} {theirs / mine:5.2f} ({min(ratios):5.2f}-{max(ratios):5.2f}) "
-        f"{statistics.median(others[COMPILED]) / mine:8.2f} {allocated_bytes(ours.step):7,} B{wrong}"
+        f"{statistics.median(others[COMPILED]) / mine:8.2f} "
+        f"{allocated_bytes(ours.step):7,} B{wrong}"
     )
 
 

@@ -44,7 +44,7 @@ MODULE = mlp()
         ({"module": nn.ReLU()}, "no parameters"),
         ({"module": nn.LazyLinear(2)}, "weight has no values"),
         ({"module": mlp().requires_grad_(False)}, "requires a gradient"),
-        ({"formats": "fp8"}, "cannot run in float8_e4m3fn; choose from"),
+        ({"formats": "fp8"}, "cannot run in float8_e4m3fn: .* choose from"),
         ({"formats": []}, "from 1 to 64"),
         ({"steps": 0}, "steps"),
         ({"seed": -1}, "seed"),

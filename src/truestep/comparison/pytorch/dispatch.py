@@ -31,8 +31,14 @@ def reals(value: Any) -> list[torch.Tensor]:
     return [each for each in tensors(value) if each.is_floating_point()]
 
 
+def wrapped(tensor: Any) -> list[torch.Tensor]:
+    """What a subclass such as torchao's float8 tensor holds. It has no memory of its own."""
+    names = tensor.__tensor_flatten__()[0] if hasattr(tensor, "__tensor_flatten__") else ()
+    return [getattr(tensor, name) for name in names]
+
+
 def is_dense(tensor: torch.Tensor) -> bool:
-    return tensor.layout == torch.strided and not tensor.is_nested
+    return tensor.layout == torch.strided and not tensor.is_nested and not wrapped(tensor)
 
 
 def address(tensor: torch.Tensor) -> int:

@@ -243,6 +243,8 @@ class WatchingMode(TorchDispatchMode):
         self._originals, self._is_float64, self.has_drawn = originals, is_float64, False
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if types and any(hasattr(each, "__tensor_flatten__") for each in types):
+            return NotImplemented  # the subclass then calls kernels on what it holds
         if not self._originals and not _is_special(func):
             given = (*args, *kwargs.values()) if kwargs else args
             if not (self._is_float64 and _has_float32(given)):

@@ -25,6 +25,7 @@ from truestep.comparison.pytorch.dispatch import (
     reals,
     seed_all,
     tensors,
+    wrapped,
 )
 from truestep.comparison.pytorch.events import Location, LocationTracker, WatchingMode, run_watched
 from truestep.comparison.pytorch.products import QuantisingMode
@@ -483,6 +484,8 @@ def _bytes(held: Iterable[torch.Tensor]) -> int:
     for each in held:
         if each.is_sparse:
             sizes[id(each)] = _bytes([each._indices(), each._values()])
+        elif parts := wrapped(each):
+            sizes[id(each)] = _bytes(parts)
         else:
             size = each.numel() * each.element_size()
             sizes[address(each)] = each.untyped_storage().nbytes() if is_dense(each) else size
