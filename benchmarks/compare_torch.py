@@ -66,7 +66,9 @@ def measure(name, make, formats):
     compared, report = seconds(lambda: truestep.compare(model, batches, steps=STEPS, **given))
     asked, searches = formats.count(",") + 1, sum(x.remedy is not None for x in report.recipes)
     print(f"{name}: {compared:.1f} s for {asked} recipes, and {plain:.2f} s for a plain run")
-    print(f"  {compared / plain / asked:.1f} runs each, with {searches} searches for layers to keep")
+    print(
+        f"  {compared / plain / asked:.1f} runs each, with {searches} searches for layers to keep"
+    )
     return report
 
 

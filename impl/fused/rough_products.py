@@ -14,12 +14,12 @@ from typing import Any
 
 import numpy as np
 
-from truestep.impl import sums
 from truestep.impl.cpu import blas, ir
 from truestep.impl.cpu.compiler import has_bfloat16_products
 from truestep.impl.cpu.updates import narrow
 from truestep.impl.fused.products import TiledProduct, mirror
 from truestep.impl.numbers import Array
+from truestep.impl.ops.arrays import product
 from truestep.impl.simd.launch import TERMS_PER_WORK, Launch, Matrix, Part, Split, buffer
 from truestep.impl.simd.vectors import (
     DOUBLE,
@@ -50,8 +50,7 @@ def multiply(left: Array, right: Array, out: Array, is_symmetric: bool) -> None:
     elif out.dtype in (SINGLE, DOUBLE) and blas.LIBRARY:
         TiledProduct(out, terms, is_symmetric)(left, right)
     else:
-        wide = sums.product(left, right)
-        out[...] = np.matmul(left, right) if wide is None else wide
+        out[...] = product(left, right)
 
 
 def _multiply_rounded(left: Array, right: Array, out: Array, is_symmetric: bool) -> None:

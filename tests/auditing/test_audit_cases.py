@@ -92,7 +92,7 @@ def test_a_rule_in_a_case_is_never_loaded_as_code(tmp_path):
     [
         (lambda path: None, "No such file"),
         (lambda path: path.write_bytes(VERSION_1.read_bytes()[:-1]), "damaged"),
-        (lambda path: files.save(path, {}, "case", 3), "newer truestep"),
+        (lambda path: files.save(path, {}, "case", 4), "newer truestep"),
         (lambda path: files.save(path, {}, "case", 1), "do not fit"),
         (lambda path: files.save(path, {}, "optimizer", 1), "of the kind 'optimizer'"),
     ],

@@ -58,8 +58,17 @@ def test_a_flag_that_is_on_by_default_and_breaks_the_rule():
     assert "halve is active" in reasons(audited(Halving(parameters(2)), rule="sgd"))["param 0"]
 
 
+class Unknown(optim.Optimizer):
+    def __init__(self, params, lr=0.1):
+        super().__init__(params, {"lr": lr})
+
+    def step(self):
+        for each in (x for x in self.param_groups[0]["params"] if x.grad is not None):
+            each.data -= self.param_groups[0]["lr"] * each.grad.sin()
+
+
 def test_an_optimizer_of_no_known_rule_judges_nothing():
-    report = audited(optim.Adamax(parameters(2)))
+    report = audited(Unknown(parameters(2)))
     assert report.verdict == "skip" and "NOTHING WAS JUDGED, 1 TENSOR SKIPPED" in str(report)
 
 
@@ -110,14 +119,14 @@ def test_unmapped_state_beside_a_scalar():
     assert len(reasons(audited(optimizer, 1, rule="adamw", names=NAMED))) == 2
 
 
-def test_sparse_and_complex_gradients():
+def test_a_complex_gradient_is_skipped_and_a_sparse_one_is_not():
     params = [*parameters(3, 3), *parameters(3, dtype=torch.complex64)]
 
     def before(step):
         params[1].grad = params[1].grad.to_sparse()
 
     report = audited(optim.SGD(params, lr=0.1), 1, before)
-    assert reasons(report) == {"param 1": "its gradient is sparse", "param 2": "it is complex64"}
+    assert reasons(report) == {"param 2": "it is complex64"}
     assert report.verdict == "undecided"
 
 
@@ -208,7 +217,7 @@ def test_a_fault_of_the_audit_is_loud_and_spares_the_run(monkeypatch, caplog):
 
 
 def test_a_name_cannot_steer_the_terminal(caplog):
-    report = audited(optim.Adamax([("a\x1b[2J", *parameters(2))]), 1)
+    report = audited(Unknown([("a\x1b[2J", *parameters(2))]), 1)
     assert "a\\x1b[2J" in str(report) and "\x1b" not in str(report) + caplog.text
 
 

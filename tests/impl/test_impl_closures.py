@@ -9,12 +9,12 @@ from truestep.core.errors import UsageError
 
 @pytest.mark.parametrize("rule", FIRST_ORDER)
 def test_a_closure_gives_the_same_step_as_its_gradients(rule):
-    plain, closed = (build(rule, [normal(0, 3, "float64")]) for _ in range(2))
-    grads, generator = np.random.default_rng(1).random((3, 3)), np.random.default_rng(1)
+    plain, closed = (build(rule, [normal(0, (1, 3), "float64")]) for _ in range(2))
+    grads, generator = np.random.default_rng(1).random((3, 1, 3)), np.random.default_rng(1)
     for grad in grads:
         assert step(plain, [grad]) is None
     for _ in range(2):
-        assert step(closed, lambda given: (7, [given.random(3)]), generator) == 7
+        assert step(closed, lambda given: (7, [given.random((1, 3))]), generator) == 7
     assert step(closed, lambda: (8, [grads[2]])) == 8
     assert snapshot(closed) == snapshot(plain)
 

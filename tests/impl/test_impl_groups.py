@@ -65,12 +65,12 @@ def test_each_tensor_counts_its_own_steps():
 
 @pytest.mark.parametrize("rule", PLAIN_RULES)
 def test_an_absent_gradient_changes_nothing(rule):
-    opt = build(rule, [normal(0, 3)])
+    opt = build(rule, [normal(0, (1, 3))])
     for _ in range(2):
         before = snapshot(opt)
         opt.step([None])
         assert snapshot(opt) == before
-        opt.step([normal(1, 3)])
+        opt.step([normal(1, (1, 3))])
 
 
 def test_momentum_switched_on_starts_undamped_and_survives_a_pause():

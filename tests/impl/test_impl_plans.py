@@ -22,11 +22,15 @@ def load_uneven_counts(opt):
     opt.load_state_dict(saved)
 
 
+def update(opt, **options):
+    opt.param_groups[0].update({k: x for k, x in options.items() if k in opt.defaults})
+
+
 CHANGES = [
     lambda opt: setattr(opt, "lr", 0.25),
-    lambda opt: opt.param_groups[0].update(weight_decay=0),
+    lambda opt: update(opt, weight_decay=0),
     lambda opt: opt.step(gradients(9, absent=[0])),
-    lambda opt: opt.param_groups[0].update(maximize=True),
+    lambda opt: update(opt, maximize=True),
     load_uneven_counts,
     lambda opt: copy.copy(opt).step(gradients(9, absent=[3])),
     lambda opt: load_uneven_counts(copy.copy(opt)),
@@ -34,7 +38,9 @@ CHANGES = [
 
 
 @pytest.mark.parametrize("rule", PLAIN_RULES)
-def test_a_reused_plan_steps_as_a_new_one_does(rule):
+def test_a_reused_plan_steps_as_a_new_one_does(rule, monkeypatch):
+    if rule == "muon":
+        monkeypatch.setitem(globals(), "SHAPES", [(5, 1), (0, 2), (3, 20), (1, 2)])
     opt = build(rule, gradients(100))
     for change in CHANGES:
         for seed in range(3):

@@ -34,7 +34,7 @@ def randomly_rounded(values, dtype, seed=0):
 @pytest.mark.parametrize("rule", FIRST_ORDER)
 @pytest.mark.parametrize("mode", MODES)
 def test_only_the_parameters_store_differs_from_a_float32_step(rule, mode):
-    start, grad = normal(0, 70, BFLOAT16), normal(1, 70, BFLOAT16)
+    start, grad = normal(0, (2, 35), BFLOAT16), normal(1, (2, 35), BFLOAT16)
     param, wide = start.copy(), start.astype("float32")
     opt, twin = build(rule, [param], rounding=mode, state_dtype="float32"), build(rule, [wide])
     step(opt, [grad])

@@ -121,10 +121,14 @@ def test_defaults_are_those_of_the_real_libraries():
     classes = {x.lower(): getattr(torch.optim, x) for x in dir(torch.optim) if not x.islower()}
     classes["schedule_free_sgd"] = schedulefree.SGDScheduleFree
     classes["schedule_free_adamw"] = schedulefree.AdamWScheduleFree
-    for name, rule in RULES.items():
-        theirs = classes[name]
-        defaults = theirs([torch.zeros(1)]).defaults
-        assert rule.options.defaults == {key: defaults[key] for key in rule.options.defaults}
+    classes["sparse_adam"] = torch.optim.SparseAdam
+    # The others' defaults are those of their papers.
+    assert RULES.keys() - classes.keys() == {"lion", "lamb", "ademamix"}
+    for name in RULES.keys() & classes.keys():
+        ours, defaults = RULES[name].options.defaults, classes[name]([torch.zeros(1, 1)]).defaults
+        lacking = {"beta1", "scale_parameter", "relative_step", "warmup_init"}
+        assert ours.keys() - defaults.keys() == (lacking if name == "adafactor" else set())
+        assert all(x == defaults[key] for key, x in ours.items() if key in defaults), name
 
 
 @pytest.mark.parametrize(

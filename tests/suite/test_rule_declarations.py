@@ -187,8 +187,8 @@ def test_our_optimizer_declares_the_options_that_the_spec_does(name):
     assert list(map(ours.conflict, trials)) == list(map(theirs.conflict, trials))
 
 
-def test_each_rule_has_its_optimizer():
-    assert set(RULES) <= set(optim.OPTIMIZERS)
+def test_each_rule_of_dense_gradients_has_its_optimizer():
+    assert set(RULES) - set(optim.OPTIMIZERS) == {"sparse_adam"}
 
 
 def test_to_look_up_a_rule_imports_no_other():

@@ -175,7 +175,8 @@ def falling(fault):
 def test_a_planted_fault_fails(target, rule, arguments, told):
     found = row(target, rule, **arguments).counterexample
     said = "; ".join([*found.conditions, *found.causes])
-    assert found.kind == "value" and told in said and ("resuming" in said) == ("resuming" in told)
+    assert found.kind == "wrong value" and told in said
+    assert ("resuming" in said) == ("resuming" in told)
 
 
 @pytest.mark.parametrize(
@@ -224,7 +225,9 @@ def test_going_on_from_the_true_rate_admits_only_rounding(rule, options):
         )
         rate = get_schedule(rule).trace({"lr": 1, "step": step, **options}, float(last))
         allowed = expect({"rate": rate}, {}, assumed)["rate"].allowed
-        assert allowed.is_bounded and allowed.high - allowed.low < 1e-13 * max(allowed.high, 1)
+        # A cosine's error is a share of its peak, even where its value is 0.
+        peak = options["gamma"] ** step if "cosine_annealing_lr*" in rule else max(allowed.high, 1)
+        assert allowed.is_bounded and allowed.high - allowed.low < 1e-13 * peak
 
 
 def test_a_sequence_takes_its_milestones_from_its_parts():

@@ -73,7 +73,7 @@ def test_batch_size():
 @pytest.mark.parametrize("kind", KINDS)
 def test_optimizer_of_each_kind_learns(kind):
     rate = 1 if kind == "lbfgs" or ("sgd" in kind and kind != "sgd_momentum") else 0.1
-    rate = {"adadelta": 100, "lamb": 0.2}.get(kind, rate)
+    rate = {"adadelta": 100, "lamb": 0.3}.get(kind, rate)
     options = {"line_search_fn": "strong_wolfe"} if kind == "lbfgs" else {}
     optimizer = {"kind": kind, "learning_rate": rate, "options": options}
     result = run(optimizer=optimizer, epochs=12, batch_size=32 if kind == "lbfgs" else 8)
@@ -107,10 +107,11 @@ def test_optimizer_settings(kind, change):
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_setting_of_the_optimizer_acts_or_is_noted(kind):
-    plain = run(epochs=3, optimizer={"kind": kind})
+    given = {"kind": kind} | ({"weight_decay": 0.01} if kind == "rprop" else {})  # the default
+    plain = run(epochs=3, optimizer=given)
     assert plain.notes == ()
     for name in ("momentum", "beta1", "beta2", "epsilon", "weight_decay"):
-        changed = run(epochs=3, optimizer={"kind": kind, name: 0.5})
+        changed = run(epochs=3, optimizer=given | {name: 0.5})
         note = f"the setting optimizer.{name} has no effect, since {kind} does not read it"
         assert changed.notes == (note,) * (changed.model.state == plain.model.state)
 

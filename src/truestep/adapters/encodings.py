@@ -41,6 +41,7 @@ class Layout:
     has_ends: bool = False  # `scales` holds the greatest of each block, and `offsets` the least
     floor: float = FLOOR
     nearest: bool = True
+    is_declared: bool = False
 
     @property
     def keys(self) -> list[Any]:
@@ -72,7 +73,8 @@ class Layout:
         count, codes = counts[self.scales], counts[self.codes] * (2 if self.nibbles else 1)
         usual = [self.block, *(2**x for x in range(size.bit_length() + 1))] if self.block else []
         even = [size // count] if count and not size % count else []
-        block = next((x for x in (*usual, *even) if x and -(-size // x) == count), None)
+        tried = [self.block] if self.block and self.is_declared else [*usual, *even]
+        block = next((x for x in tried if x and -(-size // x) == count), None)
         if not block or codes < size or counts.get(self.offsets, count) != count:
             raise UsageError(f"{codes:,} codes and {count:,} scales do not fit {size:,} elements")
         return block
@@ -123,7 +125,7 @@ def likeliest_layout(
 
     def rank(layout: Layout) -> tuple[float, float]:
         error = np.mean(abs(layout.read(free, true.size, positions).values() - wanted))
-        pairs = ((name, layout.codes), (layout.codes, layout.scales))
+        pairs = ((name, layout.codes), *((layout.codes, key) for key in layout.keys[1:]))
         likeness = sum(SequenceMatcher(None, str(a), str(b)).ratio() for a, b in pairs)
         # An offset that changes nothing is no part of it.
         return float(np.nan_to_num(error, nan=np.inf)), len(layout.keys) * 2 - likeness

@@ -122,13 +122,13 @@ class _Prober:
         known = {*plain, *(key for each in layouts.values() for key in each.keys)}
         for key in (each for each in self._codes(held, first.size) if each not in known):
             raise Refusal(f"no scales were found for {key!r}; {DECLARE}")
+        if not (are_plain or self._steps_from(layouts, query, first, second)):
+            raise Refusal(f"no way of decoding it fits; {DECLARE}")
         run.step([place(second)])
         for key, each in run.held(0).items():
             is_other = key not in known and each.size > 1
             if is_other and (key not in held or not same_values(held[key], each)):
                 raise Refusal(f"its state {key!r} is no part of the rule")
-        if not (are_plain or self._steps_from(layouts, query, first, second)):
-            raise Refusal(f"no way of decoding it fits; {DECLARE}")
         return replace(found, block=max(x.block or 1 for x in layouts.values()), layouts=layouts)
 
     def _layouts(

@@ -32,10 +32,13 @@ def local(value: Any, what: str, param: Any) -> Any:
 
 
 def sparse_terms(value: Any) -> Sparse | None:
-    """Those of a plain COO tensor, as they are stored. They may share its memory."""
+    """Those of a plain COO tensor, as they are stored.
+
+    They are copied in torch, since NumPy's view would forbid the step to resize their storage.
+    """
     if type(value) is not torch.Tensor or not value.is_sparse or not hardware_format(value):
         return None
-    indices, values = (to_numpy(x, "a tensor") for x in (value._indices(), value._values()))
+    indices, values = (to_numpy(x.clone(), "a tensor") for x in (value._indices(), value._values()))
     return Sparse(indices, values, tuple(value.shape))
 
 

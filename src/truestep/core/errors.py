@@ -28,7 +28,8 @@ class WorkLimitError(TruestepError):
 def unknown(kind: str, name: object, choices: Iterable[str]) -> UsageError:
     """The error for a name that is not among `choices`, with the nearest one as a hint."""
     known = list(choices)
-    nearest = difflib.get_close_matches(str(name).lower(), known, n=1, cutoff=0.5)
+    nearest = difflib.get_close_matches(typed := str(name).lower(), known, cutoff=0.5)
+    nearest.sort(key=lambda each: sorted(each) != sorted(typed))  # swapped letters come first
     if nearest:
         hint = f"did you mean {nearest[0]!r}?"
     else:

@@ -79,9 +79,10 @@ class Encoded:
         is_listed = np.array_equal(self.book, self.book.astype(np.float32), equal_nan=True)
         if is_listed and self.offsets is None:
             return None
-        return (Stages(assumed).division(assumed.compute) + 2) * _roundoff(assumed) * abs(
-            self.products()
-        ) + _underflow(assumed, assumed.compute) * self.top
+        sizes, roundings = abs(self.products()), Stages(assumed).division(assumed.compute) + 2
+        may_underflow = self.book.take(self.codes) != 0  # a product with 0 is exact
+        lost = may_underflow * _underflow(assumed, assumed.compute) * self.top
+        return np.asarray(roundings * _roundoff(assumed) * sizes + lost)
 
     @cached_property
     def entries(self) -> Floats:

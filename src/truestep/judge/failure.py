@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 # As a report names them. Users keep these words in their files of expected failures.
 _NAMED_KINDS = {
-    "wrong value": ("value", "tie", "bias", "encoding"),
+    "wrong value": ("value", "number", "tie", "bias", "encoding"),
     "wrong form": ("form", "type"),
     "stray write": ("stray", "overwritten"),
     "exception": ("raised",),

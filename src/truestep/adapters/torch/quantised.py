@@ -137,6 +137,7 @@ def _declared(optimizer: Any, param: Any, size: int, rule: Rule) -> Iterator[tup
             block=given.get("block"),
             floor=float(given.get("floor", FLOOR)),
             nearest=bool(given.get("nearest", True)),
+            is_declared=True,
         )
         sources = {key: f"optimizer.{HOOK}({{}})[{name!r}][{key!r}]" for key in held}
         yield name, _fitted(name, layout, held, sources, size)
