@@ -40,6 +40,7 @@ from truestep.impl.simd.vectors import (
 )
 
 PRODUCTS = ("forward", "input_gradient", "weight_gradient")
+_larger: Any = np.maximum  # which vectors take too, and which keeps a NaN
 _FLOOR = Fraction(1e-12)  # torchao's, under the largest size of a block
 # What training changes in a scheme: for all operands, and then for one of them.
 _CHANGES: dict[str, tuple[dict[str, Any], dict[str, Any]]] = {
@@ -120,9 +121,11 @@ class ScaledLinear:
 
     def _quantised(self, matrix: Array, operand: str, axis: int) -> Array:
         scheme = operand_scheme(self._scheme, operand, axis)
-        return quantised(matrix, scheme, self._tally and self._tally.operands)
+        return quantised(matrix, scheme, self._tally.operands if self._tally else None)
 
-    def _product(self, which: int, pair: Sequence[Array], plain: Sequence[Array]) -> Any:
+    def _product(
+        self, which: int, pair: Sequence[Array], plain: Sequence[Array]
+    ) -> tuple[Array, Any]:
         result = self._multiply(*pair)
         if not self._tally:
             return result, None
@@ -169,7 +172,7 @@ class _Kernel:
         self._scheme, (height, width) = scheme, scheme.lengths(shape)
         self._amax, self._scale = (buffer(scheme.scale_shape(shape), SINGLE) for _ in range(2))
         self._outer, self._counts = buffer((), SINGLE), np.zeros(2)
-        sizes = {"rows": shape[0], "columns": shape[1], "height": height}
+        sizes: dict[str, Any] = {"rows": shape[0], "columns": shape[1], "height": height}
         sizes["width"] = width if width > 1 else None
         self._measure = Launch(_measure, SINGLE, Split(1, 1), False, amax=self._amax, **sizes)
         self._round = Launch(
@@ -220,11 +223,11 @@ def _measure(part: Part, matrix: Pointer, *, amax: Pointer, **sizes: Any) -> Non
         for at in spans(length):
             size = abs((matrix + start)[at])
             if sizes["width"] is None:
-                (amax + block)[at] = np.maximum((amax + block)[at], size)
+                (amax + block)[at] = _larger((amax + block)[at], size)
             else:
-                most.set(np.maximum(most.get(), size))  # type: ignore[arg-type]
+                most.set(_larger(most.get(), size))
         if sizes["width"] is not None:
-            amax[block] = np.maximum(amax[block], across(most.get(), np.maximum))  # type: ignore[arg-type]
+            amax[block] = _larger(amax[block], across(most.get(), _larger))
 
 
 def _round(
@@ -249,6 +252,5 @@ def _round(
             (out + start)[at], *flags = _decoded(values, scale(block, at), shared, scheme)
             for total, each in zip(totals, flags, strict=True) if counts else ():
                 total.add(at, where(each, vector(1, SINGLE), 0))
-    for at, total in enumerate(totals) if counts else ():
-        assert counts
-        counts[at] = total.total()
+    if counts:
+        counts[0], counts[1] = (each.total() for each in totals)

@@ -12,8 +12,6 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-
 from truestep.impl.cpu import blas, ir
 from truestep.impl.cpu.compiler import has_bfloat16_products
 from truestep.impl.cpu.updates import narrow

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cache
 from itertools import chain
 from operator import is_
-from typing import Any, ClassVar
+from typing import Any, ClassVar, cast
 
 import numpy as np
 import torch
@@ -56,7 +56,7 @@ class _TorchSlot(Slot):
 
 
 @cache
-def _with_torch_slots(kind: type[FirstOrder]) -> Any:
+def _with_torch_slots(kind: Any) -> Any:
     return type(kind.__name__, (kind,), {"_slot_kind": _TorchSlot})
 
 
@@ -79,7 +79,7 @@ class _Stepper:
         ]
         storage = _storage_of(self._groups[0])
         storage["seed"] ^= number  # each stepper numbers its parameters from 0
-        self._ours = _with_torch_slots(owner._kind)(groups, **storage)
+        self._ours = _with_torch_slots(cast(Any, owner._kind))(groups, **storage)
         self._slots: list[_TorchSlot] = self._ours._slots
         # Each tensor's "step" is a view of this, so that one write serves them all.
         self._counts = np.zeros(len(self._slots))
@@ -185,7 +185,7 @@ class Optimizer(torch.optim.Optimizer):
             raise unknown("state_dtype", format.name, ["float32", "bfloat16", "float16"])
         super().add_param_group(param_group)
 
-    @torch.compiler.disable  # type: ignore[misc]
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         loss = None
         if closure is not None:

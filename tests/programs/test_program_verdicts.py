@@ -114,10 +114,10 @@ def test_wrong_arguments(arguments, words):
 
 def test_dialects_running_numbers_refusals_and_unknown_rules():
     free = ["lr", "warmup_steps", "r"]
-    rules = {"sgd@keras": ALL, "schedule_free_sgd": free, "lion": ["lr"]}
-    lion, sgd, schedule_free = check(offering(format="bfloat16", rules=rules), "bfloat16")
-    assert (lion.verdict, sgd.verdict, schedule_free.verdict) == ("skip", "pass", "pass")
-    assert "rule='file.py:name'" in lion.reason
+    rules = {"sgd@keras": ALL, "schedule_free_sgd": free, "sophia": ["lr"]}
+    sophia, sgd, schedule_free = check(offering(format="bfloat16", rules=rules), "bfloat16")
+    assert (sophia.verdict, sgd.verdict, schedule_free.verdict) == ("skip", "pass", "pass")
+    assert "rule='file.py:name'" in sophia.reason
     assert sgd.dialect == "keras"
     assert sgd.options["refused"] == {"maximize": [True]}
     assert any("the program refused: too long" in each for each in sgd.notes)

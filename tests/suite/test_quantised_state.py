@@ -135,7 +135,7 @@ def test_an_audit_finds_a_fault_and_its_case_replays(kind, step, output, options
 
 def test_a_case_of_version_3_opens():
     found = truestep.check(CASE).results[0].counterexample
-    assert (found.output, found.elements) == ("exp_avg.scale", 64)
+    assert (found.output, found.elements) == ("exp_avg.scale", 350)
     assert truestep.check(Booked, case=CASE).verdict == "pass"
 
 

@@ -67,7 +67,8 @@ class LbfgsCall:
         """Call it after each evaluation."""
         grads = [x.new_zeros(x.shape) if x.grad is None else x.grad for x in self._params]
         dense = flat([each.to_dense() for each in grads])
-        self._evaluations.append(Evaluation(flat(self._params), float(loss), dense))
+        value = float(loss.item() if hasattr(loss, "item") else loss)
+        self._evaluations.append(Evaluation(flat(self._params), value, dense))
 
     def judge(self, options: Options) -> None:
         """Raises Failure or Unjudged."""

@@ -159,8 +159,8 @@ def get_recipe(text: object) -> Recipe:
             f"mixed keeps a float32 copy of a narrower format, which {compute} is not; "
             f"name a wider one, as in {compute}+storage=binary128"
         )
-    usual = {"storage": FLOAT32 if products else compute, "compute": compute, "products": products}
-    return Recipe(**usual | given)
+    given = {"storage": FLOAT32 if products else compute, "compute": compute, **given}
+    return Recipe(products=products, **given)
 
 
 def working_format(format: Format) -> Format | None:

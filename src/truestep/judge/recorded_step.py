@@ -119,16 +119,12 @@ class RecordedStep:
     def window(self, at: int) -> slice:
         """The least part of flat arrays that shows a fault at this element.
 
-        It is aligned, so that each element keeps its lane of a vector, and holds whole blocks.
+        It is aligned, so that each element keeps its lane of a vector. A block's scale may have
+        come from any other block, so quantised state is kept whole.
         """
-        if self.couples:
+        if self.couples or self.after.encoded:
             return slice(0, self.size)
-        encoded = list(self.after.encoded.values())
-        length = math.lcm(_WINDOW, *(each.block for each in encoded))
-        if not encoded or (positions := encoded[0].positions) is None:
-            return slice(start := at // length * length, start + length)
-        first = positions[at] // length * length
-        return slice(*positions.searchsorted([first, first + length]).tolist())
+        return slice(start := at // _WINDOW * _WINDOW, start + _WINDOW)
 
     def query(self) -> StepQuery:
         running = self.rule.running_numbers(self.before.numbers)

@@ -79,7 +79,7 @@ class TorchStep(Step):
         if not callable(loss):
             raise UsageError("a torch model needs a loss, such as loss=lambda output: output.loss")
         self._setup = setup = ModuleSetup(_unwrapped(model), loss, None)
-        self._feeder, self._modules = Feeder(setup.module, loss), list(setup.modules().values())
+        self._feeder, self._modules = Feeder(setup.module, loss), list(setup.modules.values())
         for each in self._modules:
             sharding.reshard(each)
         held = setup.tensors()

@@ -146,7 +146,8 @@ class FunctionRun(Run):
 
     def set_rate(self, rate: float) -> None:
         rule = self._binding.rule
-        if any(each.initial == "lr" for each in (*rule.buffers.values(), *rule.running.values())):
+        kept: list[Any] = [*rule.buffers.values(), *rule.running.values()]
+        if any(each.initial == "lr" for each in kept):
             # Such state starts at the rate of the tensor's first step.
             for index in (at for at, x in enumerate(self._states) if not x[self._count]):
                 state = self._fresh_state(self._params[index], {**self._options, "lr": rate})

@@ -117,18 +117,18 @@ def _again(place: Place, step: Step, values: Array) -> Array:
     return np.concatenate([values[:half], np.roll(values, 1, 0)[half:]]) if half else values
 
 
-def jitter(draws: Array, keys: Array) -> Array:
+def jitter(draws: Array, keys: Array, dtype: Any = float) -> Array:
     """For each run's draw, numbers of mean 0 and variance 1 that are equal where the keys are."""
     width = 8 * keys.itemsize
     odd = (draws * 2.0 ** (width - 2)).astype(f"i{keys.itemsize}") | 1
     mixed = np.ascontiguousarray(keys).view(odd.dtype) * odd.reshape(-1, *[1] * (keys.ndim - 1))
     mixed ^= mixed >> width // 2
     mixed *= odd[0]
-    return np.asarray(mixed.astype(keys.dtype) * (3**0.5 * 2.0 ** (1 - width)))
+    return np.asarray(mixed.astype(keys.dtype) * dtype(3**0.5 * 2.0 ** (1 - width)))
 
 
 def _jitter(place: Place, step: Step, keys: Array) -> Array:
-    return jitter(place.draws[step], keys)
+    return jitter(place.draws[step], keys, place.dtype)
 
 
 def _input(place: Place, step: Step) -> Array:

@@ -372,7 +372,7 @@ class ModuleTrial:
         return setup
 
     def losses(self, steps: Sequence[int]) -> list[Any]:
-        setup, found = self._widened(), []
+        setup, found = self._widened(), list[float]()
         for number in steps:
             taken = _ModuleStep(self._job, setup, REFERENCE, number, None if found else set())
             found.append(statistics.fmean(taken.forward(x)[0].item() for x in taken.batches()))
