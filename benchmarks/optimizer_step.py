@@ -18,6 +18,7 @@ import schedulefree
 import torch
 from timing import Step, processor, time_round
 
+from truestep import torch_optim
 from truestep.impl import optim
 from truestep.impl.cpu.threads import thread_limit
 
@@ -27,7 +28,7 @@ WARM_STEPS = 12  # past RAdam's first steps, and past each time that torch compi
 UNFUSED = {"loop": {"foreach": False}, "foreach": {"foreach": True}}
 PATHS = {**UNFUSED, "fused": {"fused": True}}
 ONLY: dict[str, dict[str, bool]] = {"loop": {}}
-COMPILED = "compiled"
+COMPILED, OURS = "compiled", "ours"
 ROUGH = ("lamb", "muon")  # torch has a float32 norm in the first, and bfloat16 in the second
 
 
@@ -84,6 +85,7 @@ class Case(NamedTuple):
     tensors: int
     size: int
     repeats: int  # the timed steps in a round
+    is_torchs: bool = False  # ours runs through `truestep.torch_optim`
 
 
 CASES = [
@@ -91,6 +93,9 @@ CASES = [
     Case("adamw", "float32", 1, 10**3, 400),
     Case("adamw", "float32", 1, 16 * 10**6, 5),
     Case("adamw", "float32", 200, 10**3, 30),
+    *(Case("adamw", dtype, 1, 10**6, 40, True) for dtype in FORMATS),
+    Case("adamw", "float32", 1, 10**3, 400, True),
+    Case("adamw", "float32", 200, 10**3, 30, True),
 ]
 
 
@@ -135,8 +140,9 @@ class Theirs:
     def __init__(self, case: Case, dtype: str, path: str, **options: Any) -> None:
         self.params, self.grads = (as_tensors(draw(case, seed), dtype) for seed in range(2))
         rivals = RULES[case.rule]
-        options |= rivals.paths.get(path, rivals.paths["loop"])
-        self.step = build(rivals.theirs, self.params, **rivals.options, **options).step
+        kind = getattr(torch_optim, rivals.ours.__name__) if path == OURS else rivals.theirs
+        options |= {} if path == OURS else rivals.paths.get(path, rivals.paths["loop"])
+        self.step = build(kind, self.params, **rivals.options, **options).step
         if path == COMPILED:
             torch.compiler.reset()
             self.step = torch.compile(self.step)
@@ -154,6 +160,10 @@ class Theirs:
         return torch.cat(self.params).double().numpy()
 
 
+def ours_for(case: Case, **options: Any) -> Ours | Theirs:
+    return Theirs(case, case.dtype, OURS, **options) if case.is_torchs else Ours(case, **options)
+
+
 def correct_paths(case: Case) -> list[str]:
     """Those that agree with the rival's float64 loop, at a rate at which the steps show."""
     expected = Theirs(case, "float64", "loop", lr=0.5).two_steps()
@@ -162,7 +172,7 @@ def correct_paths(case: Case) -> list[str]:
     def agrees(contender: Ours | Theirs) -> bool:
         return bool(np.abs(contender.two_steps() - expected).max() <= allowed)
 
-    if not agrees(Ours(case, lr=0.5)):
+    if not agrees(ours_for(case, lr=0.5)):
         raise SystemExit(f"truestep's result is wrong: {case}")
     return [x for x in RULES[case.rule].paths if agrees(Theirs(case, case.dtype, x, lr=0.5))]
 
@@ -177,7 +187,7 @@ def allocated_bytes(step: Step) -> int:
 
 
 def measure(case: Case) -> str:
-    ours, names = Ours(case), correct_paths(case)
+    ours, names = ours_for(case), correct_paths(case)
     rivals = {name: Theirs(case, case.dtype, name) for name in (*names, COMPILED)}
     own, others = [], {name: [] for name in rivals}
     for _ in range(WARM_STEPS):
@@ -194,7 +204,7 @@ def measure(case: Case) -> str:
     elements = f"{case.size:,}" if case.tensors == 1 else f"{case.tensors} x {case.size:,}"
     wrong = "".join(f"  ({name} is wrong)" for name in RULES[case.rule].paths if name not in names)
     return (
-        f"{case.rule:19} {case.dtype:8} {elements:>11} {mine * 1e6:7.1f} us {theirs * 1e6:7.1f} us "
+        f"{'torch_optim ' * case.is_torchs + case.rule:19} {case.dtype:8} {elements:>11} {mine * 1e6:7.1f} us {theirs * 1e6:7.1f} us "
         f"{best:7} {theirs / mine:5.2f} ({min(ratios):5.2f}-{max(ratios):5.2f}) "
         f"{statistics.median(others[COMPILED]) / mine:8.2f} "
         f"{allocated_bytes(ours.step):7,} B{wrong}"

@@ -150,7 +150,7 @@ def test_every_recipe_has_the_trainer_s_data_order_and_draws():
 def test_every_first_order_optimizer_agrees_with_its_reference(kind):
     x, y = blobs(10)
     config = {
-        "optimizer": {"kind": kind, "learning_rate": 0.1},
+        "optimizer": {"kind": kind, "learning_rate": 100 if kind == "adadelta" else 0.1},
         "lr_schedule": {"kind": "constant"},
     }
     report = truestep.compare(MLP(3, 2, []), x, y, config, formats="float64,fp32+kahan", steps=3)

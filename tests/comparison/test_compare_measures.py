@@ -13,7 +13,7 @@ from truestep.comparison.errors import count_updates, error_of, lost_updates, po
 from truestep.comparison.measuring import compare_trials
 from truestep.comparison.recommending import loss_gap
 from truestep.comparison.results import Bits, Event, Memory
-from truestep.comparison.trials import TrialError, TrialStep
+from truestep.comparison.trials import CompareOptions, TrialError, TrialStep
 from truestep.spec.arithmetic.enclosure import Enclosure
 
 BFLOAT16 = get_format("bfloat16")
@@ -30,6 +30,9 @@ class Scripted:
         self.name, self.size, self.slip, self.loss_error = name, size, slip, loss_error
         self.has_shadow, self.accidents = has_shadow, accidents or {}
         self.values, self.watched = {"a.w": np.array([32.0]), "b.w": np.array([32.0])}, []
+
+    def is_finite(self):
+        return all(np.isfinite(each).all() for each in self.weights().values())
 
     def weights(self):
         return dict(self.values)
@@ -73,7 +76,9 @@ class Copy:
 
 def compared(*trials, witness=None, steps=64, tolerance=0.01, reference=None):
     reference = reference or Scripted("true", has_shadow=False)
-    return compare_trials(reference, witness, trials, steps=steps, tolerance=tolerance, subject="")
+    by_name = {each.name: each for each in trials}
+    options = CompareOptions(list(by_name), steps, tolerance, lambda *_: None)
+    return compare_trials(reference, witness, by_name.get, options, steps=steps, subject="")
 
 
 def test_bits_are_minus_log2_of_the_relative_error_in_norm():

@@ -4,6 +4,7 @@ import collections
 import copy
 import math
 
+import pytest
 import torch
 from torch import nn
 from torch.nn import functional
@@ -18,9 +19,11 @@ from torch_support import (
     compare_language,
     constant,
     mlp,
+    mse,
     only,
     pairs,
     seeded_and_on_one_thread,  # noqa: F401
+    sgd,
     total,
 )
 
@@ -213,3 +216,36 @@ def test_a_one_step_run_with_an_awkward_module_name_gives_all_three_outputs():
     assert name in report.as_dict()["recipes"][0]["layers"]
     assert r"<i>[red]$x^{$\x1b" in str(report)
     assert r"&lt;i&gt;[red]$x^{$\x1b" in report.as_html()
+
+
+def test_a_scheduler_accumulation_and_clipping_are_those_of_a_plain_loop():
+    model, batches = mlp(nn.Tanh()), pairs(8)
+
+    def halving(optimizer):
+        return torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
+
+    given = {"scheduler": halving, "accumulation": 2, "max_norm": 0.25}
+    result = only(model, batches, "float32", 4, **given)
+    optimizer, losses = sgd(model.parameters()), []
+    scheduler = halving(optimizer)
+    for step in range(4):
+        optimizer.zero_grad()
+        loss = sum(mse(model(x), y) for x, y in batches[2 * step : 2 * step + 2]) / 2
+        loss.backward()
+        assert nn.utils.clip_grad_norm_(model.parameters(), 0.25) > 0.25
+        optimizer.step(), scheduler.step(), losses.append(loss.item())
+    assert result.losses == pytest.approx(losses, rel=1e-6) and result.error.update.value > 14
+
+
+def test_kahan_and_stochastic_rounding_recover_a_torch_optimizers_small_updates():
+    """64 steps of 2^-10 take 3/2 to 23/16, where the spacing is 2^-7."""
+    model = nn.Linear(512, 1, bias=False)
+    nn.init.constant_(model.weight, 1.5)
+    names = "bfloat16,bfloat16+kahan,bfloat16+stochastic"
+    given = {"loss": total, "optimizer": at_rate(2**-10)}
+    pure, kahan, stochastic = compare(model, [torch.ones(1, 512)], names, 64, **given).recipes
+    assert (pure.error.lost.lost, kahan.error.lost.lost) == (1, 0)
+    assert stochastic.error.lost.recovered == pytest.approx(1, abs=0.15)
+    assert [x.metrics["train_loss"] / 512 for x in (pure, kahan, stochastic)] == pytest.approx(
+        [1.5, 23 / 16, 23 / 16], abs=0.004
+    )

@@ -73,7 +73,7 @@ def test_batch_size():
 @pytest.mark.parametrize("kind", KINDS)
 def test_optimizer_of_each_kind_learns(kind):
     rate = 1 if kind == "lbfgs" or ("sgd" in kind and kind != "sgd_momentum") else 0.1
-    rate = {"adadelta": 100, "lamb": 0.15}.get(kind, rate)
+    rate = {"adadelta": 100, "lamb": 0.05}.get(kind, rate)
     options = {"line_search_fn": "strong_wolfe"} if kind == "lbfgs" else {}
     optimizer = {"kind": kind, "learning_rate": rate, "options": options}
     result = run(optimizer=optimizer, epochs=12, batch_size=32 if kind == "lbfgs" else 8)

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from truestep import torch_optim
 from truestep.adapters.encodings import DECLARE, HOOK
 from truestep.adapters.libraries import get_library
 from truestep.adapters.torch.quantised import Quantised, parts_of, quantised_state
@@ -72,6 +73,8 @@ class TorchReading:
             found = find_rule_and_state(kind, rule, {**options, **names}, state_by_names)
         has_two_decays = by_decay_flag(found.rule, True) is not None
         ignored = {*ignored, *_PATHS, *[DECOUPLED] * has_two_decays}
+        self._is_ours = isinstance(optimizer, torch_optim.Optimizer)
+        ignored |= {"rounding", "seed", "state_dtype"} if self._is_ours else set()
         self._is_declared = hasattr(optimizer, HOOK)
         self._may_quantise = self._is_declared or bool(found.state.layouts)
         if self._may_quantise:
@@ -94,6 +97,8 @@ class TorchReading:
             # These paths work their coefficients out in the count's format.
             terms = replace(terms, option_formats=(*terms.option_formats, FLOAT32))
         is_decoupled = terms.options.get(DECOUPLED, terms.rule.switches.get("decay") == "decoupled")
+        if self._is_ours:
+            return replace(terms, rounding=group["rounding"])
         if not self._is_own:
             return replace(terms, judges_codes="encodings" not in self.reading.ignored)
         return replace(
@@ -110,10 +115,13 @@ class TorchReading:
             grad = param.grad if with_gradients else None
             yield or_reason(self._view, terms, group, param, grad, scale)
 
-    def _layout(self, format: Format | None) -> tuple[list[tuple[str, str, str]], set[str], bool]:
+    def _layout(
+        self, format: Format | None, rounding: str | None
+    ) -> tuple[list[tuple[str, str, str]], set[str], bool]:
         """For a parameter in this format: its buffers, all known keys, and whether it is narrow."""
         keys = self.reading.state.buffers
-        if format and resolve_profile(self._profile, format).parameter_rounding == "kahan":
+        asked = format and resolve_profile(self._profile, format).parameter_rounding
+        if "kahan" in (asked, rounding):
             keys = {**keys, COMPENSATION: self._compensation}
         buffers = [(name, key, f"its state {name}") for name, key in keys.items()]
         is_narrow = format is not None and not format.contains(FLOAT32)
@@ -143,7 +151,7 @@ class TorchReading:
         state, format = self._optimizer.state.get(param, {}), hardware_format(param)
         if not isinstance(state, _MAPPINGS):
             raise Unjudged("its state is no dict", "keep each parameter's state in a dict")
-        keys, known, is_narrow = self._layouts(format)
+        keys, known, is_narrow = self._layouts(format, terms.rounding)
         own = local(param, "it", param)
         if quantised := self._quantised(param, own.numel(), terms.rule):
             keys = [each for each in keys if each[0] not in quantised]

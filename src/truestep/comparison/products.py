@@ -1,9 +1,9 @@
 """What quantising its operands does to each linear layer, and which layers to leave out of that."""
 
 import bisect
+import itertools
 import math
 from collections.abc import Callable, Mapping, Sequence
-from functools import cache
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -61,21 +61,36 @@ def by_harm(steps: Steps) -> list[str]:
     return [list(layers)[at] for at in np.argsort(-harms, kind="stable")]
 
 
+def _covering(kept: Sequence[str], others: Sequence[str]) -> list[str]:
+    """Names for `kept`. A module stands for its layers if it has several, and none of `others`."""
+
+    def widest(layer: str) -> str:
+        for module in itertools.accumulate(layer.split("."), "{}.{}".format):
+            inside, outside = (sum(x.startswith(f"{module}.") for x in xs) for xs in (kept, others))
+            if inside > 1 and not outside:
+                return module
+        return layer
+
+    return list(dict.fromkeys(map(widest, kept)))
+
+
 def find_remedy(
     recipe: Recipe, layers: Sequence[str], meets: Callable[[Recipe], bool]
 ) -> tuple[Remedy, Recipe | None]:
     """Bisects on how many of `layers` are kept, with a run for each try. It gives the best too."""
-    has_met = cache(lambda count: meets(recipe.keeping(layers[:count])))
-    count = bisect.bisect_left(range(len(layers)), True, 1, key=has_met)
+    count = bisect.bisect_left(
+        range(len(layers)), True, 1, key=lambda count: meets(recipe.keeping(layers[:count]))
+    )
     if count == len(layers):
         statement = (
             f"No choice of layers to keep in {recipe.compute} was found to meet the tolerance: it "
             "is missed even with only the least harmful one quantised."
         )
         return Remedy((), None, statement), None
-    kept, fewer = recipe.keeping(layers[:count]), " and one with fewer does not" * (count > 1)
+    names = _covering(layers[:count], layers[count:])
+    kept, fewer = recipe.keeping(names), ", and one with a layer fewer does not" * (count > 1)
     statement = (
         f"Keep {count} of its {len(layers)} quantised layers in {recipe.compute}: "
-        f"{', '.join(layers[:count])}. A run with those meets the tolerance{fewer}."
+        f"{', '.join(names)}. A run with those meets the tolerance{fewer}."
     )
     return Remedy(tuple(layers[:count]), str(kept), statement), kept

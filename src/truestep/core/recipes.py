@@ -99,7 +99,8 @@ class Recipe:
 
     def keeping(self, layers: Iterable[str]) -> "Recipe":
         """With these layers left out of the quantisation too."""
-        return Recipe(**vars(self) | {"accumulator": None, "keep": (*self.keep, *layers)})
+        given: dict[str, Any] = vars(self) | {"accumulator": None, "keep": (*self.keep, *layers)}
+        return Recipe(**given)
 
     def require_layers(self, layers: Collection[str]) -> None:
         """`layers` are the linear ones that a run met."""

@@ -144,10 +144,10 @@ def least_bits(error: ProductError) -> float:
 
 
 def short_name(name: str) -> str:
-    """A recipe that keeps several layers goes by their number. Its description lists them."""
+    """A recipe that keeps several modules goes by their number. Its description lists them."""
     start, _, layers = name.partition("+keep=")
     count = layers.count(":") + 1
-    return f"{start}, {count} layers kept" if count > 1 else name
+    return f"{start}, {count} modules kept" if count > 1 else name
 
 
 def _part(value: float | None) -> str:

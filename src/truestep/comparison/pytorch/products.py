@@ -22,7 +22,8 @@ _GROUPED = {getattr(torch, "_grouped_mm", None), getattr(functional, "grouped_mm
 
 
 def _multiply(left: Array, right: Array) -> Array:
-    return array_of(tensor_of(left) @ tensor_of(right))
+    """By torch's kernel itself, which the mode below does not take for one more layer."""
+    return array_of(torch.ops.aten.mm.default(tensor_of(left), tensor_of(right)))
 
 
 class _Product(torch.autograd.Function):
