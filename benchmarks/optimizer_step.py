@@ -203,8 +203,9 @@ def measure(case: Case) -> str:
     ratios = [other / each for each, other in zip(own, others[best], strict=True)]
     elements = f"{case.size:,}" if case.tensors == 1 else f"{case.tensors} x {case.size:,}"
     wrong = "".join(f"  ({name} is wrong)" for name in RULES[case.rule].paths if name not in names)
+    title = "torch_optim " * case.is_torchs + case.rule
     return (
-        f"{'torch_optim ' * case.is_torchs + case.rule:19} {case.dtype:8} {elements:>11} {mine * 1e6:7.1f} us {theirs * 1e6:7.1f} us "
+        f"{title:19} {case.dtype:8} {elements:>11} {mine * 1e6:7.1f} us {theirs * 1e6:7.1f} us "
         f"{best:7} {theirs / mine:5.2f} ({min(ratios):5.2f}-{max(ratios):5.2f}) "
         f"{statistics.median(others[COMPILED]) / mine:8.2f} "
         f"{allocated_bytes(ours.step):7,} B{wrong}"

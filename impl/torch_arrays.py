@@ -1,19 +1,25 @@
 """torch's tensors as the arrays that the kernels take, and back, with no copy."""
 
-from collections.abc import Iterator
+from array import array
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from operator import attrgetter
 from typing import Any
 
+import numpy as np
 import torch
+from numpy.lib.stride_tricks import as_strided
 
 from truestep.core.errors import UsageError
 from truestep.core.formats import BFLOAT16
+from truestep.impl.cpu import headers
 from truestep.impl.devices import get_device
 from truestep.impl.numbers import Array
 
 _DTYPES = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
 _BFLOAT16 = BFLOAT16.dtype
+_KIND = attrgetter("__class__", "layout", "is_cpu", "dtype", "shape")
 
 
 def array_of(tensor: Any, what: str = "a tensor") -> Array:
@@ -27,19 +33,51 @@ def array_of(tensor: Any, what: str = "a tensor") -> Array:
     if is_narrow := dtype is torch.bfloat16:  # which torch hands to no other library
         tensor = tensor.view(torch.int16)
     if tensor.is_cpu:
-        array = tensor.numpy()
+        values = tensor.numpy()
     elif tensor.is_cuda:
         with (device := get_device(str(tensor.device))).current():
-            array = device.xp.asarray(tensor)
+            values = device.xp.asarray(tensor)
     else:
         raise UsageError(f"{what} must be on the CPU or on CUDA, and not on {tensor.device}")
-    held: Array = array.view(_BFLOAT16) if is_narrow else array
+    held: Array = values.view(_BFLOAT16) if is_narrow else values
     return held
 
 
-def tensor_of(array: Array) -> torch.Tensor:
+def _steps(tensors: Sequence[Any]) -> object:
+    return list(map(torch.Tensor.stride, tensors)), any(map(torch.Tensor.is_neg, tensors))
+
+
+class Windows:
+    """Arrays in the memory of a list of tensors, which are new in each step but alike in form.
+
+    On the CPU the same arrays are moved there, in a tenth of the time that making them takes. They
+    keep no tensor alive, so they must not be read once the tensors may have gone.
+    """
+
+    def __init__(self) -> None:
+        self._kinds: object = None
+        self._steps: object = None
+        self._arrays: tuple[Array, ...] = ()
+
+    def onto(self, tensors: Sequence[Any], make: Callable[[], list[Array]]) -> Sequence[Array]:
+        """`make` gives their arrays, checked, and is called only if their forms have changed."""
+        kinds = list(map(_KIND, tensors))
+        if kinds != self._kinds or _steps(tensors) != self._steps:
+            self._kinds, arrays = None, make()
+            if not all(each.is_cpu for each in tensors):
+                return arrays
+            self._arrays = tuple(
+                as_strided(np.empty(0, each.dtype), each.shape, each.strides) for each in arrays
+            )
+            self._kinds, self._steps = kinds, _steps(tensors)
+        addresses = array("q", map(torch.Tensor.data_ptr, tensors))
+        headers.point()(self._arrays, addresses.buffer_info()[0])
+        return self._arrays
+
+
+def tensor_of(values: Array) -> torch.Tensor:
     """Of float32 or float64."""
-    return torch.as_tensor(array)
+    return torch.as_tensor(values)
 
 
 def on_torchs_stream(device: torch.device) -> AbstractContextManager[Any]:

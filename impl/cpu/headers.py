@@ -4,7 +4,9 @@ Asking Python for an array's address takes longer than updating a thousand eleme
 `PyArrayObject` are part of NumPy's binary interface, so compiled code can read them directly.
 """
 
-from truestep.impl.cpu.scalar import load, load_int32, subroutine
+from typing import Any
+
+from truestep.impl.cpu.scalar import entry_point, load, load_int32, store, subroutine
 
 _DATA, _RANK, _SHAPE, _STRIDES, _BASE, _DTYPE, _FLAGS = (
     object.__basicsize__ + 8 * field for field in range(7)
@@ -28,6 +30,13 @@ def tuple_item(items: int, position: int) -> int:
 @subroutine
 def data(array: int) -> int:
     return load(array + _DATA)
+
+
+@entry_point
+def point(arrays: tuple[Any, ...], addresses: int) -> None:
+    """Moves each array, which must own no memory, to the next of the words at `addresses`."""
+    for at in range(tuple_length(arrays)):  # type: ignore[arg-type]
+        store(tuple_item(arrays, at) + _DATA, load(addresses + 8 * at))  # type: ignore[arg-type]
 
 
 @subroutine

@@ -7,9 +7,9 @@ Its state has torch's names, so a state dict moves to and from torch's class of 
 import inspect
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from functools import cache
-from itertools import chain
-from operator import is_
+from functools import cache, partial
+from itertools import chain, repeat
+from operator import attrgetter, is_
 from typing import Any, ClassVar, cast
 
 import numpy as np
@@ -23,7 +23,7 @@ from truestep.impl.optim.arguments import changed_options, read_format
 from truestep.impl.optim.first_order import FirstOrder
 from truestep.impl.optim.slots import Slot
 from truestep.impl.optim.stepping import COMPENSATION, read_rounding
-from truestep.impl.torch_arrays import array_of, on_torchs_stream
+from truestep.impl.torch_arrays import Windows, array_of, on_torchs_stream
 
 __all__ = [
     *("ASGD", "LAMB", "SGD", "AdEMAMix", "Adadelta", "Adafactor", "Adagrad", "Adam", "AdamW"),
@@ -31,6 +31,7 @@ __all__ = [
 ]  # fmt: skip
 
 _STORAGE = {"state_dtype": None, "rounding": "nearest", "seed": 0}
+_GRAD = attrgetter("grad")
 Group = dict[str, Any]
 
 
@@ -40,6 +41,10 @@ class _TorchSlot(Slot):
     tensor: torch.Tensor
     state: dict[str, Any]
     made: dict[str, torch.Tensor]
+
+    def checked_gradient(self, grad: Any, wide: bool = False, any_format: bool = False) -> Any:
+        """The stepper checks a gradient whenever its form changes."""
+        return grad
 
     def add_buffers(self, wanted: Any) -> None:
         """A parameter that never has a gradient gets no state."""
@@ -86,6 +91,8 @@ class _Stepper:
         for slot, param in zip(self._slots, self._params, strict=True):
             slot.tensor, slot.made, slot.state = param, {}, owner.state.get(param) or {}
             self._adopt(slot, (*owner._kind._definition.buffer_names, COMPENSATION))
+        self._taken, self._windows = self._counts.tolist(), Windows()
+        self._stepped: list[_TorchSlot] = []
         self._note_state()
 
     def _options_of(self, group: Group) -> dict[str, Any]:
@@ -125,24 +132,28 @@ class _Stepper:
         """A load, a move to another device or an assignment to the state all end that."""
         if all_state is not self._all_state or len(held := self._held()) != len(self._seen):
             return False
-        counts = [each.step for each in self._slots]
         is_same = all(map(is_, held, self._seen)) and self._addresses() == self._places
-        return is_same and self._counts.tolist() == counts
+        return is_same and self._counts.tolist() == self._taken
 
     def step(self) -> None:
         for at, group in enumerate(self._groups):
             if (options := self._options_of(group)) != (old := self._options[at]):
                 self._ours._groups[at].update({k: x for k, x in options.items() if x != old[k]})
                 self._options[at] = options
-        grads = [
-            x if (x := each.grad) is None else array_of(x, "a gradient") for each in self._params
-        ]
+        grads, slots = list(map(_GRAD, self._params)), self._slots
+        if is_partial := any(map(is_, grads, repeat(None))):
+            slots = [slot for slot, grad in zip(slots, grads, strict=True) if grad is not None]
+            grads = [each for each in grads if each is not None]
+        if slots != self._stepped:
+            self._stepped, self._windows = slots, Windows()
+        arrays: Any = self._windows.onto(grads, partial(_checked, slots, grads))
+        if is_partial:
+            arrays = map(dict(zip(slots, arrays, strict=True)).get, self._slots)
         with on_torchs_stream(self._params[0].device):
-            self._ours.step(grads)
-        stepped = [slot for slot, grad in zip(self._slots, grads, strict=True) if grad is not None]
-        torch.autograd.graph.increment_version([each.tensor for each in stepped])
-        self._counts[:] = [each.step for each in self._slots]
-        if changed := [x for x in stepped if x.made or x.numbers or not x.state]:
+            self._ours.step(list(arrays))
+        torch.autograd.graph.increment_version([each.tensor for each in slots])
+        self._taken = self._counts[:] = [each.step for each in self._slots]
+        if changed := [x for x in slots if x.made or x.numbers or not x.state]:
             for slot in changed:
                 self._publish(slot)
             self._note_state()
@@ -153,6 +164,11 @@ class _Stepper:
             slot.state["step"] = torch.from_numpy(self._counts[slot.index, ...])
         slot.state |= {**slot.made, **slot.numbers}
         slot.made = {}
+
+
+def _checked(slots: Sequence[Slot], grads: Sequence[torch.Tensor]) -> list[Array]:
+    pairs = zip(slots, grads, strict=True)
+    return [Slot.checked_gradient(slot, array_of(grad, "a gradient")) for slot, grad in pairs]
 
 
 def _plain(value: Any) -> Any:

@@ -2,11 +2,13 @@
 
 import copy
 import io
+import itertools
 import pickle
 
 import pytest
 import torch
 from torch import nn
+from torch.multiprocessing.reductions import StorageWeakRef
 
 import truestep
 from truestep import UsageError, torch_optim
@@ -151,6 +153,35 @@ def test_it_steps_torchs_own_memory_and_follows_a_move():
         each.state[params_of(each)[1]]["step"] += 5
         each.add_param_group({"params": [nn.Parameter(torch.ones(2))], "lr": 0.5})
     torch.testing.assert_close(train(optimizer), train(twin), rtol=0, atol=1e-6)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_gradients_may_change_their_place_their_layout_and_their_presence(dtype):
+    forms = [
+        lambda x: x,
+        lambda x: x.clone(),
+        lambda x: x.T.contiguous().T,
+        lambda x: x[:1].expand_as(x),
+        lambda x: torch.cat([x, x])[1:4],
+        lambda x: None,
+    ]
+    params = [nn.Parameter(torch.zeros(3, 3, dtype=dtype)) for _ in range(2)]
+    optimizer, wanted = torch_optim.SGD(params, 1), torch.zeros(2, 3, 3)
+    generator = torch.Generator().manual_seed(0)
+    for pair in itertools.product(forms, forms, range(2)):
+        for at, param in enumerate(params):
+            param.grad = pair[at](torch.randint(-2, 3, (3, 3), generator=generator).to(dtype))
+            wanted[at] -= 0 if param.grad is None else param.grad
+        optimizer.step()
+        assert torch.equal(torch.stack(params).float(), wanted)
+
+
+def test_it_keeps_no_gradient_alive():
+    optimizer = torch_optim.Adam(params := parameters())
+    train(optimizer)
+    memory = StorageWeakRef(params[0].grad.untyped_storage())
+    optimizer.zero_grad()
+    assert memory.expired()
 
 
 def test_autograd_notices_a_step_between_a_forward_and_its_backward():
