@@ -109,6 +109,7 @@ def transformer_in_jax(params, x):
 MODELS = {
     "small": mlp(32, (64, 64, CLASSES), 400),
     "large": mlp(128, (784, 512, 512, CLASSES), 30),
+    "wide": mlp(128, (1024, 4096, 1024, 1000), 4),
     "cnn": Model("CNN 16-32 on 28×28, batch 32", (32, 1, 28, 28), 30, cnn, cnn_in_jax),
     "transformer": Model(
         f"transformer block, 8×{TOKENS} tokens, width {WIDTH}",

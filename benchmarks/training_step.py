@@ -1,6 +1,6 @@
-"""Times a float32 AdamW training step in truestep, torch eager and jax.jit.
+"""Times a float32 AdamW training step in truestep, torch eager, torch.compile and jax.jit.
 
-Run it with `make benchmark`, or with the names of some models: small, large, cnn, transformer.
+Run it with `make benchmark`, or with the names of some models: small, large, wide, cnn, transformer.
 """
 
 import statistics
@@ -24,7 +24,7 @@ ROUNDS = 7
 # Several batches and a low rate keep the model from fitting its data. Gradients would then sink
 # into the subnormals, which slow down whichever library has taken the most steps.
 BATCHES, LR, WEIGHT_DECAY = 16, 1e-5, 1e-2
-RIVALS = ("torch", "torch fused", "jax")
+RIVALS = ("torch", "torch fused", "compiled", "jax")
 
 Batches = list[tuple[np.ndarray, np.ndarray]]
 Params = dict[str, np.ndarray]
@@ -57,16 +57,22 @@ def our_step(model: Model, batches: Batches) -> tuple[Step, Params]:
     return step, dict(state.copy())
 
 
-def torch_step(model: Model, batches: Batches, params: Params, **options: bool) -> Step:
+def torch_step(
+    model: Model, batches: Batches, params: Params, compiled: bool = False, **options: bool
+) -> Step:
     layers = model.build(torch.nn)
     layers.load_state_dict({name: torch.tensor(each) for name, each in params.items()})
     optimizer = torch.optim.AdamW(layers.parameters(), LR, weight_decay=WEIGHT_DECAY, **options)
     data = cycle([(torch.tensor(x), torch.tensor(y)) for x, y in batches])
 
+    def loss_of(x: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
+        return torch.nn.functional.cross_entropy(layers(x), y)
+
+    forward = torch.compile(loss_of, dynamic=False) if compiled else loss_of
+
     def step() -> object:
-        x, y = next(data)
         optimizer.zero_grad()
-        loss = torch.nn.functional.cross_entropy(layers(x), y)
+        loss = forward(*next(data))
         loss.backward()
         optimizer.step()
         return loss.detach()
@@ -102,7 +108,8 @@ def checked_steps(model: Model) -> list[Step]:
     """Our step and each rival's, once they are seen to give the same losses and to learn alike."""
     batches = draw(model)
     ours, params = our_step(model, batches)
-    rivals = [torch_step(model, batches, params), torch_step(model, batches, params, fused=True)]
+    ways = {}, {"fused": True}, {"fused": True, "compiled": True}
+    rivals = [torch_step(model, batches, params, **each) for each in ways]
     steps = [ours, *rivals, jax_step(model, batches, params)]
     losses = np.array([[float(step()) for _ in range(2 * BATCHES)] for step in steps])
     gains = (losses[:, :BATCHES] - losses[:, BATCHES:]).mean(1)

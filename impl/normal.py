@@ -4,7 +4,8 @@ For a ≥ 0, Φ(−a) = exp(−a²/2)·f/(a + 1), where f stays between 0.39 and
 t = (a − PIVOT)/(a + PIVOT), f is smooth on [−1, 1], so one polynomial serves the whole range.
 """
 
-from functools import cache
+from collections.abc import Sequence
+from functools import cache, reduce
 from typing import Any
 
 import gmpy2
@@ -46,13 +47,21 @@ def coefficients(dtype: DType) -> tuple[Any, ...]:
 def bell(a: Array) -> Any:
     """exp(−a²/2), for a ≥ 0. Rounding a² would cost a²/2 roundoffs, so a is split first."""
     head = np.floor(a * 256) / 256
-    return np.exp(head * head / -2) * np.exp((head - a) * (head + a) / 2)
+    rest = (head - a) * (head + a) / 2
+    if a.dtype != np.float32:
+        return np.exp(head * head / -2) * np.exp(rest)
+    # Wherever the result is not 0, `rest` is within 0.06, and a few terms give its exponential.
+    return np.exp(head * head / -2) * _polynomial(rest, (1 / 24, 1 / 6, 1 / 2, 1, 1))
 
 
 def tail_over_bell(a: Array) -> Any:
     """Φ(−a)/exp(−a²/2), for finite a ≥ 0."""
     t = (a - PIVOT) / (a + PIVOT)
-    f, *rest = coefficients(a.dtype)
-    for coefficient in rest:
-        f = f * t + coefficient
-    return f / (a + 1)
+    return _polynomial(t, coefficients(a.dtype)) / (a + 1)
+
+
+def _polynomial(x: Any, terms: Sequence[Any]) -> Any:
+    """The highest power's coefficient comes first. A kernel's vector fuses each product and sum."""
+    if hasattr(x, "polynomial"):
+        return x.polynomial(terms)
+    return reduce(lambda value, term: value * x + term, terms)

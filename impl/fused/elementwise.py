@@ -51,9 +51,9 @@ def _traced(name: str, inputs: Sequence[Pointer], at: Span, attributes: dict[str
 
 
 def _traced_launch(body: Any, call: KernelCall, **arguments: Any) -> Launch:
-    """With the op's `name`, its `size` and its attributes. One kernel serves every real one."""
+    """With the op's `name`, its `size` and its attributes. One kernel serves any real but 1."""
     given = {
-        name: double(x) if isinstance(x, Fraction) else Fixed(x)
+        name: double(x) if isinstance(x, Fraction) and x != 1 else Fixed(x)
         for name, x in call.attributes.items()
     }
     sizes = {"name": Fixed(call.op.name), "size": math.prod(call.shape(0))}
@@ -175,7 +175,8 @@ class _Sloped(OneGradient):
 
     def __init__(self, call: KernelCall) -> None:
         super().__init__(call)
-        is_widened = call.op.name != "gelu" or call.attributes["approximate"] == "tanh"
+        given = call.attributes
+        is_widened = given.get("approximate") == "tanh" or given.get("beta", 1) != 1
         slopes = buffer(call.shape(0), DOUBLE if is_widened else call.dtype)
         self._forward = _traced_launch(_values_and_slopes, call, out=self._out, slopes=slopes)
         job = call.dtype, Split.of_vectors(slopes.size)

@@ -10,7 +10,7 @@ from truestep.core.shapes import axis_of, with_size
 from truestep.impl.fused.results import OneGradient, gradient_buffers
 from truestep.impl.numbers import Array
 from truestep.impl.ops.kernels import KernelCall
-from truestep.impl.simd.launch import Launch, Part, Split, buffer
+from truestep.impl.simd.launch import Fixed, Launch, Part, Split, buffer
 from truestep.impl.simd.vectors import Int, Pointer, loop, spans, when
 
 _MAX_PARTS = 8  # of an embedding's VJP; each reads the whole index
@@ -67,7 +67,7 @@ _GATHER_WORK = 8  # for each element, which moves on its own
 
 
 def _moves(
-    stack: Int, index: Pointer, length: Int, count: Int, width: Int
+    stack: Int, index: Pointer, length: Int, count: Int, width: Int | int
 ) -> Iterator[tuple[Int, Int]]:
     """The position of each result of a stack, in order, and that of its source."""
     for row in loop(count):
@@ -108,7 +108,8 @@ class GatherKernel(OneGradient):
         self._call, shape, axis = call, call.shape(0), _axis(call)
         stacks = math.prod(shape[:axis])
         job = call.dtype, Split.of(stacks, _GATHER_WORK * self._out.size // stacks)
-        sizes: dict[str, Any] = {"stacks": stacks, "width": math.prod(shape[axis + 1 :])}
+        width = math.prod(shape[axis + 1 :])
+        sizes: dict[str, Any] = {"stacks": stacks, "width": width if width > 1 else Fixed(1)}
         sizes.update(length=shape[axis], count=call.shape(1)[axis])
         self._forward = Launch(_gather, *job, out=self._out, **sizes)
         if call.wanted[0]:

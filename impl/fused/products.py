@@ -100,14 +100,17 @@ class TiledProduct:
     def __call__(self, left: Array, right: Array, bias: Array | None = None) -> None:
         flips = _is_flipped(left), _is_flipped(right)
         if (launch := self._launches.get(flips)) is None:
-            launch = self._launches[flips] = self._bind(left, right)
+            steps = (math.prod(x.shape[-2:]) if x.ndim > 2 else 0 for x in (left, right))
+            launch = self._launches[flips] = self.launch(*flips, *steps)
         launch(left.mT if flips[0] else left, right.mT if flips[1] else right, bias)
 
-    def _bind(self, left: Array, right: Array) -> Launch:
-        arguments = {"out": self._out, **self._sizes}
-        for side, operand in (("left", left), ("right", right)):
-            arguments[f"{side}_flipped"] = _is_flipped(operand)
-            arguments[f"{side}_step"] = math.prod(operand.shape[-2:]) if operand.ndim > 2 else 0
+    def launch(
+        self, left_flipped: bool, right_flipped: bool, left_step: int = 0, right_step: int = 0
+    ) -> Launch:
+        """It takes the transpose of an operand that is flipped. A step is from matrix to matrix."""
+        sides = {"left_flipped": left_flipped, "right_flipped": right_flipped}
+        steps = {"left_step": left_step, "right_step": right_step}
+        arguments = {"out": self._out, **self._sizes, **sides, **steps}
         return Launch(_multiply_tiles, self._out.dtype, self._split, True, **arguments)
 
 
@@ -123,27 +126,26 @@ class LinearKernel:
     def __init__(self, call: KernelCall) -> None:
         (outputs, features), rows = call.shape(1), math.prod(call.shape(0)[:-1])
         self._out, self._gradients = buffer(call.output_shape, call.dtype), gradient_buffers(call)
-        by_input, by_weight, by_bias = self._gradients
-        self._rows = rows
-        self._forward = TiledProduct(self._out.reshape(rows, outputs), features)
-        self._by_input = _product(by_input, (rows, features), outputs)
-        self._by_weight = _product(by_weight, (outputs, features), rows)
+        by_input = _product(self._gradients[0], (rows, features), outputs)
+        by_weight, by_bias = _product(self._gradients[1], call.shape(1), rows), self._gradients[2]
+        self._forward = TiledProduct(self._out.reshape(rows, outputs), features).launch(False, True)
+        self._by_input = by_input and by_input.launch(False, False)
+        self._by_weight = by_weight and by_weight.launch(True, False)
         self._by_bias = None if by_bias is None else column_sums(by_bias, rows, call.dtype)
 
     def forward(self, *inputs: Any) -> Array:
-        input, weight, bias = inputs
-        self._input = input.reshape(self._rows, -1)
-        self._forward(self._input, weight.T, bias)
+        self._forward(*inputs)
         return self._out
 
     def backward(self, cotangent: Array, *inputs: Any) -> Sequence[Array | None]:
-        cotangent = cotangent.reshape(self._rows, -1)
+        if not cotangent.flags.c_contiguous:  # once, for all three
+            cotangent = np.ascontiguousarray(cotangent)
         if self._by_bias:
             self._by_bias(cotangent)
         if self._by_weight:
-            self._by_weight(cotangent.T, self._input)
+            self._by_weight(cotangent, inputs[0], None)
         if self._by_input:
-            self._by_input(cotangent, inputs[1])
+            self._by_input(cotangent, inputs[1], None)
         return self._gradients
 
 

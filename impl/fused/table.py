@@ -24,12 +24,12 @@ from truestep.impl.simd.vectors import DOUBLE, SINGLE
 Table = dict[str, Callable[[KernelCall], Kernel | None]]
 
 _BINARY = ("add", "subtract", "multiply", "divide", "maximum")
-_TRACED = (*_BINARY, "negate", "abs", "where", "sqrt", "relu", "tanh", "sigmoid")
+_TRACED = (*_BINARY, "negate", "abs", "where", "sqrt", "relu", "tanh")
 _GATED = ("swiglu", "geglu")
 _LOSSES = ("mse_loss", "binary_cross_entropy_with_logits", "kl_div")
 _PLAIN: Table = {
     **dict.fromkeys(_TRACED, elementwise.TracedKernel.bind),
-    **dict.fromkeys(("softplus", "silu", "gelu"), elementwise.bind_activation),
+    **dict.fromkeys(("sigmoid", "softplus", "silu", "gelu"), elementwise.bind_activation),
     **dict.fromkeys(_GATED, elementwise.bind_gated),
     "dropout": elementwise.DropoutKernel.bind,
     "embedding": indexing.EmbeddingKernel,

@@ -21,6 +21,7 @@ __all__ = [
 ]  # fmt: skip
 
 _CUBIC = Fraction("0.044715")
+_LIFT = 32
 _FLAT = 200  # beyond it, gelu is relu even in binary128; clamping there keeps 0·∞ away
 
 
@@ -44,7 +45,8 @@ def sigmoid(input: Array) -> Linearized:
 @op
 def softplus(input: Array, beta: Real = 1.0, threshold: Real | None = 20.0) -> Linearized:
     """input where beta·input > threshold, else log(1 + exp(beta·input))/beta."""
-    x = widened(input)  # the exponential magnifies the rounding of its argument
+    is_exact = isinstance(beta, Fraction) and beta == 1
+    x = input if is_exact else widened(input)  # the exponential magnifies a product's rounding
     scaled = x * constant(beta, x)
     is_linear = scaled > constant(math.inf if threshold is None else threshold, x)
     smooth = np.maximum(x, 0) + softplus_excess(scaled) / constant(beta, x)
@@ -55,9 +57,14 @@ def softplus(input: Array, beta: Real = 1.0, threshold: Real | None = 20.0) -> L
 
 @op
 def silu(input: Array) -> Linearized:
-    x = widened(input)  # σ(x) underflows before xσ(x) does
-    gate, rest = sigmoids(x)
-    return Linearized(x * gate, lambda u: u * (gate * (1 + x * rest)))
+    # σ(x) underflows before xσ(x) does. Far out it is eˣ, so a factor can wait until the end.
+    is_far, lift = input < -2 * _LIFT, _LIFT if input.dtype == np.float32 else 0
+    gate, rest = sigmoids(np.where(is_far, input + lift, input))
+
+    def lowered(values: Array) -> Any:
+        return np.where(is_far, values * math.exp(-lift), values)
+
+    return Linearized(lowered(input * gate), lambda u: lowered(u * (gate * (1 + input * rest))))
 
 
 @op

@@ -1,7 +1,6 @@
 """The exponential, the logarithm and their relatives, on vectors, for the whole range."""
 
 import math
-from collections.abc import Sequence
 from fractions import Fraction
 
 import gmpy2
@@ -57,20 +56,12 @@ class _Bits:
         return self.number(ir.op("shl", field, self.info.nmant))
 
 
-def _polynomial(x: Vector, coefficients: Sequence[float]) -> Vector:
-    """The highest power's coefficient comes first."""
-    value = vector(coefficients[0], x.dtype)
-    for coefficient in coefficients[1:]:
-        value = multiply_add(value, x, coefficient)
-    return value
-
-
 def _reduced(x: Vector, bits: _Bits) -> tuple[ir.Value, Vector]:
     """eˣ as 2ⁿ(1 + excess), for x within the range of results."""
     shifted = multiply_add(x, float(1 / _LOG_2), bits.shifter)
     whole, (head, rest) = shifted - bits.shifter, bits.log_2
     r = multiply_add(whole, -rest, multiply_add(whole, -head, x))
-    series = _polynomial(r, [1 / math.factorial(k) for k in range(_EXP_DEGREES[x.dtype], 1, -1)])
+    series = r.polynomial([1 / math.factorial(k) for k in range(_EXP_DEGREES[x.dtype], 1, -1)])
     return ir.op("sub", bits.of(shifted), bits.of(bits.shifter)), multiply_add(series, r * r, r)
 
 
@@ -105,7 +96,7 @@ def _joined(x: Vector, n: ir.Value, f: Vector, bits: _Bits, extra: Vector | int 
     whole = bits.number(ir.op("add", n, bits.of(bits.shifter))) - bits.shifter
     # log(1 + f) = 2·atanh s, and 2s = f − sf, so that no rounding touches the leading term.
     s, (head, rest) = f / (2 + f), bits.log_2
-    series = _polynomial(s * s, [-2 / k for k in range(_ATANH_DEGREES[x.dtype], 1, -2)])
+    series = (s * s).polynomial([-2 / k for k in range(_ATANH_DEGREES[x.dtype], 1, -2)])
     small = multiply_add(-s, multiply_add(series, s * s, f), multiply_add(whole, rest, extra))
     special = where(x == 0, -math.inf, where(x < 0, math.nan, x))
     return where((x > 0) & (x < math.inf), multiply_add(whole, head, f + small), special)

@@ -5,7 +5,7 @@ CPU's registers, so sums have the same order on any CPU. A vector that has one n
 is held, and worked on, as that number alone.
 """
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
@@ -99,6 +99,13 @@ class Vector(NDArrayOperatorsMixin):
         bits = ir.cast("bitcast", self.value, f"i{info.bits}")
         exponent = ir.op("and", bits, (1 << info.nexp) - 1 << info.nmant)
         return Vector(ir.cast("bitcast", exponent, self.value.element))
+
+    def polynomial(self, terms: Sequence[Any]) -> "Vector":
+        """The highest power's coefficient comes first."""
+        value = vector(terms[0], self.dtype)
+        for term in terms[1:]:
+            value = multiply_add(value, self, term)
+        return value
 
     @property
     def first(self) -> ir.Value:

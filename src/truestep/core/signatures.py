@@ -264,6 +264,9 @@ class OpSignature:
         if input.limit is None:
             return array.astype(bool, copy=False)
         limit = input.limit(shapes, resolved)
+        # Read without its sign, a negative index is large too, so one pass finds that none is.
+        if array.dtype == np.int64 and array.view(np.uint64).max(initial=0) < limit:
+            return array
         outside = (array < 0) | (array >= limit)
         if "ignore_index" in resolved:
             outside = outside & (array != resolved["ignore_index"])
