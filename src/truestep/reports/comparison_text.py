@@ -144,10 +144,9 @@ def least_bits(error: ProductError) -> float:
 
 
 def short_name(name: str) -> str:
-    """A recipe that keeps several modules goes by their number. Its description lists them."""
-    start, _, layers = name.partition("+keep=")
-    count = layers.count(":") + 1
-    return f"{start}, {count} modules kept" if count > 1 else name
+    """A recipe that keeps several layers goes by the first. Its description lists them all."""
+    first, *others = name.split(":")
+    return first + ":..." * bool(others)
 
 
 def _part(value: float | None) -> str:
