@@ -1,6 +1,6 @@
 """Times a float32 AdamW training step in truestep, torch eager, torch.compile and jax.jit.
 
-Run it with `make benchmark`, or with the names of some models: small, large, wide, cnn, transformer.
+Run it with `make benchmark`, or with some names: small, large, wide, cnn, transformer.
 """
 
 import statistics

@@ -184,12 +184,20 @@ def _storage_of(group: Mapping[str, Any]) -> dict[str, Any]:
     return storage
 
 
+class _Steppers(list[_Stepper]):
+    """They point into the memory of certain tensors, so a copy starts with none."""
+
+    layout: Sequence[Any] = ()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Steppers, ()
+
+
 class Optimizer(torch.optim.Optimizer):
     """The base of this module's classes."""
 
     _kind: ClassVar[type[FirstOrder]]
-    _steppers: Sequence[_Stepper] = ()
-    _layout: Sequence[Any] = ()
+    _steppers = _Steppers()
 
     def add_param_group(self, param_group: Group) -> None:
         declared = self._kind.declared_options()
@@ -216,7 +224,8 @@ class Optimizer(torch.optim.Optimizer):
             (id(group), *map(group.get, _STORAGE), *map(id, group["params"]))
             for group in self.param_groups
         ]
-        if layout != self._layout or not all(x.is_current(self.state) for x in self._steppers):
+        steppers = self._steppers
+        if layout != steppers.layout or not all(x.is_current(self.state) for x in steppers):
             shares = defaultdict[Any, list[Any]](list)
             for group in self.param_groups:
                 by_device = defaultdict(list)
@@ -227,9 +236,9 @@ class Optimizer(torch.optim.Optimizer):
                 if any(x.is_complex() for x in group["params"]):
                     raise UsageError(f"{type(self).__name__} takes no complex parameter")
             with torch.no_grad():
-                self._steppers = [_Stepper(self, x, at) for at, x in enumerate(shares.values())]
-            self._layout = layout
-        return self._steppers
+                steppers = _Steppers(_Stepper(self, x, at) for at, x in enumerate(shares.values()))
+            self._steppers, steppers.layout = steppers, layout
+        return steppers
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """The state is copied, and keeps its dtype, where torch's loader would narrow it."""
@@ -254,7 +263,7 @@ class Optimizer(torch.optim.Optimizer):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        self._steppers, self._layout = [], []
+        self._steppers = _Steppers()
         for group in self.param_groups:  # those that torch's own class saved lack some keys
             group |= {name: x for name, x in self.defaults.items() if name not in group}
 

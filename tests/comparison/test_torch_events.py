@@ -12,10 +12,13 @@ from torch_support import (
     BACKWARD_OVERFLOW,
     HALF_MIXED,
     Apply,
+    Taking,
     accidents,
+    compare,
     constant,
     only,
     seeded_and_on_one_thread,  # noqa: F401
+    total,
 )
 
 
@@ -84,3 +87,17 @@ def test_a_grad_scaler_skips_steps_and_its_gradients_are_unscaled():
     assert [each.error is None for each in result.points] == [True, True, False, False]
     assert result.error.gradient.value == math.inf
     assert dataclasses.astuple(result.events[0])[:3] == ("overflow", 1, "backward")
+
+
+def test_an_event_between_watched_steps_is_traced_to_its_step():
+    """The weight is 2^-step, and its square underflows float16 from 2^-25 down."""
+    model = Taking(lambda self, x: self.weight * x + (self.weight * self.weight).detach())
+    nn.init.constant_(model.weight, 1)
+
+    def halving(parameters):
+        return torch.optim.SGD(parameters, lr=0.5, weight_decay=1)
+
+    given = {"loss": total, "optimizer": halving}
+    report = compare(model, [torch.zeros(1, 1)], "float16", 100, **given)
+    assert [(x.kind, x.step, x.op) for x in report.recipes[0].events] == [("underflow", 14, "mul")]
+    assert any("watched in about 10 steps" in each for each in report.notes)

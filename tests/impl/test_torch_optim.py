@@ -184,6 +184,16 @@ def test_it_keeps_no_gradient_alive():
     assert memory.expired()
 
 
+def test_a_live_one_can_be_compared():
+    model, batches = nn.Linear(4, 2), [(torch.randn(8, 4), torch.randn(8, 2))]
+    optimizer = torch_optim.AdamW(model.parameters())
+    before = train(optimizer).clone()
+    optimizer.zero_grad()
+    given = {"loss": nn.MSELoss(), "optimizer": optimizer, "formats": "float32", "steps": 2}
+    assert truestep.compare(model, batches, **given).recipes[0].error.update.value > 10
+    assert torch.equal(train(optimizer, ()), before)
+
+
 def test_autograd_notices_a_step_between_a_forward_and_its_backward():
     optimizer = torch_optim.SGD(params := parameters(), 0.1)
     loss = (params[0] ** 2).sum()

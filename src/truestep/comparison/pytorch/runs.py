@@ -16,7 +16,13 @@ from truestep.comparison.pytorch.dispatch import (
     seeded,
     unfused_dropout,
 )
-from truestep.comparison.pytorch.trials import ModuleTrial, SharedInputs, can_evaluate, read_metrics
+from truestep.comparison.pytorch.trials import (
+    WATCHED_STEPS,
+    ModuleTrial,
+    SharedInputs,
+    can_evaluate,
+    read_metrics,
+)
 from truestep.comparison.results import Comparison
 from truestep.comparison.trials import DEFAULT_STEPS, MAX_STEPS, CompareOptions
 from truestep.core import attributes as read
@@ -27,6 +33,10 @@ _MOST_NAMED = 5
 _FLOOR = (
     "Torch has no wider dtype to check float64 with. Those bits are limited by float32's own "
     "errors, so they are a floor for the reference."
+)
+_SAMPLED = (
+    f"Kernels were watched in about {WATCHED_STEPS} steps of each run. An underflow or overflow "
+    "that came and went between those, and left the loss and the weights finite, is not listed."
 )
 _TRAINING = "The loss cannot be had in evaluation mode, so the final metrics are in training mode."
 _UNFUSED = (
@@ -73,7 +83,8 @@ def compare_module(
 
         about: Any = {"subject": _subject(job, setup), "shares_code": reference is None}
         found = compare_trials(true, witness, trial_for, options, steps=steps, **about)
-        notes = _FLOOR, *_narrowing(true), *[_TRAINING] * (not job.has_evaluation_mode)
+        notes = [_FLOOR, *[_SAMPLED] * (steps > WATCHED_STEPS), *_narrowing(true)]
+        notes += [_TRAINING] * (not job.has_evaluation_mode)
         return _with_notes(found, *notes, *_unquantised(trials))
 
     no_autocast = torch.autocast(device.type, enabled=False)  # the caller may be inside one

@@ -37,7 +37,7 @@ from truestep.core.formats import FLOAT64
 from truestep.core.recipes import Recipe
 from truestep.impl.scaled_linear import Tallies, tallying
 
-_MOST_REPLAYS = 3
+WATCHED_STEPS, _MOST_REPLAYS = 10, 3
 
 
 @dataclass
@@ -307,8 +307,10 @@ class ModuleTrial:
         watch = watch if self._is_listed else set()
         events = list(self._cast_events()) if step == 1 and watch else []
         gap = step - self._last_watched
-        is_watched = step == 1 or (bool(watch) and (keep or gap > self._job.steps / 9 + 1))
-        is_watched |= bool(watch) and (step == self._job.steps or self._job.steps <= 10)
+        is_watched = step == 1 or (
+            bool(watch) and (keep or gap > self._job.steps / (WATCHED_STEPS - 1) + 1)
+        )
+        is_watched |= bool(watch) and (step == self._job.steps or self._job.steps <= WATCHED_STEPS)
         outcome = self._take(step, watch if is_watched else None, keep)
         events += outcome.events
         since = self._last_watched + 1
