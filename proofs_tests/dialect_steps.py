@@ -168,7 +168,6 @@ def cortex_as_shipped(y, g, state, *, lr=0.0025, beta=0.9, warmup_steps=0, weigh
     return cortex_step(y, g, state, lr=lr, beta=beta)
 
 
-# For each named dialect, a function that follows it.
 def keras_nadam(p, g, state, *, lr, beta_1, beta_2, epsilon, weight_decay):
     m, v, t, moments = _moments(g, state, beta_1, beta_2)
     u, next_u = (beta_1 * (1 - 0.5 * 0.96**each) for each in (t, t + 1))
@@ -184,7 +183,119 @@ def optax_nadam(p, g, state, *, lr, b1, b2, eps):
     return p - lr * (m_hat / (np.sqrt(v / (1 - b2**t)) + eps)), moments
 
 
+def optax_adadelta(p, g, state, *, lr, rho, eps, weight_decay):
+    g = g + weight_decay * p
+    v = rho * state["square_avg"] + (1 - rho) * g * g
+    u = np.sqrt(state["acc_delta"] + eps) / np.sqrt(v + eps) * g
+    return p - lr * u, {"square_avg": v, "acc_delta": rho * state["acc_delta"] + (1 - rho) * u * u}
+
+
+def keras_adadelta(p, g, state, *, lr, rho, eps, weight_decay):
+    p = p - p * weight_decay * lr
+    return optax_adadelta(p, g, state, lr=lr, rho=rho, eps=eps, weight_decay=0)
+
+
+def _adamax(p, g, state, lr, b1, b2, inside, after):
+    m = b1 * state["exp_avg"] + (1 - b1) * g
+    u = np.maximum(b2 * state["exp_inf"], abs(g) + inside)
+    return p - lr / (1 - b1 ** (state["step"] + 1)) * m / (u + after), {"exp_avg": m, "exp_inf": u}
+
+
+def optax_adamax(p, g, state, *, lr, b1, b2, eps):
+    return _adamax(p, g, state, lr, b1, b2, eps, 0)
+
+
+def keras_adamax(p, g, state, *, lr, b1, b2, eps, weight_decay):
+    return _adamax(p - p * weight_decay * lr, g, state, lr, b1, b2, 0, eps)
+
+
+def optax_radam(p, g, state, *, lr, b1, b2, eps):
+    m, v, t, new = _moments(g, state, b1, b2)
+    most = 2 / (1 - b2) - 1
+    rho, u = most - 2 * t * b2**t / (1 - b2**t), m / (1 - b1**t)
+    if rho > 5:
+        r = ((rho - 4) * (rho - 2) * most / ((most - 4) * (most - 2) * rho)) ** 0.5
+        u = r * u / (np.sqrt(v / (1 - b2**t)) + eps)
+    return p - lr * u, new
+
+
+def optax_rprop(p, g, state, *, lr, etas, step_sizes):
+    turn, size = np.sign(g) * np.sign(state["prev"]), state["step_size"]
+    changed = np.clip(np.where(turn > 0, size * etas[1], size * etas[0]), *step_sizes)
+    size = np.where(turn == 0, size, changed)
+    step = np.where(turn < 0, 0, size * np.sign(g))
+    return p - step, {"prev": step, "step_size": size}
+
+
+def optax_lion(p, g, state, *, lr, b1, b2, weight_decay=1e-3):
+    u = np.sign(b1 * state["exp_avg"] + (1 - b1) * g)
+    return p - lr * (u + weight_decay * p), {"exp_avg": b2 * state["exp_avg"] + (1 - b2) * g}
+
+
+def keras_lion(p, g, state, *, lr, b1, b2, weight_decay):
+    return optax_lion(p - p * weight_decay * lr, g, state, lr=lr, b1=b1, b2=b2, weight_decay=0)
+
+
+def _norm(x):
+    return np.sqrt(np.sum(x * x))
+
+
+def optax_lamb(p, g, state, *, lr, b1, b2, eps, weight_decay):
+    m, v, t, new = _moments(g, state, b1, b2)
+    u = m / (1 - b1**t) / (np.sqrt(v / (1 - b2**t)) + eps) + weight_decay * p
+    return p - lr * (_norm(p) / _norm(u) if _norm(p) and _norm(u) else 1) * u, new
+
+
+def keras_lamb(p, g, state, *, lr, b1, b2, eps, weight_decay):
+    p = p - p * weight_decay * lr
+    return optax_lamb(p, g, state, lr=lr, b1=b1, b2=b2, eps=eps, weight_decay=0)
+
+
+def optax_ademamix(p, g, state, *, lr, betas, alpha, eps, weight_decay):
+    m, v, t, new = _moments(g, state, *betas[:2])
+    slow = new["exp_avg_slow"] = betas[2] * state["exp_avg_slow"] + (1 - betas[2]) * g
+    u = (m / (1 - betas[0] ** t) + alpha * slow) / (np.sqrt(v / (1 - betas[1] ** t)) + eps)
+    return p - lr * (u + weight_decay * p), new
+
+
+def _orthogonal(d):
+    x = d / (_norm(d) + 1e-7)
+    x = x.T if d.shape[0] > d.shape[1] else x
+    for _ in range(5):
+        a = x @ x.T
+        x = 3.4445 * x + (-4.775 * a + 2.0315 * a @ a) @ x
+    return x.T if d.shape[0] > d.shape[1] else x
+
+
+def jordan_muon(p, g, state, *, lr, momentum, weight_decay, nesterov):
+    b = momentum * state["momentum_buffer"] + (1 - momentum) * g
+    x = _orthogonal((1 - momentum) * g + momentum * b if nesterov else b)
+    scale = max(1, p.shape[0] / (p.shape[1] or 1)) ** 0.5
+    return p * (1 - lr * weight_decay) - lr * scale * x, {"momentum_buffer": b}
+
+
+def moonshot_muon(p, g, state, *, lr, momentum, weight_decay, nesterov):
+    b = momentum * state["momentum_buffer"] + g
+    x = _orthogonal(g + momentum * b if nesterov else b)
+    return p * (1 - lr * weight_decay) - lr * 0.2 * max(p.shape) ** 0.5 * x, {"momentum_buffer": b}
+
+
+# For each named dialect, a function that follows it.
 STEPS = {
+    "adadelta@optax": optax_adadelta,
+    "adadelta@keras": keras_adadelta,
+    "adamax@optax": optax_adamax,
+    "adamax@keras": keras_adamax,
+    "radam@optax": optax_radam,
+    "rprop@optax": optax_rprop,
+    "lion@optax": optax_lion,
+    "lion@keras": keras_lion,
+    "lamb@optax": optax_lamb,
+    "lamb@keras": keras_lamb,
+    "ademamix@optax": optax_ademamix,
+    "muon@jordan": jordan_muon,
+    "muon@moonshot": moonshot_muon,
+    "muon@keras": moonshot_muon,
     **dict.fromkeys(("sgd@optax", "sgd@tf1", "sgd@onnx"), torch_sgd),
     "sgd@keras": keras_sgd,
     "sgd@mlx": mlx_sgd,

@@ -1,5 +1,7 @@
 """The three arithmetics on the same rule, in formats that no array type holds too."""
 
+from fractions import Fraction
+
 import gmpy2
 import numpy as np
 import pytest
@@ -9,6 +11,7 @@ from op_calls import calls
 from truestep import Bounded, spec
 from truestep.core.formats import get_format
 from truestep.core.op_table import OPS
+from truestep.core.options import with_epsilon
 from truestep.core.profiles import resolve_profile
 from truestep.judge.ops import OpCall
 from truestep.spec.arithmetic import arrays
@@ -29,17 +32,20 @@ def numbers(format, rng, size=6):
 @pytest.mark.parametrize("rule", RULES)
 def test_a_rounded_run_stays_within_narrow_bounds(rule, format):
     rng = np.random.default_rng(0)
-    for options in corners(RULES[rule]):
-        param, state = numbers(format, rng), None
+    # Muon's iteration has a bound only in the format of its storage, and for few passes.
+    name, few = ("muon@iteration=storage", {"ns_steps": 0}) if rule == "muon" else (rule, {})
+    for options in (each | few for each in corners(RULES[rule])):
+        param, state = np.reshape(numbers(format, rng), (2, 3)), None
         for _ in range(2):
-            arguments = (rule, param, numbers(format, rng), state)
+            arguments = (name, param, np.reshape(numbers(format, rng), (2, 3)), state)
             allowed, _ = spec.step(*arguments, arithmetic=Bounded(format), **options)
             param, state = spec.step(*arguments, arithmetic=spec.Rounded(format), **options)
-            for got, interval in zip(param, allowed, strict=True):
+            for got, interval in zip(param.flat, allowed.flat, strict=True):
                 assert interval.low <= got <= interval.high
-            widths = sorted(each.high - each.low for each in allowed)
+            widths = sorted(each.high - each.low for each in allowed.flat)
             # Schedule-Free's weight is a quotient of powers, and each may be 8 ulp off.
-            most = 2048 if RULES[rule].running else 128
+            # The steps of LAMB and Adafactor grow with the parameter, and have two norms in them.
+            most = 2048 if RULES[rule].running else 512 if rule in ("lamb", "adafactor") else 128
             assert widths[3] < most * mpq(get_format(format).roundoff)
 
 
@@ -128,9 +134,15 @@ def test_the_admitted_forms_of_a_rule_are_equal():
     rng, compared = np.random.default_rng(0), 0
     for rule in RULES.values():
         for options in corners(rule):
-            given = dict.fromkeys(rule.buffers, True)
-            inputs = {name: rng.uniform(1, 2, ()) for name in ("param", "grad", *given)}
-            traced = rule.trace((), rule.options.resolve(options), 3, given)
+            shape = (2, 2) if rule.name in ("muon", "adafactor") else ()
+            options = rule.options.resolve(
+                options | {"ns_steps": 1} if shape and "ns_steps" in options else options
+            )
+            options = with_epsilon(options, Fraction(1, 8))
+            shapes = {"param": shape, "grad": shape, **dict.fromkeys(rule.buffers, shape)}
+            shapes |= rule.buffer_shapes(shape, options)
+            inputs = {name: rng.uniform(1, 2, each) for name, each in shapes.items()}
+            traced = rule.trace(shape, options, 3, dict.fromkeys(rule.buffers, True))
             compared += assert_forms_are_equal(traced, inputs)
     assert compared > 50
 

@@ -36,6 +36,8 @@ from truestep.suite.inputs.op_cases import op_cases
 from truestep.suite.inputs.op_values import op_values
 
 KINDS = ("normal", "small", "zeros", "spread", "whole_range")
+# The engines meet the other rules as they meet ops. test_whole_tensor_steps.py has those.
+ELEMENTWISE = [each for each in RULES if each not in ("lamb", "adafactor", "muon")]
 DIALECTS = ["adam@keras", "adamw@optax", "rmsprop@optax", "sgd@keras"]
 PROFILES = ["default", "strict", "loose", "compute=bfloat16", "flush_to_zero=false"]
 
@@ -120,7 +122,7 @@ def check_step(rule, options, assumed, state_format, rng):
 
 @pytest.mark.sampled(9)
 @pytest.mark.parametrize("seed", SEEDS)
-@pytest.mark.parametrize(("name", "format"), in_formats([*RULES, *DIALECTS]), ids=str)
+@pytest.mark.parametrize(("name", "format"), in_formats([*ELEMENTWISE, *DIALECTS]), ids=str)
 def test_steps(name, format, seed):
     rule, rng = get_rule(name), np.random.default_rng([seed, *name.encode(), format.precision])
     others = [*corners(rule), *(zeroed(rule) if not rule.modes else ())]

@@ -9,13 +9,14 @@ from dialect_steps import STEPS
 
 import truestep
 from truestep import spec
-from truestep.spec.arithmetic.exact import ends
 from truestep.spec.optim import RULES, get_rule
 
 
 def test_every_row_has_a_function():
     rows = {f"{name}@{row}" for name, rule in RULES.items() for row in rule.family.dialects}
-    assert rows <= set(STEPS)
+    # These are held to their libraries alone, by docs/findings.md's survey.
+    others = {"muon@optax", "adafactor@optax", "adafactor@keras", "adafactor@transformers"}
+    assert rows - set(STEPS) == others
 
 
 @pytest.mark.sampled(2)
@@ -66,16 +67,27 @@ def test_a_failure_is_explained_by_the_dialect_that_conforms():
     ]
 
 
-def three_steps(dialect):
-    rule, state, param = get_rule(dialect), None, [Fraction(3, 2)]
-    options = {name: x for name, x in _SHARP.items() if name in rule.options.options}
-    for step, grad in enumerate((1, Fraction(1, 8), 2)):
-        param, state = spec.step(rule, param, [grad], state, **options, lr=Fraction(1, 2 + step))
-    return round(float(ends(param[0])[0]), 12)
+def some_steps(dialect):
+    rule, state, param = get_rule(dialect), None, np.array([[1.5, -0.5, 1], [0.25, 2, -1]])
+    sharp = _SHARP | _SHARP_FOR.get(rule.name, {})
+    options = {name: x for name, x in sharp.items() if name in rule.options.options}
+    for step, grad in enumerate((1, 1 / 8, 2, -1, 3, 1, 1, 1)):
+        given = grad * np.array([[1, 2, -0.5], [step, 1, 3]])
+        asked = {"lr": Fraction(1, 2 + step), "arithmetic": spec.Rounded("float64"), **options}
+        param, state = spec.step(rule, param, given, state, **asked)
+    # These two have switches that change only what the state holds.
+    held = state.get({"rprop": "prev", "muon": "momentum_buffer"}.get(rule.name), ())
+    return tuple(round(float(each), 9) for each in (*param.flat, *np.ravel(held)))
 
 
 _SHARP = {"momentum": "5/8", "dampening": "1/8", "betas": ("1/2", "3/4"), "eps": "1/8"}
 _SHARP |= {"weight_decay": "1/4", "amsgrad": True, "alpha": "3/4", "r": 1}
+_SHARP_FOR = {
+    "ademamix": {"betas": ("1/2", "3/4", "7/8")},
+    "adafactor": {"eps": ("1/8", "1/4")},
+    "radam": {"betas": ("1/2", "15/16")},
+    "rprop": {"step_sizes": ("1/100", "1/4")},
+}
 
 
 @pytest.mark.parametrize(
@@ -84,16 +96,16 @@ _SHARP |= {"weight_decay": "1/4", "amsgrad": True, "alpha": "3/4", "r": 1}
         (rule, x)
         for rule, each in RULES.items()
         for x in each.switches
-        if x not in ("count", "zero_sum")
+        if x not in ("count", "zero_sum", "factors", "iteration", "unstored")  # of form, not value
     ],
 )
 def test_each_value_of_a_switch_gives_another_result(rule, switch):
     values = [each for each in RULES[rule].family.switches[switch] if each != "inside_negated"]
-    assert len({three_steps(f"{rule}@{switch}={x}") for x in values}) == len(values)
+    assert len({some_steps(f"{rule}@{switch}={x}") for x in values}) == len(values)
 
 
 def test_adamw_is_adam_with_one_switch():
-    assert three_steps("adamw") == three_steps("adam@decay=decoupled")
+    assert some_steps("adamw") == some_steps("adam@decay=decoupled")
 
 
 def descend_a_parabola(rule):

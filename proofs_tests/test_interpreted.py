@@ -7,7 +7,7 @@ import gmpy2
 import numpy as np
 import pytest
 from extent import SEEDS, in_formats
-from test_compiled import DIALECTS, PROFILES, around_the_ends, op_calls, step_inputs
+from test_compiled import DIALECTS, ELEMENTWISE, PROFILES, around_the_ends, op_calls, step_inputs
 
 import truestep
 from truestep.bounds.compiled.leaves import raw
@@ -45,7 +45,7 @@ from truestep.spec.arithmetic.tensors import (
     shifted_exp,
     squared_deviations,
 )
-from truestep.spec.optim import RULES, get_rule
+from truestep.spec.optim import get_rule
 from truestep.spec.optim.option_values import corners
 
 MACHINES = [pytest.param(x, id=x.kind.real) for x in map(machine_of, (DOUBLE, EXTENDED)) if x]
@@ -108,7 +108,7 @@ def test_other_profiles(op, format, profile):
 
 
 @pytest.mark.parametrize("seed", SEEDS)
-@pytest.mark.parametrize(("name", "format"), in_formats([*RULES, *DIALECTS]), ids=str)
+@pytest.mark.parametrize(("name", "format"), in_formats([*ELEMENTWISE, *DIALECTS]), ids=str)
 def test_steps(name, format, seed):
     """Steps of one structure share a plan, so each here is another test of that sharing."""
     rule, rng = get_rule(name), np.random.default_rng([seed, *name.encode(), format.precision])

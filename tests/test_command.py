@@ -110,6 +110,15 @@ def test_nothing_checked_is_status_2(run):
     assert "no array dtype stores binary128" in out
 
 
+def test_a_setting_picks_the_rules_for_which_it_has_as_many_numbers(run, tmp_path):
+    def picked(setting):
+        run(f"check --set {setting} --dtype binary128 --json out.json")
+        return {each["subject"] for each in strict_json(tmp_path / "out.json")["results"]}
+
+    assert picked("betas=0.5,0.75,0.9") == {"ademamix"}
+    assert picked("eps=0.125") & {"adam", "layer_norm", "adafactor"} == {"adam", "layer_norm"}
+
+
 def test_a_setting_with_no_rule_picks_the_rules_that_have_it(run, tmp_path):
     run("check --set betas=0.5,0.75 --dtype binary128 --json out.json")  # each row is a skip
     picked = {each["subject"] for each in strict_json(tmp_path / "out.json")["results"]}

@@ -164,13 +164,14 @@ def test_every_state_is_one_that_its_rule_takes(rule):
 
     chosen, found = find_rule(rule), drawn(parts(), 12)
     for param, options, state in found:
-        arrays = [each for each in state.values() if isinstance(each, np.ndarray)]
-        assert all((each.shape, each.dtype) == (param.shape, param.dtype) for each in arrays)
+        arrays = {name: x for name, x in state.items() if isinstance(x, np.ndarray)}
+        shapes = dict.fromkeys(arrays, param.shape) | {"col_var": (1, 1)}
+        assert all((x.shape, x.dtype) == (shapes[name], param.dtype) for name, x in arrays.items())
         steps_taken, buffers = chosen.split_state(
             state, chosen.options.resolve(options), param.shape
         )
         assert set(chosen.running_numbers(state)) <= set(state)
-        assert not steps_taken or list(buffers) == chosen.buffers_in_use(options)
+        assert not steps_taken or list(buffers) == list(chosen.buffer_shapes(param.shape, options))
     assert {state["step"] > 0 for *_, state in found} == {False, True}
 
 

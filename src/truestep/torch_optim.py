@@ -91,7 +91,7 @@ class _Stepper:
         for slot, param in zip(self._slots, self._params, strict=True):
             slot.tensor, slot.made, slot.state = param, {}, owner.state.get(param) or {}
             self._adopt(slot, (*owner._kind._definition.buffer_names, COMPENSATION))
-        self._taken, self._windows = self._counts.tolist(), Windows()
+        self._taken, self._windows = [each.step for each in self._slots], Windows()
         self._stepped: list[_TorchSlot] = []
         self._note_state()
 

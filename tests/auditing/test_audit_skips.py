@@ -217,7 +217,7 @@ def test_a_fault_of_the_audit_is_loud_and_spares_the_run(monkeypatch, caplog):
 
 
 def test_a_name_cannot_steer_the_terminal(caplog):
-    report = audited(Unknown([("a\x1b[2J", *parameters(2))]), 1)
+    report = audited(Unknown([("a\x1b[2J", *parameters(2))]), 1, rule="adam")
     assert "a\\x1b[2J" in str(report) and "\x1b" not in str(report) + caplog.text
 
 

@@ -175,7 +175,14 @@ def test_constructor_names_every_option_with_torchs_default(rule):
     theirs = inspect.signature(getattr(torch.optim, kind.__name__)).parameters
     assert kind.rule == rule
     for name, value in kind([np.ones((1, 1))]).defaults.items():
-        assert value == ours[name].default == theirs[name].default
+        assert value == ours[name].default
+        if name not in (
+            "beta1",
+            "scale_parameter",
+            "relative_step",
+            "warmup_init",
+        ):  # transformers'
+            assert value == theirs[name].default
 
 
 @pytest.mark.parametrize("kind", [optim.Rprop, optim.ASGD])

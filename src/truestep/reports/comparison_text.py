@@ -145,8 +145,9 @@ def least_bits(error: ProductError) -> float:
 
 def short_name(name: str) -> str:
     """A recipe that keeps several layers goes by the first. Its description lists them all."""
-    first, *others = name.split(":")
-    return first + ":..." * bool(others)
+    start, keep, layers = name.partition("+keep=")
+    first, *others = layers.split(":")
+    return start + keep + first + ":..." * bool(others)
 
 
 def _part(value: float | None) -> str:

@@ -5,6 +5,8 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
+import numpy as np
+
 from truestep.adapters.binding import Names, require_known
 from truestep.adapters.devices import OURS, require_cpu
 from truestep.adapters.identification.search import BlackBox
@@ -234,7 +236,13 @@ def _subjects_taking(library: Library, request: Request) -> tuple[_Rules, list[O
         flags = PATH_FLAGS if isinstance(rule, Rule) else ()  # a missing path is a skipped row
         return wanted <= {*takes[rule], *flags}
 
+    def fits(rule: Rule | _RowSubject) -> bool:
+        """Two betas are not for a rule that has three, nor one ε for a rule that has two."""
+        defaults = rule.options.defaults if isinstance(rule, Rule) else {}
+        return all(np.size(x) == np.size(defaults.get(k, x)) for k, x in request.settings.items())
+
     rules, ops = list(filter(takes_all, takes)), [x for x in all_ops if wanted <= set(x.attributes)]
+    rules = list(filter(fits, rules)) or rules  # if none does, each says why
     if not rules and not ops:
         raise UsageError(f"no one rule or op has all of the options {', '.join(request.settings)}")
     return rules, ops

@@ -25,10 +25,6 @@ def leaves(tree: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
             yield from leaves(each, (*path, key))
 
 
-def arrays_in(tree: Any) -> list[Any]:
-    return [each for _, each in leaves(tree)]
-
-
 def found_at(tree: Any, path: Path) -> Any:
     """None if the tree does not reach so far."""
     with suppress(LookupError, TypeError):
