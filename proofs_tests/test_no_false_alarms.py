@@ -149,7 +149,6 @@ def test_what_underflows_in_a_long_float16_softmax_may_go_to_its_greatest_values
     assert truestep.check_vjp("softmax", [x.detach()], u, [grad], dim=-1).verdict != "fail"
 
 
-@pytest.mark.full
 def test_a_float16_sum_of_weights_overflows_in_a_long_row_and_is_no_false_alarm():
     report = truestep.check(
         lambda x, dim: x - x.logsumexp(dim, True), op="log_softmax", dtype="float16"

@@ -70,10 +70,6 @@ def _never_widened(node: ast.expr) -> str | None:
 
 
 def _stored(node: ast.expr) -> str | None:
-    match node:
-        # The squares of a norm leave float16's range, and the profile calls that a fault.
-        case ast.Call(ast.Name("total"), [ast.Call(ast.Name("in_storage"), [squares])]):
-            return f"total{text(squares)}"
     return f"in_storage{text(node)}" if isinstance(node, ast.BinOp | ast.Call) else None
 
 
