@@ -1,8 +1,10 @@
 """Prints the verdict of `check_call` on real kernels, against the plain function of each.
 
-    python benchmarks/real_kernels.py GROUP [NAME ...] [DTYPE ...] [--verbose]
+    python benchmarks/real_kernels.py GROUP [NAME ...] [DTYPE ...] [--verbose] [--wrong]
 
-The groups are triton, liger, compile and pallas. The first two need triton, and liger-kernel.
+The groups are triton, liger, compile and pallas, and on a GPU also cublas, flash, scaled and aten.
+The first two need triton, and liger-kernel. torch's kernels run on a GPU if there is one.
+`--wrong` makes each result 5% too large, which must fail.
 """
 
 import sys
@@ -18,18 +20,20 @@ from torch.nn import functional
 import truestep
 
 DTYPES = ("float32", "float16", "bfloat16")
-Cases = Iterator[tuple[str, Callable[..., Any], Callable[..., Any], tuple[Any, ...]]]
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+# A name, the kernel, its reference or the name of its op, the inputs, and any attributes.
+Cases = Iterator[tuple[Any, ...]]
 
 
 def drawn(dtype: str, *shapes: tuple[int, ...], grad: bool = True) -> tuple[torch.Tensor, ...]:
     random = torch.Generator().manual_seed(0)
     values = (torch.randn(each, generator=random) for each in shapes)
-    return tuple(each.to(getattr(torch, dtype)).requires_grad_(grad) for each in values)
+    return tuple(each.to(DEVICE, getattr(torch, dtype)).requires_grad_(grad) for each in values)
 
 
 def labels(count: int, classes: int) -> torch.Tensor:
     found = torch.randint(classes, (count,), generator=torch.Generator().manual_seed(0))
-    return found.index_fill(0, torch.arange(0, count, 7), -100)
+    return found.index_fill(0, torch.arange(0, count, 7), -100).to(DEVICE)
 
 
 def softmax(x: Any) -> Any:
@@ -67,7 +71,7 @@ def rope(query: Any, key: Any, cos: Any, sin: Any) -> Any:
 
 def rope_inputs(dtype: str) -> tuple[Any, ...]:
     angles = (torch.arange(128)[None, :, None] * 10000 ** -(torch.arange(32) / 32)).repeat(1, 1, 2)
-    tables = (each.to(getattr(torch, dtype)) for each in (angles.cos(), angles.sin()))
+    tables = (each.to(DEVICE, getattr(torch, dtype)) for each in (angles.cos(), angles.sin()))
     return *drawn(dtype, (1, 8, 128, 64), (1, 2, 128, 64)), *tables
 
 
@@ -85,7 +89,7 @@ def head_inputs(dtype: str) -> tuple[Any, ...]:
 
 
 def attention(query: Any, key: Any, value: Any) -> Any:
-    hidden = torch.ones(query.shape[-2], key.shape[-2], dtype=torch.bool).triu(1)
+    hidden = query.new_ones(query.shape[-2], key.shape[-2], dtype=torch.bool).triu(1)
     scores = query @ key.mT * query.shape[-1] ** -0.5
     return scores.masked_fill(hidden, -torch.inf).softmax(-1) @ value
 
@@ -131,7 +135,7 @@ def liger(dtype: str) -> Cases:
     yield "rms_norm", lambda *x: kernel(*x, 1e-6), rms_norm, drawn(dtype, *norm[:2])
     kernel = ops.LigerLayerNormFunction.apply
     yield "layer_norm", lambda *x: kernel(*x, 1e-5), layer_norm, drawn(dtype, *norm)
-    if dtype != "bfloat16":  # which the interpreter cannot add atomically
+    if dtype != "bfloat16" or DEVICE == "cuda":  # which the interpreter cannot add atomically
         kernel, inputs = ops.LigerGroupNormFunction.apply, drawn(dtype, (4, 64, 256), (64,), (64,))
         yield "group_norm", lambda *x: kernel(*x, 64, 8, 1e-5), group_norm, inputs
     inputs = *drawn(dtype, (32, 32000)), labels(32, 32000)
@@ -195,23 +199,129 @@ def pallas(dtype: str) -> Cases:
         yield "tpu_flash_attention", on_a_tpu, causal, arrays(*[(1, 256, 2, 128)] * 3)
 
 
+def cublas(dtype: str) -> Cases:
+    """With torch's default flags. A long sum for a small result is where cuBLAS splits K."""
+    for m, k, n in (512, 1024, 512), (16, 16384, 64), (128, 8192, 128), (1, 4096, 512):
+        inputs = drawn(dtype, (m, k), (k, n))
+        yield f"matmul_{m}x{k}x{n}", torch.matmul, torch.matmul, inputs
+        inputs = tuple((x.detach().abs() / 4).requires_grad_() for x in inputs)
+        yield f"positive_{m}x{k}x{n}", torch.matmul, torch.matmul, inputs
+    for m, k, n in (8192, 64, 96), (333, 777, 555):
+        inputs = drawn(dtype, (m, k), (n, k), (n,))
+        yield f"linear_{m}x{k}x{n}", functional.linear, functional.linear, inputs
+    yield "bmm", torch.bmm, torch.bmm, drawn(dtype, (8, 128, 512), (8, 512, 64))
+
+
+def flash(dtype: str) -> Cases:
+    from torch.nn.attention import SDPBackend, sdpa_kernel
+    from torch.nn.attention.flex_attention import create_block_mask, flex_attention
+
+    def using(backend: Any, plain: Callable[..., Any]) -> Callable[..., Any]:
+        return sdpa_kernel(backend)(plain)
+
+    full = functional.scaled_dot_product_attention
+    causal, even = partial(full, is_causal=True), [(1, 2, 1024, 64)] * 3
+    settings = {
+        "causal": (causal, even),
+        "peaked": (partial(causal, scale=0.5), even),
+        "odd": (full, [(2, 2, 333, 128), *[(2, 2, 777, 128)] * 2]),
+        "grouped": (partial(causal, enable_gqa=True), [(1, 4, 512, 64), *[(1, 2, 512, 64)] * 2]),
+        "decoding": (full, [(2, 2, 1, 64), *[(2, 2, 4096, 64)] * 2]),
+    }
+    for name in ("efficient",) if dtype == "float32" else ("flash", "cudnn", "efficient"):
+        backend = getattr(SDPBackend, f"{name.upper()}_ATTENTION")
+        for setting, (plain, shapes) in settings.items():
+            if (name, setting) not in (("efficient", "grouped"), ("cudnn", "decoding")):
+                yield f"{name}_{setting}", using(backend, plain), plain, drawn(dtype, *shapes)
+        if name != "flash":
+            inputs = *drawn(dtype, *[(1, 2, 512, 64)] * 3), *drawn(dtype, (512, 512), grad=False)
+            yield f"{name}_bias", using(backend, full), full, inputs
+    mask = create_block_mask(lambda b, h, i, j: i >= j, None, None, 1024, 1024, DEVICE)
+    kernel = partial(torch.compile(flex_attention, dynamic=False), block_mask=mask)
+    yield "flex_causal", kernel, causal, drawn(dtype, *even)
+
+
+def scaled(dtype: str) -> Cases:
+    def quantized(x: torch.Tensor, rows: int, columns: int) -> tuple[Any, Any]:
+        blocks = x.unflatten(1, (-1, columns)).unflatten(0, (-1, rows))
+        scale = blocks.abs().amax((1, 3), keepdim=True) / 448
+        return (blocks / scale).view_as(x).to(torch.float8_e4m3fn), scale[:, 0, :, 0].contiguous()
+
+    def product(is_fast: bool, *inputs: Any) -> Any:
+        return torch._scaled_mm(*inputs, out_dtype=getattr(torch, dtype), use_fast_accum=is_fast)
+
+    for k in (512, 4096):
+        a, b = drawn("float32", (256, k), (512, k), grad=False)
+        for name, left, right in (
+            ("tensorwise", a.shape, b.shape),
+            ("rowwise", (1, k), (1, k)),
+            ("blockwise", (1, 128), (128, 128)),
+        ):
+            (x, x_scale), (y, y_scale) = quantized(a, *left), quantized(b, *right)
+            if name == "blockwise":  # cuBLAS takes these scales in column order
+                x_scale = x_scale.T.contiguous().T
+            inputs, scheme = (x, y.T, x_scale, y_scale.T), {"scheme": f"float8+{name}"}
+            for is_fast in (False, True)[: 1 + (name != "blockwise")]:
+                label = f"{name}_{k}{'_fast' * is_fast}"
+                yield label, partial(product, is_fast), "scaled_matmul", inputs, scheme
+
+
+def aten(dtype: str) -> Cases:
+    def fused_rms_norm(x: Any, weight: Any) -> Any:
+        return functional.rms_norm(x, weight.shape, weight, 1e-6)
+
+    def batch_norm(x: Any, weight: Any, bias: Any) -> Any:
+        return functional.batch_norm(x, None, None, weight, bias, training=True)
+
+    def conv2d(x: Any, weight: Any, bias: Any) -> Any:
+        return functional.conv2d(x, weight, bias, padding=1)
+
+    def embedding(indices: Any, weight: Any) -> Any:
+        return functional.embedding(indices, weight)
+
+    rows, norm = (128, 4096), ((1024, 1024), (1024,), (1024,))
+    images = (8, 32, 24, 24), (32,), (32,)
+    for function, inputs in (
+        (softmax, drawn(dtype, rows)),
+        (geglu, drawn(dtype, rows, rows)),
+        (swiglu, drawn(dtype, rows, rows)),
+        (layer_norm, drawn(dtype, *norm)),
+        (fused_rms_norm, drawn(dtype, *norm[:2])),
+        (group_norm, drawn(dtype, *images)),
+        (batch_norm, drawn(dtype, *images)),
+        (conv2d, drawn(dtype, images[0], (32, 32, 3, 3), (32,))),
+        (cross_entropy, (*drawn(dtype, (32, 32000)), labels(32, 32000))),
+        (embedding, (labels(4096, 100).clamp(min=0), *drawn(dtype, (100, 256)))),
+    ):
+        yield function.__name__, function, function, inputs
+
+
+GROUPS = {x.__name__: x for x in (triton, liger, pallas, cublas, flash, scaled, aten)}
+GROUPS["compile"] = compiled
+
+
+def too_large(kernel: Callable[..., Any], *inputs: Any) -> Any:
+    result = kernel(*inputs)
+    return tuple(x * 1.05 for x in result) if isinstance(result, tuple) else result * 1.05
+
+
 def main(group: str, *words: str) -> None:
-    cases = {"triton": triton, "liger": liger, "compile": compiled, "pallas": pallas}[group]
-    names = {*words} - {*DTYPES, "--verbose"}
+    names = {*words} - {*DTYPES, "--verbose", "--wrong"}
     for dtype in [each for each in DTYPES if each in words] or DTYPES:
-        for name, kernel, reference, inputs in cases(dtype):
+        for name, kernel, reference, inputs, *attributes in GROUPS[group](dtype):
             if names and name not in names:
                 continue
-            start = time.process_time()
+            start, label = time.perf_counter(), f"{name:26}{dtype:10}"
+            kernel = partial(too_large, kernel) if "--wrong" in words else kernel
             try:
-                report = truestep.check_call(kernel, reference, inputs)
+                report = truestep.check_call(kernel, reference, inputs, **dict(*attributes))
             except Exception as error:
-                print(f"{name:22}{dtype:10}raises {type(error).__name__}: {str(error)[:200]}")
+                print(f"{label}raises {type(error).__name__}: {str(error)[:200]}", flush=True)
                 continue
             verdicts = "".join(f"{x.variant}: {x.verdict:11}" for x in report.results)
-            print(
-                f"{name:22}{dtype:10}{verdicts:37}{time.process_time() - start:5.1f} s", flush=True
-            )
+            is_allowed = any("allow_" in x for each in report.results for x in each.hazards)
+            seconds, flag = time.perf_counter() - start, "  by a flag of torch's" * is_allowed
+            print(f"{label}{verdicts:37}{seconds:5.1f} s{flag}", flush=True)
             if "--verbose" in words and report.verdict != "pass":
                 print(report)
 

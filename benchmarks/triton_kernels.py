@@ -1,12 +1,13 @@
-"""Typical Triton kernels, for real_kernels.py. They run on the CPU, under Triton's interpreter."""
+"""Typical Triton kernels, for real_kernels.py. With no GPU they run under Triton's interpreter."""
 
 import os
 
-os.environ["TRITON_INTERPRET"] = "1"
+import torch
+
+os.environ["TRITON_INTERPRET"] = str(int(not torch.cuda.is_available()))
 
 import ml_dtypes
 import numpy as np
-import torch
 import triton
 import triton.language as tl
 from triton.language.extra import libdevice
@@ -53,7 +54,8 @@ def mend_interpreter() -> None:
     libdevice.tanh, libdevice.rsqrt = tanh, lambda x: tl.rsqrt(x)
 
 
-mend_interpreter()
+if not torch.cuda.is_available():
+    mend_interpreter()
 
 
 @triton.jit
@@ -103,7 +105,8 @@ def _norm_back(u_ptr, x_ptr, w_ptr, statistics, dx_ptr, sums, length, BLOCK: tl.
 class LayerNorm(torch.autograd.Function):
     @staticmethod
     def forward(ctx, x, weight, bias):
-        y, statistics, length = torch.empty_like(x), torch.empty(len(x), 2), len(weight)
+        y, length = torch.empty_like(x), len(weight)
+        statistics = torch.empty(len(x), 2, device=x.device)
         block = triton.next_power_of_2(length)
         _norm[(len(x),)](x, weight, bias, y, statistics, length, 1e-5, block)
         ctx.save_for_backward(x, weight, statistics)
@@ -112,7 +115,8 @@ class LayerNorm(torch.autograd.Function):
     @staticmethod
     def backward(ctx, u):
         x, weight, statistics = ctx.saved_tensors
-        dx, sums, length = torch.empty_like(x), torch.zeros(2, len(weight)), len(weight)
+        dx, length = torch.empty_like(x), len(weight)
+        sums = torch.zeros(2, length, device=x.device)
         block = triton.next_power_of_2(length)
         _norm_back[(len(x),)](u.contiguous(), x, weight, statistics, dx, sums, length, block)
         return dx, *sums.to(x.dtype)

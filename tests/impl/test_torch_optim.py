@@ -234,9 +234,26 @@ def test_a_sparse_gradient_is_refused_and_changes_nothing():
     assert all(map(torch.equal, params, parameters()))
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs torch with a GPU, and CuPy")
 @pytest.mark.parametrize("name", NAMES)
-def test_on_a_gpu_it_steps_as_on_the_cpu(name):
-    pytest.importorskip("cupy")
+def test_on_a_gpu_it_steps_as_on_the_cpu(gpu, name):
     got, wanted = (train(build(torch_optim, name, parameters(device=x))) for x in ("cuda", "cpu"))
     torch.testing.assert_close(got.cpu(), wanted, rtol=0, atol=1e-12)
+
+
+@pytest.mark.parametrize("rounding", ["nearest", "kahan", "stochastic"])
+def test_on_a_gpu_it_waits_for_torchs_stream_and_gives_the_cpus_bits(gpu, rounding):
+    def run(device):
+        params = parameters(torch.bfloat16, device)
+        optimizer = torch_optim.AdamW(params, lr=0.01, rounding=rounding)
+        for step in range(3):
+            grads = [torch.full_like(x, step + 1.0) for x in params]
+            if device == "cuda":
+                torch.cuda._sleep(10**7)  # the gradients are written only after this
+            for param, grad in zip(params, grads, strict=True):
+                param.grad = grad * param.detach()
+            optimizer.step()
+        return [each.detach().cpu() for each in params]
+
+    with torch.cuda.stream(torch.cuda.Stream()):
+        got = run("cuda")
+    assert all(map(torch.equal, got, run("cpu")))
