@@ -101,7 +101,7 @@ class Lowering:
         self._known: dict[Any, Step] = {}
         self._value, self._magnitude = cache(self._lowered), cache(self._magnitude_of)
         self._unstored, self._grid = cache(self._before_store), cache(self._grid_of)
-        self.lean = 0.0  # the most that the roundings of one sum can lean, over its value
+        self.lean = 0.0  # the most that many sums can lean together, over their values
         with upward():
             self.values = {k: self._unstored(self._value(x, "own")) for k, x in outputs.items()}
         self.magnitudes = {k: self._magnitude(x, x.size) for k, x in self.values.items()}
@@ -219,7 +219,8 @@ class Lowering:
             case "shares":
                 return self._step(primitive, *given, detail=node, axes=(node.ndim - 1,))
             case "running_squares":
-                detail = self._sum_model(given[1].size // max(given[0].size, 1), range, None)
+                count = given[0].size
+                detail = self._sum_model(count, given[1].size // max(count, 1), range, None)
                 return self._step(primitive, *given, shape=shape, detail=detail, axes=attribute)
             case "interpolate":
                 old, new, _, weight = given
@@ -344,7 +345,7 @@ class Lowering:
             factors = [self._round(each, TF32, range, 2) for each in factors]
         length = math.prod(full[axis] for axis in axes)
         parts = length // SHORTEST_PART + 2 if is_product and 2 * length > SHORTEST_PART else 0
-        model = self._sum_model(length, range, core and core[1], parts)
+        model = self._sum_model(math.prod(node.shape), length, range, core and core[1], parts)
 
         def reduced(op: str, detail: Any = None) -> Step:
             return self._step(op, *factors, shape=node.shape, detail=detail, axes=axes)
@@ -380,10 +381,11 @@ class Lowering:
                     return [self._step("broadcast", x, shape=terms.shape) for x in both]
         return [self._operand(terms, range)]
 
-    def _sum_model(self, length: int, range: Range, core: Any, parts: int = 0) -> Sum:
+    def _sum_model(self, count: int, length: int, range: Range, core: Any, parts: int = 0) -> Sum:
         """n additions err by 0.35·√n roundoffs of the largest partial sum, unless terms repeat.
 
-        Runs show how far that then leans. Where they cannot, the lean is allowed outright.
+        Runs show how far that then leans. Where they cannot, the lean is allowed outright. They
+        give each of `count` sums its own sign, so they miss the lean that several share.
         """
         assumed = self._assumed
         model = Stages(assumed, range).rounding(assumed.accumulator)
@@ -392,7 +394,8 @@ class Lowering:
         leans += [length * roundoff / 4] * (not assumed.accumulator.contains(FLOAT32))
         if parts and assumed.partial_sums:
             leans.append(parts * float(assumed.partial_sums.roundoff) / 4)
-        self.lean = max(self.lean, length * roundoff / 2, 2 * sum(leans))
+        if count > 1:
+            self.lean = max(self.lean, length * roundoff / 2, 2 * sum(leans))
         usual = roundoff * (1 + 0.35 * math.sqrt(length)) + sum(leans)
         return Sum(usual, assumed.accumulator, length * float(model.absolute), float(model.largest))
 
