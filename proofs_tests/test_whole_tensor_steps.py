@@ -64,3 +64,28 @@ def test_a_step_that_is_too_long_fails(rule, dtype, lr, longer):
     param, grad = (torch.randn(SHAPE) * 0.02).to(dtype), torch.randn(SHAPE).to(dtype)
     assert verdict(rule, param, grad, lr=lr, weight_decay=0.1).verdict == "pass"
     assert verdict(rule, param, grad, longer, lr=lr, weight_decay=0.1).verdict == "fail"
+
+
+@pytest.mark.parametrize("size", [2.0**-14, 1.0, 4.0])
+@pytest.mark.parametrize("is_stored", [False, True])
+def test_a_norm_whose_squares_are_stored_in_float16_fails_where_they_leave_its_range(
+    size, is_stored
+):
+    """Below, the norm is 0 and the step 10⁴ times too long. Above, both are infinite."""
+    torch.manual_seed(0)
+    param, grad = (DATA["signs"]().sign() * size).half(), DATA["signs"]().sign().half()
+    squares = param * param if is_stored else param.float() ** 2
+    length = squares.sum().sqrt().float()
+    ratio = length / grad.float().norm() if length else 1
+    new = (param - 0.5 * ratio * grad.float()).half()
+    state = {"exp_avg": grad, "exp_avg_sq": grad * grad}
+    report = truestep.check_step("lamb", param, grad, None, new, state, lr=0.5, betas=(0.0, 0.0))
+    assert report.verdict == ("fail" if is_stored and size != 1 else "pass")
+
+
+def test_a_long_muon_step_fails_in_a_matrix_whose_norm_has_half_a_million_terms():
+    """The worst lean of that sum is 3% of it, which the iteration does not hand on."""
+    torch.manual_seed(0)
+    param, grad = (torch.randn(2, 128, 4096) * 0.02).bfloat16()
+    grad *= torch.logspace(0, -1, 128)[:, None]
+    assert verdict("muon", param, grad, 1.05, lr=0.05, weight_decay=0).verdict == "fail"

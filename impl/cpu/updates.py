@@ -10,7 +10,7 @@ passes from one element to the next, so threads may take them in any order.
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import cache
 
 from truestep.impl.cpu import ir
@@ -49,8 +49,9 @@ def kernel_address(program: Program, dtypes: tuple[str, ...]) -> int:
     def body(operands: Value, count: Value, coefficients: Value) -> None:
         *bases, key, first = (_item(operands, "i64", at) for at in range(len(dtypes) + 2))
         numbers = read_coefficients(program, coefficients, dtypes[0])
-        for index, lanes in runs(count, dtypes[0]):
-            elements = Elements(bases, dtypes, index, lanes)
+        are_paired = set(dtypes) == {"bfloat16"}
+        for index, lanes in runs(count, dtypes[0], 1 + are_paired):
+            elements = (_Pairs if are_paired and lanes else Elements)(bases, dtypes, index, lanes)
             write_update(program, elements, numbers, key, op("add", first, index))
 
     return compiled(ir.function_text(body, 3))
@@ -63,9 +64,9 @@ def read_coefficients(program: Program, address: Value, dtype: str) -> list[Valu
     return numbers if dtype == "float64" else [cast("fptrunc", each, "float") for each in numbers]
 
 
-def runs(count: Value, dtype: str) -> Iterator[tuple[Value, int]]:
+def runs(count: Value, dtype: str, vectors: int = 1) -> Iterator[tuple[Value, int]]:
     """Yields an index and its lanes twice: for the full vectors, then for the rest one by one."""
-    lanes = _VECTOR_BYTES // (8 if dtype == "float64" else 4)
+    lanes = vectors * _VECTOR_BYTES // (8 if dtype == "float64" else 4)
     whole = op("and", count, -lanes)
     for start, stop, width in ((ir.word(0), whole, lanes), (whole, count, 0)):
         for index in ir.loop(start, stop, width or 1):
@@ -84,18 +85,48 @@ class Elements:
     ) -> None:
         self.dtypes, self.lanes, self._bases, self.index = dtypes, lanes, bases, index
 
+    @property
+    def order(self) -> Sequence[int]:
+        """Each lane's distance from `index`."""
+        return range(self.lanes)
+
     def load(self, operand: int) -> Value:
         dtype = self.dtypes[operand]
-        if self.lanes:
+        return _widen(self._read(operand, _STORED[dtype], self.lanes), dtype)
+
+    def _read(self, operand: int, element: str, lanes: int) -> Value:
+        if lanes:
             ahead = op("add", self._bases[operand], _PREFETCH_BYTES)
-            ir.prefetch(ir.pointer(ahead, _STORED[dtype], self.index))
-        return _widen(ir.load(self._place(operand), _STORED[dtype], self.lanes), dtype)
+            ir.prefetch(ir.pointer(ahead, _STORED[self.dtypes[operand]], self.index))
+        return ir.load(self._place(operand), element, lanes)
 
     def store(self, operand: int, value: Value) -> None:
         ir.store(self._place(operand), ir.splat(narrow(value, self.dtypes[operand]), self.lanes))
 
     def _place(self, operand: int) -> Value:
         return ir.pointer(self._bases[operand], _STORED[self.dtypes[operand]], self.index)
+
+
+class _Pairs(Elements):
+    """Where all operands are bfloat16, two of which share a word: the even elements, then the odd.
+
+    No number then changes its lane. A NaN has no bits that a rounding could carry, since it is the
+    CPU's own or an operand's.
+    """
+
+    @property
+    def order(self) -> Sequence[int]:
+        return [*range(0, self.lanes, 2), *range(1, self.lanes, 2)]
+
+    def load(self, operand: int) -> Value:
+        words = self._read(operand, "i32", self.lanes // 2)
+        even, odd = op("shl", words, 16), op("and", words, -1 << 16)
+        return _single(ir.shuffle(even, range(self.lanes), odd))
+
+    def store(self, operand: int, value: Value) -> None:
+        words, half = _carried(_bits(ir.splat(value, self.lanes)), 16), self.lanes // 2
+        even, odd = (ir.shuffle(words, range(at, at + half)) for at in (0, half))
+        ir.store(self._place(operand), op("or", op("lshr", even, 16), op("and", odd, -1 << 16)))
 
 
 def write_update(
@@ -110,7 +141,7 @@ def write_update(
         elif operation == "load":
             values.append(elements.load(arguments[0]))
         elif operation == "random_neighbour":
-            random = _random_bits(key, first, elements.lanes)
+            random = _random_bits(key, first, elements.order)
             values.append(_random_neighbour(values[arguments[0]], dtype, random))
         else:
             values.append(_compute(operation, dtype, *(values[each] for each in arguments)))
@@ -175,9 +206,13 @@ def narrow(value: Value, dtype: str) -> Value:
 
 
 def _round_off(words: Value, bits: int) -> Value:
-    """Drops the low `bits`, to nearest even. A carry moves into the exponent, as it should."""
+    return op("lshr", _carried(words, bits), bits)
+
+
+def _carried(words: Value, bits: int) -> Value:
+    """Above the low `bits`, it is rounded to nearest even. A carry may move into the exponent."""
     odd = op("and", op("lshr", words, bits), 1)
-    return op("lshr", op("add", words, op("add", odd, (1 << (bits - 1)) - 1)), bits)
+    return op("add", words, op("add", odd, (1 << (bits - 1)) - 1))
 
 
 def _to_bfloat16(words: Value, is_nan: Value) -> Value:
@@ -206,11 +241,11 @@ def _to_float16(words: Value, is_nan: Value) -> Value:
     return op("or", select(is_nan, _FLOAT16_NAN, finite), sign)
 
 
-def _random_bits(key: Value, first: Value, lanes: int) -> Value:
-    """For the elements from `first` on."""
+def _random_bits(key: Value, first: Value, order: Sequence[int]) -> Value:
+    """For the elements at these distances from `first`, or with none for that one."""
     states = _mix(key)
-    if lanes:
-        offsets = [lane * INCREMENT % 2**64 for lane in range(lanes)]
+    if order:
+        offsets = [each * INCREMENT % 2**64 for each in order]
         states = op("add", states, ir.integers(offsets, "i64"))
     mixed = _mix(op("add", states, op("mul", first, INCREMENT)))
     return cast("trunc", op("lshr", mixed, 64 - RANDOM_BITS), "i32")

@@ -14,6 +14,7 @@ def helpers(format: Format) -> dict[str, Any]:
     return {
         "narrowed": partial(_narrowed, bits=format.precision // 2),
         "in_storage": lambda values: values.astype(format.dtype).astype(values.dtype),
+        "to_stored_bits": partial(_narrowed, bits=format.precision),
         "in_double": lambda values: values * np.float64(1),
         "times_reciprocal": _times_reciprocal,
         "multiply_add": _multiply_add,
@@ -22,7 +23,7 @@ def helpers(format: Format) -> dict[str, Any]:
 
 
 def _narrowed(values: Any, bits: int) -> Any:
-    """With half of the format's bits, which no role of the profile admits. The range stays."""
+    """The range stays. No role of the profile admits half of a format's bits."""
     is_numpy = isinstance(values, np.ndarray | np.generic)
     fraction, exponent = np.frexp(values if is_numpy else float(values))
     result = np.ldexp(np.rint(np.ldexp(fraction, bits)), exponent - bits)

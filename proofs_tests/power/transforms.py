@@ -70,6 +70,14 @@ def _never_widened(node: ast.expr) -> str | None:
 
 
 def _stored(node: ast.expr) -> str | None:
+    """The squares under a norm lose their bits, and keep their range.
+
+    In float16 they would overflow from a norm of 256, and the step would be 0 or infinite. That is
+    a fault, which test_whole_tensor_steps.py plants.
+    """
+    match node:
+        case ast.Call(ast.Name("total"), [ast.Call(ast.Name("in_storage"), [squares])]):
+            return f"to_stored_bits(total(to_stored_bits({text(squares)})))"
     return f"in_storage{text(node)}" if isinstance(node, ast.BinOp | ast.Call) else None
 
 
