@@ -137,7 +137,7 @@ def column_totals(value: Scalar) -> Scalar:
 
 
 def product(left: Scalar, right: Scalar) -> Scalar:
-    """Of matrices. Factors in float32 may be rounded to bfloat16 first, here and in `gram`."""
+    """Of matrices. Factors in float32 may be rounded to bfloat16 for good, here and in `gram`."""
     return left.apply("product", right)
 
 

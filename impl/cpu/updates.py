@@ -153,7 +153,7 @@ def _compute(operation: str, dtype: str, *values: Value) -> Value:
     if operation == "sqrt":
         return ir.intrinsic("sqrt", *values)
     if operation == "nearest":
-        return _widen(narrow(values[0], dtype), dtype)
+        return nearest(values[0], dtype)
     if operation == "excess":
         left, right = values
         rest = select(op("fcmp olt", left, right), 0, op("fsub", left, right))
@@ -193,6 +193,10 @@ def _widen(stored: Value, dtype: str) -> Value:
         return cast("fpext", cast("bitcast", stored, "half"), "float")
     words = cast("zext", stored, "i32")
     return _single(_from_float16(words) if dtype == "float16" else op("shl", words, 16))
+
+
+def nearest(value: Value, dtype: str) -> Value:
+    return _widen(narrow(value, dtype), dtype)
 
 
 def narrow(value: Value, dtype: str) -> Value:

@@ -3,6 +3,9 @@
 A CPU with AVX-512's bfloat16 dot product multiplies those several times as fast as float32. It does
 so for large float32 matrices, and keeps the sums in float32. Any other product keeps its precision.
 
+The factors are left rounded. An iteration corrects an error that all of its terms share, and
+enlarges one that only its products have.
+
 Each factor is first packed in panels of 48 lines: rows on the left, and columns on the right. A
 word holds two neighbouring terms of a line, and a panel has the first word of each line, then the
 second, and so on.
@@ -14,7 +17,7 @@ from typing import Any
 
 from truestep.impl.cpu import blas, ir
 from truestep.impl.cpu.compiler import has_bfloat16_products
-from truestep.impl.cpu.updates import narrow
+from truestep.impl.cpu.updates import narrow, nearest
 from truestep.impl.fused.products import TiledProduct, mirror
 from truestep.impl.numbers import Array
 from truestep.impl.ops.arrays import product
@@ -85,6 +88,11 @@ def _up_to(start: Int, stop: Int) -> Span:
     return Span(start, ir.op("icmp slt", ir.integers(range(LANES), "i64"), (stop - start).value))
 
 
+def _rounded(source: Pointer, at: Span) -> Vector:
+    values = source[at] = Vector(nearest(source[at].value, "bfloat16"))
+    return values
+
+
 def _paired(first: Vector, second: Vector, order: Sequence[int]) -> ir.Value:
     """The 32 numbers in this order, as 16 words."""
     halves = narrow(ir.shuffle(first.value, order, second.value), "bfloat16")
@@ -97,7 +105,7 @@ def _pack_rows(part: Part, matrix: Pointer, *, out: Pointer, lines: Int, terms: 
             for line in loop(_PANEL):
                 row = panel * _PANEL + line
                 source, stop = matrix + row * terms, choose(row < lines, terms, 0)
-                low, high = (source[_up_to(2 * word + at, stop)] for at in (0, LANES))
+                low, high = (_rounded(source, _up_to(2 * word + at, stop)) for at in (0, LANES))
                 words = _paired(low, high, range(2 * LANES))
                 target = out + (panel * _words(terms) + word) * _PANEL + line
                 for lane in range(LANES):
@@ -113,7 +121,7 @@ def _pack_columns(part: Part, matrix: Pointer, *, out: Pointer, lines: Int, term
             target = out + (panel * _words(terms) + word) * _PANEL
             for line in loop(_PANEL, step=LANES):
                 start = panel * _PANEL + line
-                both = even[_up_to(start, lines)], odd[_up_to(start, odd_stop)]
+                both = _rounded(even, _up_to(start, lines)), _rounded(odd, _up_to(start, odd_stop))
                 target[Span(line)] = Vector(_paired(*both, interleaved))
 
 

@@ -240,7 +240,7 @@ def test_each_way_to_multiply_is_exact_on_small_integers(means, monkeypatch):
 
 
 @pytest.mark.parametrize("shape", [(130, 200), (200, 130)])
-def test_a_large_muon_step_errs_about_as_torchs_does(shape):
+def test_a_large_muon_step_errs_less_than_torchs(shape):
     """Both may multiply in bfloat16."""
     grad, (true, own) = normal(0, shape), (np.zeros(shape, x) for x in ("float64", "float32"))
     for param in (true, own):
@@ -248,4 +248,4 @@ def test_a_large_muon_step_errs_about_as_torchs_does(shape):
     tensor = torch.zeros(shape)
     tensor.grad = torch.tensor(grad)
     torch.optim.Muon([tensor]).step()
-    assert np.linalg.norm(own - true) < 2 * np.linalg.norm(tensor.numpy() - true)
+    assert np.linalg.norm(own - true) < np.linalg.norm(tensor.numpy() - true)
