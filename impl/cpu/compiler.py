@@ -44,6 +44,11 @@ def has_bfloat16_products() -> bool:
     return "+avx512bf16" in target()[2].split(",")
 
 
+def register_bytes() -> int:
+    """Of all the vector registers together."""
+    return 32 * 64 if "+avx512f" in target()[2].split(",") else 16 * 32
+
+
 def compiled(text: str, optimize: bool = False) -> int:
     """The address of the function of `ir.function_text`, valid until the process ends.
 

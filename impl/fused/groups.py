@@ -69,7 +69,10 @@ class Group:
     def moments(self, values: Pointer, is_centered: bool = True) -> tuple[Vector, Vector]:
         """The mean, or else 0, and the sum of the squared deviations from it. Two passes."""
         mean = self.mean_of(values.__getitem__) if is_centered else vector(0, DOUBLE)
-        return mean, self.sum_of(lambda at: (values[at] - mean) * (values[at] - mean))
+        squares = Sum()
+        for at in self.spans():
+            squares.add_product(at, *[values[at] - mean] * 2)
+        return mean, self.total(squares)
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,17 @@ from truestep.impl.fused.results import PartialSums, column_sums, gradient_buffe
 from truestep.impl.numbers import Array, DType, double
 from truestep.impl.ops.kernels import KernelCall
 from truestep.impl.simd.launch import Launch, Part, Split, buffer
-from truestep.impl.simd.vectors import DOUBLE, Int, Pointer, Sum, Vector, loop, spans, sqrt
+from truestep.impl.simd.vectors import (
+    DOUBLE,
+    Int,
+    Pointer,
+    Sum,
+    Vector,
+    loop,
+    multiply_add,
+    spans,
+    sqrt,
+)
 
 _NORM_WORK = 4  # for each element
 
@@ -59,7 +69,7 @@ def _row_forward(
         x, result = input + row * length, out + row * length
         mean, scale = saved[2 * row], saved[2 * row + 1] = _statistics(group, x, eps, is_centered)
         for at in spans(length):
-            result[at] = (x[at] - mean) * scale * weight[at] + bias[at]
+            result[at] = multiply_add((x[at] - mean) * scale, weight[at], bias[at])
 
 
 def _row_backward(
@@ -83,15 +93,21 @@ def _row_backward(
         u, x, gradient = (each + row * length for each in (cotangent, input, out))
         mean, scale, plain, tilted = saved[2 * row], saved[2 * row + 1], Sum(), Sum()
         for at in spans(length):
-            unit, weighted = (x[at] - mean) * scale, u[at].wide * weight[at]
-            plain.add(at, weighted)
-            tilted.add(at, weighted * unit)
-            by_weight[at] += u[at] * unit
-            by_bias[at] += u[at]
+            unit, given, gain = (x[at] - mean) * scale, u[at].wide, weight[at].wide
+            plain.add_product(at, given, gain)
+            tilted.add_product(at, given * gain, unit)
+            by_weight[at] = multiply_add(given, unit, by_weight[at])
+            by_bias[at] += given
         offset, tilt = plain.total() / length if is_centered else 0, tilted.total() / length
         for at in spans(length):
-            unit, weighted = (x[at] - mean) * scale, u[at].wide * weight[at]
-            gradient[at] = ((weighted - offset) - unit * tilt) * scale
+            gradient[at] = (
+                _gradient(u[at], weight[at], (x[at] - mean) * scale, offset, tilt) * scale
+            )
+
+
+def _gradient(u: Vector, weight: Vector, unit: Vector, offset: Any, tilt: Vector) -> Vector:
+    """u·weight − offset − unit·tilt. A CPU has as many units for this as for plain additions."""
+    return multiply_add(unit, -tilt, multiply_add(u.wide, weight, -offset))
 
 
 class RowNormKernel:
@@ -230,7 +246,7 @@ def _group_forward(
             channel, start = row % count * width + member, (row * width + member) * run
             gain, offset = scale * weight[channel], bias[channel].wide
             for at in spans(run):
-                (out + start)[at] = ((input + start)[at] - mean) * gain + offset
+                (out + start)[at] = multiply_add((input + start)[at] - mean, gain, offset)
 
 
 def _group_backward(
@@ -256,14 +272,14 @@ def _group_backward(
         for member in loop(width):
             first, second = Sum(), Sum()
             for at in (each.moved(member * run) for each in spans(run)):
-                first.add(at, u[at])
-                second.add(at, u[at] * ((x[at] - mean) * scale))
+                first.add(at, given := u[at].wide)
+                second.add_product(at, given, (x[at] - mean) * scale)
             plain[member], tilted[member] = first.total(), second.total()
         offset, tilt = (_weighted(each, gains, width) / (width * run) for each in (plain, tilted))
         for member in loop(width):
             gain = gains[member].wide
             for at in (each.moved(member * run) for each in spans(run)):
-                gradient[at] = ((u[at] * gain - offset) - (x[at] - mean) * scale * tilt) * scale
+                gradient[at] = _gradient(u[at], gain, (x[at] - mean) * scale, offset, tilt) * scale
 
 
 def _weighted(values: Pointer, weights: Pointer, length: Int) -> Vector:

@@ -17,6 +17,7 @@ from truestep.impl.fused import (
     softmax,
     windows,
 )
+from truestep.impl.fused.wide_convolution import WideConvolutionKernel
 from truestep.impl.ops.kernels import KernelCall
 from truestep.impl.simd.vectors import DOUBLE, SINGLE
 
@@ -58,7 +59,7 @@ _FOR_FLOAT32: Table = {
 _ON_BLAS: Table = {
     "linear": products.LinearKernel,
     "matmul": products.MatmulKernel,
-    "conv2d": windows.ConvolutionKernel,
+    "conv2d": lambda call: WideConvolutionKernel.bind(call) or windows.ConvolutionKernel(call),
     **dict.fromkeys((ATTENTION.name, ATTENTION_WITH_LSE.name), attention.AttentionKernel.bind),
 }
 

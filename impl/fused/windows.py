@@ -1,7 +1,7 @@
 """Convolution and pooling, on a padded copy of one channel at a time.
 
 A convolution is a series of matrix products, each over a few channels whose windows stay in the
-cache.
+cache. A vector runs along the windows, which suits a layer with few channels in each group.
 """
 
 import math
@@ -11,6 +11,7 @@ from typing import Any, Self
 
 import numpy as np
 
+from truestep.core.shapes import Shape
 from truestep.core.windows import Sweep, sweeps
 from truestep.impl.fused.groups import Group
 from truestep.impl.fused.results import OneGradient, PartialSums, gradient_buffers
@@ -260,6 +261,21 @@ def _by_bias(
             sums[row] += Group.row(windows).sum_of(line.__getitem__)
 
 
+class BiasGradient:
+    """From a cotangent of this shape."""
+
+    def __init__(self, out: Array, shape: Shape) -> None:
+        batch, filters, *windows = shape
+        split = Split.of(batch, math.prod(shape[1:]), _MAX_PARTS)
+        self._sums = PartialSums(out, split)
+        sizes = {"batch": batch, "filters": filters, "windows": math.prod(windows)}
+        self._add = Launch(_by_bias, out.dtype, split, False, sums=self._sums.rows, **sizes)
+
+    def __call__(self, cotangent: Array) -> None:
+        self._add(cotangent)
+        self._sums.finish()
+
+
 class ConvolutionKernel:
     def __init__(self, call: KernelCall) -> None:
         self._call, self._sweeps = call, sweeps(call.shape(0), call.shape(1)[2:], call.attributes)
@@ -283,12 +299,7 @@ class ConvolutionKernel:
             self._weight_sums = PartialSums(by_weight, split, call.dtype)
             self._by_weight = self._launch(_by_weight, split, sums=self._weight_sums.rows)
         if by_bias is not None:
-            split = Split.of(batch, self._out.size // batch, _MAX_PARTS)
-            self._bias_sums = PartialSums(by_bias, split)
-            sizes = {"batch": batch, "filters": filters, "windows": math.prod(windows)}
-            self._by_bias = Launch(
-                _by_bias, call.dtype, split, False, sums=self._bias_sums.rows, **sizes
-            )
+            self._by_bias = BiasGradient(by_bias, self._out.shape)
 
     def forward(self, *inputs: Any) -> Array:
         self._forward(*inputs)
@@ -298,7 +309,6 @@ class ConvolutionKernel:
         by_input, by_weight, by_bias = self._call.wanted
         if by_bias:
             self._by_bias(cotangent)
-            self._bias_sums.finish()
         if by_weight:
             self._by_weight(cotangent, inputs[0])
             self._weight_sums.finish()

@@ -361,5 +361,8 @@ class Sum(Running):
     def add(self, at: Span, terms: Vector) -> None:
         self.set(self.get() + at.only(terms))
 
+    def add_product(self, at: Span, left: Vector, right: Vector) -> None:
+        self.set(multiply_add(at.only(left), at.only(right), self.get()))
+
     def total(self) -> Vector:
         return across(self.get(), Vector.__add__)

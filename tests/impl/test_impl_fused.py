@@ -40,6 +40,10 @@ LARGE = [
     ("conv2d", [IMAGES, (9, 2, 3, 4), None], {"stride": 2, "dilation": (2, 3), "groups": 3}),
     ("conv2d", [(9, 3, 70, 90), (40, 3, 20, 20), (40,)], {"stride": (10**9, 3)}),
     ("conv2d", [(2, 22, 30, 30), (64, 11, 3, 3), None], {"groups": 2}),  # in three blocks
+    ("conv2d", [(3, 67, 9, 11), (70, 67, 3, 3), (70,)], {"padding": 1}),  # across channels
+    ("conv2d", [(2, 33, 7, 8), (35, 33, 2, 4), None], {"padding": "same", "dilation": (3, 1)}),
+    ("conv2d", [(5, 32, 23, 29), (49, 32, 3, 2), (49,)], {"stride": (2, 3), "padding": (4, 0)}),
+    ("conv2d", [(2, 40, 19, 20), (33, 40, 3, 4), None], {"stride": (4, 6), "dilation": (2, 4)}),
     ("max_pool2d", [IMAGES], {"kernel_size": 3, "stride": 2, "padding": 1, "dilation": 2}),
     ("avg_pool2d", [IMAGES], {"kernel_size": 4, "stride": 2, "padding": 2, "ceil_mode": True}),
     ("layer_norm", [ROWS, (263,), (263,)], {}),
