@@ -69,6 +69,7 @@ def _row_forward(
         x, result = input + row * length, out + row * length
         mean, scale = saved[2 * row], saved[2 * row + 1] = _statistics(group, x, eps, is_centered)
         for at in spans(length):
+            (x + length).prefetch(at)
             result[at] = multiply_add((x[at] - mean) * scale, weight[at], bias[at])
 
 
@@ -93,6 +94,7 @@ def _row_backward(
         u, x, gradient = (each + row * length for each in (cotangent, input, out))
         mean, scale, plain, tilted = saved[2 * row], saved[2 * row + 1], Sum(), Sum()
         for at in spans(length):
+            gradient.prefetch(at)
             unit, given, gain = (x[at] - mean) * scale, u[at].wide, weight[at].wide
             plain.add_product(at, given, gain)
             tilted.add_product(at, given * gain, unit)
@@ -100,9 +102,10 @@ def _row_backward(
             by_bias[at] += given
         offset, tilt = plain.total() / length if is_centered else 0, tilted.total() / length
         for at in spans(length):
-            gradient[at] = (
-                _gradient(u[at], weight[at], (x[at] - mean) * scale, offset, tilt) * scale
-            )
+            (x + length).prefetch(at)
+            (u + length).prefetch(at)
+            unit = (x[at] - mean) * scale
+            gradient[at] = _gradient(u[at], weight[at], unit, offset, tilt) * scale
 
 
 def _gradient(u: Vector, weight: Vector, unit: Vector, offset: Any, tilt: Vector) -> Vector:
@@ -246,6 +249,7 @@ def _group_forward(
             channel, start = row % count * width + member, (row * width + member) * run
             gain, offset = scale * weight[channel], bias[channel].wide
             for at in spans(run):
+                (input + start + width * run).prefetch(at)
                 (out + start)[at] = multiply_add((input + start)[at] - mean, gain, offset)
 
 
@@ -272,6 +276,7 @@ def _group_backward(
         for member in loop(width):
             first, second = Sum(), Sum()
             for at in (each.moved(member * run) for each in spans(run)):
+                gradient.prefetch(at)
                 first.add(at, given := u[at].wide)
                 second.add_product(at, given, (x[at] - mean) * scale)
             plain[member], tilted[member] = first.total(), second.total()
@@ -279,6 +284,8 @@ def _group_backward(
         for member in loop(width):
             gain = gains[member].wide
             for at in (each.moved(member * run) for each in spans(run)):
+                (x + width * run).prefetch(at)
+                (u + width * run).prefetch(at)
                 gradient[at] = _gradient(u[at], gain, (x[at] - mean) * scale, offset, tilt) * scale
 
 

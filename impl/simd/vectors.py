@@ -275,6 +275,10 @@ class Pointer:
     def __getitem__(self, at: Span | Int | int) -> Vector:
         return Vector(self._load(at, self._element))
 
+    def prefetch(self, at: Span) -> None:
+        """Any address will do."""
+        ir.prefetch(self._place(at.start, self._element))
+
     def flags(self, at: Span) -> Vector:
         """Reads an array of bool, whatever `dtype` is."""
         return Vector(ir.op("icmp ne", self._load(at, "i8"), 0))
