@@ -290,7 +290,7 @@ class Batch:
         self._arguments = _address(self._rows), len(self._rows) * 8 // _ROW, _address(self._arrays)
         shares = threads.share_count(self._end, THREADING_THRESHOLD)
         chunks = -(-self._end // _CHUNK)
-        self._job = threads.Job(address_of(_run_chunk), chunks, shares, self._arguments)
+        self._job = threads.make_job(address_of(_run_chunk), chunks, shares, self._arguments)
 
     def set_coefficients(self, call: int, coefficients: list[float]) -> None:
         memoryview(self._calls[call])[_COEFFICIENTS // 8 :] = array("d", coefficients)
@@ -312,4 +312,4 @@ class Batch:
         return found
 
     def run(self) -> None:
-        self._job.run()
+        self._job(())

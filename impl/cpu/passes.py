@@ -54,7 +54,7 @@ class CompiledPass:
             )
         words = [*shape, *tiles, key + index, numbers.buffer_info()[0]]
         words += map(data_address(), targets)
-        threads.Job(self._kernel, math.prod(tiles), shares, words).run()
+        threads.make_job(self._kernel, math.prod(tiles), shares, words)(())
         for at, varies in self._sums.items():
             summed = tuple(axis for axis in range(3) if not varies[axis])
             np.add.reduce(targets[at], summed, DOUBLE, operands[at], keepdims=True)

@@ -15,6 +15,7 @@ import threading
 import time
 from array import array
 from collections.abc import Callable, Sequence
+from functools import partial
 from math import isqrt
 from queue import SimpleQueue
 from typing import Any
@@ -36,6 +37,8 @@ from truestep.impl.cpu.scalar import (
     subroutine,
 )
 from truestep.impl.numbers import Array
+
+Job = Callable[[tuple[Array | None, ...]], bool]
 
 _MAX_THREADS = 64
 _MAX_GIVEN = 6
@@ -251,20 +254,19 @@ def share_count(work: int, threshold: int) -> int:
     return min(LIMIT, isqrt(4 * work // threshold)) or 1
 
 
-class Job:
-    """A kernel, its number of parts, and the words that it reads. For one caller at a time."""
+def make_job(kernel: int, parts: int, shares: int, bound: Sequence[int], gemm: int = 0) -> Job:
+    """From a kernel, its number of parts, and the words that it reads. For one caller at a time.
 
-    def __init__(
-        self, kernel: int, parts: int, shares: int, bound: Sequence[int], gemm: int = 0
-    ) -> None:
-        self._run = _run_job()
-        self._workers = min(parts, shares) - 1
-        given = [0] * _MAX_GIVEN
-        self._words = array("q", [kernel, parts, self._workers + 1, gemm, *given, *bound])
-        self._address = self._words.buffer_info()[0]
+    It returns False, with nothing done, unless each given array is aligned and in C order.
+    """
+    workers, given = min(parts, shares) - 1, [0] * _MAX_GIVEN
+    words = array("q", [kernel, parts, workers + 1, gemm, *given, *bound])
+    # A small job takes less time than a call of a Python function would.
+    alone = partial(_run_job(), _POOL_STATE, words.buffer_info()[0])
+    vars(alone)["words"] = words  # which must outlive their address
+    return partial(_with_workers, workers, alone) if workers > 0 else alone
 
-    def run(self, given: tuple[Array | None, ...] = ()) -> bool:
-        """Returns False, with nothing done, unless each array is aligned and in C order."""
-        if self._workers > 0:
-            _wake(self._workers)
-        return self._run(_POOL_STATE, self._address, given)
+
+def _with_workers(workers: int, run: Job, given: tuple[Array | None, ...]) -> bool:
+    _wake(workers)
+    return run(given)

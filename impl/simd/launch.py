@@ -162,8 +162,8 @@ class Launch:
         kinds = tuple((name, _kind(value)) for name, value in arguments.items())
         gemm = blas.LIBRARY.gemm[dtype.char] if uses_blas and blas.LIBRARY else 0
         words = list(map(_word, arguments.values()))
-        job = threads.Job(_compiled(body, dtype, kinds), split.parts, split.shares, words, gemm)
-        self._run = job.run
+        kernel = _compiled(body, dtype, kinds)
+        self._run = threads.make_job(kernel, split.parts, split.shares, words, gemm)
 
     def __call__(self, *given: Array | None) -> None:
         if not self._run(given):
