@@ -90,7 +90,8 @@ def distance(traced: Traced, sample: Sample, assumed: Assumptions) -> float:
     """Of the new parameter from the truth. It costs far less than a verdict."""
     true = truth(_change(tuple(traced.items()))[0], sample.inputs, _of_parts(traced, assumed))
     moved = floats(sample.outputs["param"]) - floats(sample.inputs["param"])
-    return float(np.linalg.norm(np.nan_to_num(moved - true)))
+    with np.errstate(all="ignore"):
+        return float(np.linalg.norm(np.nan_to_num(moved - true)))
 
 
 def _of_parts(traced: Traced, assumed: Assumptions) -> Assumptions:

@@ -8,7 +8,7 @@ import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
-from itertools import chain, takewhile
+from itertools import chain, islice, takewhile
 from typing import TypeVar
 
 from truestep.adapters.inputs.cases import OpCase, Step, StepCase, Tensor
@@ -39,17 +39,22 @@ def shrink(
     still_fails: Callable[[Case], bool],
     has_time: Callable[[], bool],
 ) -> Case:
-    """Takes the first simpler case that still fails, until there is none."""
-    tried = {repr(case)}
+    """Takes the first simpler case that still fails, until there is none.
+
+    It goes on from the place of the last success, and tries the earlier places last. So a size is
+    found by bisection, and not from the start at each turn.
+    """
+    tried, start = {repr(case)}, 0
     while True:
-        for candidate in simpler(case):
+        later, earlier = (enumerate(simpler(case)) for _ in range(2))
+        for at, candidate in chain(islice(later, start, None), islice(earlier, start)):
             if repr(candidate) in tried:
                 continue
             if len(tried) > MAX_ATTEMPTS or not has_time():
                 return case
             tried.add(repr(candidate))
             if still_fails(candidate):
-                case = candidate
+                case, start = candidate, at
                 break
         else:
             return case
