@@ -157,6 +157,7 @@ def quantised(matrix: Array, scheme: Scheme, counts: Counter[str] | None = None)
     else:
         blocks = in_blocks(matrix, scheme)
         scale, outer = scales_of(abs(blocks).max((1, 3), keepdims=True), scheme)
+        scale = _larger(scale, 2.0**-126)  # a GPU would flush that of a block of zeros
         decoded, *flags = _decoded(blocks, scale.astype(SINGLE), outer, scheme)
         decoded = from_blocks(decoded, matrix.shape)
         clipped, lost = (0, 0) if counts is None else (each.sum() for each in flags)

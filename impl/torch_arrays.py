@@ -4,6 +4,7 @@ from array import array
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from operator import attrgetter
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -88,5 +89,8 @@ def on_torchs_stream(device: torch.device) -> AbstractContextManager[Any]:
 @contextmanager
 def _on_stream(device: torch.device) -> Iterator[None]:
     gpu = get_device(str(device))
-    with gpu.current(), gpu.xp.cuda.Stream.from_external(torch.cuda.current_stream(device)):
+    # torch's own streams have this method only from 2.10.
+    handle = torch.cuda.current_stream(device).cuda_stream
+    stream = SimpleNamespace(__cuda_stream__=lambda: (0, handle))
+    with gpu.current(), gpu.xp.cuda.Stream.from_external(stream):
         yield
