@@ -82,8 +82,8 @@ def _needed(program: Program) -> list[int]:
 
 @dataclass
 class _Update:
-    kernel: Kernel
-    coefficients: Array
+    kernel: Any  # a `Kernel`, or a subclass's own kind
+    coefficients: Any
     key: int = 0
 
 

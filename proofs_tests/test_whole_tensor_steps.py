@@ -83,9 +83,22 @@ def test_a_norm_whose_squares_are_stored_in_float16_fails_where_they_leave_its_r
     assert report.verdict == ("fail" if is_stored and size != 1 else "pass")
 
 
+@pytest.mark.full
 def test_a_long_muon_step_fails_in_a_matrix_whose_norm_has_half_a_million_terms():
     """The worst lean of that sum is 3% of it, which the iteration does not hand on."""
     torch.manual_seed(0)
     param, grad = (torch.randn(2, 128, 4096) * 0.02).bfloat16()
     grad *= torch.logspace(0, -1, 128)[:, None]
     assert verdict("muon", param, grad, 1.05, lr=0.05, weight_decay=0).verdict == "fail"
+
+
+def test_a_wrong_step_from_factored_state_fails_though_a_dialect_factors_otherwise():
+    torch.manual_seed(0)
+    param = torch.randn(SHAPE) * 0.02
+    param.grad = torch.randn(SHAPE)
+    (optimizer := torch.optim.Adafactor([param])).step()
+    old, state = param.clone(), {k: x.clone() for k, x in optimizer.state[param].items()}
+    optimizer.step()
+    wrong = old + 1.1 * (param - old)
+    report = truestep.check_step("adafactor", old, param.grad, state, wrong, optimizer.state[param])
+    assert report.verdict == "fail"

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from truestep.core.shapes import Shape, kept_shape, reduced_axes
+from truestep.core.shapes import Shape
 from truestep.spec.arithmetic import primitives, tensors
 from truestep.spec.arithmetic.expression import Comparison, Composite, Expression, Operand, lift
 from truestep.spec.arithmetic.forms import (
@@ -37,7 +37,7 @@ from truestep.spec.ops.norms import layer_norm, rms_norm
 from truestep.spec.ops.op import Mask
 from truestep.spec.ops.own import define_op
 from truestep.spec.ops.products import conv2d, linear
-from truestep.spec.ops.reductions import log_softmax, logsumexp, softmax, var
+from truestep.spec.ops.reductions import finished, kept, log_softmax, logsumexp, softmax, var
 from truestep.spec.ops.scaled import quantize, scaled_matmul
 from truestep.spec.ops.shaping import concatenate
 from truestep.spec.optim.define import define_rule
@@ -183,7 +183,4 @@ def _reduced(
 ) -> Expression:
     if axis is None and not keepdim:
         return reduce(value, ())
-    axes = reduced_axes(value.ndim, axis)
-    result = reduce(value, kept_shape(value.shape, axes))
-    rest = tuple(size for at, size in enumerate(value.shape) if at not in axes)
-    return result if keepdim else result.reshape(rest)
+    return finished(reduce(value, kept(value, axis)), value, axis, keepdim)

@@ -3,8 +3,8 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from truestep.core.attributes import positive
 from truestep.core.errors import UsageError
-from truestep.core.options import rational
 from truestep.spec.arithmetic.arrays import Objects, objects
 from truestep.spec.arithmetic.evaluation import Arithmetic
 from truestep.spec.arithmetic.exact import is_special
@@ -39,7 +39,7 @@ def clip_grad_norm(
 ) -> tuple[list[Objects], Any]:
     """The clipped gradients, and their norm before clipping."""
     inputs, variables = _variables(_listed(grads, "grads"))
-    limit, dialect = gradients.read_max_norm(max_norm), gradients.read_clipping_dialect(dialect)
+    limit, dialect = positive("max_norm", max_norm), gradients.read_clipping_dialect(dialect)
     clipped, norm = gradients.clip(variables, limit, dialect)
     *arrays, size = _values([*clipped, norm], inputs, arithmetic)
     return arrays, size.item()
@@ -83,9 +83,7 @@ def unscale(
 def _scaler_state(state: Any, init_scale: Any) -> tuple[Expression, int]:
     known = {"scale": init_scale, "streak": 0}
     known |= checked_state(state, "loss_scaling", known)
-    if (scale := rational(known["scale"], "scale")) <= 0:
-        raise UsageError(f"scale must be above 0, not {known['scale']!r}")
-    return lift(scale), COUNT.read("streak", known["streak"])
+    return lift(positive("scale", known["scale"])), COUNT.read("streak", known["streak"])
 
 
 def _listed(items: Any, what: str) -> Sequence[Any]:

@@ -55,12 +55,10 @@ def softmax(group: Group, values: Pointer, shares: Pointer) -> tuple[Vector, Vec
     return shift, total
 
 
-def softmax_pullback(
-    group: Group, cotangent: Pointer, shares: Pointer, out: Pointer, factor: Vector | int = 1
-) -> None:
+def softmax_pullback(group: Group, cotangent: Pointer, shares: Pointer, out: Pointer) -> None:
     mean = group.sum_of(lambda at: cotangent[at].wide * shares[at])
     for at in group.spans():
-        out[at] = (cotangent[at] - mean) * shares[at] * factor
+        out[at] = (cotangent[at] - mean) * shares[at]
 
 
 def _log_softmax_pullback(group: Group, cotangent: Pointer, shares: Pointer, out: Pointer) -> None:

@@ -109,14 +109,14 @@ def _multiply(
                     (tile + (strip + row) * width)[at] += total.get()
         own_columns = least(columns - side, width)
         with when(bias.address):
-            for row in loop(count):
+            for line in (tile + each * width for each in loop(count)):
                 for at in spans(own_columns):
-                    (tile + row * width)[at] += (bias + side)[at]
+                    line[at] += (bias + side)[at]
         for column in loop(own_columns):
             target = out + out_column.integer(side + column)
             for strip in loop(count, step=_STRIP):
-                for row in (strip + at for at in range(_STRIP)):
-                    target[out_row.integer(top + row)] = (tile + column)[row * width]
+                for each in (strip + at for at in range(_STRIP)):
+                    target[out_row.integer(top + each)] = (tile + column)[each * width]
 
 
 class _ScatteredProduct:
@@ -254,7 +254,7 @@ class WideConvolutionKernel:
         """A long reach would make the padding cost more than the images."""
         both = sweeps(call.shape(0), call.shape(1)[2:], call.attributes)
         is_wide = call.attributes["groups"] == 1 and min(call.shape(1)[:2]) >= _FEWEST_CHANNELS
-        reaches = ((x.size, x.before, x.stride, (x.kernel - 1) * x.dilation) for x in both)
+        reaches = ((x.size, x.before, x.stride, max(x.kernel - 1, 1) * x.dilation) for x in both)
         return cls(call, both) if is_wide and all(max(x) <= 2 * x[0] for x in reaches) else None
 
     def forward(self, *inputs: Any) -> Array:

@@ -1,5 +1,6 @@
 """Adam and AdamW, which differ only in their weight decay."""
 
+from functools import partial
 from typing import Never
 
 from truestep.core.options import Options
@@ -10,10 +11,12 @@ from truestep.impl.optim.rule import (
     Buffers,
     Move,
     Rule,
+    average_constants,
+    decay_constants,
     descent_gradient,
-    gradient_constants,
     options_of,
     root,
+    shrink_and_descend,
 )
 from truestep.impl.tracing import Constants, Scalar, State, maximum, sqrt
 
@@ -25,26 +28,16 @@ def buffers(options: Options) -> Buffers:
     return {**moments, "max_exp_avg_sq": 0.0} if options["amsgrad"] else moments
 
 
-def constants(options: Options, step: int) -> Constants:
+def constants(options: Options, step: int, is_decoupled: bool = False) -> Constants:
     beta1, beta2 = options["betas"]
     return {
-        **gradient_constants(options),
-        "shrink": 1.0,
-        "decay": 0.0,
-        "beta1": beta1,
-        "gain1": 1 - beta1,
-        "beta2": beta2,
-        "gain2": 1 - beta2,
+        **decay_constants(options, is_decoupled),
+        **average_constants(options["betas"]),
         "step_size": options["lr"] / (1 - beta1**step),
         "root_scale": 1 / root(1 - beta2**step),
         "eps": options["eps"],
         "amsgrad": options["amsgrad"],
     }
-
-
-def decoupled_constants(options: Options, step: int) -> Constants:
-    decay = options["lr"] * options["weight_decay"]
-    return {**constants(options, step), "weight_decay": None, "shrink": 1 - decay, "decay": decay}
 
 
 def update(
@@ -71,7 +64,7 @@ def update(
     if amsgrad:
         square = state["max_exp_avg_sq"] = maximum(state["max_exp_avg_sq"], square)
     amount = step_size * (mean / (sqrt(square) * root_scale + eps))
-    return Move(shrink * param - amount, -(decay * param + amount))
+    return shrink_and_descend(param, amount, shrink, decay)
 
 
 class Adam(FirstOrder):
@@ -127,5 +120,9 @@ class AdamW(FirstOrder):
         super().__init__(**passed_on(locals()))
 
     _definition = Rule(
-        options_of(rule, __init__), _BUFFER_NAMES, buffers, decoupled_constants, update
+        options_of(rule, __init__),
+        _BUFFER_NAMES,
+        buffers,
+        partial(constants, is_decoupled=True),
+        update,
     )

@@ -106,18 +106,22 @@ def gradient_constants(options: Options) -> dict[str, float | None]:
 
 def decay_constants(options: Options, is_decoupled: bool = True) -> dict[str, float | None]:
     """The constants of `descent_gradient` and `shrink_and_descend`. Only one of the two decays."""
-    decay = options["lr"] * options["weight_decay"] if is_decoupled else 0.0
-    coupled = gradient_constants({**options, "weight_decay": 0.0} if is_decoupled else options)
-    return {**coupled, "shrink": 1 - decay, "decay": decay}
+    constants, decay = gradient_constants(options), 0.0
+    if is_decoupled:
+        constants["weight_decay"], decay = None, options["lr"] * options["weight_decay"]
+    constants["shrink"], constants["decay"] = 1 - decay, decay
+    return constants
+
+
+_AVERAGES = [(f"beta{number}", f"gain{number}") for number in (1, 2, 3)]
 
 
 def average_constants(betas: Sequence[float]) -> dict[str, float]:
     """`beta1` and `gain1`, which is 1 − β₁, and so on."""
-    return {
-        f"{name}{number}": value
-        for number, beta in enumerate(betas, start=1)
-        for name, value in (("beta", beta), ("gain", 1 - beta))
-    }
+    constants = {}
+    for (keep, gain), beta in zip(_AVERAGES, betas, strict=False):
+        constants[keep], constants[gain] = beta, 1 - beta
+    return constants
 
 
 def descent_gradient(

@@ -10,13 +10,13 @@ import threading
 from array import array
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
 from typing import Any, Protocol
 
 import numpy as np
 
 from truestep.core.formats import FLOAT32, FLOAT64, Format
 from truestep.core.shapes import Shape
+from truestep.impl import interpreter
 from truestep.impl.cpu.passes import CompiledPass
 from truestep.impl.cuda.ops import launching
 from truestep.impl.cuda.updates import bits
@@ -119,6 +119,10 @@ class StagedKernel:
 
         self._kernels = {at: build(x) for at, x in enumerate(plan.stages) if isinstance(x, Pass)}
 
+    def read(self, coefficients: list[Any]) -> list[Any]:
+        """Each pass reads them for itself."""
+        return coefficients
+
     def run(self, operands: list[Array], coefficients: list[Any], key: int, index: int) -> None:
         device, dtype = self._device, holder(self._arithmetic)
         shape: Shape = (1, 1, *operands[0].shape)
@@ -147,41 +151,12 @@ class StagedKernel:
         return copy
 
 
-@dataclass
-class _Call:
-    kernel: StagedKernel
-    coefficients: list[Any]
-    key: int = 0
-
-
-class StagedBatch:
+class StagedBatch(interpreter.Batch):
     """As `engines.Batch` describes, but a buffer has the shape that its axes give it."""
 
     def __init__(self, device: Device) -> None:
+        super().__init__()
         self._device = device
-        self._calls: list[_Call] = []
-        self._tensors: list[tuple[_Call, Array, Sequence[Array], int]] = []
-        self._gradients: Sequence[Array] = ()
-
-    def add_call(self, kernel: StagedKernel, coefficients: list[Any]) -> int:
-        self._calls.append(_Call(kernel, coefficients))
-        return len(self._calls) - 1
-
-    def add(self, call: int, param: Array, buffers: Sequence[Array], index: int) -> None:
-        param = unlocked(np.asarray(param)) if self._device is CPU else param
-        self._tensors.append((self._calls[call], param, buffers, index))
-
-    def seal(self) -> None:
-        """There is nothing to lay out."""
-
-    def set_coefficients(self, call: int, coefficients: list[Any]) -> None:
-        self._calls[call].coefficients = coefficients
-
-    def set_key(self, call: int, key: int) -> None:
-        self._calls[call].key = key
-
-    def set_gradients(self, gradients: Sequence[Array]) -> None:
-        self._gradients = gradients
 
     def gradients_inside(self, edges: "array[int]") -> list[int]:
         numbered = enumerate(self._gradients)
@@ -192,7 +167,8 @@ class StagedBatch:
         with _uninterrupted(), np.errstate(all="ignore"), self._device.current():
             for (call, param, buffers, index), grad in pairs:
                 if param.size:
-                    call.kernel.run([param, grad, *buffers], call.coefficients, call.key, index)
+                    own = unlocked(np.asarray(param)) if self._device is CPU else param
+                    call.kernel.run([own, grad, *buffers], call.coefficients, call.key, index)
 
 
 @contextmanager

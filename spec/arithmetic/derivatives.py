@@ -53,7 +53,7 @@ def derive(
     """The gradient of each of the variables `inputs`."""
     seeds = list(zip(outputs, cotangents, strict=True))
     passes = [_Reverse(outputs, inputs, each).pull(seeds, set(inputs)) for each in (False, True)]
-    return _merged([any_of(*(_added(terms[x], x) for terms in passes)) for x in inputs])
+    return _merged([any_of(*(_sum(terms[x], x.shape) for terms in passes)) for x in inputs])
 
 
 class _Reverse:
@@ -171,7 +171,7 @@ class _Reverse:
             if len({tuple(map(id, each[source])) for each in forms}) == 1:
                 yield from ((source, term) for term in forms[0][source])
             else:
-                term = _CHOICES[node.primitive](*(_added(x[source], source) for x in forms))
+                term = _CHOICES[node.primitive](*(_sum(x[source], source.shape) for x in forms))
                 self._additions[term] = max(len(each[source]) for each in forms) - 1
                 yield source, term
 
@@ -240,6 +240,8 @@ def _origin(node: Expression) -> tuple[Composite, int] | None:
     parts = {each.primitive: each for each in node.arguments[1].arguments}
     if parts.keys() != {"constant", "exp"} or parts["constant"].attribute != 1:
         return None
+    if node.arguments[1].output_of or parts["exp"].output_of:  # a detach, or a VJP of its own
+        return None
 
     def vjp(cotangents: Sequence[Expression], arguments: Sequence[Expression]) -> Terms:
         (u,), (a, t) = cotangents, arguments
@@ -258,7 +260,8 @@ def _has_forms(node: Expression) -> bool:
 def _operands(node: Expression) -> Sequence[Expression]:
     if node.primitive != "dot":
         return node.arguments
-    return [x.arguments[0] if x.primitive == "broadcast" else x for x in node.arguments]
+    are_spread = (x.primitive == "broadcast" and not x.output_of for x in node.arguments)
+    return [x.arguments[0] if y else x for x, y in zip(node.arguments, are_spread, strict=True)]
 
 
 def _unmoved(value: Expression) -> Expression:
@@ -277,10 +280,6 @@ def _is_scaled(value: Expression) -> bool:
 
 def _sum(terms: Terms, shape: tuple[int, ...] = ()) -> Expression:
     return reduce(operator.add, terms) if terms else broadcast_to(0, shape)
-
-
-def _added(terms: Terms, value: Expression) -> Expression:
-    return _sum(terms, value.shape)
 
 
 def _merged(outputs: Sequence[Expression]) -> list[Expression]:

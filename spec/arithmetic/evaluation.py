@@ -39,10 +39,6 @@ class ScalarArithmetic(ABC):
         with np.errstate(all="ignore"):
             return each_element(self.number, objects(values))
 
-    def span(self, value: Any) -> tuple[Any, Any]:
-        """The least and the greatest number that `value` can be."""
-        return value, value
-
     def unsure_share(self) -> Any:
         """The share of one of several values whose spans overlap."""
         return self.number(math.nan)

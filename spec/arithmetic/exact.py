@@ -109,9 +109,6 @@ class Exact(ScalarArithmetic):
             return low
         return Enclosure(mpfr(low, 0, self._outward.down), mpfr(high, 0, self._outward.up))
 
-    def span(self, value: Any) -> tuple[Any, Any]:
-        return ends(value)
-
     def unsure_share(self) -> Any:
         return Enclosure(mpfr(0), mpfr(1))
 

@@ -28,7 +28,7 @@ def sqrt(radicand: Operand) -> Expression:
     """√x. With a coefficient c, √(x/c) may also be evaluated as √x/√c."""
     whole = apply("sqrt", radicand)
     (inner,) = whole.arguments
-    if inner.primitive == "divide" and inner.arguments[1].is_coefficient:
+    if inner.primitive == "divide" and inner.arguments[1].is_coefficient and not inner.output_of:
         numerator, coefficient = inner.arguments
         return any_of(whole, sqrt(numerator) / sqrt(coefficient))
     return whole

@@ -14,6 +14,7 @@ import numpy as np
 
 from truestep.spec.arithmetic.arrays import Objects, each_element, objects, rows, taken
 from truestep.spec.arithmetic.evaluation import ScalarArithmetic
+from truestep.spec.arithmetic.exact import ends
 from truestep.spec.arithmetic.expression import (
     ANY_NUMBER,
     PRIMITIVES,
@@ -89,7 +90,7 @@ def _shares(numbers: ScalarArithmetic, y: Expression, values: Objects) -> Object
     present, to_first = y.attribute
     result = np.full(values.shape, numbers.number(0), dtype=object)
     for at in np.ndindex(values.shape[:-1]):
-        spans = {k: numbers.span(x) for k, x in enumerate(values[at]) if present[at][k]}
+        spans = {k: ends(x) for k, x in enumerate(values[at]) if present[at][k]}
         if any(low != low for low, _ in spans.values()):
             result[at] = numbers.number(math.nan)
             continue

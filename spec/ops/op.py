@@ -215,7 +215,8 @@ def embedded(
     arguments = entering([inputs[at] for at in places])
     outputs = traced(arguments).forward().values()
     call = Composite(arguments, tuple(x.shape for x in outputs), vjp, op.family is ELEMENTWISE)
+    passed_on = set(arguments) if op.is_built_in else ()  # a user's may reverse their gradients
     return [
-        x if x.is_coefficient or x in set(arguments) else replace(x, output_of=(call, at))
+        x if x.is_coefficient or x in passed_on else replace(x, output_of=(call, at))
         for at, x in enumerate(outputs)
     ]

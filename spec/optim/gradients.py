@@ -2,12 +2,11 @@
 
 from collections.abc import Sequence
 from fractions import Fraction
-from typing import Any
 
 import numpy as np
 
-from truestep.core.errors import UsageError, unknown
-from truestep.core.options import Option, Options, RuleOptions, declare, rational
+from truestep.core.errors import unknown
+from truestep.core.options import Option, Options, RuleOptions, declare
 from truestep.spec.arithmetic.expression import Expression, lift
 from truestep.spec.arithmetic.forms import any_of, extra_roundings, in_accumulator_range
 from truestep.spec.arithmetic.primitives import by_sign, maximum, sqrt
@@ -66,12 +65,6 @@ def _norm(vector: Expression) -> Expression:
 
 def _joined(parts: Sequence[Expression]) -> Expression:
     return take(parts, np.concatenate([each.ravel() for each in positions_of(*parts)]))
-
-
-def read_max_norm(value: Any) -> Fraction:
-    if (number := rational(value, "max_norm")) <= 0:
-        raise UsageError(f"max_norm must be above 0, not {value!r}")
-    return number
 
 
 def read_clipping_dialect(name: str | None) -> str:

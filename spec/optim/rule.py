@@ -14,7 +14,7 @@ from truestep.core.errors import UsageError, summarize, unknown
 from truestep.core.formats import FLOAT32
 from truestep.core.lru_cache import LruCache
 from truestep.core.options import Option, Options, RuleOptions, with_epsilon
-from truestep.core.shapes import Shape
+from truestep.core.shapes import Shape, spreads
 from truestep.spec.arithmetic.exact import Exact, ends
 from truestep.spec.arithmetic.expression import (
     PRIMITIVES,
@@ -435,7 +435,7 @@ class Rule:
             raise TypeError(f"it returns the buffers {[*returned]}, but declares {needed}")
         tensors = {name: lift({**returned, "param": result[0]}[name]) for name in shapes}
         for name, each in tensors.items():
-            if (own := shapes[name]) != each.shape and not _spreads(each.shape, own):
+            if (own := shapes[name]) != each.shape and not spreads(each.shape, own):
                 raise TypeError(f"its new {name} has the shape {each.shape}, not {own}")
         numbers = {name: lift(returned[name]) for name in self.running}
         for name in (name for name, each in numbers.items() if not each.is_coefficient):
@@ -480,11 +480,6 @@ def is_elementwise(node: Expression, shape: Shape) -> bool:
     primitive = PRIMITIVES[node.primitive]
     is_moved = primitive.kind == "moving" and node.primitive != "broadcast"
     return node.shape == shape and not is_moved and not primitive.axes(node)
-
-
-def _spreads(small: Shape, large: Shape) -> bool:
-    pairs = zip(small[::-1], large[::-1], strict=False)
-    return len(small) <= len(large) and all(size in (1, wanted) for size, wanted in pairs)
 
 
 def _lifted(option: Any) -> Any:

@@ -178,10 +178,7 @@ def _plain(value: Any) -> Any:
 
 
 def _storage_of(group: Mapping[str, Any]) -> dict[str, Any]:
-    storage = {name: group[name] for name in _STORAGE}
-    if isinstance(dtype := storage["state_dtype"], torch.dtype):
-        storage["state_dtype"] = str(dtype).removeprefix("torch.")
-    return storage
+    return {name: group[name] for name in _STORAGE}
 
 
 class _Steppers(list[_Stepper]):

@@ -332,3 +332,13 @@ def test_a_models_layers_are_reported_and_can_be_kept():
     assert all(2 < getattr(found.products[last], x).value < 4.5 for x in PRODUCTS)
     asked["formats"] += f"+keep={first}"
     assert list(truestep.compare(MLP(32, 4, [32]), *table(), **asked).recipes[0].products) == [last]
+
+
+@pytest.mark.parametrize("recipe", RECIPES)
+@pytest.mark.parametrize("axis", [0, 1])
+def test_a_gpu_quantises_as_the_cpu_does_and_keeps_a_block_of_zeros(device, recipe, axis):
+    matrix = np.random.default_rng(0).standard_normal((160, 256), np.float32)
+    matrix[:128, :128] = 0
+    for each in (matrix, 0 * matrix):
+        got = quantised(device.put(each), scheme := operand_scheme(recipe, "input", axis))
+        assert np.array_equal(got.get(), quantised(each, scheme))

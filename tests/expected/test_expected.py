@@ -256,10 +256,21 @@ def test_a_bad_file_is_refused_before_the_run_and_kept(cli, monkeypatch, text, l
         ("--expected absent.toml", "does not exist; add --update-expected"),
         ("--expected absent/known.toml --update-expected", "the folder absent does not exist"),
         ("--expected .", "is not a file"),
-        (f"--expected {FILE} --json {FILE}", "is not JSON"),
-        ("--expected new --update-expected --json ./new", "--json would overwrite"),
+        (f"--expected {FILE} --json {FILE}", "needs that file itself"),
+        ("--expected new --update-expected --json ./new", "needs that file itself"),
     ],
 )
 def test_a_wrong_call_gets_one_line(cli, flags, message):
     status, out, error = cli(f"{CHECK} {flags}")
     assert (status, out, error.count("\n")) == (2, "", 1) and message in error
+
+
+@pytest.mark.parametrize(
+    "flags", ["torch --rule linear_lr+cosine_annealing_lr", "torch --rule constant_lr*step_lr"]
+)
+def test_a_sequence_of_schedules_can_be_listed(cli, outcomes, flags):
+    pytest.importorskip("torch")
+    outcomes[title := f"{flags.split()[-1]} float64"] = "wrong value"
+    FILE.unlink()
+    assert cli(f"check {flags} --expected {FILE} --update-expected")[0] == 0
+    assert list(rows()) == [title] and cli(f"check {flags} --expected {FILE}")[0] == 0

@@ -322,3 +322,9 @@ def test_the_command_prints_the_tree_and_writes_json_and_a_page(cli, tmp_path):
     for name, words in [("broken", "shapes cannot be multiplied"), ("Bad", "must return")]:
         status, _, error = cli(f"check-model bad_model.py:{name}")
         assert status == 2 and words in error
+
+
+def test_a_compiled_model_with_nothing_to_train_is_judged_forward():
+    model = torch.compile(torch.nn.Linear(4, 3).requires_grad_(False), backend="eager")
+    report = truestep.check_model(model, torch.randn(2, 4), lambda y: y.sum(), cases=None)
+    assert report.verdict == "pass"

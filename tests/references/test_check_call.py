@@ -388,3 +388,21 @@ def test_without_an_example_the_inputs_have_one_shape():
 def test_a_wrong_call_names_its_cause(keywords, message):
     with pytest.raises(truestep.UsageError, match=message):
         truestep.check(softmax, **{"example": drawn((2, 3))} | keywords)
+
+
+def test_a_held_tensor_has_no_gradient_to_lose_in_a_detached_one():
+    table = torch.linspace(1, 2, 8)
+
+    def weighted(x, y):
+        return x * (x * y).detach().mul_(table)
+
+    assert verdicts(weighted, weighted, drawn((4, 8), (4, 8))) == ["pass", "pass"]
+
+
+@pytest.mark.parametrize("is_by_name", [False, True])
+def test_the_suite_takes_a_module_whose_parameters_start_with_a_digit(is_by_name):
+    kernel, reference = (torch.nn.Sequential(torch.nn.Linear(4, 3)) for _ in range(2))
+    x = torch.ones(2, 4)
+    given = {"example": (), "options": {"input": x}} if is_by_name else {"example": (x,)}
+    report = truestep.check(kernel, op=reference, dtype="float32", budget=0, **given)
+    assert [each.verdict for each in report.results] == ["pass", "pass"]

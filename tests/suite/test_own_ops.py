@@ -294,3 +294,41 @@ def test_expected_failures_keep_a_name_that_is_an_alias_of_a_built_in_op(tmp_pat
     truestep.check(kernel, **given, update_expected=True)
     assert "attention forward float32" in given["expected"].read_text()
     truestep.check(kernel, **given).assert_passed()
+
+
+@define_op
+def reversed_gradient(x):
+    return x
+
+
+@reversed_gradient.define_vjp
+def _(u, x):
+    return -u
+
+
+@pytest.mark.parametrize(
+    ("equation", "right", "wrong"),
+    [
+        (
+            lambda x: x / eq.detach(1 + eq.exp(-x)),
+            lambda x: x / (1 + (-x).exp()).detach(),
+            F.silu,
+        ),
+        (
+            lambda x: x / (1 + eq.detach(eq.exp(-x))),
+            lambda x: x / (1 + (-x).exp().detach()),
+            F.silu,
+        ),
+        (
+            lambda x: x / eq.sqrt(eq.detach((x * x + 1) / 8)),
+            lambda x: x / ((x * x + 1) / 8).detach().sqrt(),
+            lambda x: x / ((x * x + 1) / 8).sqrt(),
+        ),
+        (lambda x: reversed_gradient(x) * 2, lambda x: steeper(x, -1) * 2, lambda x: x * 2),
+    ],
+    ids=["a sigmoid's divisor", "its exponential", "a root's quotient", "an op that is its input"],
+)
+def test_a_detach_or_a_stated_vjp_holds_inside_any_form(equation, right, wrong):
+    op, x = define_op(equation), torch.linspace(-2, 2, 16, requires_grad=True)
+    reports = (truestep.check_call(each, op, (x,)) for each in (right, wrong))
+    assert [each.verdict for each in reports] == ["pass", "fail"]

@@ -487,3 +487,14 @@ def test_an_empty_tensor_has_no_scales(scheme):
         made = ours.quantize(x := np.zeros(shape, np.float32), scheme)
         assert made.codes.shape == ours.dequantize(*made, scheme=scheme).shape == shape
         assert verdict(x, made, scheme=scheme) == "undecided"
+
+
+def test_a_simulated_quantiser_in_jax_is_judged():
+    jnp = pytest.importorskip("jax.numpy")
+
+    def quantised(x):
+        return jnp.zeros_like(x)
+
+    options = {"scheme": "float8+tensorwise"}
+    report = truestep.check(quantised, op="quantize", dtype="float32", options=options, budget=0)
+    assert report.verdict == "fail"

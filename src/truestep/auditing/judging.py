@@ -12,7 +12,7 @@ from truestep.auditing.recording import Seen
 from truestep.auditing.report import BadStep
 from truestep.auditing.stochastic import Fairness
 from truestep.bounds.verdict import MOST_UNDECIDED, Tally
-from truestep.core.errors import TruestepError, UsageError
+from truestep.core.errors import TruestepError, UsageError, some_of
 from truestep.core.profiles import Assumptions
 from truestep.judge.case_files import SUFFIX, SavedCase, save_case
 from truestep.judge.failure import Failure
@@ -114,8 +114,7 @@ class AuditRow:
         untested = self.fairness.untested()
         if not untested or self.counterexample or self.fairness.shortfall():
             return []
-        more = f" and {len(untested) - _MOST_NAMED:,} more" * (len(untested) > _MOST_NAMED)
-        names = ", ".join(untested[:_MOST_NAMED]) + more
+        names = some_of(untested, _MOST_NAMED)
         return [f"stochastic rounding is not tested in {names}, which had too few stores"]
 
 

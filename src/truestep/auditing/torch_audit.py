@@ -116,6 +116,10 @@ class _Parameters:
         held = {names[id(x)]: x for each in self._optimizers for x in _params(each)}
         return dict(self._of_model()) | held
 
+    def names_of(self, optimizer: Any) -> list[str]:
+        names = self.names()
+        return [names[id(each)] for each in _params(optimizer)]
+
     def roles(self, optimizer: Any) -> Iterator[tuple[str, Any, Role]]:
         """Those that another optimizer or another rank steps are left to that one."""
         mine = set(map(id, _params(optimizer)))
@@ -146,7 +150,7 @@ class _Hooks:
         self._auditor, self._optimizer, self._reading = auditor, optimizer, reading
         self._held, self._replicas = held, replicas
         roles = None if held.model is None else partial(held.roles, optimizer)
-        self._course = Course(auditor, self._own_names, roles)
+        self._course = Course(auditor, partial(held.names_of, optimizer), roles)
         self._clearing = None if "zero_grad" in ignored else Clearing(auditor.guarded)
         if self._clearing:
             self._clearing.watch(_params(optimizer))
@@ -296,10 +300,6 @@ class _Hooks:
             )
         return terms
 
-    def _own_names(self) -> list[str]:
-        names = self._held.names()
-        return [names[id(each)] for each in _params(self._optimizer)]
-
 
 class _LbfgsHooks:
     """Follows the calls of an L-BFGS, whose parameters are one vector."""
@@ -307,7 +307,10 @@ class _LbfgsHooks:
     def __init__(self, auditor: Auditor, optimizer: Any, held: _Parameters) -> None:
         self._auditor, self._optimizer, self._held = auditor, optimizer, held
         roles = None if held.model is None else partial(held.roles, optimizer)
-        self._course, self._call = Course(auditor, self._names, roles), cast(Any, None)
+        self._course, self._call = (
+            Course(auditor, partial(held.names_of, optimizer), roles),
+            cast(Any, None),
+        )
         self._handles = (
             optimizer.register_step_pre_hook(self._pre_hook),
             optimizer.register_step_post_hook(self._post_hook),
@@ -316,10 +319,6 @@ class _LbfgsHooks:
     def remove(self) -> None:
         for each in self._handles:
             each.remove()
-
-    def _names(self) -> list[str]:
-        names = self._held.names()
-        return [names[id(each)] for each in _params(self._optimizer)]
 
     def _pre_hook(self, optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         closure, self._call = args[1] if args[1:] else kwargs.get("closure"), None
@@ -353,7 +352,9 @@ class _LbfgsHooks:
             if call and self._auditor.recorder:
                 group = self._optimizer.param_groups[0]
                 options = LBFGS.resolve({name: group[name] for name in LBFGS.options})
-                self._auditor.findings.judge_call(call, options, self._names(), self._course.steps)
+                self._auditor.findings.judge_call(
+                    call, options, self._held.names_of(self._optimizer), self._course.steps
+                )
 
 
 def _params(optimizer: Any) -> list[Any]:

@@ -12,6 +12,7 @@ import torch
 from truestep import torch_optim
 from truestep.adapters.encodings import DECLARE, HOOK
 from truestep.adapters.libraries import get_library
+from truestep.adapters.torch.batches import is_dtensor
 from truestep.adapters.torch.quantised import Quantised, parts_of, quantised_state
 from truestep.auditing.reading import (
     Found,
@@ -23,7 +24,7 @@ from truestep.auditing.reading import (
     reading_of,
     state_by_names,
 )
-from truestep.auditing.torch_tensors import is_dtensor, local, sparse_terms
+from truestep.auditing.torch_tensors import local, sparse_terms
 from truestep.auditing.views import (
     Terms,
     Unjudged,

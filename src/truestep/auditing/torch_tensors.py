@@ -1,12 +1,12 @@
 """This rank's share of a torch tensor, and what other ranks should hold of it."""
 
-import sys
 from collections.abc import Hashable, Mapping
 from contextlib import suppress
 from typing import Any
 
 import torch
 
+from truestep.adapters.torch.batches import is_dtensor
 from truestep.auditing.replicas import Copy, Held, digest
 from truestep.auditing.views import PLAIN_TENSORS, Unjudged, hardware_format
 from truestep.judge.arrays import to_numpy
@@ -54,10 +54,6 @@ def _unwrapped(tensor: Any, what: str, param: Any) -> Any:
         reason = f"{what} is a {type(tensor).__name__}, which may be quantised"
         raise Unjudged(reason, PLAIN_TENSORS)
     return tensor
-
-
-def is_dtensor(value: Any) -> bool:
-    return isinstance(value, getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", ()))
 
 
 def is_capturing() -> bool:

@@ -32,7 +32,7 @@ class Unjudged(Exception):
 
     def __init__(self, reason: str, remedy: str) -> None:
         super().__init__(reason, remedy)
-        self.reason, self.remedy = reason, remedy
+        self.reason = reason
 
     @staticmethod
     def of_option(name: str, rule: Rule) -> "Unjudged":

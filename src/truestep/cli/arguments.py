@@ -7,6 +7,7 @@ from typing import Annotated, Any
 import typer
 
 from truestep.core.errors import UsageError
+from truestep.core.files import require_replaceable
 
 Several = list[str] | None
 
@@ -22,6 +23,15 @@ def require_apart(path: Path | None, *others: Path | None) -> None:
     """An output must be none of the files that the command reads, or writes besides."""
     if path and os.path.realpath(path) in map(os.path.realpath, filter(None, others)):
         raise UsageError(f"cannot write {path}: the command needs that file itself")
+
+
+def require_outputs(json: Path | None, html: Path | None, *inputs: Path | None) -> None:
+    require_apart(html, json, *inputs)
+    require_apart(json, *inputs)
+    if html:
+        require_replaceable(html, "HTML")
+    if json:
+        require_replaceable(json, "JSON")
 
 
 def split(values: Several) -> list[str]:

@@ -15,7 +15,14 @@ from rich.console import Console
 
 from truestep.adapters.inputs.cases import FEATURES
 from truestep.adapters.loading import RULE_NAMES, find_rule
-from truestep.cli.arguments import JsonPath, Several, option, pairs, require_apart, split
+from truestep.cli.arguments import (
+    JsonPath,
+    Several,
+    option,
+    pairs,
+    require_outputs,
+    split,
+)
 from truestep.core.errors import UsageError
 from truestep.core.files import require_replaceable, write_atomically, write_json
 from truestep.core.formats import HARDWARE_FORMATS, get_format
@@ -119,16 +126,12 @@ def check(
     expected one.
     """
     chosen = _chosen_target(target, command, timeout)
+    if case and chosen == "numpy":  # which would pass for no target, and replay the saved results
+        raise UsageError("name one optimizer, as in torch.optim:AdamW or optax:adam")
     limit = _time_limit(command, timeout, in_process, huge)
     if in_process and (jobs or 1) > 1:
         raise UsageError("--in-process is one job; leave out one of it and --jobs")
-    if json:
-        require_replaceable(json, "JSON")
-        if expected and os.path.realpath(json) == os.path.realpath(expected):
-            raise UsageError(f"--json would overwrite {expected}, the file of expected failures")
-    if html:
-        require_apart(html, json, expected)
-        require_replaceable(html, "HTML")
+    require_outputs(json, html, expected)
     with _no_hypothesis_folder(), forking(), progress_bar() as progress:
         report = suite.check(
             "numpy" if chosen is None else chosen,

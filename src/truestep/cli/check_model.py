@@ -8,9 +8,9 @@ import typer
 
 import truestep
 from truestep.adapters.loading import load_value, require_installed
-from truestep.cli.arguments import JsonPath, option, require_apart
+from truestep.cli.arguments import JsonPath, option, require_outputs
 from truestep.core.errors import TruestepError, UsageError, summarize
-from truestep.core.files import require_replaceable, write_json
+from truestep.core.files import write_json
 
 _KEYS = ("model", "batch", "loss", "reference")
 _STATUS = {"pass": 0, "fail": 1}
@@ -34,11 +34,7 @@ def check_model(
     torch = require_installed("torch", "check-model")
     if autocast not in (None, "bfloat16", "float16"):
         raise UsageError(f"--autocast takes bfloat16 or float16, not {autocast!r}")
-    require_apart(html, json)
-    if html:
-        require_replaceable(html, "HTML")
-    if json:
-        require_replaceable(json, "JSON")
+    require_outputs(json, html)
     try:
         arguments = _arguments(load_value(target, "model")(), target)
         weights: Any = getattr(arguments["model"], "parameters", list)()

@@ -7,10 +7,9 @@ import typer
 
 from truestep import comparing
 from truestep.cli import train as shared
-from truestep.cli.arguments import JsonPath, Several, option, require_apart, split
+from truestep.cli.arguments import JsonPath, Several, option, require_outputs, split
 from truestep.comparison.trials import DEFAULT_STEPS, DEFAULT_TOLERANCE, check_options
 from truestep.core.errors import UsageError
-from truestep.core.files import require_replaceable
 from truestep.core.recipes import get_recipe
 from truestep.reports.terminal import progress_bar
 from truestep.training.data import load_digits
@@ -57,12 +56,7 @@ def compare(
     check_options(steps, tolerance)
     recipes = list(map(get_recipe, split(formats))) or None
     settings, widths = shared.chosen_config(config, preset, changes), shared.hidden_widths(hidden)
-    require_apart(html, data, config, json)
-    require_apart(json, data, config)
-    if html:
-        require_replaceable(html, "HTML")
-    if json:
-        require_replaceable(json, "JSON")
+    require_outputs(json, html, data, config)
     if data is None:
         if label or task or ignore or decimal or encoding:
             raise UsageError("--label, --task, --ignore, --decimal and --encoding need DATA")

@@ -8,7 +8,15 @@ from typing import Any
 
 from truestep.core.errors import UsageError
 from truestep.core.named_axes import NamedAxes
-from truestep.core.shapes import Shape, axis_of, broadcast, kept_shape, reduced_axes, with_size
+from truestep.core.shapes import (
+    Shape,
+    axis_of,
+    broadcast,
+    kept_shape,
+    reduced_axes,
+    spreads,
+    with_size,
+)
 from truestep.core.windows import sweeps
 
 Attributes = Mapping[str, Any]
@@ -234,8 +242,7 @@ def _rope(shapes: Shapes, attributes: Attributes) -> Shape:
     if sin != cos:
         raise UsageError(f"cos has shape {cos}, but sin has {sin}")
     misfit = f"tables of shape {cos} do not fit an input of shape {input}"
-    sizes = zip(cos[-2::-1], input[-2::-1], strict=False)
-    if len(cos) > len(input) or any(own not in (1, size) for own, size in sizes):
+    if not spreads(cos[:-1], input[:-1]):
         raise UsageError(f"{misfit}: all their axes but the last must broadcast to the input's")
     if not 0 < (width := rotated_width(shapes, attributes)) <= input[-1] or width % 2:
         raise UsageError(f"{misfit}: they need one column, or two, for each pair that is turned")
@@ -257,10 +264,8 @@ def _attention(shapes: Shapes, attributes: Attributes) -> Shape:
     if key[:-1] != value[:-1]:
         raise UsageError(f"a key of shape {key} does not fit a value of shape {value}")
     scores = (*query[:-1], key[-2])
-    if mask is not None:
-        sizes = zip(mask[::-1], scores[::-1], strict=False)
-        if len(mask) > len(scores) or any(own not in (1, size) for own, size in sizes):
-            raise UsageError(f"attn_mask has shape {mask}, which does not broadcast to {scores}")
+    if mask is not None and not spreads(mask, scores):
+        raise UsageError(f"attn_mask has shape {mask}, which does not broadcast to {scores}")
     if kept not in (None, scores):
         raise UsageError(f"dropout_mask has shape {kept}, but the scores have {scores}")
     if attributes["dropout_p"] and kept is None:

@@ -42,3 +42,9 @@ def kept_shape(shape: Shape, axes: tuple[int, ...]) -> Shape:
 
 def with_size(shape: Shape, axis: int, size: int) -> Shape:
     return (*shape[:axis], size, *shape[axis + 1 :])
+
+
+def spreads(small: Shape, large: Shape) -> bool:
+    """Whether the first broadcasts to the second."""
+    pairs = zip(small[::-1], large[::-1], strict=False)
+    return len(small) <= len(large) and all(size in (1, wanted) for size, wanted in pairs)

@@ -127,18 +127,16 @@ def judge_in_place(
     sample: Sample,
     expected: Mapping[str, Expected],
     tally: Tally,
-    initial: Mapping[str, Any],
-    alike: EquivalenceClasses | None = None,
+    alike: EquivalenceClasses,
 ) -> None:
-    """With a bound for each element, or for each kind of them."""
+    """With a bound for each kind of element."""
     period = next(iter(expected.values())).shape[0]
-    kinds = alike.kinds if alike else np.arange(period)
-    placed = replace(sample, inputs={**sample.inputs, "": kinds.reshape(sample.shape)})
+    placed = replace(sample, inputs={**sample.inputs, "": alike.kinds.reshape(sample.shape)})
 
     def expectation(inputs: Mapping[str, Floats]) -> Mapping[str, Expected]:
         return {name: each.take(inputs[""].astype(int)) for name, each in expected.items()}
 
-    judge_elements([placed], expectation, tally, period, initial)
+    judge_elements([placed], expectation, tally, period, {})
 
 
 def _gather(samples: Sequence[Sample], period: int, stands_for: Array | None) -> tuple[Array, ...]:

@@ -88,17 +88,17 @@ def require_form(name: str, got: Array, shape: Shape, like: Array | None) -> Non
 def require_real(name: str, got: Array, shape: Shape) -> Format:
     """For state or an op's result, which may be in any floating-point format."""
     require_form(name, got, shape, None)
-    with _as_failure():
+    with as_failure():
         return format_of(got, name)
 
 
 def require_array(name: str, got: Any) -> Array:
-    with _as_failure():
+    with as_failure():
         return to_numpy(got, name)
 
 
 @contextmanager
-def _as_failure() -> Iterator[None]:
+def as_failure() -> Iterator[None]:
     """What would be the caller's mistake in an argument is the target's fault in a result."""
     try:
         yield

@@ -306,24 +306,17 @@ def _failure_around(question: Question, glanced: Examination, name: str) -> Find
     return found._replace(box=leaning if found.test == "lean" else tuple(sides), element=element)
 
 
-def truth(value: Expression, inputs: Mapping[str, Array], assumed: Assumptions) -> Array:
-    """To the precision of a glance."""
-    true = np.zeros(value.shape)
-    with running_tiles():
-        for each, _ in examinations(Question({"": value}, inputs, {"": true}, assumed), True):
-            for _, piece in each.each(each.units, 1, lambda errors: errors.piece):
-                true[piece.box] = piece.true
-    return true
-
-
 def truth_and_noise(
-    value: Expression, inputs: Mapping[str, Array], assumed: Assumptions
+    value: Expression, inputs: Mapping[str, Array], assumed: Assumptions, runs: int = BATCH
 ) -> tuple[Array, Array]:
-    """Of each element, in float64. The noise is the root mean square of the runs' errors."""
+    """Of each element, in float64. The noise is the root mean square of the runs' errors.
+
+    With one run, both have only the precision of a glance.
+    """
     true, noise = np.zeros(value.shape), np.zeros(value.shape)
     with running_tiles():
-        for each, _ in examinations(Question({"": value}, inputs, {"": true}, assumed)):
-            for _, piece in each.each(each.units, BATCH, lambda errors: errors.piece):
+        for each, _ in examinations(Question({"": value}, inputs, {"": true}, assumed), runs == 1):
+            for _, piece in each.each(each.units, runs, lambda errors: errors.piece):
                 true[piece.box] = piece.true
                 noise[piece.box] = np.sqrt(np.square(piece.runs - piece.true).mean(0))
     return true, noise

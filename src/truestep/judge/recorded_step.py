@@ -1,7 +1,7 @@
 """One tensor's step, as it was seen in a real run or given to `check_step`."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from fractions import Fraction
 from functools import partial
@@ -194,13 +194,35 @@ class RecordedStep:
 
     def report(self, known: Failure | None = None) -> Report:
         """`known` is how it has just failed, which spares judging it again."""
-        names = (self.rule.name, "", [self.shape], as_floats(self.options))
-        report = report_on(self.judge, self.assumptions, *names, self.rule, self._near, known)
-        (result,) = report.results
-        if not result.counterexample or self.size <= _NEIGHBOURS or self.couples:
-            return report
-        found = self.confirmed(result.counterexample)
-        return replace(report, results=[replace(result, counterexample=found)])
+        tally, found, assumed = Tally(), None, self.assumptions
+        try:
+            if known:
+                raise known
+            self.judge(Oracle(assumed), tally)
+        except Failure as failure:
+            found = self._explained(failure, tally)
+        names = {"subject": self.rule.name, "dialect": self.rule.dialect, "variant": ""}
+        result = result_of(tally, assumed, found, None, cases=1, **names)
+        return Report(results=[result], environment=environment())
+
+    def _explained(self, failure: Failure, tally: Tally) -> Counterexample:
+        """The cause is sought with a quicker judge, of the element at fault."""
+        failure.tensor, assumed = None, self.assumptions
+        part = self._near(failure.violation) if failure.violation else self.judge
+        usual = tally if part == self.judge else tally_under(part, Oracle(assumed))[0]
+        fits = partial(conforms, part, undecided=usual.undecided_share())
+        causes = fitting_variants(self.rule, assumed, fits) if failure.violation else []
+        retry = partial(conforming, part, undecided=usual.undecided_share())
+        is_open = failure.violation and not causes
+        found = counterexample_of(
+            failure,
+            assumed.storage,
+            [self.shape],
+            options=[as_floats(self.options)],
+            causes=causes,
+            looser_profile=looser_profile(assumed, retry, False) if is_open else None,
+        )
+        return found if self.size <= _NEIGHBOURS or self.couples else self.confirmed(found)
 
     def confirmed(self, found: Counterexample) -> Counterexample:
         """With only those causes, found on some of the elements, that hold for all of them."""
@@ -271,41 +293,3 @@ class RecordedStep:
         others = self.take(np.arange(self.size) != position)
         tally, is_clean = tally_under(others.judge, Oracle(self.assumptions))
         return is_clean and tally.is_telling()
-
-
-def report_on(
-    judge: Judge,
-    assumptions: Assumptions,
-    subject: str,
-    variant: str,
-    shapes: Sequence[Shape],
-    options: Options,
-    rule: Rule | None,
-    near: Callable[[Violation], Judge] | None = None,
-    known: Failure | None = None,
-) -> Report:
-    """`near` gives a quicker judge of an element, to look for the cause with."""
-    tally, counterexample = Tally(), None
-    try:
-        if known:
-            raise known
-        judge(Oracle(assumptions), tally)
-    except Failure as failure:
-        failure.tensor = None
-        part = near(failure.violation) if near and failure.violation else judge
-        usual = tally if part == judge else tally_under(part, Oracle(assumptions))[0]
-        fits = partial(conforms, part, undecided=usual.undecided_share())
-        causes = fitting_variants(rule, assumptions, fits) if rule and failure.violation else []
-        retry = partial(conforming, part, undecided=usual.undecided_share())
-        is_open = failure.violation and not causes
-        counterexample = counterexample_of(
-            failure,
-            assumptions.storage,
-            shapes,
-            options=[options],
-            causes=causes,
-            looser_profile=looser_profile(assumptions, retry, False) if is_open else None,
-        )
-    names = {"subject": subject, "dialect": rule.dialect if rule else "", "variant": variant}
-    result = result_of(tally, assumptions, counterexample, None, cases=1, **names)
-    return Report(results=[result], environment=environment())

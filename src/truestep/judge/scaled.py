@@ -27,7 +27,7 @@ from truestep.core.signatures import OpSignature
 from truestep.core.subnormals import keeping_subnormals
 from truestep.judge.arrays import Array, floats, is_real, to_numpy
 from truestep.judge.elements import outside_bound
-from truestep.judge.failure import Failure, require_real
+from truestep.judge.failure import Failure, as_failure, require_real
 from truestep.judge.ops import OpCall, judge_op
 from truestep.spec.ops import scaled
 
@@ -126,10 +126,8 @@ def as_array(given: Any, name: str) -> Array:
 
 def result_array(name: str, given: Any) -> Array:
     """`as_array` for what a target returned."""
-    try:
+    with as_failure():
         return as_array(given, name)
-    except UsageError as error:
-        raise Failure("form", str(error)) from None
 
 
 class _Part(OpCall):
@@ -163,13 +161,11 @@ def judge_quantize(
     if len(results) == 1:
         return _judge_round_trip(x, results[0], convention, assumed, tally)
     scheme, (given, scales, *rest) = convention.scheme, results
-    amax = _block_maxima(x, scheme)
-    try:
+    amax = block_maxima(x, scheme)
+    with as_failure():
         codes = convention.codes("codes", given, x.shape)
         scale = convention.scales("scale", scales, x.shape, scheme)
         outer = convention.tensor_scale("tensor_scale", next(iter(rest), None))
-    except UsageError as error:
-        raise Failure("form", str(error)) from None
     require_real("codes", codes, x.shape)
     if is_real(given) and not get_format(given.dtype).contains(scheme.format):
         raise Failure("form", f"codes has dtype {given.dtype}, which cannot hold {scheme.format}")
@@ -205,7 +201,7 @@ def _judge_round_trip(
     assumed = _with_range(assumed, **_WITHOUT_SUMS, result=require_real("output", got, x.shape))
     if scheme.scale_rule in POWER_RULES:
         assumed = replace(assumed, compute=FLOAT32)
-    amax = _block_maxima(x, scheme)
+    amax = block_maxima(x, scheme)
     whole = (amax.max(initial=0) if scheme.scale_rule == "nvfp4" else 0) or 1.0
     amax = spread(np.where(amax == 0, whole, amax), x.shape, scheme)  # zeros take any scale
     whole = float(E4M3.largest * scheme.format.largest) if convention.one_level else whole
@@ -265,7 +261,7 @@ def _require(name: str, values: Array, holds: Any, what: str) -> None:
         raise Failure("value", f"{element} is {values[tuple(index)]}, which is not {what}")
 
 
-def _block_maxima(x: Array, scheme: Scheme) -> Array:
+def block_maxima(x: Array, scheme: Scheme) -> Array:
     amax = np.abs(x if x.dtype == np.float64 else x.astype(np.float32))
     for axis, length in enumerate(scheme.lengths(x.shape)):
         if length > 1:

@@ -19,7 +19,7 @@ from truestep.core.options import with_epsilon
 from truestep.core.profiles import Assumptions, at_least, narrowest
 from truestep.judge.arrays import floats
 from truestep.judge.elements import Sample
-from truestep.judge.noise import Question, judge_noise, noise_failure, truth
+from truestep.judge.noise import Question, judge_noise, noise_failure, truth_and_noise
 from truestep.judge.rounded_stores import Traced
 from truestep.spec.arithmetic.expression import Expression, nodes_of, substituted, variable
 from truestep.spec.arithmetic.forms import saved
@@ -88,7 +88,8 @@ def _change(traced: tuple[tuple[str, Expression], ...]) -> tuple[Expression, int
 
 def distance(traced: Traced, sample: Sample, assumed: Assumptions) -> float:
     """Of the new parameter from the truth. It costs far less than a verdict."""
-    true = truth(_change(tuple(traced.items()))[0], sample.inputs, _of_parts(traced, assumed))
+    due = _change(tuple(traced.items()))[0]
+    true = truth_and_noise(due, sample.inputs, _of_parts(traced, assumed), 1)[0]
     moved = floats(sample.outputs["param"]) - floats(sample.inputs["param"])
     with np.errstate(all="ignore"):
         return float(np.linalg.norm(np.nan_to_num(moved - true)))

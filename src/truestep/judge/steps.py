@@ -147,6 +147,10 @@ class Oracle:
         running = self._running(asked.previous) if asked.rule.running else None
         options = with_epsilon(asked.options, 2 * self.assumptions.storage.roundoff)
         arguments = (options, asked.steps_taken, asked.inputs, running, asked.mode)
+        if query.couples and asked.rule is not query.rule:
+            mine, its = (x.rule.buffer_shapes(held) for x in (query, asked))
+            if any(mine[name] != its[name] for name in mine.keys() & its.keys()):
+                raise Failure("form", "this variant of the rule holds its state in other shapes")
         if not asked.rule.may_read_shape or query.couples:
             return asked, asked.rule.trace(held, *arguments)
         if asked.couples:
@@ -400,7 +404,7 @@ class CarriedJudge:
                 self.carried[sample.tensor] = {}
                 return
         expected = {"param": self.advance(query, sample)["param"]}
-        judge_in_place(sample, expected, self.tally, {}, self._alike[sample.tensor])
+        judge_in_place(sample, expected, self.tally, self._alike[sample.tensor])
 
     def _inputs(self, query: StepQuery, sample: Sample) -> dict[str, Any]:
         """A target may round equal elements differently, as in a vector's tail. They then part."""

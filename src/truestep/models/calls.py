@@ -22,6 +22,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
 from truestep.adapters.references.arguments import Path, positional_names
+from truestep.adapters.torch.batches import is_dtensor
 
 Module = torch.nn.Module
 Slot = tuple[str, str]  # the name of a module, and of a parameter in it
@@ -218,7 +219,7 @@ class Recorder:
             self._names.setdefault(module, name)
         self._modules = {id(each): each for each in self._names}
         # FSDP frees a parameter's memory after each call.
-        self._is_sharded = any(type(x).__name__ == "DTensor" for x in model.parameters())
+        self._is_sharded = any(map(is_dtensor, model.parameters()))
         self._stack: list[Call] = []
         self._is_in_backward = False
         self._unseen = defaultdict[tuple[Module, bool], list[Call]](list)  # made with no graph

@@ -11,17 +11,22 @@ import numpy as np
 from jax.extend.core import ClosedJaxpr, Jaxpr, Literal
 
 from truestep.core.errors import TruestepError, UsageError, summarize
-from truestep.core.formats import Format, get_format
 from truestep.judge.arrays import Array
 from truestep.judge.results import Report
 from truestep.models.gradient_noise import Gradient, nudges
-from truestep.models.gradient_step import Ranks, Step, StepOptions, random_scale, rows_of
+from truestep.models.gradient_step import (
+    DTYPES,
+    Ranks,
+    Step,
+    StepOptions,
+    narrowest_of,
+    random_scale,
+    rows_of,
+)
 from truestep.models.gradient_verdict import report_on
 
-_DTYPES = ("bfloat16", "float16", "float32", "float64")  # from the narrowest
 _CALLS = (
     "jit",
-    "pjit",
     "closed_call",
     "checkpoint",
     "remat2",
@@ -46,12 +51,7 @@ def _is_array(value: Any) -> bool:
 
 
 def _is_real(value: Any) -> bool:
-    return str(getattr(value, "dtype", "")) in _DTYPES
-
-
-def _narrowest(*dtypes: Any) -> Format:
-    names = set(map(str, dtypes))
-    return get_format(next(each for each in _DTYPES if each in names))
+    return str(getattr(value, "dtype", "")) in DTYPES
 
 
 def _named(tree: Any) -> dict[str, Any]:
@@ -106,7 +106,7 @@ class JaxStep(Step):
         self.got = Gradient([np.asarray(each).reshape(-1) for each in given.values()])
         self._trained = [jnp.asarray(self._held[name]) for name in given]
         self.stores = [
-            _narrowest(grad.dtype, each.dtype, options.reduce_dtype)
+            narrowest_of(grad.dtype, each.dtype, options.reduce_dtype)
             for grad, each in zip(given.values(), self._trained, strict=True)
         ]
         self._leaves, self._arrays = leaves, [jnp.asarray(x) for x in leaves if _is_array(x)]
@@ -159,7 +159,7 @@ class JaxStep(Step):
         self._program: Any = traced.jaxpr
         equations = list(_equations(self._program.jaxpr))
         dtypes = (getattr(x.aval, "dtype", "") for each in equations for x in each.outvars)
-        self.narrowest = _narrowest(self._trained[0].dtype, *dtypes)
+        self.narrowest = narrowest_of(self._trained[0].dtype, *dtypes)
         self.mixes_rows = any(map(_is_batch_norm, equations))
         self.has_choices = any(
             each.primitive.name in _CHOICES and _is_real(each.invars[0].aval) for each in equations
@@ -257,7 +257,7 @@ def _applied(equation: Any, operands: list[Any]) -> Sequence[Any]:
     else:
         wide = np.dtype(np.float64)
         params = {
-            k: wide if isinstance(x, np.dtype) and x.name in _DTYPES else x
+            k: wide if isinstance(x, np.dtype) and x.name in DTYPES else x
             for k, x in params.items()
         }
     found = primitive.bind(*operands, **params)

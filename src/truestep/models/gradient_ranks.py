@@ -1,6 +1,5 @@
 """torch.distributed in a check of gradients: the other ranks, and what FSDP does to a model."""
 
-import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -9,6 +8,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from truestep.adapters.torch.batches import is_dtensor
 from truestep.core.errors import TruestepError, UsageError, summarize
 from truestep.models.gradient_step import Ranks, Value
 
@@ -58,25 +58,20 @@ def ranks_of(model: torch.nn.Module) -> Iterator[Ranks]:
         raise
 
 
-def is_distributed(tensor: torch.Tensor) -> bool:
-    module = sys.modules.get("torch.distributed.tensor")
-    return module is not None and isinstance(tensor, module.DTensor)
-
-
 def whole(tensor: Any) -> torch.Tensor:
     """Every rank must ask for the same tensors, in the same order."""
     found: torch.Tensor = tensor.detach()
-    return tensor.detach().full_tensor() if is_distributed(tensor) else found
+    return tensor.detach().full_tensor() if is_dtensor(tensor) else found
 
 
 def local_part(values: torch.Tensor, parameter: Any) -> torch.Tensor:
     """What this rank holds of `values`, if they are laid out as the parameter is."""
-    if not is_distributed(parameter):
+    if not is_dtensor(parameter):
         return values
     from torch.distributed.tensor import DTensor, Replicate
 
     mesh = parameter.device_mesh
-    if not is_distributed(values):
+    if not is_dtensor(values):
         values = DTensor.from_local(values, mesh, [Replicate()] * mesh.ndim, run_check=False)
     spread: Any = values
     part: torch.Tensor = spread.redistribute(mesh, parameter.placements).to_local()

@@ -7,12 +7,14 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from truestep.core.formats import Format
+from truestep.core.formats import Format, get_format
 from truestep.core.shapes import Shape
 from truestep.judge.arrays import Array
 from truestep.models.gradient_noise import Gradient
 
 Value = TypeVar("Value")
+
+DTYPES = ("bfloat16", "float16", "float32", "float64")  # from the narrowest
 
 
 @dataclass(frozen=True)
@@ -96,3 +98,9 @@ def rows_of(shapes: Sequence[Shape]) -> int:
     """The commonest leading size among a batch's tensors."""
     sizes = [each[0] for each in shapes if each]
     return max(sizes, key=sizes.count, default=0)
+
+
+def narrowest_of(*dtypes: Any) -> Format:
+    """Of any library. Those that are not in `DTYPES` do not count."""
+    names = {str(each).removeprefix("torch.") for each in dtypes}
+    return get_format(next(each for each in DTYPES if each in names))

@@ -2,7 +2,6 @@
 
 import hashlib
 import random
-import sys
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -12,17 +11,24 @@ import numpy as np
 import torch
 from torch.nn.parameter import is_lazy
 
-from truestep.adapters.torch.batches import Feeder, Loss, map_tensors
+from truestep.adapters.references.torch import eagerly
+from truestep.adapters.torch.batches import Feeder, Loss, is_dtensor, map_tensors, one_real
 from truestep.comparison.pytorch.copies import ModuleSetup
 from truestep.comparison.pytorch.dispatch import dtype_name, is_dense, seeded
 from truestep.core.errors import TruestepError, UsageError, summarize
-from truestep.core.formats import Format, get_format
 from truestep.judge.arrays import Array, to_numpy
 from truestep.judge.results import Report
 from truestep.models import gradient_ranks as sharding
 from truestep.models.gradient_modes import Choosing, Watching, Widening, widened
 from truestep.models.gradient_noise import Gradient, nudges
-from truestep.models.gradient_step import Ranks, Step, StepOptions, random_scale, rows_of
+from truestep.models.gradient_step import (
+    Ranks,
+    Step,
+    StepOptions,
+    narrowest_of,
+    random_scale,
+    rows_of,
+)
 from truestep.models.gradient_verdict import report_on
 
 _DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)  # from the narrowest
@@ -46,10 +52,6 @@ def _unwrapped(model: Any) -> Any:
     if isinstance(model, torch.nn.parallel.DistributedDataParallel | torch.nn.DataParallel):
         return _unwrapped(model.module)
     return _unwrapped(model._orig_mod) if "_orig_mod" in model._modules else model
-
-
-def _format(*dtypes: torch.dtype | None) -> Format:
-    return get_format(dtype_name(next(each for each in _DTYPES if each in dtypes)))
 
 
 def _autocast_dtype(asked: Any, device: torch.device) -> torch.dtype | None:
@@ -93,7 +95,7 @@ class TorchStep(Step):
         self._device = self._trained[0].device
         self.device, self._autocast = self._device.type, _autocast_dtype(autocast, self._device)
         self._batch, self.rows = self._read(batch)
-        self.is_sharded = any(map(sharding.is_distributed, self._trained))
+        self.is_sharded = any(map(is_dtensor, self._trained))
         self._values = {id(each): sharding.whole(each) for each in held.values()}
         reduced: Any = options.reduce_dtype and getattr(torch, options.reduce_dtype.name)
         dtypes = {id(each): [each.dtype, reduced] for each in self._trained}
@@ -101,7 +103,7 @@ class TorchStep(Step):
             if policy.param_dtype and self._values[key].is_floating_point():
                 self._values[key] = self._values[key].to(policy.param_dtype)
             dtypes.get(key, []).append(policy.reduce_dtype or policy.param_dtype)
-        self.stores = [_format(*each) for each in dtypes.values()]
+        self.stores = [narrowest_of(*each) for each in dtypes.values()]
         self.got = self._gradient([each.grad for each in self._trained])
         self.shapes = [
             tuple(sharding.local_part(each.detach(), each).shape) for each in self._trained
@@ -147,7 +149,7 @@ class TorchStep(Step):
                 if isinstance(value, torch.nn.Parameter):
                     made = change(made) if made.is_floating_point() else made
                     made = torch.nn.Parameter(made, value.requires_grad)
-                    vars(made).update({} if sharding.is_distributed(value) else vars(value))
+                    vars(made).update({} if is_dtensor(value) else vars(value))
                 copies[id(value)] = widened(made) if change is widened else made
             return copies[id(value)]
 
@@ -159,7 +161,7 @@ class TorchStep(Step):
                 own.update({name: copy(x) for name, x in own.items() if _is_constant(x)})
                 sharding.make_local(module)
             no_autocast = torch.autocast(self.device, enabled=False)  # the caller may be in one
-            with _eagerly(), seeded(self._device, self.options.seed), no_autocast:
+            with eagerly(), seeded(self._device, self.options.seed), no_autocast:
                 yield copies
 
     def _loss(self, batch: Any, change: Change = torch.clone) -> torch.Tensor:
@@ -167,11 +169,7 @@ class TorchStep(Step):
         batch = map_tensors(batch, lambda each: change(each.clone()))
         torch.clear_autocast_cache()  # a caller's autocast keeps the casts of every run
         with torch.autocast(self.device, dtype, enabled=dtype is not None):
-            value = setup.loss(*self._feeder(setup.module, batch))
-        if not isinstance(value, torch.Tensor) or value.numel() != 1:
-            kind = f"shape {tuple(value.shape)}" if isinstance(value, torch.Tensor) else None
-            raise UsageError(f"loss must return one number, not {kind or type(value).__name__}")
-        return value
+            return one_real(setup.loss(*self._feeder(setup.module, batch)))
 
     def _backward(
         self, loss: torch.Tensor, copies: dict[int, torch.Tensor], scale: float
@@ -241,7 +239,7 @@ class TorchStep(Step):
             for generator, state in watching.generators.items():
                 generator.set_state(state)
         self.randomness = _RANDOM if watching.generators else self.randomness
-        self.narrowest = _format(*watching.dtypes, self._trained[0].dtype)
+        self.narrowest = narrowest_of(*watching.dtypes, self._trained[0].dtype)
         self.mixes_rows, self._choices = watching.mixes_rows, watching.choices
         self._has_kinks = watching.has_kinks
         self.has_choices = bool(self._choices) or watching.has_kinks or watching.has_jumps
@@ -293,7 +291,7 @@ def _require_usable(
     for name, each in held.items():
         if is_lazy(each) or each.is_meta:
             raise UsageError(f"{name} has no values yet; initialise the model first")
-        if sharding.is_distributed(each) and id(each) not in policies:
+        if is_dtensor(each) and id(each) not in policies:
             raise UsageError(f"{name} is a DTensor that fully_shard does not hold")
     for name, each in trained.items():
         if each.dtype not in _DTYPES:
@@ -318,14 +316,6 @@ def _restoring(modules: Sequence[torch.nn.Module]) -> Iterator[None]:
 
 def _is_constant(value: Any) -> bool:
     return isinstance(value, torch.Tensor) and not value.requires_grad
-
-
-def _eagerly() -> AbstractContextManager[Any]:
-    """Compiled code would be compiled again for each kind of run."""
-    if "torch._dynamo" in sys.modules and hasattr(torch.compiler, "set_stance"):
-        stance: AbstractContextManager[Any] = torch.compiler.set_stance("force_eager")
-        return stance
-    return nullcontext()
 
 
 def _random_states(device: torch.device) -> list[Any]:

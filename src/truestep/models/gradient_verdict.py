@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from truestep.core.errors import summarize
+from truestep.core.errors import some_of, summarize
 from truestep.core.formats import FLOAT16, Format
 from truestep.judge.results import Counterexample, Report, Result, environment
 from truestep.models.gradient_causes import Explanation, Shares, by_a_factor
@@ -170,7 +170,7 @@ class _Check:
         if self._step.narrowest == FLOAT16 and self._step.options.loss_scale == 1:
             advice += ", or give the step's loss_scale"
         if limits.is_faint.any():
-            faint = _listed(list(compress(names, limits.is_faint)))
+            faint = some_of(list(compress(names, limits.is_faint)))
             return f"rounding swamps the gradient of {faint}{advice}"
         distance = self._sharpest(limits)
         if limits.whole_lean > _FACTOR_TO_SEE or distance > _DISTANCE_TO_SEE:
@@ -196,7 +196,7 @@ class _Check:
         notes = [f"one factor on all gradients shows from {_share(limits.whole_lean)}"]
         notes *= bool(resolution)
         if zeros := list(compress(names, limits.is_zero & (noise.sizes > 0))):
-            notes.append(f"the true gradient is zero, and held to its noise, in {_listed(zeros)}")
+            notes.append(f"the true gradient is zero, and held to its noise, in {some_of(zeros)}")
         verdict = "undecided" if shortfall else "pass"
         return self._row(verdict, shortfall or "", notes, resolution=resolution)
 
@@ -205,7 +205,7 @@ class _Check:
         bad = [at for at, each in enumerate(parts) if not np.isfinite(each).all()]
         if not bad:
             return self._row("undecided", "another rank's gradient is not finite")
-        problem = f"the gradient of {_listed([names[at] for at in bad])} is not finite"
+        problem = f"the gradient of {some_of([names[at] for at in bad])} is not finite"
         if FLOAT16 in (self._step.narrowest, *self._step.stores):
             return self._row("undecided", f"{problem}, but {_OVERFLOW}")
         self._ratio = math.inf
@@ -283,10 +283,6 @@ class _Check:
             notes=[*notes, *step.notes, *self._notes],
             **fields,
         )
-
-
-def _listed(names: Sequence[str]) -> str:
-    return ", ".join(names[:3]) + f" and {len(names) - 3} more" * (len(names) > 3)
 
 
 def _share(value: float) -> str:

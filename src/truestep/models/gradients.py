@@ -3,16 +3,13 @@
 import math
 import sys
 from collections.abc import Callable
-from numbers import Real
 from typing import Any
 
 from truestep.core import attributes as read
 from truestep.core.errors import UsageError
 from truestep.core.formats import get_format
 from truestep.judge.results import Report
-from truestep.models.gradient_step import StepOptions
-
-_REDUCE_DTYPES = ("bfloat16", "float16", "float32", "float64")
+from truestep.models.gradient_step import DTYPES, StepOptions
 
 
 def check_gradients(
@@ -49,11 +46,13 @@ def check_gradients(
     custom backward is as wrong in the truth; `check_model` finds those.
     """
     options = StepOptions(
-        max_norm=None if max_norm is None else _positive("max_norm", max_norm, may_be_inf=True),
+        max_norm=max_norm
+        if max_norm in (None, math.inf)
+        else float(read.positive("max_norm", max_norm)),
         micro_batches=None
         if micro_batches is None
         else read.at_least("micro_batches", micro_batches, 1),
-        loss_scale=_positive("loss_scale", loss_scale),
+        loss_scale=float(read.positive("loss_scale", loss_scale)),
         reduce_dtype=None if reduce_dtype is None else get_format(_dtype_name(reduce_dtype)),
         seed=read.at_least("seed", seed, 0),
     )
@@ -75,16 +74,8 @@ def check_gradients(
     return check_function(model, batch, params, grads, options)
 
 
-def _positive(name: str, value: Any, may_be_inf: bool = False) -> float:
-    if isinstance(value, bool) or not isinstance(value, Real) or not float(value) > 0:
-        raise UsageError(f"{name} must be a positive number, not {value!r}")
-    if math.isinf(value) and not may_be_inf:
-        raise UsageError(f"{name} must be finite")
-    return float(value)
-
-
 def _dtype_name(dtype: Any) -> str:
     name = str(getattr(dtype, "__name__", dtype)).removeprefix("torch.")
-    if name not in _REDUCE_DTYPES:
-        raise UsageError(f"reduce_dtype must be one of {', '.join(_REDUCE_DTYPES)}, not {dtype!r}")
+    if name not in DTYPES:
+        raise UsageError(f"reduce_dtype must be one of {', '.join(DTYPES)}, not {dtype!r}")
     return name

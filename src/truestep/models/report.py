@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from truestep.bounds.verdict import Verdict
-from truestep.core.errors import escaped
+from truestep.core.errors import escaped, some_of
 from truestep.judge.results import Report, Result, percent
 
 _WORST_FIRST: tuple[Verdict, ...] = ("fail", "undecided", "skip", "pass")
@@ -139,7 +139,3 @@ PHASES = ("forward", "backward")
 
 def worst(rows: Sequence[Result]) -> Verdict:
     return min((each.verdict for each in rows), key=_WORST_FIRST.index, default="pass")
-
-
-def some_of(names: Sequence[str], most: int = 3) -> str:
-    return ", ".join(names[:most]) + f" and {len(names) - most} more" * (len(names) > most)

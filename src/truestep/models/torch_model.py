@@ -12,9 +12,9 @@ from typing import Any
 import safetensors.torch
 import torch
 
-from truestep.adapters.torch.batches import Feeder, map_tensors, own_loss
+from truestep.adapters.torch.batches import Feeder, map_tensors, one_real, own_loss
 from truestep.core.attributes import at_least
-from truestep.core.errors import UsageError
+from truestep.core.errors import UsageError, some_of
 from truestep.core.files import PathLike, write_atomically
 from truestep.core.formats import FLOAT32
 from truestep.core.profiles import Profile, resolve_profile
@@ -25,7 +25,7 @@ from truestep.models.gradient_ranks import reshard
 from truestep.models.gradients import check_gradients
 from truestep.models.modules import Judged, ModuleJudge
 from truestep.models.own_code import OwnCode
-from truestep.models.report import PHASES, BadModule, Layer, ModelReport, some_of, worst
+from truestep.models.report import PHASES, BadModule, Layer, ModelReport, worst
 
 _CASE = {"kind": "module case", "version": "1"}
 _MOST_SAVED = 2**26  # bytes; a larger tensor is left out of a case
@@ -46,11 +46,7 @@ def judge_model(
     feeder = Feeder(ours[""][-1], loss)
 
     def step(batch: Any) -> torch.Tensor:
-        value = loss(*feeder(model, batch))
-        if not (torch.is_tensor(value) and value.numel() == 1 and value.is_floating_point()):
-            got = f"shape {tuple(value.shape)}" if torch.is_tensor(value) else type(value).__name__
-            raise UsageError(f"the loss must be a tensor with one real, not {got}; give loss=")
-        return value
+        return one_real(loss(*feeder(model, batch)), "; give loss=")
 
     with _unchanged(model), torch.enable_grad():
         root = Recorder(model).run(step, map_tensors(batch, _copy))
@@ -68,7 +64,8 @@ def judge_model(
         for row in judged[call].rows
         if row.variant == phase
     ]
-    is_compiled = any(each.is_compiled for each in calls)
+    is_trained = any(each.requires_grad for each in model.parameters())
+    is_compiled = is_trained and any(each.is_compiled for each in calls)
     if is_compiled and not _is_one_of_many() and all(x.verdict != "fail" for _, x in rows):
         with _unchanged(model), torch.enable_grad():
             rows.append((root.children[0], _uncut(model, step, map_tensors(batch, _copy), loss)))

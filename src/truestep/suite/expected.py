@@ -13,6 +13,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from truestep.adapters.binding import require_known
 from truestep.adapters.loading import RULE_NAMES
 from truestep.core.errors import UsageError, escaped, unknown
 from truestep.core.files import PathLike, read_path, read_text, require_writable, write_atomically
@@ -29,7 +30,7 @@ VERSION = 1
 _WHAT = "file of expected failures"
 _OUTCOMES = (*PUBLIC_KINDS, "undecided", "skip")
 # No file or module can be named here, since to find a rule in one would run its code.
-_ROW = re.compile(r"\s*([\w-]+(?:@[\w+=-]+)?)\s+(?:([\w-]+)\s+)?(\w+)\s*")
+_ROW = re.compile(r"\s*([\w+*()-]+(?:@[\w+=-]+)?)\s+(?:(\d+ ranks|[\w-]+)\s+)?(\w+)\s*")
 _HEADING = "# Rows of `truestep check` that are known not to pass. Give each your own reason.\n"
 RowPath = tuple[str, str]  # a subject with its dialect, and one of its paths
 
@@ -125,19 +126,13 @@ def _entry(key: str, fields: Any, subjects: Collection[str]) -> ExpectedRow:
         raise UsageError(f"{key!r} is no row: write its subject, any path and its dtype, in quotes")
     if not isinstance(fields, dict):
         raise UsageError(f'{key!r} must be written as {{ outcome = "...", reason = "..." }}')
-    for name in fields:
-        _require_among("key", name, ("outcome", "reason"))
-    _require_among("outcome", outcome := _text(fields, "outcome"), _OUTCOMES)
+    require_known("key", fields, ("outcome", "reason"))
+    require_known("outcome", [outcome := _text(fields, "outcome")], _OUTCOMES)
     subject, path, dtype = row.groups("")
     with suppress(UsageError):
         # The table shows some ops by an alias, which a user's own op may have as its name.
         subject = subject if subject in subjects else get_op(subject).name
     return ExpectedRow(key, subject, path, get_format(dtype).name, outcome, _text(fields, "reason"))
-
-
-def _require_among(what: str, name: str, known: Collection[str]) -> None:
-    if name not in known:
-        raise unknown(what, name, known)
 
 
 def _text(table: Mapping[str, Any], key: str) -> str:

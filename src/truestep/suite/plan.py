@@ -86,7 +86,7 @@ class Plan:
     target: Any
     request: Request
     setups: Sequence[Setup]
-    are_formats_named: bool = True
+    are_formats_named: bool
 
     @property
     def device(self) -> str:

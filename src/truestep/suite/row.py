@@ -149,13 +149,19 @@ class Row(ABC, Generic[Case]):
         return case not in self._costly_cases()
 
     def _outcome(self, case: Case) -> str:
-        try:  # as at first, since other runs of the noise may name another element
-            self._play(case, self._oracle, Tally(is_hasty=True))
-        except Refusal:
-            pass
+        # It is hasty as at first, since other runs of the noise may name another element.
+        failure = self._failure_of([case], self._oracle, Tally(is_hasty=True))
+        return _outcome_of(failure) if failure else ""
+
+    def _failure_of(self, cases: Iterable[Case], oracle: Oracle, tally: Tally) -> Failure | None:
+        """That of the first case that fails. One that is refused does not."""
+        try:
+            for case in cases:
+                with suppress(Refusal):
+                    self._play(case, oracle, tally)
         except Failure as failure:
-            return _outcome_of(failure)
-        return ""
+            return failure
+        return None
 
     def _cases(self) -> Iterator[Case]:
         if death := self._watch.death:  # of an earlier worker, which has played those before it
@@ -179,27 +185,15 @@ class Row(ABC, Generic[Case]):
         failures = [failure]
 
         def still_fails(candidate: Case) -> bool:
-            try:
-                self._play(candidate, self._oracle, Tally())
-            except Refusal:
-                pass
-            except Failure as again:
-                if again.kind == failure.kind:
-                    failures.append(again)
-                    return True
-            return False
+            again = self._failure_of([candidate], self._oracle, Tally(is_hasty=True))
+            failures.extend([again] if again and again.kind == failure.kind else [])
+            return again is failures[-1]
 
         return shrink(case, self._simpler, still_fails, self._setup.has_time), failures[-1]
 
     def _passes(self, cases: Iterable[Case], oracle: Oracle | None = None) -> bool:
         """Whether none of them fails."""
-        try:
-            for case in cases:
-                with suppress(Refusal):
-                    self._play(case, oracle or self._oracle, Tally())
-        except Failure:
-            return False
-        return True
+        return not any(self._failure_of([x], oracle or self._oracle, Tally()) for x in cases)
 
     def _conforms(self, cases: Iterable[Case], oracle: Oracle, undecided: float = 1) -> bool:
         return all(conforms(partial(self._play, each), oracle, undecided) for each in cases)
@@ -212,13 +206,7 @@ class Row(ABC, Generic[Case]):
             if not self._conforms([case], oracle, own.undecided_share()):
                 return None
             tally = Tally()
-            try:
-                for each in self._fixed_cases():
-                    with suppress(Refusal):
-                        self._play(each, oracle, tally)
-            except Failure:
-                return None
-            return tally
+            return None if self._failure_of(self._fixed_cases(), oracle, tally) else tally
 
         return looser_profile(self._setup.assumptions, retry, self._has_products)
 

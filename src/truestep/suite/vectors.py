@@ -105,7 +105,7 @@ def vector_lines(
     settings: Mapping[str, Any],
     profile: str | None,
     seed: int,
-    progress: Callable[[int, int, str], None] = lambda done, total, title: None,
+    progress: Callable[[int, int, str], None],
 ) -> list[str]:
     """The header, and then one line for each case."""
     if not rules and not ops:

@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 from truestep.core.attributes import Reader
 from truestep.core.errors import UsageError
 from truestep.spec.optim.schedules import SCHEDULES, read_argument
-from truestep.training.settings import Settings, choice, optional, part, plain, real, setting, whole
+from truestep.training.settings import Settings, choice, optional, part, real, setting, whole
 
 _JOINS = {"sequence": ("parts", "milestones"), "chain": ("parts",)}
 _OPTIONS = {name: each.options for name, each in SCHEDULES.items()} | _JOINS
@@ -95,11 +95,7 @@ class LRSchedule(Settings):
         return self._built.rate(lr, step, epoch)
 
     def as_dict(self) -> dict[str, Any]:
-        return {
-            name: list(map(plain, value)) if isinstance(value, tuple) else value
-            for name, value in super().as_dict().items()
-            if value is not None
-        }
+        return {name: x for name, x in super().as_dict().items() if x is not None}
 
     def _given(self) -> dict[str, Any]:
         values = {each.name: getattr(self, each.name) for each in fields(self)[1:]}

@@ -40,6 +40,9 @@ class JaxLibrary(Library):
     def __str__(self) -> str:
         return f"jax arrays, {'under' if self._jit else 'without'} jit"
 
+    def array_types(self) -> tuple[type, ...]:
+        return (jax.Array,)
+
     def array(self, placed: GuardedArray) -> Any:
         """To be called within `on_cpu`."""
         return jax.device_put(placed.array.copy())

@@ -65,7 +65,7 @@ class Arguments:
 
 
 def identifier(*parts: Any) -> str:
-    return re.sub(r"\W", "_", "_".join(map(str, parts)))
+    return re.sub(r"\W|^(?=\d)", "_", "_".join(map(str, parts)))
 
 
 def positional_names(function: Callable[..., Any], count: int) -> list[str]:

@@ -27,6 +27,8 @@ from truestep.spec.arithmetic.tensors import NOWHERE
 
 # One for each axis of an operand of a product. An axis of length 1 has none.
 Labels: TypeAlias = tuple[Hashable | None, ...]
+# The ops that only move elements, and so round nothing.
+MOVES = ("reshape", "broadcast", "permute", "strided", "take", "select", "stop_gradient")
 
 
 class Untraceable(UsageError):

@@ -25,7 +25,7 @@ from truestep.judge.arrays import Array, is_real, to_numpy
 
 Value = Tensor | Array
 
-_CALLS = ("jit", "pjit", "closed_call", "checkpoint", "remat2", "custom_vmap_call")
+_CALLS = ("jit", "closed_call", "checkpoint", "remat2", "custom_vmap_call")
 _CUSTOM = ("custom_jvp_call", "custom_vjp_call")
 # jax has no VJP for these, and they are how a kernel or a loop of unknown length is called.
 _OPAQUE = ("pallas_call", "pure_callback", "io_callback", "ffi_call", "triton_kernel_call", "while")

@@ -40,7 +40,6 @@ from truestep.spec.equations import detach
 from truestep.spec.ops import defined
 from truestep.spec.ops.op import embedded
 
-_MOVES = ("reshape", "broadcast", "permute", "strided", "take", "select", "stop_gradient")
 _SHIFTED = ("softmax", "log_softmax", "logsumexp", "cross_entropy")
 HELD = "held "  # starts the name of a tensor that the reference holds
 # One in float32, such as a rotary embedding's frequencies, may be a function's rounded result. A
@@ -106,7 +105,7 @@ class Lowering:
         for each in ordered([x], lambda y: () if y in self._wide else y.operands):
             if each not in self._wide:
                 self._wide[each] = self._computes(each)
-        return bool(self._wide[x]) and x.op not in _MOVES
+        return bool(self._wide[x]) and x.op not in graph.MOVES
 
     def _computes(self, x: Tensor) -> bool | None:
         """None unless it depends on wide values alone. Else whether it does more than move them."""
@@ -121,7 +120,7 @@ class Lowering:
             return None
         if x.op == "contract" and math.prod(_sizes(x).values()) > _MOST_IN_A_TABLE:
             return None
-        return any(parts) or bool(x.shape and x.operands and x.op not in _MOVES)
+        return any(parts) or bool(x.shape and x.operands and x.op not in graph.MOVES)
 
     def _table(self, x: Tensor) -> Expression:
         self.tables[name := self._name(x)] = x
@@ -152,7 +151,7 @@ class Lowering:
                 return self._joining(left, right) + self._joining(right, left)
             case "multiply" | "divide" if (scaled := self._scaled_product(x)) is not None:
                 return scaled
-            case op if op in _MOVES:
+            case op if op in graph.MOVES:
                 return self._moved(x)
         found = self._through_mask(x)
         return self._applied(x) if found is None else found
@@ -329,7 +328,7 @@ def _chained(roots: Sequence[Tensor]) -> set[Tensor]:
         if each.op == "contract" and math.prod(_sizes(each).values()) > each.size:
             found |= {each, *below} if below else below
             below = {each}
-        is_product = each.op in ("contract", "multiply", "divide", "negate", *_MOVES)
+        is_product = each.op in ("contract", "multiply", "divide", "negate", *graph.MOVES)
         factors[each] = below if is_product else set()
     return found
 

@@ -13,6 +13,7 @@ import numpy as np
 
 from truestep.adapters.references import functions
 from truestep.adapters.references.graph import (
+    MOVES,
     Tensor,
     elementwise,
     lift,
@@ -75,8 +76,7 @@ class Masks:
             return own._replace(finite=elementwise(x.op, own.finite, scale)) if is_kept else None
         if x.op == "log_softmax":
             return self._in_log_softmax(x)
-        moves = ("select", "broadcast", "reshape", "permute", "strided", "take", "stop_gradient")
-        if x.op not in ("add", *moves):
+        if x.op not in ("add", *MOVES):
             return None
         parts = list(map(self.split, x.arguments))
         if all(each.hidden is None for each in parts):

@@ -42,8 +42,6 @@ _RENAMED = {
     "conjugate": "positive",
     "absolute": "abs",
     "fabs": "abs",
-    "fmax": "maximum",
-    "fmin": "minimum",
     "rint": "round",
     "arcsinh": "asinh",
     "arccosh": "acosh",
@@ -64,16 +62,9 @@ ON_BOOLEANS = {
 }
 
 
-def _floored(x: Any, y: Any, direction: str = "down") -> Tensor:
-    return f.quantized(lift(x) / y, None, direction)
-
-
 UFUNCS: dict[str, Rule] = {
     **f.ELEMENTWISE,
     **{name: f.ELEMENTWISE[ours] for name, ours in _RENAMED.items()},
-    "floor_divide": _floored,
-    "remainder": lambda x, y: lift(x) - _floored(x, y) * y,
-    "fmod": lambda x, y: lift(x) - _floored(x, y, "zero") * y,
     "logaddexp": lambda x, y: (
         f.softplus(lift(x) + y, threshold=None)
         if graph.is_number(x, 0) or graph.is_number(y, 0)

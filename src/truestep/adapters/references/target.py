@@ -18,7 +18,7 @@ from truestep.adapters.references.arguments import Arguments
 from truestep.adapters.references.op import Reference, library_of, tracer_of
 from truestep.adapters.references.varied import Variations
 from truestep.adapters.transcript import Scope, call_source, dict_source, literal
-from truestep.adapters.users.callee import RESERVED, first_bound, likely_libraries
+from truestep.adapters.users.callee import RESERVED, first_bound, hold, likely_libraries
 from truestep.adapters.watching import target_code
 from truestep.core.errors import UsageError
 from truestep.core.signatures import OpSignature
@@ -95,12 +95,7 @@ class ReferencedOp(WrittenOp):
         reference = Reference(function, arguments, shared)
         self._parameters = dict(zip(shared, reference.names[len(arguments.names) :], strict=True))
         self._example = reference.example
-        self._name = kernel.name.replace(".", "_")
-        scope.hold(
-            self._name,
-            kernel.value,
-            [*kernel.imports, *[f"{self._name} = {kernel.name}"] * ("." in kernel.name)],
-        )
+        self._name = hold(scope, kernel, reference.names)
         tensors = zip(reference.example, [*arguments.tensors, *shared.values()], strict=True)
         wants = {
             at: getattr(y, "requires_grad", True) for at, (x, y) in enumerate(tensors) if is_real(x)
@@ -165,7 +160,7 @@ class ReferencedOp(WrittenOp):
         if self._parameters:
             prefix = "_orig_mod." * hasattr(self._kernel.value, "_orig_mod")
             held = dict_source({prefix + name: x for name, x in self._parameters.items()})
-            given = f"({', '.join(positional)},), {dict_source(named)}"
+            given = f"({' '.join(f'{x},' for x in positional)}), {dict_source(named)}"
             text = f"torch.func.functional_call({self._name}, {held}, {given})"
         return text + "[0]" * ([*self._varied.recorded.results] == [(0,)])
 

@@ -51,7 +51,7 @@ def trace(
     try:
         # Below autograd, operators such as linear and cross_entropy arrive whole.
         with (
-            _eagerly(),
+            eagerly(),
             torch.inference_mode(),
             torch.enable_grad(),
             _Guard(recorder, recording),
@@ -65,8 +65,9 @@ def trace(
         recorder.memory.restore()
 
 
-def _eagerly() -> AbstractContextManager[Any]:
-    is_used = "torch._dynamo" in sys.modules  # which takes long to import
+def eagerly() -> AbstractContextManager[Any]:
+    """Importing dynamo takes long, and torch 2.5 has no stance."""
+    is_used = "torch._dynamo" in sys.modules and hasattr(torch.compiler, "set_stance")
     return torch.compiler.set_stance("force_eager") if is_used else nullcontext()
 
 

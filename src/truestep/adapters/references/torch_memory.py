@@ -16,11 +16,10 @@ import torch
 
 from truestep.adapters.references import functions, graph
 from truestep.adapters.references.graph import Tensor, Untraceable
+from truestep.adapters.references.lowering import HELD
 from truestep.adapters.references.recording import Recording
 from truestep.judge.arrays import Array, to_numpy
 from truestep.spec.arithmetic.expression import ordered
-
-_MOVES = ("reshape", "broadcast", "permute", "strided", "take", "select", "stop_gradient")
 
 
 class Has(Flag):
@@ -133,11 +132,11 @@ class Memory:
         for each in ordered([x], lambda y: () if y in self._has else y.operands):
             found = reduce(or_, (self._has.get(y, Has.NOTHING) for y in each.operands), Has.NOTHING)
             if each.op == "variable":
-                is_constant = each.detail[0].startswith("constant ")
+                is_constant = each.detail[0].startswith(HELD)
                 found = Has.VARIABLES if is_constant else Has.VARIABLES | Has.GRADIENT
             elif each.op == "stop_gradient":
                 found &= ~Has.GRADIENT
-            elif found and each.op not in _MOVES:
+            elif found and each.op not in graph.MOVES:
                 found |= Has.ROUNDINGS
             self._has.setdefault(each, found)
         return self._has[x]

@@ -2,8 +2,8 @@
 
 import copy
 import dataclasses
-import inspect
 import itertools
+import sys
 from collections import UserDict
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch.nn.utils.rnn import PackedSequence
 
+from truestep.adapters import binding
 from truestep.core.errors import UsageError
 
 MAX_BYTES = 4 << 30
@@ -107,10 +108,8 @@ class Feeder:
 
     def __init__(self, module: torch.nn.Module, loss: Loss) -> None:
         self._has_target = _wants_a_target(loss)
-        declared = _parameters(module.forward)
-        self._keywords = {
-            x.name for x in declared if x.kind not in (x.VAR_KEYWORD, x.VAR_POSITIONAL)
-        }
+        declared = binding.signature_of(module.forward) or []
+        self._keywords = binding.named(declared)
         self._takes_any_keyword = any(each.kind == each.VAR_KEYWORD for each in declared)
 
     def __call__(self, module: torch.nn.Module, batch: Any) -> tuple[Any, ...]:
@@ -134,15 +133,24 @@ class Feeder:
         return module(**named), rest[0] if len(rest) == 1 else batch
 
 
-def _parameters(function: Any) -> list[inspect.Parameter]:
-    try:
-        return list(inspect.signature(function).parameters.values())
-    except (TypeError, ValueError):  # compiled code has no signature
-        return []
-
-
 def _wants_a_target(loss: Loss) -> bool:
-    declared = _parameters(loss.forward if isinstance(loss, torch.nn.Module) else loss)
+    declared = (
+        binding.signature_of(loss.forward if isinstance(loss, torch.nn.Module) else loss) or []
+    )
     positional = [x for x in declared if x.kind in (x.POSITIONAL_ONLY, x.POSITIONAL_OR_KEYWORD)]
     is_variadic = any(each.kind == each.VAR_POSITIONAL for each in declared)
     return is_variadic or sum(each.default is each.empty for each in positional) != 1
+
+
+def one_real(loss: Any, advice: str = "") -> torch.Tensor:
+    """What a loss returned, once it is seen to be that."""
+    if isinstance(loss, torch.Tensor) and loss.numel() == 1 and loss.is_floating_point():
+        return loss
+    got = f"shape {tuple(loss.shape)} of {loss.dtype}" if hasattr(loss, "dtype") else None
+    raise UsageError(
+        f"the loss must return a tensor with one real, not {got or type(loss).__name__}{advice}"
+    )
+
+
+def is_dtensor(value: Any) -> bool:
+    return isinstance(value, getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", ()))

@@ -2,7 +2,7 @@
 
 import inspect
 import sys
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from importlib.util import find_spec
@@ -77,7 +77,7 @@ class Callee:
         self.origin, self.request, self.op = origin, request, request.op
         self.convention = convention
         self.scope = Scope()
-        self.name = _hold(self.scope, origin, self.op)
+        self.name = hold(self.scope, origin, self.op.signature.parameters)
         self.bound: list[OpArguments] = []
         self.limits = Limits()
 
@@ -198,10 +198,10 @@ def first_bound(guesses: Iterable[Callable[[], Bound]]) -> Bound:
     raise errors[0]
 
 
-def _hold(scope: Scope, origin: Origin, op: OpSignature) -> str:
+def hold(scope: Scope, origin: Origin, taken: Container[str]) -> str:
     """Puts a user's object in the scope, under a name that hides no other."""
     name, lines = origin.name.replace(".", "_"), list(origin.imports)
-    if name in RESERVED or name in op.signature.parameters:
+    if name in RESERVED or name in taken:
         name = f"my_{name}"
     scope.hold(name, origin.value, lines + [f"{name} = {origin.name}"] * (name != origin.name))
     return name
@@ -240,7 +240,7 @@ def find_vjp(callee: Callee) -> Backward | None:
     if callable(vjp := getattr(function, "vjp", None)):
         text = f"{callee.name}.vjp"
     elif sibling := _sibling(callee.origin):
-        vjp, text = sibling.value, _hold(callee.scope, sibling, callee.op)
+        vjp, text = sibling.value, hold(callee.scope, sibling, callee.op.signature.parameters)
     else:
         return None
     if (signature := signature_of(vjp)) is None:

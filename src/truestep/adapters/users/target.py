@@ -137,11 +137,7 @@ class UsersOp(BoundOp):
         return bool(is_grouped and on and off and on.problem == off.problem)
 
     def _takes(self, inputs: Inputs, attributes: Attributes) -> bool:
-        try:
-            super().call(inputs, None, attributes)
-        except (Failure, Refusal):
-            return False
-        return True
+        return problem_of(partial(super().call, inputs, None, attributes)) is None
 
     def _hint(self, site: CallSite) -> str:
         """Each limit is named only if the same call then gets through."""

@@ -44,7 +44,6 @@ from truestep.bounds.error_rules import multiply
 from truestep.bounds.interval import ONE, ZERO, Interval
 from truestep.bounds.overriding import overrides
 from truestep.bounds.row_rules import Terms
-from truestep.spec.arithmetic.arrays import rows
 
 overrides(row_rules.roots, Node)(square_root)
 
@@ -86,12 +85,8 @@ def _rescalings(values: Interval, axes: Axes) -> Any:
     values = settled_interval(values)
     shape, parts = values.low.shape, spread(values.low, 2)
     is_exact = reduce(np.logical_and, (each == 0 for each in parts[2:]), parts[0] == -parts[1])
-    places = rows(np.arange(math.prod(shape)).reshape(shape), axes)
-    order = np.argsort(-rows(parts[0], axes), axis=1)
-    falling = np.take_along_axis(rows(parts[0], axes), order, axis=1)
-    ranks = np.zeros(math.prod(shape))
-    ranks[np.take_along_axis(places, order, axis=1)[:, 1:]] = np.cumsum(np.diff(falling) != 0, 1)
-    ranks, most = ranks.reshape(shape), places.shape[1] - 1.0
+    ranks = row_rules.greater_values(parts[0], parts[0], axes).astype(float)
+    most = math.prod(shape[at] for at in axes) - 1.0
     is_known = is_exact.all(axis=axes, keepdims=True)
     counted = leaf([np.where(is_known, ranks, most), np.where(is_known, -ranks, 0)], shape)
     return where(all_along(values.low == values.high, axes), counted, most)

@@ -170,7 +170,6 @@ class LocationTracker:
             self._leave()
 
     def begin_update(self, optimizer: torch.optim.Optimizer) -> None:
-        self.phase = "update"
         for name, each in self._parameters.items():
             for held in tensors([each, each.grad, optimizer.state.get(each)]):
                 self._owners[address(held)] = layer_of(name)

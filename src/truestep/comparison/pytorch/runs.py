@@ -26,7 +26,7 @@ from truestep.comparison.pytorch.trials import (
 from truestep.comparison.results import Comparison
 from truestep.comparison.trials import DEFAULT_STEPS, MAX_STEPS, CompareOptions
 from truestep.core import attributes as read
-from truestep.core.errors import UsageError
+from truestep.core.errors import UsageError, some_of
 from truestep.core.recipes import Recipe
 
 _MOST_NAMED = 5
@@ -125,9 +125,8 @@ def _narrowing(reference: ModuleTrial) -> Iterator[str]:
 
 def _unquantised(trials: Sequence[ModuleTrial]) -> Iterator[str]:
     if names := list(dict.fromkeys(name for each in trials for name in each.unquantised)):
-        more = f" and {len(names) - _MOST_NAMED} more" * (len(names) > _MOST_NAMED)
         yield (
-            f"The first step used {', '.join(names[:_MOST_NAMED])}{more} in no linear layer, and "
+            f"The first step used {some_of(names, _MOST_NAMED)} in no linear layer, and "
             "only linear layers are quantised."
         )
 

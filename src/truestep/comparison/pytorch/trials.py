@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from truestep.adapters.torch.batches import Feeder, map_tensors
+from truestep.adapters.torch.batches import Feeder, map_tensors, one_real
 from truestep.comparison.pytorch.copies import LOSS, REFERENCE, ModuleSetup, described, dtype_of
 from truestep.comparison.pytorch.dispatch import (
     KernelCall,
@@ -110,12 +110,7 @@ class _ModuleStep:
                 loss = self._setup.loss(*arguments)
         # Inside an outer autocast, even a disabled one, the next step would reuse these weights.
         torch.clear_autocast_cache()
-        if not (isinstance(loss, torch.Tensor) and loss.numel() == 1 and loss.is_floating_point()):
-            got = f"shape {tuple(loss.shape)} of {loss.dtype}" if hasattr(loss, "dtype") else None
-            raise UsageError(
-                f"the loss must return a tensor with one real, not {got or type(loss).__name__}"
-            )
-        return loss, arguments
+        return one_real(loss), arguments
 
     def gradients(
         self,

@@ -74,7 +74,7 @@ class Estimator:
         return self.outcomes(test(*self.variables(*values), **options))[0]
 
     def stored(self, values: Floats) -> Expected:
-        """ShownState as it is shown. It may have been used before it was rounded to storage."""
+        """State as it is shown. It may have been used before it was rounded to storage."""
         with upward():
             true = points(values).rearranged()
             return Expected(true, self._around(true, 1))

@@ -261,7 +261,7 @@ class Reader:
         can_end_last = False
         for ending in search.endings():
             after = replace(place, used=place.used + ending.count)
-            if self._is_spent(after) and not ending.accepted.is_at(call.end):
+            if self._is_spent(after) and not same_values(ending.accepted.point, call.end):
                 continue
             can_end_last |= ending.count == search.count
             if self._is_silent_stall(after, line, ending):

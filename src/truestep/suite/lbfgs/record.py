@@ -8,6 +8,7 @@ import numpy as np
 
 from truestep.bounds.expected import Floats
 from truestep.core.options import Options
+from truestep.judge.arrays import same_values
 from truestep.judge.failure import Failure
 from truestep.spec.optim import lbfgs
 
@@ -28,9 +29,6 @@ class Evaluation:
     @property
     def is_finite(self) -> bool:
         return math.isfinite(self.loss) and bool(np.isfinite([self.point, self.grad]).all())
-
-    def is_at(self, point: Floats) -> bool:
-        return np.array_equal(self.point, point, equal_nan=True)
 
 
 @dataclass(frozen=True, eq=False)
@@ -72,7 +70,7 @@ def check_count(count: int, most: int) -> None:
 
 
 def check_start(call: StepRecord) -> None:
-    if not call.evaluations or not call.evaluations[0].is_at(call.start):
+    if not call.evaluations or not same_values(call.evaluations[0].point, call.start):
         raise Fault("start", "the call did not begin by evaluating the parameters as they were")
 
 
@@ -84,5 +82,5 @@ def check_end(call: StepRecord) -> None:
     bad = [each for each in call.evaluations if not each.is_finite]
     if bad and not np.isfinite(call.end).all():
         raise Fault("non-finite", "the parameters are not finite after a trial that was not")
-    if any(each.is_at(call.end) for each in bad):
+    if any(same_values(each.point, call.end) for each in bad):
         raise Fault("non-finite", "the call ended where the loss or its gradient is not finite")

@@ -11,7 +11,7 @@ from truestep.adapters.libraries import PATH_FLAGS, chosen_paths, get_library
 from truestep.adapters.loading import OTHER_SUBJECTS, Origin, is_subclass, require_installed
 from truestep.adapters.users.callee import likely_libraries
 from truestep.core import attributes as read
-from truestep.core.errors import UsageError, unknown
+from truestep.core.errors import UsageError
 from truestep.core.formats import FLOAT32
 from truestep.core.options import Options
 from truestep.core.profiles import resolve_profile
@@ -66,8 +66,6 @@ def loop_targets(
         ranks = read.at_least("ranks", settings.get("ranks", 1), 1) if subject in _PLAIN else 1
         own = {name: x for name, x in settings.items() if name != "ranks" or subject not in _PLAIN}
         return [_with_library(_on_ranks(_target(source, subject, dialect, own, renames), ranks))]
-    if subject not in offered(source):
-        raise UsageError(f"the {source} target has no {subject}")
     if source == "torch":
         return list(_torchs(subject, settings, renames))
     return [
@@ -81,8 +79,6 @@ def _is_schedule(subject: str) -> bool:
 
 def _split(name: str) -> tuple[str, str]:
     subject, at, dialect = name.partition("@")
-    if subject not in NAMES and not is_joined(subject):
-        raise unknown("rule", subject, NAMES)
     if is_joined(subject) or any(each.startswith(f"{subject}@") for each in DIALECTS):
         get_schedule(name)
         return subject, dialect
@@ -120,7 +116,7 @@ def _target(
         binding = with_defaults(bind_options(origin, interface, settings, renames), {})
         return LoopTarget(subject, accumulation_row.AccumulationRow, binding)
     interface = Interface(
-        subject, ("grads",), {"max_norm": None}, lambda _, x: gradients.read_max_norm(x)
+        subject, ("grads",), {"max_norm": None}, lambda _, x: read.positive("max_norm", x)
     )
     binding = with_defaults(bind_options(origin, interface, settings, renames), {})
     return LoopTarget(subject, clipping_row.ClippingRow, binding, dialect=dialect)

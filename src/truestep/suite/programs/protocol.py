@@ -10,9 +10,10 @@ from typing import Any
 import gmpy2
 import numpy as np
 
+from truestep.adapters.binding import require_known
 from truestep.bounds.interval import PRECISION
 from truestep.core import families
-from truestep.core.errors import UsageError, unknown
+from truestep.core.errors import UsageError
 from truestep.core.formats import FLOAT64, Format, format_of, get_format
 from truestep.core.op_table import get_op
 from truestep.core.options import Options, with_epsilon
@@ -86,8 +87,7 @@ def read_hello(reply: Mapping[str, Any]) -> Hello:
     if (version := reply.get("protocol")) != PROTOCOL or type(version) is not int:
         raise Breach(f"stated protocol {version!r:.20}, where truestep speaks {PROTOCOL},")
     try:
-        for key in (each for each in reply if each not in _KEYS):
-            raise unknown("key", key, _KEYS)
+        require_known("key", reply, _KEYS)
         hello = Hello(
             [get_format(each) for each in _names(reply.get("formats"), "formats")],
             _subjects(reply, "rules"),
@@ -109,8 +109,7 @@ def _check(hello: Hello) -> None:
         raise UsageError(f'{name} is in "vjps" but not in "ops"')
     for name, listed in hello.ops.items():
         known = [*get_op(name).attributes, *(x.name for x in get_op(name).inputs if x.is_extra)]
-        for each in (x for x in listed if x not in known):
-            raise unknown(f"{name} attribute", each, known)
+        require_known(f"{name} attribute", listed, known)
 
 
 def _subjects(reply: Mapping[str, Any], key: str) -> dict[str, list[str]]:

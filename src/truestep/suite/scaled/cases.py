@@ -11,7 +11,7 @@ from truestep.core.formats import Format
 from truestep.core.schemes import E4M3, POWER_RULES, Scheme
 from truestep.core.shapes import Shape
 from truestep.judge.arrays import Array, floats
-from truestep.judge.scaled import spread
+from truestep.judge.scaled import block_maxima, spread
 
 _LONG = 48  # stands for the length of a block that is a whole axis
 
@@ -115,10 +115,7 @@ def input_of(case: Case, scheme: Scheme, storage: Format, seed: int) -> Array:
         sizes *= 2.0 ** exponents[kind]
     # Each block's largest value has either sign and any place, and is the last in the last block.
     scores = rng.random(shape) + (np.arange(values.size).reshape(shape) == values.size - 1)
-    best = scores
-    for axis, length in enumerate(scheme.lengths(shape)):
-        best = np.maximum.reduceat(best, np.arange(0, shape[axis], length), axis)
-    is_top = scores == spread(best, shape, scheme)
+    is_top = scores == spread(block_maxima(scores, scheme), shape, scheme)
     values = np.where(is_top, np.where(values < 0, -1, 1), values)
     return np.asarray(values * spread(tops * sizes, shape, scheme)).astype(storage.dtype)
 

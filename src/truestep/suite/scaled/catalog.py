@@ -62,7 +62,7 @@ def our_targets(op: str, settings: Mapping[str, Any]) -> Iterator[ScaledTarget]:
 
 def users_target(origin: Origin, op: str, request: Request) -> ScaledTarget:
     """Raises UsageError unless a plain call gives results of the right form."""
-    problems = []
+    problems, wrong_forms = [], []
     for target in unprobed(origin, op, request):
         for format in target.formats or ():
             setup = Setup(resolve_profile(None, format), 0, frozenset(), False)
@@ -74,9 +74,12 @@ def users_target(origin: Origin, op: str, request: Request) -> ScaledTarget:
                 problems.append(f"on {target.library} arrays, {refusal}")
                 continue
             except Failure as failure:
-                if failure.kind == "form":
-                    raise UsageError(f"{origin.name}: {failure.problem}") from None
+                if failure.kind == "form":  # as when jax code is given NumPy arrays
+                    wrong_forms.append(failure.problem)
+                    break
             return target
+    if wrong_forms:
+        raise UsageError(f"{origin.name}: {wrong_forms[0]}")
     raise UsageError(f"{origin.name} cannot be called as {op}: {problems[0]}")
 
 

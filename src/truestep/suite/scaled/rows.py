@@ -71,7 +71,7 @@ class ScaledRow(LoopRow[Case]):
         """Calls the target. Gives what `_drive` needs of its inputs."""
 
     @abstractmethod
-    def _cases_at(self, plain: Shape, convention: Convention) -> Iterable[Case]: ...
+    def _cases_at(self, plain: Shape) -> Iterable[Case]: ...
 
     @cached_property
     def plain(self) -> Case:
@@ -92,7 +92,7 @@ class ScaledRow(LoopRow[Case]):
 
     def _fixed_cases(self) -> Iterator[Case]:
         variations = self._target.variations
-        for at, case in enumerate(self._cases_at(self.plain.shape, self.convention)):
+        for at, case in enumerate(self._cases_at(self.plain.shape)):
             (layout,) = fit_layouts((case.layout,), self._features)
             yield replace(case, layout=layout, options=variations[at % len(variations)])
 
@@ -137,8 +137,8 @@ class ScaledRow(LoopRow[Case]):
 class QuantizeRow(ScaledRow):
     _order: Sequence[int] = ()  # where it returns the codes, the scales and the tensor's scale
 
-    def _cases_at(self, plain: Shape, convention: Convention) -> Iterable[Case]:
-        return cases.quantize_cases(plain, convention.scheme)
+    def _cases_at(self, plain: Shape) -> Iterable[Case]:
+        return cases.quantize_cases(plain, self.convention.scheme)
 
     def _result(self, case: Case) -> tuple[Array, list[Array]]:
         scheme = self._target.convention(case.options).scheme
@@ -231,7 +231,7 @@ class QuantizeRow(ScaledRow):
 class ProductRow(ScaledRow):
     _has_products = True
 
-    def _cases_at(self, plain: Shape, convention: Convention) -> Iterable[Case]:
+    def _cases_at(self, plain: Shape) -> Iterable[Case]:
         return cases.product_cases(plain)
 
     def _result(self, case: Case) -> tuple[list[Array | None], Array]:

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from difflib import get_close_matches
 from typing import get_args
 
-from truestep.core.errors import UsageError, unknown
+from truestep.core.errors import UsageError, some_of, unknown
 from truestep.training.data.datasets import Style, Task
 
 MARKS = {".": "point", ",": "comma"}
@@ -143,8 +143,7 @@ def quoted(text: str) -> str:
 
 
 def quoted_list(names: Sequence[str]) -> str:
-    more = f" and {len(names) - _SHOWN_NAMES:,} more" if len(names) > _SHOWN_NAMES else ""
-    return ", ".join(map(quoted, names[:_SHOWN_NAMES])) + more
+    return some_of([*map(quoted, names)], _SHOWN_NAMES)
 
 
 def option_text(name: str, value: str) -> str:
