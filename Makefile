@@ -53,6 +53,8 @@ floors:
 		$(FLOORS)/bin/truestep check $$each --dtype float32 --budget 0 || exit; \
 	done
 	$(FLOORS)/bin/truestep compare
+	$(FLOORS)/bin/python -c 'import torch, truestep; \
+		truestep.check_model(torch.nn.Linear(4, 3), torch.randn(8, 4), torch.sum).assert_passed()'
 
 # TensorFlow would change the versions in .venv, so these have an environment of their own.
 DIALECTS ?= .venv-dialects

@@ -130,8 +130,9 @@ def test_a_setting_with_no_rule_picks_the_rules_that_have_it(run, tmp_path):
 def test_the_rules_that_a_setting_picks_are_judged_with_it(run):
     status, out, _ = run("check --set betas=0.5,0.75 --dtype float32 --budget 0 --jobs 1")
     assert status == 0
-    assert [line.split()[0] for line in out.splitlines()[2:4]] == ["adam", "adamw"]
-    assert "4 pass" in out  # with NAdam and Schedule-Free AdamW
+    judged = {line.split()[0] for line in out.splitlines() if " pass " in line}
+    assert {"adam", "adamw", "nadam", "lamb", "schedule_free_adamw"} <= judged
+    assert not judged & {"sgd", "rmsprop"}
 
 
 @pytest.mark.parametrize("count", [2, len(OPS)], ids=["short", "long"])

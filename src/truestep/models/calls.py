@@ -37,6 +37,8 @@ _WRAPPERS = {
 }
 _COMPILED = ("_compiled_call_impl", "_orig_mod")
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+# An older torch lacks it. A fault of a checkpoint is then named for the module inside.
+_saving_hooks = getattr(torch._C._autograd, "_top_saved_tensors_default_hooks", lambda _: None)
 
 
 @dataclass(eq=False)
@@ -293,7 +295,7 @@ class Recorder:
                 {each: torch.get_autocast_dtype(each) for each in devices},
                 torch.is_grad_enabled(),
                 is_compiled or bool(parent and parent.is_compiled),
-                torch._C._autograd._top_saved_tensors_default_hooks(True),
+                _saving_hooks(True),
             )
             call.given = self._crossing(call, (args, kwargs))
             if parent:
