@@ -55,8 +55,14 @@ CASES = [
     Case("linear", [(128, 784), (512, 784), (512,)]),
     *(
         Case("conv2d", [(batch, x, side, side), (y, x, 3, 3), (y,)], {"padding": 1}, f"{x} to {y}")
-        for batch, x, y, side in [(16, 3, 32, 32), (16, 32, 32, 28), (8, 128, 128, 14)]
+        for batch, x, y, side in [
+            (16, 3, 32, 32),
+            (16, 32, 32, 28),
+            (8, 128, 128, 14),
+            (8, 256, 512, 7),
+        ]
     ),
+    Case("conv2d", [IMAGES, (32, 1, 3, 3), (32,)], {"padding": 1, "groups": 32}, "depthwise"),
     *(Case(op, [IMAGES], {"kernel_size": 2}) for op in ("max_pool2d", "avg_pool2d")),
     Case("layer_norm", [ROWS, ROWS[1:], ROWS[1:]], {"normalized_shape": ROWS[1:]}),
     Case("rms_norm", [ROWS, ROWS[1:]], {"normalized_shape": ROWS[1:], "eps": 1e-6}),

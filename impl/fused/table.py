@@ -8,16 +8,18 @@ from truestep.core.op_table import ATTENTION, ATTENTION_WITH_LSE
 from truestep.impl.cpu import blas
 from truestep.impl.fused import (
     attention,
+    convolution,
+    depthwise,
     elementwise,
     indexing,
     norms,
+    pooling,
     products,
     reductions,
     rotary,
     softmax,
-    windows,
+    wide_convolution,
 )
-from truestep.impl.fused.wide_convolution import WideConvolutionKernel
 from truestep.impl.ops.kernels import KernelCall
 from truestep.impl.simd.vectors import DOUBLE, SINGLE
 
@@ -46,8 +48,8 @@ _PLAIN: Table = {
     "batch_norm": norms.BatchNormKernel,
     "group_norm": norms.GroupNormKernel,
     "rope": rotary.RopeKernel,
-    "max_pool2d": windows.PoolKernel.bind,
-    "avg_pool2d": windows.PoolKernel.bind,
+    "max_pool2d": pooling.PoolKernel.bind,
+    "avg_pool2d": pooling.PoolKernel.bind,
 }
 # In float64, NumPy's pairwise sums and its own exp and log are more accurate than ours.
 _FOR_FLOAT32: Table = {
@@ -59,7 +61,11 @@ _FOR_FLOAT32: Table = {
 _ON_BLAS: Table = {
     "linear": products.LinearKernel,
     "matmul": products.MatmulKernel,
-    "conv2d": lambda call: WideConvolutionKernel.bind(call) or windows.ConvolutionKernel(call),
+    "conv2d": lambda call: (
+        wide_convolution.WideConvolutionKernel.bind(call)
+        or depthwise.DepthwiseKernel.bind(call)
+        or convolution.ConvolutionKernel(call)
+    ),
     **dict.fromkeys((ATTENTION.name, ATTENTION_WITH_LSE.name), attention.AttentionKernel.bind),
 }
 

@@ -17,8 +17,8 @@ from truestep.core.shapes import Shape
 from truestep.core.windows import Sweep, sweeps
 from truestep.impl.cpu import ir
 from truestep.impl.cpu.compiler import register_bytes
+from truestep.impl.fused.convolution import BiasGradient
 from truestep.impl.fused.results import gradient_buffers
-from truestep.impl.fused.windows import BiasGradient
 from truestep.impl.numbers import Array, DType
 from truestep.impl.ops.kernels import KernelCall
 from truestep.impl.simd.launch import TERMS_PER_WORK, Fixed, Launch, Part, Split, buffer

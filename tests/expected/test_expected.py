@@ -266,7 +266,8 @@ def test_a_wrong_call_gets_one_line(cli, flags, message):
 
 
 @pytest.mark.parametrize(
-    "flags", ["torch --rule linear_lr+cosine_annealing_lr", "torch --rule constant_lr*exponential_decay"]
+    "flags",
+    ["torch --rule linear_lr+cosine_annealing_lr", "torch --rule constant_lr*exponential_decay"],
 )
 def test_a_sequence_of_schedules_can_be_listed(cli, outcomes, flags):
     pytest.importorskip("torch")

@@ -44,6 +44,8 @@ LARGE = [
     ("conv2d", [(2, 33, 7, 8), (35, 33, 2, 4), None], {"padding": "same", "dilation": (3, 1)}),
     ("conv2d", [(5, 32, 23, 29), (49, 32, 3, 2), (49,)], {"stride": (2, 3), "padding": (4, 0)}),
     ("conv2d", [(2, 40, 19, 20), (33, 40, 3, 4), None], {"stride": (4, 6), "dilation": (2, 4)}),
+    ("conv2d", [IMAGES, (6, 1, 3, 5), (6,)], {"groups": 6, "padding": (2, 1)}),  # depthwise
+    ("conv2d", [IMAGES, (6, 1, 4, 2), None], {"groups": 6, "padding": "same", "dilation": (1, 3)}),
     ("max_pool2d", [IMAGES], {"kernel_size": 3, "stride": 2, "padding": 1, "dilation": 2}),
     ("avg_pool2d", [IMAGES], {"kernel_size": 4, "stride": 2, "padding": 2, "ceil_mode": True}),
     ("layer_norm", [ROWS, (263,), (263,)], {}),
