@@ -3,13 +3,13 @@
 from array import array
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from operator import attrgetter
 from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 import torch
 from numpy.lib.stride_tricks import as_strided
+from torch._C._dynamo.guards import TensorGuards
 
 from truestep.core.errors import UsageError
 from truestep.core.formats import BFLOAT16
@@ -20,7 +20,6 @@ from truestep.impl.numbers import Array
 _DTYPES = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
 _BFLOAT16 = BFLOAT16.dtype
-_KIND = attrgetter("__class__", "layout", "is_cpu", "dtype", "shape")
 
 
 def array_of(tensor: Any, what: str = "a tensor") -> Array:
@@ -44,10 +43,6 @@ def array_of(tensor: Any, what: str = "a tensor") -> Array:
     return held
 
 
-def _steps(tensors: Sequence[Any]) -> object:
-    return list(map(torch.Tensor.stride, tensors)), any(map(torch.Tensor.is_neg, tensors))
-
-
 class Windows:
     """Arrays in the memory of a list of tensors, which are new in each step but alike in form.
 
@@ -56,21 +51,19 @@ class Windows:
     """
 
     def __init__(self) -> None:
-        self._kinds: object = None
-        self._steps: object = None
+        self._forms: Any = None  # compares types, dtypes, devices, shapes and strides in one call
         self._arrays: tuple[Array, ...] = ()
 
     def onto(self, tensors: Sequence[Any], make: Callable[[], list[Array]]) -> Sequence[Array]:
         """`make` gives their arrays, checked, and is called only if their forms have changed."""
-        kinds = list(map(_KIND, tensors))
-        if kinds != self._kinds or _steps(tensors) != self._steps:
-            self._kinds, arrays = None, make()
+        if not (self._forms and self._forms.check(*tensors)):
+            self._forms, arrays = None, make()
             if not all(each.is_cpu for each in tensors):
                 return arrays
             self._arrays = tuple(
                 as_strided(np.empty(0, each.dtype), each.shape, each.strides) for each in arrays
             )
-            self._kinds, self._steps = kinds, _steps(tensors)
+            self._forms = TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
         addresses = array("q", map(torch.Tensor.data_ptr, tensors))
         headers.point()(self._arrays, addresses.buffer_info()[0])
         return self._arrays

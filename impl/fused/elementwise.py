@@ -148,7 +148,8 @@ class TracedKernel:
 
 def _values_and_slopes(
     part: Part,
-    input: Pointer,
+    first: Pointer,
+    second: Pointer,
     *,
     out: Pointer,
     slopes: Pointer,
@@ -157,36 +158,38 @@ def _values_and_slopes(
     **attributes: Any,
 ) -> None:
     for at in part.spans(size, name in _LONG):
-        result = _traced(name, [input], at, attributes)
-        slope = result.pullbacks[0](vector(1, input.dtype))
-        assert slope.dtype == slopes.dtype, "a slope is to be kept as it is"
-        out[at], slopes[at] = result.value, slope
+        result = _traced(name, (first, second), at, attributes)
+        out[at] = result.value
+        for side, pullback in enumerate(result.pullbacks):
+            slope = pullback(vector(1, first.dtype))
+            assert slope.dtype == slopes.dtype, "a slope is to be kept as it is"
+            (slopes + size * side)[at] = slope
 
 
 def _apply_slopes(
-    part: Part, cotangent: Pointer, *, out: Pointer, slopes: Pointer, size: Int
+    part: Part, cotangent: Pointer, *, slopes: Pointer, size: Int, **outs: Pointer
 ) -> None:
     for at in part.spans(size):
-        out[at] = cotangent[at] * slopes[at]
+        for side, out in enumerate(outs.values()):
+            out[at] = cotangent[at] * (slopes + size * side)[at]
 
 
 class _Sloped(OneGradient):
-    """An activation whose slope shares its exponential with the value: one pass gives both."""
+    """An activation whose slopes share their exponential with the value: one pass gives all."""
 
     def __init__(self, call: KernelCall) -> None:
         super().__init__(call)
-        given = call.attributes
+        given, size = call.attributes, self._out.size
         is_widened = given.get("approximate") == "tanh" or given.get("beta", 1) != 1
-        slopes = buffer(call.shape(0), DOUBLE if is_widened else call.dtype)
+        slopes = buffer((len(call.shapes), size), DOUBLE if is_widened else call.dtype)
         self._forward = _traced_launch(_values_and_slopes, call, out=self._out, slopes=slopes)
-        job = call.dtype, Split.of_vectors(slopes.size)
-        self._backward = Launch(
-            _apply_slopes, *job, out=self._gradient, slopes=slopes, size=slopes.size
-        )
+        outs: dict[str, Any] = dict(zip(("by_first", "by_second"), self._gradients, strict=False))
+        split = Split.of_vectors(size)
+        self._backward = Launch(_apply_slopes, call.dtype, split, slopes=slopes, size=size, **outs)
 
 
 def bind_activation(call: KernelCall) -> Kernel:
-    return _Sloped(call) if call.wanted[0] else TracedKernel(call)
+    return _Sloped(call) if all(call.wanted) else TracedKernel(call)
 
 
 def _halves(
@@ -242,7 +245,10 @@ class _Packed(OneGradient):
 
 
 def bind_gated(call: KernelCall) -> Kernel:
-    return TracedKernel.bind(call) or _Packed(call)
+    """SiLU takes less time to work out again than its slopes take to store."""
+    if call.shapes[1] is None:
+        return _Packed(call)
+    return bind_activation(call) if call.op.name == "geglu" else TracedKernel(call)
 
 
 _LEAST_TERMS = 32  # in a part's sum, so that the parts' sums take little time and memory
