@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from tiled import plain
+from tiled import plain, suite
 from tiled.calls import DTYPES, check, excess
 from tiled.faults import FAULTS, correct, faulty
 from tiled.sources import SOURCES
@@ -15,6 +15,9 @@ QUICK = [
     for trial in (plan(number, 0) for number in range(1200))
     if trial.source in ("tiled", "eager", "plain") and trial.kind != "real"
 ]
+
+# At a mean of 30 deviations, an admitted form of the layer norm errs as much. Other inputs tell.
+WITHIN_A_FORM = {("merge-count-one-too-many", "float16"), ("variance-from-raw-moments", "float32")}
 
 
 @pytest.fixture(autouse=True)
@@ -48,6 +51,8 @@ def test_a_fault_of_fifty_times_the_correct_error_fails_in_each_format(fault):
         results = faulty(fault, dtype)
         if results and max(excess(results, right, plain.exact(call))) > 50:
             verdicts[name] = check(call, results).verdict
+            if verdicts[name] == "pass" and (fault.name.split()[0], name) in WITHIN_A_FORM:
+                verdicts[name] = "fail" if suite.catches(fault, dtype) else "pass"
     if not verdicts:
         pytest.skip("it is smaller in each format")
     assert set(verdicts.values()) == {"fail"}, verdicts

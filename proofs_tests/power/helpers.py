@@ -13,7 +13,7 @@ from truestep.judge.arrays import Array
 def helpers(format: Format) -> dict[str, Any]:
     return {
         "narrowed": partial(_narrowed, bits=format.precision // 2),
-        "in_storage": lambda values: values.astype(format.dtype).astype(values.dtype),
+        "in_storage": lambda x: x if x is None else x.astype(format.dtype).astype(x.dtype),
         "to_stored_bits": partial(_narrowed, bits=format.precision),
         "in_double": lambda values: values * np.float64(1),
         "times_reciprocal": _times_reciprocal,

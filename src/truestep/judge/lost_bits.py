@@ -64,5 +64,7 @@ def _short_accumulator(question: Question, found: Finding) -> list[str]:
         and np.array_equal(_narrowed(floats(got), each, 0), floats(got))
         and (each.precision < assumed.storage.precision or each == assumed.storage)
     ]
+    if not suspects:
+        return []
     kept = f"sums kept about {max(round(-math.log2(found.relative) - 2), 0)} fraction bits"
-    return [f"{kept}, as with terms left out or a {each} accumulator" for each in suspects[-1:]]
+    return [f"{kept}, as with terms left out or a {suspects[-1]} accumulator"]

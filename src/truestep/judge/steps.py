@@ -271,7 +271,7 @@ class VisibleJudge:
         batches = defaultdict(list)
         for query, sample in observed:
             own = query.about(sample.shape)
-            batches[query, own.shape, tuple(sample.inputs)].append((own, sample))
+            batches[query, own.shape, (*sample.inputs,), (*sample.outputs,)].append((own, sample))
         for batch in batches.values():
             self._judge_batch(batch[0][0], [sample for _, sample in batch])
 

@@ -44,10 +44,12 @@ def thinned(dense: GuardedArray, call: int) -> SparseGradient:
     choice, shape = zlib.crc32(dense.array.flat[:1].tobytes()) + call, dense.array.shape
     axes = len(shape) if choice // 5 % 2 else min(len(shape), 1)  # or rows, as an embedding has
     every = np.arange(math.prod(shape[:axes]))
-    # The last repeats indices, apart and out of order, and one as often as a common token.
+    # The last repeats indices, apart and out of order.
     repeated = np.concatenate([every[::2][::-1], every[::4], every[:1].repeat(32)])
     rows = (every, every[::2], every[:0], every[1::3], repeated)[choice % 5]
     sources = np.arange(len(rows)) % len(every) if rows is repeated and len(rows) else rows
+    if rows is repeated:  # and one as often as a common token, whose terms stall a 16-bit sum
+        rows, sources = (np.append(each, every[-1:].repeat(400)) for each in (rows, sources))
     return SparseGradient.of(dense, axes, rows, sources)
 
 

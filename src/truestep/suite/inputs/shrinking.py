@@ -8,7 +8,7 @@ import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
-from itertools import chain, islice, takewhile
+from itertools import chain, combinations, islice, takewhile
 from typing import TypeVar
 
 from truestep.adapters.inputs.cases import OpCase, Step, StepCase, Tensor
@@ -149,6 +149,12 @@ def _smaller_operands(case: OpCase) -> Iterator[OpCase]:
         yield from (
             replace(case, shapes=with_item(case.shapes, at, x)) for x in smaller_shapes(shape)
         )
+    # Sizes may be equal by chance, as in a product of squares, where two of them are one axis.
+    axes = [(at, k, size) for at, shape in present.items() for k, size in enumerate(shape)]
+    for pair in combinations(axes, 2):
+        if pair[0][0] != pair[1][0] and pair[0][2] == pair[1][2] > 1:
+            shorter = {at: with_item(present[at], axis, 1) for at, axis, _ in pair}
+            yield replace(case, shapes=tuple(shorter.get(*x) for x in enumerate(case.shapes)))
     # The values at fault may lie past what a smaller tensor holds.
     if len(first := present[0]) > 1 and first[0] > 1:
         one_row = reshaped(partial(_resized, old=first[0], new=1))
