@@ -2,6 +2,7 @@
 
 import itertools
 
+import numpy as np
 import pytest
 import torch
 from extent import SEEDS
@@ -102,3 +103,19 @@ def test_a_wrong_step_from_factored_state_fails_though_a_dialect_factors_otherwi
     wrong = old + 1.1 * (param - old)
     report = truestep.check_step("adafactor", old, param.grad, state, wrong, optimizer.state[param])
     assert report.verdict == "fail"
+
+
+def norm_in_order(values):
+    """The worst order that float32 admits. torch's own sums are far better."""
+    return float(np.sqrt(np.square(values.float().numpy().ravel()).cumsum()[-1]))
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.parametrize("kind", ["normal", "constant", "signs", "two values", "decaying"])
+def test_a_long_norm_that_is_added_up_in_order_raises_no_alarm(kind, seed):
+    """Its lean has no allowance but that of the runs."""
+    torch.manual_seed(seed)
+    values = DATA[kind]().repeat(8, 8).bfloat16()
+    got = (values.float() / norm_in_order(values) * 1024).bfloat16()
+    assert truestep.check_op(lambda x: x / x.norm() * 1024, (values,), got).verdict == "pass"
