@@ -280,7 +280,7 @@ def test_the_case_holds_the_call_and_shows_the_fault_again(tmp_path):
         ({"model": print}, "the model must be a torch.nn.Module"),
         ({"reference": print}, "the reference must be a torch.nn.Module"),
         ({"model": nn.Sequential(torch.jit.script(nn.Tanh()))}, "holds TorchScript"),
-        ({"loss": abs}, r"one real, not shape \(2, 4\); give loss="),
+        ({"loss": abs}, r"one real, not shape \(2, 4\) of .*; give loss="),
         ({"loss": "mse"}, "the loss must be a function"),
         ({"profile": "sloppy"}, "unknown profile"),
     ],
