@@ -186,8 +186,10 @@ class Row(ABC, Generic[Case]):
 
         def still_fails(candidate: Case) -> bool:
             again = self._failure_of([candidate], self._oracle, Tally(is_hasty=True))
-            failures.extend([again] if again and again.kind == failure.kind else [])
-            return again is failures[-1]
+            if again is None or again.kind != failure.kind:
+                return False
+            failures.append(again)
+            return True
 
         return shrink(case, self._simpler, still_fails, self._setup.has_time), failures[-1]
 
