@@ -17,7 +17,10 @@ QUICK = [
 ]
 
 # At a mean of 30 deviations, an admitted form of the layer norm errs as much. Other inputs tell.
-WITHIN_A_FORM = {("merge-count-one-too-many", "float16"), ("variance-from-raw-moments", "float32")}
+WITHIN_A_FORM = {
+    "merge-count-one-too-many in layer_norm forward offset 150x1000 eps=1e-05": torch.float16,
+    "variance-from-raw-moments in layer_norm forward offset 150x1000 eps=1e-05": torch.float32,
+}
 
 
 @pytest.fixture(autouse=True)
@@ -44,15 +47,21 @@ def test_errors_that_are_alike_or_unlike_by_chance_conform(number, seed, monkeyp
 
 @pytest.mark.sampled(12)
 @pytest.mark.parametrize("fault", FAULTS, ids=lambda each: each.name)
-def test_a_fault_of_fifty_times_the_correct_error_fails_in_each_format(fault):
+def test_a_fault_of_fifty_times_the_correct_error_fails_in_each_format(fault, request):
+    if fault.name in WITHIN_A_FORM:
+        request.applymarker(pytest.mark.xfail(reason="one call misses it", strict=True))
     verdicts = {}
     for name, dtype in DTYPES.items():
         call, right = correct(fault.case, dtype)
         results = faulty(fault, dtype)
         if results and max(excess(results, right, plain.exact(call))) > 50:
             verdicts[name] = check(call, results).verdict
-            if verdicts[name] == "pass" and (fault.name.split()[0], name) in WITHIN_A_FORM:
-                verdicts[name] = "fail" if suite.catches(fault, dtype) else "pass"
     if not verdicts:
         pytest.skip("it is smaller in each format")
     assert set(verdicts.values()) == {"fail"}, verdicts
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("name", WITHIN_A_FORM)
+def test_the_suite_catches_what_that_call_misses(name):
+    assert suite.catches(next(each for each in FAULTS if each.name == name), WITHIN_A_FORM[name])

@@ -131,8 +131,17 @@ def test_the_rules_that_a_setting_picks_are_judged_with_it(run):
     status, out, _ = run("check --set betas=0.5,0.75 --dtype float32 --budget 0 --jobs 1")
     assert status == 0
     judged = {line.split()[0] for line in out.splitlines() if " pass " in line}
-    assert {"adam", "adamw", "nadam", "lamb", "schedule_free_adamw"} <= judged
-    assert not judged & {"sgd", "rmsprop"}
+    assert judged == {
+        "adam",
+        "adamax",
+        "adamw",
+        "lamb",
+        "lion",
+        "nadam",
+        "radam",
+        "schedule_free_adamw",
+    }
+    assert "8 pass" in out
 
 
 @pytest.mark.parametrize("count", [2, len(OPS)], ids=["short", "long"])

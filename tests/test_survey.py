@@ -29,7 +29,7 @@ def test_a_published_verdict_holds(name, dtype, monkeypatch, tmp_path):
     (row,) = (each for each in ROWS if each.target.endswith(name))
     assert row.version == version(row.library)
     got = SURVEY["verdicts"](row, "--dtype", dtype, "--budget", "0")
-    assert got[dtype] == row.verdicts[dtype]
+    assert got == {each: row.verdicts[each] for each in (dtype, *got)}  # a row may name more
 
 
 def test_each_failure_links_to_its_reason():
